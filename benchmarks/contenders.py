@@ -143,36 +143,16 @@ def ours(transport: str, secret: bool = False) -> Maker:
         )
 
 
-def bare_kernel(rule: str, elements: int, folder: Path) -> Step:
-    """One thread over one flat array: no validation, journal or reply."""
-    from hogwild.protocol.model import ModelSpec, TensorSpec
-    from hogwild.protocol.rules import Options, states_needed
-    from hogwild.server import weights
-    from hogwild.server.engine import driver
-    from hogwild.server.engine.memory import Allocator
-    from hogwild.server.engine.model import SharedModel
-    from hogwild.server.engine.seat import scalars
-    from hogwild.server.roster import Roster
-
-    options = Options(1e-3, eps=1e-8, alpha=0.99, beta1=0.9, beta2=0.999)
-    spec, allocator = ModelSpec(rule, (TensorSpec("w", (elements,)),), states_needed(rule, options)), Allocator(folder)
-    model = SharedModel.create(allocator, folder / secrets.token_hex(4), "m", spec, 0)
-    weights.append(allocator, model, spec, 0, np.zeros(4 * elements, np.uint8))
-    gradient, claims = np.random.default_rng(0).standard_normal(elements, np.float32), np.ones(1, np.int64)
-    entries = np.array([[0, 0, -1, elements, 0, gradient.ctypes.data, 0]])
-    Roster(model, 0, 0).join(1, "").seat.push(1, 0, entries, (options,), 0, driver.NO_TARGET, 1)
-    fixed = (model.places, entries, scalars((options,)), model.rule, model.control.address, 0, claims.ctypes.data)
-    return lambda alive=(model, gradient, claims): driver.apply(*fixed, 0, 0, driver.NO_TARGET, 0, 1)
-
-
 def _elements(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
 @contextlib.contextmanager
 def kernel_floor() -> Maker:
+    from bare import bare_kernel
+
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        yield lambda model: bare_kernel("Adam", _elements(model), Path(folder))
+        yield lambda model: bare_kernel("Adam", _elements(model), Path(folder), torch.get_num_threads())
 
 
 @contextlib.contextmanager

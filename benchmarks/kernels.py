@@ -9,8 +9,8 @@ from statistics import median
 from timeit import repeat
 
 import torch
+from bare import bare_kernel
 from common import duration, make_model, print_table
-from contenders import bare_kernel
 from torch import nn
 
 import hogwild
@@ -36,7 +36,7 @@ def dense(rule: str, folder: Path) -> list[str]:
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     optimizer = getattr(torch.optim, rule)(model.parameters())
-    kernel = bare_kernel(rule, sum(parameter.numel() for parameter in model.parameters()), folder)
+    kernel = bare_kernel(rule, sum(parameter.numel() for parameter in model.parameters()), folder, 1)
     return race(lambda: repeat(optimizer.step, number=1, repeat=60), lambda: repeat(kernel, number=1, repeat=60))
 
 

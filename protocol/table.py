@@ -2,19 +2,20 @@
 
 import functools
 import struct
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from hogwild.protocol.errors import ProtocolError
-from hogwild.protocol.model import TensorSpec
+from hogwild.protocol.model import ModelSpec, row_ranges
 from hogwild.protocol.payload import padded
+from hogwild.protocol.rules import Options, states_needed
 
-# An entry's columns. The first four cross the wire; the last three locate its row ids, the values sent
-# and the values returned, as offsets into a payload or as a worker's own addresses.
-TENSOR, ACTION, ROWS, COUNT, IDS, SOURCE, TARGET = range(7)
-WIRE_COLUMNS, COLUMNS = 4, 7
+# An entry's columns. The first four cross the wire; the next three locate its row ids, the values sent
+# and the values returned, as offsets into a payload or as a worker's own addresses. Rows are returned one
+# after another, unless HEIGHT is set: then the target is a whole table that high, and each goes to its place.
+TENSOR, ACTION, ROWS, COUNT, IDS, SOURCE, TARGET, HEIGHT = range(8)
+WIRE_COLUMNS, COLUMNS = 4, 8
 # An action of zero or more is a gradient, and the index of its group.
 WRITE, READ = -1, -2
 WHOLE = -1  # in ROWS: a dense entry
@@ -40,6 +41,7 @@ class Layout:
     def __init__(self, share: "Share", table: bytes, bfloat16: bool) -> None:
         if len(table) % _ENTRY.size:
             raise ProtocolError(f"field 'table': {len(table)} bytes is not a multiple of {_ENTRY.size}")
+        self.table = table
         self.entries: list[Entry] = []
         self.request_size = self.reply_size = 0
         self.groups = 0  # how many the push must bring
@@ -59,20 +61,32 @@ class Layout:
             self.request_size = source_at + (0 if action == READ else padded(nbytes))
             self.reply_size += padded(nbytes)
             self.groups = max(self.groups, action + 1)
-        self.offsets = np.array([entry[:COLUMNS] for entry in self.entries], np.int64).reshape(-1, COLUMNS)
+        self.offsets = np.array([(*entry[:HEIGHT], 0) for entry in self.entries], np.int64).reshape(-1, COLUMNS)
         self.sizes = np.array([entry.nbytes for entry in self.entries], np.int64)
         self.only_reads = all(entry.action == READ for entry in self.entries)
         self.has_rows = any(entry.rows != WHOLE for entry in self.entries)
         self.gradient_elements = sum(entry.elements for entry in self.entries if entry.action >= 0)
-        self.prepared_for: object = None  # the groups whose state arrays are known to exist
+        self.mirrored = self.request_size == self.reply_size and not self.has_rows  # each value comes back in its place
+        self.prepared_for: tuple[Options, ...] | None = None  # the groups whose state arrays are known to exist
+
+    def is_prepared(self, rule: str, groups: tuple[Options, ...]) -> bool:
+        """Whether these groups need no other state arrays than those that it was last prepared for."""
+        if groups == self.prepared_for:
+            return True
+        if self.prepared_for is None or len(groups) != len(self.prepared_for):
+            return False
+        pairs = zip(groups, self.prepared_for, strict=True)
+        if same := all(states_needed(rule, new) == states_needed(rule, old) for new, old in pairs):
+            self.prepared_for = groups
+        return same
 
 
 class Share:
     """The part of a model that one server holds: all of its tensors, some rows of each."""
 
-    def __init__(self, tensors: Sequence[TensorSpec], rows: Sequence[range]) -> None:
-        self.tensors = tensors
-        self.rows = rows
+    def __init__(self, spec: ModelSpec, shard: int) -> None:
+        self.tensors = tensors = spec.tensors
+        self.rows = rows = row_ranges(tensors, len(spec.shards) or 1)[shard]
         self.itemsizes = [tensor.stored.itemsize for tensor in tensors]
         self.row_lengths = [tensor.row_length for tensor in tensors]
         self.elements = [len(held) * length for held, length in zip(rows, self.row_lengths, strict=True)]

@@ -4,7 +4,8 @@ from hogwild.protocol.errors import DetachedError, ProtocolError
 from hogwild.protocol.messages import Pull
 from hogwild.server import weights
 from hogwild.server.endpoint import Request
-from hogwild.server.engine import driver
+from hogwild.server.engine.seat import pull
+from hogwild.server.engine.spans import NO_TARGET
 from hogwild.server.hosted import HostedModel
 from hogwild.server.roster import Session
 
@@ -27,22 +28,18 @@ class Exchange:
             self._as_sent = share.layout(message.table, True)
         if message.size != self._as_sent.request_size:
             raise ProtocolError(f"field 'size': the table takes {self._as_sent.request_size} bytes, not {message.size}")
-        self.source, self.target = request.payload.address if request.payload else 0, driver.NO_TARGET
+        self.source, self.target = request.payload.address if request.payload else 0, NO_TARGET
         if message.bfloat16:
             self._widened = weights.widen(self._as_sent, self.layout, request.content)
             self.source = self._widened.ctypes.data
 
     def answer(self, version: int, dropped: bool = False) -> None:
         """A shared buffer already holds the reply's weights."""
-        if self.target != driver.NO_TARGET:
+        if self.target != NO_TARGET:
             self._request.reply(self._model.done(version, dropped))
         else:
             pieces = weights.reply_pieces(self._model.shared, self._as_sent, self._request.content)
             self._request.reply(self._model.done(version, dropped, self._as_sent.reply_size), pieces)
 
     def answer_afresh(self) -> None:
-        shared = self._model.shared
-        version = shared.version
-        if self.target != driver.NO_TARGET:
-            driver.read(shared.places, self.layout.offsets, self.source, self.target, True)
-        self.answer(version)
+        self.answer(pull(self._model.shared, self.layout.offsets, self.source, self.target))

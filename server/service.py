@@ -31,9 +31,8 @@ from hogwild.protocol.rules import BOUND, DROP, Policy
 from hogwild.server import weights
 from hogwild.server.endpoint import Request
 from hogwild.server.engine import layout as at
-from hogwild.server.engine.lanes import lanes_for
+from hogwild.server.engine.lanes import crew_for
 from hogwild.server.engine.model import SharedModel
-from hogwild.server.engine.seat import check
 from hogwild.server.events import EventFiles
 from hogwild.server.exchange import Exchange
 from hogwild.server.hosted import HostedModel
@@ -254,7 +253,6 @@ class Service:
         exchange = Exchange(request, message, model, session)
         if not exchange.layout.only_reads:
             raise ProtocolError("field 'table': a pull may only read")
-        check(model.shared, exchange.layout.offsets, exchange.source)
         exchange.answer_afresh()
 
     def _prepare(self, request: Request, message: m.Prepare, model: HostedModel, session: Session) -> None:
@@ -276,7 +274,7 @@ class Service:
         seat.open_journal(self._run.allocator)
         model.roster.note_push(session)
         layout = exchange.layout
-        lanes = lanes_for(layout.gradient_elements, self._threads // (self._in_pool + 1))
+        crew = crew_for(layout.gradient_elements, self._threads // (self._in_pool + 1))
 
         def apply() -> tuple[int, bool]:
             try:
@@ -287,7 +285,7 @@ class Service:
                     message.groups,
                     exchange.source,
                     exchange.target,
-                    lanes,
+                    crew,
                 )
             except RejectedError as error:
                 session.refusal = message.seq, RejectedError(str(error))  # without its traceback's payload

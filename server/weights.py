@@ -7,7 +7,7 @@ import numpy as np
 
 from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.messages import Store
-from hogwild.protocol.model import ModelSpec, NormalInit, row_ranges
+from hogwild.protocol.model import ModelSpec, NormalInit
 from hogwild.protocol.payload import Bytes, as_bytes, from_bfloat16, padded, to_bfloat16
 from hogwild.protocol.rules import STATES, WEIGHTS, Options, states_needed
 from hogwild.protocol.table import READ, WHOLE, Layout, Share
@@ -43,7 +43,7 @@ def _unpack(share: Share, keys: Sequence[ArrayKey], payload: np.ndarray) -> dict
 
 def append(allocator: Allocator, model: SharedModel, spec: ModelSpec, first: int, payload: np.ndarray) -> None:
     """Adds the tensors of `spec` from `first` on, with their initial weights."""
-    share = Share(spec.tensors, row_ranges(spec.tensors, len(spec.shards) or 1)[model.shard])
+    share = Share(spec, model.shard)
     new = list(enumerate(spec.tensors))[first:]
     sent = _unpack(share, [(index, WEIGHTS) for index, tensor in new if not tensor.init], payload)
     trained = [index for index, tensor in new if tensor.trainable and not tensor.frozen]
@@ -98,18 +98,18 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
     model.add(at.REVISION)
 
 
-def prepare(allocator: Allocator, model: SharedModel, layout: Layout, groups: Sequence[Options]) -> None:
+def prepare(allocator: Allocator, model: SharedModel, layout: Layout, groups: tuple[Options, ...]) -> None:
     """Makes the state that a push is first to need: of an unfrozen layer, or of momentum turned on late."""
     if layout.groups > len(groups):
         raise ProtocolError(f"field 'groups': the table uses {layout.groups} groups, but {len(groups)} came")
-    needs = [states_needed(model.spec.rule, options) for options in groups]
-    if needs == layout.prepared_for:
+    if layout.is_prepared(model.spec.rule, groups):
         return
+    needs = [states_needed(model.spec.rule, options) for options in groups]
     written = {entry.tensor for entry in layout.entries if entry.action != READ}
     keys = {(entry.tensor, name) for entry in layout.entries if entry.action >= 0 for name in needs[entry.action]}
     if not (written <= model.live and keys <= model.arrays.keys()):
         model.grow(allocator, keys, written)
-    layout.prepared_for = needs
+    layout.prepared_for = groups
 
 
 def reply_pieces(model: SharedModel, layout: Layout, request: np.ndarray) -> Iterator[Bytes]:

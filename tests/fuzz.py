@@ -17,13 +17,13 @@ import atheris
 with atheris.instrument_imports(include=["hogwild"]):
     from hogwild.protocol import codec
     from hogwild.protocol.errors import HogwildError
-    from hogwild.protocol.model import TensorSpec
+    from hogwild.protocol.model import ModelSpec, TensorSpec
     from hogwild.protocol.table import Share
     from hogwild.server import checkpoint
 
 ROOT = Path(__file__).parent.parent
 SAVED = ROOT / "tests/data/format-1/checkpoints/000001"
-SHARE = Share([TensorSpec("w", (2,)), TensorSpec("b", (3, 2), "int8", buffer=True)], [range(2), range(1, 3)])
+SHARE = Share(ModelSpec("SGD", (TensorSpec("w", (2,)), TensorSpec("b", (3, 2), "int8", buffer=True))), 0)
 
 
 def decode(data):

@@ -1,6 +1,9 @@
 """The engine against a plain loop, under races, and repairing what a kill leaves."""
 
+import copy
 import itertools
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -10,11 +13,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Flat, push, shared_copy, wait_until
+from support import Flat, assert_same, give_gradients, push, shared_copy, wait_until
 
 import hogwild
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.rules import Options
+from hogwild.protocol.table import COLUMNS
 from hogwild.server import weights
 from hogwild.server.engine import layout as at
 from hogwild.server.engine.memory import Allocator, Mapping
@@ -22,6 +26,7 @@ from hogwild.server.engine.model import SharedModel
 from hogwild.server.engine.repair import repair
 from hogwild.server.engine.seat import Seat
 from hogwild.server.roster import Roster
+from hogwild.worker import openmp
 from hogwild.worker.remote import status
 
 _folders = itertools.count()
@@ -48,27 +53,77 @@ def test_any_mix_of_dense_and_sparse_pushes_matches_a_plain_loop(tmp_path, shape
     for seq in range(1, 5):
         entries, expected, alive = [], [], []
         for index, (height, width) in enumerate(shapes):
-            if (kind := data.draw(st.sampled_from(["dense", "rows", "none"]))) == "none":
+            if (kind := data.draw(st.sampled_from(["dense", "rows", "rows in place", "none"]))) == "none":
                 continue
-            ids = np.flatnonzero(random.random(height) < (0.5 if kind == "rows" else 2))
-            g, reply = random.normal(size=(len(ids), width)), np.empty((len(ids), width))
+            ids = np.flatnonzero(random.random(height) < (2 if kind == "dense" else 0.5))
+            in_place = kind == "rows in place"
+            g, reply = random.normal(size=(len(ids), width)), np.full((height if in_place else len(ids), width), 7.0)
             alive.append((ids, g))
             addresses = [array.ctypes.data for array in (ids, g, reply)]
-            entries.append([index, 0, len(ids) if kind == "rows" else -1, g.size, *addresses])
+            entries.append([index, 0, -1 if kind == "dense" else len(ids), g.size, *addresses, height * in_place])
             t = steps[index] = steps[index] + 1
             m[index][ids] = 0.8 * m[index][ids] + 0.2 * g
             v[index][ids] = 0.9 * v[index][ids] + 0.1 * g * g
             p[index][ids] -= 0.1 * m[index][ids] / (1 - 0.8**t) / (np.sqrt(v[index][ids] / (1 - 0.9**t)) + 0.01)
-            expected.append((reply, p[index][ids]))
+            expected.append((reply, reply.copy()))
+            expected[-1][1][ids if in_place else slice(None)] = p[index][ids]
         groups, lanes = (Options(0.1, eps=0.01, beta1=0.8, beta2=0.9),), data.draw(st.integers(1, at.MAX_LANES))
+        crew = lanes, data.draw(st.integers(1, at.MAX_LANES)), data.draw(st.sampled_from([0, openmp.pool()]))
         for _ in range(data.draw(st.integers(1, 2))):  # a repeat changes nothing
-            table = np.array(entries, np.int64).reshape(-1, 7)
-            assert seats[seq % 2].push(seq, 0, table, groups, 0, 0, lanes) == (seq, False)
+            table = np.array(entries, np.int64).reshape(-1, COLUMNS)
+            assert seats[seq % 2].push(seq, 0, table, groups, 0, 0, crew) == (seq, False)
         for reply, values in expected:
             np.testing.assert_allclose(reply, values, rtol=0, atol=1e-14)
     for index in range(len(shapes)):
         np.testing.assert_allclose(model.arrays[index, "weights"], p[index].ravel(), rtol=0, atol=1e-14)
     assert model.steps() == steps
+
+
+def test_a_model_too_large_for_the_cache_matches_torch_whatever_its_alignment(via):
+    model = torch.nn.Sequential(Flat(3), Flat(2_100_001), Flat(700_003, dtype=torch.float64), Flat(2_100_005))
+    model[3].w.data = torch.zeros(2_100_006)[1:]
+    twin = copy.deepcopy(model)
+    theirs = torch.optim.Adam(twin.parameters())
+    with hogwild.Adam(model, **via) as ours:
+        for _ in range(3):
+            give_gradients(model, twin)
+            ours.step()
+            theirs.step()
+        assert_same(model, twin, rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_validation_sees_every_element_and_refuses_only_squares_that_overflow(tmp_path, dtype):
+    _, (seat, _) = make_model(tmp_path, [(334,)], dtype=dtype)
+    overflowing = np.dtype(dtype).type(2.0 ** (np.finfo(dtype).maxexp // 2))
+    gradient = np.full(335, np.nextafter(overflowing, 0), dtype)
+    gradient[-1] = np.nan  # just past the end
+    entries = np.array([[0, 0, -1, 334, 0, gradient.ctypes.data, 0, 0]])
+    for position, lanes in itertools.product(range(334), (1, 3)):
+        gradient[position] = (np.nan, -np.inf, overflowing)[position % 3]
+        with pytest.raises(hogwild.RejectedError):
+            seat.push(1, 0, entries, (Options(1.0),), 0, -1, (lanes, lanes, 0))
+        gradient[position] = -np.nextafter(overflowing, 0)
+    assert seat.push(1, 0, entries, (Options(1.0),), 0, -1) == (1, False)
+
+
+def test_torchs_threads_are_borrowed_but_not_after_a_fork_where_they_would_hang(at):
+    code = """if True:
+        import os, signal, sys, torch
+        torch.set_num_threads(2)
+        torch.ones(1 << 20).sum()
+        if pid := os.fork():
+            from hogwild.worker import openmp
+            sys.exit(os.waitpid(pid, 0)[1] != 0 or not openmp.pool())
+        signal.alarm(150)
+        import hogwild, numpy
+        weights = torch.from_numpy(numpy.zeros(1 << 20, "f4")).requires_grad_()
+        weights.grad = torch.from_numpy(numpy.ones(1 << 20, "f4"))
+        with hogwild.SGD([weights], lr=1, address=sys.argv[1], name=sys.argv[2], transport="direct") as optimizer:
+            optimizer.step()
+        os._exit(int((weights.detach().numpy() != -1).any()))
+    """
+    assert subprocess.run([sys.executable, "-c", code, at["address"], at["name"]], timeout=180).returncode == 0
 
 
 def leave_half_a_block(model, seat):
@@ -93,8 +148,8 @@ def test_repair_leaves_a_block_that_a_direct_worker_has_written_since(tmp_path):
     model, seats = make_model(tmp_path, [(10,)])
     lane = leave_half_a_block(model, seats[0])
     gradient = np.full(10, 5.0)
-    entries = np.array([[0, 0, -1, 10, 0, gradient.ctypes.data, 0]])
-    Seat(model, seats[1].slot).push(1, 0, entries, (Options(1.0),), 0, -1, 1)
+    entries = np.array([[0, 0, -1, 10, 0, gradient.ctypes.data, 0, 0]])
+    Seat(model, seats[1].slot).push(1, 0, entries, (Options(1.0),), 0, -1)
     repair(model, seats)
     assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION]) == ([-6] * 4 + [-5] * 6, 2 * 8)
 

@@ -29,7 +29,6 @@ class Client:
         self.links = [Link(endpoint, name, shard, timeout) for shard, endpoint in enumerate(endpoints)]
         self._first = self.links[0]
         self._threads = concurrent.futures.ThreadPoolExecutor(len(endpoints), "hogwild-shard")
-        self._revisions: list[int] = []
         self._servers: tuple[str, ...] = ()
 
     @property
@@ -43,10 +42,7 @@ class Client:
     @property
     def outdated(self) -> bool:
         """Whether something other than a push has changed the model since `refresh`."""
-        for link, revision in zip(self.links, self._revisions, strict=True):
-            if link.revision != revision or link.rolled_back:
-                return True
-        return False
+        return any(link.revision != link.known_revision for link in self.links)
 
     def _each(self, work: Callable[[Link], Result]) -> list[Result]:
         """On all shards at once."""
@@ -106,8 +102,7 @@ class Client:
             raise MismatchError(f"the shards hold different models under the name {self.name!r}")
         for link, description in zip(self.links, found, strict=True):
             link.adopt(self.spec)
-            link.revision, link.rolled_back = description.revision, False
-        self._revisions = [description.revision for description in found]
+            link.revision = link.known_revision = description.revision
         self.live = {index for description in found for index in description.live}
         self.states = set.intersection(*(set(description.states) for description in found))
 
@@ -151,10 +146,16 @@ class Client:
             return self._first.exchange(entries, groups).dropped
         return self._each(lambda link: link.exchange(_portion(link, entries), groups))[0].dropped
 
-    def caught_up(self) -> None:
-        """The worker's weights are as of the last reply; its next push's staleness counts from there."""
+    def caught_up(self) -> bool:
+        """Notes that the worker's weights are as of the last reply, where its next push's staleness counts from.
+
+        Returns `outdated`.
+        """
+        outdated = False
         for link in self.links:
             link.based_on = link.version
+            outdated |= link.revision != link.known_revision
+        return outdated
 
     def fetch(self, arrays: Arrays) -> tuple[int, ...]:
         """Fills the arrays, and returns every tensor's step count."""
@@ -229,7 +230,7 @@ def _by_index(indices: Sequence[int | None], values: Values) -> Values:
 def _portion(link: Link, entries: np.ndarray) -> np.ndarray:
     """A shard's part of every entry. It gets even the empty ones, so that all shards count the same steps."""
     share, part = link.share, []
-    for tensor, action, rows, _, ids, source, target in entries.tolist():
+    for tensor, action, rows, _, ids, source, target, height in entries.tolist():
         held, row_length = share.rows[tensor], share.row_lengths[tensor]
         if rows == WHOLE:
             first, count = held.start, len(held)
@@ -238,5 +239,6 @@ def _portion(link: Link, entries: np.ndarray) -> np.ndarray:
             count = rows = last - first
             ids += 8 * first
         skipped = first * row_length * share.itemsizes[tensor]
-        part.append((tensor, action, rows, count * row_length, ids, source + skipped, target + skipped))
+        target += 0 if height else skipped
+        part.append((tensor, action, rows, count * row_length, ids, source + skipped, target, height))
     return np.array(part, np.int64).reshape(-1, COLUMNS)

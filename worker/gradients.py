@@ -54,10 +54,10 @@ def _is_first(ordered: np.ndarray) -> np.ndarray:
     return first
 
 
-def distinct(ids: Tensor) -> Tensor:
-    """Each id once, in order, on the CPU."""
+def distinct(ids: Tensor) -> np.ndarray:
+    """Each id once, in order."""
     ordered = np.sort(ids.detach().to("cpu", torch.int64).numpy(), axis=None)
-    return torch.from_numpy(ordered[_is_first(ordered)])
+    return ordered[_is_first(ordered)]
 
 
 def sparse(ids: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:

@@ -1,7 +1,8 @@
 """Between torch's parameter groups and the options that travel with a push."""
 
 import functools
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from hogwild.protocol.rules import Options
 
 _CANNOT_HONOUR = ("capturable", "differentiable")
 _NOT_PER_GROUP = ("accumulate", "clamp", "clip_norm")
+_CONSTANTS = {float, int, bool, type(None)}
 _TYPES: dict[str, type] = dict(Options.__annotations__)
 
 
@@ -36,11 +38,31 @@ class OptionReader:
     def __init__(self, defaults: Mapping[str, Any]) -> None:
         self._names = tuple(name for name in defaults if name in _TYPES and name != "lr")
         self._has_betas = "betas" in defaults
+        self._values_of = operator.itemgetter("lr", *self._names, *(["betas"] if self._has_betas else []))
+        self._last_values: object = None
+        self._last: tuple[Options, ...] = ()
+
+    def read_all(self, groups: list[dict[str, Any]], lr: float | None = None) -> tuple[Options, ...]:
+        """The very same tuple for as long as nothing changes, which all that follows can see at a glance."""
+        try:
+            values = [lr, *map(self._values_of, groups)]
+            if values == self._last_values:
+                return self._last
+        except (KeyError, ValueError, RuntimeError):  # a value is missing, or is an array
+            return tuple(self.read(group, lr) for group in groups)
+        self._last = tuple([self.read(group, lr) for group in groups])
+        self._last_values = values if _is_constant(values) else None
+        return self._last
 
     def read(self, group: Mapping[str, Any], lr: float | None = None) -> Options:
         beta1, beta2 = group["betas"] if self._has_betas else (0.0, 0.0)
         lr = float(group["lr"] if lr is None else lr)
         return _options(lr, float(beta1), float(beta2), self._names, tuple(map(group.get, self._names)))
+
+
+def _is_constant(values: Iterable[Any]) -> bool:
+    """A tensor or a list could change in place, unseen."""
+    return all(type(each) in _CONSTANTS or (type(each) is tuple and _is_constant(each)) for each in values)
 
 
 @functools.lru_cache(maxsize=64)

@@ -52,10 +52,9 @@ class TableHooks:
     def before_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ids = distinct(args[0] if args else kwargs["input"])
         weight: Any = module.weight
-        if len(ids) and ids[0] >= 0 and ids[-1] < len(weight):  # else the module raises its own error
-            rows = self._replica.read_rows(self._local, ids)
-            if weight._version == self._local.version:  # else it holds loaded weights, not yet offered
-                self._replica.put_rows(weight.data, ids, rows)
+        in_range = len(ids) and ids[0] >= 0 and ids[-1] < len(weight)  # else the module raises its own error
+        if in_range and weight._version == self._local.version:  # else it holds loaded weights, not yet offered
+            self._replica.refresh_rows(self._local, weight, torch.from_numpy(ids))
 
     def before_state_dict(self, *_: Any) -> None:
         with self._replica.lock:

@@ -19,10 +19,10 @@ from hogwild.protocol.errors import (
     RejectedError,
     RestoredError,
 )
-from hogwild.protocol.model import ModelSpec, TensorSpec, row_ranges
+from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.payload import as_bytes, padded
 from hogwild.protocol.rules import Options
-from hogwild.protocol.table import ACTION, READ, Share
+from hogwild.protocol.table import ACTION, READ, Layout, Share, wire_table
 from hogwild.worker.connection import Connection, Pieces
 from hogwild.worker.wire import NoSharedMemoryError, Wire
 
@@ -43,7 +43,7 @@ class Link:
         self.worker = self.epoch = self.seq = self.number = 0
         self.version = self.based_on = 0  # as of the last reply, and of the last that held weights
         self.revision, self.stopped = -1, False
-        self.rolled_back = False
+        self.known_revision: int | None = None  # the one that the worker has caught up with
         self.values: Values | None = None
         self.temporary = False
         self._asked_for: tuple[str, str | None] = ("wire", None)
@@ -54,7 +54,14 @@ class Link:
 
     def adopt(self, spec: ModelSpec) -> None:
         self.spec = spec
-        self.share = Share(spec.tensors, row_ranges(spec.tensors, len(spec.shards) or 1)[self.shard])
+        self.share = Share(spec, self.shard)
+        self._laid_out: np.ndarray | None = None
+
+    def layout(self, entries: np.ndarray) -> Layout:
+        """A table that is sent again may differ only in its addresses."""
+        if entries is not self._laid_out:
+            self._layout, self._laid_out = self.share.layout(wire_table(entries), False), entries
+        return self._layout
 
     def held(self, index: int, values: np.ndarray) -> memoryview:
         """The bytes of a whole flat tensor that belong on this shard."""
@@ -103,8 +110,10 @@ class Link:
         message.worker, message.epoch, message.seq = self.worker, self.epoch, self.seq
         return self.connection.call(message, pieces, into)
 
-    def persist(self, attempt: Callable[[], Result], instead: Callable[[], Result] | None = None) -> Result:
-        """Makes one request, under one sequence number, however many tries and rejoins that takes.
+    def persist(
+        self, attempt: Callable[..., Result], *args: Any, instead: Callable[..., Result] | None = None
+    ) -> Result:
+        """Makes one request, `attempt(*args)`, under one sequence number, however many tries and rejoins that takes.
 
         If it may have been applied already and the server can no longer tell, `instead` takes its place.
         """
@@ -112,7 +121,7 @@ class Link:
         repeats = self.connection.repeats
         while True:
             try:
-                result = attempt()
+                result = attempt(*args)
             except DetachedError:
                 self.transport.detach()
             except NoSharedMemoryError as error:
@@ -153,7 +162,7 @@ class Link:
         ):
             raise MismatchError(f"{where} is no longer the one that this worker joined")
         self.adopt(spec)  # what was known to be prepared may be gone
-        self.rolled_back = True
+        self.known_revision = None
         if found.exact and lost <= 0:
             self.epoch = found.epoch
             return True
@@ -172,12 +181,12 @@ class Link:
 
     def exchange(self, entries: np.ndarray, groups: tuple[Options, ...] | None) -> m.Done:
         """A push, or with no groups a pull."""
+        return self.persist(self._exchange, entries, groups, instead=None if groups is None else self._only_read)
 
-        def only_read() -> m.Done:
-            reads = entries.copy()
-            reads[:, ACTION] = READ
-            return self.transport.exchange(self, reads, None)  # type: ignore[no-any-return]
+    def _exchange(self, entries: np.ndarray, groups: tuple[Options, ...] | None) -> m.Done:
+        return self.transport.exchange(self, entries, groups)  # type: ignore[no-any-return]
 
-        return self.persist(
-            lambda: self.transport.exchange(self, entries, groups), None if groups is None else only_read
-        )
+    def _only_read(self, entries: np.ndarray, _: object) -> m.Done:
+        reads = entries.copy()
+        reads[:, ACTION] = READ
+        return self._exchange(reads, None)

@@ -1,6 +1,7 @@
 """Keeps a user's model and parameter groups tied to the shared model, whatever the user does to them."""
 
 import contextlib
+import operator
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -21,6 +22,7 @@ from hogwild.worker.sharing import Sharing
 from hogwild.worker.tensors import LocalTensor, describe, discover
 
 Groups = list[dict[str, Any]]
+_parameters_of = operator.itemgetter("params")
 
 
 class Membership:
@@ -84,7 +86,7 @@ class Membership:
         self._sizes = [len(group["params"]) for group in self._groups]
         self._replica.sort()
         self._hooks.watch_tables(self._replica, self._module, self._replica.own(remote=True))
-        self._replica.sort()
+        self._replica.sort()  # again, now that the tables are known
 
     def regroup(self) -> None:
         """After the parameter groups have changed."""
@@ -111,7 +113,7 @@ class Membership:
 
     def is_settled(self) -> bool:
         """Whether the groups are as they were, and no load is waiting to be dealt with."""
-        unchanged = [len(group["params"]) for group in self._groups] == self._sizes
+        unchanged = list(map(len, map(_parameters_of, self._groups))) == self._sizes
         return unchanged and not (self._part_loaded or self._refused.arrays or self._refused.steps)
 
     def catch_up(self) -> None:

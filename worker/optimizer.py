@@ -91,8 +91,8 @@ class SharedOptimizer(Optimizer):
         for follower in self._followers:
             follower.advance(self.version)
 
-    def _options(self, lr: float | None = None) -> tuple[Options, ...]:
-        return tuple([self._reader.read(group, lr) for group in self.param_groups])
+    def _options(self) -> tuple[Options, ...]:
+        return self._reader.read_all(self.param_groups)
 
     def step(self, closure: Callable[[], Any] | None = None, *, lr: float | None = None) -> Any:  # type: ignore[override]
         """Pushes the gradients, then takes the shared weights. `lr` is for every group, for this push only."""
@@ -122,7 +122,7 @@ class SharedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with replica.lock:
-            options = self._options(lr)
+            options = self._reader.read_all(self.param_groups, lr)
             routine = None if self._shaping or self._shaper.calls else replica.routine
             if routine and member.is_settled() and routine.collect():
                 self._after_push(replica.push_routine(routine, options))

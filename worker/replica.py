@@ -18,15 +18,24 @@ from hogwild.worker.gradients import rows_to_send
 from hogwild.worker.routine import Routine
 from hogwild.worker.tensors import LocalTensor
 
-_STRIDED = torch.strided
+_STRIDED, _increment_version = torch.strided, torch._C._increment_version
 _open: "weakref.WeakSet[Replica]" = weakref.WeakSet()
+_process = os.getpid()  # kept up to date, to spare each step a system call
+
+
+def _note_fork() -> None:
+    global _process
+    _process = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 class Replica:
     def __init__(self, client: Client, tensors: list[LocalTensor]) -> None:
         self.client, self.tensors = client, tensors
         self.lock = threading.RLock()  # a socket takes one thread at a time
-        self.pid = os.getpid()
+        self.pid = _process
         self.closed = False
         self.outdated = False  # the next step must end with a full pull
         self.trained: list[LocalTensor] = []
@@ -37,7 +46,7 @@ class Replica:
         _open.add(self)
 
     def check_usable(self) -> None:
-        if os.getpid() != self.pid:
+        if _process != self.pid:
             raise HogwildError(
                 "a hogwild optimizer belongs to the process that made it, and this is a fork: build it in the child"
             )
@@ -45,7 +54,7 @@ class Replica:
             raise HogwildError("this optimizer is closed")
 
     def close(self) -> None:
-        if not self.closed and os.getpid() == self.pid:
+        if not self.closed and _process == self.pid:
             self.closed = True
             _open.discard(self)
             self.client.close()
@@ -99,30 +108,18 @@ class Replica:
         for local, gradient in gradients.items():
             if gradient.layout is not _STRIDED:
                 ids, values = rows_to_send(gradient, local.stored)
-                fresh = torch.empty_like(values)
+                fresh = torch.empty_like(values) if local.staged or local.remote else None
                 rows.append((local, ids, values, fresh))
-                table += (
-                    local.index,
-                    local.group,
-                    len(ids),
-                    values.numel(),
-                    ids.data_ptr(),
-                    values.data_ptr(),
-                    fresh.data_ptr(),
-                )
+                target = (local.pointer, local.spec.rows) if fresh is None else (fresh.data_ptr(), 0)
+                table += local.index, local.group, len(ids), values.numel(), ids.data_ptr(), values.data_ptr(), *target
                 continue
             if local.remote:
                 raise HogwildError(f"{local.spec.name!r} lives on the servers, so only its module's forward can use it")
-            if not (
-                gradient.is_cpu
-                and gradient.dtype is local.stored
-                and gradient.is_contiguous()
-                and gradient.numel() == local.count
-            ):
+            if not local.can_send(gradient):
                 gradient = local.stage_gradient(gradient)
             if local.staged:
                 staged.append(local)
-            table += local.index, local.group, WHOLE, local.count, 0, gradient.data_ptr(), local.address()
+            table += local.index, local.group, WHOLE, local.count, 0, gradient.data_ptr(), local.address(), 0
             written.append(local.tensor)
         unpushed = [local for local in self._followed if local not in gradients]
         self._add_reads(unpushed, table, staged)
@@ -148,18 +145,17 @@ class Replica:
 
     def _after_push(self, written: list[Tensor]) -> None:
         # As torch's optimizers do, so that a backward pass through the old weights fails loudly.
-        torch._C._increment_version(written)
+        _increment_version(written)
         for local in self.trained:
             local.version = local.tensor._version
-        self.client.caught_up()
-        if self.outdated or self.client.outdated:
+        if self.client.caught_up() or self.outdated:
             self.pull(tables=False)
 
     def _add_reads(self, tensors: Iterable[LocalTensor], table: list[int], staged: list[LocalTensor]) -> None:
         for local in tensors:
             if local.group == READ:  # the trained ones have been looked at already
                 self.follow_moves([local])
-            table += local.index, READ, WHOLE, local.count, 0, 0, local.address()
+            table += local.index, READ, WHOLE, local.count, 0, 0, local.address(), 0
             if local.staged or local.spec.buffer:
                 staged.append(local)
 
@@ -171,17 +167,18 @@ class Replica:
             if not local.snapshot.startswith(values):
                 if len(self.client.links) > 1:
                     _check_buffer(local, values)
-                table += local.index, WRITE, WHOLE, local.count, 0, local.address(), local.address()
+                table += local.index, WRITE, WHOLE, local.count, 0, local.address(), local.address(), 0
             elif local.index in self.client.live:
-                table += local.index, READ, WHOLE, local.count, 0, 0, local.address()
+                table += local.index, READ, WHOLE, local.count, 0, 0, local.address(), 0
             else:
                 continue
             staged.append(local)
 
-    def _take_rows(self, local: LocalTensor, ids: Tensor, values: Tensor) -> None:
+    def _take_rows(self, local: LocalTensor, ids: Tensor, staged: Tensor | None) -> None:
         if local.remote:
             return
-        self.put_rows(local.data, ids, values)
+        if staged is not None:
+            _put_rows(local.data, ids, staged)
         if not local.by_rows:
             local.by_rows = True
             self.sort()
@@ -193,25 +190,26 @@ class Replica:
                     stacklevel=2,
                 )
 
-    def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
-        alike = (
-            table.is_cpu and table.dtype is rows.dtype and table.is_contiguous() and table.shape[1:] == rows.shape[1:]
-        )
-        if alike and (scatter := self.client.links[0].transport.scatter_rows) and len(ids):
-            scatter(table.data_ptr(), len(table), ids.data_ptr(), len(ids), rows.data_ptr(), rows.nbytes // len(ids))
-        else:
-            table.index_copy_(0, ids.to(table.device), rows.to(table))
-
     def read_rows(self, local: LocalTensor, ids: Tensor) -> Tensor:
         """The current values of some rows, whose ids are on the CPU, in range and increasing."""
+        values = torch.empty((len(ids), *local.spec.shape[1:]), dtype=local.stored, device="cpu")
+        self._read_rows(local, ids, values.data_ptr(), 0)
+        return values
+
+    def refresh_rows(self, local: LocalTensor, table: Tensor, ids: Tensor) -> None:
+        """As `read_rows`, into their places in the worker's table."""
+        if not local.staged and table.data_ptr() == local.pointer:
+            self._read_rows(local, ids, local.pointer, local.spec.rows)
+        else:
+            _put_rows(table.data, ids, self.read_rows(local, ids))
+
+    def _read_rows(self, local: LocalTensor, ids: Tensor, target: int, height: int) -> None:
         with self.lock:
             self.check_usable()
-            values = torch.empty((len(ids), *local.spec.shape[1:]), dtype=local.stored, device="cpu")
-            entry = local.index, READ, len(ids), values.numel(), ids.data_ptr(), 0, values.data_ptr()
+            entry = local.index, READ, len(ids), len(ids) * local.spec.row_length, ids.data_ptr(), 0, target, height
             self.client.exchange(np.array([entry], np.int64), None)
             if not self._followed:
                 self.client.caught_up()
-            return values
 
     def pull(self, tables: bool = True) -> None:
         """Takes everything; without `tables`, leaves those to be refreshed row by row."""
@@ -248,6 +246,10 @@ class Replica:
 
     def weights(self) -> dict[tuple[int, str], np.ndarray]:
         return {(local.index, WEIGHTS): local.values() for local in self.tensors if not local.remote}
+
+
+def _put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
+    table.index_copy_(0, ids.to(table.device), rows.to(table))
 
 
 def _check_buffer(local: LocalTensor, values: memoryview) -> None:

@@ -12,14 +12,15 @@ import torch
 
 from hogwild.protocol.errors import DetachedError, ExpiredError, LimitError
 from hogwild.protocol.messages import Attach, Attached, Done, Prepare, Report
-from hogwild.protocol.rules import Options, states_needed
-from hogwild.protocol.table import wire_table
-from hogwild.server.engine import copies, driver
+from hogwild.protocol.rules import Options
+from hogwild.protocol.table import Layout
+from hogwild.server.engine import copies
 from hogwild.server.engine import layout as at
-from hogwild.server.engine.lanes import lanes_for, spread
+from hogwild.server.engine.lanes import ALONE, ELEMENTS_A_POOL_THREAD, Crew, crew_for
 from hogwild.server.engine.memory import Mapping
 from hogwild.server.engine.model import SharedModel
-from hogwild.server.engine.seat import Seat, check
+from hogwild.server.engine.seat import Seat, pull
+from hogwild.worker import openmp
 from hogwild.worker.wire import NoSharedMemoryError, request_for
 
 if TYPE_CHECKING:
@@ -46,11 +47,21 @@ def _attach(link: "Link", message: Attach) -> tuple[Attached, Path]:
     )
 
 
+def _crew(elements: int) -> Crew:
+    if elements < 2 * ELEMENTS_A_POOL_THREAD:
+        return ALONE
+    return crew_for(elements, torch.get_num_threads(), openmp.pool())
+
+
+def _copying_crew(layout: Layout) -> Crew:
+    """Copying is several times quicker than updating, unless it is of rows, at a cache miss each."""
+    return _crew(layout.reply_size // (4 if layout.has_rows else 16))
+
+
 class Shm:
     """Messages carry only headers. Tensors go through a buffer: gradients in one half, replies in the other."""
 
     name = "shm"
-    scatter_rows = staticmethod(copies.scatter_rows)
 
     def __init__(self) -> None:
         self._buffer: Mapping | None = None
@@ -72,14 +83,12 @@ class Shm:
         return self._buffer
 
     def exchange(self, link: "Link", entries: np.ndarray, groups: tuple[Options, ...] | None) -> Done:
-        table = wire_table(entries)
-        layout = link.share.layout(table, False)
+        layout = link.layout(entries)
         buffer = self.reserve(link, max(layout.request_size, layout.reply_size)).address
-        # Copying is several times quicker than updating, so it takes that much more to be worth a thread.
-        lanes = lanes_for(layout.reply_size // 8, torch.get_num_threads())
-        spread(lanes, copies.ferry, entries, layout.offsets, layout.sizes, buffer, True)
-        done: Done = link.call(request_for(link, table, groups, buffer=self._buffer_id))
-        spread(lanes, copies.ferry, entries, layout.offsets, layout.sizes, buffer + self._half, False)
+        crew = _copying_crew(layout)
+        copies.ferry(entries, layout.offsets, layout.sizes, buffer, True, crew)
+        done: Done = link.call(request_for(link, layout.table, groups, buffer=self._buffer_id))
+        copies.ferry(entries, layout.offsets, layout.sizes, buffer + self._half, False, crew)
         return done
 
 
@@ -87,14 +96,11 @@ class Direct:
     """The worker maps the model and runs the engine itself. Messages are for control only."""
 
     name = "direct"
-    scatter_rows = staticmethod(copies.scatter_rows)
 
     def __init__(self) -> None:
         self._seat: Seat | None = None
         self._revision = -1
         self._check_in_at = 0.0
-        self._groups: object = None
-        self._needs: list[tuple[str, ...]] = []
 
     def detach(self) -> None:
         self._seat = None
@@ -115,25 +121,21 @@ class Direct:
             # Renews the lease. If the server is dead or has left this memory, this is where we wait or learn so.
             link.call(Report(model=link.name))
             self._check_in_at = now + _CHECK_IN_SECONDS
-        table = wire_table(entries)
-        layout = link.share.layout(table, False)
-        if groups is not None:
-            if groups != self._groups:
-                self._groups, self._needs = groups, [states_needed(model.spec.rule, options) for options in groups]
-            if layout.prepared_for != self._needs:
-                link.call(Prepare(model=link.name, table=table, groups=groups))
-                layout.prepared_for = self._needs
+        layout = link.layout(entries)
+        if groups is not None and groups is not layout.prepared_for:
+            if not layout.is_prepared(model.spec.rule, groups):
+                link.call(Prepare(model=link.name, table=layout.table, groups=groups))
+            layout.prepared_for = groups
         try:
             if (revision := words[at.REVISION]) != self._revision:
                 model.reload()
                 self._revision = revision
             if groups is None:
-                version, dropped = model.version, False
-                check(model, entries, 0)
-                driver.read(model.places, entries, 0, 0, True)
+                version, dropped = pull(model, entries, 0, 0, _copying_crew(layout)), False
             else:
-                lanes = lanes_for(layout.gradient_elements, torch.get_num_threads())
-                version, dropped = seat.push(link.seq, link.based_on, entries, groups, 0, 0, lanes)
+                version, dropped = seat.push(
+                    link.seq, link.based_on, entries, groups, 0, 0, _crew(layout.gradient_elements)
+                )
         except (ExpiredError, FileNotFoundError):
             raise DetachedError("the server has left this memory") from None
         return Done(version=version, revision=revision, stopped=words[at.STOPPED] != 0, dropped=dropped)

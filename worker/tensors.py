@@ -40,7 +40,7 @@ class LocalTensor:
         if tensor.is_meta or tensor.shape != self.spec.shape:
             now = "on the meta device" if tensor.is_meta else f"of shape {list(tensor.shape)}"
             raise HogwildError(f"{self.spec.name!r} is now {now}, but is shared as {self.spec}")
-        self.tensor = tensor
+        self.tensor, self.nbytes = tensor, self.count * self.stored.itemsize
         self.data = tensor.data  # keeps the memory at `pointer` from being reused; writes to it bump no version
         self.pointer, self.version = tensor.data_ptr(), tensor._version
         self.staged = not (tensor.is_cpu and tensor.dtype == self.stored and tensor.is_contiguous())
@@ -67,7 +67,7 @@ class LocalTensor:
         address = self.address()
         if self._staging is not None:
             self._staging.copy_(self.data)
-        return memory(address, self.count * self.stored.itemsize)
+        return memory(address, self.nbytes)
 
     def arrived(self) -> None:
         """New values have been written at `address()`."""
@@ -91,6 +91,15 @@ class LocalTensor:
             self._unstage(torch.from_numpy(values).view(self.spec.shape))
         if self.spec.buffer:
             self.snapshot = bytes(self.outgoing())
+
+    def can_send(self, gradient: Tensor) -> bool:
+        """Whether a dense gradient can be sent from where it lies."""
+        return (
+            gradient.dtype is self.stored
+            and gradient.is_cpu
+            and gradient.is_contiguous()
+            and gradient.nbytes == self.nbytes
+        )
 
     def stage_gradient(self, gradient: Tensor) -> Tensor:
         if gradient.shape != self.spec.shape:

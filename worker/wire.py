@@ -1,7 +1,6 @@
 """The `wire` transport: tensors travel in the messages."""
 
 import ctypes
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +9,7 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.messages import Attach, Done, Pull, Push
 from hogwild.protocol.payload import Bytes, from_bfloat16, to_bfloat16
 from hogwild.protocol.rules import Options
-from hogwild.protocol.table import IDS, READ, wire_table
+from hogwild.protocol.table import IDS, READ, Entry
 
 if TYPE_CHECKING:
     from hogwild.worker.link import Link
@@ -48,7 +47,6 @@ def request_for(
 
 class Wire:
     name = "wire"
-    scatter_rows = None  # the others have a kernel for it, having loaded numba anyway
 
     def __init__(self, bfloat16: bool = False) -> None:
         self._bfloat16 = bfloat16
@@ -60,28 +58,37 @@ class Wire:
         link.call(Attach(model=link.name, transport="wire"))  # frees any buffer that we could not use
 
     def exchange(self, link: "Link", entries: np.ndarray, groups: tuple[Options, ...] | None) -> Done:
+        layout = link.layout(entries)
         # A pull of whole tensors is rare, and is how a worker gets the weights in full precision.
-        table = wire_table(entries)
-        halve = self._bfloat16 and (groups is not None or link.share.layout(table, False).has_rows)
-        layout = link.share.layout(table, halve)
-        located = list(zip(layout.entries, entries[:, IDS:].tolist(), strict=True))
-
-        def pieces() -> Iterator[Bytes]:
-            for entry, (ids, source, _) in located:
-                if entry.rows > 0:
-                    yield memory(ids, 8 * entry.rows)
-                if entry.action != READ:
-                    yield (
-                        to_bfloat16(memory(source, 2 * entry.nbytes)) if entry.halved else memory(source, entry.nbytes)
-                    )
-
-        into = [
-            memoryview(bytearray(entry.nbytes)) if entry.halved else memory(target, entry.nbytes)
-            for entry, (_, _, target) in located
-        ]
-        done: Done = link.call(request_for(link, table, groups, size=layout.request_size, bfloat16=halve), pieces, into)
-        if halve:
-            for (entry, (_, _, target)), values in zip(located, into, strict=True):
-                if entry.halved:
-                    from_bfloat16(values, memory(target, 2 * entry.nbytes))
+        if halve := self._bfloat16 and (groups is not None or layout.has_rows):
+            layout = link.share.layout(layout.table, True)
+        pieces: list[Bytes] = []
+        into, staged = [], []
+        for entry, (ids, source, target, height) in zip(layout.entries, entries[:, IDS:].tolist(), strict=True):
+            if entry.rows > 0:
+                pieces.append(memory(ids, 8 * entry.rows))
+            if entry.action != READ:
+                pieces.append(
+                    to_bfloat16(memory(source, 2 * entry.nbytes)) if entry.halved else memory(source, entry.nbytes)
+                )
+            if (entry.halved or height) and entry.nbytes:
+                into.append(np.empty(entry.nbytes, np.uint8).data)
+                staged.append((entry, into[-1], ids, target, height))
+            else:
+                into.append(memory(target, entry.nbytes))
+        request = request_for(link, layout.table, groups, size=layout.request_size, bfloat16=halve)
+        done: Done = link.call(request, lambda: pieces, into)
+        for each in staged:
+            _unstage(*each)
         return done
+
+
+def _unstage(entry: Entry, values: memoryview, ids: int, target: int, height: int) -> None:
+    if entry.halved:
+        size = 2 * entry.nbytes
+        halves, values = values, np.empty(size, np.uint8).data if height else memory(target, size)
+        from_bfloat16(halves, values)
+    if height:
+        row = np.dtype((np.void, len(values) // entry.rows))
+        table = np.frombuffer(memory(target, height * row.itemsize), row)
+        table[np.frombuffer(memory(ids, 8 * entry.rows), np.int64)] = np.frombuffer(values, row)

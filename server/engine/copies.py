@@ -1,43 +1,64 @@
-"""Copies that a same-host worker makes within its own memory."""
+"""A `shm` worker's copies, between its tensors and its shared buffer."""
 
 from typing import Any
 
 import numpy as np
 
-from hogwild.protocol.table import ACTION, IDS, READ, ROWS, SOURCE, TARGET
-from hogwild.server.engine.native import copy, kernel, pointer, prefetch
+from hogwild.protocol.table import ACTION, HEIGHT, IDS, READ, ROWS, SOURCE, TARGET
+from hogwild.server.engine.lanes import CREW, spread
+from hogwild.server.engine.native import copy, drain, helper, kernel, prefetch, stage, words
+from hogwild.server.engine.spans import ROWS_AHEAD, STREAM_BYTES, lane_range, row_target
+from hogwild.server.engine.vectors import LINE_BYTES, load, stream
 
-_ROWS_AHEAD = 12
+
+@helper
+def _move(target: int, source: int, size: int, streaming: bool) -> None:
+    if streaming:
+        head = min(-target & (LINE_BYTES - 1), size)
+        copy(target, source, head)
+        end = head + ((size - head) & -LINE_BYTES)
+        for i in range(head, end, LINE_BYTES):
+            prefetch(source + i + 2048)
+            stream(target + i, load(np.float32(0), source + i, LINE_BYTES))
+        target, source, size = target + end, source + end, size - end
+    copy(target, source, size)
 
 
-@kernel("void(i8[:, ::1], i8[:, ::1], i8[::1], i8, b1, i8, i8)")
-def ferry(own: Any, offsets: Any, sizes: Any, buffer: int, outbound: bool, lane: int, lanes: int) -> None:
-    """Copies a lane's share of a worker's tensors into its shared buffer, or of the reply out of it."""
+@helper
+def _scatter(entry: Any, rows_at: int, size: int, lane: int, lanes: int) -> None:
+    """Prefetching hides the cache misses, which are nearly all of its cost."""
+    ids, rows = words(entry[IDS]), entry[ROWS]
+    for row in range(rows * lane // lanes, rows * (lane + 1) // lanes):
+        later = row_target(entry, ids, min(row + ROWS_AHEAD, rows - 1), size)
+        for line in range(0, min(size, 512), LINE_BYTES):
+            prefetch(later + line)
+        copy(row_target(entry, ids, row, size), rows_at + row * size, size)
+
+
+@stage
+def _ferry_lane(own: Any, offsets: Any, sizes: Any, buffer: int, outbound: bool, lane: int, lanes: int) -> int:
     total = 0
     for size in sizes:
         total += size
-    share = (total // lanes + 64) & ~63
-    start = 0
+    low, high = lane_range(total, lane, lanes)
+    start, streaming = 0, total >= STREAM_BYTES
     for e in range(len(own)):
-        first, last = max(lane * share - start, 0), min((lane + 1) * share - start, sizes[e])
+        entry, first, last = own[e], max(low - start, 0), min(high - start, sizes[e])
         start += sizes[e]
-        if outbound and lane == 0 and own[e, ROWS] > 0:
-            copy(buffer + offsets[e, IDS], own[e, IDS], 8 * own[e, ROWS])
-        if first >= last:
-            continue
-        if not outbound:
-            copy(own[e, TARGET] + first, buffer + offsets[e, TARGET] + first, last - first)
-        elif own[e, ACTION] != READ:
-            copy(buffer + offsets[e, SOURCE] + first, own[e, SOURCE] + first, last - first)
+        if outbound:
+            if lane == 0 and entry[ROWS] > 0:
+                copy(buffer + offsets[e, IDS], entry[IDS], 8 * entry[ROWS])
+            if entry[ACTION] != READ and first < last:
+                _move(buffer + offsets[e, SOURCE] + first, entry[SOURCE] + first, last - first, streaming)
+        elif entry[HEIGHT] and entry[ROWS] > 0:
+            _scatter(entry, buffer + offsets[e, TARGET], sizes[e] // entry[ROWS], lane, lanes)
+        elif first < last:
+            _move(entry[TARGET] + first, buffer + offsets[e, TARGET] + first, last - first, streaming)
+    drain()
+    return -1
 
 
-@kernel("void(i8, i8, i8, i8, i8, i8)")
-def scatter_rows(table: int, height: int, ids_at: int, count: int, rows: int, row_bytes: int) -> None:
-    """`table[ids] = rows`. Prefetching hides the cache misses, which are nearly all of its cost."""
-    ids = pointer(np.int64(0), ids_at)
-    for row in range(count):
-        if row + _ROWS_AHEAD < count:
-            for line in range(0, min(row_bytes, 512), 64):
-                prefetch(table + ids[row + _ROWS_AHEAD] * row_bytes + line)
-        if 0 <= ids[row] < height:
-            copy(table + ids[row] * row_bytes, rows + row * row_bytes, row_bytes)
+@kernel(f"void(i8[:, ::1], i8[:, ::1], i8[::1], i8, b1, {CREW})")
+def ferry(own: Any, offsets: Any, sizes: Any, buffer: int, outbound: bool, crew: Any) -> None:
+    """Copies a worker's tensors into its shared buffer, or the reply out of it."""
+    spread(crew, _ferry_lane, (own, offsets, sizes, buffer, outbound))

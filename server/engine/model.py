@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.model import ModelSpec, row_ranges
+from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import STATES, WEIGHTS
 from hogwild.protocol.table import Share
 from hogwild.server.engine import driver, rules
@@ -40,6 +40,8 @@ class SharedModel:
         self.control = control
         self.words = control.bytes.data.cast("q")
         self._segments: list[Mapping] = []
+        self._turn = np.zeros(1, np.int64)  # taken by a thread of this process while it claims step counts
+        self.turn_at: int = self._turn.ctypes.data
         self._growing = threading.Lock()
         self._adopt(table)
 
@@ -69,12 +71,9 @@ class SharedModel:
         """Catches up with growth by another process."""
         self._adopt(self._read_table(self.folder))
 
-    def _share_of(self, spec: ModelSpec) -> Share:
-        return Share(spec.tensors, row_ranges(spec.tensors, len(spec.shards) or 1)[self.shard])
-
     def _adopt(self, table: _Table) -> None:
         self._segments += [Mapping(self.folder / f"segment-{n}") for n in range(len(self._segments), table.segments)]
-        share = self._share_of(table.spec)
+        share = Share(table.spec, self.shard)
         columns = {WEIGHTS: at.WEIGHTS_AT, _WORDS: at.WORDS_AT}
         columns |= {name: at.STATE_0 + i for i, name in enumerate(STATES[table.spec.rule])}
         places = np.zeros((len(share.tensors), at.PLACE_COLUMNS), np.int64)
@@ -105,7 +104,7 @@ class SharedModel:
         """Adds the arrays that are missing, all or none. `spec` may append tensors."""
         with self._growing:
             old, spec = self._table, spec or self.spec
-            share = self._share_of(spec)
+            share = Share(spec, self.shard)
             wanted = [(index, _WORDS) for index in range(len(self.tensor_words), len(spec.tensors))]
             # Like arrays lie together, so that reading the weights alone is one stream.
             wanted += sorted(set(keys) - self.arrays.keys(), key=lambda key: key[::-1])

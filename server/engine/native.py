@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -17,6 +18,7 @@ from hogwild.protocol import limits, rules, table
 
 _BYTES = ir.IntType(8).as_pointer()
 _WORDS = ir.IntType(64).as_pointer()
+_INNER = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 FLUSH_DENORMALS = 0x9F80  # the default mode, plus flush-to-zero
 
 
@@ -32,7 +34,7 @@ def kernel(signature: str, *, nogil: bool = True) -> Callable[[Callable[..., Any
     def compile_now(function: Callable[..., Any]) -> Any:
         # numba's cache watches only the defining file, but is filed under this name.
         function.__qualname__ += f"_{_source_digest()}"
-        options = {"nogil": nogil, "error_model": "numpy", "_nrt": False}
+        options = {"nogil": nogil, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
         try:
             return numba.njit(signature, cache=True, **options)(function)
         except (RuntimeError, OSError):  # no folder to cache in
@@ -43,7 +45,12 @@ def kernel(signature: str, *, nogil: bool = True) -> Callable[[Callable[..., Any
 
 def helper(function: Callable[..., Any]) -> Any:
     """A function for kernels to call. It is cached as part of them."""
-    return numba.njit(error_model="numpy", _nrt=False, forceinline=True)(function)
+    return numba.njit(forceinline=True, **_INNER)(function)
+
+
+def stage(function: Callable[..., Any]) -> Any:
+    """As `helper`, but too large to be worth copying into each caller."""
+    return numba.njit(**_INNER)(function)
 
 
 @intrinsic
@@ -57,14 +64,14 @@ def pointer(_: Any, like: Any, address: Any) -> Any:
     return result(like, types.int64), emit
 
 
-@intrinsic
-def cast(_: Any, like: Any, value: Any) -> Any:
-    """`value` in the type of `like`, which keeps float32 arithmetic from widening."""
+@helper
+def words(address: int) -> Any:
+    return pointer(np.int64(0), address)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return context.cast(builder, args[1], signature.args[1], like)
 
-    return like(like, value), emit
+@helper
+def floats(address: int) -> Any:
+    return pointer(np.float64(0), address)
 
 
 @intrinsic
@@ -116,6 +123,40 @@ def in_order(_: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(), emit
+
+
+@intrinsic
+def drain(_: Any) -> Any:
+    """Finishes streamed stores, which no weaker fence orders."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if platform.machine() == "x86_64":
+            kind = ir.FunctionType(ir.VoidType(), [])
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse.sfence"), [])
+        builder.fence("acq_rel")
+        return context.get_dummy_value()
+
+    return types.void(), emit
+
+
+@intrinsic
+def yield_core(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "sched_yield"), [])
+        return context.get_dummy_value()
+
+    return types.void(), emit
+
+
+@intrinsic
+def exchange(_: Any, address: Any, value: Any) -> Any:
+    """Atomically replaces a 64-bit word and returns what it held. Also a full fence."""
+
+    def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("xchg", builder.inttoptr(args[0], _WORDS), args[1], "seq_cst")
+
+    return types.int64(types.int64, types.int64), emit
 
 
 @intrinsic

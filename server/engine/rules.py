@@ -1,4 +1,4 @@
-"""The update rules, over one block. They know only addresses and scalars.
+"""The update rules, over one cache line of elements. They know only addresses and scalars.
 
 A racing write may be lost, but must never make a step huge. So each rule reads an element once,
 computes its step from those values, and never reads an accumulator back.
@@ -8,7 +8,8 @@ import math
 from typing import Any, NamedTuple
 
 from hogwild.protocol.rules import Options
-from hogwild.server.engine.native import cast, helper, pointer
+from hogwild.server.engine.native import helper, prefetch
+from hogwild.server.engine.vectors import if_above, load, mul_add, sqrt, store
 
 SGD, RMSPROP, ADAGRAD, ADAM, SPARSE_ADAM = range(5)
 CODES = {"SGD": SGD, "RMSprop": RMSPROP, "Adagrad": ADAGRAD, "Adam": ADAM, "AdamW": ADAM, "SparseAdam": SPARSE_ADAM}
@@ -25,6 +26,7 @@ _SLACK = 1.001  # keeps rounding from tripping a guard that only races should
 class Step(NamedTuple):
     """One tensor's scalars for one push."""
 
+    adjusted: bool  # whether any of the next three has an effect
     sign: float
     decay: float  # of the weights into the gradient
     keep: float  # of the weights
@@ -37,6 +39,18 @@ class Step(NamedTuple):
     floor: float  # v is at least floor·m²
     variant: bool  # nesterov, centered or amsgrad
     arrays: int  # a bit for each state array that it writes
+
+
+class Spot(NamedTuple):
+    """Where a line of elements lies."""
+
+    like: Any  # a value of their type
+    weights: int
+    first: int  # the rule's state arrays
+    second: int
+    third: int
+    size: int  # in bytes: a line, or less at the end of a tensor or row
+    ahead: int  # how much further on lie the elements to prefetch
 
 
 @helper
@@ -90,115 +104,103 @@ def plan_step(rule: int, options: Any, t: int, bound: float, rate_factor: float,
     inside, outside = (eps, 0.0) if options[EPS_INSIDE_SQRT] else (0.0, eps)
     outside = larger(outside, 2e-19 if itemsize == 4 else 2e-154)  # with eps=0, 0/0 would be NaN
     sign = -1.0 if options[MAXIMIZE] else 1.0
-    return Step(sign, decay, keep, rate, inside, outside, first_decay, first_gain, second_decay, floor, variant, arrays)
+    return Step(
+        sign != 1 or decay != 0 or keep != 1, sign, decay, keep, rate, inside, outside, first_decay, first_gain,
+        second_decay, floor, variant, arrays,
+    )  # fmt: skip
 
 
 @helper
-def sgd(like: Any, p: Any, grad: Any, buffer: Any, n: int, step: Step) -> None:
+def _read(spot: Spot, address: int) -> Any:
+    prefetch(address + spot.ahead)
+    return load(spot.like, address, spot.size)
+
+
+@helper
+def _at_least(a: Any, b: Any) -> Any:
+    return if_above(a, b, a, b)
+
+
+# Each rule updates its state, and returns what to take from the weights.
+
+
+@helper
+def sgd(g: Any, spot: Spot, step: Step) -> Any:
     """b = μ·b + (1−dampening)·g;  p −= lr·b, or with Nesterov p −= lr·(g + μ·b). As torch.optim.SGD."""
-    sign, decay, rate = cast(like, step.sign), cast(like, step.decay), cast(like, step.rate)
-    keep, momentum, gain = cast(like, step.keep), cast(like, step.first_decay), cast(like, step.first_gain)
     if not step.arrays:
-        for i in range(n):
-            w = p[i]
-            p[i] = keep * w - rate * (sign * grad[i] + decay * w)
-        return
-    for i in range(n):
-        w = p[i]
-        g = sign * grad[i] + decay * w
-        b = momentum * buffer[i] + gain * g
-        buffer[i] = b
-        p[i] = keep * w - rate * (g + momentum * b if step.variant else b)
+        return step.rate * g
+    momentum = step.first_decay
+    b = momentum * _read(spot, spot.first) + step.first_gain * g
+    store(spot.first, b, spot.size)
+    return step.rate * (g + momentum * b if step.variant else b)
 
 
 @helper
-def rmsprop(like: Any, p: Any, grad: Any, squares: Any, means: Any, buffer: Any, n: int, step: Step) -> None:
+def rmsprop(g: Any, spot: Spot, step: Step) -> Any:
     """v = α·v + (1−α)·g²;  p −= lr·g / (√v + ε). Centered, v less the squared mean. As torch.optim.RMSprop."""
-    sign, decay, rate = cast(like, step.sign), cast(like, step.decay), cast(like, step.rate)
-    keep, momentum = cast(like, step.keep), cast(like, step.first_decay)
-    inside, outside = cast(like, step.eps_inside), cast(like, step.eps_outside)
-    alpha, gain = cast(like, step.second_decay), cast(like, 1 - step.second_decay)
+    alpha, gain, old = step.second_decay, 1 - step.second_decay, _read(spot, spot.first)
+    if step.variant:
+        mean = _read(spot, spot.second)
+        # Only a race leaves v below the squared mean. Take the v that one spike would have left.
+        old = if_above(mean * mean, old * _SLACK, mean * mean * (1 / larger(gain, 1e-6)), old)
+        v = alpha * old + gain * g * g
+        change = g - mean
+        mean = mean + gain * change
+        store(spot.second, mean, spot.size)
+        variance = _at_least(v - mean * mean, alpha * gain * change * change)
+    else:
+        v = variance = mul_add(gain * g, g, alpha * old)
+    store(spot.first, v, spot.size)
+    scale = sqrt(variance + step.eps_inside) + step.eps_outside
     if step.arrays == 1:
-        for i in range(n):
-            w = p[i]
-            g = sign * grad[i] + decay * w
-            v = alpha * squares[i] + gain * g * g
-            squares[i] = v
-            p[i] = keep * w - rate * g / (math.sqrt(v + inside) + outside)
-        return
-    slack, spike = cast(like, _SLACK), cast(like, 1 / larger(1 - step.second_decay, 1e-6))
-    for i in range(n):
-        w, old = p[i], squares[i]
-        g = sign * grad[i] + decay * w
-        if step.variant:
-            mean = means[i]
-            # Only a race leaves v below the squared mean. Take the v that one spike would have left.
-            if old * slack < mean * mean:
-                old = mean * mean * spike
-            v = alpha * old + gain * g * g
-            change = g - mean
-            mean += gain * change
-            means[i] = mean
-            variance = larger(v - mean * mean, alpha * gain * change * change)
-        else:
-            v = variance = alpha * old + gain * g * g
-        squares[i] = v
-        move = g / (math.sqrt(variance + inside) + outside)
-        if step.arrays & 4:
-            move += momentum * buffer[i]
-            buffer[i] = move
-        p[i] = keep * w - rate * move
+        return step.rate * g / scale
+    move = g / scale
+    if step.arrays & 4:
+        move = move + step.first_decay * _read(spot, spot.third)
+        store(spot.third, move, spot.size)
+    return step.rate * move
 
 
 @helper
-def adagrad(like: Any, p: Any, grad: Any, sums: Any, n: int, step: Step) -> None:
+def adagrad(g: Any, spot: Spot, step: Step) -> Any:
     """s += g²;  p −= lr / (1 + (t−1)·lr_decay) · g / (√s + ε). Duchi et al. 2011, as torch.optim.Adagrad."""
-    sign, decay, rate = cast(like, step.sign), cast(like, step.decay), cast(like, step.rate)
-    keep, inside, outside = cast(like, step.keep), cast(like, step.eps_inside), cast(like, step.eps_outside)
-    for i in range(n):
-        w = p[i]
-        g = sign * grad[i] + decay * w
-        s = sums[i] + g * g
-        sums[i] = s
-        p[i] = keep * w - rate * g / (math.sqrt(s + inside) + outside)
+    s = mul_add(g, g, _read(spot, spot.first))
+    store(spot.first, s, spot.size)
+    return step.rate * g / (sqrt(s + step.eps_inside) + step.eps_outside)
 
 
 @helper
-def adam(like: Any, p: Any, grad: Any, means: Any, squares: Any, peaks: Any, n: int, step: Step, amsgrad: bool) -> None:
+def adam(g: Any, spot: Spot, step: Step) -> Any:
     """m, v = moving means of g, g²;  p −= lr·m̂ / (√v̂ + ε). Kingma and Ba 2015, as torch.optim.Adam.
 
     A race can keep one worker's m and another's v, so v is floored at the least that m implies.
     """
-    sign, decay, rate = cast(like, step.sign), cast(like, step.decay), cast(like, step.rate)
-    keep, eps, floor = cast(like, step.keep), cast(like, step.eps_outside), cast(like, step.floor)
-    gain1, beta2 = cast(like, step.first_gain), cast(like, step.second_decay)
-    gain2 = cast(like, 1 - step.second_decay)
-    for i in range(n):
-        w, m = p[i], means[i]
-        g = sign * grad[i] + decay * w
-        m += gain1 * (g - m)
-        v = larger(beta2 * squares[i] + gain2 * g * g, floor * m * m)
-        means[i] = m
-        squares[i] = v
-        if amsgrad:
-            v = larger(v, peaks[i])
-            peaks[i] = v
-        p[i] = keep * w - rate * m / (math.sqrt(v) + eps)
+    beta2, m = step.second_decay, _read(spot, spot.first)
+    m = mul_add(step.first_gain, g - m, m)
+    v = _at_least(mul_add((1 - beta2) * g, g, beta2 * _read(spot, spot.second)), step.floor * m * m)
+    store(spot.first, m, spot.size)
+    store(spot.second, v, spot.size)
+    if step.variant:
+        v = _at_least(v, _read(spot, spot.third))
+        store(spot.third, v, spot.size)
+    return step.rate * m / (sqrt(v) + step.eps_outside)
 
 
 @helper
-def update(like: Any, rule: int, arrays: Any, offset: int, gradient: int, n: int, step: Step) -> None:
-    """Applies a rule to `n` elements, `offset` bytes into the weights and state at `arrays`."""
-    p, grad = pointer(like, arrays[0] + offset), pointer(like, gradient)
-    first, second = pointer(like, arrays[1] + offset), pointer(like, arrays[2] + offset)
-    third = pointer(like, arrays[3] + offset)
-    if rule == SGD:
-        sgd(like, p, grad, first, n, step)
+def update(rule: int, gradient: int, spot: Spot, step: Step) -> Any:
+    """Applies a rule to one line, and returns its new weights."""
+    w = _read(spot, spot.weights)
+    g = load(spot.like, gradient, spot.size)
+    if step.adjusted:
+        g, w = step.sign * g + step.decay * w, step.keep * w
+    if rule >= ADAM:
+        move = adam(g, spot, step)
     elif rule == RMSPROP:
-        rmsprop(like, p, grad, first, second, third, n, step)
+        move = rmsprop(g, spot, step)
     elif rule == ADAGRAD:
-        adagrad(like, p, grad, first, n, step)
-    elif step.variant:  # a constant argument gives each form its own vectorised loop
-        adam(like, p, grad, first, second, third, n, step, True)
+        move = adagrad(g, spot, step)
     else:
-        adam(like, p, grad, first, second, third, n, step, False)
+        move = sgd(g, spot, step)
+    w = w - move
+    store(spot.weights, w, spot.size)
+    return w

@@ -1,38 +1,41 @@
 """A worker's place in a model, and the one path by which every transport's push is applied."""
 
-import functools
-
 import msgspec
 import numpy as np
 
 from hogwild.protocol.errors import ExpiredError, RejectedError
 from hogwild.protocol.rules import Options
 from hogwild.protocol.table import TENSOR
-from hogwild.server.engine import driver
+from hogwild.server.engine import driver, validation
 from hogwild.server.engine import layout as at
-from hogwild.server.engine.lanes import spread
+from hogwild.server.engine.lanes import ALONE, Crew
 from hogwild.server.engine.memory import Allocator, Mapping
 from hogwild.server.engine.model import SharedModel
 
 _REASONS = {
-    driver.BAD_GRADIENT: "its gradient holds a NaN, an infinity, or a value whose square overflows",
-    driver.BAD_ROWS: "its row ids must be in range, in increasing order, and not repeated",
-    driver.BAD_BUFFER: "the buffer would become NaN or infinite",
+    validation.BAD_GRADIENT: "its gradient holds a NaN, an infinity, or a value whose square overflows",
+    validation.BAD_ROWS: "its row ids must be in range, in increasing order, and not repeated",
+    validation.BAD_BUFFER: "the buffer would become NaN or infinite",
 }
 
 
-@functools.lru_cache(maxsize=8)
 def scalars(groups: tuple[Options, ...]) -> np.ndarray:
     rows = [msgspec.structs.astuple(options) for options in groups]
     return np.array(rows, np.float64).reshape(len(groups), len(Options.__struct_fields__))
 
 
-def check(model: SharedModel, entries: np.ndarray, source: int, lanes: int = 1) -> None:
-    for found in spread(lanes, driver.check, model.places, entries, source):
-        if found >= 0:
-            entry, reason = divmod(found, 4)
-            name = model.spec.tensors[entries[entry, TENSOR]].name
-            raise RejectedError(f"tensor {name!r}: {_REASONS[reason]}; nothing was applied")
+def _refusal(model: SharedModel, entries: np.ndarray, fault: int) -> RejectedError:
+    entry, reason = divmod(fault, 4)
+    name = model.spec.tensors[entries[entry, TENSOR]].name
+    return RejectedError(f"tensor {name!r}: {_REASONS[reason]}; nothing was applied")
+
+
+def pull(model: SharedModel, entries: np.ndarray, source: int, target: int, crew: Crew = ALONE) -> int:
+    """Returns a version that the weights are at least as new as."""
+    version = model.version
+    if (fault := driver.pull(model.places, entries, source, target, crew)) >= 0:
+        raise _refusal(model, entries, fault)
+    return version
 
 
 class Seat:
@@ -46,6 +49,8 @@ class Seat:
         self.journal_path = model.folder / f"journal-{slot}"
         self._own_claims = np.zeros(0, np.int64)
         self._own_claims_at = 0
+        self._groups: tuple[Options, ...] = ()
+        self._scalars = scalars(())
 
     @property
     def seq(self) -> int:
@@ -81,48 +86,33 @@ class Seat:
         if self.journal is None or len(self.journal.bytes) < size:
             self.journal = allocator.allocate(self.journal_path, size, "a worker's journal")
 
-    def _claims_at(self) -> int:
-        if self.journal:
-            return self.journal.address + at.CLAIMS_AT
-        if len(self._own_claims) < len(self.model.places):
-            self._own_claims = np.zeros(len(self.model.places), np.int64)
-            self._own_claims_at = self._own_claims.ctypes.data
-        return self._own_claims_at
-
     def push(
         self, seq: int, based_on: int, entries: np.ndarray, groups: tuple[Options, ...], source: int, target: int,
-        lanes: int,
+        crew: Crew = ALONE,
     ) -> tuple[int, bool]:  # fmt: skip
         """Applies a push, finishes it, or only answers it again. Returns the version, and if it was dropped.
 
         The entries' state arrays must exist. Without a journal, this is a `direct` push.
         """
-        model, slot = self.model, self.slot
-        places, control, options = model.places, model.control.address, scalars(groups)
-        journal, claims = self.journal.address if self.journal else 0, self._claims_at()
-        try:
-            check(model, entries, source, lanes)
-        except RejectedError:
-            self.count_rejection()
-            raise
-        fresh = seq > self.seq
-        if fresh:
-            self.abandon()
-            outcome = driver.begin(
-                places, entries, options, model.rule, control, slot, self.worker, seq, based_on, claims, journal, lanes
-            )
-            if outcome == driver.GONE:
-                raise ExpiredError("the server has left this shared memory, or given away this worker's place")
-        if self.phase == at.PHASE_OPEN:
-            copy_to = target if fresh else driver.NO_TARGET
-            spread(
-                self.record[at.LANES], driver.apply,
-                places, entries, options, model.rule, control, slot, claims, journal, source, copy_to,
-            )  # fmt: skip
-            version = driver.commit(places, entries, control, slot, seq, source, copy_to, not journal)
-            if fresh:
-                return version, False
-        version = model.version
-        if target != driver.NO_TARGET:
-            driver.read(places, entries, source, target, True)
-        return version, self.phase == at.PHASE_DROPPED
+        model = self.model
+        places = model.places
+        if groups != self._groups:
+            self._groups, self._scalars = groups, scalars(groups)
+        if self.journal:
+            journal = self.journal.address
+            claims_at = journal + at.CLAIMS_AT
+        else:
+            if len(self._own_claims) < len(places):
+                self._own_claims = np.zeros(len(places), np.int64)
+                self._own_claims_at = self._own_claims.ctypes.data
+            journal, claims_at = 0, self._own_claims_at
+        outcome, number = driver.push(
+            places, entries, self._scalars, model.rule, model.control.address, self.slot, self.worker, seq, based_on,
+            claims_at, journal, model.turn_at, source, target, crew,
+        )  # fmt: skip
+        if outcome <= driver.DROPPED:
+            return number, outcome == driver.DROPPED
+        if outcome == driver.GONE:
+            raise ExpiredError("the server has left this shared memory, or given away this worker's place")
+        self.count_rejection()
+        raise _refusal(model, entries, number)

@@ -1,0 +1,38 @@
+"""The update loop alone, over one flat array: no validation, journal or reply."""
+
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hogwild.protocol.model import ModelSpec, TensorSpec
+from hogwild.protocol.rules import Options, states_needed
+from hogwild.protocol.table import WHOLE
+from hogwild.server import weights
+from hogwild.server.engine import sweep
+from hogwild.server.engine.lanes import CREW, crew_for, spread
+from hogwild.server.engine.memory import Allocator
+from hogwild.server.engine.model import SharedModel
+from hogwild.server.engine.native import kernel
+from hogwild.server.engine.seat import scalars
+from hogwild.server.engine.spans import NO_TARGET, TABLES
+from hogwild.worker import openmp
+
+
+@kernel(f"void({TABLES}, f8[:, ::1], i8, i8, {CREW})")
+def _apply(places: Any, entries: Any, groups: Any, rule: int, claims_at: int, crew: Any) -> None:
+    spread(crew, sweep.apply, (places, entries, groups, rule, 1.0, claims_at, 0, 0, NO_TARGET))
+
+
+def bare_kernel(rule: str, elements: int, folder: Path, threads: int) -> Callable[[], Any]:
+    options = Options(1e-3, eps=1e-8, alpha=0.99, beta1=0.9, beta2=0.999)
+    spec, allocator = ModelSpec(rule, (TensorSpec("w", (elements,)),), states_needed(rule, options)), Allocator(folder)
+    model = SharedModel.create(allocator, folder / secrets.token_hex(4), "m", spec, 0)
+    weights.append(allocator, model, spec, 0, np.zeros(4 * elements, np.uint8))
+    gradient, claims = np.random.default_rng(0).standard_normal(elements, np.float32), np.ones(1, np.int64)
+    entries = np.array([[0, 0, WHOLE, elements, 0, gradient.ctypes.data, 0, 0]])
+    crew = crew_for(elements, threads, openmp.pool())
+    arguments = model.places, entries, scalars((options,)), model.rule, claims.ctypes.data, crew
+    return lambda alive=(model, gradient, claims): _apply(*arguments)

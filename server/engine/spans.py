@@ -1,0 +1,46 @@
+"""Finding an entry's elements: a lane's share of them, and where each row lies.
+
+`places` is this process's table of the model's addresses, and `entries` a push's or pull's table, whose
+locations are relative to `source` and `target`. A lane is one thread's share of the gradient elements,
+numbered through all entries in order. There are no bounds checks: `Layout` and `validation` come first.
+"""
+
+from typing import Any
+
+from hogwild.protocol.table import ACTION, COUNT, HEIGHT, TARGET
+from hogwild.server.engine import layout as at
+from hogwild.server.engine.native import helper
+
+TABLES = "i8[:, ::1], i8[:, ::1]"  # `places` and `entries`, in a kernel's signature
+NO_TARGET = -1
+ROWS_AHEAD = 8  # how far prefetching runs ahead
+STREAM_BYTES = 16 << 20  # a copy this large would leave the cache before it was read
+
+
+@helper
+def gradient_elements(entries: Any) -> int:
+    total = 0
+    for e in range(len(entries)):
+        if entries[e, ACTION] >= 0:
+            total += entries[e, COUNT]
+    return total
+
+
+@helper
+def lane_range(total: int, lane: int, lanes: int) -> tuple[int, int]:
+    share = (total // lanes + 64) & ~63
+    return lane * share, (lane + 1) * share
+
+
+@helper
+def row_offset(place: Any, row: int) -> int:
+    """In bytes. A worker that shares the ids' memory could change them after the check, hence the clamp."""
+    local = min(max(row - place[at.FIRST_ROW], 0), place[at.ROW_COUNT] - 1)
+    return int(local * place[at.ROW_LENGTH] * place[at.ITEMSIZE])
+
+
+@helper
+def row_target(entry: Any, ids: Any, position: int, row_bytes: int) -> int:
+    """Where the row that an entry names at `position` is returned."""
+    row = min(max(ids[position], 0), entry[HEIGHT] - 1) if entry[HEIGHT] else position
+    return int(entry[TARGET] + row * row_bytes)
