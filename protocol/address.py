@@ -3,6 +3,9 @@
 import ipaddress
 import os
 import re
+import socket
+
+from hogwild.protocol import limits
 
 DEFAULT_BIND = "tcp://127.0.0.1:5555"
 _LONGEST_IPC_PATH = 107
@@ -36,6 +39,15 @@ def parse_list(text: str) -> list[str]:
 def host_and_port(endpoint: str) -> tuple[str, int]:
     host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
     return host.strip("[]"), int(port)
+
+
+def socket_options(ipc: bool) -> list[tuple[int, int, int]]:
+    """The arguments of `setsockopt`, for either end of a connection."""
+    if ipc:
+        return [(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * limits.PART_BYTES)]  # unlike TCP's, it does not grow
+    idle, interval = limits.KEEPALIVE_SECONDS
+    tcp = {socket.TCP_NODELAY: 1, socket.TCP_KEEPIDLE: idle, socket.TCP_KEEPINTVL: interval}
+    return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), *((socket.IPPROTO_TCP, *option) for option in tcp.items())]
 
 
 def is_local(endpoint: str) -> bool:

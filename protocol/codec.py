@@ -1,15 +1,21 @@
 """Headers to bytes and back."""
 
+from collections.abc import Callable
+
 import msgpack
 import msgspec
 
 from hogwild.protocol import limits
 from hogwild.protocol.errors import LimitError, ProtocolError
-from hogwild.protocol.messages import REPLIES, REQUESTS, VERSION, Message
+from hogwild.protocol.messages import REPLIES, REQUESTS, VERSION, Done, Message, Part, Push
 
 _REQUESTS: dict[object, type[Message]] = {kind.__struct_config__.tag: kind for kind in REQUESTS}
 _REPLIES: dict[object, type[Message]] = {kind.__struct_config__.tag: kind for kind in REPLIES}
 _LONGEST_ARRAY = 4 * limits.TENSORS
+# All their arrays have a longest length, so that a few bad bytes cannot ask for much memory.
+_decode_push = msgspec.msgpack.Decoder(Push | Part).decode
+_decode_done = msgspec.msgpack.Decoder(Done | Part).decode
+_encode = msgspec.msgpack.Encoder().encode
 
 
 class MalformedError(ProtocolError):
@@ -22,17 +28,26 @@ class MalformedError(ProtocolError):
 
 def encode(message: Message) -> bytes:
     message.v = VERSION
-    header = msgspec.msgpack.encode(message)
+    header = _encode(message)
     _check_size(header)
     return header
 
 
 def decode_request(header: bytes) -> Message:
-    return _decode(header, _REQUESTS)
+    return _decode_usual(header, _decode_push) or _decode(header, _REQUESTS)
 
 
 def decode_reply(header: bytes) -> Message:
-    return _decode(header, _REPLIES)
+    return _decode_usual(header, _decode_done) or _decode(header, _REPLIES)
+
+
+def _decode_usual(header: bytes, decode: Callable[[bytes], Message]) -> Message | None:
+    """A step's own messages, in one go. Whatever else it is, or whatever is wrong with it, `_decode` finds out."""
+    try:
+        message = decode(header) if len(header) <= limits.HEADER_BYTES else None
+    except Exception:
+        return None
+    return message if message and message.v == VERSION else None
 
 
 def _check_size(header: bytes) -> None:

@@ -1,6 +1,7 @@
 """The protocol's limits. Each is far above real use; docs/reliability.md lists them."""
 
 HEADER_BYTES = 16 << 20
+FRAME_BYTES = 2 * HEADER_BYTES  # past this the connection is dropped, with no reply
 PART_BYTES = 1 << 20  # small enough to stay in cache, and for malloc to reuse without page faults
 TENSORS = 65_536  # a model
 DIMENSIONS = 16
@@ -12,3 +13,4 @@ SHARDS = 256
 NAME_LENGTH = 512
 BOARD_NAMES = 256  # counters, metrics and notes together, a model
 NOTE_LENGTH = 16_384
+KEEPALIVE_SECONDS = 30, 5  # before the first probe of a silent connection, and between probes

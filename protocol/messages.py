@@ -163,7 +163,7 @@ class Done(Message, kw_only=True):
     revision: Count = 0  # rises when weights or the tensor list change other than by a push
     stopped: bool = False
     dropped: bool = False  # a push that was too stale, or an initial store that came too late
-    steps: tuple[Count, ...] = ()
+    steps: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
 
 
 class Metric(msgspec.Struct):

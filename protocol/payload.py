@@ -1,6 +1,7 @@
 """A payload is a run of pieces, each padded to 8 bytes, cut into parts wherever the size falls."""
 
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from hogwild.protocol.errors import ProtocolError
 from hogwild.protocol.limits import PART_BYTES
 
 Bytes = bytes | memoryview
+Piece = TypeVar("Piece", bound=Bytes)
 _PADDING = bytes(8)
 _OWN_FRAME_BYTES = 64 << 10  # below this, joining pieces costs less than sending each
 
@@ -19,6 +21,16 @@ def padded(size: int) -> int:
 def as_bytes(array: np.ndarray) -> memoryview:
     """A contiguous array's memory, which the view keeps alive."""
     return array.reshape(-1).view(np.uint8).data
+
+
+def with_padding(pieces: Iterable[Bytes]) -> list[Bytes]:
+    """A payload that fits in one part."""
+    part = []
+    for piece in pieces:
+        part.append(piece)
+        if len(piece) & 7:
+            part.append(_PADDING[: -len(piece) & 7])
+    return part
 
 
 def parts(pieces: Iterable[Bytes]) -> Iterator[list[Bytes]]:
@@ -51,26 +63,38 @@ def keep_freed_frames() -> None:
     np.empty(31 << 20, np.uint8)
 
 
+def after(pieces: list[Piece], count: int) -> list[Piece]:
+    """What is left of the pieces without their first `count` bytes."""
+    for number, piece in enumerate(pieces):
+        if count < len(piece):
+            return [piece[count:], *pieces[number + 1 :]]  # type: ignore[list-item]
+        count -= len(piece)
+    return []
+
+
 class Scatter:
-    """Writes a payload's frames, in order, into the memory that each piece belongs in."""
+    """Hands out, in order, the memory that each byte of a payload belongs in."""
 
     def __init__(self, pieces: list[memoryview]) -> None:
-        self._pieces = pieces
-        self._index = 0
-        self._filled = 0  # of the current piece, padding included
+        self._rest: list[memoryview] = []  # last first
+        for piece in reversed(pieces):
+            self._rest += (memoryview(bytearray(-len(piece) & 7)), piece) if len(piece) & 7 else (piece,)
+
+    def take(self, size: int) -> list[memoryview]:
+        places, rest = [], self._rest
+        while size:
+            if not rest:
+                raise ProtocolError("the server sent more payload than was asked for")
+            if len(piece := rest.pop()) > size:
+                rest.append(piece[size:])
+                piece = piece[:size]
+            places.append(piece)
+            size -= len(piece)
+        return places
 
     def feed(self, frame: memoryview) -> None:
-        at, end = 0, len(frame)
-        while at < end:
-            if self._index == len(self._pieces):
-                raise ProtocolError("the server sent more payload than was asked for")
-            piece, filled = self._pieces[self._index], self._filled
-            wanted = padded(len(piece)) - filled
-            taken = min(wanted, end - at)
-            if (useful := min(taken, len(piece) - filled)) > 0:
-                piece[filled : filled + useful] = frame[at : at + useful]
-            at += taken
-            self._index, self._filled = (self._index + 1, 0) if taken == wanted else (self._index, filled + taken)
+        for place in self.take(len(frame)):
+            place[:], frame = frame[: len(place)], frame[len(place) :]
 
 
 def to_bfloat16(values: Bytes) -> memoryview:

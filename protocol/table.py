@@ -35,6 +35,20 @@ class Entry(NamedTuple):
     halved: bool  # whether they travel as bfloat16
 
 
+class Prepared:
+    """The groups for which some tensors' state arrays are known to exist."""
+
+    groups: tuple[Options, ...] | None = None
+
+    def covers(self, rule: str, groups: tuple[Options, ...]) -> bool:
+        if self.groups is None or len(groups) != len(self.groups):
+            return False
+        pairs = zip(groups, self.groups, strict=True)
+        if same := all(states_needed(rule, new) == states_needed(rule, old) for new, old in pairs):
+            self.groups = groups
+        return same
+
+
 class Layout:
     """A validated table, with its offsets."""
 
@@ -43,13 +57,14 @@ class Layout:
             raise ProtocolError(f"field 'table': {len(table)} bytes is not a multiple of {_ENTRY.size}")
         self.table = table
         self.entries: list[Entry] = []
-        self.request_size = self.reply_size = 0
+        self.request_size = self.reply_size = self.gradient_elements = 0
         self.groups = 0  # how many the push must bring
-        seen: set[int] = set()
+        self.has_rows, self.only_reads = False, True
+        actions: dict[int, int] = {}
         for tensor, action, rows, elements in _ENTRY.iter_unpack(table):
-            if tensor in seen:
+            if tensor in actions:
                 raise ProtocolError(f"field 'table': tensor {share.tensors[tensor].name!r} appears twice")
-            seen.add(tensor)
+            actions[tensor] = action
             share.check_entry(tensor, action, rows, elements)
             halved = bfloat16 and share.halvable[tensor]
             nbytes = elements * (2 if halved else share.itemsizes[tensor])
@@ -61,24 +76,20 @@ class Layout:
             self.request_size = source_at + (0 if action == READ else padded(nbytes))
             self.reply_size += padded(nbytes)
             self.groups = max(self.groups, action + 1)
-        self.offsets = np.array([(*entry[:HEIGHT], 0) for entry in self.entries], np.int64).reshape(-1, COLUMNS)
-        self.sizes = np.array([entry.nbytes for entry in self.entries], np.int64)
-        self.only_reads = all(entry.action == READ for entry in self.entries)
-        self.has_rows = any(entry.rows != WHOLE for entry in self.entries)
-        self.gradient_elements = sum(entry.elements for entry in self.entries if entry.action >= 0)
+            self.gradient_elements += elements if action >= 0 else 0
+            self.has_rows |= rows != WHOLE
+            self.only_reads &= action == READ
+        self.largest_size = max(self.request_size, self.reply_size)
         self.mirrored = self.request_size == self.reply_size and not self.has_rows  # each value comes back in its place
-        self.prepared_for: tuple[Options, ...] | None = None  # the groups whose state arrays are known to exist
+        self.prepared = share.prepared(tuple(actions.items()))
 
-    def is_prepared(self, rule: str, groups: tuple[Options, ...]) -> bool:
-        """Whether these groups need no other state arrays than those that it was last prepared for."""
-        if groups == self.prepared_for:
-            return True
-        if self.prepared_for is None or len(groups) != len(self.prepared_for):
-            return False
-        pairs = zip(groups, self.prepared_for, strict=True)
-        if same := all(states_needed(rule, new) == states_needed(rule, old) for new, old in pairs):
-            self.prepared_for = groups
-        return same
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        return np.array([(*entry[:HEIGHT], 0) for entry in self.entries], np.int64).reshape(-1, COLUMNS)
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        return np.array([entry.nbytes for entry in self.entries], np.int64)
 
 
 class Share:
@@ -94,6 +105,8 @@ class Share:
         self.halvable = [tensor.trainable and tensor.stored == np.float32 for tensor in tensors]
         # A training loop sends the same few tables over and over.
         self.layout = functools.lru_cache(maxsize=16)(functools.partial(Layout, self))
+        # By each tensor's action, so that tables which differ only in their numbers of rows share one.
+        self.prepared = functools.lru_cache(maxsize=16)(lambda _: Prepared())
 
     def check_index(self, index: int, field: str) -> None:
         if not 0 <= index < len(self.tensors):

@@ -1,49 +1,63 @@
-"""The server's socket: whole requests in, replies out, and never a wait on any one client."""
+"""Whole requests in, replies out, and never a wait on any one client. A `Carrier` moves the bytes."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, Protocol
 
 import numpy as np
-import zmq
 
-from hogwild.protocol import codec, limits
+from hogwild.protocol import codec
 from hogwild.protocol.errors import BusyError, HogwildError, ProtocolError
+from hogwild.protocol.limits import PART_BYTES
 from hogwild.protocol.messages import Error, Message, Part, Ping, Resend, Wait
 from hogwild.protocol.payload import Bytes, parts
 from hogwild.server.inbox import Inbox, Payload
 
 log = logging.getLogger("hogwild")
 
-# Plain integers: pyzmq's enums cost a microsecond an operation.
-_NOW, _MORE_NOW = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
-_QUEUED_MESSAGES = 16  # a connection, each way
-_BATCH = 64
+_PARTS_A_TURN = 16
 _STALLED_TICKS, _ABANDONED_TICKS, _TRIM_TICKS = 10, 120, 10
 
-_Outgoing = tuple[bytes, Sequence[Bytes]]
+_NOTHING: Iterator[bytes] = iter(())
+
+Peer = Hashable  # a connection, as its carrier names it
 
 
-def configure(router: zmq.Socket) -> None:
-    router.router_mandatory = True  # else a full queue drops replies silently
-    router.sndhwm = router.rcvhwm = _QUEUED_MESSAGES
-    router.maxmsgsize = 2 * limits.HEADER_BYTES  # past this ZeroMQ disconnects, with no chance to reply
-    router.backlog = limits.WORKERS
-    router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 30, 5
-    router.linger = 0
+class Carrier(Protocol):
+    """Calls `Endpoint.begin` for each message, and `flush` when a peer that was full has room."""
+
+    def start(self, endpoint: "Endpoint") -> None: ...
+
+    def try_send(self, peer: Any, header: bytes, part: Bytes) -> bool:
+        """False if the peer is full; a `ConnectionError` if it has gone. Keeps no reference to `part`."""
+
+    def connected(self, peer: Any) -> bool: ...
+
+    def tick(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Request:
     """A message with its whole payload. It is answered, or forgotten, exactly once."""
 
-    __slots__ = ("_endpoint", "message", "payload", "peer", "received")
+    __slots__ = ("_endpoint", "arriving", "message", "payload", "peer", "received")
 
-    def __init__(self, endpoint: "Endpoint", peer: bytes, message: Message) -> None:
+    def __init__(self, endpoint: "Endpoint", peer: Peer, message: Message) -> None:
         self._endpoint, self.peer, self.message = endpoint, peer, message
         self.payload: Payload | None = None
         self.received = 0
+        self.arriving = True
+
+    def space(self, size: int) -> memoryview | None:
+        """Where the next `size` bytes of payload go, if they are wanted. Whoever writes them adds to `received`."""
+        if not self.arriving:
+            return None
+        if (end := self.received + size) > self.message.size:
+            self.fail(ProtocolError(f"field 'size' is {self.message.size}, but at least {end} bytes came"))
+        return self.payload.view[self.received : end] if self.payload else None
 
     @property
     def content(self) -> np.ndarray:
@@ -52,8 +66,18 @@ class Request:
     def reply(self, message: Message, pieces: Iterable[Bytes] = ()) -> None:
         """`pieces` is read only as fast as the client takes it, and must not refer to the payload."""
         message.id = self.message.id
-        self._endpoint.send(self.peer, message, pieces)
-        self.forget()
+        # Copied first: sent straight from the arena, a float that is being updated could be cut in two.
+        rest = map(b"".join, parts(pieces)) if message.size else _NOTHING
+        self._endpoint.send(self, message, next(rest, b""), rest, None)
+
+    def reply_in_place(self, message: Message) -> None:
+        """The reply's payload has been written over the request's."""
+        payload, self.payload, message.id = self.payload, None, self.message.id
+        assert payload
+        view = payload.view[: message.size]
+        later = range(PART_BYTES, message.size, PART_BYTES)
+        rest = (view[at : at + PART_BYTES] for at in later) if later else _NOTHING
+        self._endpoint.send(self, message, view[:PART_BYTES], rest, payload)
 
     def fail(self, error: BaseException) -> None:
         if not isinstance(error, HogwildError):
@@ -61,219 +85,168 @@ class Request:
             error = HogwildError(f"the server failed: {error!r}")
         self.reply(Error(code=error.code, message=str(error)))
 
+    def guard(self, answer: Callable[[], None]) -> None:
+        try:
+            answer()
+        except Exception as error:
+            self.fail(error)
+
     def forget(self) -> None:
         self._endpoint.finish(self)
 
 
-class _Peer:
-    """A connection that has a request or a reply under way."""
+class _Backlog:
+    """What is left to send of a reply."""
 
-    __slots__ = ("backlog", "moved_at", "request", "unsent")
-
-    def __init__(self, now: int) -> None:
-        self.request: Request | None = None
-        self.backlog: Iterator[_Outgoing] | None = None
-        self.unsent: _Outgoing | None = None
-        self.moved_at = now
-
-    @property
-    def upload(self) -> Request | None:
-        return self.request if self.request and self.request.received < self.request.message.size else None
+    def __init__(self, header: bytes, part: Bytes, rest: Iterator[tuple[bytes, Bytes]], lent: Payload | None) -> None:
+        self.unsent: tuple[bytes, Bytes] | None = header, part
+        self.rest, self.lent = rest, lent
 
 
 class Endpoint:
-    def __init__(self, router: zmq.Socket, inbox: Inbox, handle: Callable[[Request], None]) -> None:
-        self._router, self._inbox, self._handle = router, inbox, handle
+    def __init__(self, carrier: Carrier, inbox: Inbox, handle: Callable[[Request], None]) -> None:
+        self._carrier, self._inbox, self._handle = carrier, inbox, handle
         self._loop = asyncio.get_running_loop()
-        self._peers: dict[bytes, _Peer] = {}
-        self._blocked: set[bytes] = set()
+        self._requests: dict[Peer, Request] = {}  # each peer's latest, until it is answered
+        self._backlogs: dict[Peer, _Backlog] = {}
+        self._moved_at: dict[Peer, int] = {}  # the tick of an upload's or a backlog's last progress
         self._ticks = self.messages = 0
-        self._draining = self._closed = False
-        self._loop.add_reader(router.fileno(), self._drain)
-        self._loop.call_soon(self._drain)
+        self._closed = False
+        self.connected = carrier.connected
+        carrier.start(self)
 
     def close(self) -> None:
         self._closed = True
-        self._loop.remove_reader(self._router.fileno())
+        self._carrier.close()
 
-    def _drain(self) -> None:
-        """The socket's descriptor only signals changes, so this runs until there is nothing to read."""
-        if self._closed:
-            return
-        self._draining = True
-        try:
-            for _ in range(_BATCH):
-                if self._blocked:
-                    self._router.getsockopt(_EVENTS)  # lets the socket learn of queues that have room again
-                    for peer in list(self._blocked):
-                        self._flush(peer)
-                if not self._router.getsockopt(_EVENTS) & _POLLIN:  # type: ignore[operator]
-                    break
-                self._receive()
-            else:
-                self._loop.call_soon(self._drain)  # timers and finished threads get a turn
-        finally:
-            self._draining = False
-
-    def _receive(self) -> None:
+    def begin(self, peer: Peer, header: bytes) -> Request | None:
+        """Takes a message's header. The carrier gives the request any payload, and then calls `end`."""
         self.messages += 1
-        router = self._router
-        peer = router.recv(_NOW)
-        header = router.recv(_NOW, copy=False)
         request = None
         try:
-            message = codec.decode_request(header.bytes)
-            if isinstance(message, Ping):
-                return self._answer_ping(peer, message)
-            request = self._upload_of(peer, message) if isinstance(message, Part) else self._begin(peer, message)
-            if request is None:
-                return None  # the rest of a request that was refused
-            if isinstance(message, Part) and message.offset != request.received:
-                raise ProtocolError(f"field 'offset': expected {request.received}, got {message.offset}")
-            if request.message.size and request.payload is None:
-                request.payload = self._take(request.message.size)
-            if header.more:
-                self._receive_payload(request)
-            if request.received == request.message.size:
-                self._handle(request)
-            elif not header.more or request.received % limits.PART_BYTES:
-                raise ProtocolError(f"field 'size' is {request.message.size}, but {request.received} bytes came")
+            message = codec.decode_request(header)
+            if type(message) is Ping:
+                self._answer_ping(peer, message)
+                return None
+            if type(message) is Part:
+                request = self._upload_of(peer, message)  # none for the rest of a request that was refused
+                if request and message.offset != request.received:
+                    raise ProtocolError(f"field 'offset': expected {request.received}, got {message.offset}")
+                return request
+            if (earlier := self._requests.get(peer)) and earlier.arriving:
+                self.finish(earlier)
+            request = self._requests[peer] = Request(self, peer, message)
+            self._moved_at[peer] = self._ticks
+            if message.size:
+                if not self._inbox.has_room(message.size):
+                    self._evict(_STALLED_TICKS)
+                request.payload = self._inbox.take(message.size)
+            return request
         except Exception as error:
             (request or Request(self, peer, Message(id=getattr(error, "request_id", 0)))).fail(error)
-        finally:
-            while header.more and router.getsockopt(zmq.RCVMORE):
-                router.recv(_NOW, copy=False)
-
-    def _begin(self, peer: bytes, message: Message) -> Request:
-        state = self._peers[peer] = self._peers.get(peer) or _Peer(self._ticks)
-        if state.upload:
-            self._inbox.give_back(state.upload.payload)  # type: ignore[arg-type]
-        state.request, state.moved_at = Request(self, peer, message), self._ticks
-        return state.request
-
-    def _take(self, size: int) -> Payload:
-        if not self._inbox.has_room(size):
-            self._evict_uploads(_STALLED_TICKS)
-        return self._inbox.take(size)
-
-    def _upload_of(self, peer: bytes, part: Part) -> Request | None:
-        state = self._peers.get(peer)
-        if not state or not state.upload or state.upload.message.id != part.id:
             return None
-        if state.moved_at != self._ticks:
-            state.moved_at = self._ticks
-            self._try_send(peer, (codec.encode(Wait(id=part.id)), ()))  # on a slow link, a sign of life
-        return state.upload
 
-    def _receive_payload(self, request: Request) -> None:
-        size, more = request.message.size, True
-        while more:
-            if request.payload is None or request.received == size:
-                request.received += len(self._router.recv(_NOW, copy=False))
-            else:
-                request.received += self._router.recv_into(request.payload.view[request.received : size], flags=_NOW)
-            if request.received > size:
-                raise ProtocolError(f"field 'size' is {size}, but at least {request.received} bytes came")
-            more = bool(self._router.getsockopt(zmq.RCVMORE))
-
-    def _answer_ping(self, peer: bytes, ping: Ping) -> None:
-        state = self._peers.get(peer)
-        if state and state.backlog:
+    def end(self, request: Request, had_payload: bool) -> None:
+        if not request.arriving:
             return
-        working = state and state.request and state.request.message.id == ping.id and not state.upload
-        self._try_send(peer, (codec.encode(Wait(id=ping.id) if working else Resend(id=ping.id)), ()))
+        try:
+            if request.received == request.message.size:
+                request.arriving = False
+                self._handle(request)
+            elif not had_payload or request.received % PART_BYTES:
+                raise ProtocolError(f"field 'size' is {request.message.size}, but {request.received} bytes came")
+        except Exception as error:
+            request.fail(error)
+
+    def _upload_of(self, peer: Peer, part: Part) -> Request | None:
+        request = self._requests.get(peer)
+        if not request or not request.arriving or request.message.id != part.id:
+            return None
+        if self._moved_at[peer] != self._ticks:
+            self._moved_at[peer] = self._ticks
+            self._try_send(peer, codec.encode(Wait(id=part.id)), b"")  # on a slow link, a sign of life
+        return request
+
+    def _answer_ping(self, peer: Peer, ping: Ping) -> None:
+        if peer not in self._backlogs:
+            request = self._requests.get(peer)
+            working = request and request.message.id == ping.id and not request.arriving
+            self._try_send(peer, codec.encode(Wait(id=ping.id) if working else Resend(id=ping.id)), b"")
 
     def finish(self, request: Request) -> None:
+        request.arriving = False
         if request.payload:
             self._inbox.give_back(request.payload)
             request.payload = None
-        if (state := self._peers.get(request.peer)) and state.request is request:
-            state.request = None
-            if not state.backlog:
-                del self._peers[request.peer]
+        if self._requests.get(request.peer) is request:
+            del self._requests[request.peer]
 
-    def send(self, peer: bytes, message: Message, pieces: Iterable[Bytes]) -> None:
-        if self._closed:
+    def send(
+        self, request: Request, message: Message, part: Bytes, rest: Iterator[Bytes], lent: Payload | None
+    ) -> None:
+        """Answers a request. `lent` is memory that the parts lie in, to be given back once they are sent."""
+        peer, whole = request.peer, message.size <= PART_BYTES
+        header = codec.encode(message)
+        latest = self._requests.get(peer)
+        self.finish(request)
+        if latest and latest.message.id != message.id:  # it has moved on, and the backlog is its newer request's
+            if whole:
+                self._try_send(peer, header, part)
+        elif not whole or peer in self._backlogs or not self._try_send(peer, header, part):
+            offsets = itertools.count(PART_BYTES, PART_BYTES)
+            later = ((codec.encode(Part(id=message.id, offset=next(offsets))), each) for each in rest)
+            self._drop_backlog(peer)
+            self._backlogs[peer], self._moved_at[peer] = _Backlog(header, part, later, lent), self._ticks
+            return self.flush(peer)
+        return self._inbox.give_back(lent) if lent else None
+
+    def flush(self, peer: Peer) -> None:
+        if not (backlog := self._backlogs.get(peer)):
             return
-        state = self._peers.get(peer)
-        rest = parts(pieces) if message.size else None
-        first = (codec.encode(message), next(rest) if rest else ())
-        if state and state.request and state.request.message.id != message.id:
-            if message.size <= limits.PART_BYTES:  # it has moved on, and its newer request has the backlog
-                self._try_send(peer, first)
-        elif message.size > limits.PART_BYTES or (state and state.backlog) or not self._try_send(peer, first):
-            state = self._peers[peer] = state or _Peer(self._ticks)
-            offsets = itertools.count(limits.PART_BYTES, limits.PART_BYTES)
-            state.unsent, state.moved_at = first, self._ticks
-            state.backlog = ((codec.encode(Part(id=message.id, offset=next(offsets))), part) for part in rest or ())
-            self._blocked.add(peer)
-        if not self._draining:
-            self._drain_soon()
-
-    def _drain_soon(self) -> None:
-        self._loop.call_soon(self._drain)  # using the socket may have swallowed its signal
-
-    def _flush(self, peer: bytes) -> None:
-        state = self._peers[peer]
-        assert state.backlog
-        for _ in range(_QUEUED_MESSAGES):
-            if state.unsent is None:
+        for _ in range(_PARTS_A_TURN):
+            if backlog.unsent is None or self._closed:
                 return self._drop_backlog(peer)
-            if not self._try_send(peer, state.unsent):
-                return None
-            state.unsent, state.moved_at = next(state.backlog, None), self._ticks
-        return self._drain_soon()
+            try:
+                if not self._carrier.try_send(peer, *backlog.unsent):
+                    return
+            except ConnectionError:
+                return self._drop_backlog(peer)
+            backlog.unsent, self._moved_at[peer] = next(backlog.rest, None), self._ticks
+        self._loop.call_soon(self.flush, peer)
 
-    def _drop_backlog(self, peer: bytes) -> None:
-        state = self._peers[peer]
-        state.backlog = state.unsent = None
-        self._blocked.discard(peer)
-        if state.request is None:
-            del self._peers[peer]
+    def _drop_backlog(self, peer: Peer) -> None:
+        if (backlog := self._backlogs.pop(peer, None)) and backlog.lent:
+            self._inbox.give_back(backlog.lent)
 
-    def _try_send(self, peer: bytes, outgoing: _Outgoing) -> bool:
-        """False if the client's queue is full. A message for a client that has gone counts as sent."""
+    def _try_send(self, peer: Peer, header: bytes, part: Bytes) -> bool:
+        """False if the client is full. A message for a client that has gone counts as sent."""
         try:
-            self._send(peer, outgoing)
-        except zmq.ZMQError as error:
-            if error.errno != zmq.EHOSTUNREACH:
-                return False
-            if (state := self._peers.get(peer)) and state.backlog:
-                state.backlog = iter(())
-        return True
+            return self._closed or self._carrier.try_send(peer, header, part)
+        except ConnectionError:
+            return True
 
-    def _send(self, peer: bytes, outgoing: _Outgoing) -> None:
-        header, frames = outgoing
-        message: list[Bytes] = [peer, header, *frames]
-        for frame in message[:-1]:
-            self._router.send(frame, _MORE_NOW)
-        # All copied: sent straight from the arena, a float that is being updated could be cut in two.
-        self._router.send(message[-1], _NOW)
+    def lost(self, peer: Peer) -> None:
+        """A carrier that can tell when a connection closes says so, which frees its memory sooner."""
+        if (request := self._requests.get(peer)) and request.arriving:
+            self.finish(request)
+        self._drop_backlog(peer)
 
-    def connected(self, peer: bytes) -> bool:
-        """A failed send is ZeroMQ's only word of a closed connection. Clients ignore this one."""
-        try:
-            self._send(peer, (codec.encode(Wait()), ()))
-        except zmq.ZMQError as error:
-            return error.errno != zmq.EHOSTUNREACH
-        return True
+    def _is_stalled(self, peer: Peer, ticks: int) -> bool:
+        silence = self._ticks - self._moved_at[peer]
+        return silence > ticks or (silence > 1 and not self.connected(peer))
 
-    def _evict_uploads(self, ticks: int) -> None:
-        for peer, state in list(self._peers.items()):
-            silence = self._ticks - state.moved_at
-            if (
-                state.upload
-                and state.upload.payload
-                and (silence > ticks or (silence > 1 and not self.connected(peer)))
-            ):
-                state.upload.fail(BusyError("the upload stalled, and its memory was taken back"))
+    def _evict(self, ticks: int) -> None:
+        for peer, request in list(self._requests.items()):
+            if request.arriving and request.payload and self._is_stalled(peer, ticks):
+                request.fail(BusyError("the upload stalled, and its memory was taken back"))
+        for peer, backlog in list(self._backlogs.items()):
+            if self._is_stalled(peer, ticks if backlog.lent else _ABANDONED_TICKS):
+                self._drop_backlog(peer)  # its next ping is told to resend
 
     def tick(self) -> None:
         self._ticks += 1
-        self._evict_uploads(_ABANDONED_TICKS)
-        for peer in list(self._blocked):
-            if self._ticks - self._peers[peer].moved_at > _ABANDONED_TICKS:
-                self._drop_backlog(peer)  # its next ping is told to resend
+        self._evict(_ABANDONED_TICKS)
+        self._moved_at = {peer: self._moved_at[peer] for peer in (*self._requests, *self._backlogs)}
         if self._ticks % _TRIM_TICKS == 0:
             self._inbox.trim()
-        self._drain_soon()
+        self._carrier.tick()

@@ -1,16 +1,22 @@
-"""Where a push or pull's values lie, on the wire or in a shared buffer, and how it is answered."""
+"""A push or pull under way: where its values lie, on the wire or in a shared buffer, and how it is answered."""
 
-from hogwild.protocol.errors import DetachedError, ProtocolError
-from hogwild.protocol.messages import Pull
+import functools
+
+from hogwild.protocol.errors import DetachedError, ProtocolError, RejectedError
+from hogwild.protocol.messages import Pull, Push
 from hogwild.server import weights
 from hogwild.server.endpoint import Request
+from hogwild.server.engine.lanes import Crew
 from hogwild.server.engine.seat import pull
 from hogwild.server.engine.spans import NO_TARGET
+from hogwild.server.engine.vectors import STREAM_SHARED_BYTES
 from hogwild.server.hosted import HostedModel
 from hogwild.server.roster import Session
 
 
 class Exchange:
+    __slots__ = ("_as_sent", "_buffer", "_model", "_request", "_widened", "layout", "source", "target")
+
     def __init__(self, request: Request, message: Pull, model: HostedModel, session: Session | None) -> None:
         self._request, self._model = request, model
         share = model.shared.share
@@ -20,7 +26,7 @@ class Exchange:
                 raise DetachedError("field 'buffer': this is not the worker's current buffer")
             self._buffer = session.buffer  # stays mapped while we point into it
             half = len(self._buffer.bytes) // 2
-            if (needed := max(self.layout.request_size, self.layout.reply_size)) > half:
+            if (needed := self.layout.largest_size) > half:
                 raise ProtocolError(f"field 'buffer': the table needs {needed} bytes, but the buffer has {half}")
             self.source, self.target = self._buffer.address, self._buffer.address + half
             return
@@ -32,10 +38,30 @@ class Exchange:
         if message.bfloat16:
             self._widened = weights.widen(self._as_sent, self.layout, request.content)
             self.source = self._widened.ctypes.data
+        elif request.payload and self.layout.mirrored:  # each gradient is still in cache when its weights are ready
+            self.target = self.source
+
+    def apply(self, message: Push, session: Session, crew: Crew) -> tuple[int, bool]:
+        layout = self.layout
+        streamed = message.buffer != 0 and layout.reply_size >= STREAM_SHARED_BYTES
+        try:
+            return session.seat.push(
+                message.seq, message.based_on, layout.offsets, message.groups, self.source, self.target, crew, streamed
+            )
+        except RejectedError as error:
+            session.refusal = message.seq, RejectedError(str(error))  # without its traceback's payload
+            raise
+
+    def answer_push(self, session: Session, outcome: tuple[int, bool]) -> None:
+        if (lead := self._model.lead) is None:
+            return self.answer(*outcome)
+        session.held = self._request, functools.partial(self._request.guard, self.answer_afresh)
+        return self._model.roster.release(lead)
 
     def answer(self, version: int, dropped: bool = False) -> None:
-        """A shared buffer already holds the reply's weights."""
-        if self.target != NO_TARGET:
+        if self.target == self.source:
+            self._request.reply_in_place(self._model.done(version, dropped, self.layout.reply_size))
+        elif self.target != NO_TARGET:  # the shared buffer already holds the weights
             self._request.reply(self._model.done(version, dropped))
         else:
             pieces = weights.reply_pieces(self._model.shared, self._as_sent, self._request.content)

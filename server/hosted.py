@@ -12,6 +12,7 @@ from hogwild.protocol.messages import Description, Done, Report
 from hogwild.protocol.rules import BOUND, Policy
 from hogwild.server import checkpoint
 from hogwild.server.board import Board
+from hogwild.server.endpoint import Peer
 from hogwild.server.engine import layout as at
 from hogwild.server.engine.memory import replace_file
 from hogwild.server.engine.model import SharedModel
@@ -121,7 +122,7 @@ class HostedModel:
         replace_file(self._board_path, msgspec.msgpack.encode(board))
         self.board = board
 
-    def tick(self, seconds: float, connected: Callable[[bytes], bool]) -> None:
+    def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> None:
         for seat in self.roster.tick(seconds, connected):
             partial = "; its last push is only partly applied" if seat.phase == at.PHASE_OPEN else ""
             log.warning("lost contact with worker %r of model %r%s", self.roster.label(seat), self.name, partial)

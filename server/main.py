@@ -13,7 +13,6 @@ import time
 from typing import Any
 
 import uvloop
-import zmq
 
 from hogwild.protocol import secret
 from hogwild.protocol.errors import CheckpointError
@@ -31,7 +30,6 @@ log = logging.getLogger("hogwild")
 _TICK_SECONDS = 0.5
 # A finished run's server stays while launchers are still asking after it, though not for a watcher's whole stay.
 _QUIET_SECONDS, _MOST_LINGERING_SECONDS = 4, 60
-_LINGER_MS = 500
 
 
 def serve(settings: Settings) -> None:
@@ -55,16 +53,7 @@ async def _serve(settings: Settings) -> None:
     with contextlib.ExitStack() as cleanup:
         if settings.dir:
             cleanup.callback(lock_folder(settings.dir).release)
-        context = zmq.Context()
-        cleanup.callback(context.destroy, _LINGER_MS)
-        router = context.socket(zmq.ROUTER)
-        endpoint.configure(router)
-        if keys:
-            handshakes = access.require_key(router, keys)
-            loop.add_reader(handshakes.fileno(), access.answer_handshakes, handshakes, keys)
-            cleanup.callback(loop.remove_reader, handshakes.fileno())
-            access.answer_handshakes(handshakes, keys)
-        address = access.listen(router, bind, cleanup)
+        carrier, address = access.listen(bind, keys, cleanup)
 
         async def status() -> dict[str, Any]:
             return service.status()
@@ -80,7 +69,7 @@ async def _serve(settings: Settings) -> None:
         events = EventFiles(run.directory)
         service = Service(run, events)
         memory = settings.max_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        socket = endpoint.Endpoint(router, Inbox(memory), service.handle)
+        socket = endpoint.Endpoint(carrier, Inbox(memory), service.handle)
         keep_freed_frames()
         gc.freeze()  # else full collections walk all of numba, in the middle of a push
         gc.enable()

@@ -12,7 +12,7 @@ from typing import Any
 
 from hogwild.protocol import limits
 from hogwild.protocol.errors import ExpiredError, HogwildError, LimitError
-from hogwild.server.endpoint import Request
+from hogwild.server.endpoint import Peer, Request
 from hogwild.server.engine import layout as at
 from hogwild.server.engine.memory import Mapping
 from hogwild.server.engine.model import SharedModel
@@ -22,7 +22,7 @@ from hogwild.server.engine.seat import Seat
 class Session:
     def __init__(self, seat: Seat, now: float) -> None:
         self.seat = seat
-        self.peer: bytes | None = None
+        self.peer: Peer | None = None
         self.heard_at = self.pushed_at = now
         self.seq = seat.seq
         self.buffer: Mapping | None = None
@@ -121,7 +121,7 @@ class Roster:
         seat.record[at.ID] = 0
         del self.seats[seat.worker]
 
-    def tick(self, seconds: float, connected: Callable[[bytes], bool]) -> list[Seat]:
+    def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> list[Seat]:
         """Ends the sessions of workers that are dead or silent, and returns their seats."""
         previous, self.now = self.now, self.now + seconds
         lost = []

@@ -23,7 +23,6 @@ from hogwild.protocol.errors import (
     LimitError,
     MismatchError,
     ProtocolError,
-    RejectedError,
     RestoredError,
 )
 from hogwild.protocol.payload import as_bytes
@@ -31,7 +30,7 @@ from hogwild.protocol.rules import BOUND, DROP, Policy
 from hogwild.server import weights
 from hogwild.server.endpoint import Request
 from hogwild.server.engine import layout as at
-from hogwild.server.engine.lanes import crew_for
+from hogwild.server.engine.lanes import ALONE, crew_for
 from hogwild.server.engine.model import SharedModel
 from hogwild.server.events import EventFiles
 from hogwild.server.exchange import Exchange
@@ -127,9 +126,9 @@ class Service:
         def finish(answer: Callable[[], None]) -> None:
             self._in_pool -= 1
             session.busy, queued, session.queued = False, session.queued, None
-            _guard(request, answer)
+            request.guard(answer)
             if queued:
-                _guard(queued, functools.partial(self.handle, queued))
+                queued.guard(functools.partial(self.handle, queued))
 
         session.busy = True
         self._in_pool += 1
@@ -263,45 +262,27 @@ class Service:
     def _push(self, request: Request, message: m.Push, model: HostedModel, session: Session) -> None:
         if session.refusal and session.refusal[0] == message.seq:
             raise session.refusal[1]
-        seat = session.seat
+        seat, allocator = session.seat, self._run.allocator
         try:
             exchange = Exchange(request, message, model, session)
-            weights.prepare(self._run.allocator, model.shared, exchange.layout, message.groups)
+            layout = exchange.layout
+            weights.prepare(allocator, model.shared, layout, message.groups)
         except ProtocolError as error:
             seat.count_rejection()
             session.refusal = message.seq, error
             raise
-        seat.open_journal(self._run.allocator)
+        seat.open_journal(allocator)
         model.roster.note_push(session)
-        layout = exchange.layout
-        crew = crew_for(layout.gradient_elements, self._threads // (self._in_pool + 1))
-
-        def apply() -> tuple[int, bool]:
-            try:
-                return seat.push(
-                    message.seq,
-                    message.based_on,
-                    layout.offsets,
-                    message.groups,
-                    exchange.source,
-                    exchange.target,
-                    crew,
-                )
-            except RejectedError as error:
-                session.refusal = message.seq, RejectedError(str(error))  # without its traceback's payload
-                raise
-
-        def answer(outcome: tuple[int, bool]) -> None:
-            if (lead := model.lead) is None:
-                return exchange.answer(*outcome)
-            session.held = request, functools.partial(_guard, request, exchange.answer_afresh)
-            return model.roster.release(lead)
-
+        size = layout.reply_size
+        crew = (
+            ALONE if size <= _INLINE_BYTES else crew_for(layout.gradient_elements, self._threads // (self._in_pool + 1))
+        )
         alone = len(model.roster.sessions) == 1  # so no other push of this model could overlap
-        if layout.reply_size <= (_INLINE_ALONE_BYTES if alone else _INLINE_BYTES):
-            answer(apply())
+        if size <= (_INLINE_ALONE_BYTES if alone else _INLINE_BYTES):
+            exchange.answer_push(session, exchange.apply(message, session, crew))
         else:
-            self._in_thread(request, session, apply, answer)
+            apply = functools.partial(exchange.apply, message, session, crew)
+            self._in_thread(request, session, apply, functools.partial(exchange.answer_push, session))
 
     def _fetch(self, request: Request, message: m.Fetch, model: HostedModel, session: Session | None) -> None:
         shared = model.shared
@@ -351,10 +332,3 @@ class Service:
                 counters=board.counters, metrics=board.summary(), notes=board.notes,
             )
         )  # fmt: skip
-
-
-def _guard(request: Request, answer: Callable[[], None]) -> None:
-    try:
-        answer()
-    except Exception as error:
-        request.fail(error)

@@ -102,14 +102,14 @@ def prepare(allocator: Allocator, model: SharedModel, layout: Layout, groups: tu
     """Makes the state that a push is first to need: of an unfrozen layer, or of momentum turned on late."""
     if layout.groups > len(groups):
         raise ProtocolError(f"field 'groups': the table uses {layout.groups} groups, but {len(groups)} came")
-    if layout.is_prepared(model.spec.rule, groups):
+    if groups == layout.prepared.groups or layout.prepared.covers(model.spec.rule, groups):
         return
     needs = [states_needed(model.spec.rule, options) for options in groups]
     written = {entry.tensor for entry in layout.entries if entry.action != READ}
     keys = {(entry.tensor, name) for entry in layout.entries if entry.action >= 0 for name in needs[entry.action]}
     if not (written <= model.live and keys <= model.arrays.keys()):
         model.grow(allocator, keys, written)
-    layout.prepared_for = groups
+    layout.prepared.groups = groups
 
 
 def reply_pieces(model: SharedModel, layout: Layout, request: np.ndarray) -> Iterator[Bytes]:

@@ -1,5 +1,6 @@
 import itertools
 import os
+import secrets
 import shutil
 import tempfile
 from pathlib import Path
@@ -51,6 +52,13 @@ def at(server):
 def via(request, at):
     """The same, over each transport in turn."""
     return at | {"transport": request.param}
+
+
+@pytest.fixture(params=["plain", "secret"])
+def any_carrier(request, monkeypatch):
+    """For the servers that this test starts: our own sockets, then libzmq's."""
+    if request.param == "secret":
+        monkeypatch.setenv("HOGWILD_SECRET", secrets.token_hex(32))
 
 
 @pytest.fixture

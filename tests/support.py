@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import hashlib
 import json
 import os
 import secrets
@@ -20,6 +21,7 @@ import torch
 import zmq
 from forked import Forked
 from torch import nn
+from zmq.utils import z85
 
 import hogwild
 from hogwild.worker.remote import status
@@ -186,9 +188,16 @@ def train_beside_torch(model, rule, at, loss, steps=20, tolerance=None, **hyperp
 class RawClient:
     """Written from docs/protocol.md, with none of hogwild's code."""
 
-    def __init__(self, address, model="raw"):
+    def __init__(self, address, model="raw", queue=1000):
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
         self.socket.linger, self.socket.rcvtimeo, self.socket.sndtimeo = 0, 30_000, 30_000
+        self.socket.rcvhwm = queue
+        if secret := os.environ.get("HOGWILD_SECRET"):
+            server, own = (
+                z85.encode(hashlib.sha256(f"{end}:{secret}".encode()).digest()) for end in ("server", "client")
+            )
+            self.socket.curve_serverkey = zmq.curve_public(server)
+            self.socket.curve_publickey, self.socket.curve_secretkey = zmq.curve_public(own), own
         self.socket.connect(address)
         self.model, self.member, self.seq, self.id = model, {}, 0, 0
 

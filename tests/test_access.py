@@ -144,26 +144,22 @@ def test_limits_on_models_tensors_workers_and_metrics(serve):
             assert client.register(1).get("code") == ("limit" if number == limits.MODELS else None)
 
 
+@pytest.mark.usefixtures("any_carrier")
 def test_a_client_that_never_reads_stalls_nobody_and_takes_little_memory(serve):
     server, model = serve(), Flat(5_000_000)
     with hogwild.SGD(model, lr=1, address=server.address, transport="wire") as optimizer:
         push(optimizer)
         before = resident_bytes(server.process.pid, "RssAnon")
-        with zmq.Context.instance().socket(zmq.DEALER) as stuck:
-            stuck.rcvhwm, stuck.linger = 1, 0
-            stuck.connect(server.address)
-            for number in range(1, 200):  # 4 GB of replies
-                stuck.send(
-                    msgpack.packb(
-                        {"v": 1, "type": "fetch", "id": number, "model": "default", "arrays": [[0, "weights"]]}
-                    )
-                )
+        with RawClient(server.address, queue=1) as stuck:
+            for _ in range(200):  # 4 GB of replies
+                stuck.send("fetch", model="default", arrays=[[0, "weights"]])
             for _ in range(5):
                 push(optimizer)
             assert resident_bytes(server.process.pid, "RssAnon") < before + (100 << 20)
     assert model.w.eq(-6).all()
 
 
+@pytest.mark.usefixtures("any_carrier")
 def test_overload_is_backpressure_and_a_stalled_upload_gives_way(serve):
     server, model = serve("--max-memory", "24M"), Flat(1_000_000)  # room for one such upload at a time
     with hogwild.SGD(model, lr=1, address=server.address, name="raw", transport="wire", timeout=2) as optimizer:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import random
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -96,6 +97,17 @@ def test_a_hundred_kills_lose_and_repeat_nothing(serve, transport):
     assert model.w.eq(-steps).all()
     assert shared_copy(model, {"address": server.address}).w.eq(-steps).all()
     assert (optimizer.version, server.model()["partial"]) == (steps, 0)
+
+
+@journalled
+def test_kills_lose_and_repeat_nothing_with_a_secret(serve, transport, monkeypatch):
+    monkeypatch.setenv("HOGWILD_SECRET", secrets.token_hex(32))
+    server, model = serve(), Flat(1_000_000)
+    with hogwild.SGD(model, lr=1, address=server.address, transport=transport) as optimizer:
+        model.w.grad = torch.ones_like(model.w)
+        steps = step_through(kills(server, 10, blocks=0), lambda _: optimizer.step())
+    assert model.w.eq(-steps).all()
+    assert optimizer.version == steps
 
 
 @journalled
@@ -292,6 +304,7 @@ def test_a_push_whose_worker_died_too_is_reported_as_partial(serve, shm):
     assert "only partly applied" in server.log
 
 
+@pytest.mark.usefixtures("any_carrier")
 def test_a_killed_worker_is_noticed_and_its_buffer_freed(serve, shm):
     server = serve()
     script = "import hogwild, sys, torch; o = hogwild.SGD(torch.nn.Linear(1, 1), address=sys.argv[1]); input('\\n')"

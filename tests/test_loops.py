@@ -62,6 +62,41 @@ def test_grad_scaler_skips_overflowed_steps(via):
     assert_same(runs[0][0], runs[1][0])
 
 
+def test_hyperparameters_changed_in_place_take_effect(via):
+    def train(model, optimizer):
+        torch.manual_seed(0)
+        group, rate, betas = optimizer.param_groups[0], torch.tensor(0.5), [0.9, 0.999]
+        for change in (
+            lambda: group.update(lr=0.5),
+            lambda: group.update(lr=rate),
+            lambda: rate.fill_(0.25),
+            lambda: group.update(lr=0.5, betas=betas),
+            betas.reverse,
+            lambda: group.update(eps=1.0),
+        ):
+            change()
+            for _ in range(2):
+                give_gradients(model)
+                optimizer.step()
+
+    model, twin = Flat(3), Flat(3)
+    with hogwild.Adam(model, **via) as ours:
+        train(model, ours)
+    train(twin, torch.optim.Adam(twin.parameters()))
+    assert_same(model, twin)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_gradient_may_turn_sparse_between_steps(via):
+    model = Flat(3, 2)
+    with hogwild.SGD(model, lr=1, **via) as optimizer:
+        push(optimizer)
+        push(optimizer)
+        model.w.grad = torch.ones(3, 2).to_sparse()
+        optimizer.step()
+    assert model.w.eq(-3).all()
+
+
 def test_step_hooks(at):
     model, seen = Flat(1), []
     with hogwild.SGD(model, lr=1, **at) as optimizer:

@@ -3,6 +3,7 @@
 import json
 import re
 import struct
+import tracemalloc
 
 import msgpack
 import numpy as np
@@ -51,11 +52,27 @@ def test_a_damaged_header_decodes_or_is_a_protocol_error(message, data):
     fields = msgpack.unpackb(codec.encode(message))
     fields[data.draw(st.sampled_from(sorted(fields)))] = data.draw(anything)
     header = msgpack.packb(fields)
+    header = header[: data.draw(st.sampled_from([None, None, 5, -1]))]
     try:
-        decoded = codec.decode_request(header[: data.draw(st.sampled_from([None, None, 5, -1]))])
+        decoded = codec.decode_request(header)
     except ProtocolError:
         return
     assert isinstance(decoded, messages.REQUESTS)
+    assert repr(decoded) == repr(codec._decode(header, codec._REQUESTS))  # a push's quick way lets no more through
+
+
+@pytest.mark.parametrize(
+    ("decode", "kind", "field"), [(codec.decode_request, "push", "groups"), (codec.decode_reply, "done", "steps")]
+)
+def test_a_header_that_claims_a_huge_array_takes_no_memory(decode, kind, field):
+    header = msgpack.packb({"type": kind, "v": 1, field: []})[:-1] + b"\xdd\x08\x00\x00\x00"
+    tracemalloc.start()
+    try:
+        with pytest.raises(ProtocolError):
+            decode(header)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @settings(max_examples=40)

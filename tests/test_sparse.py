@@ -3,13 +3,18 @@
 import copy
 import warnings
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support import Flat, assert_identical, assert_same, shared_copy, train_beside_torch
 from torch import nn
 
 import hogwild
 from hogwild.worker.connection import Connection
+from hogwild.worker.rows import PLAIN_SORTER
+from hogwild.worker.same_host import Direct
 
 
 def rows(ids, values, shape):
@@ -62,6 +67,39 @@ def test_every_rule_is_the_dense_one_on_the_rows_named(via, rule, options):
                     array[others] = before[name][others] if name in before else 0.0
         assert_same(model, twin, rtol=0, atol=1e-12)
         assert torch.equal(model.weight[10:], untouched)
+
+
+@pytest.mark.parametrize("sorter", [PLAIN_SORTER, Direct.sorter], ids=["numpy", "kernel"])
+@given(
+    st.lists(st.integers(0, 5) | st.integers(1020, 1030) | st.integers(0, 2**40 - 1), min_size=1, max_size=60),
+    st.sampled_from([0, 1, 16, 41, 9000]),
+    st.sampled_from([torch.float32, torch.float64]),
+)
+def test_sorting_and_summing_rows_matches_a_plain_loop(sorter, ids, width, dtype):
+    values, expected = torch.randn(width, len(ids), dtype=dtype).T, {}
+    for id_, row in zip(ids, values, strict=True):
+        expected[id_] = expected.get(id_, 0) + row
+    found, sums = sorter.sum_repeats(np.array(ids), values)
+    assert found.tolist() == sorter.distinct(np.array(ids)).tolist() == sorted(expected)
+    assert_identical(sums, torch.stack([expected[id_] for id_ in sorted(expected)]))
+
+
+@pytest.mark.parametrize("bad", [-1, 40])
+def test_a_bad_id_is_the_modules_own_error(via, bad):
+    model = nn.Embedding(40, 3, sparse=True)
+    with hogwild.SGD(model, **via), pytest.raises(IndexError):
+        model(torch.tensor([3, bad, 7]))
+
+
+def test_direct_steps_with_changing_rows_and_rates_ask_the_server_once(at, monkeypatch):
+    model, asked, call = nn.Embedding(40, 3, sparse=True), [], Connection.call
+    with hogwild.SparseAdam(model, transport="direct", **at) as optimizer:
+        monkeypatch.setattr(Connection, "call", lambda *args: asked.append(type(args[1]).__name__) or call(*args))
+        for count in range(1, 30):
+            optimizer.zero_grad()
+            model(torch.arange(count)).sum().backward()
+            optimizer.step(lr=1 / count)
+    assert asked.count("Prepare") == 1
 
 
 def test_repeated_rows_are_summed_before_clamping_and_accumulate(via):

@@ -1,33 +1,23 @@
-"""A client's socket: one request at a time, sent again until it is answered or the timeout passes."""
+"""A client's connection: one request at a time, sent again until it is answered or the timeout passes."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import zmq
-from zmq.utils.monitor import recv_monitor_message
-
 from hogwild.protocol import address, codec, errors, limits, secret
 from hogwild.protocol.messages import Error, Message, Part, Ping, Resend, Wait
-from hogwild.protocol.payload import Bytes, Scatter, keep_freed_frames, parts
+from hogwild.protocol.payload import Bytes, Scatter, parts, with_padding
+from hogwild.worker.channel import RECONNECT_SECONDS, Channel, Dropped
+from hogwild.worker.dealer import Dealer
+from hogwild.worker.stream import Stream
 
 Pieces = Callable[[], Iterable[Bytes]]
 
-_MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
-_POLL_MS = 200
-_COPY_BELOW = 256 << 10  # copying less than this is quicker than having pyzmq track it
 _FIRST_PATIENCE_SECONDS = 5.0
 _HANDSHAKE_SECONDS = 1.5
-_HANDSHAKE_EVENTS = (
-    zmq.EVENT_HANDSHAKE_SUCCEEDED
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-)
 
 
-class _SendAgain(Exception):
+class _Reopen(Exception):
     pass
 
 
@@ -37,62 +27,53 @@ class Connection:
         self.repeats = 0  # how often a request has been sent again, whose first copy may have arrived
         self.cancelled = False  # set from another thread, to end a call early
         self._keys = secret.from_environment()
-        self._ids = itertools.count(1)
-        self._socket: Any = None
-        self._monitor: Any = None
-        self._ever_answered = False
+        self._id = 0
+        self._channel: Channel | None = None
+        self._ever_answered = self._just_refused = False
         self._refused_since: float | None = None
         self._heard_at = self._opened_at = self._patience = 0.0
 
-    def _open(self) -> None:
-        keep_freed_frames()
-        context = zmq.Context()
-        socket = context.socket(zmq.DEALER)
-        socket.linger, socket.immediate = 0, 1  # nothing may linger in a queue, to arrive out of its time
-        socket.sndtimeo = socket.rcvtimeo = _POLL_MS
-        socket.sndhwm = socket.rcvhwm = 16
-        socket.reconnect_ivl = 50
-        socket.maxmsgsize = 2 * limits.HEADER_BYTES
-        socket.tcp_keepalive, socket.ipv6 = 1, "[" in self.endpoint
-        if self._keys:
-            socket.curve_serverkey = self._keys.server_public
-            socket.curve_publickey, socket.curve_secretkey = self._keys.client_public, self._keys.client_secret
-        monitor_at = "inproc://monitor"
-        socket.monitor(monitor_at, _HANDSHAKE_EVENTS)
-        self._monitor = context.socket(zmq.PAIR)
-        self._monitor.rcvhwm = self._monitor.linger = 0  # a full queue would block ZeroMQ's own thread
-        self._monitor.connect(monitor_at)
-        self._socket, self._opened_at = socket, time.monotonic()
-        try:
-            socket.connect(self.endpoint)
-        except zmq.ZMQError as error:
-            raise ValueError(f"bad address {self.endpoint!r}: {error}") from None
+    def _open(self) -> Channel:
+        self._channel = Dealer(self.endpoint, self._keys, self) if self._keys else Stream(self.endpoint, self)
+        self._opened_at = time.monotonic()
+        return self._channel
 
     def close(self) -> None:
-        if self._socket is not None:
-            self._socket.disable_monitor()
-            self._socket.context.destroy()  # returns only once ZeroMQ has let go of every frame
-            self._socket = None
+        if channel := self._channel:
+            self._channel = None
+            channel.close()
 
     def call(self, message: Message, pieces: Pieces | None = None, into: list[memoryview] | None = None) -> Any:
         """Returns the reply, with its payload written to `into`; raises the server's error as its own kind."""
         self._heard_at, self._patience = time.monotonic(), _FIRST_PATIENCE_SECONDS
         backoff = 0.005
         while True:
-            message.id = next(self._ids)  # new each time, so that half of an earlier reply is ignored
+            message.id = self._id = self._id + 1  # new each time, so that half of an earlier reply is ignored
             try:
-                if self._socket is None:
-                    self._open()
-                self._send(message, pieces)
-                reply = self._receive(message.id, into)
-            except _SendAgain:
-                self.repeats += 1
-                continue
+                channel = self._channel or self._open()
+                if not (pieces and message.size):
+                    channel.send(codec.encode(message), [], 0)
+                elif message.size <= limits.PART_BYTES:
+                    channel.send(codec.encode(message), with_padding(pieces()), message.size)
+                else:
+                    self._send_parts(channel, message, pieces)
+                reply = self._receive(channel, into)
+            except _Reopen:
+                self.close()
+                reply = None
+            except Dropped:
+                self.close()
+                time.sleep(RECONNECT_SECONDS)
+                self._check_deadline(refused=False)
+                reply = None
             except BaseException:
                 self.close()  # it may be in the middle of a message
                 raise
+            if reply is None:
+                self.repeats += 1
+                continue
             self._ever_answered = True
-            if not isinstance(reply, Error):
+            if type(reply) is not Error:
                 return reply
             if message.size > limits.PART_BYTES and reply.code != errors.RejectedError.code:
                 self.close()  # refused at its first part, with the rest perhaps still queued
@@ -101,75 +82,66 @@ class Connection:
             time.sleep(backoff)
             backoff = min(2 * backoff, 0.2)
 
-    def _send(self, message: Message, pieces: Pieces | None) -> None:
-        if not (pieces and message.size):
-            return self._send_one(codec.encode(message), [])
-        for number, frames in enumerate(parts(pieces())):
+    def _send_parts(self, channel: Channel, message: Message, pieces: Pieces) -> None:
+        for number, part in enumerate(parts(pieces())):
             header = Part(id=message.id, offset=number * limits.PART_BYTES) if number else message
-            self._send_one(codec.encode(header), frames)
+            channel.send(codec.encode(header), part, sum(map(len, part)))
             if number:
-                self._heard_at = time.monotonic()  # the queue is moving
-        return None
+                self.heard()  # the queue is moving
 
-    def _send_one(self, header: bytes, frames: list[Bytes]) -> None:
-        while True:
-            try:
-                self._socket.send(header, _MORE if frames else 0)
-                break
-            except zmq.Again:
-                self._endure_silence()
-        try:
-            for number, frame in enumerate(frames, 1):
-                # Not copied, so ZeroMQ reads the caller's memory until the server has it all, or we close.
-                self._socket.send(frame, _MORE if number < len(frames) else 0, copy=len(frame) < _COPY_BELOW)
-        except zmq.Again:  # the connection dropped part-way
-            self.close()
-            raise _SendAgain from None
+    def _ping(self) -> bytes:
+        return codec.encode(Ping(id=self._id))
 
-    def _receive(self, request_id: int, into: list[memoryview] | None) -> Message:
-        socket, reply, received = self._socket, None, 0
-        scatter = Scatter(into) if into else None
+    def _receive(self, channel: Channel, into: list[memoryview] | None) -> Message | None:
+        """None if the request must be sent again."""
+        reply, received = None, 0
+        scatter = Scatter(into) if into else None  # made while the server works
         while True:
-            try:
-                header = socket.recv(copy=False)
-            except zmq.Again:
-                self._endure_silence()
-                if socket.poll(0, zmq.POLLOUT):
-                    socket.send(codec.encode(Ping(id=request_id)), _NOW)
+            header, more = channel.receive(self._ping)
+            message = codec.decode_reply(header)
+            kind = type(message)
+            ours = message.id == self._id or (kind is Error and not message.id)
+            gap = type(message) is Part and (reply is None or message.offset != received)
+            if not ours or gap or kind is Wait or kind is Resend:
+                if more:
+                    channel.receive_payload(None)
+                if ours:
+                    self.heard()
+                    self._check_cancelled()
+                    if kind is not Wait:
+                        return None
                 continue
-            frames = [header]
-            while frames[-1].more:
-                frames.append(socket.recv(copy=False))
-            message = codec.decode_reply(header.bytes)
-            if message.id != request_id and not (isinstance(message, Error) and not message.id):
-                continue
-            self._heard_at = time.monotonic()
-            if isinstance(message, Wait):
-                self._check_cancelled()
-                continue
-            if isinstance(message, Resend):
-                raise _SendAgain
-            if not isinstance(message, Part):
+            if kind is not Part:
                 reply = message
-            elif reply is None or message.offset != received:
-                raise _SendAgain
-            for frame in frames[1:]:
-                if scatter:
-                    scatter.feed(frame.buffer)
-                received += len(frame)
-            if received >= reply.size:
+            if more:
+                received += channel.receive_payload(scatter)
+            if reply and received >= reply.size:
                 return reply
+            self.heard()
+
+    def heard(self) -> None:
+        self._heard_at = time.monotonic()
+
+    def shook_hands(self, accepted: bool) -> None:
+        self._just_refused = not accepted
+        self._refused_since = None if accepted else self._refused_since or time.monotonic()
+
+    def waited(self) -> None:
+        refused, self._just_refused = self._just_refused, False
+        self._check_deadline(refused)
+        # libzmq stops reconnecting after a refusal, and nothing tells a half-open connection from a slow one.
+        stuck = time.monotonic() - max(self._heard_at, self._opened_at) > self._patience
+        if refused or stuck:
+            self._patience *= 2 if stuck else 1
+            raise _Reopen
 
     def _check_cancelled(self) -> None:
         if self.cancelled:
             raise errors.HogwildError("the request was cancelled")
 
-    def _endure_silence(self) -> None:
+    def _check_deadline(self, refused: bool) -> None:
         self._check_cancelled()
-        now, refused = time.monotonic(), False
-        while self._monitor.poll(0):
-            refused = recv_monitor_message(self._monitor)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED
-            self._refused_since = (self._refused_since or now) if refused else None
+        now = time.monotonic()
         timed_out = now - self._heard_at > self.timeout
         # A dying server fails a handshake too, so one failure proves nothing about the secret.
         persistent = refused and now - (self._refused_since or now) > _HANDSHAKE_SECONDS
@@ -183,12 +155,6 @@ class Connection:
             raise errors.UnreachableError(
                 f"no answer from a hogwild server at {self.endpoint} for {self.timeout:g} s; is it running?"
             )
-        # ZeroMQ stops reconnecting after a refusal, and cannot tell a half-open connection from a slow one.
-        stuck = now - max(self._heard_at, self._opened_at) > self._patience
-        if refused or stuck:
-            self._patience *= 2 if stuck else 1
-            self.close()
-            raise _SendAgain
 
 
 def ask(endpoint: str, message: Message, timeout: float) -> Any:

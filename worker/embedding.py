@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import NormalInit
-from hogwild.worker.gradients import sparse
+from hogwild.worker.rows import sparse
 
 
 class _Lookup(torch.autograd.Function):

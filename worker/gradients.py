@@ -1,72 +1,16 @@
-"""What a worker does to gradients before a push: accumulate, sum repeated rows, clamp, clip."""
+"""What a worker does to gradients before a push: accumulate, clamp, clip."""
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.protocol import limits
 from hogwild.protocol.errors import RejectedError
+from hogwild.worker.rows import by_rows, sparse
 from hogwild.worker.tensors import LocalTensor
 
 Gradients = dict[LocalTensor, Tensor]
-_POSITION_BITS = 63 - limits.ELEMENTS.bit_length()
-
-
-class Rows(NamedTuple):
-    ids: Tensor  # increasing
-    values: Tensor
-
-
-def by_rows(gradient: Tensor) -> Tensor:
-    """A sparse gradient as whole rows, each named once, in order."""
-    gradient = gradient.detach()
-    if gradient.layout != torch.sparse_coo:
-        gradient = gradient.to_sparse_coo()
-    if gradient.sparse_dim() == 1:
-        on_cpu = gradient.is_cpu and 0 < gradient._nnz() < 1 << _POSITION_BITS
-        return _coalesce(gradient) if on_cpu and not gradient.is_coalesced() else gradient.coalesce()
-    first, *rest = gradient._indices()
-    ids, where = first.unique(return_inverse=True)
-    values = gradient._values().new_zeros(len(ids), *gradient.shape[1:])
-    return sparse(ids, values.index_put_((where, *rest), gradient._values(), accumulate=True), gradient.shape, True)
-
-
-def _coalesce(gradient: Tensor) -> Tensor:
-    """Several times quicker than torch's: numpy's plain sort is vectorised, so positions ride in the low bits."""
-    values = gradient._values()
-    keys = np.sort(gradient._indices().numpy()[0] << _POSITION_BITS | np.arange(len(values)))
-    ids, order = keys >> _POSITION_BITS, keys & ((1 << _POSITION_BITS) - 1)
-    first = _is_first(ids)
-    sums = values.index_select(0, torch.from_numpy(order[first]))
-    if len(repeats := np.flatnonzero(~first)):
-        rows = repeats - np.arange(1, len(repeats) + 1)
-        sums.index_add_(0, torch.from_numpy(rows), values.index_select(0, torch.from_numpy(order[repeats])))
-    return sparse(torch.from_numpy(ids[first]), sums, gradient.shape, True)
-
-
-def _is_first(ordered: np.ndarray) -> np.ndarray:
-    first = np.ones(len(ordered), bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=first[1:])
-    return first
-
-
-def distinct(ids: Tensor) -> np.ndarray:
-    """Each id once, in order."""
-    ordered = np.sort(ids.detach().to("cpu", torch.int64).numpy(), axis=None)
-    return ordered[_is_first(ordered)]
-
-
-def sparse(ids: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
-    return torch.sparse_coo_tensor(ids[None], values, shape, is_coalesced=coalesced, check_invariants=False)
-
-
-def rows_to_send(gradient: Tensor, dtype: torch.dtype) -> Rows:
-    gradient = by_rows(gradient.to(dtype))
-    return Rows(gradient._indices()[0].cpu().contiguous(), gradient._values().cpu().contiguous())
 
 
 def _values(gradient: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from hogwild.protocol.table import READ
-from hogwild.worker.gradients import distinct
+from hogwild.worker.pages import make_huge
 from hogwild.worker.replica import Replica
+from hogwild.worker.rows import flat_ids
 from hogwild.worker.tensors import LocalTensor
 
 
@@ -50,9 +51,9 @@ class TableHooks:
         self._replica, self._local = replica, local
 
     def before_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ids = distinct(args[0] if args else kwargs["input"])
+        ids = self._replica.sorter.distinct(flat_ids(args[0] if args else kwargs["input"]))
         weight: Any = module.weight
-        in_range = len(ids) and ids[0] >= 0 and ids[-1] < len(weight)  # else the module raises its own error
+        in_range = len(ids) and 0 <= ids[0] <= ids[-1] < self._local.spec.rows  # else the module raises its own error
         if in_range and weight._version == self._local.version:  # else it holds loaded weights, not yet offered
             self._replica.refresh_rows(self._local, weight, torch.from_numpy(ids))
 
@@ -94,6 +95,8 @@ class ModuleHooks:
                 readers[:] = [reader for reader in readers if reader.alive]
                 readers.insert(len(readers) if local.group == READ else 0, Hook(hooks.read))
                 continue
+            if not local.staged:
+                make_huge(local.pointer, local.nbytes)
             for part in parts:
                 self._handles.append(part.register_forward_pre_hook(Hook(hooks.before_forward), with_kwargs=True))
                 self._handles.append(part.register_state_dict_pre_hook(Hook(hooks.before_state_dict)))

@@ -14,8 +14,8 @@ from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.protocol.table import COLUMNS, READ, WHOLE, WRITE
 from hogwild.worker.client import Client
-from hogwild.worker.gradients import rows_to_send
 from hogwild.worker.routine import Routine
+from hogwild.worker.rows import PLAIN_SORTER, RowSorter, rows_to_send
 from hogwild.worker.tensors import LocalTensor
 
 _STRIDED, _increment_version = torch.strided, torch._C._increment_version
@@ -52,6 +52,10 @@ class Replica:
             )
         if self.closed:
             raise HogwildError("this optimizer is closed")
+
+    @property
+    def sorter(self) -> RowSorter:
+        return self.client.links[0].transport.sorter or PLAIN_SORTER
 
     def close(self) -> None:
         if not self.closed and _process == self.pid:
@@ -107,7 +111,7 @@ class Replica:
         staged, rows, written = [], [], []
         for local, gradient in gradients.items():
             if gradient.layout is not _STRIDED:
-                ids, values = rows_to_send(gradient, local.stored)
+                ids, values = rows_to_send(gradient, local.stored, self.sorter)
                 fresh = torch.empty_like(values) if local.staged or local.remote else None
                 rows.append((local, ids, values, fresh))
                 target = (local.pointer, local.spec.rows) if fresh is None else (fresh.data_ptr(), 0)

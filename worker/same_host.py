@@ -14,13 +14,15 @@ from hogwild.protocol.errors import DetachedError, ExpiredError, LimitError
 from hogwild.protocol.messages import Attach, Attached, Done, Prepare, Report
 from hogwild.protocol.rules import Options
 from hogwild.protocol.table import Layout
-from hogwild.server.engine import copies
+from hogwild.server.engine import copies, rows
 from hogwild.server.engine import layout as at
 from hogwild.server.engine.lanes import ALONE, ELEMENTS_A_POOL_THREAD, Crew, crew_for
 from hogwild.server.engine.memory import Mapping
 from hogwild.server.engine.model import SharedModel
 from hogwild.server.engine.seat import Seat, pull
+from hogwild.server.engine.vectors import STREAM_OWN_BYTES
 from hogwild.worker import openmp
+from hogwild.worker.rows import RowSorter
 from hogwild.worker.wire import NoSharedMemoryError, request_for
 
 if TYPE_CHECKING:
@@ -58,10 +60,23 @@ def _copying_crew(layout: Layout) -> Crew:
     return _crew(layout.reply_size // (4 if layout.has_rows else 16))
 
 
+class _KernelSorter(RowSorter):
+    def distinct(self, ids: np.ndarray) -> np.ndarray:
+        return rows.distinct(ids)
+
+    def sum_repeats(self, ids: np.ndarray, values: torch.Tensor) -> tuple[np.ndarray, torch.Tensor]:
+        values = values.contiguous()
+        sums, row_bytes = torch.empty_like(values), values.nbytes // len(ids)
+        found = rows.sum_repeats(
+            ids, values.data_ptr(), sums.data_ptr(), row_bytes, values.itemsize, _crew(values.numel())
+        )
+        return found, sums[: len(found)]
+
+
 class Shm:
     """Messages carry only headers. Tensors go through a buffer: gradients in one half, replies in the other."""
 
-    name = "shm"
+    name, sorter = "shm", _KernelSorter()
 
     def __init__(self) -> None:
         self._buffer: Mapping | None = None
@@ -84,7 +99,7 @@ class Shm:
 
     def exchange(self, link: "Link", entries: np.ndarray, groups: tuple[Options, ...] | None) -> Done:
         layout = link.layout(entries)
-        buffer = self.reserve(link, max(layout.request_size, layout.reply_size)).address
+        buffer = self.reserve(link, layout.largest_size).address
         crew = _copying_crew(layout)
         copies.ferry(entries, layout.offsets, layout.sizes, buffer, True, crew)
         done: Done = link.call(request_for(link, layout.table, groups, buffer=self._buffer_id))
@@ -95,7 +110,7 @@ class Shm:
 class Direct:
     """The worker maps the model and runs the engine itself. Messages are for control only."""
 
-    name = "direct"
+    name, sorter = "direct", _KernelSorter()
 
     def __init__(self) -> None:
         self._seat: Seat | None = None
@@ -122,10 +137,10 @@ class Direct:
             link.call(Report(model=link.name))
             self._check_in_at = now + _CHECK_IN_SECONDS
         layout = link.layout(entries)
-        if groups is not None and groups is not layout.prepared_for:
-            if not layout.is_prepared(model.spec.rule, groups):
+        if groups is not None and groups is not layout.prepared.groups:
+            if not layout.prepared.covers(model.spec.rule, groups):
                 link.call(Prepare(model=link.name, table=layout.table, groups=groups))
-            layout.prepared_for = groups
+            layout.prepared.groups = groups
         try:
             if (revision := words[at.REVISION]) != self._revision:
                 model.reload()
@@ -133,9 +148,8 @@ class Direct:
             if groups is None:
                 version, dropped = pull(model, entries, 0, 0, _copying_crew(layout)), False
             else:
-                version, dropped = seat.push(
-                    link.seq, link.based_on, entries, groups, 0, 0, _crew(layout.gradient_elements)
-                )
+                crew, streamed = _crew(layout.gradient_elements), layout.reply_size >= STREAM_OWN_BYTES
+                version, dropped = seat.push(link.seq, link.based_on, entries, groups, 0, 0, crew, streamed)
         except (ExpiredError, FileNotFoundError):
             raise DetachedError("the server has left this memory") from None
         return Done(version=version, revision=revision, stopped=words[at.STOPPED] != 0, dropped=dropped)

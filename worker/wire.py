@@ -1,6 +1,7 @@
 """The `wire` transport: tensors travel in the messages."""
 
 import ctypes
+import sys
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,15 +10,17 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.messages import Attach, Done, Pull, Push
 from hogwild.protocol.payload import Bytes, from_bfloat16, to_bfloat16
 from hogwild.protocol.rules import Options
-from hogwild.protocol.table import IDS, READ, Entry
+from hogwild.protocol.table import COLUMNS, HEIGHT, IDS, READ, SOURCE, TARGET, Entry, Layout
 
 if TYPE_CHECKING:
     from hogwild.worker.link import Link
 
 _WRITABLE = 0x200
-_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+_make_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
+# From address 1, since 0 is refused. Slicing this is many times quicker than making a view.
+_ALL_MEMORY: memoryview = _make_view(1, sys.maxsize, _WRITABLE)
 
 
 class NoSharedMemoryError(HogwildError):
@@ -26,7 +29,7 @@ class NoSharedMemoryError(HogwildError):
 
 def memory(address: int, size: int) -> memoryview:
     """A view of memory that the caller keeps alive."""
-    return _memory_view(address, size, _WRITABLE) if size else memoryview(bytearray())
+    return _ALL_MEMORY[address - 1 : address - 1 + size] if size else _ALL_MEMORY[:0]  # an empty tensor is at 0
 
 
 def request_for(
@@ -46,10 +49,11 @@ def request_for(
 
 
 class Wire:
-    name = "wire"
+    name, sorter = "wire", None
 
     def __init__(self, bfloat16: bool = False) -> None:
         self._bfloat16 = bfloat16
+        self._planned: np.ndarray | None = None
 
     def detach(self) -> None:
         pass
@@ -62,25 +66,36 @@ class Wire:
         # A pull of whole tensors is rare, and is how a worker gets the weights in full precision.
         if halve := self._bfloat16 and (groups is not None or layout.has_rows):
             layout = link.share.layout(layout.table, True)
-        pieces: list[Bytes] = []
-        into, staged = [], []
-        for entry, (ids, source, target, height) in zip(layout.entries, entries[:, IDS:].tolist(), strict=True):
-            if entry.rows > 0:
-                pieces.append(memory(ids, 8 * entry.rows))
-            if entry.action != READ:
-                pieces.append(
-                    to_bfloat16(memory(source, 2 * entry.nbytes)) if entry.halved else memory(source, entry.nbytes)
-                )
-            if (entry.halved or height) and entry.nbytes:
-                into.append(np.empty(entry.nbytes, np.uint8).data)
-                staged.append((entry, into[-1], ids, target, height))
-            else:
-                into.append(memory(target, entry.nbytes))
+        if entries is not self._planned:
+            self._plan(entries, layout)
+        cells, pieces = self._cells, list[Bytes]()
+        for cell, size, halved in self._sources:
+            start = cells[cell] - 1
+            pieces.append(
+                to_bfloat16(_ALL_MEMORY[start : start + 2 * size]) if halved else _ALL_MEMORY[start : start + size]
+            )
         request = request_for(link, layout.table, groups, size=layout.request_size, bfloat16=halve)
-        done: Done = link.call(request, lambda: pieces, into)
-        for each in staged:
+        done: Done = link.call(request, lambda: pieces, self._into)
+        for each in self._staged:
             _unstage(*each)
         return done
+
+    def _plan(self, entries: np.ndarray, layout: Layout) -> None:
+        """Works out what stays the same if the table is sent again: all but the addresses that it is sent from."""
+        self._cells = entries.reshape(-1).data
+        self._sources: list[tuple[int, int, bool]] = []  # the cell with a piece's address, its size, and if halved
+        self._into, self._staged = list[memoryview](), []
+        for number, (entry, own) in enumerate(zip(layout.entries, entries.tolist(), strict=True)):
+            if entry.rows > 0:
+                self._sources.append((COLUMNS * number + IDS, 8 * entry.rows, False))
+            if entry.action != READ and entry.nbytes:
+                self._sources.append((COLUMNS * number + SOURCE, entry.nbytes, entry.halved))
+            if (entry.halved or own[HEIGHT]) and entry.nbytes:
+                self._into.append(np.empty(entry.nbytes, np.uint8).data)
+                self._staged.append((entry, self._into[-1], own[IDS], own[TARGET], own[HEIGHT]))
+            else:
+                self._into.append(memory(own[TARGET], entry.nbytes))
+        self._planned = entries
 
 
 def _unstage(entry: Entry, values: memoryview, ids: int, target: int, height: int) -> None:

@@ -7,21 +7,28 @@ import numpy as np
 from hogwild.protocol.table import ACTION, HEIGHT, IDS, READ, ROWS, SOURCE, TARGET
 from hogwild.server.engine.lanes import CREW, spread
 from hogwild.server.engine.native import copy, drain, helper, kernel, prefetch, stage, words
-from hogwild.server.engine.spans import ROWS_AHEAD, STREAM_BYTES, lane_range, row_target
-from hogwild.server.engine.vectors import LINE_BYTES, load, stream
+from hogwild.server.engine.spans import ROWS_AHEAD, lane_range, row_target
+from hogwild.server.engine.vectors import LINE_BYTES, STREAM_OWN_BYTES, STREAM_SHARED_BYTES, load, stream
+
+_BYTES_AHEAD = 2048
 
 
 @helper
 def _move(target: int, source: int, size: int, streaming: bool) -> None:
     if streaming:
-        head = min(-target & (LINE_BYTES - 1), size)
-        copy(target, source, head)
-        end = head + ((size - head) & -LINE_BYTES)
-        for i in range(head, end, LINE_BYTES):
-            prefetch(source + i + 2048)
+        done = min(-target & (LINE_BYTES - 1), size)
+        copy(target, source, done)
+        for i in range(done, size - LINE_BYTES + 1, LINE_BYTES):
+            prefetch(source + i + _BYTES_AHEAD)
             stream(target + i, load(np.float32(0), source + i, LINE_BYTES))
-        target, source, size = target + end, source + end, size - end
-    copy(target, source, size)
+            done += LINE_BYTES
+    else:
+        quarter = size // 4 & -LINE_BYTES
+        for i in range(0, quarter, LINE_BYTES):  # four streams keep more reads in flight than one
+            for part in range(4):
+                copy(target + part * quarter + i, source + part * quarter + i, LINE_BYTES)
+        done = 4 * quarter
+    copy(target + done, source + done, size - done)
 
 
 @helper
@@ -41,7 +48,7 @@ def _ferry_lane(own: Any, offsets: Any, sizes: Any, buffer: int, outbound: bool,
     for size in sizes:
         total += size
     low, high = lane_range(total, lane, lanes)
-    start, streaming = 0, total >= STREAM_BYTES
+    start, streaming = 0, total >= (STREAM_SHARED_BYTES if outbound else STREAM_OWN_BYTES)
     for e in range(len(own)):
         entry, first, last = own[e], max(low - start, 0), min(high - start, sizes[e])
         start += sizes[e]

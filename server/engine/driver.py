@@ -166,10 +166,10 @@ def _commit(
     record[at.STATE] = 4 * seq + at.PHASE_DONE
 
 
-@kernel(f"UniTuple(i8, 2)({TABLES}, f8[:, ::1], i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, {CREW})")
+@kernel(f"UniTuple(i8, 2)({TABLES}, f8[:, ::1], i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, b1, {CREW})")
 def push(
     places: Any, entries: Any, groups: Any, rule: int, control: int, slot: int, worker: int, seq: int,
-    based_on: int, claims_at: int, journal: int, turn_at: int, source: int, target: int, crew: Any,
+    based_on: int, claims_at: int, journal: int, turn_at: int, source: int, target: int, streamed: bool, crew: Any,
 ) -> tuple[int, int]:  # fmt: skip
     """Applies a push, finishes it, or only answers it again. Returns the outcome, and the version or the fault."""
     record = words(_record(control, slot))
@@ -194,7 +194,7 @@ def push(
     if record[at.STATE] & 3 == at.PHASE_OPEN:
         lanes, factor = record[at.LANES], floats(_record(control, slot))[at.RATE_FACTOR]
         written = target if fresh else NO_TARGET
-        job = (places, entries, groups, rule, factor, claims_at, journal, source, written)
+        job = (places, entries, groups, rule, factor, claims_at, journal, source, written, streamed)
         spread((lanes, crew[1], crew[2]), sweep.apply, job)
         _commit(places, entries, control, slot, seq, source, written, not journal)
     latest = _version(control)

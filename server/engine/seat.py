@@ -88,7 +88,7 @@ class Seat:
 
     def push(
         self, seq: int, based_on: int, entries: np.ndarray, groups: tuple[Options, ...], source: int, target: int,
-        crew: Crew = ALONE,
+        crew: Crew = ALONE, streamed: bool = False,
     ) -> tuple[int, bool]:  # fmt: skip
         """Applies a push, finishes it, or only answers it again. Returns the version, and if it was dropped.
 
@@ -108,7 +108,7 @@ class Seat:
             journal, claims_at = 0, self._own_claims_at
         outcome, number = driver.push(
             places, entries, self._scalars, model.rule, model.control.address, self.slot, self.worker, seq, based_on,
-            claims_at, journal, model.turn_at, source, target, crew,
+            claims_at, journal, model.turn_at, source, target, streamed, crew,
         )  # fmt: skip
         if outcome <= driver.DROPPED:
             return number, outcome == driver.DROPPED

@@ -14,7 +14,6 @@ from hogwild.server.engine.native import helper
 TABLES = "i8[:, ::1], i8[:, ::1]"  # `places` and `entries`, in a kernel's signature
 NO_TARGET = -1
 ROWS_AHEAD = 8  # how far prefetching runs ahead
-STREAM_BYTES = 16 << 20  # a copy this large would leave the cache before it was read
 
 
 @helper

@@ -22,7 +22,6 @@ from hogwild.server.engine.native import (
 from hogwild.server.engine.spans import (
     NO_TARGET,
     ROWS_AHEAD,
-    STREAM_BYTES,
     gradient_elements,
     lane_range,
     row_offset,
@@ -79,7 +78,7 @@ def _update(
 @helper
 def _apply_entry(
     like: Any, itemsize: int, rule: int, step: rules.Step, place: Any, entry: Any, source: int, target: int,
-    lane_at: int, start: int, done: int, last: int, large: bool,
+    lane_at: int, start: int, done: int, last: int, streamed: bool,
 ) -> None:  # fmt: skip
     """Applies an entry's elements from `done` to `last`. The journal numbers them from `start`."""
     ids, row_length, arrays = words(source + entry[IDS]), place[at.ROW_LENGTH], 1 | step.arrays << 1
@@ -97,7 +96,7 @@ def _apply_entry(
             n, offset, reply = min(n, row_length - within), offset + within * itemsize, reply + within * itemsize
         reply = 0 if target == NO_TARGET else target + reply
         gradient = source + entry[SOURCE] + done * itemsize
-        streaming = large and entry[ROWS] == WHOLE and reply != 0 and reply != gradient
+        streaming = streamed and entry[ROWS] == WHOLE and reply != 0
         skew = (reply if streaming else offset) % LINE_BYTES
         if skew and entry[ROWS] == WHOLE:  # a short first block brings the rest onto whole cache lines
             n, streaming = min(n, (LINE_BYTES - skew + itemsize - 1) // itemsize), False
@@ -115,16 +114,15 @@ def _apply_entry(
 @stage
 def apply(
     places: Any, entries: Any, groups: Any, rule: int, rate_factor: float, claims_at: int, journal: int,
-    source: int, target: int, lane: int, lanes: int,
+    source: int, target: int, streamed: bool, lane: int, lanes: int,
 ) -> int:  # fmt: skip
     """Applies this lane's share from where its journal stands, writing new weights to `target` as it goes."""
-    total = gradient_elements(entries)
-    low, high = lane_range(total, lane, lanes)
+    low, high = lane_range(gradient_elements(entries), lane, lanes)
     lane_at = journal + lane * at.LANE_BYTES if journal else 0
     if journal:
         low = max(low, words(lane_at)[at.POSITION] >> 1)
     float_mode = swap_float_mode(FLUSH_DENORMALS)  # a dead unit's moments decay into them, and would stay
-    start, large = 0, 4 * total >= STREAM_BYTES
+    start = 0
     for e in range(len(entries)):
         entry = entries[e]
         if entry[ACTION] < 0:
@@ -136,11 +134,11 @@ def apply(
             step = rules.plan_step(rule, groups[entry[ACTION]], t, bound, rate_factor, place[at.ITEMSIZE])
             if place[at.ITEMSIZE] == 4:
                 _apply_entry(
-                    np.float32(0), 4, rule, step, place, entry, source, target, lane_at, start, done, last, large
+                    np.float32(0), 4, rule, step, place, entry, source, target, lane_at, start, done, last, streamed
                 )
             else:
                 _apply_entry(
-                    np.float64(0), 8, rule, step, place, entry, source, target, lane_at, start, done, last, large
+                    np.float64(0), 8, rule, step, place, entry, source, target, lane_at, start, done, last, streamed
                 )
         start += entry[COUNT]
     drain()

@@ -14,6 +14,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LINE_BYTES = 64
+# Stores are streamed from these sizes up: where they would leave the cache before they were read, and where
+# another process reads them, since taking a line back from another core's cache is slower than memory.
+STREAM_OWN_BYTES, STREAM_SHARED_BYTES = 16 << 20, 32 << 10
 
 
 class Line(types.Type):

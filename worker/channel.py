@@ -1,0 +1,36 @@
+"""What a `Connection` needs of a socket."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from hogwild.protocol.payload import Bytes, Scatter
+
+POLL_SECONDS = 0.2  # the longest that any one call blocks
+RECONNECT_SECONDS = 0.05
+
+
+class Dropped(Exception):
+    """The connection is of no more use. What was sent on it may or may not have arrived."""
+
+
+class Watch(Protocol):
+    """Keeps a call's deadline."""
+
+    def heard(self) -> None: ...
+
+    def shook_hands(self, accepted: bool) -> None: ...
+
+    def waited(self) -> None:
+        """Raises if it is time to give up, on the call or on this connection."""
+
+
+class Channel(Protocol):
+    def send(self, header: bytes, pieces: list[Bytes], size: int) -> None:
+        """Connects if need be. It may go on reading the pieces until the reply has come, or it is closed."""
+
+    def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
+        """The next message's header, and whether payload follows. Sends `ping()` after each silence."""
+
+    def receive_payload(self, into: Scatter | None) -> int: ...
+
+    def close(self) -> None: ...
