@@ -12,6 +12,7 @@ from hogwild.protocol.messages import REPLIES, REQUESTS, VERSION, Done, Message,
 _REQUESTS: dict[object, type[Message]] = {kind.__struct_config__.tag: kind for kind in REQUESTS}
 _REPLIES: dict[object, type[Message]] = {kind.__struct_config__.tag: kind for kind in REPLIES}
 _LONGEST_ARRAY = 4 * limits.TENSORS
+# A step's own messages are decoded in one go.
 # All their arrays have a longest length, so that a few bad bytes cannot ask for much memory.
 _decode_push = msgspec.msgpack.Decoder(Push | Part).decode
 _decode_done = msgspec.msgpack.Decoder(Done | Part).decode
@@ -29,34 +30,35 @@ class MalformedError(ProtocolError):
 def encode(message: Message) -> bytes:
     message.v = VERSION
     header = _encode(message)
-    _check_size(header)
+    if len(header) > limits.HEADER_BYTES:
+        raise _too_long(header)
     return header
 
 
 def decode_request(header: bytes) -> Message:
-    return _decode_usual(header, _decode_push) or _decode(header, _REQUESTS)
+    return _decode(header, _decode_push, _REQUESTS)
 
 
 def decode_reply(header: bytes) -> Message:
-    return _decode_usual(header, _decode_done) or _decode(header, _REPLIES)
+    return _decode(header, _decode_done, _REPLIES)
 
 
-def _decode_usual(header: bytes, decode: Callable[[bytes], Message]) -> Message | None:
-    """A step's own messages, in one go. Whatever else it is, or whatever is wrong with it, `_decode` finds out."""
-    try:
-        message = decode(header) if len(header) <= limits.HEADER_BYTES else None
-    except Exception:
-        return None
-    return message if message and message.v == VERSION else None
+def _too_long(header: bytes) -> LimitError:
+    return LimitError(f"a header of {len(header)} bytes is over the limit of {limits.HEADER_BYTES}")
 
 
-def _check_size(header: bytes) -> None:
+def _decode(header: bytes, usual: Callable[[bytes], Message], kinds: dict[object, type[Message]]) -> Message:
     if len(header) > limits.HEADER_BYTES:
-        raise LimitError(f"a header of {len(header)} bytes is over the limit of {limits.HEADER_BYTES}")
+        raise _too_long(header)
+    try:
+        if (message := usual(header)).v == VERSION:
+            return message
+    except Exception:
+        pass  # it is another kind, or something is wrong with it: the long way finds out
+    return _decode_any(header, kinds)
 
 
-def _decode(header: bytes, kinds: dict[object, type[Message]]) -> Message:
-    _check_size(header)
+def _decode_any(header: bytes, kinds: dict[object, type[Message]]) -> Message:
     try:
         longest = min(len(header), _LONGEST_ARRAY)
         fields = msgpack.unpackb(header, max_array_len=longest, max_map_len=longest, max_ext_len=0)

@@ -1,6 +1,7 @@
 """The update rules as both sides name them: hyperparameters, state arrays, staleness policies."""
 
 import math
+import operator
 import re
 from typing import Literal, NamedTuple
 
@@ -19,6 +20,8 @@ STATES: dict[str, tuple[str, ...]] = {
     "AdamW": _ADAM_STATES,
     "SparseAdam": _ADAM_STATES,
 }
+_SIZES = ("lr", "weight_decay", "eps", "momentum", "lr_decay")
+_sizes_of = operator.attrgetter(*_SIZES)
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -41,9 +44,10 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     amsgrad: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("lr", "weight_decay", "eps", "momentum", "lr_decay"):
-            if not 0 <= getattr(self, name) < math.inf:
-                raise ValueError(f"{name} must be finite and not negative, got {getattr(self, name)}")
+        for value in _sizes_of(self):
+            if not 0 <= value < math.inf:
+                name = next(name for name in _SIZES if getattr(self, name) is value)
+                raise ValueError(f"{name} must be finite and not negative, got {value}")
         if not (0 <= self.beta1 < 1 and 0 <= self.beta2 < 1):
             raise ValueError(f"beta1 and beta2 must be in [0, 1), got {self.beta1} and {self.beta2}")
         if not 0 <= self.alpha <= 1:

@@ -127,21 +127,21 @@ class Stream:
 
     def _send_command(self, command: bytes) -> None:
         with contextlib.suppress(ConnectionError):
-            self.try_send([command], len(command))
+            self.try_send(command, b"")
 
-    def try_send(self, pieces: list[Bytes], size: int) -> bool:
+    def try_send(self, opening: bytes, part: Bytes) -> bool:
         if not self.open:
             raise ConnectionError
         if self._unsent:
             return False
-        if (sent := self._send(pieces)) < size:
-            self._unsent = memoryview(b"".join(after(pieces, sent)))
+        if (sent := self._send(opening, part)) < len(opening) + len(part):
+            self._unsent = memoryview(b"".join(after([opening, part], sent)))
             self._loop.add_writer(self._link.fileno(), self._write)
         return True
 
-    def _send(self, pieces: list[Bytes]) -> int:
+    def _send(self, first: Bytes, second: Bytes) -> int:
         try:
-            return self._link.sendmsg(pieces, (), _NO_SIGNAL)
+            return self._link.sendmsg((first, second), (), _NO_SIGNAL) if second else self._link.send(first, _NO_SIGNAL)
         except BlockingIOError:
             return 0
         except OSError:
@@ -150,7 +150,7 @@ class Stream:
 
     def _write(self) -> None:
         with contextlib.suppress(ConnectionError):
-            self._unsent = self._unsent[self._send([self._unsent]) :]
+            self._unsent = self._unsent[self._send(self._unsent, b"") :]
         if not self._unsent:
             self._unsent = memoryview(b"")
             self._loop.remove_writer(self._link.fileno())
@@ -203,8 +203,7 @@ class Listener:
         Stream(link, self._endpoint, self._scratch, self._streams)
 
     def try_send(self, peer: Stream, header: bytes, part: Bytes) -> bool:
-        opening = zmtp.opening(header, len(part))
-        return peer.try_send([opening, part], len(opening) + len(part))
+        return peer.try_send(zmtp.opening(header, len(part)), part)
 
     def connected(self, peer: Stream) -> bool:
         return peer.open

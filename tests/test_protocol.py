@@ -58,7 +58,7 @@ def test_a_damaged_header_decodes_or_is_a_protocol_error(message, data):
     except ProtocolError:
         return
     assert isinstance(decoded, messages.REQUESTS)
-    assert repr(decoded) == repr(codec._decode(header, codec._REQUESTS))  # a push's quick way lets no more through
+    assert repr(decoded) == repr(codec._decode_any(header, codec._REQUESTS))  # a push's quick way lets no more through
 
 
 @pytest.mark.parametrize(

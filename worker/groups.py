@@ -45,7 +45,9 @@ class OptionReader:
     def read_all(self, groups: list[dict[str, Any]], lr: float | None = None) -> tuple[Options, ...]:
         """The very same tuple for as long as nothing changes, which all that follows can see at a glance."""
         try:
-            values = [lr, *map(self._values_of, groups)]
+            values: list[object] = [lr]
+            for group in groups:
+                values.append(self._values_of(group))
             if values == self._last_values:
                 return self._last
         except (KeyError, ValueError, RuntimeError):  # a value is missing, or is an array

@@ -1,7 +1,6 @@
 """Keeps a user's model and parameter groups tied to the shared model, whatever the user does to them."""
 
 import contextlib
-import operator
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -22,7 +21,6 @@ from hogwild.worker.sharing import Sharing
 from hogwild.worker.tensors import LocalTensor, describe, discover
 
 Groups = list[dict[str, Any]]
-_parameters_of = operator.itemgetter("params")
 
 
 class Membership:
@@ -113,8 +111,14 @@ class Membership:
 
     def is_settled(self) -> bool:
         """Whether the groups are as they were, and no load is waiting to be dealt with."""
-        unchanged = list(map(len, map(_parameters_of, self._groups))) == self._sizes
-        return unchanged and not (self._part_loaded or self._refused.arrays or self._refused.steps)
+        sizes, number = self._sizes, 0
+        if len(self._groups) != len(sizes):
+            return False
+        for group in self._groups:  # in every step, and quicker than a list of their sizes
+            if len(group["params"]) != sizes[number]:
+                return False
+            number += 1  # noqa: SIM113
+        return not (self._part_loaded or self._refused.arrays or self._refused.steps)
 
     def catch_up(self) -> None:
         """Before a step: notices new groups, moved tensors and loaded weights."""

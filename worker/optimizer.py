@@ -125,7 +125,9 @@ class SharedOptimizer(Optimizer):
             options = self._reader.read_all(self.param_groups, lr)
             routine = None if self._shaping or self._shaper.calls else replica.routine
             if routine and member.is_settled() and routine.collect():
-                self._after_push(replica.push_routine(routine, options))
+                if replica.push_routine(routine, options):
+                    self._note_drop()
+                self._after_reply()
             else:
                 member.catch_up()
                 gradients = {local: grad for local in replica.trained if (grad := local.tensor.grad) is not None}
@@ -149,14 +151,14 @@ class SharedOptimizer(Optimizer):
                 replica.client.report(rejected=True)
             replica.revert_buffers()
             raise
-        self._after_push(dropped)
-
-    def _after_push(self, dropped: bool) -> None:
         if dropped:
-            self._dropped += 1
-            if self._dropped == 1:
-                warnings.warn("a push was dropped as too stale; the optimizer's `dropped` counts them", stacklevel=4)
+            self._note_drop()
         self._after_reply()
+
+    def _note_drop(self) -> None:
+        self._dropped += 1
+        if self._dropped == 1:
+            warnings.warn("a push was dropped as too stale; the optimizer's `dropped` counts them", stacklevel=4)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         _zero_grad(self, set_to_none)

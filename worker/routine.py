@@ -14,29 +14,36 @@ class Routine:
         self.entries = entries
         self.tensors: list[Tensor] = [local.tensor for local in pushed]
         self._cells = entries.reshape(-1).data
-        self._pushed = [(local, local.tensor, COLUMNS * number + SOURCE) for number, local in enumerate(pushed)]
-        self._expected = [(local, local.tensor, local.pointer) for local in (*pushed, *idle)]
-        self._idle = [local.tensor for local in idle]
+        self._pushed = [
+            (local, local.tensor, local.pointer, local.stored, local.nbytes, COLUMNS * number + SOURCE)
+            for number, local in enumerate(pushed)
+        ]
+        self._idle = [(local, local.tensor, local.pointer) for local in idle]
 
     def collect(self) -> bool:
         """Points the entries at this step's gradients, in one checked pass. False if anything has changed."""
-        for local, tensor, pointer in self._expected:
-            if (
-                tensor._version != local.version
-                or tensor.data_ptr() != pointer
-                or local.holder.get(local.key, tensor) is not tensor
-            ):
-                return False
-        for tensor in self._idle:
-            if tensor.grad is not None:
-                return False
         cells = self._cells
         try:
-            for local, tensor, cell in self._pushed:
+            for local, tensor, pointer, dtype, nbytes, cell in self._pushed:
                 gradient = tensor.grad
-                if gradient is None or not local.can_send(gradient):
+                if (
+                    gradient is not None
+                    and tensor._version == local.version
+                    and tensor.data_ptr() == pointer
+                    and local.holder.get(local.key, tensor) is tensor
+                    # `LocalTensor.can_send`, written out: the calls would be a tenth of a small step.
+                    and gradient.dtype is dtype
+                    and gradient.is_cpu
+                    and gradient.is_contiguous()
+                    and gradient.nbytes == nbytes
+                ):
+                    cells[cell] = gradient.data_ptr()
+                else:
                     return False
-                cells[cell] = gradient.data_ptr()
         except RuntimeError:  # it is sparse
             return False
+        for local, tensor, pointer in self._idle:
+            unchanged = tensor._version == local.version and tensor.data_ptr() == pointer
+            if not (tensor.grad is None and unchanged and local.holder.get(local.key, tensor) is tensor):
+                return False
         return True

@@ -109,7 +109,10 @@ class Stream:
     def _send(self, pieces: list[Bytes], size: int) -> None:
         while True:
             try:
-                sent = self._link.sendmsg(pieces[:_MOST_PIECES], (), _NO_SIGNAL)
+                if len(pieces) == 1:
+                    sent = self._link.send(pieces[0], _NO_SIGNAL)
+                else:
+                    sent = self._link.sendmsg(pieces[:_MOST_PIECES], (), _NO_SIGNAL)
             except BlockingIOError:
                 self._watch.waited()
                 continue
