@@ -43,3 +43,4 @@ test-compose:
 bench: .venv/.has-bench
 	$(BIN)/python benchmarks/step_time.py
 	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/step_profile.py

@@ -210,5 +210,5 @@ CONTENDERS = {
     "floor: bare kernel": kernel_floor,
     "floor: memory copy": copy_floor,
     "floor: raw socket echo": socket_floor,
-    "floor: ZeroMQ header echo": header_floor,
+    "floor: libzmq header echo": header_floor,
 }

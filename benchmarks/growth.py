@@ -36,30 +36,50 @@ def busy(optimizer: torch.optim.Optimizer, barrier: Any, seconds: float) -> list
     return steps
 
 
+def _cpu_seconds(pid: int | str) -> float:
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
+def _clients_row(transport: str, count: int) -> list[Any]:
+    with serving(*ANY_PORT) as (address, server):
+
+        def work(_: int, barrier: Any) -> Any:
+            optimizer = hogwild.Adam(make_model("tiny"), address=address, transport=transport)
+            busy(optimizer, barrier, 0)
+            before = np.array([_cpu_seconds(server.pid), _cpu_seconds("self")])
+            return np.array(busy(optimizer, barrier, 6)), [_cpu_seconds(server.pid), _cpu_seconds("self")] - before
+
+        logs, cpu = zip(*in_processes(count, work), strict=True)
+    pushes = sum(map(len, logs))
+    server_cpu, client_cpu = cpu[0][0] / pushes, sum(own for _, own in cpu) / pushes
+    start, end = max(log[0, 0] for log in logs), min(log[-1, 0] for log in logs)  # while all were running
+    latencies = [log[(start < log[:, 0]) & (log[:, 0] <= end), 1] for log in logs]
+    counts, p99 = np.array(list(map(len, latencies))), np.percentile(np.concatenate(latencies), 99)
+    rate, fairness = counts.sum() / (end - start), counts.min() / counts.mean()
+    return [
+        f"`{transport}`",
+        count,
+        f"{rate:,.0f}",
+        duration(p99),
+        f"{fairness:.2f}",
+        *map(duration, (server_cpu, client_cpu)),
+    ]
+
+
 def clients() -> None:
     """Each is a process with a real optimizer and the tiny model, sharing the cores with the server."""
-    rows = []
-    for transport in ("shm", "wire"):
-        for count in (1, 8, 64, 256):
-            with serving(*ANY_PORT) as (address, _):
-
-                def work(_: int, barrier: Any, address: str = address, transport: str = transport) -> Any:
-                    return busy(hogwild.Adam(make_model("tiny"), address=address, transport=transport), barrier, 6)
-
-                logs = [np.array(log) for log in in_processes(count, work)]
-            start, end = max(log[0, 0] for log in logs), min(log[-1, 0] for log in logs)  # while all were running
-            logs = [log[(start < log[:, 0]) & (log[:, 0] <= end), 1] for log in logs]
-            counts, p99 = np.array([len(log) for log in logs]), np.percentile(np.concatenate(logs), 99)
-            rows.append(
-                [
-                    f"`{transport}`",
-                    count,
-                    f"{counts.sum() / (end - start):,.0f}",
-                    duration(p99),
-                    f"{counts.min() / counts.mean():.2f}",
-                ]
-            )
-    print_table(["transport", "clients", "pushes a second", "p99 latency", "slowest client / mean"], rows)
+    print_table(
+        [
+            "transport",
+            "clients",
+            "pushes a second",
+            "p99 latency",
+            "slowest client / mean",
+            "server's CPU a push",
+            "client's",
+        ],
+        [_clients_row(transport, count) for transport in ("shm", "wire") for count in (1, 8, 64, 256)],
+    )
 
 
 def _size_row(transport: str, size: str) -> list[Any]:

@@ -20,15 +20,18 @@ THREADS = sorted({1, len(os.sched_getaffinity(0))})
 
 
 def race(theirs: Callable[[], list[float]], ours: Callable[[], list[float]]) -> list[str]:
-    """Interleaved. Ours has one thread; torch has one, then all."""
-    sides = [(ours, 1), *((theirs, threads) for threads in THREADS)]
+    """Interleaved. Both sides have one thread, then all."""
+    sides = [(side, threads) for threads in THREADS for side in (ours, theirs)]
     medians: list[list[float]] = [[] for _ in sides]
     for _ in range(ROUNDS):
         for (run, threads), found in zip(sides, medians, strict=True):
             torch.set_num_threads(threads)
             found.append(median(run()[10:]))
-    fast, *slower = map(median, medians)
-    return [duration(fast), *(f"{duration(slow)} ({slow / fast:.1f}×)" for slow in slower)]
+    times = list(map(median, medians))
+    return [
+        f"{duration(slow)} / {duration(fast)} = {slow / fast:.1f}×"
+        for fast, slow in zip(times[::2], times[1::2], strict=True)
+    ]
 
 
 def dense(rule: str, folder: Path) -> list[str]:
@@ -36,8 +39,12 @@ def dense(rule: str, folder: Path) -> list[str]:
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     optimizer = getattr(torch.optim, rule)(model.parameters())
-    kernel = bare_kernel(rule, sum(parameter.numel() for parameter in model.parameters()), folder, 1)
-    return race(lambda: repeat(optimizer.step, number=1, repeat=60), lambda: repeat(kernel, number=1, repeat=60))
+    elements = sum(parameter.numel() for parameter in model.parameters())
+    kernels = {threads: bare_kernel(rule, elements, folder, threads) for threads in THREADS}
+    return race(
+        lambda: repeat(optimizer.step, number=1, repeat=60),
+        lambda: repeat(kernels[torch.get_num_threads()], number=1, repeat=60),
+    )
 
 
 def sparse(address: str) -> list[str]:
@@ -61,8 +68,6 @@ def sparse(address: str) -> list[str]:
     steps, reference = {theirs: 0, ours: 0}, torch.optim.SparseAdam(theirs.parameters())
     with hogwild.SparseAdam(ours, address=address, transport="direct") as optimizer:
         result = race(lambda: timed(theirs, reference), lambda: timed(ours, optimizer))
-        while steps[ours] < steps[theirs]:
-            timed(ours, optimizer)
     torch.testing.assert_close(ours.weight, theirs.weight)
     return result
 
@@ -73,4 +78,4 @@ if __name__ == "__main__":
             [f"{rule} kernel, 1M parameters", *dense(rule, Path(folder))] for rule in ("Adam", "RMSprop", "Adagrad")
         ]
         rows.append(["`direct` SparseAdam: 4,096 rows of 1M × 64, read and updated", *sparse(server.address)])
-    print_table(["", "hogwild, 1 thread", *(f"torch's default, {threads} thread(s)" for threads in THREADS)], rows)
+    print_table(["torch's default / ours", *(f"{threads} thread(s) each" for threads in THREADS)], rows)

@@ -96,7 +96,7 @@ def test_a_port_folder_or_socket_in_use_is_one_clear_line(serve, shm, tmp_path):
 def test_an_unreachable_server_is_one_clear_line():
     address = f"tcp://127.0.0.1:{free_port()}"
     assert address in error_line(cli("status", "--address", address, "--timeout", 0.3))
-    with pytest.raises(hogwild.UnreachableError, match=address):
+    with pytest.raises(hogwild.UnreachableError, match=f"{address}.*refused"):
         hogwild.SGD(Flat(1), address=address, timeout=0.3)
 
 

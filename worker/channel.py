@@ -20,6 +20,8 @@ class Watch(Protocol):
 
     def shook_hands(self, accepted: bool) -> None: ...
 
+    def could_not_connect(self, error: OSError) -> None: ...
+
     def waited(self) -> None:
         """Raises if it is time to give up, on the call or on this connection."""
 

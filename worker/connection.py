@@ -6,7 +6,7 @@ from typing import Any
 
 from hogwild.protocol import address, codec, errors, limits, secret
 from hogwild.protocol.messages import Error, Message, Part, Ping, Resend, Wait
-from hogwild.protocol.payload import Bytes, Scatter, parts, with_padding
+from hogwild.protocol.payload import Bytes, Scatter, keep_freed_frames, parts, with_padding
 from hogwild.worker.channel import RECONNECT_SECONDS, Channel, Dropped
 from hogwild.worker.dealer import Dealer
 from hogwild.worker.stream import Stream
@@ -28,12 +28,14 @@ class Connection:
         self.cancelled = False  # set from another thread, to end a call early
         self._keys = secret.from_environment()
         self._id = 0
+        self._obstacle = ""  # why the last try to connect failed
         self._channel: Channel | None = None
         self._ever_answered = self._just_refused = False
         self._refused_since: float | None = None
         self._heard_at = self._opened_at = self._patience = 0.0
 
     def _open(self) -> Channel:
+        keep_freed_frames()
         self._channel = Dealer(self.endpoint, self._keys, self) if self._keys else Stream(self.endpoint, self)
         self._opened_at = time.monotonic()
         return self._channel
@@ -123,8 +125,11 @@ class Connection:
         self._heard_at = time.monotonic()
 
     def shook_hands(self, accepted: bool) -> None:
-        self._just_refused = not accepted
+        self._just_refused, self._obstacle = not accepted, ""
         self._refused_since = None if accepted else self._refused_since or time.monotonic()
+
+    def could_not_connect(self, error: OSError) -> None:
+        self._obstacle = f" ({error.strerror})"
 
     def waited(self) -> None:
         refused, self._just_refused = self._just_refused, False
@@ -153,7 +158,8 @@ class Connection:
             )
         if timed_out:
             raise errors.UnreachableError(
-                f"no answer from a hogwild server at {self.endpoint} for {self.timeout:g} s; is it running?"
+                f"no answer from a hogwild server at {self.endpoint} for {self.timeout:g} s{self._obstacle};"
+                " is it running?"
             )
 
 

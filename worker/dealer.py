@@ -7,7 +7,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from hogwild.protocol import limits
-from hogwild.protocol.payload import Bytes, Scatter, keep_freed_frames
+from hogwild.protocol.payload import Bytes, Scatter
 from hogwild.protocol.secret import Keys
 from hogwild.worker.channel import POLL_SECONDS, RECONNECT_SECONDS, Dropped, Watch
 
@@ -24,7 +24,6 @@ _HANDSHAKE_EVENTS = (
 
 class Dealer:
     def __init__(self, endpoint: str, keys: Keys, watch: Watch) -> None:
-        keep_freed_frames()
         context = zmq.Context()
         socket = context.socket(zmq.DEALER)
         socket.linger, socket.immediate = 0, 1  # nothing may linger in a queue, to arrive out of its time

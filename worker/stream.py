@@ -41,8 +41,8 @@ class Stream:
             self.close()
             try:
                 self._dial()
-            except OSError:
-                pass
+            except OSError as error:
+                self._watch.could_not_connect(error)
             else:
                 try:
                     accepted = self._shake_hands()

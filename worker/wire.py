@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -68,17 +69,16 @@ class Wire:
             layout = link.share.layout(layout.table, True)
         if entries is not self._planned:
             self._plan(entries, layout)
-        cells, pieces = self._cells, list[Bytes]()
-        for cell, size, halved in self._sources:
-            start = cells[cell] - 1
-            pieces.append(
-                to_bfloat16(_ALL_MEMORY[start : start + 2 * size]) if halved else _ALL_MEMORY[start : start + size]
-            )
         request = request_for(link, layout.table, groups, size=layout.request_size, bfloat16=halve)
-        done: Done = link.call(request, lambda: pieces, self._into)
+        done: Done = link.call(request, self._pieces, self._into)
         for each in self._staged:
             _unstage(*each)
         return done
+
+    def _pieces(self) -> Iterator[Bytes]:
+        for cell, size, halved in self._sources:
+            start = self._cells[cell] - 1
+            yield to_bfloat16(_ALL_MEMORY[start : start + 2 * size]) if halved else _ALL_MEMORY[start : start + size]
 
     def _plan(self, entries: np.ndarray, layout: Layout) -> None:
         """Works out what stays the same if the table is sent again: all but the addresses that it is sent from."""
