@@ -49,6 +49,7 @@ def make_model(root, shapes, rule="SGD", states=(), dtype="float64"):
 def test_any_mix_of_dense_and_sparse_pushes_matches_a_plain_loop(tmp_path, shapes, data):
     model, seats = make_model(tmp_path, shapes, "Adam", ("exp_avg", "exp_avg_sq"))
     p, m, v = ([np.zeros(shape) for shape in shapes] for _ in range(3))
+    seats[1].journal = None  # a direct one, whose lanes are cut differently
     steps, random = [0] * len(shapes), np.random.default_rng(0)
     for seq in range(1, 5):
         entries, expected, alive = [], [], []

@@ -7,7 +7,7 @@ import numpy as np
 from hogwild.protocol.table import ACTION, HEIGHT, IDS, READ, ROWS, SOURCE, TARGET
 from hogwild.server.engine.lanes import CREW, spread
 from hogwild.server.engine.native import copy, drain, helper, kernel, prefetch, stage, words
-from hogwild.server.engine.spans import ROWS_AHEAD, lane_range, row_target
+from hogwild.server.engine.spans import ROWS_AHEAD, lane_part, row_target
 from hogwild.server.engine.vectors import LINE_BYTES, STREAM_OWN_BYTES, STREAM_SHARED_BYTES, load, stream
 
 _BYTES_AHEAD = 2048
@@ -47,10 +47,10 @@ def _ferry_lane(own: Any, offsets: Any, sizes: Any, buffer: int, outbound: bool,
     total = 0
     for size in sizes:
         total += size
-    low, high = lane_range(total, lane, lanes)
     start, streaming = 0, total >= (STREAM_SHARED_BYTES if outbound else STREAM_OWN_BYTES)
     for e in range(len(own)):
-        entry, first, last = own[e], max(low - start, 0), min(high - start, sizes[e])
+        entry = own[e]
+        first, last = lane_part(sizes[e], start, total, total < STREAM_OWN_BYTES, lane, lanes)
         start += sizes[e]
         if outbound:
             if lane == 0 and entry[ROWS] > 0:

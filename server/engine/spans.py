@@ -1,8 +1,8 @@
 """Finding an entry's elements: a lane's share of them, and where each row lies.
 
 `places` is this process's table of the model's addresses, and `entries` a push's or pull's table, whose
-locations are relative to `source` and `target`. A lane is one thread's share of the gradient elements,
-numbered through all entries in order. There are no bounds checks: `Layout` and `validation` come first.
+locations are relative to `source` and `target`. A lane is one thread's share of the work. There are no
+bounds checks: `Layout` and `validation` come first.
 """
 
 from typing import Any
@@ -10,9 +10,11 @@ from typing import Any
 from hogwild.protocol.table import ACTION, COUNT, HEIGHT, TARGET
 from hogwild.server.engine import layout as at
 from hogwild.server.engine.native import helper
+from hogwild.server.engine.vectors import STREAM_OWN_BYTES
 
 TABLES = "i8[:, ::1], i8[:, ::1]"  # `places` and `entries`, in a kernel's signature
 NO_TARGET = -1
+CACHED_ELEMENTS = STREAM_OWN_BYTES // 4
 ROWS_AHEAD = 8  # how far prefetching runs ahead
 
 
@@ -26,9 +28,16 @@ def gradient_elements(entries: Any) -> int:
 
 
 @helper
-def lane_range(total: int, lane: int, lanes: int) -> tuple[int, int]:
+def lane_part(count: int, start: int, total: int, sliced: bool, lane: int, lanes: int) -> tuple[int, int]:
+    """A lane's part of an entry that holds `count` of the `total`, from `start` on. It may be empty.
+
+    Either each lane has one long run of the total, or it has a slice of every entry. torch slices tensors
+    over its threads, so that way finds more in cache, while they fit there.
+    """
+    if sliced:
+        start, total = 0, count
     share = (total // lanes + 64) & ~63
-    return lane * share, (lane + 1) * share
+    return max(lane * share - start, 0), min((lane + 1) * share - start, count)
 
 
 @helper

@@ -20,10 +20,11 @@ from hogwild.server.engine.native import (
     words,
 )
 from hogwild.server.engine.spans import (
+    CACHED_ELEMENTS,
     NO_TARGET,
     ROWS_AHEAD,
     gradient_elements,
-    lane_range,
+    lane_part,
     row_offset,
     row_target,
 )
@@ -117,17 +118,17 @@ def apply(
     source: int, target: int, streamed: bool, lane: int, lanes: int,
 ) -> int:  # fmt: skip
     """Applies this lane's share from where its journal stands, writing new weights to `target` as it goes."""
-    low, high = lane_range(gradient_elements(entries), lane, lanes)
+    start, total = 0, gradient_elements(entries)
+    sliced = total < CACHED_ELEMENTS and not journal  # a journal's position counts through one run
     lane_at = journal + lane * at.LANE_BYTES if journal else 0
-    if journal:
-        low = max(low, words(lane_at)[at.POSITION] >> 1)
+    resume_at = words(lane_at)[at.POSITION] >> 1 if journal else 0
     float_mode = swap_float_mode(FLUSH_DENORMALS)  # a dead unit's moments decay into them, and would stay
-    start = 0
     for e in range(len(entries)):
         entry = entries[e]
         if entry[ACTION] < 0:
             continue
-        done, last = max(low - start, 0), min(high - start, entry[COUNT])
+        done, last = lane_part(entry[COUNT], start, total, sliced, lane, lanes)
+        done = max(done, resume_at - start)
         if done < last:
             place, t = places[entry[TENSOR]], words(claims_at)[entry[TENSOR]]
             bound = floats(place[at.WORDS_AT])[at.MOMENT_BOUND]

@@ -7,7 +7,7 @@ import numpy as np
 from hogwild.protocol.table import ACTION, COUNT, IDS, ROWS, SOURCE, TENSOR, WRITE
 from hogwild.server.engine import layout as at
 from hogwild.server.engine.native import FLUSH_DENORMALS, helper, pointer, stage, swap_float_mode, words
-from hogwild.server.engine.spans import gradient_elements, lane_range
+from hogwild.server.engine.spans import CACHED_ELEMENTS, gradient_elements, lane_part
 from hogwild.server.engine.vectors import LINE_BYTES, any_nan, load, mul_add
 
 BAD_GRADIENT, BAD_ROWS, BAD_BUFFER = range(3)
@@ -63,8 +63,7 @@ def bad_rows(place: Any, entry: Any, source: int) -> bool:
 @stage
 def check(places: Any, entries: Any, source: int, lane: int, lanes: int) -> int:
     """-1 if this lane's share is fit to apply, else 4 * the offending entry + the reason."""
-    low, high = lane_range(gradient_elements(entries), lane, lanes)
-    start = 0
+    start, total = 0, gradient_elements(entries)
     for e in range(len(entries)):
         entry = entries[e]
         place, values, n = places[entry[TENSOR]], source + entry[SOURCE], entry[COUNT]
@@ -72,7 +71,7 @@ def check(places: Any, entries: Any, source: int, lane: int, lanes: int) -> int:
         if lane == 0 and bad_rows(place, entry, source):
             return 4 * e + BAD_ROWS
         if entry[ACTION] >= 0:
-            first, last = max(low - start, 0), min(high - start, n)
+            first, last = lane_part(n, start, total, total < CACHED_ELEMENTS, lane, lanes)
             if first < last and _bad_gradient(values + first * size, size, last - first):
                 return 4 * e + BAD_GRADIENT
             start += n
