@@ -23,7 +23,7 @@ from hogwild.worker import openmp
 
 @kernel(f"void({TABLES}, f8[:, ::1], i8, i8, {CREW})")
 def _apply(places: Any, entries: Any, groups: Any, rule: int, claims_at: int, crew: Any) -> None:
-    spread(crew, sweep.apply, (places, entries, groups, rule, 1.0, claims_at, 0, 0, NO_TARGET, False))
+    spread(crew, sweep.apply, (places, entries, groups, rule, 1.0, claims_at, 0, 0, NO_TARGET, False, 0))
 
 
 def bare_kernel(rule: str, elements: int, folder: Path, threads: int) -> Callable[[], Any]:

@@ -20,6 +20,7 @@ DType = Literal[
 ]  # fmt: skip
 
 _CUT_FROM_BYTES = 16 << 10
+ArrayKey = tuple[int, str]  # a tensor's index, and "weights" or the name of a state array
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -21,7 +21,7 @@ import numpy as np
 
 from hogwild.protocol.errors import CheckpointError
 from hogwild.protocol.messages import Arrays
-from hogwild.protocol.model import Count, ModelSpec, Name, row_ranges
+from hogwild.protocol.model import ArrayKey, Count, ModelSpec, Name, row_ranges
 from hogwild.protocol.payload import Bytes, as_bytes
 from hogwild.protocol.rules import STATES, WEIGHTS, Policy
 from hogwild.server.board import Board
@@ -35,8 +35,6 @@ _CODES = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "int32": "I32",
     "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL", "complex64": "C64",
 }  # fmt: skip
-
-ArrayKey = tuple[int, str]
 
 
 class SavedWorker(msgspec.Struct):

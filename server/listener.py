@@ -51,7 +51,7 @@ class Stream:
         request = self._request
         space = request.space(self._left) if request and self._left else None
         try:
-            count = self._link.recv_into(space or self._scratch, 0 if self._left and space else self._read_size)
+            count = self._link.recv_into(space or self._scratch, 0 if space else self._read_size)
         except BlockingIOError:
             return
         except OSError:

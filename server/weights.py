@@ -7,13 +7,13 @@ import numpy as np
 
 from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.messages import Store
-from hogwild.protocol.model import ModelSpec, NormalInit
+from hogwild.protocol.model import ArrayKey, ModelSpec, NormalInit
 from hogwild.protocol.payload import Bytes, as_bytes, from_bfloat16, padded, to_bfloat16
 from hogwild.protocol.rules import STATES, WEIGHTS, Options, states_needed
 from hogwild.protocol.table import READ, WHOLE, Layout, Share
 from hogwild.server.engine import layout as at
 from hogwild.server.engine.memory import Allocator
-from hogwild.server.engine.model import ArrayKey, SharedModel
+from hogwild.server.engine.model import SharedModel
 
 _DRAW = 1 << 20
 _NEVER_NEGATIVE = {"square_avg", "sum", "exp_avg_sq", "max_exp_avg_sq"}

@@ -23,6 +23,7 @@ from hogwild.server.engine.native import (
 from hogwild.server.engine.spans import NO_TARGET, ROWS_AHEAD, TABLES, row_offset, row_target
 
 APPLIED, DROPPED, REFUSED, GONE = range(4)
+_SCRAMBLE = 0x2545F4914F6CDD1D  # any large odd number with mixed bits
 
 
 @helper
@@ -194,7 +195,10 @@ def push(
     if record[at.STATE] & 3 == at.PHASE_OPEN:
         lanes, factor = record[at.LANES], floats(_record(control, slot))[at.RATE_FACTOR]
         written = target if fresh else NO_TARGET
-        job = (places, entries, groups, rule, factor, claims_at, journal, source, written, streamed)
+        # A worker just behind another finds all in cache, catches up, and races it for every element from
+        # then on. So each direct push starts at another tensor.
+        first = 0 if journal else ((worker + seq) * _SCRAMBLE >> 32 & 0xFFFFFF) % max(len(entries), 1)
+        job = (places, entries, groups, rule, factor, claims_at, journal, source, written, streamed, first)
         spread((lanes, crew[1], crew[2]), sweep.apply, job)
         _commit(places, entries, control, slot, seq, source, written, not journal)
     latest = _version(control)

@@ -9,14 +9,13 @@ import msgspec
 import numpy as np
 
 from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.model import ModelSpec
+from hogwild.protocol.model import ArrayKey, ModelSpec
 from hogwild.protocol.rules import STATES, WEIGHTS
 from hogwild.protocol.table import Share
 from hogwild.server.engine import driver, rules
 from hogwild.server.engine import layout as at
 from hogwild.server.engine.memory import Allocator, Mapping, replace_file
 
-ArrayKey = tuple[int, str]
 Fill = Callable[[ArrayKey, np.ndarray], None]
 _WORDS = "words"
 

@@ -115,16 +115,21 @@ def _apply_entry(
 @stage
 def apply(
     places: Any, entries: Any, groups: Any, rule: int, rate_factor: float, claims_at: int, journal: int,
-    source: int, target: int, streamed: bool, lane: int, lanes: int,
+    source: int, target: int, streamed: bool, first: int, lane: int, lanes: int,
 ) -> int:  # fmt: skip
-    """Applies this lane's share from where its journal stands, writing new weights to `target` as it goes."""
-    start, total = 0, gradient_elements(entries)
+    """Applies this lane's share from where its journal stands, writing new weights to `target` as it goes.
+
+    It goes round the entries from the `first`, which under a journal must be 0.
+    """
+    start, total = gradient_elements(entries[:first]), gradient_elements(entries)
     sliced = total < CACHED_ELEMENTS and not journal  # a journal's position counts through one run
     lane_at = journal + lane * at.LANE_BYTES if journal else 0
     resume_at = words(lane_at)[at.POSITION] >> 1 if journal else 0
     float_mode = swap_float_mode(FLUSH_DENORMALS)  # a dead unit's moments decay into them, and would stay
-    for e in range(len(entries)):
-        entry = entries[e]
+    for e in range(first, first + len(entries)):
+        if e == len(entries):
+            start = 0
+        entry = entries[e if e < len(entries) else e - len(entries)]
         if entry[ACTION] < 0:
             continue
         done, last = lane_part(entry[COUNT], start, total, sliced, lane, lanes)
