@@ -6,7 +6,7 @@ BIN := .venv/bin
 setup: .venv/.has-test
 
 # One stamp for each extra that has been installed.
-.venv/.has-%: pyproject.toml constraints.txt
+.venv/.has-%: pyproject.toml setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@
@@ -17,7 +17,11 @@ demo: setup
 test: setup
 	$(BIN)/pytest
 
-lint: setup
+# mypy, import-linter and editors find the parts only inside hogwild/. Git ignores these links, and no build uses them.
+hogwild/%:
+	ln -s ../$* $@
+
+lint: setup hogwild/protocol hogwild/server hogwild/worker
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p hogwild

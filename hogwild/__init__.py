@@ -5,7 +5,11 @@ They load lazily, because the server must start without torch.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
+
+if not os.path.isdir(os.path.join(__path__[0], "protocol")):
+    __path__.append(os.path.dirname(__path__[0]))  # in a checkout, the other parts lie beside this folder
 
 from hogwild.protocol.errors import (
     AuthenticationError,
