@@ -21,7 +21,7 @@ test: setup
 hogwild/%:
 	ln -s ../$* $@
 
-lint: setup hogwild/protocol hogwild/server hogwild/worker
+lint: setup hogwild/protocol hogwild/engine hogwild/server hogwild/worker
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p hogwild

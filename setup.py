@@ -1,8 +1,8 @@
-"""Lists the packages, which pyproject.toml cannot find by itself: the parts lie beside `hogwild/`, but install in it."""
+"""Lists the packages. The parts lie beside `hogwild/` but install inside it, so setuptools cannot find them alone."""
 
 from setuptools import find_packages, setup
 
-PARTS = ("protocol", "server", "worker")
+PARTS = ("protocol", "engine", "server", "worker")
 FOLDERS = {"hogwild": "hogwild"} | {f"hogwild.{part}": part for part in PARTS}
 
 setup(

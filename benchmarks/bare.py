@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from hogwild.engine.kernels import update as sweep
+from hogwild.engine.kernels.spans import NO_TARGET, TABLES
+from hogwild.engine.llvm.intrinsics import kernel
+from hogwild.engine.llvm.lanes import CREW, crew_for, spread
+from hogwild.engine.memory import Allocator
+from hogwild.engine.model import SharedModel
+from hogwild.engine.slot import scalars
+from hogwild.protocol.entries import WHOLE
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.rules import Options, states_needed
-from hogwild.protocol.table import WHOLE
-from hogwild.server import weights
-from hogwild.server.engine import sweep
-from hogwild.server.engine.lanes import CREW, crew_for, spread
-from hogwild.server.engine.memory import Allocator
-from hogwild.server.engine.model import SharedModel
-from hogwild.server.engine.native import kernel
-from hogwild.server.engine.seat import scalars
-from hogwild.server.engine.spans import NO_TARGET, TABLES
-from hogwild.worker import openmp
+from hogwild.server import arrays as weights
+from hogwild.worker.transports import openmp
 
 
 @kernel(f"void({TABLES}, f8[:, ::1], i8, i8, {CREW})")

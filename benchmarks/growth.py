@@ -14,8 +14,8 @@ from common import duration, in_processes, make_model, memory, print_table, serv
 from torch import nn
 
 import hogwild
-import hogwild.worker.same_host  # once, rather than in every fork
-from hogwild.worker.remote import status
+import hogwild.worker.transports.same_host  # once, rather than in every fork
+from hogwild.worker.client.queries import status
 
 ANY_PORT = ("--bind", "127.0.0.1:0")
 

@@ -18,7 +18,7 @@ import torch
 from common import in_processes, print_table
 
 import hogwild
-from hogwild.worker.remote import status
+from hogwild.worker.client.queries import status
 
 GRADIENTS, SECONDS_A_BATCH, SEEDS = 800, 0.02, range(3)
 RULES = {"SGD": {"lr": 0.05, "momentum": 0.9}, "Adam": {"lr": 0.003}}

@@ -13,7 +13,8 @@ import torch
 from common import duration, make_model, print_table, time_steps
 
 import hogwild
-from hogwild.server.engine import copies, driver
+from hogwild.engine.kernels import copies
+from hogwild.engine.kernels import push as driver
 from hogwild.server.main import serve
 from hogwild.server.settings import Settings
 

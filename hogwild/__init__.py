@@ -22,11 +22,11 @@ from hogwild.protocol.errors import (
 )
 
 if TYPE_CHECKING:
-    from hogwild.worker.embedding import Embedding, EmbeddingBag
-    from hogwild.worker.environment import rank, workers
-    from hogwild.worker.local_server import Server
-    from hogwild.worker.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
-    from hogwild.worker.remote import pull
+    from hogwild.worker.client.queries import pull
+    from hogwild.worker.discovery.environment import rank, workers
+    from hogwild.worker.discovery.server_process import Server
+    from hogwild.worker.optim.algorithms import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
+    from hogwild.worker.sparse.embedding import Embedding, EmbeddingBag
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,11 +36,11 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
-    "embedding": ("Embedding", "EmbeddingBag"),
-    "environment": ("rank", "workers"),
-    "local_server": ("Server",),
-    "optimizers": ("SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"),
-    "remote": ("pull",),
+    "sparse.embedding": ("Embedding", "EmbeddingBag"),
+    "discovery.environment": ("rank", "workers"),
+    "discovery.server_process": ("Server",),
+    "optim.algorithms": ("SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"),
+    "client.queries": ("pull",),
 }
 
 

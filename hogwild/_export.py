@@ -16,9 +16,9 @@ from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError
 from hogwild.protocol.model import TensorSpec
 from hogwild.protocol.payload import Bytes, as_bytes, to_bfloat16
 from hogwild.protocol.rules import DROP, WEIGHTS, Policy
-from hogwild.server import checkpoint
-from hogwild.server.arena import read_pointer
-from hogwild.server.board import Board
+from hogwild.server.reports import Board
+from hogwild.server.storage import checkpoint
+from hogwild.server.storage.arena import read_pointer
 
 if TYPE_CHECKING:
     import torch

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from hogwild.protocol.errors import HogwildError
-from hogwild.worker.local_server import Server
+from hogwild.worker.discovery.server_process import Server
 
 _USAGE_ERROR = 2  # a worker that exits with this would only do so again
 _GRACE_SECONDS = 5

@@ -19,7 +19,7 @@ from hogwild.worker.a3c.references import reference_to, refuse_while_importing
 from hogwild.worker.a3c.settings import Settings, UsageError
 from hogwild.worker.a3c.spaces import check_action_space, observation_parts
 from hogwild.worker.a3c.tally import SETTINGS_NOTE
-from hogwild.worker.remote import pull, status
+from hogwild.worker.client.queries import pull, status
 
 __all__ = ["Evaluation", "Result", "evaluate", "train"]
 

@@ -16,7 +16,7 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.worker.a3c import settings as _settings
 from hogwild.worker.a3c.progress import Result, Watcher
 from hogwild.worker.a3c.references import reference_to
-from hogwild.worker.local_server import Server
+from hogwild.worker.discovery.server_process import Server
 
 try:
     import ray
@@ -95,7 +95,7 @@ def _using(environment: Mapping[str, str]) -> Iterator[None]:
 
 
 def _work(environment: Mapping[str, str], function: Callable[..., Any], *args: Any) -> Any:
-    from hogwild.worker import lifetime
+    from hogwild.worker.optim import lifetime
 
     with _using(environment):
         try:

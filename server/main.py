@@ -14,13 +14,13 @@ from typing import Any
 
 import uvloop
 
+from hogwild.engine import layout as at
 from hogwild.protocol import secret
 from hogwild.protocol.errors import CheckpointError
 from hogwild.protocol.payload import keep_freed_frames
-from hogwild.server import access, endpoint
-from hogwild.server.engine import layout as at
-from hogwild.server.events import EventFiles
-from hogwild.server.inbox import Inbox
+from hogwild.server.monitoring.tensorboard import EventFiles
+from hogwild.server.net import access, endpoint
+from hogwild.server.net.inbox import Inbox
 from hogwild.server.run import Run, lock_folder
 from hogwild.server.service import Service
 from hogwild.server.settings import Settings
@@ -59,7 +59,7 @@ async def _serve(settings: Settings) -> None:
             return service.status()
 
         if settings.metrics:
-            from hogwild.server import monitoring
+            from hogwild.server.monitoring import prometheus as monitoring
 
             http = monitoring.serve(
                 settings.metrics, settings.insecure, lambda: asyncio.run_coroutine_threadsafe(status(), loop).result(5)

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
+from hogwild.engine import layout as at
+from hogwild.engine.memory import Allocator
+from hogwild.engine.model import SharedModel
 from hogwild.protocol.errors import CheckpointError, HogwildError
-from hogwild.server import checkpoint
-from hogwild.server.arena import Arena, read_owner, read_pointer
-from hogwild.server.engine import layout as at
-from hogwild.server.engine.memory import Allocator
-from hogwild.server.engine.model import SharedModel
-from hogwild.server.hosted import HostedModel
 from hogwild.server.locks import FileLock
+from hogwild.server.model import HostedModel
 from hogwild.server.settings import Settings
+from hogwild.server.storage import checkpoint
+from hogwild.server.storage.arena import Arena, read_owner, read_pointer
 
 log = logging.getLogger("hogwild")
 

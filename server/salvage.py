@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
+from hogwild.engine.memory import Allocator
 from hogwild.protocol.errors import HogwildError
-from hogwild.server.arena import Arena, Owner, read_owner, read_pointer
-from hogwild.server.engine.memory import Allocator
 from hogwild.server.run import Run, lock_folder
 from hogwild.server.settings import Settings
+from hogwild.server.storage.arena import Arena, Owner, read_owner, read_pointer
 
 
 def clean(say: Callable[[str], None], only_list: bool) -> bool:

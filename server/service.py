@@ -15,6 +15,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from hogwild.engine import layout as at
+from hogwild.engine.llvm.lanes import ALONE, crew_for
+from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
 from hogwild.protocol import messages as m
 from hogwild.protocol.errors import (
@@ -27,16 +30,13 @@ from hogwild.protocol.errors import (
 )
 from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.rules import BOUND, DROP, Policy
-from hogwild.server import weights
-from hogwild.server.endpoint import Request
-from hogwild.server.engine import layout as at
-from hogwild.server.engine.lanes import ALONE, crew_for
-from hogwild.server.engine.model import SharedModel
-from hogwild.server.events import EventFiles
-from hogwild.server.exchange import Exchange
-from hogwild.server.hosted import HostedModel
-from hogwild.server.roster import Session
+from hogwild.server import arrays as weights
+from hogwild.server.model import HostedModel
+from hogwild.server.monitoring.tensorboard import EventFiles
+from hogwild.server.net.endpoint import Request
+from hogwild.server.push import Exchange
 from hogwild.server.run import Run
+from hogwild.server.workers import Session
 
 log = logging.getLogger("hogwild")
 

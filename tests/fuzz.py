@@ -16,10 +16,10 @@ import atheris
 
 with atheris.instrument_imports(include=["hogwild"]):
     from hogwild.protocol import codec
+    from hogwild.protocol.entries import Share
     from hogwild.protocol.errors import HogwildError
     from hogwild.protocol.model import ModelSpec, TensorSpec
-    from hogwild.protocol.table import Share
-    from hogwild.server import checkpoint
+    from hogwild.server.storage import checkpoint
 
 ROOT = Path(__file__).parent.parent
 SAVED = ROOT / "tests/data/format-1/checkpoints/000001"

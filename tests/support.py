@@ -24,7 +24,7 @@ from torch import nn
 from zmq.utils import z85
 
 import hogwild
-from hogwild.worker.remote import status
+from hogwild.worker.client.queries import status
 
 HOGWILD = [sys.executable, "-m", "hogwild"]
 ROOT = Path(__file__).parent.parent

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from hogwild.protocol.table import READ
-from hogwild.worker.pages import make_huge
-from hogwild.worker.replica import Replica
-from hogwild.worker.rows import flat_ids
-from hogwild.worker.tensors import LocalTensor
+from hogwild.protocol.entries import READ
+from hogwild.worker.replica.replica import Replica
+from hogwild.worker.replica.tensors import LocalTensor
+from hogwild.worker.sparse.pages import make_huge
+from hogwild.worker.sparse.rows import flat_ids
 
 
 def outside_graphs(function: Callable[..., Any], *args: Any) -> Any:

@@ -30,7 +30,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def _checkpoint(args: argparse.Namespace) -> int:
-    from hogwild.worker.remote import checkpoint
+    from hogwild.worker.client.queries import checkpoint
 
     for path in checkpoint(args.address, args.timeout):
         print(f"saved {path}")

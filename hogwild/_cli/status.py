@@ -17,7 +17,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def _status(args: argparse.Namespace) -> int:
-    from hogwild.worker.remote import status
+    from hogwild.worker.client.queries import status
 
     current = status(args.address, args.timeout)
     if args.json:

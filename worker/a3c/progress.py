@@ -9,7 +9,7 @@ from typing import Any
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.a3c.settings import Settings, preset
 from hogwild.worker.a3c.tally import SOLVED_NOTE, WINDOW
-from hogwild.worker.remote import status
+from hogwild.worker.client.queries import status
 
 _SECONDS_BETWEEN_LINES = 5.0
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.worker import optimizers
 from hogwild.worker.a3c.agent import Agent
 from hogwild.worker.a3c.environments import make_envs
 from hogwild.worker.a3c.rollouts import Player, Rollout, advantages, discounted_so_far
 from hogwild.worker.a3c.settings import Settings, UsageError
 from hogwild.worker.a3c.tally import Tally
+from hogwild.worker.optim import algorithms as optimizers
 
 # A step that writes the statistics does not read them, so most steps must leave them alone.
 _UPDATES_BETWEEN_STATISTICS = 4

@@ -1,0 +1,219 @@
+"""A push from end to end, in one kernel: check, begin, apply, commit. And a pull."""
+
+from typing import Any
+
+from hogwild.engine import layout as at
+from hogwild.engine.kernels import rules, validation
+from hogwild.engine.kernels import update as sweep
+from hogwild.engine.kernels.spans import NO_TARGET, ROWS_AHEAD, TABLES, row_offset, row_target
+from hogwild.engine.llvm.intrinsics import (
+    copy,
+    exchange,
+    fetch_add,
+    floats,
+    helper,
+    in_order,
+    kernel,
+    prefetch,
+    stage,
+    words,
+    yield_core,
+)
+from hogwild.engine.llvm.lanes import CREW, spread
+from hogwild.protocol.entries import ACTION, COUNT, IDS, READ, ROWS, SOURCE, TARGET, TENSOR, WHOLE, WRITE
+from hogwild.protocol.rules import DROP, SCALE
+
+APPLIED, DROPPED, REFUSED, GONE = range(4)
+_SCRAMBLE = 0x2545F4914F6CDD1D  # any large odd number with mixed bits
+
+
+@helper
+def _record(control: int, slot: int) -> int:
+    return control + 8 * (at.RECORDS + slot * at.RECORD_WORDS)
+
+
+@helper
+def _version(control: int) -> int:
+    header = words(control)
+    total = header[at.ORIGIN]
+    for slot in range(header[at.SLOTS_USED]):
+        total += header[at.PUSHES + slot]
+    return int(total)
+
+
+@kernel("i8(i8)", nogil=False)
+def version(control: int) -> int:
+    return int(_version(control))
+
+
+@kernel("i8(i8, i8)", nogil=False)
+def add(address: int, amount: int) -> int:
+    return int(fetch_add(address, amount))
+
+
+@helper
+def _rate_factor(policy: int, limit: int, staleness: int) -> float:
+    """The share of the learning rate that a push gets. Zero drops it."""
+    if policy == SCALE:
+        return 1 / (1 + staleness)
+    return 0.0 if policy == DROP and staleness > limit else 1.0
+
+
+@helper
+def _note_staleness(control: int, record: Any, staleness: int) -> None:
+    record[at.STALENESS] = staleness
+    record[at.STALENESS_SUM] += staleness
+    record[at.STALENESS_MAX] = max(record[at.STALENESS_MAX], staleness)
+    bucket = 0
+    while bucket < at.BUCKETS - 1 and staleness >> bucket:
+        bucket += 1
+    fetch_add(control + 8 * (at.HISTOGRAM + bucket), 1)
+    fetch_add(control + 8 * at.ALL_STALENESS, staleness)
+
+
+@helper
+def _begin(
+    places: Any, entries: Any, groups: Any, rule: int, control: int, slot: int, seq: int, based_on: int,
+    claims_at: int, journal: int, lanes: int,
+) -> bool:  # fmt: skip
+    """Drops a push, or opens it and claims a step count for each of its tensors. False if the arena is closed.
+
+    With no journal it is a direct one.
+    """
+    header, record_at, claims = words(control), _record(control, slot), words(claims_at)
+    record = words(record_at)
+    staleness = max(_version(control) - based_on, 0)
+    factor = _rate_factor(header[at.POLICY], header[at.POLICY_LIMIT], staleness)
+    if factor == 0:
+        record[at.STATE] = 4 * seq + at.PHASE_DROPPED
+        record[at.DROPPED] += 1
+        fetch_add(control + 8 * at.ALL_DROPPED, 1)
+        _note_staleness(control, record, staleness)
+        return True
+
+    record[at.PUSHES_AFTER] = header[at.PUSHES + slot] + 1
+    record[at.LANES] = lanes
+    floats(record_at)[at.RATE_FACTOR] = factor
+    if journal:
+        for lane in range(lanes):
+            words(journal + lane * at.LANE_BYTES)[at.POSITION] = 0
+    for e in range(len(entries)):
+        tensor, group = entries[e, TENSOR], entries[e, ACTION]
+        if group >= 0:
+            words_at = places[tensor, at.WORDS_AT]
+            claims[tensor] = words(words_at)[at.STEP] + 1  # what a repair goes by, if the add below is cut off
+            if rule >= rules.ADAM:
+                bounds = floats(words_at)
+                bounds[at.MOMENT_BOUND] = rules.next_moment_bound(
+                    bounds[at.MOMENT_BOUND], groups[group, rules.BETA1], groups[group, rules.BETA2]
+                )
+    before = record[at.STATE]
+    in_order()
+    # The fence pairs with the one in closing the arena: either we see it closed, or the server sees us open.
+    fetch_add(record_at + 8 * at.STATE, 4 * seq + at.PHASE_OPEN - before)
+    if header[at.CLOSED] and not journal:
+        record[at.STATE] = before
+        return False
+    for e in range(len(entries)):
+        if entries[e, ACTION] >= 0:
+            tensor = entries[e, TENSOR]
+            claims[tensor] = fetch_add(places[tensor, at.WORDS_AT] + 8 * at.STEP, 1) + 1
+            if not journal:
+                fetch_add(places[tensor, at.WORDS_AT] + 8 * at.DIRECT_WRITES, 1)
+    _note_staleness(control, record, staleness)
+    return True
+
+
+@stage
+def _read(places: Any, entries: Any, source: int, target: int, everything: bool, lane: int, lanes: int) -> int:
+    """Copies to `target` a lane's share of the weights of the entries that only read, or of all."""
+    for e in range(len(entries)):
+        entry = entries[e]
+        if not (everything or entry[ACTION] == READ):
+            continue
+        place, rows = places[entry[TENSOR]], entry[ROWS]
+        if rows == WHOLE:
+            if e % lanes == lane:
+                copy(target + entry[TARGET], place[at.WEIGHTS_AT], entry[COUNT] * place[at.ITEMSIZE])
+            continue
+        ids, size = words(source + entry[IDS]), place[at.ROW_LENGTH] * place[at.ITEMSIZE]
+        for row in range(rows * lane // lanes, rows * (lane + 1) // lanes):
+            later = min(row + ROWS_AHEAD, rows - 1)
+            for line in range(0, min(size, 512), 64):
+                prefetch(place[at.WEIGHTS_AT] + row_offset(place, ids[later]) + line)
+                prefetch(target + row_target(entry, ids, later, size) + line)
+            copy(target + row_target(entry, ids, row, size), place[at.WEIGHTS_AT] + row_offset(place, ids[row]), size)
+    return -1
+
+
+@helper
+def _commit(
+    places: Any, entries: Any, control: int, slot: int, seq: int, source: int, target: int, direct: bool
+) -> None:
+    """Writes the buffers and closes the push. Safe to repeat from any point."""
+    for e in range(len(entries)):
+        entry = entries[e]
+        place = places[entry[TENSOR]]
+        if entry[ACTION] == WRITE:
+            size = entry[COUNT] * place[at.ITEMSIZE]
+            copy(place[at.WEIGHTS_AT], source + entry[SOURCE], size)
+            if target != NO_TARGET and target + entry[TARGET] != source + entry[SOURCE]:
+                copy(target + entry[TARGET], source + entry[SOURCE], size)
+        elif direct and entry[ACTION] >= 0:
+            fetch_add(place[at.WORDS_AT] + 8 * at.DIRECT_WRITES, 1)
+    record = words(_record(control, slot))
+    in_order()
+    words(control)[at.PUSHES + slot] = record[at.PUSHES_AFTER]
+    in_order()
+    record[at.STATE] = 4 * seq + at.PHASE_DONE
+
+
+@kernel(f"UniTuple(i8, 2)({TABLES}, f8[:, ::1], i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, b1, {CREW})")
+def push(
+    places: Any, entries: Any, groups: Any, rule: int, control: int, slot: int, worker: int, seq: int,
+    based_on: int, claims_at: int, journal: int, turn_at: int, source: int, target: int, streamed: bool, crew: Any,
+) -> tuple[int, int]:  # fmt: skip
+    """Applies a push, finishes it, or only answers it again. Returns the outcome, and the version or the fault."""
+    record = words(_record(control, slot))
+    fault = spread(crew, validation.check, (places, entries, source))
+    if fault >= 0:
+        return REFUSED, fault
+    if record[at.ID] != worker:
+        return GONE, 0
+    fresh = seq > record[at.STATE] >> 2
+    if fresh:
+        if record[at.STATE] & 3 == at.PHASE_OPEN:  # the worker gave up on its last push
+            record[at.STATE] += at.PHASE_DONE - at.PHASE_OPEN
+            fetch_add(control + 8 * at.ALL_PARTIAL, 1)
+        # A process's threads take turns: were two killed while claiming step counts, one count could be lost.
+        while exchange(turn_at, 1):
+            yield_core()
+        begun = _begin(places, entries, groups, rule, control, slot, seq, based_on, claims_at, journal, crew[0])
+        exchange(turn_at, 0)
+        if not begun:
+            return GONE, 0
+    written = NO_TARGET  # where the new weights went as they were made
+    if record[at.STATE] & 3 == at.PHASE_OPEN:
+        lanes, factor = record[at.LANES], floats(_record(control, slot))[at.RATE_FACTOR]
+        written = target if fresh else NO_TARGET
+        # A worker just behind another finds all in cache, catches up, and races it for every element from
+        # then on. So each direct push starts at another tensor.
+        first = 0 if journal else ((worker + seq) * _SCRAMBLE >> 32 & 0xFFFFFF) % max(len(entries), 1)
+        job = (places, entries, groups, rule, factor, claims_at, journal, source, written, streamed, first)
+        spread((lanes, crew[1], crew[2]), sweep.apply, job)
+        _commit(places, entries, control, slot, seq, source, written, not journal)
+    latest = _version(control)
+    if target != NO_TARGET:
+        _read(places, entries, source, target, written == NO_TARGET, 0, 1)
+    return DROPPED if record[at.STATE] & 3 == at.PHASE_DROPPED else APPLIED, latest
+
+
+@kernel(f"i8({TABLES}, i8, i8, {CREW})")
+def pull(places: Any, entries: Any, source: int, target: int, crew: Any) -> int:
+    """Checks the row ids, and copies every entry's weights to any `target`. Returns the fault, or -1."""
+    for e in range(len(entries)):
+        if validation.bad_rows(places[entries[e, TENSOR]], entries[e], source):
+            return 4 * e + validation.BAD_ROWS
+    if target != NO_TARGET:
+        spread(crew, _read, (places, entries, source, target, True))
+    return -1

@@ -1,0 +1,54 @@
+"""Finding an entry's elements: a lane's share of them, and where each row lies.
+
+`places` is this process's table of the model's addresses, and `entries` a push's or pull's table, whose
+locations are relative to `source` and `target`. A lane is one thread's share of the work. There are no
+bounds checks: `Layout` and `validation` come first.
+"""
+
+from typing import Any
+
+from hogwild.engine import layout as at
+from hogwild.engine.llvm.intrinsics import helper
+from hogwild.engine.llvm.vectors import STREAM_OWN_BYTES
+from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, TARGET
+
+TABLES = "i8[:, ::1], i8[:, ::1]"  # `places` and `entries`, in a kernel's signature
+NO_TARGET = -1
+CACHED_ELEMENTS = STREAM_OWN_BYTES // 4
+ROWS_AHEAD = 8  # how far prefetching runs ahead
+
+
+@helper
+def gradient_elements(entries: Any) -> int:
+    total = 0
+    for e in range(len(entries)):
+        if entries[e, ACTION] >= 0:
+            total += entries[e, COUNT]
+    return total
+
+
+@helper
+def lane_part(count: int, start: int, total: int, sliced: bool, lane: int, lanes: int) -> tuple[int, int]:
+    """A lane's part of an entry that holds `count` of the `total`, from `start` on. It may be empty.
+
+    Either each lane has one long run of the total, or it has a slice of every entry. torch slices tensors
+    over its threads, so that way finds more in cache, while they fit there.
+    """
+    if sliced:
+        start, total = 0, count
+    share = (total // lanes + 64) & ~63
+    return max(lane * share - start, 0), min((lane + 1) * share - start, count)
+
+
+@helper
+def row_offset(place: Any, row: int) -> int:
+    """In bytes. A worker that shares the ids' memory could change them after the check, hence the clamp."""
+    local = min(max(row - place[at.FIRST_ROW], 0), place[at.ROW_COUNT] - 1)
+    return int(local * place[at.ROW_LENGTH] * place[at.ITEMSIZE])
+
+
+@helper
+def row_target(entry: Any, ids: Any, position: int, row_bytes: int) -> int:
+    """Where the row that an entry names at `position` is returned."""
+    row = min(max(ids[position], 0), entry[HEIGHT] - 1) if entry[HEIGHT] else position
+    return int(entry[TARGET] + row * row_bytes)

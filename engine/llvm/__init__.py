@@ -1,0 +1,1 @@
+"""What the kernels need beyond plain numba, written as LLVM instructions."""

@@ -1,0 +1,101 @@
+"""Splits a kernel's work into lanes, and runs them on several threads without leaving the kernel."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from hogwild.engine.layout import MAX_LANES
+
+# How many lanes, how many threads, and the address of OpenMP's `GOMP_parallel` or zero to start threads afresh.
+# Numba takes a plain tuple in far less time than a named one.
+Crew = tuple[int, int, int]
+CREW = "UniTuple(i8, 3)"  # in a kernel's signature
+ALONE = (1, 1, 0)
+# With less, getting a thread going and the data to its core cost more than they save.
+_ELEMENTS_A_NEW_THREAD, ELEMENTS_A_POOL_THREAD = 1 << 20, 1 << 16
+_WORD, _HALF_WORD, _POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()
+
+
+def crew_for(elements: int, threads: int, pool: int = 0) -> Crew:
+    """With a `pool` there may be more lanes than a journal has."""
+    if pool and (lanes := min(elements // ELEMENTS_A_POOL_THREAD, threads)) > 1:
+        return lanes, threads, pool  # all the threads: OpenMP ends those that a job leaves out
+    lanes = max(min(elements // _ELEMENTS_A_NEW_THREAD, threads, MAX_LANES), 1)
+    return lanes, lanes, 0
+
+
+def _libc(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [each.type for each in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def _emit_member(context: Any, module: Any, compiled: Any, job_type: Any) -> Any:
+    """What each thread runs: the caller takes lane 0, and then everyone takes lanes until none is left."""
+    member = ir.Function(module, ir.FunctionType(_POINTER, [_POINTER]), module.get_unique_name("lane_member"))
+    member.linkage = "internal"
+    builder = ir.IRBuilder(member.append_basic_block())
+    job = builder.bitcast(member.args[0], job_type.as_pointer())
+    args, caller, lanes, untaken, least = (cgutils.gep_inbounds(builder, job, 0, field) for field in range(5))
+    entry, take, test, work, done = builder.block, *(member.append_basic_block() for _ in range(4))
+    builder.cbranch(builder.icmp_signed("==", _libc(builder, "pthread_self", _WORD), builder.load(caller)), test, take)
+
+    builder.position_at_end(take)
+    taken = builder.atomic_rmw("add", untaken, _WORD(1), "monotonic")
+    builder.branch(test)
+
+    builder.position_at_end(test)
+    lane = builder.phi(_WORD)
+    lane.add_incoming(_WORD(0), entry)
+    lane.add_incoming(taken, take)
+    builder.cbranch(builder.icmp_signed("<", lane, builder.load(lanes)), work, done)
+
+    builder.position_at_end(work)
+    values = [*cgutils.unpack_tuple(builder, builder.load(args)), lane, builder.load(lanes)]
+    _, result = context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
+    builder.atomic_rmw("umin", least, result, "monotonic")
+    builder.branch(take)
+
+    builder.position_at_end(done)
+    builder.ret(_POINTER(None))
+    return member
+
+
+def _emit_new_threads(builder: Any, member: Any, job: Any, threads: Any) -> None:
+    """Where a thread cannot be started, the others take its lane."""
+    ids, started = cgutils.alloca_once(builder, _WORD, size=MAX_LANES), cgutils.alloca_once_value(builder, _WORD(0))
+    with cgutils.for_range(builder, builder.sub(threads, _WORD(1))):
+        count = builder.load(started)
+        error = _libc(builder, "pthread_create", _HALF_WORD, builder.gep(ids, [count]), _POINTER(None), member, job)
+        builder.store(builder.add(count, builder.zext(cgutils.is_null(builder, error), _WORD)), started)
+    builder.call(member, [job])
+    with cgutils.for_range(builder, builder.load(started)) as loop:
+        _libc(builder, "pthread_join", _HALF_WORD, builder.load(builder.gep(ids, [loop.index])), _POINTER(None))
+
+
+@intrinsic
+def spread(_: Any, crew: Any, function: Any, args: Any) -> Any:
+    """Calls `function(*args, lane, lanes)` for every lane. Returns the least result that is not -1, or -1."""
+    kinds = (*map(types.unliteral, args), types.int64, types.int64)
+    function.dispatcher.compile(types.int64(*kinds))
+    compiled = function.dispatcher.overloads[kinds]
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        context.add_linking_libs([compiled.library])
+        lanes, threads, pool = cgutils.unpack_tuple(builder, values[0])
+        fields = [values[2], _libc(builder, "pthread_self", _WORD), lanes, _WORD(1), _WORD(-1)]
+        job = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, fields))
+        member = _emit_member(context, builder.module, compiled, ir.LiteralStructType([each.type for each in fields]))
+        address = builder.bitcast(job, _POINTER)
+        with builder.if_else(cgutils.is_null(builder, pool)) as (without_pool, with_pool):
+            with without_pool:
+                _emit_new_threads(builder, member, address, threads)
+            with with_pool:
+                parallel = ir.FunctionType(ir.VoidType(), [member.type, _POINTER, _HALF_WORD, _HALF_WORD])
+                count, no_flags = builder.trunc(threads, _HALF_WORD), _HALF_WORD(0)
+                builder.call(builder.inttoptr(pool, parallel.as_pointer()), [member, address, count, no_flags])
+        return builder.load(cgutils.gep_inbounds(builder, job, 0, 4))
+
+    return types.int64(crew, function, args), emit

@@ -1,0 +1,119 @@
+"""A worker's place in a model, and the one path by which every transport's push is applied."""
+
+import msgspec
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.kernels import push as driver
+from hogwild.engine.kernels import validation
+from hogwild.engine.llvm.lanes import ALONE, Crew
+from hogwild.engine.memory import Allocator, Mapping
+from hogwild.engine.model import SharedModel
+from hogwild.protocol.entries import TENSOR
+from hogwild.protocol.errors import ExpiredError, RejectedError
+from hogwild.protocol.rules import Options
+
+_REASONS = {
+    validation.BAD_GRADIENT: "its gradient holds a NaN, an infinity, or a value whose square overflows",
+    validation.BAD_ROWS: "its row ids must be in range, in increasing order, and not repeated",
+    validation.BAD_BUFFER: "the buffer would become NaN or infinite",
+}
+
+
+def scalars(groups: tuple[Options, ...]) -> np.ndarray:
+    rows = [msgspec.structs.astuple(options) for options in groups]
+    return np.array(rows, np.float64).reshape(len(groups), len(Options.__struct_fields__))
+
+
+def _refusal(model: SharedModel, entries: np.ndarray, fault: int) -> RejectedError:
+    entry, reason = divmod(fault, 4)
+    name = model.spec.tensors[entries[entry, TENSOR]].name
+    return RejectedError(f"tensor {name!r}: {_REASONS[reason]}; nothing was applied")
+
+
+def pull(model: SharedModel, entries: np.ndarray, source: int, target: int, crew: Crew = ALONE) -> int:
+    """Returns a version that the weights are at least as new as."""
+    version = model.version
+    if (fault := driver.pull(model.places, entries, source, target, crew)) >= 0:
+        raise _refusal(model, entries, fault)
+    return version
+
+
+class Seat:
+    def __init__(self, model: SharedModel, slot: int) -> None:
+        self.model = model
+        self.slot = slot
+        start = at.RECORDS + slot * at.RECORD_WORDS
+        self.record = model.words[start : start + at.RECORD_WORDS]
+        self.worker: int = self.record[at.ID]
+        self.journal: Mapping | None = None
+        self.journal_path = model.folder / f"journal-{slot}"
+        self._own_claims = np.zeros(0, np.int64)
+        self._own_claims_at = 0
+        self._groups: tuple[Options, ...] = ()
+        self._scalars = scalars(())
+
+    @property
+    def seq(self) -> int:
+        return self.record[at.STATE] >> 2
+
+    @property
+    def phase(self) -> int:
+        return self.record[at.STATE] & 3
+
+    @property
+    def pushes(self) -> int:
+        return self.model.words[at.PUSHES + self.slot] - self.record[at.PUSHES_BEFORE]
+
+    def settle(self, seq: int, phase: int = at.PHASE_DONE) -> None:
+        """Records the outcome of a request other than a push."""
+        self.abandon()
+        self.record[at.STATE] = 4 * seq + phase
+
+    def abandon(self) -> bool:
+        """Gives up on an open push, which stays partly applied. Returns whether there was one."""
+        if self.phase != at.PHASE_OPEN:
+            return False
+        self.record[at.STATE] = 4 * self.seq + at.PHASE_DONE
+        self.model.add(at.ALL_PARTIAL)
+        return True
+
+    def count_rejection(self) -> None:
+        self.record[at.REJECTED] += 1
+        self.model.add(at.ALL_REJECTED)
+
+    def open_journal(self, allocator: Allocator) -> None:
+        size = at.CLAIMS_AT + 8 * len(self.model.places)
+        if self.journal is None or len(self.journal.bytes) < size:
+            self.journal = allocator.allocate(self.journal_path, size, "a worker's journal")
+
+    def push(
+        self, seq: int, based_on: int, entries: np.ndarray, groups: tuple[Options, ...], source: int, target: int,
+        crew: Crew = ALONE, streamed: bool = False,
+    ) -> tuple[int, bool]:  # fmt: skip
+        """Applies a push, finishes it, or only answers it again. Returns the version, and if it was dropped.
+
+        The entries' state arrays must exist. Without a journal, this is a `direct` push.
+        """
+        model = self.model
+        places = model.places
+        if groups != self._groups:
+            self._groups, self._scalars = groups, scalars(groups)
+        if self.journal:
+            journal = self.journal.address
+            claims_at = journal + at.CLAIMS_AT
+        else:
+            if len(self._own_claims) < len(places):
+                self._own_claims = np.zeros(len(places), np.int64)
+                self._own_claims_at = self._own_claims.ctypes.data
+            journal, claims_at = 0, self._own_claims_at
+        outcome, number = driver.push(
+            places, entries, self._scalars, model.rule, model.control.address, self.slot, self.worker, seq, based_on,
+            claims_at, journal, model.turn_at, source, target, streamed, crew,
+        )  # fmt: skip
+        if outcome <= driver.DROPPED:
+            return number, outcome == driver.DROPPED
+        if outcome == driver.GONE:
+            raise ExpiredError("the server has left this shared memory, or given away this worker's place")
+        self.count_rejection()
+        raise _refusal(model, entries, number)

@@ -1,0 +1,146 @@
+"""Moving whole arrays between payloads and a model: registering, storing and fetching."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.memory import Allocator
+from hogwild.engine.model import SharedModel
+from hogwild.protocol.entries import READ, WHOLE, Layout, Share
+from hogwild.protocol.errors import ProtocolError, RejectedError
+from hogwild.protocol.messages import Store
+from hogwild.protocol.model import ArrayKey, ModelSpec, NormalInit
+from hogwild.protocol.payload import Bytes, as_bytes, from_bfloat16, padded, to_bfloat16
+from hogwild.protocol.rules import STATES, WEIGHTS, Options, states_needed
+
+_DRAW = 1 << 20
+_NEVER_NEGATIVE = {"square_avg", "sum", "exp_avg_sq", "max_exp_avg_sq"}
+_UNKNOWN_BOUND = -1.0
+
+
+def payload_size(share: Share, keys: Iterable[ArrayKey]) -> int:
+    return sum(padded(share.nbytes[index]) for index, _ in keys)
+
+
+def _unpack(share: Share, keys: Sequence[ArrayKey], payload: np.ndarray) -> dict[ArrayKey, np.ndarray]:
+    if len(payload) != (size := payload_size(share, keys)):
+        raise ProtocolError(f"field 'size': the arrays named take {size} bytes, but {len(payload)} came")
+    arrays, offset = {}, 0
+    for index, name in keys:
+        tensor = share.tensors[index]
+        values = arrays[index, name] = payload[offset : offset + share.nbytes[index]].view(tensor.stored)
+        offset += padded(share.nbytes[index])
+        if tensor.trainable and len(values) and (name != WEIGHTS or not tensor.frozen):
+            least, most = values.min(), values.max()
+            if not (np.isfinite(least) and np.isfinite(most)):
+                raise RejectedError(f"tensor {tensor.name!r}: a NaN or an infinity in its {name}; nothing was stored")
+            if least < 0 and name in _NEVER_NEGATIVE:
+                raise RejectedError(f"tensor {tensor.name!r}: a negative value in its {name}; nothing was stored")
+    return arrays
+
+
+def append(allocator: Allocator, model: SharedModel, spec: ModelSpec, first: int, payload: np.ndarray) -> None:
+    """Adds the tensors of `spec` from `first` on, with their initial weights."""
+    share = Share(spec, model.shard)
+    new = list(enumerate(spec.tensors))[first:]
+    sent = _unpack(share, [(index, WEIGHTS) for index, tensor in new if not tensor.init], payload)
+    trained = [index for index, tensor in new if tensor.trainable and not tensor.frozen]
+    keys = [(index, WEIGHTS) for index, _ in new] + [(index, name) for index in trained for name in spec.states]
+    model.grow(allocator, keys, trained, spec, functools.partial(_initialise, share, sent))
+
+
+def _initialise(share: Share, sent: dict[ArrayKey, np.ndarray], key: ArrayKey, into: np.ndarray) -> None:
+    index, name = key
+    if key in sent:
+        into[:] = sent[key]
+    elif name == WEIGHTS and (init := share.tensors[index].init):
+        rows, length = share.rows[index], share.row_lengths[index]
+        _draw(init, rows.start * length, into)
+        if init.zero_row is not None and init.zero_row in rows:
+            into[(init.zero_row - rows.start) * length :][:length] = 0
+
+
+def _draw(init: NormalInit, first: int, into: np.ndarray) -> None:
+    """Each stretch of the whole tensor has its own stream, so that sharding does not change the values."""
+    if not init.std:
+        return
+    for start in range(first - first % _DRAW, first + len(into), _DRAW):
+        count = min(_DRAW, first + len(into) - start)
+        values = np.random.default_rng([init.seed, start // _DRAW]).standard_normal(count, np.float32)
+        skipped = max(first - start, 0)
+        np.multiply(values[skipped:], init.std, out=into[start + skipped - first :][: count - skipped])
+
+
+def check_keys(model: SharedModel, keys: Iterable[ArrayKey]) -> None:
+    for index, name in keys:
+        model.share.check_index(index, "arrays")
+        tensor = model.share.tensors[index]
+        if name != WEIGHTS and not (tensor.trainable and name in STATES[model.spec.rule]):
+            raise ProtocolError(f"tensor {tensor.name!r} has no array {name!r} under {model.spec.rule}")
+
+
+def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.ndarray) -> None:
+    check_keys(model, message.arrays)
+    for index, _ in message.steps:
+        model.share.check_index(index, "steps")
+    sent = _unpack(model.share, message.arrays, payload)
+    if sent.keys() - model.arrays.keys():
+        model.grow(allocator, sent)
+    for index, step in message.steps:
+        model.set_step(index, step, _UNKNOWN_BOUND if step else 0.0)
+        for name in STATES[model.spec.rule]:
+            if (index, name) in model.arrays and (index, name) not in sent:
+                model.arrays[index, name].fill(model.spec.initial_accumulator if name == "sum" else 0)
+    for key, values in sent.items():
+        model.arrays[key][:] = values
+    model.add(at.REVISION)
+
+
+def prepare(allocator: Allocator, model: SharedModel, layout: Layout, groups: tuple[Options, ...]) -> None:
+    """Makes the state that a push is first to need: of an unfrozen layer, or of momentum turned on late."""
+    if layout.groups > len(groups):
+        raise ProtocolError(f"field 'groups': the table uses {layout.groups} groups, but {len(groups)} came")
+    if groups == layout.prepared.groups or layout.prepared.covers(model.spec.rule, groups):
+        return
+    needs = [states_needed(model.spec.rule, options) for options in groups]
+    written = {entry.tensor for entry in layout.entries if entry.action != READ}
+    keys = {(entry.tensor, name) for entry in layout.entries if entry.action >= 0 for name in needs[entry.action]}
+    if not (written <= model.live and keys <= model.arrays.keys()):
+        model.grow(allocator, keys, written)
+    layout.prepared.groups = groups
+
+
+def reply_pieces(model: SharedModel, layout: Layout, request: np.ndarray) -> Iterator[Bytes]:
+    """The weights that answer a push or pull. Each is read only when the client is ready for it."""
+    arrays, share = model.arrays, model.share
+    named = {
+        entry.tensor: request[entry.ids_at : entry.source_at].view(np.int64) - share.rows[entry.tensor].start
+        for entry in layout.entries
+        if entry.rows != WHOLE
+    }
+
+    def pieces() -> Iterator[Bytes]:
+        for entry in layout.entries:
+            values = arrays[entry.tensor, WEIGHTS]
+            if entry.rows != WHOLE and entry.elements:
+                values = values.reshape(-1, share.row_lengths[entry.tensor]).take(named[entry.tensor], axis=0)
+            piece = as_bytes(values) if entry.elements else b""
+            yield to_bfloat16(piece) if entry.halved else piece
+
+    return pieces()
+
+
+def widen(halved: Layout, full: Layout, payload: np.ndarray) -> np.ndarray:
+    """A bfloat16 request's payload as it would have been in float32."""
+    result = np.empty(full.request_size, np.uint8)
+    for sent, entry in zip(halved.entries, full.entries, strict=True):
+        result[entry.ids_at : entry.source_at] = payload[sent.ids_at : sent.source_at]
+        if entry.action != READ:
+            values, into = payload[sent.source_at :][: sent.nbytes], result[entry.source_at :][: entry.nbytes]
+            if sent.halved:
+                from_bfloat16(values.data, into.data)
+            else:
+                into[:] = values
+    return result

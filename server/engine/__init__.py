@@ -1,1 +1,0 @@
-"""Shared memory and the kernels that apply a push to it. Internal."""

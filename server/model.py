@@ -1,0 +1,179 @@
+"""A model as a server keeps it: its memory, its workers and its board, to and from checkpoints."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.memory import replace_file
+from hogwild.engine.model import SharedModel
+from hogwild.engine.repair import repair
+from hogwild.engine.slot import Seat
+from hogwild.protocol.messages import Description, Done, Report
+from hogwild.protocol.rules import BOUND, Policy
+from hogwild.server.net.endpoint import Peer
+from hogwild.server.reports import Board
+from hogwild.server.settings import Settings
+from hogwild.server.storage import checkpoint
+from hogwild.server.workers import Roster
+
+log = logging.getLogger("hogwild")
+
+_TOTALS = {"rejected": at.ALL_REJECTED, "dropped": at.ALL_DROPPED, "partial": at.ALL_PARTIAL}
+
+
+class HostedModel:
+    def __init__(self, shared: SharedModel, settings: Settings) -> None:
+        self.shared = shared
+        self.name = shared.name
+        self.roster = Roster(shared, settings.lease, settings.patience)
+        self._board_path = shared.folder / "board"
+        self.board = Board()
+
+    def recover(self) -> None:
+        """After a crash of the server."""
+        shared, seats = self.shared, self.roster.seats
+        pushes, blocks = repair(shared, seats.values())
+        for leftover in shared.folder.glob("buffer-*"):
+            leftover.unlink()
+        if self._board_path.exists():
+            self.board = msgspec.msgpack.decode(self._board_path.read_bytes(), type=Board)
+        if (reporter := seats.get(self.board.worker)) and reporter.seq < self.board.seq:
+            reporter.settle(self.board.seq)
+        shared.words[at.CLOSED] = 0
+        shared.add(at.REVISION)  # the kill may have come between a change and its announcement
+        log.info(
+            "reattached model %r at version %d; open pushes: %d, repaired blocks: %d",
+            self.name, shared.version, pushes, blocks,
+        )  # fmt: skip
+
+    def restore(self, saved: checkpoint.SavedModel, exact: bool) -> None:
+        """Everything but the arrays."""
+        words = self.shared.words
+        words[at.ORIGIN], words[at.EXACT], words[at.JOINS] = saved.version, exact, saved.joins
+        self.policy = Policy.parse(saved.staleness)
+        for name, word in _TOTALS.items():
+            words[word] = saved.totals.get(name, 0)
+        for index, (step, bound) in enumerate(zip(saved.steps, saved.moment_bounds, strict=True)):
+            self.shared.set_step(index, step, bound)
+        for worker in saved.workers:
+            self.roster.seat(worker.id, worker.number, worker.label, state=worker.state)
+        self._keep(saved.board)
+
+    def snapshot(self, exact: bool) -> tuple[checkpoint.SavedModel, checkpoint.Source]:
+        shared, roster = self.shared, self.roster
+        spec, live, arrays = shared.spec, shared.live, shared.arrays
+        count = len(spec.tensors)  # a thread may be appending more
+        bounds = (float(words.view(np.float64)[at.MOMENT_BOUND]) for words in shared.tensor_words[:count])
+        unfinished = [seat for seat in roster.seats.values() if exact and seat.phase == at.PHASE_OPEN]
+        saved = checkpoint.SavedModel(
+            name=self.name,
+            spec=spec,
+            shard=shared.shard,
+            version=shared.version,
+            arrays=tuple(key for key in arrays if key[0] < count),
+            live=sorted(index for index in live if index < count),
+            steps=shared.steps()[:count],
+            moment_bounds=[bound if math.isfinite(bound) else -1.0 for bound in bounds],
+            staleness=str(self.policy),
+            joins=shared.words[at.JOINS],
+            totals=self._totals() | ({"partial": shared.words[at.ALL_PARTIAL] + len(unfinished)} if exact else {}),
+            board=self.board,
+            workers=[
+                checkpoint.SavedWorker(seat.worker, seat.record[at.STATE], seat.record[at.NUMBER], roster.label(seat))
+                for seat in roster.seats.values()
+                if exact and seat not in unfinished
+            ],
+        )
+
+        def source(key: checkpoint.ArrayKey) -> Iterable[np.ndarray]:
+            return checkpoint.chunks(arrays[key])
+
+        return saved, source
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.shared.words[at.POLICY], self.shared.words[at.POLICY_LIMIT])
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self.shared.words[at.POLICY], self.shared.words[at.POLICY_LIMIT] = policy
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.shared.words[at.STOPPED])
+
+    @property
+    def lead(self) -> int | None:
+        """How far a worker may get ahead. Shards could hold different workers for ever, so only the first does."""
+        words = self.shared.words
+        bounded = words[at.POLICY] == BOUND and self.shared.shard == 0 and not words[at.STOPPED]
+        return words[at.POLICY_LIMIT] if bounded else None
+
+    def record(self, report: Report, seat: Seat) -> None:
+        self._keep(self.board.after(report))
+        seat.settle(report.seq)
+
+    def _keep(self, board: Board) -> None:
+        replace_file(self._board_path, msgspec.msgpack.encode(board))
+        self.board = board
+
+    def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> None:
+        for seat in self.roster.tick(seconds, connected):
+            partial = "; its last push is only partly applied" if seat.phase == at.PHASE_OPEN else ""
+            log.warning("lost contact with worker %r of model %r%s", self.roster.label(seat), self.name, partial)
+        self.roster.release(self.lead)
+
+    def done(self, version: int | None = None, dropped: bool = False, size: int = 0) -> Done:
+        words = self.shared.words
+        return Done(
+            version=self.shared.version if version is None else version,
+            revision=words[at.REVISION],
+            stopped=words[at.STOPPED] != 0,
+            dropped=dropped,
+            size=size,
+        )
+
+    def description(self, server: str) -> Description:
+        shared, words = self.shared, self.shared.words
+        return Description(
+            server=server,
+            revision=words[at.REVISION],
+            spec=shared.spec,
+            live=tuple(sorted(shared.live)),
+            states=tuple(key for key in shared.arrays if key[1] != "weights"),
+            epoch=words[at.EPOCH],
+            origin=words[at.ORIGIN],
+            exact=bool(words[at.EXACT]),
+        )
+
+    def _totals(self) -> dict[str, int]:
+        totals = {name: self.shared.words[word] for name, word in _TOTALS.items()}
+        return totals | {"partial": self.roster.partial_pushes()}
+
+    def status(self) -> dict[str, Any]:
+        shared, share = self.shared, self.shared.share
+        return {
+            "version": shared.version,
+            **self._totals(),
+            "stopped": self.stopped,
+            "joins": shared.words[at.JOINS],
+            "rule": shared.spec.rule,
+            "parameters": sum(n for n, tensor in zip(share.elements, share.tensors, strict=True) if not tensor.buffer),
+            "bytes": sum(array.nbytes for array in shared.arrays.values()),
+            "shard": shared.shard,
+            "shards": list(shared.spec.shards),
+            "staleness": {
+                "policy": str(self.policy),
+                "sum": shared.words[at.ALL_STALENESS],
+                "histogram": shared.words[at.HISTOGRAM : at.HISTOGRAM + at.BUCKETS].tolist(),
+            },
+            "counters": self.board.counters,
+            "metrics": msgspec.to_builtins(self.board.summary()),
+            "notes": self.board.notes,
+            "workers": [self.roster.describe(session) for session in self.roster.sessions.values()],
+        }

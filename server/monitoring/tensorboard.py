@@ -1,0 +1,77 @@
+"""TensorBoard event files, under `tensorboard/` in the run's folder."""
+
+import collections
+import concurrent.futures
+import logging
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hogwild.engine import layout as at
+from hogwild.server.model import HostedModel
+
+log = logging.getLogger("hogwild")
+
+_POINTS_A_FLUSH = 200  # a metric; past that they are thinned
+_SAMPLE_SECONDS = 5
+
+_Point = tuple[float, int, float]  # time, step, value
+
+
+class EventFiles:
+    def __init__(self, directory: Path | None) -> None:
+        self._directory = directory
+        self._points: dict[str, list[_Point]] = collections.defaultdict(list)
+        self._sampled: dict[str, tuple[float, int, int]] = {}
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "hogwild-events")
+        self._writer: Any = None
+
+    def note(self, model: HostedModel, metrics: dict[str, list[float]]) -> None:
+        if self._directory and metrics:
+            step = model.board.counters.get("steps") or model.shared.version
+            prefix = "" if model.name == "default" else f"{model.name}/"
+            for name, values in metrics.items():
+                if values:
+                    self._points[prefix + name].append((time.time(), step, sum(values) / len(values)))
+
+    def tick(self, models: Iterable[HostedModel], last: bool = False) -> None:
+        for model in models:
+            now = time.monotonic(), model.shared.version, model.shared.words[at.ALL_STALENESS]
+            before = self._sampled.setdefault(model.name, now)
+            seconds, pushes, staleness = (new - old for new, old in zip(now, before, strict=True))
+            if seconds >= _SAMPLE_SECONDS or last:
+                self._sampled[model.name] = now
+                if pushes > 0:
+                    rates = {"server/pushes_per_second": [pushes / seconds], "server/staleness": [staleness / pushes]}
+                    self.note(model, rates)
+        if self._points:
+            self._thread.submit(self._write, self._points)
+            self._points = collections.defaultdict(list)
+
+    def _write(self, points: dict[str, list[_Point]]) -> None:
+        if self._directory is None:
+            return
+        try:
+            # Imported here, so that it does not delay a restart.
+            from tensorboard.compat.proto.event_pb2 import Event
+            from tensorboard.compat.proto.summary_pb2 import Summary
+            from tensorboard.summary.writer.record_writer import RecordWriter
+
+            if self._writer is None:
+                folder = self._directory / "tensorboard"
+                folder.mkdir(exist_ok=True)
+                self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}.hogwild").open("wb"))
+                self._writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+            for tag, series in points.items():
+                for when, step, value in series[:: len(series) // _POINTS_A_FLUSH + 1]:
+                    summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
+                    self._writer.write(Event(wall_time=when, step=step, summary=summary).SerializeToString())
+            self._writer.flush()
+        except Exception as error:  # training matters more than its charts
+            log.warning("stopped writing TensorBoard events: %s", error)
+            self._directory = None
+
+    def close(self, models: Iterable[HostedModel]) -> None:
+        self.tick(models, last=True)
+        self._thread.shutdown()

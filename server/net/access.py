@@ -1,0 +1,67 @@
+"""Who may reach the server: where it binds, and with which carrier."""
+
+import contextlib
+import errno
+import os
+import socket
+import stat
+from pathlib import Path
+
+from hogwild.protocol import address
+from hogwild.protocol.errors import AuthenticationError, HogwildError
+from hogwild.protocol.secret import Keys
+from hogwild.server.locks import FileLock
+from hogwild.server.net.encrypted import Router
+from hogwild.server.net.endpoint import Carrier
+from hogwild.server.net.plain import Listener
+
+
+def resolve(bind: str, secured: bool) -> str:
+    """The endpoint to bind, with its host looked up, if the server may listen there."""
+    endpoint = address.parse(bind, binding=True)
+    if endpoint.startswith("tcp://"):
+        host, port = address.host_and_port(endpoint)
+        try:
+            if ":" not in host:
+                endpoint = f"tcp://{socket.gethostbyname('0.0.0.0' if host == '*' else host)}:{port}"
+        except OSError as error:
+            raise HogwildError(f"cannot listen on {bind}: {error.strerror}") from None
+    if not secured and not address.is_local(endpoint):
+        raise AuthenticationError(
+            f"other machines could reach {bind}: set HOGWILD_SECRET to the output of `hogwild keygen`,"
+            " or pass --insecure"
+        )
+    return endpoint
+
+
+def listen(endpoint: str, keys: Keys | None, cleanup: contextlib.ExitStack) -> tuple[Carrier, str]:
+    """Binds, and returns the address too, with any wildcard port filled in."""
+    carrier = Router(keys, cleanup) if keys else Listener(cleanup)
+    try:
+        if endpoint.startswith("ipc://"):
+            _claim_path(Path(endpoint.removeprefix("ipc://")), cleanup)
+        umask = os.umask(0o077)
+        try:
+            return carrier, carrier.bind(endpoint)
+        finally:
+            os.umask(umask)
+    except OSError as error:
+        in_use = error.errno == errno.EADDRINUSE
+        reason = "the address is already in use" if in_use else os.strerror(max(error.errno or 0, 0) or errno.EINVAL)
+        raise HogwildError(f"cannot listen on {endpoint}: {reason}") from None
+
+
+def _claim_path(path: Path, cleanup: contextlib.ExitStack) -> None:
+    """Binding silently replaces whatever is at the path, even another server's socket."""
+    lock = FileLock.try_acquire(path.with_name(f"{path.name}.lock"))
+    if lock is None:
+        raise OSError(errno.EADDRINUSE, "")
+    cleanup.callback(lock.remove)
+    if os.path.lexists(path):
+        if not stat.S_ISSOCK(path.lstat().st_mode):
+            raise OSError(errno.EEXIST, "")
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(1)
+            if probe.connect_ex(str(path)) != errno.ECONNREFUSED:
+                raise OSError(errno.EADDRINUSE, "")
+    cleanup.callback(path.unlink, missing_ok=True)

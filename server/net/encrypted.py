@@ -1,0 +1,131 @@
+"""The carrier for a server with a secret: a libzmq ROUTER, with CURVE and a check of the client's key."""
+
+import asyncio
+import contextlib
+import hmac
+
+import zmq
+from zmq.utils import z85
+
+from hogwild.protocol import codec, limits
+from hogwild.protocol.messages import Wait
+from hogwild.protocol.payload import Bytes
+from hogwild.protocol.secret import Keys
+from hogwild.server.net.endpoint import Endpoint
+
+# Plain integers: pyzmq's enums cost a microsecond an operation.
+_NOW, _MORE_NOW = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
+_QUEUED_MESSAGES = 16  # a connection, each way
+_BATCH = 64
+_LINGER_MS = 500
+
+
+class Router:
+    def __init__(self, keys: Keys, cleanup: contextlib.ExitStack) -> None:
+        self._loop, self._keys = asyncio.get_running_loop(), keys
+        self._full: set[bytes] = set()
+        self._draining = self._closed = False
+        context = zmq.Context()
+        cleanup.callback(context.destroy, _LINGER_MS)
+        self._handshakes = context.socket(zmq.REP)
+        self._handshakes.bind("inproc://zeromq.zap.01")
+        self._loop.add_reader(self._handshakes.fileno(), self._answer_handshakes)
+        cleanup.callback(self._loop.remove_reader, self._handshakes.fileno())
+        self._answer_handshakes()
+
+        self._socket = socket = context.socket(zmq.ROUTER)
+        socket.router_mandatory = True  # else a full queue drops replies silently
+        socket.sndhwm = socket.rcvhwm = _QUEUED_MESSAGES
+        socket.maxmsgsize = limits.FRAME_BYTES
+        socket.backlog = limits.WORKERS
+        socket.tcp_keepalive = 1
+        socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = limits.KEEPALIVE_SECONDS
+        socket.linger = 0
+        socket.curve_server, socket.curve_secretkey = True, keys.server_secret
+        socket.zap_domain = b"hogwild"
+        with contextlib.suppress(zmq.ZMQError):  # a draft option; the handler above is there for our whole life
+            socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+
+    def _answer_handshakes(self) -> None:
+        while self._handshakes.poll(0):
+            version, request_id, _, _, _, mechanism, *credentials = self._handshakes.recv_multipart()
+            allowed = mechanism == b"CURVE" and hmac.compare_digest(
+                credentials[0], z85.decode(self._keys.client_public)
+            )
+            self._handshakes.send_multipart([version, request_id, b"200" if allowed else b"400", b"", b"", b""])
+
+    def bind(self, address: str) -> str:
+        self._socket.ipv6 = "[" in address
+        try:
+            self._socket.bind(address)
+        except zmq.ZMQError as error:
+            raise OSError(error.errno, str(error)) from None
+        return self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def start(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._loop.add_reader(self._socket.fileno(), self._drain)
+        self.tick()
+
+    def close(self) -> None:
+        self._closed = True
+        self._loop.remove_reader(self._socket.fileno())
+
+    def tick(self) -> None:
+        self._loop.call_soon(self._drain)
+
+    def _drain(self) -> None:
+        """The socket's descriptor only signals changes, so this runs until there is nothing to read."""
+        if self._closed:
+            return
+        self._draining = True
+        try:
+            for _ in range(_BATCH):
+                if self._full:
+                    self._socket.getsockopt(_EVENTS)  # lets the socket learn of queues that have room again
+                    full, self._full = self._full, set()
+                    for peer in full:
+                        self._endpoint.flush(peer)
+                if not self._socket.getsockopt(_EVENTS) & _POLLIN:  # type: ignore[operator]
+                    break
+                self._receive()
+            else:
+                self._loop.call_soon(self._drain)  # timers and finished threads get a turn
+        finally:
+            self._draining = False
+
+    def _receive(self) -> None:
+        peer = self._socket.recv(_NOW)
+        frame = header = self._socket.recv(_NOW, copy=False)
+        request = self._endpoint.begin(peer, header.bytes)
+        while frame.more:
+            frame = self._socket.recv(_NOW, copy=False)
+            if request and (space := request.space(len(frame))):
+                space[:] = frame.buffer
+                request.received += len(frame)
+        if request:
+            self._endpoint.end(request, bool(header.more))
+
+    def try_send(self, peer: bytes, header: bytes, part: Bytes) -> bool:
+        if not self._draining:
+            self._loop.call_soon(self._drain)  # using the socket may swallow its signal
+        try:
+            self._socket.send(peer, _MORE_NOW)
+            self._socket.send(header, _MORE_NOW if part else _NOW)
+            if part:
+                self._socket.send(part, _NOW)
+        except zmq.ZMQError as error:
+            if error.errno == zmq.EHOSTUNREACH:
+                raise ConnectionError from None
+            self._full.add(peer)
+            return False
+        return True
+
+    def connected(self, peer: bytes) -> bool:
+        """A failed send is libzmq's only word of a closed connection. Clients ignore this one."""
+        try:
+            self.try_send(peer, codec.encode(Wait()), b"")
+        except ConnectionError:
+            return False
+        return True

@@ -1,0 +1,223 @@
+"""The carrier for a server without a secret: plain sockets, on which it speaks as a ZeroMQ ROUTER."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+
+from hogwild.protocol import address as addresses
+from hogwild.protocol import limits, zmtp
+from hogwild.protocol.payload import Bytes, after
+from hogwild.server.net.endpoint import Endpoint, Request
+
+log = logging.getLogger("hogwild")
+
+_HELLO = zmtp.GREETING + zmtp.ready(b"ROUTER")
+_SCRATCH_BYTES = 128 << 10  # a small request takes one read; the rest of a larger goes straight to its place
+_HEADER_READ_BYTES = 4 << 10
+_HANDSHAKE_TICKS = 60
+_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+
+
+class Stream:
+    """One client's connection."""
+
+    def __init__(self, link: socket.socket, endpoint: Endpoint, scratch: memoryview, streams: set["Stream"]) -> None:
+        self._link, self._endpoint, self._scratch, self._streams = link, endpoint, scratch, streams
+        self._loop = asyncio.get_running_loop()
+        self.open, self.ready, self.age = True, False, 0
+        self._greeted = False
+        self._kept, self._wanted = bytearray(), 0  # the start of a frame that is only read whole, and its size
+        self._request: Request | None = None  # the one that the payload now coming is for
+        self._left, self._more = 0, False  # of the payload frame being read, and whether another follows
+        self._read_size = len(scratch)
+        self._unsent = memoryview(b"")
+        streams.add(self)
+        self._loop.add_reader(link.fileno(), self._read)
+        self._send_command(_HELLO)
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            self._loop.remove_reader(self._link.fileno())
+            self._loop.remove_writer(self._link.fileno())
+            self._link.close()
+            self._streams.discard(self)
+            self._loop.call_soon(self._endpoint.lost, self)
+
+    def _read(self) -> None:
+        """Once a call, so that every client gets its turn."""
+        request = self._request
+        space = request.space(self._left) if request and self._left else None
+        try:
+            count = self._link.recv_into(space or self._scratch, 0 if space else self._read_size)
+        except BlockingIOError:
+            return
+        except OSError:
+            count = 0
+        if not count:
+            self.close()
+        elif request and space:
+            request.received += count
+            self._passed(count)
+        elif not self._kept:
+            self._parse(self._scratch, count)
+        else:
+            self._kept += self._scratch[:count]
+            if len(self._kept) >= self._wanted:
+                self._parse(memoryview(self._kept), len(self._kept))
+
+    def _parse(self, data: memoryview, end: int) -> None:
+        at = self._wanted = 0
+        if not self._greeted:
+            if not zmtp.could_greet(bytes(data[: min(end, len(zmtp.GREETING))])):
+                return self.close()
+            if end < len(zmtp.GREETING):
+                self._kept = bytearray(data[:end])
+                return None
+            at, self._greeted = len(zmtp.GREETING), True
+        while at < end and self.open:
+            if self._left:
+                count = min(self._left, end - at)
+                if self._request and (space := self._request.space(self._left)):
+                    space[:count] = data[at : at + count]
+                    self._request.received += count
+                at += count
+                self._passed(count)
+                continue
+            if not (head := zmtp.read_head(data, at, end)):
+                break
+            flags, size, start = head
+            if size > limits.FRAME_BYTES:
+                return self.close()
+            if self._more and not flags & zmtp.COMMAND:
+                at, self._left, self._more = start, size, bool(flags & zmtp.MORE)
+                self._read_size = _HEADER_READ_BYTES if size > len(self._scratch) else len(self._scratch)
+                if not size:
+                    self._passed(0)
+            elif start + size > end:
+                self._wanted = start + size - at
+                break
+            else:
+                at = start + size
+                self._take(flags, data[start:at].tobytes())
+        if at < end or self._kept:
+            self._kept = bytearray(data[at:end])
+        return None
+
+    def _take(self, flags: int, frame: bytes) -> None:
+        if not self.ready:
+            self.ready = bool(flags & zmtp.COMMAND) and zmtp.socket_type(frame) in (b"DEALER", b"REQ", b"ROUTER")
+            if not self.ready:
+                self.close()
+        elif flags & zmtp.COMMAND:
+            if answer := zmtp.pong(frame):
+                self._send_command(answer)
+        elif flags & zmtp.MORE:
+            self._request, self._more = self._endpoint.begin(self, frame), True
+        elif request := self._endpoint.begin(self, frame):
+            self._endpoint.end(request, False)
+
+    def _passed(self, count: int) -> None:
+        self._left -= count
+        if not (self._left or self._more) and (request := self._request):
+            self._request = None
+            self._endpoint.end(request, True)
+
+    def _send_command(self, command: bytes) -> None:
+        with contextlib.suppress(ConnectionError):
+            self.try_send(command, b"")
+
+    def try_send(self, opening: bytes, part: Bytes) -> bool:
+        if not self.open:
+            raise ConnectionError
+        if self._unsent:
+            return False
+        if (sent := self._send(opening, part)) < len(opening) + len(part):
+            self._unsent = memoryview(b"".join(after([opening, part], sent)))
+            self._loop.add_writer(self._link.fileno(), self._write)
+        return True
+
+    def _send(self, first: Bytes, second: Bytes) -> int:
+        try:
+            return self._link.sendmsg((first, second), (), _NO_SIGNAL) if second else self._link.send(first, _NO_SIGNAL)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            self.close()
+            raise ConnectionError from None
+
+    def _write(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._unsent = self._unsent[self._send(self._unsent, b"") :]
+        if not self._unsent:
+            self._unsent = memoryview(b"")
+            self._loop.remove_writer(self._link.fileno())
+            self._endpoint.flush(self)
+
+
+class Listener:
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        self._loop, self._cleanup = asyncio.get_running_loop(), cleanup
+        self._streams: set[Stream] = set()
+        self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
+        self._accepting = False
+
+    def bind(self, address: str) -> str:
+        if address.startswith("ipc://"):
+            self._socket = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(address.removeprefix("ipc://"))  # a dead server's
+            self._socket.bind(address.removeprefix("ipc://"))
+            self._socket.listen(limits.WORKERS)
+            return address
+        six = "[" in address
+        family, place = socket.AF_INET6 if six else socket.AF_INET, addresses.host_and_port(address)
+        self._socket = self._cleanup.enter_context(
+            socket.create_server(
+                place, family=family, backlog=limits.WORKERS, dualstack_ipv6=six and socket.has_dualstack_ipv6()
+            )
+        )
+        return f"{address.rpartition(':')[0]}:{self._socket.getsockname()[1]}"
+
+    def start(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._socket.setblocking(False)
+        self.tick()
+
+    def _accept(self) -> None:
+        try:
+            link, _ = self._socket.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:  # out of descriptors or memory, so trying again at once would only spin
+            log.warning("cannot take a connection: %s", error.strerror)
+            self._accepting = False
+            self._loop.remove_reader(self._socket.fileno())
+            return
+        link.setblocking(False)
+        with contextlib.suppress(OSError):  # it has gone already, which its first read will show
+            for option in addresses.socket_options(link.family == socket.AF_UNIX):
+                link.setsockopt(*option)
+        Stream(link, self._endpoint, self._scratch, self._streams)
+
+    def try_send(self, peer: Stream, header: bytes, part: Bytes) -> bool:
+        return peer.try_send(zmtp.opening(header, len(part)), part)
+
+    def connected(self, peer: Stream) -> bool:
+        return peer.open
+
+    def tick(self) -> None:
+        if not self._accepting:
+            self._accepting = True
+            self._loop.add_reader(self._socket.fileno(), self._accept)
+        for stream in [stream for stream in self._streams if not stream.ready]:
+            stream.age += 1
+            if stream.age > _HANDSHAKE_TICKS:
+                stream.close()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        for stream in list(self._streams):
+            stream.close()

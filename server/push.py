@@ -1,0 +1,71 @@
+"""A push or pull under way: where its values lie, on the wire or in a shared buffer, and how it is answered."""
+
+import functools
+
+from hogwild.engine.kernels.spans import NO_TARGET
+from hogwild.engine.llvm.lanes import Crew
+from hogwild.engine.llvm.vectors import STREAM_SHARED_BYTES
+from hogwild.engine.slot import pull
+from hogwild.protocol.errors import DetachedError, ProtocolError, RejectedError
+from hogwild.protocol.messages import Pull, Push
+from hogwild.server import arrays as weights
+from hogwild.server.model import HostedModel
+from hogwild.server.net.endpoint import Request
+from hogwild.server.workers import Session
+
+
+class Exchange:
+    __slots__ = ("_as_sent", "_buffer", "_model", "_request", "_widened", "layout", "source", "target")
+
+    def __init__(self, request: Request, message: Pull, model: HostedModel, session: Session | None) -> None:
+        self._request, self._model = request, model
+        share = model.shared.share
+        self.layout = self._as_sent = share.layout(message.table, False)
+        if message.buffer:
+            if session is None or session.buffer is None or message.buffer != session.buffer_id:
+                raise DetachedError("field 'buffer': this is not the worker's current buffer")
+            self._buffer = session.buffer  # stays mapped while we point into it
+            half = len(self._buffer.bytes) // 2
+            if (needed := self.layout.largest_size) > half:
+                raise ProtocolError(f"field 'buffer': the table needs {needed} bytes, but the buffer has {half}")
+            self.source, self.target = self._buffer.address, self._buffer.address + half
+            return
+        if message.bfloat16:
+            self._as_sent = share.layout(message.table, True)
+        if message.size != self._as_sent.request_size:
+            raise ProtocolError(f"field 'size': the table takes {self._as_sent.request_size} bytes, not {message.size}")
+        self.source, self.target = request.payload.address if request.payload else 0, NO_TARGET
+        if message.bfloat16:
+            self._widened = weights.widen(self._as_sent, self.layout, request.content)
+            self.source = self._widened.ctypes.data
+        elif request.payload and self.layout.mirrored:  # each gradient is still in cache when its weights are ready
+            self.target = self.source
+
+    def apply(self, message: Push, session: Session, crew: Crew) -> tuple[int, bool]:
+        layout = self.layout
+        streamed = message.buffer != 0 and layout.reply_size >= STREAM_SHARED_BYTES
+        try:
+            return session.seat.push(
+                message.seq, message.based_on, layout.offsets, message.groups, self.source, self.target, crew, streamed
+            )
+        except RejectedError as error:
+            session.refusal = message.seq, RejectedError(str(error))  # without its traceback's payload
+            raise
+
+    def answer_push(self, session: Session, outcome: tuple[int, bool]) -> None:
+        if (lead := self._model.lead) is None:
+            return self.answer(*outcome)
+        session.held = self._request, functools.partial(self._request.guard, self.answer_afresh)
+        return self._model.roster.release(lead)
+
+    def answer(self, version: int, dropped: bool = False) -> None:
+        if self.target == self.source:
+            self._request.reply_in_place(self._model.done(version, dropped, self.layout.reply_size))
+        elif self.target != NO_TARGET:  # the shared buffer already holds the weights
+            self._request.reply(self._model.done(version, dropped))
+        else:
+            pieces = weights.reply_pieces(self._model.shared, self._as_sent, self._request.content)
+            self._request.reply(self._model.done(version, dropped, self._as_sent.reply_size), pieces)
+
+    def answer_afresh(self) -> None:
+        self.answer(pull(self._model.shared, self.layout.offsets, self.source, self.target))

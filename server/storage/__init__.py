@@ -1,0 +1,1 @@
+"""What outlives a server: its arena's folder, and its checkpoints."""

@@ -1,0 +1,244 @@
+"""The engine against a plain loop, under races, and repairing what a kill leaves."""
+
+import copy
+import itertools
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import Flat, assert_same, give_gradients, push, shared_copy, wait_until
+
+import hogwild
+from hogwild.engine import layout as at
+from hogwild.engine.memory import Allocator, Mapping
+from hogwild.engine.model import SharedModel
+from hogwild.engine.repair import repair
+from hogwild.engine.slot import Seat
+from hogwild.protocol.entries import COLUMNS
+from hogwild.protocol.model import ModelSpec, TensorSpec
+from hogwild.protocol.rules import Options
+from hogwild.server import arrays as weights
+from hogwild.server.workers import Roster
+from hogwild.worker.client.queries import status
+from hogwild.worker.transports import openmp
+
+_folders = itertools.count()
+
+
+def make_model(root, shapes, rule="SGD", states=(), dtype="float64"):
+    spec = ModelSpec(rule, tuple(TensorSpec(f"t{n}", shape, dtype) for n, shape in enumerate(shapes)), states)
+    allocator = Allocator(root)
+    model = SharedModel.create(allocator, root / str(next(_folders)), "m", spec, 0)
+    weights.append(allocator, model, spec, 0, np.zeros(sum(model.share.nbytes), np.uint8))
+    roster = Roster(model, 60, 10)
+    seats = [roster.join(token, "").seat for token in (1, 2)]
+    for seat in seats:
+        seat.open_journal(allocator)
+    return model, seats
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(st.integers(0, 9), st.sampled_from([0, 1, 7, 513, 1100])), min_size=1, max_size=4), st.data())
+def test_any_mix_of_dense_and_sparse_pushes_matches_a_plain_loop(tmp_path, shapes, data):
+    model, seats = make_model(tmp_path, shapes, "Adam", ("exp_avg", "exp_avg_sq"))
+    p, m, v = ([np.zeros(shape) for shape in shapes] for _ in range(3))
+    seats[1].journal = None  # a direct one, whose lanes are cut differently
+    steps, random = [0] * len(shapes), np.random.default_rng(0)
+    for seq in range(1, 5):
+        entries, expected, alive = [], [], []
+        for index, (height, width) in enumerate(shapes):
+            if (kind := data.draw(st.sampled_from(["dense", "rows", "rows in place", "none"]))) == "none":
+                continue
+            ids = np.flatnonzero(random.random(height) < (2 if kind == "dense" else 0.5))
+            in_place = kind == "rows in place"
+            g, reply = random.normal(size=(len(ids), width)), np.full((height if in_place else len(ids), width), 7.0)
+            alive.append((ids, g))
+            addresses = [array.ctypes.data for array in (ids, g, reply)]
+            entries.append([index, 0, -1 if kind == "dense" else len(ids), g.size, *addresses, height * in_place])
+            t = steps[index] = steps[index] + 1
+            m[index][ids] = 0.8 * m[index][ids] + 0.2 * g
+            v[index][ids] = 0.9 * v[index][ids] + 0.1 * g * g
+            p[index][ids] -= 0.1 * m[index][ids] / (1 - 0.8**t) / (np.sqrt(v[index][ids] / (1 - 0.9**t)) + 0.01)
+            expected.append((reply, reply.copy()))
+            expected[-1][1][ids if in_place else slice(None)] = p[index][ids]
+        groups, lanes = (Options(0.1, eps=0.01, beta1=0.8, beta2=0.9),), data.draw(st.integers(1, at.MAX_LANES))
+        crew = lanes, data.draw(st.integers(1, at.MAX_LANES)), data.draw(st.sampled_from([0, openmp.pool()]))
+        for _ in range(data.draw(st.integers(1, 2))):  # a repeat changes nothing
+            table = np.array(entries, np.int64).reshape(-1, COLUMNS)
+            assert seats[seq % 2].push(seq, 0, table, groups, 0, 0, crew) == (seq, False)
+        for reply, values in expected:
+            np.testing.assert_allclose(reply, values, rtol=0, atol=1e-14)
+    for index in range(len(shapes)):
+        np.testing.assert_allclose(model.arrays[index, "weights"], p[index].ravel(), rtol=0, atol=1e-14)
+    assert model.steps() == steps
+
+
+def test_a_model_too_large_for_the_cache_matches_torch_whatever_its_alignment(via):
+    model = torch.nn.Sequential(Flat(3), Flat(2_100_001), Flat(700_003, dtype=torch.float64), Flat(2_100_005))
+    model[3].w.data = torch.zeros(2_100_006)[1:]
+    twin = copy.deepcopy(model)
+    theirs = torch.optim.Adam(twin.parameters())
+    with hogwild.Adam(model, **via) as ours:
+        for _ in range(3):
+            give_gradients(model, twin)
+            ours.step()
+            theirs.step()
+        assert_same(model, twin, rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_validation_sees_every_element_and_refuses_only_squares_that_overflow(tmp_path, dtype):
+    _, (seat, _) = make_model(tmp_path, [(334,)], dtype=dtype)
+    overflowing = np.dtype(dtype).type(2.0 ** (np.finfo(dtype).maxexp // 2))
+    gradient = np.full(335, np.nextafter(overflowing, 0), dtype)
+    gradient[-1] = np.nan  # just past the end
+    entries = np.array([[0, 0, -1, 334, 0, gradient.ctypes.data, 0, 0]])
+    for position, lanes in itertools.product(range(334), (1, 3)):
+        gradient[position] = (np.nan, -np.inf, overflowing)[position % 3]
+        with pytest.raises(hogwild.RejectedError):
+            seat.push(1, 0, entries, (Options(1.0),), 0, -1, (lanes, lanes, 0))
+        gradient[position] = -np.nextafter(overflowing, 0)
+    assert seat.push(1, 0, entries, (Options(1.0),), 0, -1) == (1, False)
+
+
+def test_torchs_threads_are_borrowed_but_not_after_a_fork_where_they_would_hang(at):
+    code = """if True:
+        import os, signal, sys, torch
+        torch.set_num_threads(2)
+        torch.ones(1 << 20).sum()
+        if pid := os.fork():
+            from hogwild.worker.transports import openmp
+            sys.exit(os.waitpid(pid, 0)[1] != 0 or not openmp.pool())
+        signal.alarm(150)
+        import hogwild, numpy
+        weights = torch.from_numpy(numpy.zeros(1 << 20, "f4")).requires_grad_()
+        weights.grad = torch.from_numpy(numpy.ones(1 << 20, "f4"))
+        with hogwild.SGD([weights], lr=1, address=sys.argv[1], name=sys.argv[2], transport="direct") as optimizer:
+            optimizer.step()
+        os._exit(int((weights.detach().numpy() != -1).any()))
+    """
+    assert subprocess.run([sys.executable, "-c", code, at["address"], at["name"]], timeout=180).returncode == 0
+
+
+def leave_half_a_block(model, seat):
+    """As if killed while taking 1 from the first eight elements, four of them done."""
+    seat.record[at.STATE], seat.record[at.LANES] = 4 + at.PHASE_OPEN, 1
+    lane = seat.journal.bytes.view(np.int64)
+    lane[[at.POSITION, at.BLOCK_LENGTH, at.BLOCK_ARRAYS]] = 1, 8, 1
+    seat.journal.bytes[at.LANE_HEADER_BYTES :].view(np.float64)[:8] = model.arrays[0, "weights"][:8]
+    seat.journal.bytes[at.CLAIMS_AT :].view(np.int64)[0] = 1
+    model.arrays[0, "weights"][:4] -= 1
+    return lane
+
+
+def test_repair_undoes_an_open_block_and_finishes_claiming_its_step(tmp_path):
+    model, seats = make_model(tmp_path, [(10,)])
+    lane = leave_half_a_block(model, seats[0])
+    assert repair(model, seats) == (1, 1)
+    assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION], model.steps()) == ([0] * 10, 0, [1])
+
+
+def test_repair_leaves_a_block_that_a_direct_worker_has_written_since(tmp_path):
+    model, seats = make_model(tmp_path, [(10,)])
+    lane = leave_half_a_block(model, seats[0])
+    gradient = np.full(10, 5.0)
+    entries = np.array([[0, 0, -1, 10, 0, gradient.ctypes.data, 0, 0]])
+    Seat(model, seats[1].slot).push(1, 0, entries, (Options(1.0),), 0, -1)
+    repair(model, seats)
+    assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION]) == ([-6] * 4 + [-5] * 6, 2 * 8)
+
+
+@pytest.mark.parametrize("transport", ["wire", "shm"])
+def test_two_pushes_are_applied_at_the_same_time(serve, transport):
+    """Seen from outside, in their journals: each advances while the other is part-way through one tensor."""
+    server, elements, overlapped = serve("--threads", 1), 12_000_000, threading.Event()
+    optimizers = [hogwild.Adam(Flat(elements), address=server.address, name="m", transport=transport) for _ in range(2)]
+    barrier = threading.Barrier(2)
+
+    def work(optimizer):
+        push(optimizer)
+        while not overlapped.is_set():
+            try:
+                barrier.wait(60)
+            except threading.BrokenBarrierError:
+                return
+            optimizer.step()
+
+    threads = [threading.Thread(target=work, args=(optimizer,)) for optimizer in optimizers]
+    for thread in threads:
+        thread.start()
+    arena = Path(status(server.address)["servers"][0]["shared_memory"])
+    wait_until(lambda: len(list(arena.glob("*/journal-*"))) == 2)
+    lanes = [Mapping(path).bytes.view(np.int64) for path in arena.glob("*/journal-*")]
+    deadline = time.monotonic() + 120
+    try:
+        while True:
+            before = [lane[at.POSITION] // 2 for lane in lanes]
+            time.sleep(0.001)
+            after = [lane[at.POSITION] // 2 for lane in lanes]
+            if all(0 < first < second < elements for first, second in zip(before, after, strict=True)):
+                break
+            assert time.monotonic() < deadline, "the pushes never overlapped"
+    finally:
+        overlapped.set()
+        barrier.abort()
+        for thread in threads:
+            thread.join(60)
+
+
+@pytest.mark.parametrize("rule", ["Adam", "RMSprop"])
+def test_racing_workers_lose_no_count_and_take_no_huge_step(via, rule):
+    options, pushes = {"centered": True} if rule == "RMSprop" else {}, 150
+    models = [Flat(100_000), Flat(100_000)]
+    optimizers = [getattr(hogwild, rule)(model, lr=1, eps=1e-12, **options, **via) for model in models]
+
+    def work(optimizer, scale):
+        for step in range(pushes):
+            push(optimizer, scale * (-1) ** step)
+
+    threads = [threading.Thread(target=work, args=each) for each in zip(optimizers, (1e6, 1e-9), strict=True)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(120)
+    assert optimizers[0].state_dict()["state"][0]["step"] == optimizers[0].version == 2 * pushes
+    assert shared_copy(models[0], via).w.abs().max() < 11 * 2 * pushes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bad"),
+    [(torch.float32, 2e19), (torch.float64, 2e154), (torch.float16, torch.inf), (torch.float32, torch.nan)],
+)
+@pytest.mark.parametrize("options", [{}, {"clamp": (-1, 1)}, {"accumulate": 2}])
+def test_a_bad_gradient_is_refused_whole_by_name(via, dtype, bad, options):
+    model = torch.nn.Sequential(Flat(5, dtype=dtype), Flat(300_001, dtype=dtype))
+    with hogwild.SGD(model, lr=1, momentum=0.5, **options, **via) as optimizer:
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        model[1].w.grad[-1] = bad
+        with pytest.raises(hogwild.RejectedError, match=r"'1\.w'"):
+            optimizer.step()
+        assert not any(parameter.any() for parameter in shared_copy(model, via).parameters())
+        for _ in range(options.get("accumulate", 1)):
+            push(optimizer)
+        assert optimizer.version == 1
+        assert all(parameter.eq(-1).all() for parameter in model.parameters())
+    assert status(via["address"])["models"][via["name"]]["rejected"] == 1
+
+
+def test_training_goes_on_after_a_batch_that_spoils_batch_norm(via):
+    model = torch.nn.BatchNorm1d(2)
+    with hogwild.SGD(model, **via) as optimizer:
+        model(torch.full((4, 2), torch.nan))
+        with pytest.raises(hogwild.RejectedError, match="running_mean"):
+            push(optimizer)
+        model(torch.ones(4, 2))
+        push(optimizer)
+    torch.testing.assert_close(shared_copy(model, via).running_mean, torch.full((2,), 0.1))

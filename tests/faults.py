@@ -1,0 +1,71 @@
+"""Killing a server while a worker steps."""
+
+import concurrent.futures
+import json
+import random
+import re
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+from support import wait_until
+
+from hogwild.engine import layout
+from hogwild.engine.memory import Mapping
+
+
+def repaired_blocks(server):
+    return sum(map(int, re.findall(r"repaired blocks: (\d+)", server.log)))
+
+
+def step_through(faults, step):
+    """Calls `step(n)` over and over while `faults(took)` runs, where `took()` waits for a step. Returns the count."""
+    steps = 0
+
+    def took():
+        before = steps
+        wait_until(lambda: steps > before or failed.is_set())
+        assert not failed.is_set()
+
+    failed = threading.Event()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, warnings.catch_warnings():
+        warnings.simplefilter("error")  # nothing may be reported lost
+        fault = thread.submit(faults, took)
+        try:
+            while not fault.done():
+                step(steps)
+                steps += 1
+        except BaseException:
+            failed.set()
+            raise
+        fault.result()
+    return steps
+
+
+def wait_for_an_open_block(server):
+    arena, deadline = Path(json.loads((server.directory / "server.json").read_text())["arena"]), time.monotonic() + 60
+    (journal,) = wait_until(lambda: list(arena.glob("*/journal-*")))
+    lane = Mapping(journal).bytes.view(np.int64)
+    while not lane[layout.POSITION] & 1:
+        assert time.monotonic() < deadline
+
+
+def kills(server, at_random, blocks):
+    """After the random kills come aimed ones, if too few have landed inside a block."""
+
+    def faults(took):
+        chance, count = random.Random(0), 0
+        while count < at_random or repaired_blocks(server) < blocks:
+            if count % 4 or count >= at_random:  # else the kill may land in the retry
+                took()
+            if count < at_random:
+                time.sleep(chance.uniform(0, 0.03))
+            else:
+                wait_for_an_open_block(server)
+            server.kill()
+            server.start()
+            count += 1
+
+    return faults

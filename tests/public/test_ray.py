@@ -1,0 +1,87 @@
+"""On a real Ray cluster of two local nodes. `make test-ray` runs these."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from support import cli
+
+import hogwild
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(_own_environment):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    small = {"num_cpus": 1, "object_store_memory": 100 << 20}
+    cluster = Cluster(initialize_head=True, head_node_args={**small, "include_dashboard": False})
+    cluster.add_node(**small)
+    ray.init(address=cluster.address)
+    yield
+    ray.shutdown()
+    cluster.shutdown()
+
+
+def test_ray_spreads_and_restarts_shards_and_workers_and_nothing_is_lost(tmp_path):
+    def train(marks):
+        import ray
+
+        from hogwild.worker.client.queries import status
+
+        def parent_of(pid):
+            return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+        def servers():
+            return [server["pid"] for server in status(os.environ["HOGWILD_ADDRESS"], 120)["servers"]]
+
+        model = torch.nn.ParameterList([torch.zeros(10_000), torch.zeros(10_000)])
+        optimizer = hogwild.SGD(model, lr=1, timeout=120)
+        before = [parent_of(parent_of(pid)) for pid in servers()]  # each shard's raylet
+        for step in range(20):
+            model[hogwild.rank()].grad = torch.ones(10_000)
+            optimizer.step()
+            mark = marks / str(hogwild.rank())
+            if step == 9 and not mark.exists():
+                mark.touch()
+                if hogwild.rank() == 1:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                first, second = servers()
+                for pid in (parent_of(first), first, second):  # one shard's actor and server, the other's server
+                    os.kill(pid, signal.SIGKILL)
+        return ray.get_runtime_context().get_node_id(), before, [parent_of(parent_of(pid)) for pid in servers()]
+
+    def result():
+        assert cli("export", tmp_path / "run", tmp_path / "model.pt").returncode == 0
+        return [weights.unique().tolist() for weights in torch.load(tmp_path / "model.pt").values()]
+
+    (_, before, after), _ = hogwild.ray.run(train, tmp_path, workers=2, shards=2, dir=tmp_path / "run")
+    assert before == after
+    assert len(set(before)) == 2
+    assert result() == [[-20], [-30]]
+    results = hogwild.ray.run(train, tmp_path, workers=2, shards=2, dir=tmp_path / "run")
+    assert len({node for node, _, _ in results}) == 2
+    assert result() == [[-40], [-50]]
+    with pytest.raises(hogwild.HogwildError, match="reshard"):
+        hogwild.ray.run(train, tmp_path, shards=3, dir=tmp_path / "run")
+
+
+def test_a_failing_function_ends_the_run_and_leaves_no_memory():
+    def fail():
+        if hogwild.rank() == 1:
+            raise RuntimeError("the cause")
+        signal.pause()
+
+    with pytest.raises(RuntimeError, match="the cause"):
+        hogwild.ray.run(fail)
+    assert not os.listdir(os.environ["HOGWILD_SHM_DIR"])
+
+
+def test_a3c():
+    result = hogwild.ray.a3c("CartPole-v1", workers=2, shards=2)
+    assert result.solved
+    assert "HOGWILD_SECRET" not in os.environ

@@ -1,0 +1,109 @@
+"""Status, Prometheus and TensorBoard."""
+
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import urllib.request
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from support import HOGWILD, Flat, cli, error_line, free_port, push, wait_until
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import hogwild
+
+AWKWARD = '[red]"a"\n\x1b[2J'
+
+
+def test_status_shows_models_and_workers_and_names_stay_text(serve):
+    server = serve()
+    with hogwild.SGD(Flat(3), address=server.address, name=AWKWARD, transport="direct") as optimizer:
+        push(optimizer)
+        optimizer.report(**{AWKWARD: 0.5})
+        optimizer.checkpoint()
+        model = json.loads(cli("status", "--address", server.address, "--json").stdout)["models"][AWKWARD]
+        text = cli("status", env=os.environ | {"HOGWILD_ADDRESS": server.address}).stdout
+    assert (model["version"], model["rejected"], [worker["transport"] for worker in model["workers"]]) == (
+        1,
+        0,
+        ["direct"],
+    )
+    assert '[red]"a"\\n\\x1b[2J 0.5' in text
+    assert all(word in text for word in ("version 1", f":{os.getpid()}", "direct", "checkpoint "))
+
+
+def test_watch_stays_live_through_a_restart_and_leaves_on_ctrl_c(serve):
+    server, (screen, terminal), seen = serve(), pty.openpty(), bytearray()
+
+    def shows(text):
+        if select.select([screen], [], [], 0.1)[0]:
+            seen.extend(os.read(screen, 65536))
+        return text in seen
+
+    command, environment = [*HOGWILD, "status", "--watch", "--address", server.address], os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment) as watch:
+        try:
+            wait_until(lambda: shows(b"no models yet"))
+            server.kill()
+            wait_until(lambda: shows(b"no answer"))
+            with hogwild.SGD(Flat(3), address=server.start().address) as optimizer:
+                push(optimizer)
+                wait_until(lambda: shows(b"version 1"))
+        finally:
+            watch.send_signal(signal.SIGINT)
+        assert watch.wait(30) == 130
+    os.close(screen)
+    os.close(terminal)
+
+
+def test_prometheus_metrics_and_health(serve):
+    port = free_port()
+    server = serve("--metrics", port)
+
+    def get(path):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{port}{path}", timeout=30) as response:
+            return response.read().decode()
+
+    with hogwild.SGD(Flat(3), address=server.address, name=AWKWARD) as optimizer:
+        push(optimizer)
+        with pytest.raises(hogwild.RejectedError):
+            push(optimizer, float("nan"))
+        optimizer.report(loss=0.5)
+        samples = [sample for family in text_string_to_metric_families(get("/metrics")) for sample in family.samples]
+    values = {sample.name: sample.value for sample in samples if sample.labels.get("model") == AWKWARD}
+    for name in ("pushes_total", "rejected_total", "workers", "staleness_count"):
+        assert values[f"hogwild_{name}"] == 1
+    assert (values["hogwild_reported"], get("/health")) == (0.5, "ok\n")
+    assert "in use" in error_line(cli("serve", "--bind", "127.0.0.1:0", "--metrics", port))
+
+
+def test_metrics_stay_on_loopback_unless_told_otherwise():
+    from hogwild.server.monitoring import prometheus as monitoring
+
+    with pytest.raises(hogwild.HogwildError, match="--insecure"):
+        monitoring.serve("0.0.0.0:0", False, dict)
+
+
+def test_reports_become_tensorboard_events(serve):
+    server = serve()
+    with hogwild.SGD(Flat(3), address=server.address) as optimizer:
+        for step in range(1, 6):
+            push(optimizer)
+            optimizer.report(loss=1 / 2**step)
+    server.stop()
+    events = EventAccumulator(str(server.directory / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("loss")] == [(n, 1 / 2**n) for n in range(1, 6)]
+
+
+def test_until_stopped_outlasts_the_workers(serve):
+    server = serve("--until-stopped")
+    with hogwild.SGD(Flat(3), address=server.address) as optimizer:
+        optimizer.stop()
+        push(optimizer)
+    assert server.process.wait(60) == 0
+    with hogwild.SGD(Flat(3), address=server.start().address) as optimizer:
+        assert (optimizer.version, optimizer.stopped) == (1, False)

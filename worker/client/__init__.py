@@ -1,0 +1,1 @@
+"""Requests to a model's servers, with retries and rejoins. No torch and no numba."""

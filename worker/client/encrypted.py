@@ -1,0 +1,91 @@
+"""The channel to a server with a secret: a libzmq DEALER, with CURVE."""
+
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from hogwild.protocol import limits
+from hogwild.protocol.payload import Bytes, Scatter
+from hogwild.protocol.secret import Keys
+from hogwild.worker.client.channel import POLL_SECONDS, RECONNECT_SECONDS, Dropped, Watch
+
+_MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
+_COPY_BELOW = 256 << 10  # copying less than this is quicker than having pyzmq track it
+_MOST_FRAMES = 40
+_HANDSHAKE_EVENTS = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+
+
+class Dealer:
+    def __init__(self, endpoint: str, keys: Keys, watch: Watch) -> None:
+        context = zmq.Context()
+        socket = context.socket(zmq.DEALER)
+        socket.linger, socket.immediate = 0, 1  # nothing may linger in a queue, to arrive out of its time
+        socket.sndtimeo = socket.rcvtimeo = int(1000 * POLL_SECONDS)
+        socket.sndhwm = socket.rcvhwm = 16
+        socket.reconnect_ivl = int(1000 * RECONNECT_SECONDS)
+        socket.maxmsgsize = limits.FRAME_BYTES
+        socket.tcp_keepalive, socket.ipv6 = 1, "[" in endpoint
+        socket.curve_serverkey = keys.server_public
+        socket.curve_publickey, socket.curve_secretkey = keys.client_public, keys.client_secret
+        monitor_at = "inproc://monitor"
+        socket.monitor(monitor_at, _HANDSHAKE_EVENTS)
+        self._monitor = context.socket(zmq.PAIR)
+        self._monitor.rcvhwm = self._monitor.linger = 0  # a full queue would block libzmq's own thread
+        self._monitor.connect(monitor_at)
+        self._socket: Any = socket
+        self._watch = watch
+        try:
+            socket.connect(endpoint)
+        except zmq.ZMQError as error:
+            self.close()
+            raise ValueError(f"bad address {endpoint!r}: {error}") from None
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._socket.context.destroy()  # returns only once libzmq has let go of every frame
+
+    def _waited(self) -> None:
+        while self._monitor.poll(0):
+            self._watch.shook_hands(recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        self._watch.waited()
+
+    def send(self, header: bytes, pieces: list[Bytes], size: int) -> None:
+        if size < _COPY_BELOW or len(pieces) > _MOST_FRAMES:
+            pieces = [b"".join(pieces)] if size else []
+        while True:
+            try:
+                self._socket.send(header, _MORE if pieces else 0)
+                break
+            except zmq.Again:
+                self._waited()
+        try:
+            for number, piece in enumerate(pieces, 1):
+                self._socket.send(piece, _MORE if number < len(pieces) else 0, copy=len(piece) < _COPY_BELOW)
+        except zmq.Again:
+            raise Dropped from None
+
+    def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
+        while True:
+            try:
+                header = self._socket.recv(copy=False)
+                return header.bytes, header.more
+            except zmq.Again:
+                self._waited()
+                if self._socket.poll(0, zmq.POLLOUT):
+                    self._socket.send(ping(), _NOW)
+
+    def receive_payload(self, into: Scatter | None) -> int:
+        size, more = 0, True
+        while more:
+            frame = self._socket.recv(copy=False)
+            if into:
+                into.feed(frame.buffer)
+            size, more = size + len(frame), frame.more
+        return size

@@ -1,0 +1,244 @@
+"""One model over a list of servers, usually of one. Speaks in the shared model's indices, and in arrays."""
+
+import concurrent.futures
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from hogwild.protocol import messages as m
+from hogwild.protocol.entries import COLUMNS, WHOLE
+from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
+from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
+from hogwild.protocol.payload import padded
+from hogwild.protocol.rules import Options
+from hogwild.worker.client.shard import Link, Values, same_tensors
+from hogwild.worker.transports.wire import memory
+
+Result = TypeVar("Result")
+Arrays = Mapping[tuple[int, str], np.ndarray]  # whole and flat, by tensor index and array name
+
+_PARTING_SECONDS = 2.0
+
+
+class Client:
+    def __init__(self, endpoints: Sequence[str], name: str, timeout: float) -> None:
+        self.name = name
+        self.links = [Link(endpoint, name, shard, timeout) for shard, endpoint in enumerate(endpoints)]
+        self._first = self.links[0]
+        self._threads = concurrent.futures.ThreadPoolExecutor(len(endpoints), "hogwild-shard")
+        self._servers: tuple[str, ...] = ()
+
+    @property
+    def version(self) -> int:
+        return self._first.version
+
+    @property
+    def stopped(self) -> bool:
+        return self._first.stopped
+
+    @property
+    def outdated(self) -> bool:
+        """Whether something other than a push has changed the model since `refresh`."""
+        return any(link.revision != link.known_revision for link in self.links)
+
+    def _each(self, work: Callable[[Link], Result]) -> list[Result]:
+        """On all shards at once."""
+        if len(self.links) == 1:
+            return [work(self._first)]
+        try:
+            others = [self._threads.submit(work, link) for link in self.links[1:]]
+        except RuntimeError:  # the interpreter is exiting, and starts no more threads
+            return [work(link) for link in self.links]
+        try:
+            return [work(self._first), *(other.result() for other in others)]
+        except BaseException:
+            for link in self.links:
+                link.connection.cancelled = True
+            concurrent.futures.wait(others)  # they hold pointers into the caller's tensors
+            for link in self.links:
+                link.connection.cancelled = False
+            raise
+
+    def _describe(self) -> list[m.Description]:
+        found = self._each(Link.describe)
+        servers = tuple(description.server for description in found)
+        if len(set(servers)) < len(servers):
+            raise MismatchError("the list of addresses names the same server twice")
+        self._servers = servers if len(servers) > 1 else ()
+        for link, description in zip(self.links, found, strict=True):
+            self._check_shards(link, description)
+        return found
+
+    def _check_shards(self, link: Link, found: m.Description) -> None:
+        if found.spec is None or found.spec.shards == self._servers:
+            return
+        expected = found.spec.shards or (found.server,)
+        if len(expected) != len(self.links):
+            problem = f"address lists {len(self.links)}"
+        elif set(expected) == set(self._servers):
+            order = ",".join(self.links[self._servers.index(server)].connection.endpoint for server in expected)
+            problem = f"the addresses are in the wrong order; it is {order}"
+        else:
+            stranger = next(one for one, id_ in zip(self.links, self._servers, strict=True) if id_ not in expected)
+            problem = f"{stranger.connection.endpoint} is not one of them"
+        raise MismatchError(
+            f"model {self.name!r} at {link.connection.endpoint} is held by {len(expected)} shard(s), but {problem}"
+        )
+
+    def refresh(self) -> None:
+        self._adopt(self._describe())
+
+    def _adopt(self, found: Sequence[m.Description]) -> None:
+        specs = []
+        for link, description in zip(self.links, found, strict=True):
+            if description.spec is None:
+                raise AbsentError(f"the server at {link.connection.endpoint} has no model {self.name!r}")
+            specs.append(description.spec)
+        self.spec = min(specs, key=lambda spec: len(spec.tensors))  # another worker may be appending
+        if not all(same_tensors(spec.tensors, self.spec.tensors) for spec in specs):
+            raise MismatchError(f"the shards hold different models under the name {self.name!r}")
+        for link, description in zip(self.links, found, strict=True):
+            link.adopt(self.spec)
+            link.revision = link.known_revision = description.revision
+        self.live = {index for description in found for index in description.live}
+        self.states = set.intersection(*(set(description.states) for description in found))
+
+    def agree(self, own: ModelSpec, values: Values) -> list[int]:
+        """Registers what the servers lack of `own`, whose weights `values` gives by position.
+
+        Returns each tensor's index in the shared model.
+        """
+        found = self._describe()
+        while True:
+            for description in found:
+                if description.spec and (problems := differences(description.spec, own)):
+                    raise mismatch(self.name, problems, "Use another name= for another model")
+            target = found[0].spec or msgspec.structs.replace(own, shards=self._servers)
+            indices = locate(target, own.tensors, own.positional)
+            new = tuple(tensor for tensor, index in zip(own.tensors, indices, strict=True) if index is None)
+            if not new and all(d.spec and len(d.spec.tensors) >= len(target.tensors) for d in found):
+                break
+            target = msgspec.structs.replace(target, tensors=target.tensors + new, added=target.added + len(new))
+            by_index = _by_index(locate(target, own.tensors, own.positional), values)
+            # The first shard settles a race between different models, and the others follow it.
+            if new or not found[0].spec:
+                found[0] = self._first.register(target, found[0], by_index)
+                self._check_shards(self._first, found[0])
+            else:
+                found = self._each(functools.partial(_register, target, found, by_index))
+        self._adopt(found)
+        for link in self.links:
+            link.values = _by_index(indices, values)
+        return [index for index in indices if index is not None]
+
+    def join(self, transport: str, staleness: str | None, bfloat16: bool, exchanged: Sequence[int]) -> None:
+        def join(link: Link) -> None:
+            link.join(transport, staleness, bfloat16, sum(padded(link.share.nbytes[index]) for index in exchanged))
+
+        self._each(join)
+
+    def exchange(self, entries: np.ndarray, groups: tuple[Options, ...] | None) -> bool:
+        """Pushes, or with no groups pulls. Returns whether the push was dropped as stale."""
+        if len(self.links) == 1:
+            return self._first.exchange(entries, groups).dropped
+        return self._each(lambda link: link.exchange(_portion(link, entries), groups))[0].dropped
+
+    def caught_up(self) -> bool:
+        """Notes that the worker's weights are as of the last reply, where its next push's staleness counts from.
+
+        Returns `outdated`.
+        """
+        outdated = False
+        for link in self.links:
+            link.based_on = link.version
+            outdated |= link.revision != link.known_revision
+        return outdated
+
+    def fetch(self, arrays: Arrays) -> tuple[int, ...]:
+        """Fills the arrays, and returns every tensor's step count."""
+
+        def fetch(link: Link) -> m.Done:
+            into = [link.held(index, values) for (index, _), values in arrays.items()]
+            return link.persist(lambda: link.call(m.Fetch(model=self.name, arrays=tuple(arrays)), into=into))
+
+        return self._each(fetch)[0].steps
+
+    def store(self, arrays: Arrays, steps: Mapping[int, int], initial: bool) -> bool:
+        """Returns False if `initial` and something has been pushed already."""
+
+        def store(link: Link, initial: bool) -> m.Done:
+            pieces = [link.held(index, values) for (index, _), values in arrays.items()]
+            size = sum(padded(len(piece)) for piece in pieces)
+            message = m.Store(
+                model=self.name, arrays=tuple(arrays), steps=tuple(steps.items()), initial=initial, size=size
+            )
+            return link.persist(lambda: link.call(message, lambda: pieces))
+
+        if store(self._first, initial).dropped:  # the first shard decides for all
+            return False
+        self._each(lambda link: link is self._first or store(link, False))
+        return True
+
+    def report(self, **fields: Any) -> m.Progress:
+        def report(link: Link, **fields: Any) -> m.Progress:
+            return link.persist(lambda: link.call(m.Report(model=self.name, **fields)))
+
+        if fields.get("stop"):
+            return self._each(lambda link: report(link, stop=True))[0]
+        return report(self._first, **fields)
+
+    def checkpoint(self) -> None:
+        self._each(lambda link: link.connection.call(m.Checkpoint()))
+
+    def hurry(self) -> None:
+        """On the way out, a dead server is not worth the full timeout."""
+        for link in self.links:
+            link.connection.timeout = min(link.connection.timeout, _PARTING_SECONDS)
+
+    def close(self) -> None:
+        self.hurry()
+        for link in self.links:
+            try:
+                if link.worker:
+                    link.seq += 1
+                    link.call(m.Leave(model=self.name))
+            except HogwildError:
+                pass  # the server will notice by itself
+            link.transport.detach()
+            link.connection.close()
+        self._threads.shutdown(wait=False)
+
+
+def _register(spec: ModelSpec, found: Sequence[m.Description], values: Values, link: Link) -> m.Description:
+    return link.register(spec, found[link.shard], values)
+
+
+def _by_index(indices: Sequence[int | None], values: Values) -> Values:
+    positions = {index: position for position, index in enumerate(indices)}
+
+    def by_index(index: int) -> np.ndarray:
+        if index not in positions:
+            raise MismatchError(f"a server lacks tensor {index}, which this worker does not have either")
+        return values(positions[index])
+
+    return by_index
+
+
+def _portion(link: Link, entries: np.ndarray) -> np.ndarray:
+    """A shard's part of every entry. It gets even the empty ones, so that all shards count the same steps."""
+    share, part = link.share, []
+    for tensor, action, rows, _, ids, source, target, height in entries.tolist():
+        held, row_length = share.rows[tensor], share.row_lengths[tensor]
+        if rows == WHOLE:
+            first, count = held.start, len(held)
+        else:
+            first, last = np.frombuffer(memory(ids, 8 * rows), np.int64).searchsorted((held.start, held.stop)).tolist()
+            count = rows = last - first
+            ids += 8 * first
+        skipped = first * row_length * share.itemsizes[tensor]
+        target += 0 if height else skipped
+        part.append((tensor, action, rows, count * row_length, ids, source + skipped, target, height))
+    return np.array(part, np.int64).reshape(-1, COLUMNS)

@@ -1,0 +1,210 @@
+"""The channel to a server without a secret: a plain socket, on which it speaks as a ZeroMQ DEALER."""
+
+import contextlib
+import errno
+import os
+import select
+import socket
+import struct
+import time
+import weakref
+from collections.abc import Callable
+
+from hogwild.protocol import address, limits, zmtp
+from hogwild.protocol.payload import Bytes, Scatter, after
+from hogwild.worker.client.channel import POLL_SECONDS, RECONNECT_SECONDS, Dropped, Watch
+
+_BUFFER_BYTES = 128 << 10  # a small reply takes one read; the rest of a larger goes straight to its place
+_HEADER_READ_BYTES = 4 << 10
+_MOST_PIECES = 1024  # that one system call takes
+_SURELY_UP_SECONDS = 0.1  # no server is back this soon after its death
+_NO_SIGNAL, _ALL = int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)
+_POLL_TIMEVAL = struct.pack("ll", 0, int(1e6 * POLL_SECONDS))
+
+
+class Stream:
+    def __init__(self, endpoint: str, watch: Watch) -> None:
+        self._endpoint, self._watch = endpoint, watch
+        self._link: socket.socket
+        self._close: Callable[[], object] = lambda: None
+        self._used_at: float | None = None
+        self._midway = False  # through a request's parts
+        self._buffer = memoryview(bytearray(_BUFFER_BYTES))
+        self._at = self._end = 0  # what has been read into it, and not yet taken
+        self._read_size = _BUFFER_BYTES
+
+    def close(self) -> None:
+        self._close()
+
+    def _connect(self) -> None:
+        while True:
+            self.close()
+            try:
+                self._dial()
+            except OSError as error:
+                self._watch.could_not_connect(error)
+            else:
+                try:
+                    accepted = self._shake_hands()
+                except Dropped:
+                    accepted = False
+                self._watch.shook_hands(accepted)
+                if accepted:
+                    return
+            time.sleep(RECONNECT_SECONDS)
+            self._watch.waited()
+
+    def _dial(self) -> None:
+        local = self._endpoint.startswith("ipc://")
+        family = socket.AF_UNIX if local else socket.AF_INET6 if "[" in self._endpoint else socket.AF_INET
+        self._link = link = socket.socket(family)
+        self._close = weakref.finalize(self, _hang_up, link, os.getpid())
+        self._close.atexit = False  # optimizers still have their leave to take
+        self._at = self._end = 0
+        for option in address.socket_options(local):
+            link.setsockopt(*option)
+        link.setblocking(False)
+        error = link.connect_ex(
+            self._endpoint.removeprefix("ipc://") if local else address.host_and_port(self._endpoint)
+        )
+        if error == errno.EINPROGRESS:
+            while not self._poll(select.POLLOUT, POLL_SECONDS):
+                self._watch.waited()
+            error = link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if error:
+            raise OSError(error, os.strerror(error))
+        # The kernel's own timeouts, since Python's would add a poll to every call.
+        link.setblocking(True)
+        for timeout in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            link.setsockopt(socket.SOL_SOCKET, timeout, _POLL_TIMEVAL)
+
+    def _poll(self, events: int, seconds: float) -> bool:
+        poller = select.poll()
+        poller.register(self._link, events)
+        return bool(poller.poll(1000 * seconds))
+
+    def _shake_hands(self) -> bool:
+        self._send([zmtp.GREETING[: zmtp.OPENING_BYTES]], zmtp.OPENING_BYTES)
+        while self._end < len(zmtp.GREETING):
+            self._fill(None)
+            if not zmtp.could_greet(self._buffer[: self._end].tobytes()):
+                return False
+        self._at = len(zmtp.GREETING)
+        rest = zmtp.GREETING[zmtp.OPENING_BYTES :] + zmtp.ready(b"DEALER")
+        self._send([rest], len(rest))
+        return zmtp.socket_type(self._frame(None)[1]) == b"ROUTER"
+
+    def send(self, header: bytes, pieces: list[Bytes], size: int) -> None:
+        now = time.monotonic()
+        # A request sent into a connection that has already died would count as perhaps applied.
+        if self._used_at is None or (
+            now - self._used_at > _SURELY_UP_SECONDS and not self._midway and self._poll(select.POLLRDHUP, 0)
+        ):
+            self._connect()
+        self._used_at = now
+        opening = zmtp.opening(header, size)
+        self._midway = True
+        self._send([opening, *pieces], len(opening) + size)
+
+    def _send(self, pieces: list[Bytes], size: int) -> None:
+        while True:
+            try:
+                if len(pieces) == 1:
+                    sent = self._link.send(pieces[0], _NO_SIGNAL)
+                else:
+                    sent = self._link.sendmsg(pieces[:_MOST_PIECES], (), _NO_SIGNAL)
+            except BlockingIOError:
+                self._watch.waited()
+                continue
+            except OSError:
+                raise Dropped from None
+            if not (size := size - sent):
+                return
+            pieces = after(pieces, sent)
+
+    def _fill(self, ping: Callable[[], bytes] | None) -> None:
+        """Reads at least one more byte into the buffer."""
+        buffer, kept = self._buffer, self._end - self._at
+        if kept:
+            buffer[:kept] = buffer[self._at : self._end]
+            buffer = buffer[kept:]
+        self._at, self._end = 0, kept
+        while True:
+            try:
+                count = self._link.recv_into(buffer, min(self._read_size, len(buffer)))
+                break
+            except BlockingIOError:
+                self._watch.waited()
+                if ping and self._poll(select.POLLOUT, 0):
+                    opening = zmtp.opening(ping(), 0)
+                    self._send([opening], len(opening))
+            except OSError:
+                raise Dropped from None
+        if not count:
+            raise Dropped
+        self._end += count
+
+    def _head(self, ping: Callable[[], bytes] | None) -> tuple[int, int]:
+        while self._at == self._end or not (head := zmtp.read_head(self._buffer, self._at, self._end)):
+            self._fill(ping)
+        flags, size, self._at = head
+        if size > limits.FRAME_BYTES:
+            raise Dropped
+        return flags, size
+
+    def _frame(self, ping: Callable[[], bytes] | None) -> tuple[int, bytes]:
+        flags, size = self._head(ping)
+        if (end := self._at + size) <= self._end:
+            start, self._at = self._at, end
+            return flags, self._buffer[start:end].tobytes()
+        body = bytearray(size)
+        self._read_into([memoryview(body)])
+        return flags, bytes(body)
+
+    def _read_into(self, places: list[memoryview]) -> None:
+        buffer, at, end = self._buffer, self._at, self._end
+        for number, place in enumerate(places):
+            if at + len(place) > end:
+                place[: end - at] = buffer[at:end]
+                places = [place[end - at :], *places[number + 1 :]]
+                self._at = end
+                break
+            place[:] = buffer[at : (at := at + len(place))]
+        else:
+            self._at = at
+            return
+        while places:
+            try:
+                count = self._link.recvmsg_into(places[:_MOST_PIECES], 0, _ALL)[0]
+            except BlockingIOError:
+                self._watch.waited()
+                continue
+            except OSError:
+                raise Dropped from None
+            if not count:
+                raise Dropped
+            if places := after(places, count):
+                self._watch.heard()
+
+    def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
+        self._midway = False
+        while True:
+            flags, frame = self._frame(ping)
+            if not flags & zmtp.COMMAND:
+                return frame, bool(flags & zmtp.MORE)
+
+    def receive_payload(self, into: Scatter | None) -> int:
+        total, flags = 0, zmtp.MORE
+        while flags & zmtp.MORE:
+            flags, size = self._head(None)
+            self._read_size = _HEADER_READ_BYTES if size > _BUFFER_BYTES else _BUFFER_BYTES
+            self._read_into(into.take(size) if into else [memoryview(bytearray(size))])
+            total += size
+        return total
+
+
+def _hang_up(link: socket.socket, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            link.shutdown(socket.SHUT_RDWR)  # closing alone would leave it open in any forked child
+    link.close()

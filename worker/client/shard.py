@@ -1,0 +1,192 @@
+"""A worker's membership of one model on one server, kept up through whatever happens to that server."""
+
+import os
+import secrets
+import socket
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hogwild.protocol import messages as m
+from hogwild.protocol.entries import ACTION, READ, Layout, Share, wire_table
+from hogwild.protocol.errors import (
+    AbsentError,
+    DetachedError,
+    ExpiredError,
+    HogwildError,
+    MismatchError,
+    RejectedError,
+    RestoredError,
+)
+from hogwild.protocol.model import ModelSpec, TensorSpec
+from hogwild.protocol.payload import as_bytes, padded
+from hogwild.protocol.rules import Options
+from hogwild.worker.client.connection import Connection, Pieces
+from hogwild.worker.transports.wire import NoSharedMemoryError, Wire
+
+Result = TypeVar("Result")
+Values = Callable[[int], np.ndarray]  # this worker's weights, flat, by their index in the shared model
+
+
+def same_tensors(some: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> bool:
+    """Whether the shorter list begins the longer."""
+    return all((a.shape, a.dtype, a.buffer) == (b.shape, b.dtype, b.buffer) for a, b in zip(some, others, strict=False))
+
+
+class Link:
+    def __init__(self, endpoint: str, name: str, shard: int, timeout: float) -> None:
+        self.connection = Connection(endpoint, timeout)
+        self.name, self.shard = name, shard
+        self.transport: Any = Wire()
+        self.worker = self.epoch = self.seq = self.number = 0
+        self.version = self.based_on = 0  # as of the last reply, and of the last that held weights
+        self.revision, self.stopped = -1, False
+        self.known_revision: int | None = None  # the one that the worker has caught up with
+        self.values: Values | None = None
+        self.temporary = False
+        self._asked_for: tuple[str, str | None] = ("wire", None)
+
+    def describe(self) -> m.Description:
+        description: m.Description = self.connection.call(m.Describe(model=self.name))
+        return description
+
+    def adopt(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.share = Share(spec, self.shard)
+        self._laid_out: np.ndarray | None = None
+
+    def layout(self, entries: np.ndarray) -> Layout:
+        """A table that is sent again may differ only in its addresses."""
+        if entries is not self._laid_out:
+            self._layout, self._laid_out = self.share.layout(wire_table(entries), False), entries
+        return self._layout
+
+    def held(self, index: int, values: np.ndarray) -> memoryview:
+        """The bytes of a whole flat tensor that belong on this shard."""
+        start = self.share.rows[index].start * self.share.row_lengths[index]
+        return as_bytes(values[start : start + self.share.elements[index]])
+
+    def register(self, spec: ModelSpec, found: m.Description, values: Values) -> m.Description:
+        """Offers whatever of `spec` the server lacks. Another worker's offer may win."""
+        first = len(found.spec.tensors) if found.spec else 0
+        if first >= len(spec.tensors):
+            return found
+        self.adopt(spec)
+        sent = [index for index in range(first, len(spec.tensors)) if not spec.tensors[index].init]
+        size = sum(padded(self.share.nbytes[index]) for index in sent)
+        message = m.Register(model=self.name, spec=spec, first=first, temporary=self.temporary, size=size)
+        description: m.Description = self.connection.call(message, lambda: (self.held(i, values(i)) for i in sent))
+        return description
+
+    def join(self, transport: str, staleness: str | None, bfloat16: bool, buffer_size: int) -> None:
+        self._asked_for = transport, staleness
+        self._join()
+        if transport == "wire" or bfloat16:
+            self.transport = Wire(bfloat16)
+            return
+        from hogwild.worker.transports import same_host  # loads numba, which a wire worker can do without
+
+        self.transport = same_host.Direct() if transport == "direct" else same_host.Shm()
+        for size in (0, buffer_size):  # the first finds out cheaply whether the memory is in reach
+            self.persist(lambda size=size: self.transport.reserve(self, size))  # type: ignore[misc]
+
+    def _join(self) -> None:
+        rank = os.environ.get("HOGWILD_RANK") or os.environ.get("RANK")
+        label = f"{socket.gethostname()[:32]}:{os.getpid()}" + (f" rank {rank[:8]}" if rank else "")
+        message = m.Join(model=self.name, token=secrets.randbits(59) + 1, label=label, staleness=self._asked_for[1])
+        joined: m.Joined = self.connection.call(message)
+        self.worker, self.epoch, self.number = joined.worker, joined.epoch, joined.number
+
+    def _fall_back(self, error: NoSharedMemoryError) -> None:
+        if self._asked_for[0] != "auto":
+            raise error.__cause__ or error from None
+        if error.__cause__:
+            warnings.warn(f"using the slower wire transport: {error}", stacklevel=2)
+        self.transport = Wire()
+
+    def call(self, message: m.ModelRequest, pieces: Pieces | None = None, into: list[memoryview] | None = None) -> Any:
+        message.worker, message.epoch, message.seq = self.worker, self.epoch, self.seq
+        return self.connection.call(message, pieces, into)
+
+    def persist(
+        self, attempt: Callable[..., Result], *args: Any, instead: Callable[..., Result] | None = None
+    ) -> Result:
+        """Makes one request, `attempt(*args)`, under one sequence number, however many tries and rejoins that takes.
+
+        If it may have been applied already and the server can no longer tell, `instead` takes its place.
+        """
+        self.seq += 1
+        repeats = self.connection.repeats
+        while True:
+            try:
+                result = attempt(*args)
+            except DetachedError:
+                self.transport.detach()
+            except NoSharedMemoryError as error:
+                self._fall_back(error)
+            except (AbsentError, RestoredError, ExpiredError) as error:
+                if not self.worker:
+                    raise
+                self.transport.detach()
+                if not self._recover(error, pushing=instead is not None, repeated=self.connection.repeats != repeats):
+                    attempt, instead = instead or attempt, None
+            except RejectedError:
+                raise
+            except BaseException:
+                self.transport.detach()  # the server may still be reading the buffer: never write it again
+                raise
+            else:
+                if isinstance(result, m.Done):
+                    self.version, self.revision, self.stopped = result.version, result.revision, result.stopped
+                return result
+
+    def _recover(self, error: HogwildError, pushing: bool, repeated: bool) -> bool:
+        """Returns whether the request can safely be sent again."""
+        where = f"model {self.name!r} at {self.connection.endpoint}"
+        if isinstance(error, ExpiredError):
+            self._join()
+            if pushing and repeated:
+                warnings.warn(
+                    f"this worker's id for {where} expired during a push, so the outcome of that push is unknown;"
+                    " rejoined without it",
+                    stacklevel=2,
+                )
+            return not repeated
+        found = self.describe()
+        spec, lost = self.spec, self.version - found.origin
+        same_place = not spec.shards or spec.shards[self.shard] == found.server
+        if not same_place or (
+            found.spec and (found.spec.rule != spec.rule or not same_tensors(found.spec.tensors, spec.tensors))
+        ):
+            raise MismatchError(f"{where} is no longer the one that this worker joined")
+        self.adopt(spec)  # what was known to be prepared may be gone
+        self.known_revision = None
+        if found.exact and lost <= 0:
+            self.epoch = found.epoch
+            return True
+        assert self.values
+        self.register(spec, found, self.values)
+        self._join()
+        self.version = self.based_on = found.origin
+        source = "was restored from a checkpoint" if found.origin or found.exact else "was started afresh"
+        warnings.warn(
+            f"{where} {source} at version {found.origin}: at least {max(lost, 0)} pushes were lost"
+            + ("; this worker's pending push is dropped too" if pushing else "")
+            + ("" if found.spec else ". The server had no checkpoint, so it took this worker's weights"),
+            stacklevel=2,
+        )
+        return False
+
+    def exchange(self, entries: np.ndarray, groups: tuple[Options, ...] | None) -> m.Done:
+        """A push, or with no groups a pull."""
+        return self.persist(self._exchange, entries, groups, instead=None if groups is None else self._only_read)
+
+    def _exchange(self, entries: np.ndarray, groups: tuple[Options, ...] | None) -> m.Done:
+        return self.transport.exchange(self, entries, groups)  # type: ignore[no-any-return]
+
+    def _only_read(self, entries: np.ndarray, _: object) -> m.Done:
+        reads = entries.copy()
+        reads[:, ACTION] = READ
+        return self._exchange(reads, None)

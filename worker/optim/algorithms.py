@@ -1,0 +1,114 @@
+"""The optimizers. Each takes the arguments of its namesake in `torch.optim`, and those of `SharingOptions`."""
+
+from typing import Unpack
+
+from torch import Tensor
+
+from hogwild.worker.optim.base import Params, SharedOptimizer
+from hogwild.worker.optim.keywords import SharingOptions
+
+_Betas = tuple[float | Tensor, float | Tensor]
+
+
+class SGD(SharedOptimizer):
+    """Stochastic gradient descent, with shared momentum. A sparse gradient moves only the rows it names."""
+
+    _rule = "SGD"
+
+    def __init__(
+        self, params: Params, lr: float | Tensor = 1e-3, momentum: float = 0, dampening: float = 0,
+        weight_decay: float | Tensor = 0, nesterov: bool = False, *, maximize: bool = False,
+        foreach: bool | None = None, differentiable: bool = False, fused: bool | None = None,
+        **sharing: Unpack[SharingOptions],
+    ) -> None:  # fmt: skip
+        hyperparameters = {
+            "lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay,
+            "nesterov": nesterov, "maximize": maximize, "differentiable": differentiable,
+        }  # fmt: skip
+        super().__init__(params, hyperparameters, sharing)
+
+
+class RMSprop(SharedOptimizer):
+    """RMSprop with shared statistics, as in A3C. `eps_inside_sqrt` divides by √(v + ε), as TensorFlow does."""
+
+    _rule = "RMSprop"
+
+    def __init__(
+        self, params: Params, lr: float | Tensor = 1e-2, alpha: float = 0.99, eps: float = 1e-8,
+        weight_decay: float = 0, momentum: float = 0, centered: bool = False, capturable: bool = False,
+        foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *,
+        eps_inside_sqrt: bool = False, **sharing: Unpack[SharingOptions],
+    ) -> None:  # fmt: skip
+        hyperparameters = {
+            "lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum,
+            "centered": centered, "capturable": capturable, "maximize": maximize, "differentiable": differentiable,
+        }  # fmt: skip
+        super().__init__(params, hyperparameters, sharing, eps_inside_sqrt=eps_inside_sqrt)
+
+
+class Adagrad(SharedOptimizer):
+    """Adagrad with shared sums. `eps_inside_sqrt` divides by √(s + ε)."""
+
+    _rule = "Adagrad"
+
+    def __init__(
+        self, params: Params, lr: float | Tensor = 1e-2, lr_decay: float = 0, weight_decay: float = 0,
+        initial_accumulator_value: float = 0, eps: float = 1e-10, foreach: bool | None = None, *,
+        maximize: bool = False, differentiable: bool = False, fused: bool | None = None,
+        eps_inside_sqrt: bool = False, **sharing: Unpack[SharingOptions],
+    ) -> None:  # fmt: skip
+        hyperparameters = {
+            "lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps, "maximize": maximize,
+            "initial_accumulator_value": initial_accumulator_value, "differentiable": differentiable,
+        }  # fmt: skip
+        super().__init__(params, hyperparameters, sharing, eps_inside_sqrt=eps_inside_sqrt)
+
+
+class Adam(SharedOptimizer):
+    """Adam with shared moments and step counts."""
+
+    _rule = "Adam"
+
+    def __init__(
+        self, params: Params, lr: float | Tensor = 1e-3, betas: _Betas = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 0, amsgrad: bool = False, *, foreach: bool | None = None, maximize: bool = False,
+        capturable: bool = False, differentiable: bool = False, fused: bool | None = None,
+        decoupled_weight_decay: bool = False, **sharing: Unpack[SharingOptions],
+    ) -> None:  # fmt: skip
+        hyperparameters = {
+            "lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad,
+            "maximize": maximize, "capturable": capturable, "differentiable": differentiable,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }  # fmt: skip
+        super().__init__(params, hyperparameters, sharing)
+
+
+class AdamW(SharedOptimizer):
+    """Adam with decoupled weight decay."""
+
+    _rule = "AdamW"
+
+    def __init__(
+        self, params: Params, lr: float | Tensor = 1e-3, betas: _Betas = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 1e-2, amsgrad: bool = False, *, maximize: bool = False, foreach: bool | None = None,
+        capturable: bool = False, differentiable: bool = False, fused: bool | None = None,
+        **sharing: Unpack[SharingOptions],
+    ) -> None:  # fmt: skip
+        hyperparameters = {
+            "lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad,
+            "maximize": maximize, "capturable": capturable, "differentiable": differentiable,
+        }  # fmt: skip
+        super().__init__(params, hyperparameters, sharing)
+
+
+class SparseAdam(SharedOptimizer):
+    """Adam with ε added before the bias correction. Unlike torch's, it takes dense gradients and weight decay too."""
+
+    _rule = "SparseAdam"
+
+    def __init__(
+        self, params: Params, lr: float | Tensor = 1e-3, betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8, maximize: bool = False, *, weight_decay: float = 0, **sharing: Unpack[SharingOptions],
+    ) -> None:  # fmt: skip
+        hyperparameters = {"lr": lr, "betas": betas, "eps": eps, "maximize": maximize}
+        super().__init__(params, hyperparameters, sharing, weight_decay=weight_decay)

@@ -1,0 +1,71 @@
+"""The keyword options that every hogwild optimizer takes beside torch's."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypedDict
+
+from hogwild.protocol import limits
+from hogwild.protocol.rules import BOUND, DROP, Policy
+from hogwild.worker.optim.accumulation import Shaper
+
+_TRANSPORTS = ("auto", "wire", "shm", "direct")
+
+
+class SharingOptions(TypedDict, total=False):
+    address: str | None
+    name: str | None
+    transport: str
+    timeout: float
+    groups: Iterable[dict[str, Any]] | None
+    accumulate: int
+    clamp: tuple[float, float] | None
+    clip_norm: float | None
+    staleness: str | None
+    compress: Literal["bfloat16"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharing:
+    address: str | None = None
+    name: str | None = None
+    transport: str = "auto"
+    timeout: float = 60.0
+    groups: Iterable[dict[str, Any]] | None = None
+    accumulate: int = 1
+    clamp: tuple[float, float] | None = None
+    clip_norm: float | None = None
+    staleness: str | None = None
+    compress: str | None = None
+
+    @classmethod
+    def from_keywords(cls, options: Mapping[str, Any]) -> "Sharing":
+        if "eps_inside_sqrt" in options:
+            raise ValueError("eps_inside_sqrt is an option of RMSprop and Adagrad only")
+        for name in options.keys() - {"foreach", "fused", *SharingOptions.__annotations__}:
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
+        return cls(**{name: value for name, value in options.items() if name not in ("foreach", "fused")})
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not (isinstance(self.name, str) and 0 < len(self.name) <= limits.NAME_LENGTH):
+            raise ValueError(f"name must be a string of 1 to {limits.NAME_LENGTH} characters")
+        if self.transport not in _TRANSPORTS:
+            raise ValueError(f"transport must be one of {', '.join(_TRANSPORTS)}; got {self.transport!r}")
+        if not (isinstance(self.timeout, int | float) and self.timeout > 0):
+            raise ValueError(f"timeout must be a number of seconds above 0, got {self.timeout!r}")
+        if self.compress not in (None, "bfloat16"):
+            raise ValueError(f"compress must be 'bfloat16' or None, got {self.compress!r}")
+        if self.compress and self.transport in ("shm", "direct"):
+            raise ValueError(f"compress is for the wire transport; {self.transport!r} sends no tensors")
+        if self._policy.kind == BOUND and self.transport == "direct":
+            raise ValueError("staleness='bound:N' cannot work with transport='direct', which no server paces")
+
+    @property
+    def _policy(self) -> Policy:
+        return Policy() if self.staleness is None else Policy.parse(self.staleness)
+
+    def check_shards(self, count: int) -> None:
+        if count > 1 and self._policy.kind == DROP:
+            raise ValueError("staleness='drop:N' cannot work with shards: each could decide differently")
+
+    def shaper(self) -> Shaper:
+        return Shaper(self.accumulate, self.clamp, self.clip_norm)
