@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from hogwild.engine.kernels import update as sweep
+from hogwild.engine.kernels import update
 from hogwild.engine.kernels.spans import NO_TARGET, TABLES
 from hogwild.engine.llvm.intrinsics import kernel
-from hogwild.engine.llvm.lanes import CREW, crew_for, spread
+from hogwild.engine.llvm.lanes import SPLIT, run_lanes, split_for
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import scalars
@@ -21,9 +21,9 @@ from hogwild.server import arrays as weights
 from hogwild.worker.transports import openmp
 
 
-@kernel(f"void({TABLES}, f8[:, ::1], i8, i8, {CREW})")
-def _apply(places: Any, entries: Any, groups: Any, rule: int, claims_at: int, crew: Any) -> None:
-    spread(crew, sweep.apply, (places, entries, groups, rule, 1.0, claims_at, 0, 0, NO_TARGET, False, 0))
+@kernel(f"void({TABLES}, f8[:, ::1], i8, i8, {SPLIT})")
+def _apply(addresses: Any, entries: Any, groups: Any, rule: int, claims_at: int, split: Any) -> None:
+    run_lanes(split, update.apply, (addresses, entries, groups, rule, 1.0, claims_at, 0, 0, NO_TARGET, False, 0))
 
 
 def bare_kernel(rule: str, elements: int, folder: Path, threads: int) -> Callable[[], Any]:
@@ -33,6 +33,6 @@ def bare_kernel(rule: str, elements: int, folder: Path, threads: int) -> Callabl
     weights.append(allocator, model, spec, 0, np.zeros(4 * elements, np.uint8))
     gradient, claims = np.random.default_rng(0).standard_normal(elements, np.float32), np.ones(1, np.int64)
     entries = np.array([[0, 0, WHOLE, elements, 0, gradient.ctypes.data, 0, 0]])
-    crew = crew_for(elements, threads, openmp.pool())
-    arguments = model.places, entries, scalars((options,)), model.rule, claims.ctypes.data, crew
+    split = split_for(elements, threads, openmp.pool())
+    arguments = model.addresses, entries, scalars((options,)), model.rule, claims.ctypes.data, split
     return lambda alive=(model, gradient, claims): _apply(*arguments)

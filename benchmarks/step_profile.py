@@ -13,8 +13,7 @@ import torch
 from common import duration, make_model, print_table, time_steps
 
 import hogwild
-from hogwild.engine.kernels import copies
-from hogwild.engine.kernels import push as driver
+from hogwild.engine.kernels import copies, push
 from hogwild.server.main import serve
 from hogwild.server.settings import Settings
 
@@ -52,7 +51,7 @@ def profile(address: str, transport: str, size: str) -> list[str]:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    clock(driver, "push", KERNEL)
+    clock(push, "push", KERNEL)
     clock(copies, "ferry", COPIES)
     with contextlib.ExitStack() as cleanup:
         with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -62,4 +62,4 @@ CLAIMS_AT = MAX_LANES * LANE_BYTES
 
 # Not shared: each process's table of addresses, a row a tensor. A missing state array is zero.
 WEIGHTS_AT, STATE_0, STATE_1, STATE_2, WORDS_AT, ITEMSIZE, IS_FLOAT, ROW_LENGTH, FIRST_ROW, ROW_COUNT = range(10)
-PLACE_COLUMNS = 10
+ADDRESS_COLUMNS = 10

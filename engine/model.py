@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.kernels import push as driver
+from hogwild.engine.kernels import push as push_kernel
 from hogwild.engine.kernels import rules
 from hogwild.engine.memory import Allocator, Mapping, replace_file
 from hogwild.protocol.entries import Share
@@ -21,7 +21,7 @@ Fill = Callable[[ArrayKey, np.ndarray], None]
 _WORDS = "words"
 
 
-class _Table(msgspec.Struct):
+class _Catalog(msgspec.Struct):
     format: int
     name: str
     spec: ModelSpec
@@ -33,17 +33,17 @@ class _Table(msgspec.Struct):
 
 
 class SharedModel:
-    def __init__(self, folder: Path, table: _Table, control: Mapping) -> None:
+    def __init__(self, folder: Path, catalog: _Catalog, control: Mapping) -> None:
         self.folder = folder
-        self.name, self.shard, self.temporary = table.name, table.shard, table.temporary
-        self.rule = rules.CODES[table.spec.rule]
+        self.name, self.shard, self.temporary = catalog.name, catalog.shard, catalog.temporary
+        self.rule = rules.CODES[catalog.spec.rule]
         self.control = control
         self.words = control.bytes.data.cast("q")
         self._segments: list[Mapping] = []
         self._turn = np.zeros(1, np.int64)  # taken by a thread of this process while it claims step counts
         self.turn_at: int = self._turn.ctypes.data
         self._growing = threading.Lock()
-        self._adopt(table)
+        self._adopt(catalog)
 
     @classmethod
     def create(
@@ -52,45 +52,45 @@ class SharedModel:
         """An empty model, which no restart will see before its first `grow`."""
         folder.mkdir()
         control = allocator.allocate(folder / "control", 8 * at.CONTROL_WORDS, f"model {name!r}")
-        model = cls(folder, _Table(at.FORMAT, name, spec, shard, temporary), control)
+        model = cls(folder, _Catalog(at.FORMAT, name, spec, shard, temporary), control)
         model.words[at.EPOCH] = secrets.randbits(59) + 1
         return model
 
     @classmethod
     def open(cls, folder: Path) -> "SharedModel":
-        return cls(folder, cls._read_table(folder), Mapping(folder / "control"))
+        return cls(folder, cls._read_catalog(folder), Mapping(folder / "control"))
 
     @staticmethod
-    def _read_table(folder: Path) -> _Table:
-        table = msgspec.msgpack.decode((folder / "table").read_bytes(), type=_Table)
-        if table.format != at.FORMAT:
-            raise HogwildError(f"{folder} has shared-memory format {table.format}; this release has {at.FORMAT}")
-        return table
+    def _read_catalog(folder: Path) -> _Catalog:
+        catalog = msgspec.msgpack.decode((folder / "table").read_bytes(), type=_Catalog)
+        if catalog.format != at.FORMAT:
+            raise HogwildError(f"{folder} has shared-memory format {catalog.format}; this release has {at.FORMAT}")
+        return catalog
 
     def reload(self) -> None:
         """Catches up with growth by another process."""
-        self._adopt(self._read_table(self.folder))
+        self._adopt(self._read_catalog(self.folder))
 
-    def _adopt(self, table: _Table) -> None:
-        self._segments += [Mapping(self.folder / f"segment-{n}") for n in range(len(self._segments), table.segments)]
-        share = Share(table.spec, self.shard)
+    def _adopt(self, catalog: _Catalog) -> None:
+        self._segments += [Mapping(self.folder / f"segment-{n}") for n in range(len(self._segments), catalog.segments)]
+        share = Share(catalog.spec, self.shard)
         columns = {WEIGHTS: at.WEIGHTS_AT, _WORDS: at.WORDS_AT}
-        columns |= {name: at.STATE_0 + i for i, name in enumerate(STATES[table.spec.rule])}
-        places = np.zeros((len(share.tensors), at.PLACE_COLUMNS), np.int64)
+        columns |= {name: at.STATE_0 + i for i, name in enumerate(STATES[catalog.spec.rule])}
+        addresses = np.zeros((len(share.tensors), at.ADDRESS_COLUMNS), np.int64)
         for index, (tensor, rows) in enumerate(zip(share.tensors, share.rows, strict=True)):
             is_float = tensor.stored.kind == "f"
-            places[index, at.ITEMSIZE :] = tensor.stored.itemsize, is_float, tensor.row_length, rows.start, len(rows)
+            addresses[index, at.ITEMSIZE :] = tensor.stored.itemsize, is_float, tensor.row_length, rows.start, len(rows)
         arrays, tensor_words = {}, []
-        for index, name, number, offset in table.arrays:
+        for index, name, number, offset in catalog.arrays:
             segment = self._segments[number]
-            places[index, columns[name]] = segment.address + offset
+            addresses[index, columns[name]] = segment.address + offset
             if name == _WORDS:
                 tensor_words.append(segment.bytes[offset : offset + 8 * at.TENSOR_WORDS].view(np.int64))
             else:
                 arrays[index, name] = _view(segment, offset, share, index)
         # Another thread may be mid-push. It finds a tensor through `share`, so that is replaced last.
-        self.places, self.arrays, self.tensor_words = places, arrays, tensor_words
-        self.live, self._table, self.spec = frozenset(table.live), table, table.spec
+        self.addresses, self.arrays, self.tensor_words = addresses, arrays, tensor_words
+        self.live, self._catalog, self.spec = frozenset(catalog.live), catalog, catalog.spec
         self.share = share
 
     def grow(
@@ -103,7 +103,7 @@ class SharedModel:
     ) -> None:
         """Adds the arrays that are missing, all or none. `spec` may append tensors."""
         with self._growing:
-            old, spec = self._table, spec or self.spec
+            old, spec = self._catalog, spec or self.spec
             share = Share(spec, self.shard)
             wanted = [(index, _WORDS) for index in range(len(self.tensor_words), len(spec.tensors))]
             # Like arrays lie together, so that reading the weights alone is one stream.
@@ -121,25 +121,25 @@ class SharedModel:
                         _view(segment, offset, share, index).fill(spec.initial_accumulator)
                     if fill and name != _WORDS:
                         fill((index, name), _view(segment, offset, share, index))
-            table = msgspec.structs.replace(
+            catalog = msgspec.structs.replace(
                 old,
                 spec=spec,
                 segments=old.segments + bool(placed),
                 arrays=old.arrays + placed,
                 live=sorted(self.live.union(live)),
             )
-            replace_file(self.folder / "table", msgspec.msgpack.encode(table))
+            replace_file(self.folder / "table", msgspec.msgpack.encode(catalog))
             if placed:
                 self._segments.append(segment)
-            self._adopt(table)
+            self._adopt(catalog)
             self.add(at.REVISION)
 
     @property
     def version(self) -> int:
-        return int(driver.version(self.control.address))
+        return int(push_kernel.version(self.control.address))
 
     def add(self, word: int, amount: int = 1) -> None:
-        driver.add(self.control.address + 8 * word, amount)
+        push_kernel.add(self.control.address + 8 * word, amount)
 
     def set_step(self, index: int, step: int, moment_bound: float) -> None:
         self.tensor_words[index][at.STEP] = step

@@ -8,7 +8,7 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
-from hogwild.engine.slot import Seat
+from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.rules import STATES, WEIGHTS
 
 
@@ -20,22 +20,22 @@ class _Block(NamedTuple):
     stop: int
 
 
-def repair(model: SharedModel, seats: Iterable[Seat]) -> tuple[int, int]:
+def repair(model: SharedModel, slots: Iterable[WorkerSlot]) -> tuple[int, int]:
     """Undoes each open block, so that a retry can go on from there. Returns (open pushes, open blocks).
 
     A block that raced another writer is left as it stands and counted as done: undoing it would erase
     the other's writes, or apply its own twice. That loses no more than the race could have.
     """
     pushes, blocks = 0, []
-    for seat in seats:
-        if seat.phase != at.PHASE_OPEN or not seat.journal_path.exists():
+    for slot in slots:
+        if slot.phase != at.PHASE_OPEN or not slot.journal_path.exists():
             continue
         pushes += 1
-        journal = Mapping(seat.journal_path).bytes
+        journal = Mapping(slot.journal_path).bytes
         for words, claim in zip(model.tensor_words, journal[at.CLAIMS_AT :].view(np.int64), strict=False):
             if claim > words[at.STEP]:
                 words[at.STEP] = claim
-        for number in range(seat.record[at.LANES]):
+        for number in range(slot.record[at.LANES]):
             lane = journal[number * at.LANE_BYTES :][: at.LANE_BYTES]
             words = lane.view(np.int64)
             if words[at.POSITION] & 1:

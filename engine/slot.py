@@ -4,9 +4,9 @@ import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.kernels import push as driver
+from hogwild.engine.kernels import push as push_kernel
 from hogwild.engine.kernels import validation
-from hogwild.engine.llvm.lanes import ALONE, Crew
+from hogwild.engine.llvm.lanes import ALONE, Split
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.entries import TENSOR
@@ -31,23 +31,23 @@ def _refusal(model: SharedModel, entries: np.ndarray, fault: int) -> RejectedErr
     return RejectedError(f"tensor {name!r}: {_REASONS[reason]}; nothing was applied")
 
 
-def pull(model: SharedModel, entries: np.ndarray, source: int, target: int, crew: Crew = ALONE) -> int:
+def pull(model: SharedModel, entries: np.ndarray, source: int, target: int, split: Split = ALONE) -> int:
     """Returns a version that the weights are at least as new as."""
     version = model.version
-    if (fault := driver.pull(model.places, entries, source, target, crew)) >= 0:
+    if (fault := push_kernel.pull(model.addresses, entries, source, target, split)) >= 0:
         raise _refusal(model, entries, fault)
     return version
 
 
-class Seat:
-    def __init__(self, model: SharedModel, slot: int) -> None:
+class WorkerSlot:
+    def __init__(self, model: SharedModel, index: int) -> None:
         self.model = model
-        self.slot = slot
-        start = at.RECORDS + slot * at.RECORD_WORDS
+        self.index = index
+        start = at.RECORDS + index * at.RECORD_WORDS
         self.record = model.words[start : start + at.RECORD_WORDS]
         self.worker: int = self.record[at.ID]
         self.journal: Mapping | None = None
-        self.journal_path = model.folder / f"journal-{slot}"
+        self.journal_path = model.folder / f"journal-{index}"
         self._own_claims = np.zeros(0, np.int64)
         self._own_claims_at = 0
         self._groups: tuple[Options, ...] = ()
@@ -63,7 +63,7 @@ class Seat:
 
     @property
     def pushes(self) -> int:
-        return self.model.words[at.PUSHES + self.slot] - self.record[at.PUSHES_BEFORE]
+        return self.model.words[at.PUSHES + self.index] - self.record[at.PUSHES_BEFORE]
 
     def settle(self, seq: int, phase: int = at.PHASE_DONE) -> None:
         """Records the outcome of a request other than a push."""
@@ -83,37 +83,37 @@ class Seat:
         self.model.add(at.ALL_REJECTED)
 
     def open_journal(self, allocator: Allocator) -> None:
-        size = at.CLAIMS_AT + 8 * len(self.model.places)
+        size = at.CLAIMS_AT + 8 * len(self.model.addresses)
         if self.journal is None or len(self.journal.bytes) < size:
             self.journal = allocator.allocate(self.journal_path, size, "a worker's journal")
 
     def push(
         self, seq: int, based_on: int, entries: np.ndarray, groups: tuple[Options, ...], source: int, target: int,
-        crew: Crew = ALONE, streamed: bool = False,
+        split: Split = ALONE, streamed: bool = False,
     ) -> tuple[int, bool]:  # fmt: skip
         """Applies a push, finishes it, or only answers it again. Returns the version, and if it was dropped.
 
         The entries' state arrays must exist. Without a journal, this is a `direct` push.
         """
         model = self.model
-        places = model.places
+        addresses = model.addresses
         if groups != self._groups:
             self._groups, self._scalars = groups, scalars(groups)
         if self.journal:
             journal = self.journal.address
             claims_at = journal + at.CLAIMS_AT
         else:
-            if len(self._own_claims) < len(places):
-                self._own_claims = np.zeros(len(places), np.int64)
+            if len(self._own_claims) < len(addresses):
+                self._own_claims = np.zeros(len(addresses), np.int64)
                 self._own_claims_at = self._own_claims.ctypes.data
             journal, claims_at = 0, self._own_claims_at
-        outcome, number = driver.push(
-            places, entries, self._scalars, model.rule, model.control.address, self.slot, self.worker, seq, based_on,
-            claims_at, journal, model.turn_at, source, target, streamed, crew,
+        outcome, number = push_kernel.push(
+            addresses, entries, self._scalars, model.rule, model.control.address, self.index, self.worker, seq,
+            based_on, claims_at, journal, model.turn_at, source, target, streamed, split,
         )  # fmt: skip
-        if outcome <= driver.DROPPED:
-            return number, outcome == driver.DROPPED
-        if outcome == driver.GONE:
+        if outcome <= push_kernel.DROPPED:
+            return number, outcome == push_kernel.DROPPED
+        if outcome == push_kernel.GONE:
             raise ExpiredError("the server has left this shared memory, or given away this worker's place")
         self.count_rejection()
         raise _refusal(model, entries, number)

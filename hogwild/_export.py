@@ -16,7 +16,7 @@ from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError
 from hogwild.protocol.model import TensorSpec
 from hogwild.protocol.payload import Bytes, as_bytes, to_bfloat16
 from hogwild.protocol.rules import DROP, WEIGHTS, Policy
-from hogwild.server.reports import Board
+from hogwild.server.reports import Reports
 from hogwild.server.storage import checkpoint
 from hogwild.server.storage.arena import read_pointer
 
@@ -28,7 +28,7 @@ log = logging.getLogger("hogwild")
 _Part = tuple[checkpoint.SavedModel, dict[checkpoint.ArrayKey, np.ndarray]]
 
 
-class SavedModel:
+class WholeModel:
     def __init__(self, parts: Sequence[_Part]) -> None:
         self._parts = sorted(parts, key=lambda part: part[0].shard)
         self.entry = first = self._parts[0][0]
@@ -43,7 +43,7 @@ class SavedModel:
             raise CheckpointError(f"the folders hold shards of different models named {first.name!r}")
         if len(versions := {entry.version for entry, _ in self._parts}) > 1:
             log.warning("the shards of %r were saved at versions %d to %d", first.name, min(versions), max(versions))
-        self.version, self.notes, self.counters = first.version, first.board.notes, first.board.counters
+        self.version, self.notes, self.counters = first.version, first.reports.notes, first.reports.counters
         self._rows = [entry.rows() for entry, _ in self._parts]
 
     def chunks(self, key: checkpoint.ArrayKey, rows: range | None = None) -> Iterator[np.ndarray]:
@@ -84,20 +84,20 @@ def read_models(directory: str | Path) -> dict[str, list[_Part]]:
     return models
 
 
-def _choose(models: dict[str, list[_Part]], name: str) -> SavedModel:
+def _choose(models: dict[str, list[_Part]], name: str) -> WholeModel:
     if name not in models:
         raise AbsentError(f"the checkpoint has no model {name!r}; it has {sorted(models) or 'none'}")
-    return SavedModel(models[name])
+    return WholeModel(models[name])
 
 
-def read_model(directory: str | Path, name: str = "default") -> SavedModel:
+def read_model(directory: str | Path, name: str = "default") -> WholeModel:
     return _choose(read_models(directory), name)
 
 
-_Sources = dict[str, tuple[SavedModel, int]]
+_Sources = dict[str, tuple[WholeModel, int]]
 
 
-def _merge(models: Sequence[SavedModel]) -> _Sources:
+def _merge(models: Sequence[WholeModel]) -> _Sources:
     """Optimizers over one module each hold all of it, so each tensor comes from the one that trained it."""
     sources: _Sources = {}
     for model in models:
@@ -117,7 +117,7 @@ def _merge(models: Sequence[SavedModel]) -> _Sources:
     return sources
 
 
-def _spec(source: tuple[SavedModel, int]) -> TensorSpec:
+def _spec(source: tuple[WholeModel, int]) -> TensorSpec:
     return source[0].entry.spec.tensors[source[1]]
 
 
@@ -125,7 +125,7 @@ def _nbytes(tensor: TensorSpec) -> int:
     return tensor.rows * tensor.row_length * (2 if tensor.dtype.endswith("float16") else tensor.stored.itemsize)
 
 
-def _content(source: tuple[SavedModel, int]) -> Iterator[Bytes]:
+def _content(source: tuple[WholeModel, int]) -> Iterator[Bytes]:
     """In the model's own type, from the float32 masters."""
     dtype = _spec(source).dtype
     for chunk in source[0].chunks((source[1], WEIGHTS)):
@@ -160,7 +160,7 @@ def _as_tensors(sources: _Sources, scratch: Path) -> dict[str, "torch.Tensor"]:
     return {name: tensors[source] for name, source in sources.items()}
 
 
-def export(directory: str | Path, file: Path, names: Iterable[str] = ()) -> list[SavedModel]:
+def export(directory: str | Path, file: Path, names: Iterable[str] = ()) -> list[WholeModel]:
     if file.suffix not in (".pt", ".pth", ".safetensors"):
         raise ValueError(f"{file} must end in .pt or .safetensors")
     saved = read_models(directory)
@@ -190,7 +190,7 @@ def export(directory: str | Path, file: Path, names: Iterable[str] = ()) -> list
 
 def reshard(directory: str | Path, targets: Sequence[Path]) -> None:
     """Writes the checkpoint again as one for each of `targets`, for servers to resume from."""
-    models = [SavedModel(parts) for parts in read_models(directory).values()]
+    models = [WholeModel(parts) for parts in read_models(directory).values()]
     if len({target.resolve() for target in targets}) < len(targets):
         raise ValueError("each shard needs a folder of its own")
     for target in targets:
@@ -209,7 +209,7 @@ def reshard(directory: str | Path, targets: Sequence[Path]) -> None:
         raise
 
 
-def _part(model: SavedModel, servers: tuple[str, ...], shard: int) -> tuple[checkpoint.SavedModel, checkpoint.Source]:
+def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> tuple[checkpoint.SavedModel, checkpoint.Source]:
     old, sharded = model.entry, len(servers) > 1
     entry = msgspec.structs.replace(
         old,
@@ -217,11 +217,11 @@ def _part(model: SavedModel, servers: tuple[str, ...], shard: int) -> tuple[chec
         shard=shard,
         arrays=model.shared_arrays(),
         staleness="plain" if sharded and Policy.parse(old.staleness).kind == DROP else old.staleness,
-        board=old.board if shard == 0 else Board(),
+        reports=old.reports if shard == 0 else Reports(),
         workers=[],
     )
     return entry, functools.partial(_rows_of, model, entry.rows())
 
 
-def _rows_of(model: SavedModel, rows: list[range], key: checkpoint.ArrayKey) -> Iterator[np.ndarray]:
+def _rows_of(model: WholeModel, rows: list[range], key: checkpoint.ArrayKey) -> Iterator[np.ndarray]:
     return model.chunks(key, rows[key[0]])

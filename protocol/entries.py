@@ -49,7 +49,7 @@ class Prepared:
         return same
 
 
-class Layout:
+class PayloadLayout:
     """A validated table, with its offsets."""
 
     def __init__(self, share: "Share", table: bytes, bfloat16: bool) -> None:
@@ -104,7 +104,7 @@ class Share:
         self.nbytes = [count * size for count, size in zip(self.elements, self.itemsizes, strict=True)]
         self.halvable = [tensor.trainable and tensor.stored == np.float32 for tensor in tensors]
         # A training loop sends the same few tables over and over.
-        self.layout = functools.lru_cache(maxsize=16)(functools.partial(Layout, self))
+        self.layout = functools.lru_cache(maxsize=16)(functools.partial(PayloadLayout, self))
         # By each tensor's action, so that tables which differ only in their numbers of rows share one.
         self.prepared = functools.lru_cache(maxsize=16)(lambda _: Prepared())
 

@@ -11,6 +11,6 @@ MODELS = 1024
 WORKERS = 2048  # a model
 SHARDS = 256
 NAME_LENGTH = 512
-BOARD_NAMES = 256  # counters, metrics and notes together, a model
+REPORT_NAMES = 256  # counters, metrics and notes together, a model
 NOTE_LENGTH = 16_384
 KEEPALIVE_SECONDS = 30, 5  # before the first probe of a silent connection, and between probes

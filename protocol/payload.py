@@ -81,20 +81,20 @@ class Scatter:
             self._rest += (memoryview(bytearray(-len(piece) & 7)), piece) if len(piece) & 7 else (piece,)
 
     def take(self, size: int) -> list[memoryview]:
-        places, rest = [], self._rest
+        targets, rest = [], self._rest
         while size:
             if not rest:
                 raise ProtocolError("the server sent more payload than was asked for")
             if len(piece := rest.pop()) > size:
                 rest.append(piece[size:])
                 piece = piece[:size]
-            places.append(piece)
+            targets.append(piece)
             size -= len(piece)
-        return places
+        return targets
 
     def feed(self, frame: memoryview) -> None:
-        for place in self.take(len(frame)):
-            place[:], frame = frame[: len(place)], frame[len(place) :]
+        for target in self.take(len(frame)):
+            target[:], frame = frame[: len(target)], frame[len(target) :]
 
 
 def to_bfloat16(values: Bytes) -> memoryview:

@@ -8,7 +8,7 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
-from hogwild.protocol.entries import READ, WHOLE, Layout, Share
+from hogwild.protocol.entries import READ, WHOLE, PayloadLayout, Share
 from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.messages import Store
 from hogwild.protocol.model import ArrayKey, ModelSpec, NormalInit
@@ -98,7 +98,7 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
     model.add(at.REVISION)
 
 
-def prepare(allocator: Allocator, model: SharedModel, layout: Layout, groups: tuple[Options, ...]) -> None:
+def prepare(allocator: Allocator, model: SharedModel, layout: PayloadLayout, groups: tuple[Options, ...]) -> None:
     """Makes the state that a push is first to need: of an unfrozen layer, or of momentum turned on late."""
     if layout.groups > len(groups):
         raise ProtocolError(f"field 'groups': the table uses {layout.groups} groups, but {len(groups)} came")
@@ -112,7 +112,7 @@ def prepare(allocator: Allocator, model: SharedModel, layout: Layout, groups: tu
     layout.prepared.groups = groups
 
 
-def reply_pieces(model: SharedModel, layout: Layout, request: np.ndarray) -> Iterator[Bytes]:
+def reply_pieces(model: SharedModel, layout: PayloadLayout, request: np.ndarray) -> Iterator[Bytes]:
     """The weights that answer a push or pull. Each is read only when the client is ready for it."""
     arrays, share = model.arrays, model.share
     named = {
@@ -132,7 +132,7 @@ def reply_pieces(model: SharedModel, layout: Layout, request: np.ndarray) -> Ite
     return pieces()
 
 
-def widen(halved: Layout, full: Layout, payload: np.ndarray) -> np.ndarray:
+def widen(halved: PayloadLayout, full: PayloadLayout, payload: np.ndarray) -> np.ndarray:
     """A bfloat16 request's payload as it would have been in float32."""
     result = np.empty(full.request_size, np.uint8)
     for sent, entry in zip(halved.entries, full.entries, strict=True):

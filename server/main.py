@@ -59,9 +59,9 @@ async def _serve(settings: Settings) -> None:
             return service.status()
 
         if settings.metrics:
-            from hogwild.server.monitoring import prometheus as monitoring
+            from hogwild.server.monitoring import prometheus
 
-            http = monitoring.serve(
+            http = prometheus.serve(
                 settings.metrics, settings.insecure, lambda: asyncio.run_coroutine_threadsafe(status(), loop).result(5)
             )
             log.info("metrics at http://%s:%d/metrics", *http.server_address[:2])
@@ -102,7 +102,7 @@ async def _keep_house(run: Run, socket: endpoint.Endpoint, events: EventFiles, s
             model.tick(_TICK_SECONDS, socket.connected)
         socket.tick()
         events.tick(models)
-        if not any(model.stopped for model in models) or any(model.roster.sessions for model in models):
+        if not any(model.stopped for model in models) or any(model.workers.sessions for model in models):
             busy_at = time.monotonic()
         if socket.messages != messages:
             messages, asked_at = socket.messages, time.monotonic()
@@ -116,7 +116,9 @@ async def _save_periodically(run: Run, service: Service, stop: asyncio.Event) ->
     while run.directory and run.settings.checkpoint_every:
         if await _stopped_within(stop, run.settings.checkpoint_every):
             return
-        state = [(model.shared.version, model.shared.words[at.REVISION], model.board) for model in run.models.values()]
+        state = [
+            (model.shared.version, model.shared.words[at.REVISION], model.reports) for model in run.models.values()
+        ]
         if state and state != saved:
             try:
                 await service.save()

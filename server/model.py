@@ -1,4 +1,4 @@
-"""A model as a server keeps it: its memory, its workers and its board, to and from checkpoints."""
+"""A model as a server keeps it: its memory, its workers and its reports, to and from checkpoints."""
 
 import logging
 import math
@@ -12,38 +12,38 @@ from hogwild.engine import layout as at
 from hogwild.engine.memory import replace_file
 from hogwild.engine.model import SharedModel
 from hogwild.engine.repair import repair
-from hogwild.engine.slot import Seat
+from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.messages import Description, Done, Report
 from hogwild.protocol.rules import BOUND, Policy
 from hogwild.server.net.endpoint import Peer
-from hogwild.server.reports import Board
+from hogwild.server.reports import Reports
 from hogwild.server.settings import Settings
 from hogwild.server.storage import checkpoint
-from hogwild.server.workers import Roster
+from hogwild.server.workers import Workers
 
 log = logging.getLogger("hogwild")
 
 _TOTALS = {"rejected": at.ALL_REJECTED, "dropped": at.ALL_DROPPED, "partial": at.ALL_PARTIAL}
 
 
-class HostedModel:
+class ServedModel:
     def __init__(self, shared: SharedModel, settings: Settings) -> None:
         self.shared = shared
         self.name = shared.name
-        self.roster = Roster(shared, settings.lease, settings.patience)
-        self._board_path = shared.folder / "board"
-        self.board = Board()
+        self.workers = Workers(shared, settings.lease, settings.patience)
+        self._reports_path = shared.folder / "board"
+        self.reports = Reports()
 
     def recover(self) -> None:
         """After a crash of the server."""
-        shared, seats = self.shared, self.roster.seats
-        pushes, blocks = repair(shared, seats.values())
+        shared, slots = self.shared, self.workers.slots
+        pushes, blocks = repair(shared, slots.values())
         for leftover in shared.folder.glob("buffer-*"):
             leftover.unlink()
-        if self._board_path.exists():
-            self.board = msgspec.msgpack.decode(self._board_path.read_bytes(), type=Board)
-        if (reporter := seats.get(self.board.worker)) and reporter.seq < self.board.seq:
-            reporter.settle(self.board.seq)
+        if self._reports_path.exists():
+            self.reports = msgspec.msgpack.decode(self._reports_path.read_bytes(), type=Reports)
+        if (reporter := slots.get(self.reports.worker)) and reporter.seq < self.reports.seq:
+            reporter.settle(self.reports.seq)
         shared.words[at.CLOSED] = 0
         shared.add(at.REVISION)  # the kill may have come between a change and its announcement
         log.info(
@@ -61,15 +61,15 @@ class HostedModel:
         for index, (step, bound) in enumerate(zip(saved.steps, saved.moment_bounds, strict=True)):
             self.shared.set_step(index, step, bound)
         for worker in saved.workers:
-            self.roster.seat(worker.id, worker.number, worker.label, state=worker.state)
-        self._keep(saved.board)
+            self.workers.slot(worker.id, worker.number, worker.label, state=worker.state)
+        self._keep(saved.reports)
 
     def snapshot(self, exact: bool) -> tuple[checkpoint.SavedModel, checkpoint.Source]:
-        shared, roster = self.shared, self.roster
+        shared, workers = self.shared, self.workers
         spec, live, arrays = shared.spec, shared.live, shared.arrays
         count = len(spec.tensors)  # a thread may be appending more
         bounds = (float(words.view(np.float64)[at.MOMENT_BOUND]) for words in shared.tensor_words[:count])
-        unfinished = [seat for seat in roster.seats.values() if exact and seat.phase == at.PHASE_OPEN]
+        unfinished = [slot for slot in workers.slots.values() if exact and slot.phase == at.PHASE_OPEN]
         saved = checkpoint.SavedModel(
             name=self.name,
             spec=spec,
@@ -82,11 +82,11 @@ class HostedModel:
             staleness=str(self.policy),
             joins=shared.words[at.JOINS],
             totals=self._totals() | ({"partial": shared.words[at.ALL_PARTIAL] + len(unfinished)} if exact else {}),
-            board=self.board,
+            reports=self.reports,
             workers=[
-                checkpoint.SavedWorker(seat.worker, seat.record[at.STATE], seat.record[at.NUMBER], roster.label(seat))
-                for seat in roster.seats.values()
-                if exact and seat not in unfinished
+                checkpoint.SavedWorker(slot.worker, slot.record[at.STATE], slot.record[at.NUMBER], workers.label(slot))
+                for slot in workers.slots.values()
+                if exact and slot not in unfinished
             ],
         )
 
@@ -114,19 +114,19 @@ class HostedModel:
         bounded = words[at.POLICY] == BOUND and self.shared.shard == 0 and not words[at.STOPPED]
         return words[at.POLICY_LIMIT] if bounded else None
 
-    def record(self, report: Report, seat: Seat) -> None:
-        self._keep(self.board.after(report))
-        seat.settle(report.seq)
+    def record(self, report: Report, slot: WorkerSlot) -> None:
+        self._keep(self.reports.after(report))
+        slot.settle(report.seq)
 
-    def _keep(self, board: Board) -> None:
-        replace_file(self._board_path, msgspec.msgpack.encode(board))
-        self.board = board
+    def _keep(self, reports: Reports) -> None:
+        replace_file(self._reports_path, msgspec.msgpack.encode(reports))
+        self.reports = reports
 
     def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> None:
-        for seat in self.roster.tick(seconds, connected):
-            partial = "; its last push is only partly applied" if seat.phase == at.PHASE_OPEN else ""
-            log.warning("lost contact with worker %r of model %r%s", self.roster.label(seat), self.name, partial)
-        self.roster.release(self.lead)
+        for slot in self.workers.tick(seconds, connected):
+            partial = "; its last push is only partly applied" if slot.phase == at.PHASE_OPEN else ""
+            log.warning("lost contact with worker %r of model %r%s", self.workers.label(slot), self.name, partial)
+        self.workers.release(self.lead)
 
     def done(self, version: int | None = None, dropped: bool = False, size: int = 0) -> Done:
         words = self.shared.words
@@ -153,7 +153,7 @@ class HostedModel:
 
     def _totals(self) -> dict[str, int]:
         totals = {name: self.shared.words[word] for name, word in _TOTALS.items()}
-        return totals | {"partial": self.roster.partial_pushes()}
+        return totals | {"partial": self.workers.partial_pushes()}
 
     def status(self) -> dict[str, Any]:
         shared, share = self.shared, self.shared.share
@@ -172,8 +172,8 @@ class HostedModel:
                 "sum": shared.words[at.ALL_STALENESS],
                 "histogram": shared.words[at.HISTOGRAM : at.HISTOGRAM + at.BUCKETS].tolist(),
             },
-            "counters": self.board.counters,
-            "metrics": msgspec.to_builtins(self.board.summary()),
-            "notes": self.board.notes,
-            "workers": [self.roster.describe(session) for session in self.roster.sessions.values()],
+            "counters": self.reports.counters,
+            "metrics": msgspec.to_builtins(self.reports.summary()),
+            "notes": self.reports.notes,
+            "workers": [self.workers.describe(session) for session in self.workers.sessions.values()],
         }

@@ -3,21 +3,21 @@
 import functools
 
 from hogwild.engine.kernels.spans import NO_TARGET
-from hogwild.engine.llvm.lanes import Crew
+from hogwild.engine.llvm.lanes import Split
 from hogwild.engine.llvm.vectors import STREAM_SHARED_BYTES
 from hogwild.engine.slot import pull
 from hogwild.protocol.errors import DetachedError, ProtocolError, RejectedError
 from hogwild.protocol.messages import Pull, Push
-from hogwild.server import arrays as weights
-from hogwild.server.model import HostedModel
+from hogwild.server import arrays
+from hogwild.server.model import ServedModel
 from hogwild.server.net.endpoint import Request
 from hogwild.server.workers import Session
 
 
-class Exchange:
+class ServedTransfer:
     __slots__ = ("_as_sent", "_buffer", "_model", "_request", "_widened", "layout", "source", "target")
 
-    def __init__(self, request: Request, message: Pull, model: HostedModel, session: Session | None) -> None:
+    def __init__(self, request: Request, message: Pull, model: ServedModel, session: Session | None) -> None:
         self._request, self._model = request, model
         share = model.shared.share
         self.layout = self._as_sent = share.layout(message.table, False)
@@ -36,17 +36,17 @@ class Exchange:
             raise ProtocolError(f"field 'size': the table takes {self._as_sent.request_size} bytes, not {message.size}")
         self.source, self.target = request.payload.address if request.payload else 0, NO_TARGET
         if message.bfloat16:
-            self._widened = weights.widen(self._as_sent, self.layout, request.content)
+            self._widened = arrays.widen(self._as_sent, self.layout, request.content)
             self.source = self._widened.ctypes.data
         elif request.payload and self.layout.mirrored:  # each gradient is still in cache when its weights are ready
             self.target = self.source
 
-    def apply(self, message: Push, session: Session, crew: Crew) -> tuple[int, bool]:
+    def apply(self, message: Push, session: Session, split: Split) -> tuple[int, bool]:
         layout = self.layout
         streamed = message.buffer != 0 and layout.reply_size >= STREAM_SHARED_BYTES
         try:
-            return session.seat.push(
-                message.seq, message.based_on, layout.offsets, message.groups, self.source, self.target, crew, streamed
+            return session.slot.push(
+                message.seq, message.based_on, layout.offsets, message.groups, self.source, self.target, split, streamed
             )
         except RejectedError as error:
             session.refusal = message.seq, RejectedError(str(error))  # without its traceback's payload
@@ -56,7 +56,7 @@ class Exchange:
         if (lead := self._model.lead) is None:
             return self.answer(*outcome)
         session.held = self._request, functools.partial(self._request.guard, self.answer_afresh)
-        return self._model.roster.release(lead)
+        return self._model.workers.release(lead)
 
     def answer(self, version: int, dropped: bool = False) -> None:
         if self.target == self.source:
@@ -64,7 +64,7 @@ class Exchange:
         elif self.target != NO_TARGET:  # the shared buffer already holds the weights
             self._request.reply(self._model.done(version, dropped))
         else:
-            pieces = weights.reply_pieces(self._model.shared, self._as_sent, self._request.content)
+            pieces = arrays.reply_pieces(self._model.shared, self._as_sent, self._request.content)
             self._request.reply(self._model.done(version, dropped, self._as_sent.reply_size), pieces)
 
     def answer_afresh(self) -> None:

@@ -16,15 +16,15 @@ class Series(msgspec.Struct):
     count: int
 
 
-class Board(msgspec.Struct):
+class Reports(msgspec.Struct):
     counters: dict[str, int] = msgspec.field(default_factory=dict)
     metrics: dict[str, Series] = msgspec.field(default_factory=dict)
     notes: dict[str, str] = msgspec.field(default_factory=dict)
-    # The report that made this board. Stored with it, it keeps a retry after a crash from counting twice.
+    # The report that made these. Stored with it, it keeps a retry after a crash from counting twice.
     worker: int = 0
     seq: int = 0
 
-    def after(self, report: Report) -> "Board":
+    def after(self, report: Report) -> "Reports":
         counters, metrics = dict(self.counters), dict(self.metrics)
         for name, amount in report.counts.items():
             counters[name] = min(counters.get(name, 0) + amount, 1 << 62)
@@ -35,9 +35,9 @@ class Board(msgspec.Struct):
                 old = metrics.get(name) or Series([], 0)
                 metrics[name] = Series((old.recent + values)[-_WINDOW:], old.count + len(values))
         notes = self.notes | report.notes
-        if len(counters) + len(metrics) + len(notes) > limits.BOARD_NAMES:
-            raise LimitError(f"a model is limited to {limits.BOARD_NAMES} differently named metrics")
-        return Board(counters, metrics, notes, report.worker, report.seq)
+        if len(counters) + len(metrics) + len(notes) > limits.REPORT_NAMES:
+            raise LimitError(f"a model is limited to {limits.REPORT_NAMES} differently named metrics")
+        return Reports(counters, metrics, notes, report.worker, report.seq)
 
     def summary(self) -> dict[str, Metric]:
         return {

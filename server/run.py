@@ -15,7 +15,7 @@ from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.errors import CheckpointError, HogwildError
 from hogwild.server.locks import FileLock
-from hogwild.server.model import HostedModel
+from hogwild.server.model import ServedModel
 from hogwild.server.settings import Settings
 from hogwild.server.storage import checkpoint
 from hogwild.server.storage.arena import Arena, read_owner, read_pointer
@@ -41,7 +41,7 @@ class Run:
         self.settings, self.arena, self.server = settings, arena, server
         self.directory = None if settings.dir == settings.scratch else settings.dir
         self.allocator = Allocator(arena.path, settings.max_memory)
-        self.models: dict[str, HostedModel] = {}
+        self.models: dict[str, ServedModel] = {}
         saved = checkpoint.existing(self.directory) if self.directory else []
         self.saved_at = saved[0].stat().st_mtime if saved else None
         self.save_error: str | None = None
@@ -90,11 +90,11 @@ class Run:
             self.host(shared).restore(model, saved.manifest.exact)
             log.info("restored model %r at version %d from %s", model.name, model.version, saved.path)
 
-    def host(self, shared: SharedModel) -> HostedModel:
-        self.models[shared.name] = HostedModel(shared, self.settings)
+    def host(self, shared: SharedModel) -> ServedModel:
+        self.models[shared.name] = ServedModel(shared, self.settings)
         return self.models[shared.name]
 
-    def forget(self, model: HostedModel) -> None:
+    def forget(self, model: ServedModel) -> None:
         del self.models[model.name]
         (model.shared.folder / "table").unlink()
         shutil.rmtree(model.shared.folder)
@@ -134,10 +134,10 @@ class Run:
     def _shut_out_direct_workers(self) -> None:
         for model in self.models.values():
             model.shared.add(at.CLOSED)
-        seats = [seat for model in self.models.values() for seat in model.roster.seats.values()]
-        direct = [seat for seat in seats if at.TRANSPORTS[seat.record[at.TRANSPORT]] == "direct"]
+        slots = [slot for model in self.models.values() for slot in model.workers.slots.values()]
+        direct = [slot for slot in slots if at.TRANSPORTS[slot.record[at.TRANSPORT]] == "direct"]
         deadline = time.monotonic() + _DIRECT_GRACE_SECONDS
-        while any(seat.phase == at.PHASE_OPEN for seat in direct) and time.monotonic() < deadline:
+        while any(slot.phase == at.PHASE_OPEN for slot in direct) and time.monotonic() < deadline:
             time.sleep(0.005)
 
 

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.llvm.lanes import ALONE, crew_for
+from hogwild.engine.llvm.lanes import ALONE, split_for
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
 from hogwild.protocol import messages as m
@@ -30,11 +30,11 @@ from hogwild.protocol.errors import (
 )
 from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.rules import BOUND, DROP, Policy
-from hogwild.server import arrays as weights
-from hogwild.server.model import HostedModel
+from hogwild.server import arrays
+from hogwild.server.model import ServedModel
 from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net.endpoint import Request
-from hogwild.server.push import Exchange
+from hogwild.server.push import ServedTransfer
 from hogwild.server.run import Run
 from hogwild.server.workers import Session
 
@@ -63,10 +63,10 @@ class Service:
             m.Describe: self._describe,
             m.Join: self._join,
         }
-        self._read_handlers: dict[type, Callable[[Request, Any, HostedModel, Session | None], None]] = {
+        self._read_handlers: dict[type, Callable[[Request, Any, ServedModel, Session | None], None]] = {
             m.Pull: self._pull, m.Fetch: self._fetch, m.Report: self._report,
         }  # fmt: skip
-        self._worker_handlers: dict[type, Callable[[Request, Any, HostedModel, Session], None]] = {
+        self._worker_handlers: dict[type, Callable[[Request, Any, ServedModel, Session], None]] = {
             m.Push: self._push, m.Prepare: self._prepare, m.Store: self._store, m.Attach: self._attach,
             m.Leave: self._leave, **self._read_handlers,
         }  # fmt: skip
@@ -82,7 +82,7 @@ class Service:
             return self._read_handlers[type(message)](request, message, model, None)
         if message.epoch != model.shared.words[at.EPOCH]:
             raise RestoredError(f"field 'epoch': model {model.name!r} has been restored; nothing was applied")
-        session = model.roster.session(message.worker)
+        session = model.workers.session(message.worker)
         if message.seq < max(session.seq, 1):
             raise ProtocolError(f"field 'seq': {message.seq} is stale; this worker has reached {session.seq}")
         session.peer, session.seq = request.peer, message.seq
@@ -96,7 +96,7 @@ class Service:
             session.held = None
         return self._worker_handlers[type(message)](request, message, model, session)
 
-    def _model(self, name: str) -> HostedModel:
+    def _model(self, name: str) -> ServedModel:
         if name not in self._run.models:
             raise AbsentError(f"the server has no model {name!r}; it has {sorted(self._run.models) or 'none'}")
         return self._run.models[name]
@@ -182,7 +182,7 @@ class Service:
                     spec.__post_init__()
                 except ValueError as error:
                     raise ProtocolError(str(error)) from None
-                await asyncio.to_thread(weights.append, run.allocator, model.shared, spec, first, request.content)
+                await asyncio.to_thread(arrays.append, run.allocator, model.shared, spec, first, request.content)
         self._describe(request, message)
 
     async def _create(self, message: m.Register, payload: np.ndarray) -> None:
@@ -194,7 +194,7 @@ class Service:
         folder, shard = run.arena.new_model_folder(), spec.shards.index(run.server) if spec.shards else 0
         try:
             shared = SharedModel.create(run.allocator, folder, message.model, spec, shard, message.temporary)
-            await asyncio.to_thread(weights.append, run.allocator, shared, spec, 0, payload)
+            await asyncio.to_thread(arrays.append, run.allocator, shared, spec, 0, payload)
         except Exception:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -209,126 +209,128 @@ class Service:
             raise ProtocolError(str(error)) from None
         if policy.kind == DROP and model.shared.spec.shards:
             raise MismatchError("staleness='drop:N' cannot work with shards: each could decide differently")
-        if policy != model.policy and model.roster.sessions:
+        if policy != model.policy and model.workers.sessions:
             raise MismatchError(
                 f"model {model.name!r} has staleness={str(model.policy)!r}, but this worker asks for"
                 f" {str(policy)!r}; it can change only while no other worker is there"
             )
         model.policy = policy
-        session = model.roster.join(message.token, message.label)
-        session.peer, seat = request.peer, session.seat
+        session = model.workers.join(message.token, message.label)
+        session.peer, slot = request.peer, session.slot
         epoch = model.shared.words[at.EPOCH]
-        request.reply(m.Joined(worker=seat.worker, epoch=epoch, number=seat.record[at.NUMBER], staleness=str(policy)))
+        request.reply(m.Joined(worker=slot.worker, epoch=epoch, number=slot.record[at.NUMBER], staleness=str(policy)))
 
-    def _leave(self, request: Request, message: m.Leave, model: HostedModel, session: Session) -> None:
-        model.roster.leave(session.seat)
-        model.roster.release(model.lead)
-        if model.shared.temporary and not model.roster.seats:
+    def _leave(self, request: Request, message: m.Leave, model: ServedModel, session: Session) -> None:
+        model.workers.leave(session.slot)
+        model.workers.release(model.lead)
+        if model.shared.temporary and not model.workers.slots:
             self._run.forget(model)
         request.reply(model.done())
 
-    def _attach(self, request: Request, message: m.Attach, model: HostedModel, session: Session) -> None:
-        seat, allocator = session.seat, self._run.allocator
+    def _attach(self, request: Request, message: m.Attach, model: ServedModel, session: Session) -> None:
+        slot, allocator = session.slot, self._run.allocator
         session.drop_buffer()
         reply = m.Attached()
         if message.transport == "direct":
             if model.policy.kind == BOUND:
                 raise MismatchError("staleness='bound:N' cannot work with transport='direct', which no server paces")
-            seat.journal = None
-            seat.journal_path.unlink(missing_ok=True)
-            reply = m.Attached(path=str(model.shared.folder), slot=seat.slot)
+            slot.journal = None
+            slot.journal_path.unlink(missing_ok=True)
+            reply = m.Attached(path=str(model.shared.folder), slot=slot.index)
         else:
-            seat.open_journal(allocator)
+            slot.open_journal(allocator)
         if message.transport == "shm":
             buffer_id = next(self._buffer_ids)  # a new file each time: a live process may still map the old
             path = model.shared.folder / f"buffer-{buffer_id}"
             session.buffer = allocator.allocate(path, 2 * ((message.bytes + 64) & ~63), "a worker's buffer")
             session.buffer_id = buffer_id
             reply = m.Attached(path=str(path), buffer=buffer_id)
-        seat.record[at.TRANSPORT] = at.TRANSPORTS.index(message.transport)
+        slot.record[at.TRANSPORT] = at.TRANSPORTS.index(message.transport)
         request.reply(reply)
 
-    def _pull(self, request: Request, message: m.Pull, model: HostedModel, session: Session | None) -> None:
-        exchange = Exchange(request, message, model, session)
-        if not exchange.layout.only_reads:
+    def _pull(self, request: Request, message: m.Pull, model: ServedModel, session: Session | None) -> None:
+        transfer = ServedTransfer(request, message, model, session)
+        if not transfer.layout.only_reads:
             raise ProtocolError("field 'table': a pull may only read")
-        exchange.answer_afresh()
+        transfer.answer_afresh()
 
-    def _prepare(self, request: Request, message: m.Prepare, model: HostedModel, session: Session) -> None:
+    def _prepare(self, request: Request, message: m.Prepare, model: ServedModel, session: Session) -> None:
         layout = model.shared.share.layout(message.table, False)
-        weights.prepare(self._run.allocator, model.shared, layout, message.groups)
+        arrays.prepare(self._run.allocator, model.shared, layout, message.groups)
         request.reply(model.done())
 
-    def _push(self, request: Request, message: m.Push, model: HostedModel, session: Session) -> None:
+    def _push(self, request: Request, message: m.Push, model: ServedModel, session: Session) -> None:
         if session.refusal and session.refusal[0] == message.seq:
             raise session.refusal[1]
-        seat, allocator = session.seat, self._run.allocator
+        slot, allocator = session.slot, self._run.allocator
         try:
-            exchange = Exchange(request, message, model, session)
-            layout = exchange.layout
-            weights.prepare(allocator, model.shared, layout, message.groups)
+            transfer = ServedTransfer(request, message, model, session)
+            layout = transfer.layout
+            arrays.prepare(allocator, model.shared, layout, message.groups)
         except ProtocolError as error:
-            seat.count_rejection()
+            slot.count_rejection()
             session.refusal = message.seq, error
             raise
-        seat.open_journal(allocator)
-        model.roster.note_push(session)
+        slot.open_journal(allocator)
+        model.workers.note_push(session)
         size = layout.reply_size
-        crew = (
-            ALONE if size <= _INLINE_BYTES else crew_for(layout.gradient_elements, self._threads // (self._in_pool + 1))
+        split = (
+            ALONE
+            if size <= _INLINE_BYTES
+            else split_for(layout.gradient_elements, self._threads // (self._in_pool + 1))
         )
-        alone = len(model.roster.sessions) == 1  # so no other push of this model could overlap
+        alone = len(model.workers.sessions) == 1  # so no other push of this model could overlap
         if size <= (_INLINE_ALONE_BYTES if alone else _INLINE_BYTES):
-            exchange.answer_push(session, exchange.apply(message, session, crew))
+            transfer.answer_push(session, transfer.apply(message, session, split))
         else:
-            apply = functools.partial(exchange.apply, message, session, crew)
-            self._in_thread(request, session, apply, functools.partial(exchange.answer_push, session))
+            apply = functools.partial(transfer.apply, message, session, split)
+            self._in_thread(request, session, apply, functools.partial(transfer.answer_push, session))
 
-    def _fetch(self, request: Request, message: m.Fetch, model: HostedModel, session: Session | None) -> None:
+    def _fetch(self, request: Request, message: m.Fetch, model: ServedModel, session: Session | None) -> None:
         shared = model.shared
         if missing := [key for key in message.arrays if key not in shared.arrays]:
             raise ProtocolError(f"field 'arrays': the model has no array {missing[0]}")
-        reply = model.done(size=weights.payload_size(shared.share, message.arrays))
+        reply = model.done(size=arrays.payload_size(shared.share, message.arrays))
         reply.steps = tuple(shared.steps())
         request.reply(reply, (as_bytes(shared.arrays[key]) for key in message.arrays))
 
-    def _store(self, request: Request, message: m.Store, model: HostedModel, session: Session) -> None:
-        seat = session.seat
+    def _store(self, request: Request, message: m.Store, model: ServedModel, session: Session) -> None:
+        slot = session.slot
 
         def answer(_: object = None) -> None:
-            request.reply(model.done(dropped=seat.phase == at.PHASE_DROPPED))
+            request.reply(model.done(dropped=slot.phase == at.PHASE_DROPPED))
 
         def store() -> None:
-            weights.store(self._run.allocator, model.shared, message, request.content)
-            seat.settle(message.seq)
+            arrays.store(self._run.allocator, model.shared, message, request.content)
+            slot.settle(message.seq)
 
-        if message.seq <= seat.seq:
+        if message.seq <= slot.seq:
             answer()
         elif not message.initial:
             self._in_thread(request, session, store, answer)
-        elif model.shared.version or model.roster.pushing():
-            seat.settle(message.seq, at.PHASE_DROPPED)
+        elif model.shared.version or model.workers.pushing():
+            slot.settle(message.seq, at.PHASE_DROPPED)
             answer()
         else:
             store()  # on this thread, so that no push can slip in after the check
             answer()
 
-    def _report(self, request: Request, message: m.Report, model: HostedModel, session: Session | None) -> None:
+    def _report(self, request: Request, message: m.Report, model: ServedModel, session: Session | None) -> None:
         if message.counts or message.metrics or message.notes or message.rejected:
             if session is None:
                 raise ProtocolError("field 'worker': only a worker that has joined can report")
-            if message.seq > session.seat.seq:
-                model.record(message, session.seat)
+            if message.seq > session.slot.seq:
+                model.record(message, session.slot)
                 self._events.note(model, message.metrics)
                 if message.rejected:
-                    session.seat.count_rejection()
+                    session.slot.count_rejection()
         if message.stop:
             model.shared.words[at.STOPPED] = 1
-            model.roster.release(None)
-        board, done = model.board, model.done()
+            model.workers.release(None)
+        reports, done = model.reports, model.done()
         request.reply(
             m.Progress(
                 version=done.version, revision=done.revision, stopped=done.stopped,
-                counters=board.counters, metrics=board.summary(), notes=board.notes,
+                counters=reports.counters, metrics=reports.summary(), notes=reports.notes,
             )
         )  # fmt: skip

@@ -1,6 +1,6 @@
 """Who works on a model.
 
-A worker's *seat* is its record in shared memory. It outlives crashes and silence, so that a retry is
+A worker's *slot* is its record in shared memory. It outlives crashes and silence, so that a retry is
 recognised, and is given away only when the table is full. Its *session* holds what is costly, such as
 buffers, and ends with its connection or lease; its next request starts a new one.
 """
@@ -13,29 +13,29 @@ from typing import Any
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
-from hogwild.engine.slot import Seat
+from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
 from hogwild.protocol.errors import ExpiredError, HogwildError, LimitError
 from hogwild.server.net.endpoint import Peer, Request
 
 
 class Session:
-    def __init__(self, seat: Seat, now: float) -> None:
-        self.seat = seat
+    def __init__(self, slot: WorkerSlot, now: float) -> None:
+        self.slot = slot
         self.peer: Peer | None = None
         self.heard_at = self.pushed_at = now
-        self.seq = seat.seq
+        self.seq = slot.seq
         self.buffer: Mapping | None = None
         self.buffer_id = 0
         self.refusal: tuple[int, HogwildError] | None = None  # a repeat must get the same answer
         self.busy = False  # a thread is working on its request
         self.queued: Request | None = None
         self.held: tuple[Request, Callable[[], None]] | None = None  # a reply that waits for slower workers
-        self.samples = collections.deque([(now, seat.pushes)], maxlen=7)
+        self.samples = collections.deque([(now, slot.pushes)], maxlen=7)
 
     @property
     def clock(self) -> int:
-        return self.seat.pushes + self.seat.record[at.CLOCK_BASE]
+        return self.slot.pushes + self.slot.record[at.CLOCK_BASE]
 
     @property
     def rate(self) -> float:
@@ -48,85 +48,85 @@ class Session:
         self.buffer, self.buffer_id = None, 0
 
 
-class Roster:
+class Workers:
     def __init__(self, model: SharedModel, lease: float, patience: float) -> None:
         self._model, self._lease, self._patience = model, lease, patience
         self.now = 0.0  # counts ticks, so that a paused server does not wake to find every lease over
-        seats = (Seat(model, slot) for slot in range(model.words[at.SLOTS_USED]))
-        self.seats = {seat.worker: seat for seat in seats if seat.worker}  # the longest gone come first
-        self.sessions = {id_: Session(seat, 0.0) for id_, seat in self.seats.items() if seat.record[at.PRESENT]}
+        slots = (WorkerSlot(model, index) for index in range(model.words[at.SLOTS_USED]))
+        self.slots = {slot.worker: slot for slot in slots if slot.worker}  # the longest gone come first
+        self.sessions = {id_: Session(slot, 0.0) for id_, slot in self.slots.items() if slot.record[at.PRESENT]}
 
     def join(self, token: int, label: str) -> Session:
-        for seat in self.seats.values():
-            if seat.record[at.TOKEN] == token:
-                return self.session(seat.worker)
+        for slot in self.slots.values():
+            if slot.record[at.TOKEN] == token:
+                return self.session(slot.worker)
         number = self._model.words[at.JOINS]
         self._model.words[at.JOINS] = number + 1
-        return self.session(self.seat(secrets.randbits(52) + 1, number, label, token).worker)
+        return self.session(self.slot(secrets.randbits(52) + 1, number, label, token).worker)
 
-    def seat(self, worker: int, number: int, label: str, token: int = 0, state: int = 0) -> Seat:
-        slot = self._free_slot()
-        seat = Seat(self._model, slot)
+    def slot(self, worker: int, number: int, label: str, token: int = 0, state: int = 0) -> WorkerSlot:
+        index = self._free_slot()
+        slot = WorkerSlot(self._model, index)
         for word in range(at.RECORD_WORDS):
-            seat.record[word] = 0
-        seat.record[at.PUSHES_BEFORE] = self._model.words[at.PUSHES + slot]
-        seat.record[at.NUMBER], seat.record[at.TOKEN], seat.record[at.STATE] = number, token, state
-        self._label_bytes(slot)[:] = label.encode()[: 8 * at.LABEL_WORDS].ljust(8 * at.LABEL_WORDS, b"\0")
-        seat.record[at.ID] = seat.worker = worker
-        self.seats[worker] = seat
-        return seat
+            slot.record[word] = 0
+        slot.record[at.PUSHES_BEFORE] = self._model.words[at.PUSHES + index]
+        slot.record[at.NUMBER], slot.record[at.TOKEN], slot.record[at.STATE] = number, token, state
+        self._label_bytes(index)[:] = label.encode()[: 8 * at.LABEL_WORDS].ljust(8 * at.LABEL_WORDS, b"\0")
+        slot.record[at.ID] = slot.worker = worker
+        self.slots[worker] = slot
+        return slot
 
     def _free_slot(self) -> int:
         words = self._model.words
-        if len(self.seats) == limits.WORKERS:
-            gone = next((seat for seat in self.seats.values() if seat.worker not in self.sessions), None)
+        if len(self.slots) == limits.WORKERS:
+            gone = next((slot for slot in self.slots.values() if slot.worker not in self.sessions), None)
             if gone is None:
                 raise LimitError(f"model {self._model.name!r} already has its limit of {limits.WORKERS} workers")
             self.leave(gone)
-        if len(self.seats) == words[at.SLOTS_USED]:
+        if len(self.slots) == words[at.SLOTS_USED]:
             words[at.SLOTS_USED] += 1
-        return next(slot for slot in range(limits.WORKERS) if not words[at.RECORDS + slot * at.RECORD_WORDS + at.ID])
+        return next(index for index in range(limits.WORKERS) if not words[at.RECORDS + index * at.RECORD_WORDS + at.ID])
 
-    def _label_bytes(self, slot: int) -> memoryview:
-        return self._model.words[at.LABELS + slot * at.LABEL_WORDS :][: at.LABEL_WORDS].cast("B")
+    def _label_bytes(self, index: int) -> memoryview:
+        return self._model.words[at.LABELS + index * at.LABEL_WORDS :][: at.LABEL_WORDS].cast("B")
 
-    def label(self, seat: Seat) -> str:
-        return bytes(self._label_bytes(seat.slot)).rstrip(b"\0").decode(errors="ignore")
+    def label(self, slot: WorkerSlot) -> str:
+        return bytes(self._label_bytes(slot.index)).rstrip(b"\0").decode(errors="ignore")
 
     def session(self, worker: int) -> Session:
         if (session := self.sessions.get(worker)) is None:
-            if worker not in self.seats:
+            if worker not in self.slots:
                 raise ExpiredError(f"worker {worker} has not joined, or its id has expired; nothing was applied")
-            session = Session(self.seats[worker], self.now)
+            session = Session(self.slots[worker], self.now)
             self._level(session)
-            session.seat.record[at.PRESENT] = 1
+            session.slot.record[at.PRESENT] = 1
             self.sessions[worker] = session
         session.heard_at = self.now
         return session
 
-    def end_session(self, seat: Seat) -> None:
-        if session := self.sessions.pop(seat.worker, None):
+    def end_session(self, slot: WorkerSlot) -> None:
+        if session := self.sessions.pop(slot.worker, None):
             session.drop_buffer()
             if session.held:
                 session.held[0].forget()
-        seat.record[at.PRESENT] = 0
-        seat.journal = None
-        if seat.phase != at.PHASE_OPEN:
-            seat.journal_path.unlink(missing_ok=True)
-        self.seats[seat.worker] = self.seats.pop(seat.worker)
+        slot.record[at.PRESENT] = 0
+        slot.journal = None
+        if slot.phase != at.PHASE_OPEN:
+            slot.journal_path.unlink(missing_ok=True)
+        self.slots[slot.worker] = self.slots.pop(slot.worker)
 
-    def leave(self, seat: Seat) -> None:
-        seat.abandon()
-        self.end_session(seat)
-        seat.record[at.ID] = 0
-        del self.seats[seat.worker]
+    def leave(self, slot: WorkerSlot) -> None:
+        slot.abandon()
+        self.end_session(slot)
+        slot.record[at.ID] = 0
+        del self.slots[slot.worker]
 
-    def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> list[Seat]:
-        """Ends the sessions of workers that are dead or silent, and returns their seats."""
+    def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> list[WorkerSlot]:
+        """Ends the sessions of workers that are dead or silent, and returns their slots."""
         previous, self.now = self.now, self.now + seconds
         lost = []
         for session in self.sessions.values():
-            pushes = session.seat.pushes
+            pushes = session.slot.pushes
             if session.busy or session.held or pushes != session.samples[-1][1]:
                 session.heard_at = session.pushed_at = previous
             session.samples.append((self.now, pushes))
@@ -134,19 +134,19 @@ class Roster:
                 continue
             silent = session.heard_at < previous or session.held
             if self.now - session.heard_at > self._lease or (silent and session.peer and not connected(session.peer)):
-                lost.append(session.seat)
-        for seat in lost:
-            self.end_session(seat)
+                lost.append(session.slot)
+        for slot in lost:
+            self.end_session(slot)
         return lost
 
     def pushing(self) -> bool:
         in_a_thread = any(session.busy for session in self.sessions.values())
-        return in_a_thread or any(seat.phase == at.PHASE_OPEN for seat in self.seats.values())
+        return in_a_thread or any(slot.phase == at.PHASE_OPEN for slot in self.slots.values())
 
     def partial_pushes(self) -> int:
         """Pushes that were begun, and whose workers are not here to finish them."""
-        orphans = (seat for seat in self.seats.values() if seat.worker not in self.sessions)
-        return self._model.words[at.ALL_PARTIAL] + sum(seat.phase == at.PHASE_OPEN for seat in orphans)
+        orphans = (slot for slot in self.slots.values() if slot.worker not in self.sessions)
+        return self._model.words[at.ALL_PARTIAL] + sum(slot.phase == at.PHASE_OPEN for slot in orphans)
 
     # Bounded lead (stale synchronous parallel).
 
@@ -159,7 +159,7 @@ class Roster:
     def _level(self, session: Session) -> None:
         """A joiner, or a worker back from a long silence, must not make the rest wait while it catches up."""
         if (slowest := self._slowest()) is not None:
-            session.seat.record[at.CLOCK_BASE] += max(slowest - session.clock, 0)
+            session.slot.record[at.CLOCK_BASE] += max(slowest - session.clock, 0)
 
     def note_push(self, session: Session) -> None:
         if not self._keeping_pace(session):
@@ -176,14 +176,14 @@ class Roster:
                 answer()
 
     def describe(self, session: Session) -> dict[str, Any]:
-        seat, record = session.seat, session.seat.record
-        attempts = max(seat.pushes + record[at.DROPPED], 1)
+        slot, record = session.slot, session.slot.record
+        attempts = max(slot.pushes + record[at.DROPPED], 1)
         return {
-            "id": seat.worker,
+            "id": slot.worker,
             "number": record[at.NUMBER],
-            "label": self.label(seat),
+            "label": self.label(slot),
             "transport": at.TRANSPORTS[record[at.TRANSPORT]],
-            "pushes": seat.pushes,
+            "pushes": slot.pushes,
             "rate": session.rate,
             "staleness": {
                 "last": record[at.STALENESS],

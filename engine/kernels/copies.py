@@ -6,7 +6,7 @@ import numpy as np
 
 from hogwild.engine.kernels.spans import ROWS_AHEAD, lane_part, row_target
 from hogwild.engine.llvm.intrinsics import copy, drain, helper, kernel, prefetch, stage, words
-from hogwild.engine.llvm.lanes import CREW, spread
+from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.engine.llvm.vectors import LINE_BYTES, STREAM_OWN_BYTES, STREAM_SHARED_BYTES, load, stream
 from hogwild.protocol.entries import ACTION, HEIGHT, IDS, READ, ROWS, SOURCE, TARGET
 
@@ -65,7 +65,7 @@ def _ferry_lane(own: Any, offsets: Any, sizes: Any, buffer: int, outbound: bool,
     return -1
 
 
-@kernel(f"void(i8[:, ::1], i8[:, ::1], i8[::1], i8, b1, {CREW})")
-def ferry(own: Any, offsets: Any, sizes: Any, buffer: int, outbound: bool, crew: Any) -> None:
+@kernel(f"void(i8[:, ::1], i8[:, ::1], i8[::1], i8, b1, {SPLIT})")
+def ferry(own: Any, offsets: Any, sizes: Any, buffer: int, outbound: bool, split: Any) -> None:
     """Copies a worker's tensors into its shared buffer, or the reply out of it."""
-    spread(crew, _ferry_lane, (own, offsets, sizes, buffer, outbound))
+    run_lanes(split, _ferry_lane, (own, offsets, sizes, buffer, outbound))

@@ -3,12 +3,11 @@
 from typing import Any
 
 from hogwild.engine import layout as at
-from hogwild.engine.kernels import rules, validation
-from hogwild.engine.kernels import update as sweep
+from hogwild.engine.kernels import rules, update, validation
 from hogwild.engine.kernels.spans import NO_TARGET, ROWS_AHEAD, TABLES, row_offset, row_target
 from hogwild.engine.llvm.intrinsics import (
+    atomic_swap,
     copy,
-    exchange,
     fetch_add,
     floats,
     helper,
@@ -19,7 +18,7 @@ from hogwild.engine.llvm.intrinsics import (
     words,
     yield_core,
 )
-from hogwild.engine.llvm.lanes import CREW, spread
+from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.protocol.entries import ACTION, COUNT, IDS, READ, ROWS, SOURCE, TARGET, TENSOR, WHOLE, WRITE
 from hogwild.protocol.rules import DROP, SCALE
 
@@ -73,7 +72,7 @@ def _note_staleness(control: int, record: Any, staleness: int) -> None:
 
 @helper
 def _begin(
-    places: Any, entries: Any, groups: Any, rule: int, control: int, slot: int, seq: int, based_on: int,
+    addresses: Any, entries: Any, groups: Any, rule: int, control: int, slot: int, seq: int, based_on: int,
     claims_at: int, journal: int, lanes: int,
 ) -> bool:  # fmt: skip
     """Drops a push, or opens it and claims a step count for each of its tensors. False if the arena is closed.
@@ -100,7 +99,7 @@ def _begin(
     for e in range(len(entries)):
         tensor, group = entries[e, TENSOR], entries[e, ACTION]
         if group >= 0:
-            words_at = places[tensor, at.WORDS_AT]
+            words_at = addresses[tensor, at.WORDS_AT]
             claims[tensor] = words(words_at)[at.STEP] + 1  # what a repair goes by, if the add below is cut off
             if rule >= rules.ADAM:
                 bounds = floats(words_at)
@@ -117,50 +116,50 @@ def _begin(
     for e in range(len(entries)):
         if entries[e, ACTION] >= 0:
             tensor = entries[e, TENSOR]
-            claims[tensor] = fetch_add(places[tensor, at.WORDS_AT] + 8 * at.STEP, 1) + 1
+            claims[tensor] = fetch_add(addresses[tensor, at.WORDS_AT] + 8 * at.STEP, 1) + 1
             if not journal:
-                fetch_add(places[tensor, at.WORDS_AT] + 8 * at.DIRECT_WRITES, 1)
+                fetch_add(addresses[tensor, at.WORDS_AT] + 8 * at.DIRECT_WRITES, 1)
     _note_staleness(control, record, staleness)
     return True
 
 
 @stage
-def _read(places: Any, entries: Any, source: int, target: int, everything: bool, lane: int, lanes: int) -> int:
+def _read(addresses: Any, entries: Any, source: int, target: int, everything: bool, lane: int, lanes: int) -> int:
     """Copies to `target` a lane's share of the weights of the entries that only read, or of all."""
     for e in range(len(entries)):
         entry = entries[e]
         if not (everything or entry[ACTION] == READ):
             continue
-        place, rows = places[entry[TENSOR]], entry[ROWS]
+        stored, rows = addresses[entry[TENSOR]], entry[ROWS]
         if rows == WHOLE:
             if e % lanes == lane:
-                copy(target + entry[TARGET], place[at.WEIGHTS_AT], entry[COUNT] * place[at.ITEMSIZE])
+                copy(target + entry[TARGET], stored[at.WEIGHTS_AT], entry[COUNT] * stored[at.ITEMSIZE])
             continue
-        ids, size = words(source + entry[IDS]), place[at.ROW_LENGTH] * place[at.ITEMSIZE]
+        ids, size = words(source + entry[IDS]), stored[at.ROW_LENGTH] * stored[at.ITEMSIZE]
         for row in range(rows * lane // lanes, rows * (lane + 1) // lanes):
             later = min(row + ROWS_AHEAD, rows - 1)
             for line in range(0, min(size, 512), 64):
-                prefetch(place[at.WEIGHTS_AT] + row_offset(place, ids[later]) + line)
+                prefetch(stored[at.WEIGHTS_AT] + row_offset(stored, ids[later]) + line)
                 prefetch(target + row_target(entry, ids, later, size) + line)
-            copy(target + row_target(entry, ids, row, size), place[at.WEIGHTS_AT] + row_offset(place, ids[row]), size)
+            copy(target + row_target(entry, ids, row, size), stored[at.WEIGHTS_AT] + row_offset(stored, ids[row]), size)
     return -1
 
 
 @helper
 def _commit(
-    places: Any, entries: Any, control: int, slot: int, seq: int, source: int, target: int, direct: bool
+    addresses: Any, entries: Any, control: int, slot: int, seq: int, source: int, target: int, direct: bool
 ) -> None:
     """Writes the buffers and closes the push. Safe to repeat from any point."""
     for e in range(len(entries)):
         entry = entries[e]
-        place = places[entry[TENSOR]]
+        stored = addresses[entry[TENSOR]]
         if entry[ACTION] == WRITE:
-            size = entry[COUNT] * place[at.ITEMSIZE]
-            copy(place[at.WEIGHTS_AT], source + entry[SOURCE], size)
+            size = entry[COUNT] * stored[at.ITEMSIZE]
+            copy(stored[at.WEIGHTS_AT], source + entry[SOURCE], size)
             if target != NO_TARGET and target + entry[TARGET] != source + entry[SOURCE]:
                 copy(target + entry[TARGET], source + entry[SOURCE], size)
         elif direct and entry[ACTION] >= 0:
-            fetch_add(place[at.WORDS_AT] + 8 * at.DIRECT_WRITES, 1)
+            fetch_add(stored[at.WORDS_AT] + 8 * at.DIRECT_WRITES, 1)
     record = words(_record(control, slot))
     in_order()
     words(control)[at.PUSHES + slot] = record[at.PUSHES_AFTER]
@@ -168,14 +167,14 @@ def _commit(
     record[at.STATE] = 4 * seq + at.PHASE_DONE
 
 
-@kernel(f"UniTuple(i8, 2)({TABLES}, f8[:, ::1], i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, b1, {CREW})")
+@kernel(f"UniTuple(i8, 2)({TABLES}, f8[:, ::1], i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, b1, {SPLIT})")
 def push(
-    places: Any, entries: Any, groups: Any, rule: int, control: int, slot: int, worker: int, seq: int,
-    based_on: int, claims_at: int, journal: int, turn_at: int, source: int, target: int, streamed: bool, crew: Any,
+    addresses: Any, entries: Any, groups: Any, rule: int, control: int, slot: int, worker: int, seq: int,
+    based_on: int, claims_at: int, journal: int, turn_at: int, source: int, target: int, streamed: bool, split: Any,
 ) -> tuple[int, int]:  # fmt: skip
     """Applies a push, finishes it, or only answers it again. Returns the outcome, and the version or the fault."""
     record = words(_record(control, slot))
-    fault = spread(crew, validation.check, (places, entries, source))
+    fault = run_lanes(split, validation.check, (addresses, entries, source))
     if fault >= 0:
         return REFUSED, fault
     if record[at.ID] != worker:
@@ -186,10 +185,10 @@ def push(
             record[at.STATE] += at.PHASE_DONE - at.PHASE_OPEN
             fetch_add(control + 8 * at.ALL_PARTIAL, 1)
         # A process's threads take turns: were two killed while claiming step counts, one count could be lost.
-        while exchange(turn_at, 1):
+        while atomic_swap(turn_at, 1):
             yield_core()
-        begun = _begin(places, entries, groups, rule, control, slot, seq, based_on, claims_at, journal, crew[0])
-        exchange(turn_at, 0)
+        begun = _begin(addresses, entries, groups, rule, control, slot, seq, based_on, claims_at, journal, split[0])
+        atomic_swap(turn_at, 0)
         if not begun:
             return GONE, 0
     written = NO_TARGET  # where the new weights went as they were made
@@ -199,21 +198,21 @@ def push(
         # A worker just behind another finds all in cache, catches up, and races it for every element from
         # then on. So each direct push starts at another tensor.
         first = 0 if journal else ((worker + seq) * _SCRAMBLE >> 32 & 0xFFFFFF) % max(len(entries), 1)
-        job = (places, entries, groups, rule, factor, claims_at, journal, source, written, streamed, first)
-        spread((lanes, crew[1], crew[2]), sweep.apply, job)
-        _commit(places, entries, control, slot, seq, source, written, not journal)
+        job = (addresses, entries, groups, rule, factor, claims_at, journal, source, written, streamed, first)
+        run_lanes((lanes, split[1], split[2]), update.apply, job)
+        _commit(addresses, entries, control, slot, seq, source, written, not journal)
     latest = _version(control)
     if target != NO_TARGET:
-        _read(places, entries, source, target, written == NO_TARGET, 0, 1)
+        _read(addresses, entries, source, target, written == NO_TARGET, 0, 1)
     return DROPPED if record[at.STATE] & 3 == at.PHASE_DROPPED else APPLIED, latest
 
 
-@kernel(f"i8({TABLES}, i8, i8, {CREW})")
-def pull(places: Any, entries: Any, source: int, target: int, crew: Any) -> int:
+@kernel(f"i8({TABLES}, i8, i8, {SPLIT})")
+def pull(addresses: Any, entries: Any, source: int, target: int, split: Any) -> int:
     """Checks the row ids, and copies every entry's weights to any `target`. Returns the fault, or -1."""
     for e in range(len(entries)):
-        if validation.bad_rows(places[entries[e, TENSOR]], entries[e], source):
+        if validation.bad_rows(addresses[entries[e, TENSOR]], entries[e], source):
             return 4 * e + validation.BAD_ROWS
     if target != NO_TARGET:
-        spread(crew, _read, (places, entries, source, target, True))
+        run_lanes(split, _read, (addresses, entries, source, target, True))
     return -1

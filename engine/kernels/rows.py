@@ -6,7 +6,7 @@ import numpy as np
 
 from hogwild.engine.kernels.spans import ROWS_AHEAD
 from hogwild.engine.llvm.intrinsics import helper, kernel, prefetch, stage
-from hogwild.engine.llvm.lanes import CREW, Crew, spread
+from hogwild.engine.llvm.lanes import SPLIT, Split, run_lanes
 from hogwild.engine.llvm.vectors import LINE_BYTES, load, store
 
 _DIGIT_BITS = 10
@@ -19,10 +19,10 @@ def distinct(ids: np.ndarray) -> np.ndarray:
     return found
 
 
-def sum_repeats(ids: np.ndarray, values: int, sums: int, row_bytes: int, itemsize: int, crew: Crew) -> np.ndarray:
+def sum_repeats(ids: np.ndarray, values: int, sums: int, row_bytes: int, itemsize: int, split: Split) -> np.ndarray:
     """Returns the distinct ids, and writes the sum of each one's rows to the address `sums`."""
     found, order, starts = _group(ids)
-    _sum(order, starts, values, sums, row_bytes, itemsize, crew)
+    _sum(order, starts, values, sums, row_bytes, itemsize, split)
     return found
 
 
@@ -92,6 +92,6 @@ def _sum_lane(
     return -1
 
 
-@kernel(f"void(i8[::1], i8[::1], i8, i8, i8, i8, {CREW})")
-def _sum(order: Any, starts: Any, values: int, sums: int, row_bytes: int, itemsize: int, crew: Any) -> None:
-    spread(crew, _sum_lane, (order, starts, values, sums, row_bytes, itemsize))
+@kernel(f"void(i8[::1], i8[::1], i8, i8, i8, i8, {SPLIT})")
+def _sum(order: Any, starts: Any, values: int, sums: int, row_bytes: int, itemsize: int, split: Any) -> None:
+    run_lanes(split, _sum_lane, (order, starts, values, sums, row_bytes, itemsize))

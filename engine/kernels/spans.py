@@ -1,6 +1,6 @@
 """Finding an entry's elements: a lane's share of them, and where each row lies.
 
-`places` is this process's table of the model's addresses, and `entries` a push's or pull's table, whose
+`addresses` is this process's table of the model's addresses, and `entries` a push's or pull's table, whose
 locations are relative to `source` and `target`. A lane is one thread's share of the work. There are no
 bounds checks: `Layout` and `validation` come first.
 """
@@ -12,7 +12,7 @@ from hogwild.engine.llvm.intrinsics import helper
 from hogwild.engine.llvm.vectors import STREAM_OWN_BYTES
 from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, TARGET
 
-TABLES = "i8[:, ::1], i8[:, ::1]"  # `places` and `entries`, in a kernel's signature
+TABLES = "i8[:, ::1], i8[:, ::1]"  # `addresses` and `entries`, in a kernel's signature
 NO_TARGET = -1
 CACHED_ELEMENTS = STREAM_OWN_BYTES // 4
 ROWS_AHEAD = 8  # how far prefetching runs ahead
@@ -41,10 +41,10 @@ def lane_part(count: int, start: int, total: int, sliced: bool, lane: int, lanes
 
 
 @helper
-def row_offset(place: Any, row: int) -> int:
+def row_offset(stored: Any, row: int) -> int:
     """In bytes. A worker that shares the ids' memory could change them after the check, hence the clamp."""
-    local = min(max(row - place[at.FIRST_ROW], 0), place[at.ROW_COUNT] - 1)
-    return int(local * place[at.ROW_LENGTH] * place[at.ITEMSIZE])
+    local = min(max(row - stored[at.FIRST_ROW], 0), stored[at.ROW_COUNT] - 1)
+    return int(local * stored[at.ROW_LENGTH] * stored[at.ITEMSIZE])
 
 
 @helper

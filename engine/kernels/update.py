@@ -34,18 +34,18 @@ _BYTES_AHEAD = 1024
 
 
 @helper
-def _open_block(lane_at: int, place: Any, offset: int, size: int, arrays: int, position: int, n: int) -> None:
+def _open_block(lane_at: int, stored: Any, offset: int, size: int, arrays: int, position: int, n: int) -> None:
     """Saves what the next block will overwrite."""
     lane = words(lane_at)
     lane[at.BLOCK_OFFSET], lane[at.BLOCK_LENGTH] = offset, n
-    lane[at.BLOCK_DIRECT_WRITES] = words(place[at.WORDS_AT])[at.DIRECT_WRITES]
+    lane[at.BLOCK_DIRECT_WRITES] = words(stored[at.WORDS_AT])[at.DIRECT_WRITES]
     for array in range(4):
         if arrays >> array & 1:
             saved = lane_at + at.LANE_HEADER_BYTES + array * at.BLOCK_BYTES
             if size == at.BLOCK_BYTES:
-                copy(saved, place[array] + offset, at.BLOCK_BYTES)  # unrolled
+                copy(saved, stored[array] + offset, at.BLOCK_BYTES)  # unrolled
             else:
-                copy(saved, place[array] + offset, size)
+                copy(saved, stored[array] + offset, size)
     in_order()
     lane[at.POSITION] = 2 * position + 1
     in_order()
@@ -53,11 +53,11 @@ def _open_block(lane_at: int, place: Any, offset: int, size: int, arrays: int, p
 
 @helper
 def _update(
-    like: Any, rule: int, step: rules.Step, place: Any, offset: int, size: int, gradient: int, reply: int,
+    like: Any, rule: int, step: rules.Step, stored: Any, offset: int, size: int, gradient: int, reply: int,
     ahead: int, reply_ahead: int, streaming: bool,
 ) -> None:  # fmt: skip
     """Updates `size` bytes of a tensor. A `reply` of zero is none."""
-    weights, first, second, third = place[0] + offset, place[1] + offset, place[2] + offset, place[3] + offset
+    weights, first, second, third = stored[0] + offset, stored[1] + offset, stored[2] + offset, stored[3] + offset
     whole = size & -LINE_BYTES
     for i in range(0, whole, LINE_BYTES):
         prefetch(gradient + i + _BYTES_AHEAD)
@@ -78,11 +78,11 @@ def _update(
 
 @helper
 def _apply_entry(
-    like: Any, itemsize: int, rule: int, step: rules.Step, place: Any, entry: Any, source: int, target: int,
+    like: Any, itemsize: int, rule: int, step: rules.Step, stored: Any, entry: Any, source: int, target: int,
     lane_at: int, start: int, done: int, last: int, streamed: bool,
 ) -> None:  # fmt: skip
     """Applies an entry's elements from `done` to `last`. The journal numbers them from `start`."""
-    ids, row_length, arrays = words(source + entry[IDS]), place[at.ROW_LENGTH], 1 | step.arrays << 1
+    ids, row_length, arrays = words(source + entry[IDS]), stored[at.ROW_LENGTH], 1 | step.arrays << 1
     if lane_at:
         words(lane_at)[at.BLOCK_TENSOR], words(lane_at)[at.BLOCK_ARRAYS] = entry[TENSOR], arrays
     while done < last:
@@ -91,8 +91,8 @@ def _apply_entry(
         if entry[ROWS] != WHOLE:
             row, within = divmod(done, row_length)
             later = min(row + ROWS_AHEAD, entry[ROWS] - 1)
-            offset, reply = row_offset(place, ids[row]), row_target(entry, ids, row, row_length * itemsize)
-            ahead = row_offset(place, ids[later]) - offset
+            offset, reply = row_offset(stored, ids[row]), row_target(entry, ids, row, row_length * itemsize)
+            ahead = row_offset(stored, ids[later]) - offset
             reply_ahead = row_target(entry, ids, later, row_length * itemsize) - reply
             n, offset, reply = min(n, row_length - within), offset + within * itemsize, reply + within * itemsize
         reply = 0 if target == NO_TARGET else target + reply
@@ -103,8 +103,8 @@ def _apply_entry(
             n, streaming = min(n, (LINE_BYTES - skew + itemsize - 1) // itemsize), False
         if lane_at:
             n = min(n, at.BLOCK_BYTES // itemsize)
-            _open_block(lane_at, place, offset, n * itemsize, arrays, start + done, n)
-        _update(like, rule, step, place, offset, n * itemsize, gradient, reply, ahead, reply_ahead, streaming)
+            _open_block(lane_at, stored, offset, n * itemsize, arrays, start + done, n)
+        _update(like, rule, step, stored, offset, n * itemsize, gradient, reply, ahead, reply_ahead, streaming)
         done += n
         if lane_at:
             in_order()
@@ -114,7 +114,7 @@ def _apply_entry(
 
 @stage
 def apply(
-    places: Any, entries: Any, groups: Any, rule: int, rate_factor: float, claims_at: int, journal: int,
+    addresses: Any, entries: Any, groups: Any, rule: int, rate_factor: float, claims_at: int, journal: int,
     source: int, target: int, streamed: bool, first: int, lane: int, lanes: int,
 ) -> int:  # fmt: skip
     """Applies this lane's share from where its journal stands, writing new weights to `target` as it goes.
@@ -135,16 +135,16 @@ def apply(
         done, last = lane_part(entry[COUNT], start, total, sliced, lane, lanes)
         done = max(done, resume_at - start)
         if done < last:
-            place, t = places[entry[TENSOR]], words(claims_at)[entry[TENSOR]]
-            bound = floats(place[at.WORDS_AT])[at.MOMENT_BOUND]
-            step = rules.plan_step(rule, groups[entry[ACTION]], t, bound, rate_factor, place[at.ITEMSIZE])
-            if place[at.ITEMSIZE] == 4:
+            stored, t = addresses[entry[TENSOR]], words(claims_at)[entry[TENSOR]]
+            bound = floats(stored[at.WORDS_AT])[at.MOMENT_BOUND]
+            step = rules.plan_step(rule, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
+            if stored[at.ITEMSIZE] == 4:
                 _apply_entry(
-                    np.float32(0), 4, rule, step, place, entry, source, target, lane_at, start, done, last, streamed
+                    np.float32(0), 4, rule, step, stored, entry, source, target, lane_at, start, done, last, streamed
                 )
             else:
                 _apply_entry(
-                    np.float64(0), 8, rule, step, place, entry, source, target, lane_at, start, done, last, streamed
+                    np.float64(0), 8, rule, step, stored, entry, source, target, lane_at, start, done, last, streamed
                 )
         start += entry[COUNT]
     drain()

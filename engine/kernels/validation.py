@@ -51,34 +51,34 @@ def _turns_non_finite(like: Any, new_at: int, old_at: int, n: int) -> bool:
 
 
 @helper
-def bad_rows(place: Any, entry: Any, source: int) -> bool:
-    ids, least = words(source + entry[IDS]), place[at.FIRST_ROW]
+def bad_rows(stored: Any, entry: Any, source: int) -> bool:
+    ids, least = words(source + entry[IDS]), stored[at.FIRST_ROW]
     for i in range(entry[ROWS]):
-        if not least <= ids[i] < place[at.FIRST_ROW] + place[at.ROW_COUNT]:
+        if not least <= ids[i] < stored[at.FIRST_ROW] + stored[at.ROW_COUNT]:
             return True
         least = ids[i] + 1
     return False
 
 
 @stage
-def check(places: Any, entries: Any, source: int, lane: int, lanes: int) -> int:
+def check(addresses: Any, entries: Any, source: int, lane: int, lanes: int) -> int:
     """-1 if this lane's share is fit to apply, else 4 * the offending entry + the reason."""
     start, total = 0, gradient_elements(entries)
     for e in range(len(entries)):
         entry = entries[e]
-        place, values, n = places[entry[TENSOR]], source + entry[SOURCE], entry[COUNT]
-        size = place[at.ITEMSIZE]
-        if lane == 0 and bad_rows(place, entry, source):
+        stored, values, n = addresses[entry[TENSOR]], source + entry[SOURCE], entry[COUNT]
+        size = stored[at.ITEMSIZE]
+        if lane == 0 and bad_rows(stored, entry, source):
             return 4 * e + BAD_ROWS
         if entry[ACTION] >= 0:
             first, last = lane_part(n, start, total, total < CACHED_ELEMENTS, lane, lanes)
             if first < last and _bad_gradient(values + first * size, size, last - first):
                 return 4 * e + BAD_GRADIENT
             start += n
-        elif lane == 0 and entry[ACTION] == WRITE and place[at.IS_FLOAT]:
+        elif lane == 0 and entry[ACTION] == WRITE and stored[at.IS_FLOAT]:
             # Masks hold infinities on purpose, so only an element that was finite must stay so.
-            if size == 4 and _turns_non_finite(np.float32(0), values, place[at.WEIGHTS_AT], n):
+            if size == 4 and _turns_non_finite(np.float32(0), values, stored[at.WEIGHTS_AT], n):
                 return 4 * e + BAD_BUFFER
-            if size == 8 and _turns_non_finite(np.float64(0), values, place[at.WEIGHTS_AT], n):
+            if size == 8 and _turns_non_finite(np.float64(0), values, stored[at.WEIGHTS_AT], n):
                 return 4 * e + BAD_BUFFER
     return -1

@@ -154,7 +154,7 @@ def yield_core(_: Any) -> Any:
 
 
 @intrinsic
-def exchange(_: Any, address: Any, value: Any) -> Any:
+def atomic_swap(_: Any, address: Any, value: Any) -> Any:
     """Atomically replaces a 64-bit word and returns what it held. Also a full fence."""
 
     def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -11,15 +11,15 @@ from hogwild.engine.layout import MAX_LANES
 
 # How many lanes, how many threads, and the address of OpenMP's `GOMP_parallel` or zero to start threads afresh.
 # Numba takes a plain tuple in far less time than a named one.
-Crew = tuple[int, int, int]
-CREW = "UniTuple(i8, 3)"  # in a kernel's signature
+Split = tuple[int, int, int]
+SPLIT = "UniTuple(i8, 3)"  # in a kernel's signature
 ALONE = (1, 1, 0)
 # With less, getting a thread going and the data to its core cost more than they save.
 _ELEMENTS_A_NEW_THREAD, ELEMENTS_A_POOL_THREAD = 1 << 20, 1 << 16
 _WORD, _HALF_WORD, _POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()
 
 
-def crew_for(elements: int, threads: int, pool: int = 0) -> Crew:
+def split_for(elements: int, threads: int, pool: int = 0) -> Split:
     """With a `pool` there may be more lanes than a journal has."""
     if pool and (lanes := min(elements // ELEMENTS_A_POOL_THREAD, threads)) > 1:
         return lanes, threads, pool  # all the threads: OpenMP ends those that a job leaves out
@@ -76,7 +76,7 @@ def _emit_new_threads(builder: Any, member: Any, job: Any, threads: Any) -> None
 
 
 @intrinsic
-def spread(_: Any, crew: Any, function: Any, args: Any) -> Any:
+def run_lanes(_: Any, split: Any, function: Any, args: Any) -> Any:
     """Calls `function(*args, lane, lanes)` for every lane. Returns the least result that is not -1, or -1."""
     kinds = (*map(types.unliteral, args), types.int64, types.int64)
     function.dispatcher.compile(types.int64(*kinds))
@@ -98,4 +98,4 @@ def spread(_: Any, crew: Any, function: Any, args: Any) -> Any:
                 builder.call(builder.inttoptr(pool, parallel.as_pointer()), [member, address, count, no_flags])
         return builder.load(cgutils.gep_inbounds(builder, job, 0, 4))
 
-    return types.int64(crew, function, args), emit
+    return types.int64(split, function, args), emit

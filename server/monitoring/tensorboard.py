@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hogwild.engine import layout as at
-from hogwild.server.model import HostedModel
+from hogwild.server.model import ServedModel
 
 log = logging.getLogger("hogwild")
 
@@ -27,15 +27,15 @@ class EventFiles:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "hogwild-events")
         self._writer: Any = None
 
-    def note(self, model: HostedModel, metrics: dict[str, list[float]]) -> None:
+    def note(self, model: ServedModel, metrics: dict[str, list[float]]) -> None:
         if self._directory and metrics:
-            step = model.board.counters.get("steps") or model.shared.version
+            step = model.reports.counters.get("steps") or model.shared.version
             prefix = "" if model.name == "default" else f"{model.name}/"
             for name, values in metrics.items():
                 if values:
                     self._points[prefix + name].append((time.time(), step, sum(values) / len(values)))
 
-    def tick(self, models: Iterable[HostedModel], last: bool = False) -> None:
+    def tick(self, models: Iterable[ServedModel], last: bool = False) -> None:
         for model in models:
             now = time.monotonic(), model.shared.version, model.shared.words[at.ALL_STALENESS]
             before = self._sampled.setdefault(model.name, now)
@@ -72,6 +72,6 @@ class EventFiles:
             log.warning("stopped writing TensorBoard events: %s", error)
             self._directory = None
 
-    def close(self, models: Iterable[HostedModel]) -> None:
+    def close(self, models: Iterable[ServedModel]) -> None:
         self.tick(models, last=True)
         self._thread.shutdown()

@@ -11,9 +11,9 @@ from hogwild.protocol import address
 from hogwild.protocol.errors import AuthenticationError, HogwildError
 from hogwild.protocol.secret import Keys
 from hogwild.server.locks import FileLock
-from hogwild.server.net.encrypted import Router
+from hogwild.server.net.encrypted import EncryptedCarrier
 from hogwild.server.net.endpoint import Carrier
-from hogwild.server.net.plain import Listener
+from hogwild.server.net.plain import PlainCarrier
 
 
 def resolve(bind: str, secured: bool) -> str:
@@ -36,7 +36,7 @@ def resolve(bind: str, secured: bool) -> str:
 
 def listen(endpoint: str, keys: Keys | None, cleanup: contextlib.ExitStack) -> tuple[Carrier, str]:
     """Binds, and returns the address too, with any wildcard port filled in."""
-    carrier = Router(keys, cleanup) if keys else Listener(cleanup)
+    carrier = EncryptedCarrier(keys, cleanup) if keys else PlainCarrier(cleanup)
     try:
         if endpoint.startswith("ipc://"):
             _claim_path(Path(endpoint.removeprefix("ipc://")), cleanup)

@@ -21,7 +21,7 @@ _BATCH = 64
 _LINGER_MS = 500
 
 
-class Router:
+class EncryptedCarrier:
     def __init__(self, keys: Keys, cleanup: contextlib.ExitStack) -> None:
         self._loop, self._keys = asyncio.get_running_loop(), keys
         self._full: set[bytes] = set()

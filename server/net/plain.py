@@ -20,11 +20,13 @@ _HANDSHAKE_TICKS = 60
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
-class Stream:
+class PlainConnection:
     """One client's connection."""
 
-    def __init__(self, link: socket.socket, endpoint: Endpoint, scratch: memoryview, streams: set["Stream"]) -> None:
-        self._link, self._endpoint, self._scratch, self._streams = link, endpoint, scratch, streams
+    def __init__(
+        self, sock: socket.socket, endpoint: Endpoint, scratch: memoryview, connections: set["PlainConnection"]
+    ) -> None:
+        self._socket, self._endpoint, self._scratch, self._connections = sock, endpoint, scratch, connections
         self._loop = asyncio.get_running_loop()
         self.open, self.ready, self.age = True, False, 0
         self._greeted = False
@@ -33,17 +35,17 @@ class Stream:
         self._left, self._more = 0, False  # of the payload frame being read, and whether another follows
         self._read_size = len(scratch)
         self._unsent = memoryview(b"")
-        streams.add(self)
-        self._loop.add_reader(link.fileno(), self._read)
+        connections.add(self)
+        self._loop.add_reader(sock.fileno(), self._read)
         self._send_command(_HELLO)
 
     def close(self) -> None:
         if self.open:
             self.open = False
-            self._loop.remove_reader(self._link.fileno())
-            self._loop.remove_writer(self._link.fileno())
-            self._link.close()
-            self._streams.discard(self)
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            self._socket.close()
+            self._connections.discard(self)
             self._loop.call_soon(self._endpoint.lost, self)
 
     def _read(self) -> None:
@@ -51,7 +53,7 @@ class Stream:
         request = self._request
         space = request.space(self._left) if request and self._left else None
         try:
-            count = self._link.recv_into(space or self._scratch, 0 if space else self._read_size)
+            count = self._socket.recv_into(space or self._scratch, 0 if space else self._read_size)
         except BlockingIOError:
             return
         except OSError:
@@ -136,12 +138,16 @@ class Stream:
             return False
         if (sent := self._send(opening, part)) < len(opening) + len(part):
             self._unsent = memoryview(b"".join(after([opening, part], sent)))
-            self._loop.add_writer(self._link.fileno(), self._write)
+            self._loop.add_writer(self._socket.fileno(), self._write)
         return True
 
     def _send(self, first: Bytes, second: Bytes) -> int:
         try:
-            return self._link.sendmsg((first, second), (), _NO_SIGNAL) if second else self._link.send(first, _NO_SIGNAL)
+            return (
+                self._socket.sendmsg((first, second), (), _NO_SIGNAL)
+                if second
+                else self._socket.send(first, _NO_SIGNAL)
+            )
         except BlockingIOError:
             return 0
         except OSError:
@@ -153,14 +159,14 @@ class Stream:
             self._unsent = self._unsent[self._send(self._unsent, b"") :]
         if not self._unsent:
             self._unsent = memoryview(b"")
-            self._loop.remove_writer(self._link.fileno())
+            self._loop.remove_writer(self._socket.fileno())
             self._endpoint.flush(self)
 
 
-class Listener:
+class PlainCarrier:
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
         self._loop, self._cleanup = asyncio.get_running_loop(), cleanup
-        self._streams: set[Stream] = set()
+        self._connections: set[PlainConnection] = set()
         self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
         self._accepting = False
 
@@ -188,7 +194,7 @@ class Listener:
 
     def _accept(self) -> None:
         try:
-            link, _ = self._socket.accept()
+            sock, _ = self._socket.accept()
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:  # out of descriptors or memory, so trying again at once would only spin
@@ -196,28 +202,28 @@ class Listener:
             self._accepting = False
             self._loop.remove_reader(self._socket.fileno())
             return
-        link.setblocking(False)
+        sock.setblocking(False)
         with contextlib.suppress(OSError):  # it has gone already, which its first read will show
-            for option in addresses.socket_options(link.family == socket.AF_UNIX):
-                link.setsockopt(*option)
-        Stream(link, self._endpoint, self._scratch, self._streams)
+            for option in addresses.socket_options(sock.family == socket.AF_UNIX):
+                sock.setsockopt(*option)
+        PlainConnection(sock, self._endpoint, self._scratch, self._connections)
 
-    def try_send(self, peer: Stream, header: bytes, part: Bytes) -> bool:
+    def try_send(self, peer: PlainConnection, header: bytes, part: Bytes) -> bool:
         return peer.try_send(zmtp.opening(header, len(part)), part)
 
-    def connected(self, peer: Stream) -> bool:
+    def connected(self, peer: PlainConnection) -> bool:
         return peer.open
 
     def tick(self) -> None:
         if not self._accepting:
             self._accepting = True
             self._loop.add_reader(self._socket.fileno(), self._accept)
-        for stream in [stream for stream in self._streams if not stream.ready]:
-            stream.age += 1
-            if stream.age > _HANDSHAKE_TICKS:
-                stream.close()
+        for connection in [connection for connection in self._connections if not connection.ready]:
+            connection.age += 1
+            if connection.age > _HANDSHAKE_TICKS:
+                connection.close()
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
-        for stream in list(self._streams):
-            stream.close()
+        for connection in list(self._connections):
+            connection.close()

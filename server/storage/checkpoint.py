@@ -24,7 +24,7 @@ from hogwild.protocol.messages import Arrays
 from hogwild.protocol.model import ArrayKey, Count, ModelSpec, Name, row_ranges
 from hogwild.protocol.payload import Bytes, as_bytes
 from hogwild.protocol.rules import STATES, WEIGHTS, Policy
-from hogwild.server.reports import Board
+from hogwild.server.reports import Reports
 
 log = logging.getLogger("hogwild")
 
@@ -44,7 +44,7 @@ class SavedWorker(msgspec.Struct):
     label: str
 
 
-class SavedModel(msgspec.Struct):
+class SavedModel(msgspec.Struct, kw_only=True):
     name: Name
     spec: ModelSpec
     shard: Count
@@ -56,7 +56,7 @@ class SavedModel(msgspec.Struct):
     staleness: str
     joins: Count
     totals: dict[str, Count]
-    board: Board
+    reports: Reports = msgspec.field(name="board")  # its name in format 1
     workers: list[SavedWorker]  # only from a clean stop: they can carry on as if there had been none
     sha256: str = ""
 
@@ -69,7 +69,7 @@ class SavedModel(msgspec.Struct):
             or any(index >= count for index in self.live)
             or any(index >= count or name not in names for index, name in self.arrays)
             or not {(index, WEIGHTS) for index in range(count)} <= set(self.arrays)
-            or not all(series.recent for series in self.board.metrics.values())
+            or not all(series.recent for series in self.reports.metrics.values())
         ):
             raise ValueError(f"the entry for model {self.name!r} contradicts itself")
 

@@ -20,12 +20,12 @@ from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.repair import repair
-from hogwild.engine.slot import Seat
+from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.entries import COLUMNS
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.rules import Options
 from hogwild.server import arrays as weights
-from hogwild.server.workers import Roster
+from hogwild.server.workers import Workers
 from hogwild.worker.client.queries import status
 from hogwild.worker.transports import openmp
 
@@ -37,19 +37,19 @@ def make_model(root, shapes, rule="SGD", states=(), dtype="float64"):
     allocator = Allocator(root)
     model = SharedModel.create(allocator, root / str(next(_folders)), "m", spec, 0)
     weights.append(allocator, model, spec, 0, np.zeros(sum(model.share.nbytes), np.uint8))
-    roster = Roster(model, 60, 10)
-    seats = [roster.join(token, "").seat for token in (1, 2)]
-    for seat in seats:
-        seat.open_journal(allocator)
-    return model, seats
+    workers = Workers(model, 60, 10)
+    slots = [workers.join(token, "").slot for token in (1, 2)]
+    for slot in slots:
+        slot.open_journal(allocator)
+    return model, slots
 
 
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.integers(0, 9), st.sampled_from([0, 1, 7, 513, 1100])), min_size=1, max_size=4), st.data())
 def test_any_mix_of_dense_and_sparse_pushes_matches_a_plain_loop(tmp_path, shapes, data):
-    model, seats = make_model(tmp_path, shapes, "Adam", ("exp_avg", "exp_avg_sq"))
+    model, slots = make_model(tmp_path, shapes, "Adam", ("exp_avg", "exp_avg_sq"))
     p, m, v = ([np.zeros(shape) for shape in shapes] for _ in range(3))
-    seats[1].journal = None  # a direct one, whose lanes are cut differently
+    slots[1].journal = None  # a direct one, whose lanes are cut differently
     steps, random = [0] * len(shapes), np.random.default_rng(0)
     for seq in range(1, 5):
         entries, expected, alive = [], [], []
@@ -69,10 +69,10 @@ def test_any_mix_of_dense_and_sparse_pushes_matches_a_plain_loop(tmp_path, shape
             expected.append((reply, reply.copy()))
             expected[-1][1][ids if in_place else slice(None)] = p[index][ids]
         groups, lanes = (Options(0.1, eps=0.01, beta1=0.8, beta2=0.9),), data.draw(st.integers(1, at.MAX_LANES))
-        crew = lanes, data.draw(st.integers(1, at.MAX_LANES)), data.draw(st.sampled_from([0, openmp.pool()]))
+        split = lanes, data.draw(st.integers(1, at.MAX_LANES)), data.draw(st.sampled_from([0, openmp.pool()]))
         for _ in range(data.draw(st.integers(1, 2))):  # a repeat changes nothing
             table = np.array(entries, np.int64).reshape(-1, COLUMNS)
-            assert seats[seq % 2].push(seq, 0, table, groups, 0, 0, crew) == (seq, False)
+            assert slots[seq % 2].push(seq, 0, table, groups, 0, 0, split) == (seq, False)
         for reply, values in expected:
             np.testing.assert_allclose(reply, values, rtol=0, atol=1e-14)
     for index in range(len(shapes)):
@@ -95,7 +95,7 @@ def test_a_model_too_large_for_the_cache_matches_torch_whatever_its_alignment(vi
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_validation_sees_every_element_and_refuses_only_squares_that_overflow(tmp_path, dtype):
-    _, (seat, _) = make_model(tmp_path, [(334,)], dtype=dtype)
+    _, (slot, _) = make_model(tmp_path, [(334,)], dtype=dtype)
     overflowing = np.dtype(dtype).type(2.0 ** (np.finfo(dtype).maxexp // 2))
     gradient = np.full(335, np.nextafter(overflowing, 0), dtype)
     gradient[-1] = np.nan  # just past the end
@@ -103,9 +103,9 @@ def test_validation_sees_every_element_and_refuses_only_squares_that_overflow(tm
     for position, lanes in itertools.product(range(334), (1, 3)):
         gradient[position] = (np.nan, -np.inf, overflowing)[position % 3]
         with pytest.raises(hogwild.RejectedError):
-            seat.push(1, 0, entries, (Options(1.0),), 0, -1, (lanes, lanes, 0))
+            slot.push(1, 0, entries, (Options(1.0),), 0, -1, (lanes, lanes, 0))
         gradient[position] = -np.nextafter(overflowing, 0)
-    assert seat.push(1, 0, entries, (Options(1.0),), 0, -1) == (1, False)
+    assert slot.push(1, 0, entries, (Options(1.0),), 0, -1) == (1, False)
 
 
 def test_torchs_threads_are_borrowed_but_not_after_a_fork_where_they_would_hang(at):
@@ -127,31 +127,31 @@ def test_torchs_threads_are_borrowed_but_not_after_a_fork_where_they_would_hang(
     assert subprocess.run([sys.executable, "-c", code, at["address"], at["name"]], timeout=180).returncode == 0
 
 
-def leave_half_a_block(model, seat):
+def leave_half_a_block(model, slot):
     """As if killed while taking 1 from the first eight elements, four of them done."""
-    seat.record[at.STATE], seat.record[at.LANES] = 4 + at.PHASE_OPEN, 1
-    lane = seat.journal.bytes.view(np.int64)
+    slot.record[at.STATE], slot.record[at.LANES] = 4 + at.PHASE_OPEN, 1
+    lane = slot.journal.bytes.view(np.int64)
     lane[[at.POSITION, at.BLOCK_LENGTH, at.BLOCK_ARRAYS]] = 1, 8, 1
-    seat.journal.bytes[at.LANE_HEADER_BYTES :].view(np.float64)[:8] = model.arrays[0, "weights"][:8]
-    seat.journal.bytes[at.CLAIMS_AT :].view(np.int64)[0] = 1
+    slot.journal.bytes[at.LANE_HEADER_BYTES :].view(np.float64)[:8] = model.arrays[0, "weights"][:8]
+    slot.journal.bytes[at.CLAIMS_AT :].view(np.int64)[0] = 1
     model.arrays[0, "weights"][:4] -= 1
     return lane
 
 
 def test_repair_undoes_an_open_block_and_finishes_claiming_its_step(tmp_path):
-    model, seats = make_model(tmp_path, [(10,)])
-    lane = leave_half_a_block(model, seats[0])
-    assert repair(model, seats) == (1, 1)
+    model, slots = make_model(tmp_path, [(10,)])
+    lane = leave_half_a_block(model, slots[0])
+    assert repair(model, slots) == (1, 1)
     assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION], model.steps()) == ([0] * 10, 0, [1])
 
 
 def test_repair_leaves_a_block_that_a_direct_worker_has_written_since(tmp_path):
-    model, seats = make_model(tmp_path, [(10,)])
-    lane = leave_half_a_block(model, seats[0])
+    model, slots = make_model(tmp_path, [(10,)])
+    lane = leave_half_a_block(model, slots[0])
     gradient = np.full(10, 5.0)
     entries = np.array([[0, 0, -1, 10, 0, gradient.ctypes.data, 0, 0]])
-    Seat(model, seats[1].slot).push(1, 0, entries, (Options(1.0),), 0, -1)
-    repair(model, seats)
+    WorkerSlot(model, slots[1].index).push(1, 0, entries, (Options(1.0),), 0, -1)
+    repair(model, slots)
     assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION]) == ([-6] * 4 + [-5] * 6, 2 * 8)
 
 

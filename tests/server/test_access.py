@@ -135,7 +135,7 @@ def test_limits_on_models_tensors_workers_and_metrics(serve):
     with RawClient(serve().address) as client:
         client.register(1)
         client.join()
-        counts = {str(number): 1 for number in range(limits.BOARD_NAMES + 1)}
+        counts = {str(number): 1 for number in range(limits.REPORT_NAMES + 1)}
         assert client.ask("report", counts=counts, seq=1, **client.member)["code"] == "limit"
         tensors = [{"name": str(number), "shape": [0]} for number in range(limits.TENSORS + 1)]
         assert "65536" in client.ask("register", model="many", spec={"rule": "SGD", "tensors": tensors})["message"]

@@ -285,7 +285,7 @@ def test_thousands_of_short_lived_workers_leave_the_server_no_larger(serve, shm)
 def test_a_worker_whose_id_expired_rejoins_and_loses_nothing(at):
     model = Flat(3)
     with hogwild.SGD(model, lr=1, **at) as optimizer, RawClient(at["address"]) as client:
-        link = optimizer._replica.client.links[0]
+        link = optimizer._replica.client.shards[0]
         old = link.worker
         client.ask("leave", model=at["name"], worker=old, epoch=link.epoch, seq=link.seq + 1)
         push(optimizer)

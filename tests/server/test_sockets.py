@@ -145,7 +145,7 @@ def test_training_is_the_same_however_the_bytes_are_cut(tcp_server, relay, sizes
                 ours.step()
                 theirs.step()
                 assert_identical(model.state_dict(), twin.state_dict())
-            assert ours._replica.client.links[0].connection.repeats == 0
+            assert ours._replica.client.shards[0].connection.repeats == 0
 
 
 def test_requests_that_come_together_are_all_answered(tcp_server):
@@ -226,9 +226,9 @@ def test_a_server_out_of_descriptors_serves_again_when_they_are_back(serve):
     pid = server.process.pid
     most = len(list(Path(f"/proc/{pid}/fd").iterdir())) + 5
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (most, most))
-    with contextlib.ExitStack() as links:
+    with contextlib.ExitStack() as shards:
         for _ in range(40):
-            links.enter_context(dial(server.address))
+            shards.enter_context(dial(server.address))
         wait_until(lambda: "cannot take a connection" in server.log)
     assert status(server.address, 60)["servers"][0]["pid"] == pid
     assert server.log.count("cannot take a connection") < 100
@@ -257,7 +257,7 @@ def test_a_restart_between_two_steps_is_not_taken_for_a_repeat(serve):
         server.kill()
         server.start()
         with RawClient(server.address, "default") as other:  # its id is gone, but no push of its own is in doubt
-            link = optimizer._replica.client.links[0]
+            link = optimizer._replica.client.shards[0]
             assert other.ask("leave", model="default", worker=link.worker, epoch=link.epoch, seq=9)["type"] == "done"
         time.sleep(0.15)  # forked servers are back sooner than real ones
         warnings.simplefilter("error")

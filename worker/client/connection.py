@@ -8,8 +8,8 @@ from hogwild.protocol import address, codec, errors, limits, secret
 from hogwild.protocol.messages import Error, Message, Part, Ping, Resend, Wait
 from hogwild.protocol.payload import Bytes, Scatter, keep_freed_frames, parts, with_padding
 from hogwild.worker.client.channel import RECONNECT_SECONDS, Channel, Dropped
-from hogwild.worker.client.encrypted import Dealer
-from hogwild.worker.client.plain import Stream
+from hogwild.worker.client.encrypted import EncryptedChannel
+from hogwild.worker.client.plain import PlainChannel
 
 Pieces = Callable[[], Iterable[Bytes]]
 
@@ -36,7 +36,9 @@ class Connection:
 
     def _open(self) -> Channel:
         keep_freed_frames()
-        self._channel = Dealer(self.endpoint, self._keys, self) if self._keys else Stream(self.endpoint, self)
+        self._channel = (
+            EncryptedChannel(self.endpoint, self._keys, self) if self._keys else PlainChannel(self.endpoint, self)
+        )
         self._opened_at = time.monotonic()
         return self._channel
 

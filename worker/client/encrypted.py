@@ -22,7 +22,7 @@ _HANDSHAKE_EVENTS = (
 )
 
 
-class Dealer:
+class EncryptedChannel:
     def __init__(self, endpoint: str, keys: Keys, watch: Watch) -> None:
         context = zmq.Context()
         socket = context.socket(zmq.DEALER)

@@ -14,7 +14,7 @@ from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
 from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
 from hogwild.protocol.payload import padded
 from hogwild.protocol.rules import Options
-from hogwild.worker.client.shard import Link, Values, same_tensors
+from hogwild.worker.client.shard import ShardClient, Values, same_tensors
 from hogwild.worker.transports.wire import memory
 
 Result = TypeVar("Result")
@@ -23,11 +23,11 @@ Arrays = Mapping[tuple[int, str], np.ndarray]  # whole and flat, by tensor index
 _PARTING_SECONDS = 2.0
 
 
-class Client:
+class ModelClient:
     def __init__(self, endpoints: Sequence[str], name: str, timeout: float) -> None:
         self.name = name
-        self.links = [Link(endpoint, name, shard, timeout) for shard, endpoint in enumerate(endpoints)]
-        self._first = self.links[0]
+        self.shards = [ShardClient(endpoint, name, index, timeout) for index, endpoint in enumerate(endpoints)]
+        self._first = self.shards[0]
         self._threads = concurrent.futures.ThreadPoolExecutor(len(endpoints), "hogwild-shard")
         self._servers: tuple[str, ...] = ()
 
@@ -42,50 +42,50 @@ class Client:
     @property
     def outdated(self) -> bool:
         """Whether something other than a push has changed the model since `refresh`."""
-        return any(link.revision != link.known_revision for link in self.links)
+        return any(shard.revision != shard.known_revision for shard in self.shards)
 
-    def _each(self, work: Callable[[Link], Result]) -> list[Result]:
+    def _each(self, work: Callable[[ShardClient], Result]) -> list[Result]:
         """On all shards at once."""
-        if len(self.links) == 1:
+        if len(self.shards) == 1:
             return [work(self._first)]
         try:
-            others = [self._threads.submit(work, link) for link in self.links[1:]]
+            others = [self._threads.submit(work, shard) for shard in self.shards[1:]]
         except RuntimeError:  # the interpreter is exiting, and starts no more threads
-            return [work(link) for link in self.links]
+            return [work(shard) for shard in self.shards]
         try:
             return [work(self._first), *(other.result() for other in others)]
         except BaseException:
-            for link in self.links:
-                link.connection.cancelled = True
+            for shard in self.shards:
+                shard.connection.cancelled = True
             concurrent.futures.wait(others)  # they hold pointers into the caller's tensors
-            for link in self.links:
-                link.connection.cancelled = False
+            for shard in self.shards:
+                shard.connection.cancelled = False
             raise
 
     def _describe(self) -> list[m.Description]:
-        found = self._each(Link.describe)
+        found = self._each(ShardClient.describe)
         servers = tuple(description.server for description in found)
         if len(set(servers)) < len(servers):
             raise MismatchError("the list of addresses names the same server twice")
         self._servers = servers if len(servers) > 1 else ()
-        for link, description in zip(self.links, found, strict=True):
-            self._check_shards(link, description)
+        for shard, description in zip(self.shards, found, strict=True):
+            self._check_shards(shard, description)
         return found
 
-    def _check_shards(self, link: Link, found: m.Description) -> None:
+    def _check_shards(self, shard: ShardClient, found: m.Description) -> None:
         if found.spec is None or found.spec.shards == self._servers:
             return
         expected = found.spec.shards or (found.server,)
-        if len(expected) != len(self.links):
-            problem = f"address lists {len(self.links)}"
+        if len(expected) != len(self.shards):
+            problem = f"address lists {len(self.shards)}"
         elif set(expected) == set(self._servers):
-            order = ",".join(self.links[self._servers.index(server)].connection.endpoint for server in expected)
+            order = ",".join(self.shards[self._servers.index(server)].connection.endpoint for server in expected)
             problem = f"the addresses are in the wrong order; it is {order}"
         else:
-            stranger = next(one for one, id_ in zip(self.links, self._servers, strict=True) if id_ not in expected)
+            stranger = next(one for one, id_ in zip(self.shards, self._servers, strict=True) if id_ not in expected)
             problem = f"{stranger.connection.endpoint} is not one of them"
         raise MismatchError(
-            f"model {self.name!r} at {link.connection.endpoint} is held by {len(expected)} shard(s), but {problem}"
+            f"model {self.name!r} at {shard.connection.endpoint} is held by {len(expected)} shard(s), but {problem}"
         )
 
     def refresh(self) -> None:
@@ -93,16 +93,16 @@ class Client:
 
     def _adopt(self, found: Sequence[m.Description]) -> None:
         specs = []
-        for link, description in zip(self.links, found, strict=True):
+        for shard, description in zip(self.shards, found, strict=True):
             if description.spec is None:
-                raise AbsentError(f"the server at {link.connection.endpoint} has no model {self.name!r}")
+                raise AbsentError(f"the server at {shard.connection.endpoint} has no model {self.name!r}")
             specs.append(description.spec)
         self.spec = min(specs, key=lambda spec: len(spec.tensors))  # another worker may be appending
         if not all(same_tensors(spec.tensors, self.spec.tensors) for spec in specs):
             raise MismatchError(f"the shards hold different models under the name {self.name!r}")
-        for link, description in zip(self.links, found, strict=True):
-            link.adopt(self.spec)
-            link.revision = link.known_revision = description.revision
+        for shard, description in zip(self.shards, found, strict=True):
+            shard.adopt(self.spec)
+            shard.revision = shard.known_revision = description.revision
         self.live = {index for description in found for index in description.live}
         self.states = set.intersection(*(set(description.states) for description in found))
 
@@ -130,21 +130,21 @@ class Client:
             else:
                 found = self._each(functools.partial(_register, target, found, by_index))
         self._adopt(found)
-        for link in self.links:
-            link.values = _by_index(indices, values)
+        for shard in self.shards:
+            shard.values = _by_index(indices, values)
         return [index for index in indices if index is not None]
 
     def join(self, transport: str, staleness: str | None, bfloat16: bool, exchanged: Sequence[int]) -> None:
-        def join(link: Link) -> None:
-            link.join(transport, staleness, bfloat16, sum(padded(link.share.nbytes[index]) for index in exchanged))
+        def join(shard: ShardClient) -> None:
+            shard.join(transport, staleness, bfloat16, sum(padded(shard.share.nbytes[index]) for index in exchanged))
 
         self._each(join)
 
     def exchange(self, entries: np.ndarray, groups: tuple[Options, ...] | None) -> bool:
         """Pushes, or with no groups pulls. Returns whether the push was dropped as stale."""
-        if len(self.links) == 1:
+        if len(self.shards) == 1:
             return self._first.exchange(entries, groups).dropped
-        return self._each(lambda link: link.exchange(_portion(link, entries), groups))[0].dropped
+        return self._each(lambda shard: shard.exchange(_portion(shard, entries), groups))[0].dropped
 
     def caught_up(self) -> bool:
         """Notes that the worker's weights are as of the last reply, where its next push's staleness counts from.
@@ -152,68 +152,68 @@ class Client:
         Returns `outdated`.
         """
         outdated = False
-        for link in self.links:
-            link.based_on = link.version
-            outdated |= link.revision != link.known_revision
+        for shard in self.shards:
+            shard.based_on = shard.version
+            outdated |= shard.revision != shard.known_revision
         return outdated
 
     def fetch(self, arrays: Arrays) -> tuple[int, ...]:
         """Fills the arrays, and returns every tensor's step count."""
 
-        def fetch(link: Link) -> m.Done:
-            into = [link.held(index, values) for (index, _), values in arrays.items()]
-            return link.persist(lambda: link.call(m.Fetch(model=self.name, arrays=tuple(arrays)), into=into))
+        def fetch(shard: ShardClient) -> m.Done:
+            into = [shard.held(index, values) for (index, _), values in arrays.items()]
+            return shard.persist(lambda: shard.call(m.Fetch(model=self.name, arrays=tuple(arrays)), into=into))
 
         return self._each(fetch)[0].steps
 
     def store(self, arrays: Arrays, steps: Mapping[int, int], initial: bool) -> bool:
         """Returns False if `initial` and something has been pushed already."""
 
-        def store(link: Link, initial: bool) -> m.Done:
-            pieces = [link.held(index, values) for (index, _), values in arrays.items()]
+        def store(shard: ShardClient, initial: bool) -> m.Done:
+            pieces = [shard.held(index, values) for (index, _), values in arrays.items()]
             size = sum(padded(len(piece)) for piece in pieces)
             message = m.Store(
                 model=self.name, arrays=tuple(arrays), steps=tuple(steps.items()), initial=initial, size=size
             )
-            return link.persist(lambda: link.call(message, lambda: pieces))
+            return shard.persist(lambda: shard.call(message, lambda: pieces))
 
         if store(self._first, initial).dropped:  # the first shard decides for all
             return False
-        self._each(lambda link: link is self._first or store(link, False))
+        self._each(lambda shard: shard is self._first or store(shard, False))
         return True
 
     def report(self, **fields: Any) -> m.Progress:
-        def report(link: Link, **fields: Any) -> m.Progress:
-            return link.persist(lambda: link.call(m.Report(model=self.name, **fields)))
+        def report(shard: ShardClient, **fields: Any) -> m.Progress:
+            return shard.persist(lambda: shard.call(m.Report(model=self.name, **fields)))
 
         if fields.get("stop"):
-            return self._each(lambda link: report(link, stop=True))[0]
+            return self._each(lambda shard: report(shard, stop=True))[0]
         return report(self._first, **fields)
 
     def checkpoint(self) -> None:
-        self._each(lambda link: link.connection.call(m.Checkpoint()))
+        self._each(lambda shard: shard.connection.call(m.Checkpoint()))
 
     def hurry(self) -> None:
         """On the way out, a dead server is not worth the full timeout."""
-        for link in self.links:
-            link.connection.timeout = min(link.connection.timeout, _PARTING_SECONDS)
+        for shard in self.shards:
+            shard.connection.timeout = min(shard.connection.timeout, _PARTING_SECONDS)
 
     def close(self) -> None:
         self.hurry()
-        for link in self.links:
+        for shard in self.shards:
             try:
-                if link.worker:
-                    link.seq += 1
-                    link.call(m.Leave(model=self.name))
+                if shard.worker:
+                    shard.seq += 1
+                    shard.call(m.Leave(model=self.name))
             except HogwildError:
                 pass  # the server will notice by itself
-            link.transport.detach()
-            link.connection.close()
+            shard.transport.detach()
+            shard.connection.close()
         self._threads.shutdown(wait=False)
 
 
-def _register(spec: ModelSpec, found: Sequence[m.Description], values: Values, link: Link) -> m.Description:
-    return link.register(spec, found[link.shard], values)
+def _register(spec: ModelSpec, found: Sequence[m.Description], values: Values, shard: ShardClient) -> m.Description:
+    return shard.register(spec, found[shard.index], values)
 
 
 def _by_index(indices: Sequence[int | None], values: Values) -> Values:
@@ -227,9 +227,9 @@ def _by_index(indices: Sequence[int | None], values: Values) -> Values:
     return by_index
 
 
-def _portion(link: Link, entries: np.ndarray) -> np.ndarray:
+def _portion(shard: ShardClient, entries: np.ndarray) -> np.ndarray:
     """A shard's part of every entry. It gets even the empty ones, so that all shards count the same steps."""
-    share, part = link.share, []
+    share, part = shard.share, []
     for tensor, action, rows, _, ids, source, target, height in entries.tolist():
         held, row_length = share.rows[tensor], share.row_lengths[tensor]
         if rows == WHOLE:

@@ -22,10 +22,10 @@ _NO_SIGNAL, _ALL = int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)
 _POLL_TIMEVAL = struct.pack("ll", 0, int(1e6 * POLL_SECONDS))
 
 
-class Stream:
+class PlainChannel:
     def __init__(self, endpoint: str, watch: Watch) -> None:
         self._endpoint, self._watch = endpoint, watch
-        self._link: socket.socket
+        self._socket: socket.socket
         self._close: Callable[[], object] = lambda: None
         self._used_at: float | None = None
         self._midway = False  # through a request's parts
@@ -57,30 +57,30 @@ class Stream:
     def _dial(self) -> None:
         local = self._endpoint.startswith("ipc://")
         family = socket.AF_UNIX if local else socket.AF_INET6 if "[" in self._endpoint else socket.AF_INET
-        self._link = link = socket.socket(family)
-        self._close = weakref.finalize(self, _hang_up, link, os.getpid())
+        self._socket = sock = socket.socket(family)
+        self._close = weakref.finalize(self, _hang_up, sock, os.getpid())
         self._close.atexit = False  # optimizers still have their leave to take
         self._at = self._end = 0
         for option in address.socket_options(local):
-            link.setsockopt(*option)
-        link.setblocking(False)
-        error = link.connect_ex(
+            sock.setsockopt(*option)
+        sock.setblocking(False)
+        error = sock.connect_ex(
             self._endpoint.removeprefix("ipc://") if local else address.host_and_port(self._endpoint)
         )
         if error == errno.EINPROGRESS:
             while not self._poll(select.POLLOUT, POLL_SECONDS):
                 self._watch.waited()
-            error = link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if error:
             raise OSError(error, os.strerror(error))
         # The kernel's own timeouts, since Python's would add a poll to every call.
-        link.setblocking(True)
+        sock.setblocking(True)
         for timeout in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            link.setsockopt(socket.SOL_SOCKET, timeout, _POLL_TIMEVAL)
+            sock.setsockopt(socket.SOL_SOCKET, timeout, _POLL_TIMEVAL)
 
     def _poll(self, events: int, seconds: float) -> bool:
         poller = select.poll()
-        poller.register(self._link, events)
+        poller.register(self._socket, events)
         return bool(poller.poll(1000 * seconds))
 
     def _shake_hands(self) -> bool:
@@ -110,9 +110,9 @@ class Stream:
         while True:
             try:
                 if len(pieces) == 1:
-                    sent = self._link.send(pieces[0], _NO_SIGNAL)
+                    sent = self._socket.send(pieces[0], _NO_SIGNAL)
                 else:
-                    sent = self._link.sendmsg(pieces[:_MOST_PIECES], (), _NO_SIGNAL)
+                    sent = self._socket.sendmsg(pieces[:_MOST_PIECES], (), _NO_SIGNAL)
             except BlockingIOError:
                 self._watch.waited()
                 continue
@@ -131,7 +131,7 @@ class Stream:
         self._at, self._end = 0, kept
         while True:
             try:
-                count = self._link.recv_into(buffer, min(self._read_size, len(buffer)))
+                count = self._socket.recv_into(buffer, min(self._read_size, len(buffer)))
                 break
             except BlockingIOError:
                 self._watch.waited()
@@ -161,21 +161,21 @@ class Stream:
         self._read_into([memoryview(body)])
         return flags, bytes(body)
 
-    def _read_into(self, places: list[memoryview]) -> None:
+    def _read_into(self, targets: list[memoryview]) -> None:
         buffer, at, end = self._buffer, self._at, self._end
-        for number, place in enumerate(places):
-            if at + len(place) > end:
-                place[: end - at] = buffer[at:end]
-                places = [place[end - at :], *places[number + 1 :]]
+        for number, target in enumerate(targets):
+            if at + len(target) > end:
+                target[: end - at] = buffer[at:end]
+                targets = [target[end - at :], *targets[number + 1 :]]
                 self._at = end
                 break
-            place[:] = buffer[at : (at := at + len(place))]
+            target[:] = buffer[at : (at := at + len(target))]
         else:
             self._at = at
             return
-        while places:
+        while targets:
             try:
-                count = self._link.recvmsg_into(places[:_MOST_PIECES], 0, _ALL)[0]
+                count = self._socket.recvmsg_into(targets[:_MOST_PIECES], 0, _ALL)[0]
             except BlockingIOError:
                 self._watch.waited()
                 continue
@@ -183,7 +183,7 @@ class Stream:
                 raise Dropped from None
             if not count:
                 raise Dropped
-            if places := after(places, count):
+            if targets := after(targets, count):
                 self._watch.heard()
 
     def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
@@ -203,8 +203,8 @@ class Stream:
         return total
 
 
-def _hang_up(link: socket.socket, owner: int) -> None:
+def _hang_up(sock: socket.socket, owner: int) -> None:
     if os.getpid() == owner:
         with contextlib.suppress(OSError):
-            link.shutdown(socket.SHUT_RDWR)  # closing alone would leave it open in any forked child
-    link.close()
+            sock.shutdown(socket.SHUT_RDWR)  # closing alone would leave it open in any forked child
+    sock.close()

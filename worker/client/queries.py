@@ -8,7 +8,7 @@ from hogwild.protocol.errors import AbsentError
 from hogwild.protocol.messages import Checkpoint, Report, Status
 from hogwild.protocol.model import locate, mismatch
 from hogwild.worker.client.connection import ask
-from hogwild.worker.client.model import Client
+from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import environment
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def pull(
     from hogwild.worker.replica.replica import Replica
     from hogwild.worker.replica.tensors import discover
 
-    client = Client(environment.endpoints(address, start=False), name, timeout)
+    client = ModelClient(environment.endpoints(address, start=False), name, timeout)
     replica = Replica(client, [])
     try:
         client.refresh()
@@ -78,7 +78,7 @@ def pull(
         client.fetch({})
     except AbsentError as error:
         replica.close()
-        known = sorted(status(client.links[0].connection.endpoint, timeout)["models"])
+        known = sorted(status(client.shards[0].connection.endpoint, timeout)["models"])
         raise AbsentError(f"{error}; it has {known or 'none'}") from None
     except BaseException:
         replica.close()

@@ -1,4 +1,4 @@
-"""A worker's membership of one model on one server, kept up through whatever happens to that server."""
+"""A worker's requests to one server about one model. It rejoins after whatever happens to that server."""
 
 import os
 import secrets
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hogwild.protocol import messages as m
-from hogwild.protocol.entries import ACTION, READ, Layout, Share, wire_table
+from hogwild.protocol.entries import ACTION, READ, PayloadLayout, Share, wire_table
 from hogwild.protocol.errors import (
     AbsentError,
     DetachedError,
@@ -35,10 +35,10 @@ def same_tensors(some: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> bo
     return all((a.shape, a.dtype, a.buffer) == (b.shape, b.dtype, b.buffer) for a, b in zip(some, others, strict=False))
 
 
-class Link:
-    def __init__(self, endpoint: str, name: str, shard: int, timeout: float) -> None:
+class ShardClient:
+    def __init__(self, endpoint: str, name: str, index: int, timeout: float) -> None:
         self.connection = Connection(endpoint, timeout)
-        self.name, self.shard = name, shard
+        self.name, self.index = name, index
         self.transport: Any = Wire()
         self.worker = self.epoch = self.seq = self.number = 0
         self.version = self.based_on = 0  # as of the last reply, and of the last that held weights
@@ -54,10 +54,10 @@ class Link:
 
     def adopt(self, spec: ModelSpec) -> None:
         self.spec = spec
-        self.share = Share(spec, self.shard)
+        self.share = Share(spec, self.index)
         self._laid_out: np.ndarray | None = None
 
-    def layout(self, entries: np.ndarray) -> Layout:
+    def layout(self, entries: np.ndarray) -> PayloadLayout:
         """A table that is sent again may differ only in its addresses."""
         if entries is not self._laid_out:
             self._layout, self._laid_out = self.share.layout(wire_table(entries), False), entries
@@ -156,7 +156,7 @@ class Link:
             return not repeated
         found = self.describe()
         spec, lost = self.spec, self.version - found.origin
-        same_place = not spec.shards or spec.shards[self.shard] == found.server
+        same_place = not spec.shards or spec.shards[self.index] == found.server
         if not same_place or (
             found.spec and (found.spec.rule != spec.rule or not same_tensors(found.spec.tensors, spec.tensors))
         ):

@@ -19,15 +19,15 @@ from hogwild.protocol import limits
 from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.messages import Progress
 from hogwild.protocol.rules import Options, Rule, states_needed
-from hogwild.worker.client.model import Client
+from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import environment
 from hogwild.worker.hooks import outside_graphs
 from hogwild.worker.optim import lifetime, state
 from hogwild.worker.optim.accumulation import Gradients
 from hogwild.worker.optim.groups import OptionReader, check_group, torch_defaults
-from hogwild.worker.optim.keywords import Sharing
+from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.schedule import Follower
-from hogwild.worker.optim.tracker import Membership
+from hogwild.worker.optim.tracker import Tracker
 from hogwild.worker.replica.replica import Replica
 
 Params = nn.Module | Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -47,44 +47,44 @@ class SharedOptimizer(Optimizer):
     def __init__(
         self, params: Params, hyperparameters: Mapping[str, Any], options: Mapping[str, Any], **extras: Any
     ) -> None:
-        sharing = Sharing.from_keywords(options)
-        self._shaper = sharing.shaper()
+        keywords = Keywords.from_keywords(options)
+        self._shaper = keywords.shaper()
         module = params if isinstance(params, nn.Module) else None
-        if module is None and sharing.groups is not None:
+        if module is None and keywords.groups is not None:
             raise ValueError("groups= goes with a module; with none, pass the groups as the first argument")
         defaults = torch_defaults(self._rule, hyperparameters) | extras
         self._reader = OptionReader(defaults)
-        self._member: Membership | None = None
+        self._tracker: Tracker | None = None
         self._followers: list[Follower] = []
         self._dropped = 0
         self._heard_at = time.monotonic()
-        chosen: Any = params if module is None else module.parameters() if sharing.groups is None else sharing.groups
+        chosen: Any = params if module is None else module.parameters() if keywords.groups is None else keywords.groups
         super().__init__(chosen, defaults)
         states = {name for options in self._options() for name in states_needed(self._rule, options)}
-        member = Membership(module, self.param_groups, self._rule, states, defaults.get("initial_accumulator_value", 0))
+        tracker = Tracker(module, self.param_groups, self._rule, states, defaults.get("initial_accumulator_value", 0))
 
-        endpoints = environment.endpoints(sharing.address, start=True)
-        sharing.check_shards(len(endpoints))
-        client = Client(endpoints, sharing.name or lifetime.default_name(endpoints), sharing.timeout)
-        client.links[0].temporary = environment.is_private(endpoints)
-        self._replica = Replica(client, member.tensors)
-        self._leave = weakref.finalize(self, member.close)
+        endpoints = environment.endpoints(keywords.address, start=True)
+        keywords.check_shards(len(endpoints))
+        client = ModelClient(endpoints, keywords.name or lifetime.default_name(endpoints), keywords.timeout)
+        client.shards[0].temporary = environment.is_private(endpoints)
+        self._replica = Replica(client, tracker.tensors)
+        self._leave = weakref.finalize(self, tracker.close)
         self._leave.atexit = False
         try:
-            member.join(self._replica, sharing)
+            tracker.join(self._replica, keywords)
         except BaseException:
             self._leave()
             raise
-        self._member = member
+        self._tracker = tracker
         self._shaping = self._shaper.active or len(endpoints) > 1
         lifetime.opened(self, endpoints, client.name)
 
     @contextlib.contextmanager
-    def _session(self) -> Iterator[Membership]:
-        assert self._member
+    def _session(self) -> Iterator[Tracker]:
+        assert self._tracker
         self._replica.check_usable()
         with self._replica.lock:
-            yield self._member
+            yield self._tracker
             self._after_reply()
 
     def _after_reply(self) -> None:
@@ -114,8 +114,8 @@ class SharedOptimizer(Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
 
     def _step(self, closure: Callable[[], Any] | None = None, *, lr: float | None = None) -> Any:
-        replica, member, loss = self._replica, self._member, None
-        assert member
+        replica, tracker, loss = self._replica, self._tracker, None
+        assert tracker
         replica.check_usable()
         if closure is not None:
             if not callable(closure):
@@ -125,12 +125,12 @@ class SharedOptimizer(Optimizer):
         with replica.lock:
             options = self._reader.read_all(self.param_groups, lr)
             routine = None if self._shaping or self._shaper.calls else replica.routine
-            if routine and member.is_settled() and routine.collect():
+            if routine and tracker.is_settled() and routine.collect():
                 if replica.push_routine(routine, options):
                     self._note_drop()
                 self._after_reply()
             else:
-                member.catch_up()
+                tracker.catch_up()
                 gradients = {local: grad for local in replica.trained if (grad := local.tensor.grad) is not None}
                 self._push(gradients, options)
         return loss
@@ -169,22 +169,22 @@ class SharedOptimizer(Optimizer):
         try:
             check_group(param_group)
             self._reader.read(param_group)
-            if self._member:
-                with self._session() as member:
-                    member.regroup()
+            if self._tracker:
+                with self._session() as tracker:
+                    tracker.regroup()
         except BaseException:
             self.param_groups.pop()
             raise
 
     def pull(self) -> None:
         """Takes the shared weights."""
-        with self._session() as member:
-            member.pull()
+        with self._session() as tracker:
+            tracker.pull()
 
     def publish(self) -> None:
         """Replaces the shared weights with this worker's, or with what it last loaded and was refused."""
-        with self._session() as member:
-            member.publish()
+        with self._session() as tracker:
+            tracker.publish()
 
     @property
     def version(self) -> int:
@@ -199,11 +199,11 @@ class SharedOptimizer(Optimizer):
     @property
     def transport(self) -> str:
         """The transport in use, to the first shard."""
-        return str(self._replica.client.links[0].transport.name)
+        return str(self._replica.client.shards[0].transport.name)
 
     @property
     def _joins(self) -> int:
-        return self._replica.client.links[0].number
+        return self._replica.client.shards[0].number
 
     def follow(self, scheduler: LRScheduler) -> LRScheduler:
         """From now on, steps `scheduler` once per global version. Do not step it yourself."""
@@ -253,8 +253,8 @@ class SharedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The shared optimizer state, in torch's format."""
-        with self._session() as member:
-            member.catch_up()
+        with self._session() as tracker:
+            tracker.catch_up()
             fetched = state.fetch(self._replica.client, self._replica.trained, self._options())
             self._replica.outdated = True  # the refresh in there has used up the news of any change
             self.state.update({local.tensor: entry for local, entry in fetched.items()})
@@ -263,7 +263,7 @@ class SharedOptimizer(Optimizer):
             finally:
                 self.state.clear()
             if self._shaper.calls:
-                numbers = member.numbered(saved["param_groups"])
+                numbers = tracker.numbered(saved["param_groups"])
                 sums = {
                     n: self._shaper.sums[local].clone() for n, local in numbers.items() if local in self._shaper.sums
                 }
@@ -281,18 +281,18 @@ class SharedOptimizer(Optimizer):
             # torch would round float32 state to a half-precision parameter's type.
             return {"state": {}, "param_groups": [self.defaults | group for group in final["param_groups"]]}
 
-        with self._session() as member:
-            member.catch_up()
+        with self._session() as tracker:
+            tracker.catch_up()
             groups, before = self.param_groups, [dict(group) for group in self.param_groups]
             try:
                 with self.register_load_state_dict_pre_hook(set_state_aside):
                     _load_state_dict(self, state_dict)
                 self._options()
-                numbers = member.numbered(loaded["param_groups"])
-                member.offer_state({local: loaded["state"].get(n, {}) for n, local in numbers.items()})
+                numbers = tracker.numbered(loaded["param_groups"])
+                tracker.offer_state({local: loaded["state"].get(n, {}) for n, local in numbers.items()})
                 before = self.param_groups
             finally:
-                groups[:], self.param_groups = before, groups  # the membership holds on to this list
+                groups[:], self.param_groups = before, groups  # the tracker holds on to this list
             window = loaded.get(_WINDOW, {"calls": 0, "sums": {}})
             self._shaper.calls = window["calls"]
             self._shaper.sums = {numbers[n]: total.clone() for n, total in window["sums"].items()}
@@ -307,14 +307,14 @@ class SharedOptimizer(Optimizer):
         except HogwildError:
             return
         try:
-            with self._session() as member:
+            with self._session() as tracker:
                 if hurry:
                     self._replica.client.hurry()
                 if self._shaper.calls:
-                    member.catch_up()
+                    tracker.catch_up()
                     self._push(None, self._options())
                 if not hurry:
-                    member.refresh_tables()
+                    tracker.refresh_tables()
         finally:
             lifetime.closed(self)
             self._leave()

@@ -25,7 +25,7 @@ class SharingOptions(TypedDict, total=False):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sharing:
+class Keywords:
     address: str | None = None
     name: str | None = None
     transport: str = "auto"
@@ -38,7 +38,7 @@ class Sharing:
     compress: str | None = None
 
     @classmethod
-    def from_keywords(cls, options: Mapping[str, Any]) -> "Sharing":
+    def from_keywords(cls, options: Mapping[str, Any]) -> "Keywords":
         if "eps_inside_sqrt" in options:
             raise ValueError("eps_inside_sqrt is an option of RMSprop and Adagrad only")
         for name in options.keys() - {"foreach", "fused", *SharingOptions.__annotations__}:

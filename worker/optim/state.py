@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hogwild.protocol.rules import STATES, Options, states_needed
-from hogwild.worker.client.model import Client
+from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.tensors import LocalTensor
 
 
@@ -17,7 +17,7 @@ class Upload(NamedTuple):
 
 
 def fetch(
-    client: Client, trained: Sequence[LocalTensor], groups: Sequence[Options]
+    client: ModelClient, trained: Sequence[LocalTensor], groups: Sequence[Options]
 ) -> dict[LocalTensor, dict[str, Any]]:
     """Tables that live only on the servers are left out, as they are from their module's `state_dict()`."""
     client.fetch({})  # recovers from a restore, which a refresh alone would not

@@ -16,14 +16,14 @@ from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import Rule
 from hogwild.worker.hooks import ModuleHooks
 from hogwild.worker.optim import state
-from hogwild.worker.optim.keywords import Sharing
+from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.tensors import LocalTensor, describe, discover
 
 Groups = list[dict[str, Any]]
 
 
-class Membership:
+class Tracker:
     def __init__(
         self, module: nn.Module | None, groups: Groups, rule: Rule, states: Iterable[str], accumulator: float
     ) -> None:
@@ -58,10 +58,10 @@ class Membership:
             raise LimitError(f"a model is limited to {limits.TENSORS} tensors; this has {len(self.tensors) + len(new)}")
         return new
 
-    def join(self, replica: Replica, sharing: Sharing) -> None:
+    def join(self, replica: Replica, keywords: Keywords) -> None:
         self._replica = replica
         self._share([])
-        replica.client.join(sharing.transport, sharing.staleness, sharing.compress is not None, replica.exchanged())
+        replica.client.join(keywords.transport, keywords.staleness, keywords.compress is not None, replica.exchanged())
         replica.pull()
         if self._module is not None:
             self._hooks.watch_loads(self._module, self._on_load)

@@ -13,7 +13,7 @@ from torch import Tensor
 from hogwild.protocol.entries import COLUMNS, READ, WHOLE, WRITE
 from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.rules import WEIGHTS, Options
-from hogwild.worker.client.model import Client
+from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.plan import Routine
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.sparse.rows import PLAIN_SORTER, RowSorter, rows_to_send
@@ -32,7 +32,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 class Replica:
-    def __init__(self, client: Client, tensors: list[LocalTensor]) -> None:
+    def __init__(self, client: ModelClient, tensors: list[LocalTensor]) -> None:
         self.client, self.tensors = client, tensors
         self.lock = threading.RLock()  # a socket takes one thread at a time
         self.pid = _process
@@ -55,7 +55,7 @@ class Replica:
 
     @property
     def sorter(self) -> RowSorter:
-        return self.client.links[0].transport.sorter or PLAIN_SORTER
+        return self.client.shards[0].transport.sorter or PLAIN_SORTER
 
     def close(self) -> None:
         if not self.closed and _process == self.pid:
@@ -169,7 +169,7 @@ class Replica:
         for local in self._buffers:
             values = local.outgoing()
             if not local.snapshot.startswith(values):
-                if len(self.client.links) > 1:
+                if len(self.client.shards) > 1:
                     _check_buffer(local, values)
                 table += local.index, WRITE, WHOLE, local.count, 0, local.address(), local.address(), 0
             elif local.index in self.client.live:

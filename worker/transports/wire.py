@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hogwild.protocol.entries import COLUMNS, HEIGHT, IDS, READ, SOURCE, TARGET, Entry, Layout
+from hogwild.protocol.entries import COLUMNS, HEIGHT, IDS, READ, SOURCE, TARGET, Entry, PayloadLayout
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.messages import Attach, Done, Pull, Push
 from hogwild.protocol.payload import Bytes, from_bfloat16, to_bfloat16
 from hogwild.protocol.rules import Options
 
 if TYPE_CHECKING:
-    from hogwild.worker.client.shard import Link
+    from hogwild.worker.client.shard import ShardClient
 
 _WRITABLE = 0x200
 _make_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -34,7 +34,7 @@ def memory(address: int, size: int) -> memoryview:
 
 
 def request_for(
-    link: "Link",
+    shard: "ShardClient",
     table: bytes,
     groups: tuple[Options, ...] | None,
     *,
@@ -43,9 +43,15 @@ def request_for(
     bfloat16: bool = False,
 ) -> Pull:
     if groups is None:
-        return Pull(model=link.name, table=table, size=size, buffer=buffer, bfloat16=bfloat16)
+        return Pull(model=shard.name, table=table, size=size, buffer=buffer, bfloat16=bfloat16)
     return Push(
-        model=link.name, table=table, size=size, buffer=buffer, bfloat16=bfloat16, groups=groups, based_on=link.based_on
+        model=shard.name,
+        table=table,
+        size=size,
+        buffer=buffer,
+        bfloat16=bfloat16,
+        groups=groups,
+        based_on=shard.based_on,
     )
 
 
@@ -59,18 +65,18 @@ class Wire:
     def detach(self) -> None:
         pass
 
-    def reserve(self, link: "Link", size: int) -> None:
-        link.call(Attach(model=link.name, transport="wire"))  # frees any buffer that we could not use
+    def reserve(self, shard: "ShardClient", size: int) -> None:
+        shard.call(Attach(model=shard.name, transport="wire"))  # frees any buffer that we could not use
 
-    def exchange(self, link: "Link", entries: np.ndarray, groups: tuple[Options, ...] | None) -> Done:
-        layout = link.layout(entries)
+    def exchange(self, shard: "ShardClient", entries: np.ndarray, groups: tuple[Options, ...] | None) -> Done:
+        layout = shard.layout(entries)
         # A pull of whole tensors is rare, and is how a worker gets the weights in full precision.
         if halve := self._bfloat16 and (groups is not None or layout.has_rows):
-            layout = link.share.layout(layout.table, True)
+            layout = shard.share.layout(layout.table, True)
         if entries is not self._planned:
             self._plan(entries, layout)
-        request = request_for(link, layout.table, groups, size=layout.request_size, bfloat16=halve)
-        done: Done = link.call(request, self._pieces, self._into)
+        request = request_for(shard, layout.table, groups, size=layout.request_size, bfloat16=halve)
+        done: Done = shard.call(request, self._pieces, self._into)
         for each in self._staged:
             _unstage(*each)
         return done
@@ -80,7 +86,7 @@ class Wire:
             start = self._cells[cell] - 1
             yield to_bfloat16(_ALL_MEMORY[start : start + 2 * size]) if halved else _ALL_MEMORY[start : start + size]
 
-    def _plan(self, entries: np.ndarray, layout: Layout) -> None:
+    def _plan(self, entries: np.ndarray, layout: PayloadLayout) -> None:
         """Works out what stays the same if the table is sent again: all but the addresses that it is sent from."""
         self._cells = entries.reshape(-1).data
         self._sources: list[tuple[int, int, bool]] = []  # the cell with a piece's address, its size, and if halved
