@@ -1,22 +1,19 @@
 """Headers to bytes and back."""
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
 
-import msgpack
 import msgspec
 
 from hogwild.protocol import limits
 from hogwild.protocol.errors import LimitError, ProtocolError
-from hogwild.protocol.messages import REPLIES, REQUESTS, VERSION, Done, Message, Part, Push
+from hogwild.protocol.messages import REPLIES, REQUESTS, VERSION, Message
 
-_REQUESTS: dict[object, type[Message]] = {kind.__struct_config__.tag: kind for kind in REQUESTS}
-_REPLIES: dict[object, type[Message]] = {kind.__struct_config__.tag: kind for kind in REPLIES}
-_LONGEST_ARRAY = 4 * limits.TENSORS
-# A step's own messages are decoded in one go.
-# All their arrays have a longest length, so that a few bad bytes cannot ask for much memory.
-_decode_push = msgspec.msgpack.Decoder(Push | Part).decode
-_decode_done = msgspec.msgpack.Decoder(Done | Part).decode
 _encode = msgspec.msgpack.Encoder().encode
+_skim = msgspec.msgpack.Decoder(msgspec.Raw).decode
+_BAD_BYTES = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
 
 
 class MalformedError(ProtocolError):
@@ -27,6 +24,52 @@ class MalformedError(ProtocolError):
         self.request_id = request_id if type(request_id) is int and 0 <= request_id < 1 << 60 else 0
 
 
+class _Envelope(msgspec.Struct):
+    """The fields of a bad header that say what it was meant to be."""
+
+    v: Any = None
+    id: Any = None
+    type: Any = None
+
+
+class _Decoder:
+    def __init__(self, kinds: Sequence[type[Message]]) -> None:
+        self._decode = msgspec.msgpack.Decoder(functools.reduce(operator.or_, kinds)).decode
+        self._tags = [kind.__struct_config__.tag for kind in kinds]
+
+    def decode(self, header: bytes) -> Message:
+        if len(header) > limits.HEADER_BYTES:
+            raise _too_long(header)
+        try:
+            _skim(header)  # allocates nothing, and fails if an array claims more items than follow
+        except RecursionError:
+            raise MalformedError("the header is nested too deeply to read even its version, 'v'") from None
+        except _BAD_BYTES as error:
+            raise MalformedError(f"the header is not msgpack: {error}") from None
+        try:
+            message: Message = self._decode(header)
+        except _BAD_BYTES as error:
+            raise self._explain(header, error) from None
+        if message.v != VERSION:
+            raise _wrong_version(message.v, message.id)
+        return message
+
+    def _explain(self, header: bytes, error: Exception) -> MalformedError:
+        try:
+            found = msgspec.msgpack.decode(header, type=_Envelope)
+        except _BAD_BYTES:
+            return MalformedError(f"the header is not a msgpack map of fields: {error}")
+        if type(found.v) is not int or found.v != VERSION:
+            return _wrong_version(found.v, found.id)
+        if found.type not in self._tags:
+            return MalformedError(f"field 'type': unknown message type {_show(found.type)}", found.id)
+        return MalformedError(f"bad {found.type} message: {error}", found.id)
+
+
+decode_request = _Decoder(REQUESTS).decode
+decode_reply = _Decoder(REPLIES).decode
+
+
 def encode(message: Message) -> bytes:
     message.v = VERSION
     header = _encode(message)
@@ -35,49 +78,13 @@ def encode(message: Message) -> bytes:
     return header
 
 
-def decode_request(header: bytes) -> Message:
-    return _decode(header, _decode_push, _REQUESTS)
-
-
-def decode_reply(header: bytes) -> Message:
-    return _decode(header, _decode_done, _REPLIES)
-
-
 def _too_long(header: bytes) -> LimitError:
     return LimitError(f"a header of {len(header)} bytes is over the limit of {limits.HEADER_BYTES}")
 
 
-def _decode(header: bytes, usual: Callable[[bytes], Message], kinds: dict[object, type[Message]]) -> Message:
-    if len(header) > limits.HEADER_BYTES:
-        raise _too_long(header)
-    try:
-        if (message := usual(header)).v == VERSION:
-            return message
-    except Exception:
-        pass  # it is another kind, or something is wrong with it: the long way finds out
-    return _decode_any(header, kinds)
-
-
-def _decode_any(header: bytes, kinds: dict[object, type[Message]]) -> Message:
-    try:
-        longest = min(len(header), _LONGEST_ARRAY)
-        fields = msgpack.unpackb(header, max_array_len=longest, max_map_len=longest, max_ext_len=0)
-    except Exception as error:  # msgpack raises many kinds on bad bytes
-        raise MalformedError(f"the header is not msgpack: {error!r}") from None
-    if not isinstance(fields, dict):
-        raise MalformedError("the header is not a msgpack map")
-    version, tag = fields.get("v"), fields.get("type")
-    if type(version) is not int or version != VERSION:
-        raise MalformedError(
-            f"field 'v': got protocol version {_show(version)}, but this side speaks version {VERSION}",
-            fields.get("id"),
-        )
-    if not isinstance(tag, str) or tag not in kinds:
-        raise MalformedError(f"field 'type': unknown message type {_show(tag)}", fields.get("id"))
-    try:
-        return msgspec.convert(fields, kinds[tag], builtin_types=(bytes,))
-    except (msgspec.ValidationError, OverflowError) as error:
-        raise MalformedError(f"bad {tag} message: {error}", fields.get("id")) from None
+def _wrong_version(version: object, request_id: object) -> MalformedError:
+    text = f"field 'v': got protocol version {_show(version)}, but this side speaks version {VERSION}"
+    return MalformedError(text, request_id)
 
 
 def _show(value: object) -> str:

@@ -7,6 +7,7 @@ TENSORS = 65_536  # a model
 DIMENSIONS = 16
 ELEMENTS = 1 << 40  # a tensor
 GROUPS = TENSORS
+ARRAYS = 4 * TENSORS  # also the longest list in a request
 MODELS = 1024
 WORKERS = 2048  # a model
 SHARDS = 256

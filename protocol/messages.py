@@ -13,7 +13,8 @@ VERSION = 1
 
 Transport = Literal["wire", "shm", "direct"]
 Groups = Annotated[tuple[Options, ...], Meta(max_length=limits.GROUPS)]
-Arrays = tuple[tuple[Count, Name], ...]  # (tensor index, "weights" or a state array's name)
+# Each is a tensor's index, and "weights" or a state array's name.
+Arrays = Annotated[tuple[tuple[Count, Name], ...], Meta(max_length=limits.ARRAYS)]
 
 
 class Message(
@@ -102,13 +103,14 @@ class Fetch(ModelRequest, kw_only=True):
 
 class Store(ModelRequest, kw_only=True):
     arrays: Arrays
-    steps: tuple[tuple[Count, Count], ...] = ()  # (tensor index, step count); resets its other state
+    # Each is a tensor's index and its step count. That tensor's state is reset, except for what is sent.
+    steps: Annotated[tuple[tuple[Count, Count], ...], Meta(max_length=limits.ARRAYS)] = ()
     initial: bool = False  # only if nothing has been pushed yet
 
 
 class Report(ModelRequest, kw_only=True):
     counts: dict[Name, Annotated[int, Meta(ge=0, lt=1 << 48)]] = msgspec.field(default_factory=dict)
-    metrics: dict[Name, list[float]] = msgspec.field(default_factory=dict)
+    metrics: dict[Name, Annotated[list[float], Meta(max_length=limits.ARRAYS)]] = msgspec.field(default_factory=dict)
     notes: dict[Name, Annotated[str, Meta(max_length=limits.NOTE_LENGTH)]] = msgspec.field(default_factory=dict)
     stop: bool = False
     rejected: bool = False  # the worker refused a gradient of its own

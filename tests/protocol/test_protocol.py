@@ -58,11 +58,18 @@ def test_a_damaged_header_decodes_or_is_a_protocol_error(message, data):
     except ProtocolError:
         return
     assert isinstance(decoded, messages.REQUESTS)
-    assert repr(decoded) == repr(codec._decode_any(header, codec._REQUESTS))  # a push's quick way lets no more through
+    assert codec.decode_request(codec.encode(decoded)).v == 1  # what got through is a valid message
 
 
 @pytest.mark.parametrize(
-    ("decode", "kind", "field"), [(codec.decode_request, "push", "groups"), (codec.decode_reply, "done", "steps")]
+    ("decode", "kind", "field"),
+    [
+        (codec.decode_request, "push", "groups"),
+        (codec.decode_request, "fetch", "arrays"),
+        (codec.decode_request, "ping", "id"),
+        (codec.decode_reply, "done", "steps"),
+        (codec.decode_reply, "description", "live"),
+    ],
 )
 def test_a_header_that_claims_a_huge_array_takes_no_memory(decode, kind, field):
     header = msgpack.packb({"type": kind, "v": 1, field: []})[:-1] + b"\xdd\x08\x00\x00\x00"
