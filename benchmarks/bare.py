@@ -9,14 +9,14 @@ import numpy as np
 
 from hogwild.engine.kernels import update
 from hogwild.engine.kernels.spans import NO_TARGET, TABLES
-from hogwild.engine.llvm.intrinsics import kernel
+from hogwild.engine.llvm.compiler import kernel
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes, split_for
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
-from hogwild.engine.slot import scalars
+from hogwild.engine.rules.dispatch import scalars
 from hogwild.protocol.entries import WHOLE
 from hogwild.protocol.model import ModelSpec, TensorSpec
-from hogwild.protocol.rules import Options, states_needed
+from hogwild.protocol.rules import RULES, Options
 from hogwild.server import arrays as weights
 from hogwild.worker.transports import openmp
 
@@ -28,11 +28,14 @@ def _apply(addresses: Any, entries: Any, groups: Any, rule: int, claims_at: int,
 
 def bare_kernel(rule: str, elements: int, folder: Path, threads: int) -> Callable[[], Any]:
     options = Options(1e-3, eps=1e-8, alpha=0.99, beta1=0.9, beta2=0.999)
-    spec, allocator = ModelSpec(rule, (TensorSpec("w", (elements,)),), states_needed(rule, options)), Allocator(folder)
+    spec, allocator = (
+        ModelSpec(rule, (TensorSpec("w", (elements,)),), RULES[rule].states_needed(options)),
+        Allocator(folder),
+    )
     model = SharedModel.create(allocator, folder / secrets.token_hex(4), "m", spec, 0)
     weights.append(allocator, model, spec, 0, np.zeros(4 * elements, np.uint8))
     gradient, claims = np.random.default_rng(0).standard_normal(elements, np.float32), np.ones(1, np.int64)
     entries = np.array([[0, 0, WHOLE, elements, 0, gradient.ctypes.data, 0, 0]])
     split = split_for(elements, threads, openmp.pool())
-    arguments = model.addresses, entries, scalars((options,)), model.rule, claims.ctypes.data, split
+    arguments = model.addresses, entries, scalars(RULES[rule], (options,)), model.kernel, claims.ctypes.data, split
     return lambda alive=(model, gradient, claims): _apply(*arguments)

@@ -36,7 +36,7 @@ def clock(module: Any, name: str, account: int) -> None:
 
 def serve_quietly(bind: str) -> None:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        serve(Settings(bind))
+        serve(Settings(bind), None)
 
 
 def profile(address: str, transport: str, size: str) -> list[str]:

@@ -2,11 +2,12 @@
 
 A model is a folder of mapped files:
 
-    table        names, shapes and where each array lies; replaced whole, by the server alone
+    table        the catalog: names, shapes and where each array lies; replaced whole, by the server alone
     control      a header, then `WORKERS` push counts, then as many records, then as many labels
     segment-N    weights, optimizer state, and three words a tensor; never moved or resized
     journal-N    the push in progress of the worker in slot N
     buffer-N     gradients and replies of a `shm` worker
+    board        counters, metrics and notes; replaced whole, by the server alone
 
 Weights and optimizer state are written by every pusher at once, with no lock. A slot's count, record and
 journal have one writer at a time: the server thread applying that worker's push, or a `direct` worker
@@ -19,6 +20,7 @@ Changing anything here changes `FORMAT`.
 from hogwild.protocol.limits import WORKERS
 
 FORMAT = 1
+CATALOG_FILE = "table"
 
 # The header.
 EPOCH, REVISION, CLOSED, STOPPED, POLICY, POLICY_LIMIT, ORIGIN, EXACT, SLOTS_USED, JOINS = range(10)
@@ -60,6 +62,6 @@ LANE_HEADER_BYTES = 64
 LANE_BYTES = LANE_HEADER_BYTES + 4 * BLOCK_BYTES
 CLAIMS_AT = MAX_LANES * LANE_BYTES
 
-# Not shared: each process's table of addresses, a row a tensor. A missing state array is zero.
+# Not shared: each process's own addresses, a row for each tensor. A missing state array is zero.
 WEIGHTS_AT, STATE_0, STATE_1, STATE_2, WORDS_AT, ITEMSIZE, IS_FLOAT, ROW_LENGTH, FIRST_ROW, ROW_COUNT = range(10)
 ADDRESS_COLUMNS = 10

@@ -1,4 +1,4 @@
-"""One model in shared memory: its table of arrays, which only ever grows, and its control words."""
+"""One model in shared memory: its catalog of arrays, which only ever grows, and its control words."""
 
 import secrets
 import threading
@@ -10,12 +10,12 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.kernels import push as push_kernel
-from hogwild.engine.kernels import rules
 from hogwild.engine.memory import Allocator, Mapping, replace_file
+from hogwild.engine.rules import dispatch
 from hogwild.protocol.entries import Share
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import ArrayKey, ModelSpec
-from hogwild.protocol.rules import STATES, WEIGHTS
+from hogwild.protocol.rules import WEIGHTS
 
 Fill = Callable[[ArrayKey, np.ndarray], None]
 _WORDS = "words"
@@ -36,7 +36,7 @@ class SharedModel:
     def __init__(self, folder: Path, catalog: _Catalog, control: Mapping) -> None:
         self.folder = folder
         self.name, self.shard, self.temporary = catalog.name, catalog.shard, catalog.temporary
-        self.rule = rules.CODES[catalog.spec.rule]
+        self.kernel = dispatch.KERNELS.index(catalog.spec.rule_record.kernel)
         self.control = control
         self.words = control.bytes.data.cast("q")
         self._segments: list[Mapping] = []
@@ -62,7 +62,7 @@ class SharedModel:
 
     @staticmethod
     def _read_catalog(folder: Path) -> _Catalog:
-        catalog = msgspec.msgpack.decode((folder / "table").read_bytes(), type=_Catalog)
+        catalog = msgspec.msgpack.decode((folder / at.CATALOG_FILE).read_bytes(), type=_Catalog)
         if catalog.format != at.FORMAT:
             raise HogwildError(f"{folder} has shared-memory format {catalog.format}; this release has {at.FORMAT}")
         return catalog
@@ -75,7 +75,7 @@ class SharedModel:
         self._segments += [Mapping(self.folder / f"segment-{n}") for n in range(len(self._segments), catalog.segments)]
         share = Share(catalog.spec, self.shard)
         columns = {WEIGHTS: at.WEIGHTS_AT, _WORDS: at.WORDS_AT}
-        columns |= {name: at.STATE_0 + i for i, name in enumerate(STATES[catalog.spec.rule])}
+        columns |= {name: at.STATE_0 + i for i, name in enumerate(catalog.spec.rule_record.state_names)}
         addresses = np.zeros((len(share.tensors), at.ADDRESS_COLUMNS), np.int64)
         for index, (tensor, rows) in enumerate(zip(share.tensors, share.rows, strict=True)):
             is_float = tensor.stored.kind == "f"
@@ -117,8 +117,8 @@ class SharedModel:
                 path.unlink(missing_ok=True)  # left by a kill part-way through here
                 segment = allocator.allocate(path, max(size, 64), f"model {self.name!r}")
                 for index, name, _, offset in placed:
-                    if name == "sum" and spec.initial_accumulator:
-                        _view(segment, offset, share, index).fill(spec.initial_accumulator)
+                    if value := spec.first_value(name):
+                        _view(segment, offset, share, index).fill(value)
                     if fill and name != _WORDS:
                         fill((index, name), _view(segment, offset, share, index))
             catalog = msgspec.structs.replace(
@@ -128,7 +128,7 @@ class SharedModel:
                 arrays=old.arrays + placed,
                 live=sorted(self.live.union(live)),
             )
-            replace_file(self.folder / "table", msgspec.msgpack.encode(catalog))
+            replace_file(self.folder / at.CATALOG_FILE, msgspec.msgpack.encode(catalog))
             if placed:
                 self._segments.append(segment)
             self._adopt(catalog)

@@ -9,7 +9,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot
-from hogwild.protocol.rules import STATES, WEIGHTS
+from hogwild.protocol.rules import WEIGHTS
 
 
 class _Block(NamedTuple):
@@ -61,7 +61,7 @@ def _raced(model: SharedModel, block: _Block, blocks: list[_Block]) -> bool:
 
 
 def _undo(model: SharedModel, block: _Block) -> None:
-    for position, name in enumerate((WEIGHTS, *STATES[model.spec.rule])):
+    for position, name in enumerate((WEIGHTS, *model.spec.rule_record.state_names)):
         if block.words[at.BLOCK_ARRAYS] >> position & 1:
             saved = block.lane[at.LANE_HEADER_BYTES + position * at.BLOCK_BYTES :][: block.stop - block.start]
             model.arrays[block.tensor, name].view(np.uint8)[block.start : block.stop] = saved

@@ -1,6 +1,5 @@
 """A worker's place in a model, and the one path by which every transport's push is applied."""
 
-import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
@@ -9,6 +8,7 @@ from hogwild.engine.kernels import validation
 from hogwild.engine.llvm.lanes import ALONE, Split
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
+from hogwild.engine.rules.dispatch import scalars
 from hogwild.protocol.entries import TENSOR
 from hogwild.protocol.errors import ExpiredError, RejectedError
 from hogwild.protocol.rules import Options
@@ -18,11 +18,6 @@ _REASONS = {
     validation.BAD_ROWS: "its row ids must be in range, in increasing order, and not repeated",
     validation.BAD_BUFFER: "the buffer would become NaN or infinite",
 }
-
-
-def scalars(groups: tuple[Options, ...]) -> np.ndarray:
-    rows = [msgspec.structs.astuple(options) for options in groups]
-    return np.array(rows, np.float64).reshape(len(groups), len(Options.__struct_fields__))
 
 
 def _refusal(model: SharedModel, entries: np.ndarray, fault: int) -> RejectedError:
@@ -51,7 +46,7 @@ class WorkerSlot:
         self._own_claims = np.zeros(0, np.int64)
         self._own_claims_at = 0
         self._groups: tuple[Options, ...] = ()
-        self._scalars = scalars(())
+        self._scalars = scalars(model.spec.rule_record, ())
 
     @property
     def seq(self) -> int:
@@ -98,7 +93,7 @@ class WorkerSlot:
         model = self.model
         addresses = model.addresses
         if groups != self._groups:
-            self._groups, self._scalars = groups, scalars(groups)
+            self._groups, self._scalars = groups, scalars(model.spec.rule_record, groups)
         if self.journal:
             journal = self.journal.address
             claims_at = journal + at.CLAIMS_AT
@@ -108,7 +103,7 @@ class WorkerSlot:
                 self._own_claims_at = self._own_claims.ctypes.data
             journal, claims_at = 0, self._own_claims_at
         outcome, number = push_kernel.push(
-            addresses, entries, self._scalars, model.rule, model.control.address, self.index, self.worker, seq,
+            addresses, entries, self._scalars, model.kernel, model.control.address, self.index, self.worker, seq,
             based_on, claims_at, journal, model.turn_at, source, target, streamed, split,
         )  # fmt: skip
         if outcome <= push_kernel.DROPPED:

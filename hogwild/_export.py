@@ -15,7 +15,8 @@ import numpy as np
 from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError
 from hogwild.protocol.model import TensorSpec
 from hogwild.protocol.payload import Bytes, as_bytes, to_bfloat16
-from hogwild.protocol.rules import DROP, WEIGHTS, Policy
+from hogwild.protocol.rules import WEIGHTS
+from hogwild.protocol.staleness import Policy
 from hogwild.server.reports import Reports
 from hogwild.server.storage import checkpoint
 from hogwild.server.storage.arena import read_pointer
@@ -196,8 +197,9 @@ def reshard(directory: str | Path, targets: Sequence[Path]) -> None:
     for target in targets:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise HogwildError(f"{target} is not an empty folder")
-    if len(targets) > 1 and any(Policy.parse(model.entry.staleness).kind == DROP for model in models):
-        log.warning("staleness='drop:N' cannot work with shards, so the new ones start with 'plain'")
+    for model in models:
+        if conflict := Policy.parse(model.entry.staleness).conflict(sharded=len(targets) > 1):
+            log.warning("%s. The new shards of %r start with 'plain'", conflict, model.entry.name)
     servers = tuple(secrets.token_hex(8) for _ in targets)
     try:
         for shard, target in enumerate(targets):
@@ -216,7 +218,7 @@ def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> tuple[chec
         spec=msgspec.structs.replace(old.spec, shards=servers if sharded else ()),
         shard=shard,
         arrays=model.shared_arrays(),
-        staleness="plain" if sharded and Policy.parse(old.staleness).kind == DROP else old.staleness,
+        staleness=str(Policy()) if Policy.parse(old.staleness).conflict(sharded=sharded) else old.staleness,
         reports=old.reports if shard == 0 else Reports(),
         workers=[],
     )

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hogwild.protocol import secret
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.a3c import settings as _settings
 from hogwild.worker.a3c.progress import Result, Watcher
 from hogwild.worker.a3c.references import reference_to
+from hogwild.worker.client import secret
 from hogwild.worker.discovery.server_process import Server
 
 try:

@@ -9,7 +9,7 @@ import numpy as np
 from hogwild.protocol.errors import ProtocolError
 from hogwild.protocol.model import ModelSpec, row_ranges
 from hogwild.protocol.payload import padded
-from hogwild.protocol.rules import Options, states_needed
+from hogwild.protocol.rules import Options, Rule
 
 # An entry's columns. The first four cross the wire; the next three locate its row ids, the values sent
 # and the values returned, as offsets into a payload or as a worker's own addresses. Rows are returned one
@@ -40,11 +40,11 @@ class Prepared:
 
     groups: tuple[Options, ...] | None = None
 
-    def covers(self, rule: str, groups: tuple[Options, ...]) -> bool:
+    def covers(self, rule: Rule, groups: tuple[Options, ...]) -> bool:
         if self.groups is None or len(groups) != len(self.groups):
             return False
         pairs = zip(groups, self.groups, strict=True)
-        if same := all(states_needed(rule, new) == states_needed(rule, old) for new, old in pairs):
+        if same := all(rule.states_needed(new) == rule.states_needed(old) for new, old in pairs):
             self.groups = groups
         return same
 

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from hogwild.protocol import limits
 from hogwild.protocol.errors import MismatchError
-from hogwild.protocol.rules import STATES, Rule
+from hogwild.protocol.rules import RULES, Rule
 
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_LENGTH)]
 Count = Annotated[int, Meta(ge=0, lt=1 << 60)]
@@ -28,7 +28,10 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
 
 
 class NormalInit(Record, frozen=True):
-    """Has the server draw a tensor's first values, so that no worker need ever hold them."""
+    """Has the server draw a tensor's first values, so that no worker need ever hold them.
+
+    Users' pickled tables name this class, so it must stay importable from here.
+    """
 
     std: Annotated[float, Meta(ge=0, le=1e12)]
     seed: Count
@@ -73,7 +76,7 @@ class TensorSpec(Record, frozen=True):
 
 
 class ModelSpec(Record, frozen=True):
-    rule: Rule
+    rule: Name
     tensors: Annotated[tuple[TensorSpec, ...], Meta(min_length=1, max_length=limits.TENSORS)]
     states: tuple[str, ...] = ()
     initial_accumulator: Annotated[float, Meta(ge=0, le=1e38)] = 0.0
@@ -82,13 +85,24 @@ class ModelSpec(Record, frozen=True):
     shards: Annotated[tuple[Name, ...], Meta(max_length=limits.SHARDS)] = ()  # server ids, if several
 
     def __post_init__(self) -> None:
-        if unknown := set(self.states) - set(STATES[self.rule]):
+        if self.rule not in RULES:
+            raise ValueError(f"rule: {self.rule!r} is not one of {', '.join(RULES)}")
+        if unknown := set(self.states) - set(self.rule_record.state_names):
             raise ValueError(f"states: {self.rule} has no {sorted(unknown)}")
         seen: set[str] = set()
         for name in (name for tensor in self.tensors for name in (tensor.name, *tensor.aliases)):
             if name in seen:
                 raise ValueError(f"tensors: the name {name!r} is used twice")
             seen.add(name)
+
+    @property
+    def rule_record(self) -> Rule:
+        return RULES[self.rule]
+
+    def first_value(self, array: str) -> float:
+        """What a state array holds before any push."""
+        state = self.rule_record.state(array)
+        return self.initial_accumulator if state and state.accumulator else 0.0
 
 
 def row_ranges(tensors: Sequence[TensorSpec], shards: int) -> list[list[range]]:

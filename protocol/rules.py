@@ -1,25 +1,12 @@
-"""The update rules as both sides name them: hyperparameters, state arrays, staleness policies."""
+"""The update rules: one record each, from which servers, workers and kernels all take what they need."""
 
 import math
 import operator
-import re
 from typing import Literal, NamedTuple
 
 import msgspec
 
-Rule = Literal["SGD", "RMSprop", "Adagrad", "Adam", "AdamW", "SparseAdam"]
-
-WEIGHTS = "weights"
-_ADAM_STATES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-# Every state array that a rule may keep, under torch's names, in the order that its kernel takes them.
-STATES: dict[str, tuple[str, ...]] = {
-    "SGD": ("momentum_buffer",),
-    "RMSprop": ("square_avg", "grad_avg", "momentum_buffer"),
-    "Adagrad": ("sum",),
-    "Adam": _ADAM_STATES,
-    "AdamW": _ADAM_STATES,
-    "SparseAdam": _ADAM_STATES,
-}
+WEIGHTS = "weights"  # the array that every tensor has, beside its state arrays
 _SIZES = ("lr", "weight_decay", "eps", "momentum", "lr_decay")
 _sizes_of = operator.attrgetter(*_SIZES)
 
@@ -56,31 +43,71 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
             raise ValueError(f"dampening must be finite, got {self.dampening}")
 
 
-def states_needed(rule: str, options: Options) -> tuple[str, ...]:
-    optional = {
-        "momentum_buffer": options.momentum != 0,
-        "grad_avg": options.centered,
-        "max_exp_avg_sq": options.amsgrad,
-    }
-    return tuple(name for name in STATES[rule] if optional.get(name, True))
+class State(NamedTuple):
+    """An array of optimizer state, under torch's name for it."""
+
+    name: str
+    only_with: str | None = None  # the hyperparameter that turns it on
+    never_negative: bool = False
+    accumulator: bool = False  # starts at the model's `initial_accumulator` instead of zero
 
 
-PLAIN, DROP, SCALE, BOUND = range(4)
+class Rule(NamedTuple):
+    kernel: str  # the module of `engine.rules` that holds its equation
+    hyperparameters: tuple[str, ...]  # the fields of `Options` that it takes, beside `lr`
+    states: tuple[State, ...]  # at most three, in the order that its kernel takes them
+    # How its namesake in torch writes a state dict.
+    saved_step: Literal["tensor", "int", "none"] = "tensor"
+    saved_before_first_step: bool = False
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return tuple(state.name for state in self.states)
+
+    def state(self, name: str) -> State | None:
+        return next((state for state in self.states if state.name == name), None)
+
+    def states_needed(self, options: Options) -> tuple[str, ...]:
+        return tuple(state.name for state in self.states if not state.only_with or getattr(options, state.only_with))
 
 
-class Policy(NamedTuple):
-    """What a model does about stale pushes."""
-
-    kind: int = PLAIN
-    limit: int = 0
-
-    @classmethod
-    def parse(cls, text: str) -> "Policy":
-        if text in ("plain", "scale"):
-            return cls(PLAIN if text == "plain" else SCALE)
-        if isinstance(text, str) and (found := re.fullmatch(r"(drop|bound):([0-9]{1,9})", text)):
-            return cls(DROP if found[1] == "drop" else BOUND, int(found[2]))
-        raise ValueError(f"staleness must be 'plain', 'scale', 'drop:N' or 'bound:N', got {text!r}")
-
-    def __str__(self) -> str:
-        return ("plain", f"drop:{self.limit}", "scale", f"bound:{self.limit}")[self.kind]
+_ADAM = Rule(
+    kernel="adam",
+    hyperparameters=("beta1", "beta2", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize"),
+    states=(
+        State("exp_avg"),
+        State("exp_avg_sq", never_negative=True),
+        State("max_exp_avg_sq", only_with="amsgrad", never_negative=True),
+    ),
+)
+RULES = {
+    "SGD": Rule(
+        kernel="sgd",
+        hyperparameters=("momentum", "dampening", "nesterov", "weight_decay", "maximize"),
+        states=(State("momentum_buffer", only_with="momentum"),),
+        saved_step="none",
+    ),
+    "RMSprop": Rule(
+        kernel="rmsprop",
+        hyperparameters=("alpha", "eps", "eps_inside_sqrt", "momentum", "centered", "weight_decay", "maximize"),
+        states=(
+            State("square_avg", never_negative=True),
+            State("grad_avg", only_with="centered"),
+            State("momentum_buffer", only_with="momentum"),
+        ),
+    ),
+    "Adagrad": Rule(
+        kernel="adagrad",
+        hyperparameters=("lr_decay", "eps", "eps_inside_sqrt", "weight_decay", "maximize"),
+        states=(State("sum", never_negative=True, accumulator=True),),
+        saved_before_first_step=True,
+    ),
+    "Adam": _ADAM,
+    "AdamW": _ADAM,  # its workers set `decoupled_weight_decay`
+    "SparseAdam": Rule(
+        kernel="sparse_adam",
+        hyperparameters=("beta1", "beta2", "eps", "weight_decay", "maximize"),
+        states=_ADAM.states,
+        saved_step="int",
+    ),
+}

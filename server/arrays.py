@@ -13,10 +13,9 @@ from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.messages import Store
 from hogwild.protocol.model import ArrayKey, ModelSpec, NormalInit
 from hogwild.protocol.payload import Bytes, as_bytes, from_bfloat16, padded, to_bfloat16
-from hogwild.protocol.rules import STATES, WEIGHTS, Options, states_needed
+from hogwild.protocol.rules import WEIGHTS, Options, Rule
 
 _DRAW = 1 << 20
-_NEVER_NEGATIVE = {"square_avg", "sum", "exp_avg_sq", "max_exp_avg_sq"}
 _UNKNOWN_BOUND = -1.0
 
 
@@ -24,7 +23,7 @@ def payload_size(share: Share, keys: Iterable[ArrayKey]) -> int:
     return sum(padded(share.nbytes[index]) for index, _ in keys)
 
 
-def _unpack(share: Share, keys: Sequence[ArrayKey], payload: np.ndarray) -> dict[ArrayKey, np.ndarray]:
+def _unpack(share: Share, rule: Rule, keys: Sequence[ArrayKey], payload: np.ndarray) -> dict[ArrayKey, np.ndarray]:
     if len(payload) != (size := payload_size(share, keys)):
         raise ProtocolError(f"field 'size': the arrays named take {size} bytes, but {len(payload)} came")
     arrays, offset = {}, 0
@@ -36,7 +35,7 @@ def _unpack(share: Share, keys: Sequence[ArrayKey], payload: np.ndarray) -> dict
             least, most = values.min(), values.max()
             if not (np.isfinite(least) and np.isfinite(most)):
                 raise RejectedError(f"tensor {tensor.name!r}: a NaN or an infinity in its {name}; nothing was stored")
-            if least < 0 and name in _NEVER_NEGATIVE:
+            if least < 0 and (state := rule.state(name)) and state.never_negative:
                 raise RejectedError(f"tensor {tensor.name!r}: a negative value in its {name}; nothing was stored")
     return arrays
 
@@ -45,7 +44,7 @@ def append(allocator: Allocator, model: SharedModel, spec: ModelSpec, first: int
     """Adds the tensors of `spec` from `first` on, with their initial weights."""
     share = Share(spec, model.shard)
     new = list(enumerate(spec.tensors))[first:]
-    sent = _unpack(share, [(index, WEIGHTS) for index, tensor in new if not tensor.init], payload)
+    sent = _unpack(share, spec.rule_record, [(index, WEIGHTS) for index, tensor in new if not tensor.init], payload)
     trained = [index for index, tensor in new if tensor.trainable and not tensor.frozen]
     keys = [(index, WEIGHTS) for index, _ in new] + [(index, name) for index in trained for name in spec.states]
     model.grow(allocator, keys, trained, spec, functools.partial(_initialise, share, sent))
@@ -77,7 +76,7 @@ def check_keys(model: SharedModel, keys: Iterable[ArrayKey]) -> None:
     for index, name in keys:
         model.share.check_index(index, "arrays")
         tensor = model.share.tensors[index]
-        if name != WEIGHTS and not (tensor.trainable and name in STATES[model.spec.rule]):
+        if name != WEIGHTS and not (tensor.trainable and name in model.spec.rule_record.state_names):
             raise ProtocolError(f"tensor {tensor.name!r} has no array {name!r} under {model.spec.rule}")
 
 
@@ -85,14 +84,14 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
     check_keys(model, message.arrays)
     for index, _ in message.steps:
         model.share.check_index(index, "steps")
-    sent = _unpack(model.share, message.arrays, payload)
+    sent = _unpack(model.share, model.spec.rule_record, message.arrays, payload)
     if sent.keys() - model.arrays.keys():
         model.grow(allocator, sent)
     for index, step in message.steps:
         model.set_step(index, step, _UNKNOWN_BOUND if step else 0.0)
-        for name in STATES[model.spec.rule]:
+        for name in model.spec.rule_record.state_names:
             if (index, name) in model.arrays and (index, name) not in sent:
-                model.arrays[index, name].fill(model.spec.initial_accumulator if name == "sum" else 0)
+                model.arrays[index, name].fill(model.spec.first_value(name))
     for key, values in sent.items():
         model.arrays[key][:] = values
     model.add(at.REVISION)
@@ -102,9 +101,9 @@ def prepare(allocator: Allocator, model: SharedModel, layout: PayloadLayout, gro
     """Makes the state that a push is first to need: of an unfrozen layer, or of momentum turned on late."""
     if layout.groups > len(groups):
         raise ProtocolError(f"field 'groups': the table uses {layout.groups} groups, but {len(groups)} came")
-    if groups == layout.prepared.groups or layout.prepared.covers(model.spec.rule, groups):
+    if groups == layout.prepared.groups or layout.prepared.covers(model.spec.rule_record, groups):
         return
-    needs = [states_needed(model.spec.rule, options) for options in groups]
+    needs = [model.spec.rule_record.states_needed(options) for options in groups]
     written = {entry.tensor for entry in layout.entries if entry.action != READ}
     keys = {(entry.tensor, name) for entry in layout.entries if entry.action >= 0 for name in needs[entry.action]}
     if not (written <= model.live and keys <= model.arrays.keys()):

@@ -15,8 +15,8 @@ from typing import Any
 import uvloop
 
 from hogwild.engine import layout as at
-from hogwild.protocol import secret
 from hogwild.protocol.errors import CheckpointError
+from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import keep_freed_frames
 from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net import access, endpoint
@@ -32,23 +32,22 @@ _TICK_SECONDS = 0.5
 _QUIET_SECONDS, _MOST_LINGERING_SECONDS = 4, 60
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, keys: Keys | None) -> None:
     if settings.dir:
         settings = dataclasses.replace(settings, dir=settings.dir.resolve())
     with contextlib.suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    uvloop.run(_serve(settings))
+    uvloop.run(_serve(settings, keys))
     if settings.scratch:
         shutil.rmtree(settings.scratch, ignore_errors=True)
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: Settings, keys: Keys | None) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
             loop.add_signal_handler(number, stop.set)
-    keys = secret.from_environment()
     bind = access.resolve(settings.bind, secured=bool(keys) or settings.insecure)
     with contextlib.ExitStack() as cleanup:
         if settings.dir:

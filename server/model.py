@@ -14,7 +14,8 @@ from hogwild.engine.model import SharedModel
 from hogwild.engine.repair import repair
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.messages import Description, Done, Report
-from hogwild.protocol.rules import BOUND, Policy
+from hogwild.protocol.rules import WEIGHTS
+from hogwild.protocol.staleness import Policy, lead
 from hogwild.server.net.endpoint import Peer
 from hogwild.server.reports import Reports
 from hogwild.server.settings import Settings
@@ -109,10 +110,9 @@ class ServedModel:
 
     @property
     def lead(self) -> int | None:
-        """How far a worker may get ahead. Shards could hold different workers for ever, so only the first does."""
+        """How far a worker may get ahead. Only the first shard holds workers: two could wait on each other."""
         words = self.shared.words
-        bounded = words[at.POLICY] == BOUND and self.shared.shard == 0 and not words[at.STOPPED]
-        return words[at.POLICY_LIMIT] if bounded else None
+        return None if self.shared.shard or words[at.STOPPED] else lead(words[at.POLICY], words[at.POLICY_LIMIT])
 
     def record(self, report: Report, slot: WorkerSlot) -> None:
         self._keep(self.reports.after(report))
@@ -145,7 +145,7 @@ class ServedModel:
             revision=words[at.REVISION],
             spec=shared.spec,
             live=tuple(sorted(shared.live)),
-            states=tuple(key for key in shared.arrays if key[1] != "weights"),
+            states=tuple(key for key in shared.arrays if key[1] != WEIGHTS),
             epoch=words[at.EPOCH],
             origin=words[at.ORIGIN],
             exact=bool(words[at.EXACT]),

@@ -96,7 +96,7 @@ class Run:
 
     def forget(self, model: ServedModel) -> None:
         del self.models[model.name]
-        (model.shared.folder / "table").unlink()
+        (model.shared.folder / at.CATALOG_FILE).unlink()
         shutil.rmtree(model.shared.folder)
 
     def prepare_save(self, exact: bool = False) -> Callable[[], Path]:

@@ -29,7 +29,7 @@ from hogwild.protocol.errors import (
     RestoredError,
 )
 from hogwild.protocol.payload import as_bytes
-from hogwild.protocol.rules import BOUND, DROP, Policy
+from hogwild.protocol.staleness import Policy
 from hogwild.server import arrays
 from hogwild.server.model import ServedModel
 from hogwild.server.monitoring.tensorboard import EventFiles
@@ -207,8 +207,8 @@ class Service:
             policy = Policy.parse(message.staleness) if message.staleness else model.policy
         except ValueError as error:
             raise ProtocolError(str(error)) from None
-        if policy.kind == DROP and model.shared.spec.shards:
-            raise MismatchError("staleness='drop:N' cannot work with shards: each could decide differently")
+        if conflict := policy.conflict(sharded=bool(model.shared.spec.shards)):
+            raise MismatchError(conflict)
         if policy != model.policy and model.workers.sessions:
             raise MismatchError(
                 f"model {model.name!r} has staleness={str(model.policy)!r}, but this worker asks for"
@@ -232,8 +232,8 @@ class Service:
         session.drop_buffer()
         reply = m.Attached()
         if message.transport == "direct":
-            if model.policy.kind == BOUND:
-                raise MismatchError("staleness='bound:N' cannot work with transport='direct', which no server paces")
+            if conflict := model.policy.conflict(transport="direct"):
+                raise MismatchError(conflict)
             slot.journal = None
             slot.journal_path.unlink(missing_ok=True)
             reply = m.Attached(path=str(model.shared.folder), slot=slot.index)

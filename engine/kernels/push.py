@@ -3,24 +3,14 @@
 from typing import Any
 
 from hogwild.engine import layout as at
-from hogwild.engine.kernels import rules, update, validation
+from hogwild.engine.kernels import update, validation
 from hogwild.engine.kernels.spans import NO_TARGET, ROWS_AHEAD, TABLES, row_offset, row_target
-from hogwild.engine.llvm.intrinsics import (
-    atomic_swap,
-    copy,
-    fetch_add,
-    floats,
-    helper,
-    in_order,
-    kernel,
-    prefetch,
-    stage,
-    words,
-    yield_core,
-)
+from hogwild.engine.llvm.compiler import helper, kernel, stage
+from hogwild.engine.llvm.intrinsics import atomic_swap, copy, fetch_add, floats, in_order, prefetch, words, yield_core
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
+from hogwild.engine.rules import dispatch
 from hogwild.protocol.entries import ACTION, COUNT, IDS, READ, ROWS, SOURCE, TARGET, TENSOR, WHOLE, WRITE
-from hogwild.protocol.rules import DROP, SCALE
+from hogwild.protocol.staleness import rate_factor
 
 APPLIED, DROPPED, REFUSED, GONE = range(4)
 _SCRAMBLE = 0x2545F4914F6CDD1D  # any large odd number with mixed bits
@@ -50,12 +40,7 @@ def add(address: int, amount: int) -> int:
     return int(fetch_add(address, amount))
 
 
-@helper
-def _rate_factor(policy: int, limit: int, staleness: int) -> float:
-    """The share of the learning rate that a push gets. Zero drops it."""
-    if policy == SCALE:
-        return 1 / (1 + staleness)
-    return 0.0 if policy == DROP and staleness > limit else 1.0
+_rate_factor = helper(rate_factor)
 
 
 @helper
@@ -101,11 +86,8 @@ def _begin(
         if group >= 0:
             words_at = addresses[tensor, at.WORDS_AT]
             claims[tensor] = words(words_at)[at.STEP] + 1  # what a repair goes by, if the add below is cut off
-            if rule >= rules.ADAM:
-                bounds = floats(words_at)
-                bounds[at.MOMENT_BOUND] = rules.next_moment_bound(
-                    bounds[at.MOMENT_BOUND], groups[group, rules.BETA1], groups[group, rules.BETA2]
-                )
+            bounds = floats(words_at)
+            bounds[at.MOMENT_BOUND] = dispatch.next_bound(rule, (bounds[at.MOMENT_BOUND], groups[group]))
     before = record[at.STATE]
     in_order()
     # The fence pairs with the one in closing the arena: either we see it closed, or the server sees us open.

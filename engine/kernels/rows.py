@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine.kernels.spans import ROWS_AHEAD
-from hogwild.engine.llvm.intrinsics import helper, kernel, prefetch, stage
+from hogwild.engine.llvm.compiler import helper, kernel, stage
+from hogwild.engine.llvm.intrinsics import prefetch
 from hogwild.engine.llvm.lanes import SPLIT, Split, run_lanes
 from hogwild.engine.llvm.vectors import LINE_BYTES, load, store
 

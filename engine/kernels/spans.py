@@ -8,7 +8,7 @@ bounds checks: `Layout` and `validation` come first.
 from typing import Any
 
 from hogwild.engine import layout as at
-from hogwild.engine.llvm.intrinsics import helper
+from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import STREAM_OWN_BYTES
 from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, TARGET
 

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.kernels import rules
 from hogwild.engine.kernels.spans import (
     CACHED_ELEMENTS,
     NO_TARGET,
@@ -15,19 +14,20 @@ from hogwild.engine.kernels.spans import (
     row_offset,
     row_target,
 )
+from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.intrinsics import (
     FLUSH_DENORMALS,
     copy,
     drain,
     floats,
-    helper,
     in_order,
     prefetch,
-    stage,
     swap_float_mode,
     words,
 )
-from hogwild.engine.llvm.vectors import LINE_BYTES, store, stream
+from hogwild.engine.llvm.vectors import LINE_BYTES, load, store, stream
+from hogwild.engine.rules import dispatch
+from hogwild.engine.rules.common import Spot, Step
 from hogwild.protocol.entries import ACTION, COUNT, IDS, ROWS, SOURCE, TARGET, TENSOR, WHOLE
 
 _BYTES_AHEAD = 1024
@@ -53,7 +53,7 @@ def _open_block(lane_at: int, stored: Any, offset: int, size: int, arrays: int, 
 
 @helper
 def _update(
-    like: Any, rule: int, step: rules.Step, stored: Any, offset: int, size: int, gradient: int, reply: int,
+    like: Any, rule: int, step: Step, stored: Any, offset: int, size: int, gradient: int, reply: int,
     ahead: int, reply_ahead: int, streaming: bool,
 ) -> None:  # fmt: skip
     """Updates `size` bytes of a tensor. A `reply` of zero is none."""
@@ -61,16 +61,16 @@ def _update(
     whole = size & -LINE_BYTES
     for i in range(0, whole, LINE_BYTES):
         prefetch(gradient + i + _BYTES_AHEAD)
-        spot = rules.Spot(like, weights + i, first + i, second + i, third + i, LINE_BYTES, ahead)
-        line = rules.update(rule, gradient + i, spot, step)
+        spot = Spot(like, weights + i, first + i, second + i, third + i, LINE_BYTES, ahead)
+        line = dispatch.update(rule, load(like, gradient + i, LINE_BYTES), spot, step)
         if streaming:
             stream(reply + i, line)
         elif reply:
             prefetch(reply + i + reply_ahead)
             store(reply + i, line, LINE_BYTES)
     if whole < size:
-        spot = rules.Spot(like, weights + whole, first + whole, second + whole, third + whole, size - whole, ahead)
-        line = rules.update(rule, gradient + whole, spot, step)
+        spot = Spot(like, weights + whole, first + whole, second + whole, third + whole, size - whole, ahead)
+        line = dispatch.update(rule, load(like, gradient + whole, size - whole), spot, step)
         if reply:
             prefetch(reply + whole + reply_ahead)
             store(reply + whole, line, size - whole)
@@ -78,7 +78,7 @@ def _update(
 
 @helper
 def _apply_entry(
-    like: Any, itemsize: int, rule: int, step: rules.Step, stored: Any, entry: Any, source: int, target: int,
+    like: Any, itemsize: int, rule: int, step: Step, stored: Any, entry: Any, source: int, target: int,
     lane_at: int, start: int, done: int, last: int, streamed: bool,
 ) -> None:  # fmt: skip
     """Applies an entry's elements from `done` to `last`. The journal numbers them from `start`."""
@@ -137,7 +137,7 @@ def apply(
         if done < last:
             stored, t = addresses[entry[TENSOR]], words(claims_at)[entry[TENSOR]]
             bound = floats(stored[at.WORDS_AT])[at.MOMENT_BOUND]
-            step = rules.plan_step(rule, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
+            step = dispatch.plan_step(rule, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
             if stored[at.ITEMSIZE] == 4:
                 _apply_entry(
                     np.float32(0), 4, rule, step, stored, entry, source, target, lane_at, start, done, last, streamed

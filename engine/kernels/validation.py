@@ -6,7 +6,8 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.kernels.spans import CACHED_ELEMENTS, gradient_elements, lane_part
-from hogwild.engine.llvm.intrinsics import FLUSH_DENORMALS, helper, pointer, stage, swap_float_mode, words
+from hogwild.engine.llvm.compiler import helper, stage
+from hogwild.engine.llvm.intrinsics import FLUSH_DENORMALS, pointer, swap_float_mode, words
 from hogwild.engine.llvm.vectors import LINE_BYTES, any_nan, load, mul_add
 from hogwild.protocol.entries import ACTION, COUNT, IDS, ROWS, SOURCE, TENSOR, WRITE
 

@@ -1,60 +1,25 @@
-"""What the kernels need beyond plain numba: raw pointers, atomics, ordering, and a safe cache."""
+"""Raw pointers, atomics, the order of stores, and calls into the C library."""
 
-import functools
-import hashlib
 import platform
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hogwild.protocol import entries as table
-from hogwild.protocol import limits, rules
+from hogwild.engine.llvm.compiler import helper
 
 _BYTES = ir.IntType(8).as_pointer()
 _WORDS = ir.IntType(64).as_pointer()
-_INNER = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 FLUSH_DENORMALS = 0x9F80  # the default mode, plus flush-to-zero
 
 
-@functools.cache
-def _source_digest() -> str:
-    sources = [
-        *sorted(Path(__file__).parents[1].rglob("*.py")),
-        *(Path(str(m.__file__)) for m in (limits, rules, table)),
-    ]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-
-
-def kernel(signature: str, *, nogil: bool = True) -> Callable[[Callable[..., Any]], Any]:
-    """Compiles an entry point now, or loads it from numba's cache. No fastmath: it deletes NaN checks."""
-
-    def compile_now(function: Callable[..., Any]) -> Any:
-        # numba's cache watches only the defining file, but is filed under this name.
-        function.__qualname__ += f"_{_source_digest()}"
-        options = {"nogil": nogil, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-        try:
-            return numba.njit(signature, cache=True, **options)(function)
-        except (RuntimeError, OSError):  # no folder to cache in
-            return numba.njit(signature, **options)(function)
-
-    return compile_now
-
-
-def helper(function: Callable[..., Any]) -> Any:
-    """A function for kernels to call. It is cached as part of them."""
-    return numba.njit(forceinline=True, **_INNER)(function)
-
-
-def stage(function: Callable[..., Any]) -> Any:
-    """As `helper`, but too large to be worth copying into each caller."""
-    return numba.njit(**_INNER)(function)
+def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    """Calls a function of the C library, or one of LLVM's own."""
+    kind = ir.FunctionType(result, [each.type for each in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
 @intrinsic
@@ -135,8 +100,7 @@ def drain(_: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if platform.machine() == "x86_64":
-            kind = ir.FunctionType(ir.VoidType(), [])
-            builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse.sfence"), [])
+            emit_call(builder, "llvm.x86.sse.sfence", ir.VoidType())
         builder.fence("acq_rel")
         return context.get_dummy_value()
 
@@ -146,8 +110,7 @@ def drain(_: Any) -> Any:
 @intrinsic
 def yield_core(_: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.IntType(32), [])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "sched_yield"), [])
+        emit_call(builder, "sched_yield", ir.IntType(32))
         return context.get_dummy_value()
 
     return types.void(), emit
@@ -170,15 +133,12 @@ def swap_float_mode(_: Any, mode: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if platform.machine() != "x86_64":
             return args[0]
-        word, kind = ir.IntType(32), ir.FunctionType(ir.VoidType(), [_BYTES])
-        get, put = (
-            cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{op}mxcsr") for op in ("st", "ld")
-        )
+        word = ir.IntType(32)
         slot = cgutils.alloca_once(builder, word)
-        builder.call(get, [builder.bitcast(slot, _BYTES)])
+        emit_call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(slot, _BYTES))
         old = builder.load(slot)
         builder.store(builder.trunc(args[0], word), slot)
-        builder.call(put, [builder.bitcast(slot, _BYTES)])
+        emit_call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(slot, _BYTES))
         return builder.zext(old, ir.IntType(64))
 
     return types.int64(types.int64), emit
@@ -187,10 +147,9 @@ def swap_float_mode(_: Any, mode: Any) -> Any:
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], _BYTES), word(0), word(3), word(1)])
+        for_reading, keep_close, as_data = map(ir.IntType(32), (0, 3, 1))
+        address = builder.inttoptr(args[0], _BYTES)
+        emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep_close, as_data)
         return context.get_dummy_value()
 
     return types.void(types.int64), emit

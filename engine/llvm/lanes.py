@@ -8,13 +8,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hogwild.engine.layout import MAX_LANES
+from hogwild.engine.llvm.intrinsics import emit_call
 
 # How many lanes, how many threads, and the address of OpenMP's `GOMP_parallel` or zero to start threads afresh.
 # Numba takes a plain tuple in far less time than a named one.
 Split = tuple[int, int, int]
 SPLIT = "UniTuple(i8, 3)"  # in a kernel's signature
 ALONE = (1, 1, 0)
-# With less, getting a thread going and the data to its core cost more than they save.
+# Below these sizes, waking a thread and moving the data to its core costs more than the thread saves.
 _ELEMENTS_A_NEW_THREAD, ELEMENTS_A_POOL_THREAD = 1 << 20, 1 << 16
 _WORD, _HALF_WORD, _POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()
 
@@ -27,11 +28,6 @@ def split_for(elements: int, threads: int, pool: int = 0) -> Split:
     return lanes, lanes, 0
 
 
-def _libc(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    kind = ir.FunctionType(result, [each.type for each in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
-
-
 def _emit_member(context: Any, module: Any, compiled: Any, job_type: Any) -> Any:
     """What each thread runs: the caller takes lane 0, and then everyone takes lanes until none is left."""
     member = ir.Function(module, ir.FunctionType(_POINTER, [_POINTER]), module.get_unique_name("lane_member"))
@@ -40,7 +36,9 @@ def _emit_member(context: Any, module: Any, compiled: Any, job_type: Any) -> Any
     job = builder.bitcast(member.args[0], job_type.as_pointer())
     args, caller, lanes, untaken, least = (cgutils.gep_inbounds(builder, job, 0, field) for field in range(5))
     entry, take, test, work, done = builder.block, *(member.append_basic_block() for _ in range(4))
-    builder.cbranch(builder.icmp_signed("==", _libc(builder, "pthread_self", _WORD), builder.load(caller)), test, take)
+    builder.cbranch(
+        builder.icmp_signed("==", emit_call(builder, "pthread_self", _WORD), builder.load(caller)), test, take
+    )
 
     builder.position_at_end(take)
     taken = builder.atomic_rmw("add", untaken, _WORD(1), "monotonic")
@@ -68,11 +66,11 @@ def _emit_new_threads(builder: Any, member: Any, job: Any, threads: Any) -> None
     ids, started = cgutils.alloca_once(builder, _WORD, size=MAX_LANES), cgutils.alloca_once_value(builder, _WORD(0))
     with cgutils.for_range(builder, builder.sub(threads, _WORD(1))):
         count = builder.load(started)
-        error = _libc(builder, "pthread_create", _HALF_WORD, builder.gep(ids, [count]), _POINTER(None), member, job)
+        error = emit_call(builder, "pthread_create", _HALF_WORD, builder.gep(ids, [count]), _POINTER(None), member, job)
         builder.store(builder.add(count, builder.zext(cgutils.is_null(builder, error), _WORD)), started)
     builder.call(member, [job])
     with cgutils.for_range(builder, builder.load(started)) as loop:
-        _libc(builder, "pthread_join", _HALF_WORD, builder.load(builder.gep(ids, [loop.index])), _POINTER(None))
+        emit_call(builder, "pthread_join", _HALF_WORD, builder.load(builder.gep(ids, [loop.index])), _POINTER(None))
 
 
 @intrinsic
@@ -85,7 +83,7 @@ def run_lanes(_: Any, split: Any, function: Any, args: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         context.add_linking_libs([compiled.library])
         lanes, threads, pool = cgutils.unpack_tuple(builder, values[0])
-        fields = [values[2], _libc(builder, "pthread_self", _WORD), lanes, _WORD(1), _WORD(-1)]
+        fields = [values[2], emit_call(builder, "pthread_self", _WORD), lanes, _WORD(1), _WORD(-1)]
         job = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, fields))
         member = _emit_member(context, builder.module, compiled, ir.LiteralStructType([each.type for each in fields]))
         address = builder.bitcast(job, _POINTER)

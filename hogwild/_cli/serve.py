@@ -49,15 +49,17 @@ def _serve(args: argparse.Namespace) -> int:
     sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]
     gc.disable()
     from hogwild.server.main import serve
+    from hogwild.worker.client import secret
 
     if args.parent and not args.metrics:  # its owner does the talking
         logging.getLogger("hogwild").setLevel(logging.WARNING)
-    serve(Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}))
+    settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})
+    serve(settings, secret.from_environment())
     return 0
 
 
 def _keygen(args: argparse.Namespace) -> int:
-    from hogwild.protocol import secret
+    from hogwild.worker.client import secret
 
     print(secret.generate())
     return 0

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hogwild.protocol import address
 from hogwild.protocol.errors import AuthenticationError, HogwildError
-from hogwild.protocol.secret import Keys
+from hogwild.protocol.keys import Keys
 from hogwild.server.locks import FileLock
 from hogwild.server.net.encrypted import EncryptedCarrier
 from hogwild.server.net.endpoint import Carrier

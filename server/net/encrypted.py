@@ -8,9 +8,9 @@ import zmq
 from zmq.utils import z85
 
 from hogwild.protocol import codec, limits
+from hogwild.protocol.keys import Keys
 from hogwild.protocol.messages import Wait
 from hogwild.protocol.payload import Bytes
-from hogwild.protocol.secret import Keys
 from hogwild.server.net.endpoint import Endpoint
 
 # Plain integers: pyzmq's enums cost a microsecond an operation.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from hogwild.engine.layout import CATALOG_FILE
 from hogwild.protocol.errors import HogwildError
 from hogwild.server.locks import FileLock
 from hogwild.server.settings import shared_memory_folder
@@ -98,7 +99,7 @@ class Arena:
     def model_folders(self) -> list[Path]:
         """Sweeps away those whose registration a kill cut short."""
         for folder in self.path.glob("model-*"):
-            if not (folder / "table").exists():
+            if not (folder / CATALOG_FILE).exists():
                 shutil.rmtree(folder)
         return sorted(self.path.glob("model-*"))
 

@@ -23,7 +23,8 @@ from hogwild.protocol.errors import CheckpointError
 from hogwild.protocol.messages import Arrays
 from hogwild.protocol.model import ArrayKey, Count, ModelSpec, Name, row_ranges
 from hogwild.protocol.payload import Bytes, as_bytes
-from hogwild.protocol.rules import STATES, WEIGHTS, Policy
+from hogwild.protocol.rules import WEIGHTS
+from hogwild.protocol.staleness import Policy
 from hogwild.server.reports import Reports
 
 log = logging.getLogger("hogwild")
@@ -61,7 +62,7 @@ class SavedModel(msgspec.Struct, kw_only=True):
     sha256: str = ""
 
     def __post_init__(self) -> None:
-        count, names = len(self.spec.tensors), {WEIGHTS, *STATES[self.spec.rule]}
+        count, names = len(self.spec.tensors), {WEIGHTS, *self.spec.rule_record.state_names}
         Policy.parse(self.staleness)
         if (
             self.shard >= max(len(self.spec.shards), 1)

@@ -16,8 +16,9 @@ import zmq
 from support import Flat, RawClient, cli, error_line, free_port, push, resident_bytes, wait_until
 
 import hogwild
-from hogwild.protocol import limits, secret
+from hogwild.protocol import limits
 from hogwild.server.net import access
+from hogwild.worker.client import secret
 from hogwild.worker.client.queries import status
 
 

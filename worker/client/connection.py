@@ -4,9 +4,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from hogwild.protocol import address, codec, errors, limits, secret
+from hogwild.protocol import address, codec, errors, limits
 from hogwild.protocol.messages import Error, Message, Part, Ping, Resend, Wait
 from hogwild.protocol.payload import Bytes, Scatter, keep_freed_frames, parts, with_padding
+from hogwild.worker.client import secret
 from hogwild.worker.client.channel import RECONNECT_SECONDS, Channel, Dropped
 from hogwild.worker.client.encrypted import EncryptedChannel
 from hogwild.worker.client.plain import PlainChannel

@@ -7,8 +7,8 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from hogwild.protocol import limits
+from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import Bytes, Scatter
-from hogwild.protocol.secret import Keys
 from hogwild.worker.client.channel import POLL_SECONDS, RECONNECT_SECONDS, Dropped, Watch
 
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)

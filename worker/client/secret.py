@@ -1,27 +1,13 @@
-"""One shared secret, and the CURVE keys that both sides derive from it."""
+"""Making the shared secret, and reading it from the environment or a file."""
 
-import hashlib
 import os
 import secrets
 from pathlib import Path
-from typing import NamedTuple
-
-import zmq
-from zmq.utils import z85
 
 from hogwild.protocol.errors import AuthenticationError
+from hogwild.protocol.keys import Keys, derive_keys
 
 _SHORTEST = 16
-
-
-class Keys(NamedTuple):
-    server_public: bytes
-    server_secret: bytes
-    client_public: bytes
-    client_secret: bytes
-
-    def __repr__(self) -> str:
-        return "Keys(...)"
 
 
 def generate() -> str:
@@ -51,10 +37,4 @@ def read() -> str | None:
 
 
 def from_environment() -> Keys | None:
-    if (secret := read()) is None:
-        return None
-    if not zmq.has("curve"):
-        raise AuthenticationError("a secret is set, but this build of pyzmq has no CURVE support")
-    material = os.fsencode(secret)
-    server, client = (z85.encode(hashlib.sha256(role + material).digest()) for role in (b"server:", b"client:"))
-    return Keys(zmq.curve_public(server), server, zmq.curve_public(client), client)
+    return None if (secret := read()) is None else derive_keys(secret)

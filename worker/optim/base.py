@@ -18,7 +18,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from hogwild.protocol import limits
 from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.messages import Progress
-from hogwild.protocol.rules import Options, Rule, states_needed
+from hogwild.protocol.rules import RULES, Options
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import environment
 from hogwild.worker.hooks import outside_graphs
@@ -42,7 +42,7 @@ _load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
 
 
 class SharedOptimizer(Optimizer):
-    _rule: ClassVar[Rule]
+    _rule: ClassVar[str]  # a key of RULES, and the name of its twin in torch.optim
 
     def __init__(
         self, params: Params, hyperparameters: Mapping[str, Any], options: Mapping[str, Any], **extras: Any
@@ -53,14 +53,14 @@ class SharedOptimizer(Optimizer):
         if module is None and keywords.groups is not None:
             raise ValueError("groups= goes with a module; with none, pass the groups as the first argument")
         defaults = torch_defaults(self._rule, hyperparameters) | extras
-        self._reader = OptionReader(defaults)
+        self._reader = OptionReader(RULES[self._rule])
         self._tracker: Tracker | None = None
         self._followers: list[Follower] = []
         self._dropped = 0
         self._heard_at = time.monotonic()
         chosen: Any = params if module is None else module.parameters() if keywords.groups is None else keywords.groups
         super().__init__(chosen, defaults)
-        states = {name for options in self._options() for name in states_needed(self._rule, options)}
+        states = {name for options in self._options() for name in RULES[self._rule].states_needed(options)}
         tracker = Tracker(module, self.param_groups, self._rule, states, defaults.get("initial_accumulator_value", 0))
 
         endpoints = environment.endpoints(keywords.address, start=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hogwild.protocol.rules import Options
+from hogwild.protocol.rules import Options, Rule
 
 _CANNOT_HONOUR = ("capturable", "differentiable")
 _NOT_PER_GROUP = ("accumulate", "clamp", "clip_norm")
@@ -35,15 +35,15 @@ def check_group(group: Mapping[str, Any]) -> None:
 
 
 class OptionReader:
-    def __init__(self, defaults: Mapping[str, Any]) -> None:
-        self._names = tuple(name for name in defaults if name in _TYPES and name != "lr")
-        self._has_betas = "betas" in defaults
+    def __init__(self, rule: Rule) -> None:
+        self._names = tuple(name for name in rule.hyperparameters if name not in ("beta1", "beta2"))
+        self._has_betas = "beta1" in rule.hyperparameters  # torch keeps the two in one entry
         self._values_of = operator.itemgetter("lr", *self._names, *(["betas"] if self._has_betas else []))
         self._last_values: object = None
         self._last: tuple[Options, ...] = ()
 
     def read_all(self, groups: list[dict[str, Any]], lr: float | None = None) -> tuple[Options, ...]:
-        """The very same tuple for as long as nothing changes, which all that follows can see at a glance."""
+        """Returns the same tuple object while nothing changes, so that later code can compare by identity."""
         try:
             values: list[object] = [lr]
             for group in groups:

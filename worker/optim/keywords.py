@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
 from hogwild.protocol import limits
-from hogwild.protocol.rules import BOUND, DROP, Policy
+from hogwild.protocol.staleness import Policy
 from hogwild.worker.optim.accumulation import Shaper
 
 _TRANSPORTS = ("auto", "wire", "shm", "direct")
@@ -56,16 +56,16 @@ class Keywords:
             raise ValueError(f"compress must be 'bfloat16' or None, got {self.compress!r}")
         if self.compress and self.transport in ("shm", "direct"):
             raise ValueError(f"compress is for the wire transport; {self.transport!r} sends no tensors")
-        if self._policy.kind == BOUND and self.transport == "direct":
-            raise ValueError("staleness='bound:N' cannot work with transport='direct', which no server paces")
+        if conflict := self._policy.conflict(transport=self.transport):
+            raise ValueError(conflict)
 
     @property
     def _policy(self) -> Policy:
         return Policy() if self.staleness is None else Policy.parse(self.staleness)
 
     def check_shards(self, count: int) -> None:
-        if count > 1 and self._policy.kind == DROP:
-            raise ValueError("staleness='drop:N' cannot work with shards: each could decide differently")
+        if conflict := self._policy.conflict(sharded=count > 1):
+            raise ValueError(conflict)
 
     def shaper(self) -> Shaper:
         return Shaper(self.accumulate, self.clamp, self.clip_norm)

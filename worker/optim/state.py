@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hogwild.protocol.rules import STATES, Options, states_needed
+from hogwild.protocol.rules import RULES, Options
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.tensors import LocalTensor
 
@@ -22,34 +22,34 @@ def fetch(
     """Tables that live only on the servers are left out, as they are from their module's `state_dict()`."""
     client.fetch({})  # recovers from a restore, which a refresh alone would not
     client.refresh()
-    spec = client.spec
+    spec, rule = client.spec, client.spec.rule_record
     state: dict[LocalTensor, dict[str, Any]] = {}
     arrays: dict[tuple[int, str], np.ndarray] = {}
     for local in trained:
         if not local.remote:
-            names = states_needed(spec.rule, groups[local.group])
-            fill = spec.initial_accumulator
             state[local] = {
-                name: torch.full(local.spec.shape, fill, dtype=local.stored, device="cpu") for name in names
+                name: torch.full(local.spec.shape, spec.first_value(name), dtype=local.stored, device="cpu")
+                for name in rule.states_needed(groups[local.group])
             }
             arrays |= {(local.index, name): values.view(-1).numpy() for name, values in state[local].items()}
     steps = client.fetch({key: values for key, values in arrays.items() if key in client.states})
     for local, entry in state.items():
-        if spec.rule != "SGD":
+        if rule.saved_step != "none":
             step = steps[local.index]
-            entry["step"] = step if spec.rule == "SparseAdam" else torch.tensor(float(step), device="cpu")
-    # torch makes a tensor's state at its first step, but Adagrad's at once.
-    return {local: entry for local, entry in state.items() if entry and (steps[local.index] or spec.rule == "Adagrad")}
+            entry["step"] = step if rule.saved_step == "int" else torch.tensor(float(step), device="cpu")
+    return {
+        local: entry for local, entry in state.items() if entry and (steps[local.index] or rule.saved_before_first_step)
+    }
 
 
 def to_upload(rule: str, saved: Mapping[LocalTensor, Mapping[str, Any]]) -> Upload:
-    upload = Upload({}, {})
+    upload, names = Upload({}, {}), RULES[rule].state_names
     for local, entry in saved.items():
         if local.remote or not local.spec.trainable:
             continue
-        if unknown := entry.keys() - {"step", *STATES[rule]}:
+        if unknown := entry.keys() - {"step", *names}:
             raise ValueError(f"the loaded state has {sorted(unknown)}, which {rule} does not keep")
-        arrays = {name: entry[name] for name in STATES[rule] if entry.get(name) is not None}
+        arrays = {name: entry[name] for name in names if entry.get(name) is not None}
         for name, values in arrays.items():
             if values.shape != local.spec.shape:
                 raise ValueError(

@@ -13,7 +13,6 @@ from hogwild.protocol import limits
 from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import LimitError, UnreachableError
 from hogwild.protocol.model import ModelSpec
-from hogwild.protocol.rules import Rule
 from hogwild.worker.hooks import ModuleHooks
 from hogwild.worker.optim import state
 from hogwild.worker.optim.keywords import Keywords
@@ -25,7 +24,7 @@ Groups = list[dict[str, Any]]
 
 class Tracker:
     def __init__(
-        self, module: nn.Module | None, groups: Groups, rule: Rule, states: Iterable[str], accumulator: float
+        self, module: nn.Module | None, groups: Groups, rule: str, states: Iterable[str], accumulator: float
     ) -> None:
         self._module, self._groups = module, groups
         self._hooks = ModuleHooks()

@@ -138,7 +138,7 @@ class Direct:
             self._check_in_at = now + _CHECK_IN_SECONDS
         layout = shard.layout(entries)
         if groups is not None and groups is not layout.prepared.groups:
-            if not layout.prepared.covers(model.spec.rule, groups):
+            if not layout.prepared.covers(model.spec.rule_record, groups):
                 shard.call(Prepare(model=shard.name, table=layout.table, groups=groups))
             layout.prepared.groups = groups
         try:

@@ -1,0 +1,26 @@
+"""s += g²;  p −= lr / (1 + (t−1)·lr_decay) · g / (√s + ε). Duchi et al. 2011, as torch.optim.Adagrad."""
+
+from typing import Any
+
+from hogwild.engine.llvm.compiler import helper
+from hogwild.engine.llvm.vectors import mul_add, sqrt, store
+from hogwild.engine.rules.common import (
+    EPS,
+    LR_DECAY,
+    Coefficients,
+    Spot,
+    Step,
+    read,
+)
+
+
+@helper
+def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
+    return Coefficients(rate / (1 + (t - 1) * options[LR_DECAY]), options[EPS], 0.0, 0.0, 0.0, 0.0, False)
+
+
+@helper
+def move(g: Any, spot: Spot, step: Step) -> Any:
+    s = mul_add(g, g, read(spot, spot.first))
+    store(spot.first, s, spot.size)
+    return step.rate * g / (sqrt(s + step.eps_inside) + step.eps_outside)

@@ -1,0 +1,62 @@
+"""m, v = moving means of g, g²;  p −= lr·m̂ / (√v̂ + ε). Kingma and Ba 2015, as torch.optim.Adam.
+
+A race can keep one worker's m and another's v, so v is floored at the least that m implies.
+"""
+
+import math
+from typing import Any
+
+from hogwild.engine.llvm.compiler import helper
+from hogwild.engine.llvm.vectors import mul_add, sqrt, store
+from hogwild.engine.rules.common import (
+    AMSGRAD,
+    BETA1,
+    BETA2,
+    EPS,
+    SLACK,
+    Coefficients,
+    Spot,
+    Step,
+    at_least,
+    larger,
+    read,
+)
+
+
+@helper
+def next_bound(bound: float, options: Any) -> float:
+    """The most that m²/v can be after one more serial step, by Cauchy-Schwarz. With the default betas it nears 52.9.
+
+    It is advanced step by step, so that it stays true when a scheduler moves the betas. It never falls, because
+    a sparse row may have skipped steps.
+    """
+    beta1, beta2 = options[BETA1], options[BETA2]
+    fresh = (1 - beta1) ** 2 / (1 - beta2)
+    if bound == 0 or beta1 == 0:
+        return larger(bound, fresh)
+    carried = beta1 * beta1 / beta2
+    if bound < 0:
+        return fresh / (1 - carried) if carried < 1 else math.inf
+    return larger(bound, carried * bound + fresh)
+
+
+@helper
+def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
+    beta1, beta2 = options[BETA1], options[BETA2]
+    correction = math.sqrt(1 - beta2 ** float(t))  # moved out of the square root, onto the rate and ε
+    rate *= correction / (1 - beta1 ** float(t))
+    floor = 1 / (bound * SLACK) if bound > 0 else 0.0
+    return Coefficients(rate, options[EPS] * correction, beta1, 1 - beta1, beta2, floor, options[AMSGRAD] != 0)
+
+
+@helper
+def move(g: Any, spot: Spot, step: Step) -> Any:
+    beta2, m = step.second_decay, read(spot, spot.first)
+    m = mul_add(step.first_gain, g - m, m)
+    v = at_least(mul_add((1 - beta2) * g, g, beta2 * read(spot, spot.second)), step.floor * m * m)
+    store(spot.first, m, spot.size)
+    store(spot.second, v, spot.size)
+    if step.variant:
+        v = at_least(v, read(spot, spot.third))
+        store(spot.third, v, spot.size)
+    return step.rate * m / (sqrt(v) + step.eps_outside)

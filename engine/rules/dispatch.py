@@ -1,0 +1,85 @@
+"""Calls whichever rule a model has, and does the part that all rules share."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hogwild.engine.llvm.compiler import helper
+from hogwild.engine.llvm.vectors import store
+from hogwild.engine.rules.common import (
+    DECOUPLED,
+    EPS_INSIDE_SQRT,
+    LR,
+    MAXIMIZE,
+    STATE_BITS,
+    WEIGHT_DECAY,
+    Spot,
+    Step,
+    larger,
+    read,
+)
+from hogwild.protocol.rules import RULES, Options, Rule
+
+KERNELS = sorted({rule.kernel for rule in RULES.values()})  # compiled code knows each by its index here
+_MODULES = [importlib.import_module(f"hogwild.engine.rules.{name}") for name in KERNELS]
+
+
+def scalars(rule: Rule, groups: Sequence[Options]) -> np.ndarray:
+    """A row for each group, as the kernels read it."""
+    rows = []
+    for options in groups:
+        needed = rule.states_needed(options)
+        bits = sum(1 << position for position, state in enumerate(rule.states) if state.name in needed)
+        rows.append((*msgspec.structs.astuple(options), bits))
+    return np.array(rows, np.float64).reshape(len(groups), STATE_BITS + 1)
+
+
+def _switch(functions: dict[int, Any]) -> Any:
+    """Makes `call(index, arguments)`. It compiles to a chain of tests, with one copy of each function inlined."""
+    function = next(iter(functions.values()))
+    others = {index: other for index, other in functions.items() if other is not function}
+    if not others:
+        return helper(lambda index, arguments: function(*arguments))
+    indices, call_others = sum(1 << index for index in functions.keys() - others.keys()), _switch(others)
+    return helper(
+        lambda index, arguments: function(*arguments) if indices >> index & 1 else call_others(index, arguments)
+    )
+
+
+@helper
+def _same_bound(bound: float, options: Any) -> float:
+    return bound
+
+
+_plan = _switch({index: module.plan for index, module in enumerate(_MODULES)})
+_move = _switch({index: module.move for index, module in enumerate(_MODULES)})
+next_bound = _switch({index: getattr(module, "next_bound", _same_bound) for index, module in enumerate(_MODULES)})
+
+
+@helper
+def plan_step(kernel: int, options: Any, t: int, bound: float, rate_factor: float, itemsize: int) -> Step:
+    rate, decay, keep = options[LR] * rate_factor, options[WEIGHT_DECAY], 1.0
+    if options[DECOUPLED]:
+        decay, keep = 0.0, 1 - rate * decay
+    own = _plan(kernel, (options, rate, t, bound))
+    inside, outside = (own.eps, 0.0) if options[EPS_INSIDE_SQRT] else (0.0, own.eps)
+    outside = larger(outside, 2e-19 if itemsize == 4 else 2e-154)  # with eps=0, 0/0 would be NaN
+    sign = -1.0 if options[MAXIMIZE] else 1.0
+    return Step(
+        sign != 1 or decay != 0 or keep != 1, sign, decay, keep, own.rate, inside, outside, own.first_decay,
+        own.first_gain, own.second_decay, own.floor, own.variant, int(options[STATE_BITS]),
+    )  # fmt: skip
+
+
+@helper
+def update(kernel: int, g: Any, spot: Spot, step: Step) -> Any:
+    """Applies one line of a gradient, and returns the new weights."""
+    w = read(spot, spot.weights)
+    if step.adjusted:
+        g, w = step.sign * g + step.decay * w, step.keep * w
+    w = w - _move(kernel, (g, spot, step))
+    store(spot.weights, w, spot.size)
+    return w

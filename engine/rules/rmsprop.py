@@ -1,0 +1,49 @@
+"""v = α·v + (1−α)·g²;  p −= lr·g / (√v + ε). If centered, v − mean(g)² replaces v. As torch.optim.RMSprop."""
+
+from typing import Any
+
+from hogwild.engine.llvm.compiler import helper
+from hogwild.engine.llvm.vectors import if_above, mul_add, sqrt, store
+from hogwild.engine.rules.common import (
+    ALPHA,
+    CENTERED,
+    EPS,
+    MOMENTUM,
+    SLACK,
+    Coefficients,
+    Spot,
+    Step,
+    at_least,
+    larger,
+    read,
+)
+
+
+@helper
+def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
+    return Coefficients(rate, options[EPS], options[MOMENTUM], 0.0, options[ALPHA], 0.0, options[CENTERED] != 0)
+
+
+@helper
+def move(g: Any, spot: Spot, step: Step) -> Any:
+    alpha, gain, old = step.second_decay, 1 - step.second_decay, read(spot, spot.first)
+    if step.variant:
+        mean = read(spot, spot.second)
+        # Only a race leaves v below the squared mean. Take the v that one spike would have left.
+        old = if_above(mean * mean, old * SLACK, mean * mean * (1 / larger(gain, 1e-6)), old)
+        v = alpha * old + gain * g * g
+        change = g - mean
+        mean = mean + gain * change
+        store(spot.second, mean, spot.size)
+        variance = at_least(v - mean * mean, alpha * gain * change * change)
+    else:
+        v = variance = mul_add(gain * g, g, alpha * old)
+    store(spot.first, v, spot.size)
+    scale = sqrt(variance + step.eps_inside) + step.eps_outside
+    if step.arrays == 1:
+        return step.rate * g / scale
+    move = g / scale
+    if step.arrays & 4:
+        move = move + step.first_decay * read(spot, spot.third)
+        store(spot.third, move, spot.size)
+    return step.rate * move

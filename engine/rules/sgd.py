@@ -1,0 +1,31 @@
+"""b = μ·b + (1−dampening)·g;  p −= lr·b, or with Nesterov p −= lr·(g + μ·b). As torch.optim.SGD."""
+
+from typing import Any
+
+from hogwild.engine.llvm.compiler import helper
+from hogwild.engine.llvm.vectors import store
+from hogwild.engine.rules.common import (
+    DAMPENING,
+    MOMENTUM,
+    NESTEROV,
+    Coefficients,
+    Spot,
+    Step,
+    read,
+)
+
+
+@helper
+def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
+    gain = 1 - options[DAMPENING] if t > 1 else 1.0
+    return Coefficients(rate, 0.0, options[MOMENTUM], gain, 0.0, 0.0, options[NESTEROV] != 0)
+
+
+@helper
+def move(g: Any, spot: Spot, step: Step) -> Any:
+    if not step.arrays:
+        return step.rate * g
+    momentum = step.first_decay
+    b = momentum * read(spot, spot.first) + step.first_gain * g
+    store(spot.first, b, spot.size)
+    return step.rate * (g + momentum * b if step.variant else b)

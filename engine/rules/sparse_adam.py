@@ -1,0 +1,15 @@
+"""Adam, with ε added before the bias correction. As torch.optim.SparseAdam."""
+
+from typing import Any
+
+from hogwild.engine.llvm.compiler import helper
+from hogwild.engine.rules import adam
+from hogwild.engine.rules.common import EPS, Coefficients
+
+move, next_bound = adam.move, adam.next_bound
+
+
+@helper
+def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
+    rate, _, beta1, gain, beta2, floor, amsgrad = adam.plan(options, rate, t, bound)
+    return Coefficients(rate, options[EPS], beta1, gain, beta2, floor, amsgrad)
