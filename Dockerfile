@@ -15,5 +15,5 @@ RUN pip install --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}" \
 USER hogwild
 WORKDIR /home/hogwild
 # Compiles the kernels now, so that no container has to.
-RUN python -c "from hogwild.engine.kernels import copies, push, rows"
+RUN python -c "from hogwild.engine.kernels import buffers, clipping, copies, push, rows"
 CMD ["hogwild", "--help"]

@@ -8,22 +8,24 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine.kernels import update
-from hogwild.engine.kernels.spans import NO_TARGET, TABLES
+from hogwild.engine.kernels.spans import ARRAYS, NO_TARGET
 from hogwild.engine.llvm.compiler import kernel
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes, split_for
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.engine.rules.dispatch import scalars
-from hogwild.protocol.entries import WHOLE
+from hogwild.protocol.entries import NO_CLIPPING, WHOLE, Entry, as_array
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.rules import RULES, Options
-from hogwild.server import arrays as weights
-from hogwild.worker.transports import openmp
+from hogwild.server import arrays
+from hogwild.worker.threads import openmp_pool
 
 
-@kernel(f"void({TABLES}, f8[:, ::1], i8, i8, {SPLIT})")
+@kernel(f"void({ARRAYS}, f8[:, ::1], i8, i8, {SPLIT})")
 def _apply(addresses: Any, entries: Any, groups: Any, rule: int, claims_at: int, split: Any) -> None:
-    run_lanes(split, update.apply, (addresses, entries, groups, rule, 1.0, claims_at, 0, 0, NO_TARGET, False, 0))
+    run_lanes(
+        split, update.apply, (addresses, entries, groups, rule, 1.0, NO_CLIPPING, claims_at, 0, 0, NO_TARGET, False, 0)
+    )
 
 
 def bare_kernel(rule: str, elements: int, folder: Path, threads: int) -> Callable[[], Any]:
@@ -33,9 +35,9 @@ def bare_kernel(rule: str, elements: int, folder: Path, threads: int) -> Callabl
         Allocator(folder),
     )
     model = SharedModel.create(allocator, folder / secrets.token_hex(4), "m", spec, 0)
-    weights.append(allocator, model, spec, 0, np.zeros(4 * elements, np.uint8))
+    arrays.append(allocator, model, spec, 0, np.zeros(4 * elements, np.uint8))
     gradient, claims = np.random.default_rng(0).standard_normal(elements, np.float32), np.ones(1, np.int64)
-    entries = np.array([[0, 0, WHOLE, elements, 0, gradient.ctypes.data, 0, 0]])
-    split = split_for(elements, threads, openmp.pool())
+    entries = as_array([Entry(0, 0, WHOLE, elements, source=gradient.ctypes.data)])
+    split = split_for(elements, threads, openmp_pool())
     arguments = model.addresses, entries, scalars(RULES[rule], (options,)), model.kernel, claims.ctypes.data, split
     return lambda alive=(model, gradient, claims): _apply(*arguments)

@@ -14,7 +14,7 @@ from common import duration, in_processes, make_model, memory, print_table, serv
 from torch import nn
 
 import hogwild
-import hogwild.worker.transports.same_host  # once, rather than in every fork
+import hogwild.worker.transports.direct  # once, rather than in every fork
 from hogwild.worker.client.queries import status
 
 ANY_PORT = ("--bind", "127.0.0.1:0")

@@ -45,7 +45,7 @@ def work(at: dict[str, str], rule: str, seed: int, policy: str, rank: int, barri
                 optimizer.step()
             except hogwild.RejectedError:  # it has diverged
                 optimizer.stop()
-            if optimizer._report(counts={"gradients": 1}).counters["gradients"] >= GRADIENTS:
+            if optimizer.report_progress(counts={"gradients": 1}).counters["gradients"] >= GRADIENTS:
                 optimizer.stop()
                 break
         return time.monotonic() - start

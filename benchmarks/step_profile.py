@@ -52,7 +52,7 @@ def profile(address: str, transport: str, size: str) -> list[str]:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     clock(push, "push", KERNEL)
-    clock(copies, "ferry", COPIES)
+    clock(copies, "copy_payload", COPIES)
     with contextlib.ExitStack() as cleanup:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             tcp = f"tcp://127.0.0.1:{probe.getsockname()[1]}"

@@ -17,6 +17,13 @@ _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def use_huge_pages(address: int, size: int) -> None:
+    """Spares random row access most of its TLB misses. It changes no value, and before Linux 6.1 does nothing."""
+    for start in range(address + -address % _HUGE_PAGE, address + size - _HUGE_PAGE + 1, _HUGE_PAGE):
+        _libc.madvise(start, _HUGE_PAGE, _MADV_COLLAPSE)  # one at a time, since a failure ends the call
 
 
 class Mapping:
@@ -30,19 +37,12 @@ class Mapping:
             alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
             self._reservation = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE)
             reserved = np.frombuffer(self._reservation, np.uint8)
-            self._skipped = -reserved.ctypes.data % alignment
-            self.address: int = reserved.ctypes.data + self._skipped
+            skipped = -reserved.ctypes.data % alignment
+            self.address: int = reserved.ctypes.data + skipped
             access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
             if _libc.mmap(self.address, size, access, flags, file.fileno(), 0) == -1:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
-        self.bytes = reserved[self._skipped : self._skipped + size]
-
-    def use_huge_pages(self) -> None:
-        """Spares random row access most of its TLB misses. Needs Linux 6.1; without it, a no-op."""
-        for start in range(0, len(self.bytes) - _HUGE_PAGE + 1, _HUGE_PAGE):
-            # One at a time: the call holds the GIL.
-            with contextlib.suppress(OSError):
-                self._reservation.madvise(_MADV_COLLAPSE, self._skipped + start, _HUGE_PAGE)
+        self.bytes = reserved[skipped : skipped + size]
 
 
 class Allocator:
@@ -81,7 +81,7 @@ class Allocator:
                 " left with `hogwild clean`"
             ) from None
         mapping = Mapping(path)
-        mapping.use_huge_pages()
+        use_huge_pages(mapping.address, size)
         return mapping
 
 

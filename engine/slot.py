@@ -1,4 +1,4 @@
-"""A worker's place in a model, and the one path by which every transport's push is applied."""
+"""A worker's slot in a model, and the one path by which every transport's push is applied."""
 
 import numpy as np
 
@@ -9,21 +9,14 @@ from hogwild.engine.llvm.lanes import ALONE, Split
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.rules.dispatch import scalars
-from hogwild.protocol.entries import TENSOR
+from hogwild.protocol.entries import NO_CLIPPING, TENSOR, Clipping
 from hogwild.protocol.errors import ExpiredError, RejectedError
 from hogwild.protocol.rules import Options
-
-_REASONS = {
-    validation.BAD_GRADIENT: "its gradient holds a NaN, an infinity, or a value whose square overflows",
-    validation.BAD_ROWS: "its row ids must be in range, in increasing order, and not repeated",
-    validation.BAD_BUFFER: "the buffer would become NaN or infinite",
-}
 
 
 def _refusal(model: SharedModel, entries: np.ndarray, fault: int) -> RejectedError:
     entry, reason = divmod(fault, 4)
-    name = model.spec.tensors[entries[entry, TENSOR]].name
-    return RejectedError(f"tensor {name!r}: {_REASONS[reason]}; nothing was applied")
+    return validation.refusal(model.spec.tensors[entries[entry, TENSOR]].name, reason)
 
 
 def pull(model: SharedModel, entries: np.ndarray, source: int, target: int, split: Split = ALONE) -> int:
@@ -84,15 +77,16 @@ class WorkerSlot:
 
     def push(
         self, seq: int, based_on: int, entries: np.ndarray, groups: tuple[Options, ...], source: int, target: int,
-        split: Split = ALONE, streamed: bool = False,
+        split: Split = ALONE, streamed: bool = False, clipping: Clipping | None = None,
     ) -> tuple[int, bool]:  # fmt: skip
         """Applies a push, finishes it, or only answers it again. Returns the version, and if it was dropped.
 
         The entries' state arrays must exist. Without a journal, this is a `direct` push.
+        A caller that gives `clipping` has checked the gradients, with `clipping.measure`.
         """
         model = self.model
         addresses = model.addresses
-        if groups != self._groups:
+        if groups is not self._groups and groups != self._groups:
             self._groups, self._scalars = groups, scalars(model.spec.rule_record, groups)
         if self.journal:
             journal = self.journal.address
@@ -104,11 +98,12 @@ class WorkerSlot:
             journal, claims_at = 0, self._own_claims_at
         outcome, number = push_kernel.push(
             addresses, entries, self._scalars, model.kernel, model.control.address, self.index, self.worker, seq,
-            based_on, claims_at, journal, model.turn_at, source, target, streamed, split,
+            based_on, claims_at, journal, model.turn_at, source, target, streamed,
+            clipping is not None, clipping or NO_CLIPPING, split,
         )  # fmt: skip
         if outcome <= push_kernel.DROPPED:
             return number, outcome == push_kernel.DROPPED
         if outcome == push_kernel.GONE:
-            raise ExpiredError("the server has left this shared memory, or given away this worker's place")
+            raise ExpiredError("the server has left this shared memory, or given away this worker's slot")
         self.count_rejection()
         raise _refusal(model, entries, number)

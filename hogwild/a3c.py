@@ -19,7 +19,7 @@ from hogwild.worker.a3c.references import reference_to, refuse_while_importing
 from hogwild.worker.a3c.settings import Settings, UsageError
 from hogwild.worker.a3c.spaces import check_action_space, observation_parts
 from hogwild.worker.a3c.tally import SETTINGS_NOTE
-from hogwild.worker.client.queries import pull, status
+from hogwild.worker.client.queries import status
 
 __all__ = ["Evaluation", "Result", "evaluate", "train"]
 
@@ -188,4 +188,6 @@ def _live_agent(address: str, name: str) -> tuple[dict[str, str], Callable[[Any]
     models = status(address)["models"]
     if name not in models:
         raise AbsentError(f"{address} has no model named {name!r}; it has {', '.join(models) or 'none'}")
+    from hogwild.worker.replica.reader import pull  # loads torch
+
     return models[name]["notes"], lambda agent: pull(agent, address=address, name=name)

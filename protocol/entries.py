@@ -1,7 +1,13 @@
-"""The table of a push or pull: which tensors it touches, and where their bytes lie in its payloads."""
+"""The entries of a push or pull: which tensors it touches, and where their values lie.
+
+On the wire they are the field `table`. In a process they are the rows of an array, which kernels read.
+"""
 
 import functools
+import itertools
+import math
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,32 +17,51 @@ from hogwild.protocol.model import ModelSpec, row_ranges
 from hogwild.protocol.payload import padded
 from hogwild.protocol.rules import Options, Rule
 
-# An entry's columns. The first four cross the wire; the next three locate its row ids, the values sent
-# and the values returned, as offsets into a payload or as a worker's own addresses. Rows are returned one
-# after another, unless HEIGHT is set: then the target is a whole table that high, and each goes to its place.
-TENSOR, ACTION, ROWS, COUNT, IDS, SOURCE, TARGET, HEIGHT = range(8)
-WIRE_COLUMNS, COLUMNS = 4, 8
-# An action of zero or more is a gradient, and the index of its group.
-WRITE, READ = -1, -2
+TENSOR, ACTION, ROWS, COUNT, IDS, SOURCE, TARGET, HEIGHT, ITEMSIZE, SOURCE_TYPE, TARGET_TYPE = range(11)
+WIRE_COLUMNS, COLUMNS = 4, 11
+WRITE, READ = -1, -2  # actions. One of zero or more is a gradient, and the index of its group
 WHOLE = -1  # in ROWS: a dense entry
+STORED, BFLOAT16, FLOAT16 = range(3)  # how values lie: in the server's type, or as halves of its float32
+
+# What a gradient's values are clamped between, and then what they are multiplied by.
+Clipping = tuple[float, float, float]
+NO_CLIPPING = (-math.inf, math.inf, 1.0)
 
 _ENTRY = struct.Struct("<4q")
 
 
 class Entry(NamedTuple):
+    """One tensor's part in a push or pull. Its fields are the columns above, and the first four cross the wire."""
+
     tensor: int
     action: int
     rows: int
     elements: int
-    ids_at: int
-    source_at: int
-    target_at: int
-    nbytes: int  # of its values in a payload
-    halved: bool  # whether they travel as bfloat16
+    # Where its row ids, the values sent and the values returned lie: offsets in a payload, or a worker's addresses.
+    ids: int = 0
+    source: int = 0
+    target: int = 0
+    height: int = 0  # if set, the target is a whole tensor of this many rows, and each row returns to its own place
+    itemsize: int = 4  # on the server
+    source_type: int = STORED
+    target_type: int = STORED
+
+    @property
+    def nbytes(self) -> int:
+        """Of the values returned. In a payload, those sent take as many."""
+        return self.elements * (self.itemsize if self.target_type == STORED else 2)
+
+
+def as_array(entries: Iterable[Entry]) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(entries), np.int64).reshape(-1, COLUMNS)
+
+
+def from_array(entries: np.ndarray) -> list[Entry]:
+    return list(map(Entry._make, entries.tolist()))
 
 
 class Prepared:
-    """The groups for which some tensors' state arrays are known to exist."""
+    """The last groups for which some tensors' state arrays were known to exist."""
 
     groups: tuple[Options, ...] | None = None
 
@@ -44,13 +69,11 @@ class Prepared:
         if self.groups is None or len(groups) != len(self.groups):
             return False
         pairs = zip(groups, self.groups, strict=True)
-        if same := all(rule.states_needed(new) == rule.states_needed(old) for new, old in pairs):
-            self.groups = groups
-        return same
+        return all(rule.states_needed(new) == rule.states_needed(old) for new, old in pairs)
 
 
 class PayloadLayout:
-    """A validated table, with its offsets."""
+    """A request's entries, validated, with their offsets in its payload and in the reply's."""
 
     def __init__(self, share: "Share", table: bytes, bfloat16: bool) -> None:
         if len(table) % _ENTRY.size:
@@ -66,15 +89,13 @@ class PayloadLayout:
                 raise ProtocolError(f"field 'table': tensor {share.tensors[tensor].name!r} appears twice")
             actions[tensor] = action
             share.check_entry(tensor, action, rows, elements)
-            halved = bfloat16 and share.halvable[tensor]
-            nbytes = elements * (2 if halved else share.itemsizes[tensor])
-            ids_at = self.request_size
-            source_at = ids_at + 8 * max(rows, 0)
-            self.entries.append(
-                Entry(tensor, action, rows, elements, ids_at, source_at, self.reply_size, nbytes, halved)
-            )
-            self.request_size = source_at + (0 if action == READ else padded(nbytes))
-            self.reply_size += padded(nbytes)
+            kind = BFLOAT16 if bfloat16 and share.halvable[tensor] else STORED
+            ids, source, itemsize = self.request_size, self.request_size + 8 * max(rows, 0), share.itemsizes[tensor]
+            entry = Entry(tensor, action, rows, elements, ids, source, self.reply_size, 0, itemsize, kind, kind)
+            self.entries.append(entry)
+            size = padded(entry.nbytes)
+            self.request_size = source + (0 if action == READ else size)
+            self.reply_size += size
             self.groups = max(self.groups, action + 1)
             self.gradient_elements += elements if action >= 0 else 0
             self.has_rows |= rows != WHOLE
@@ -85,11 +106,7 @@ class PayloadLayout:
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
-        return np.array([(*entry[:HEIGHT], 0) for entry in self.entries], np.int64).reshape(-1, COLUMNS)
-
-    @functools.cached_property
-    def sizes(self) -> np.ndarray:
-        return np.array([entry.nbytes for entry in self.entries], np.int64)
+        return as_array(self.entries)
 
 
 class Share:
@@ -103,9 +120,9 @@ class Share:
         self.elements = [len(held) * length for held, length in zip(rows, self.row_lengths, strict=True)]
         self.nbytes = [count * size for count, size in zip(self.elements, self.itemsizes, strict=True)]
         self.halvable = [tensor.trainable and tensor.stored == np.float32 for tensor in tensors]
-        # A training loop sends the same few tables over and over.
+        # A training loop sends the same few lists of entries over and over.
         self.layout = functools.lru_cache(maxsize=16)(functools.partial(PayloadLayout, self))
-        # By each tensor's action, so that tables which differ only in their numbers of rows share one.
+        # Keyed by each tensor's action, so that pushes which differ only in their numbers of rows share one.
         self.prepared = functools.lru_cache(maxsize=16)(lambda _: Prepared())
 
     def check_index(self, index: int, field: str) -> None:

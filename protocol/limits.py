@@ -13,5 +13,6 @@ WORKERS = 2048  # a model
 SHARDS = 256
 NAME_LENGTH = 512
 REPORT_NAMES = 256  # counters, metrics and notes together, a model
+COUNT = 1 << 48  # what one report adds to a counter is below this
 NOTE_LENGTH = 16_384
 KEEPALIVE_SECONDS = 30, 5  # before the first probe of a silent connection, and between probes

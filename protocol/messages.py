@@ -109,7 +109,7 @@ class Store(ModelRequest, kw_only=True):
 
 
 class Report(ModelRequest, kw_only=True):
-    counts: dict[Name, Annotated[int, Meta(ge=0, lt=1 << 48)]] = msgspec.field(default_factory=dict)
+    counts: dict[Name, Annotated[int, Meta(ge=0, lt=limits.COUNT)]] = msgspec.field(default_factory=dict)
     metrics: dict[Name, Annotated[list[float], Meta(max_length=limits.ARRAYS)]] = msgspec.field(default_factory=dict)
     notes: dict[Name, Annotated[str, Meta(max_length=limits.NOTE_LENGTH)]] = msgspec.field(default_factory=dict)
     stop: bool = False

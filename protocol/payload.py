@@ -1,5 +1,7 @@
 """A payload is a run of pieces, each padded to 8 bytes, cut into parts wherever the size falls."""
 
+import ctypes
+import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -12,6 +14,17 @@ Bytes = bytes | memoryview
 Piece = TypeVar("Piece", bound=Bytes)
 _PADDING = bytes(8)
 _OWN_FRAME_BYTES = 64 << 10  # below this, joining pieces costs less than sending each
+_WRITABLE = 0x200
+_make_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+# It starts at address 1, since 0 is refused. Slicing this is many times quicker than making a view.
+_ALL_MEMORY: memoryview = _make_view(1, sys.maxsize, _WRITABLE)
+
+
+def memory(address: int, size: int) -> memoryview:
+    """A view of memory that the caller keeps alive."""
+    return _ALL_MEMORY[address - 1 : address - 1 + size] if size else _ALL_MEMORY[:0]  # an empty tensor is at 0
 
 
 def padded(size: int) -> int:
@@ -58,7 +71,7 @@ def parts(pieces: Iterable[Bytes]) -> Iterator[list[Bytes]]:
 def keep_freed_frames() -> None:
     """Stops glibc from handing each frame's memory back to the kernel, only to fault it in again.
 
-    It sets its thresholds by the largest block that it has seen freed, up to 32 MiB.
+    glibc keeps freed blocks up to the size of the largest that it has seen freed, to a limit of 32 MiB.
     """
     np.empty(31 << 20, np.uint8)
 
@@ -103,7 +116,3 @@ def to_bfloat16(values: Bytes) -> memoryview:
     rounded = ((bits + (np.uint32(0x7FFF) + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
     rounded[np.isnan(bits.view(np.float32))] = 0x7FC0  # rounding could carry a NaN over to zero
     return as_bytes(rounded)
-
-
-def from_bfloat16(values: Bytes, into: memoryview) -> None:
-    np.left_shift(np.frombuffer(values, np.uint16), 16, out=np.frombuffer(into, np.uint32), dtype=np.uint32)

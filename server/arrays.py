@@ -8,11 +8,11 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
-from hogwild.protocol.entries import READ, WHOLE, PayloadLayout, Share
+from hogwild.protocol.entries import BFLOAT16, READ, WHOLE, PayloadLayout, Share
 from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.messages import Store
 from hogwild.protocol.model import ArrayKey, ModelSpec, NormalInit
-from hogwild.protocol.payload import Bytes, as_bytes, from_bfloat16, padded, to_bfloat16
+from hogwild.protocol.payload import Bytes, as_bytes, padded, to_bfloat16
 from hogwild.protocol.rules import WEIGHTS, Options, Rule
 
 _DRAW = 1 << 20
@@ -101,7 +101,7 @@ def prepare(allocator: Allocator, model: SharedModel, layout: PayloadLayout, gro
     """Makes the state that a push is first to need: of an unfrozen layer, or of momentum turned on late."""
     if layout.groups > len(groups):
         raise ProtocolError(f"field 'groups': the table uses {layout.groups} groups, but {len(groups)} came")
-    if groups == layout.prepared.groups or layout.prepared.covers(model.spec.rule_record, groups):
+    if groups == layout.prepared.groups:
         return
     needs = [model.spec.rule_record.states_needed(options) for options in groups]
     written = {entry.tensor for entry in layout.entries if entry.action != READ}
@@ -115,7 +115,7 @@ def reply_pieces(model: SharedModel, layout: PayloadLayout, request: np.ndarray)
     """The weights that answer a push or pull. Each is read only when the client is ready for it."""
     arrays, share = model.arrays, model.share
     named = {
-        entry.tensor: request[entry.ids_at : entry.source_at].view(np.int64) - share.rows[entry.tensor].start
+        entry.tensor: request[entry.ids : entry.source].view(np.int64) - share.rows[entry.tensor].start
         for entry in layout.entries
         if entry.rows != WHOLE
     }
@@ -126,20 +126,6 @@ def reply_pieces(model: SharedModel, layout: PayloadLayout, request: np.ndarray)
             if entry.rows != WHOLE and entry.elements:
                 values = values.reshape(-1, share.row_lengths[entry.tensor]).take(named[entry.tensor], axis=0)
             piece = as_bytes(values) if entry.elements else b""
-            yield to_bfloat16(piece) if entry.halved else piece
+            yield to_bfloat16(piece) if entry.target_type == BFLOAT16 else piece
 
     return pieces()
-
-
-def widen(halved: PayloadLayout, full: PayloadLayout, payload: np.ndarray) -> np.ndarray:
-    """A bfloat16 request's payload as it would have been in float32."""
-    result = np.empty(full.request_size, np.uint8)
-    for sent, entry in zip(halved.entries, full.entries, strict=True):
-        result[entry.ids_at : entry.source_at] = payload[sent.ids_at : sent.source_at]
-        if entry.action != READ:
-            values, into = payload[sent.source_at :][: sent.nbytes], result[entry.source_at :][: entry.nbytes]
-            if sent.halved:
-                from_bfloat16(values.data, into.data)
-            else:
-                into[:] = values
-    return result

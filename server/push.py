@@ -15,12 +15,11 @@ from hogwild.server.workers import Session
 
 
 class ServedTransfer:
-    __slots__ = ("_as_sent", "_buffer", "_model", "_request", "_widened", "layout", "source", "target")
+    __slots__ = ("_buffer", "_model", "_request", "layout", "source", "target")
 
     def __init__(self, request: Request, message: Pull, model: ServedModel, session: Session | None) -> None:
         self._request, self._model = request, model
-        share = model.shared.share
-        self.layout = self._as_sent = share.layout(message.table, False)
+        self.layout = model.shared.share.layout(message.table, message.bfloat16 and not message.buffer)
         if message.buffer:
             if session is None or session.buffer is None or message.buffer != session.buffer_id:
                 raise DetachedError("field 'buffer': this is not the worker's current buffer")
@@ -30,15 +29,10 @@ class ServedTransfer:
                 raise ProtocolError(f"field 'buffer': the table needs {needed} bytes, but the buffer has {half}")
             self.source, self.target = self._buffer.address, self._buffer.address + half
             return
-        if message.bfloat16:
-            self._as_sent = share.layout(message.table, True)
-        if message.size != self._as_sent.request_size:
-            raise ProtocolError(f"field 'size': the table takes {self._as_sent.request_size} bytes, not {message.size}")
+        if message.size != self.layout.request_size:
+            raise ProtocolError(f"field 'size': the table takes {self.layout.request_size} bytes, not {message.size}")
         self.source, self.target = request.payload.address if request.payload else 0, NO_TARGET
-        if message.bfloat16:
-            self._widened = arrays.widen(self._as_sent, self.layout, request.content)
-            self.source = self._widened.ctypes.data
-        elif request.payload and self.layout.mirrored:  # each gradient is still in cache when its weights are ready
+        if request.payload and self.layout.mirrored:  # each gradient is still in cache when its weights are ready
             self.target = self.source
 
     def apply(self, message: Push, session: Session, split: Split) -> tuple[int, bool]:
@@ -64,8 +58,8 @@ class ServedTransfer:
         elif self.target != NO_TARGET:  # the shared buffer already holds the weights
             self._request.reply(self._model.done(version, dropped))
         else:
-            pieces = arrays.reply_pieces(self._model.shared, self._as_sent, self._request.content)
-            self._request.reply(self._model.done(version, dropped, self._as_sent.reply_size), pieces)
+            pieces = arrays.reply_pieces(self._model.shared, self.layout, self._request.content)
+            self._request.reply(self._model.done(version, dropped, self.layout.reply_size), pieces)
 
     def answer_afresh(self) -> None:
         self.answer(pull(self._model.shared, self.layout.offsets, self.source, self.target))

@@ -1,15 +1,30 @@
-"""A `shm` worker's copies, between its tensors and its shared buffer."""
+"""A worker's copies between its tensors and a payload, which may be in a shared buffer."""
 
 from typing import Any
 
 import numpy as np
 
+from hogwild.engine.kernels.conversion import CLIPPING, clips, convert, copy_as, size_as
 from hogwild.engine.kernels.spans import ROWS_AHEAD, lane_part, row_target
 from hogwild.engine.llvm.compiler import helper, kernel, stage
 from hogwild.engine.llvm.intrinsics import copy, drain, prefetch, words
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.engine.llvm.vectors import LINE_BYTES, STREAM_OWN_BYTES, STREAM_SHARED_BYTES, load, stream
-from hogwild.protocol.entries import ACTION, HEIGHT, IDS, READ, ROWS, SOURCE, TARGET
+from hogwild.protocol.entries import (
+    ACTION,
+    COUNT,
+    HEIGHT,
+    IDS,
+    ITEMSIZE,
+    NO_CLIPPING,
+    READ,
+    ROWS,
+    SOURCE,
+    SOURCE_TYPE,
+    TARGET,
+    TARGET_TYPE,
+    Clipping,
+)
 
 _BYTES_AHEAD = 2048
 
@@ -33,40 +48,63 @@ def _move(target: int, source: int, size: int, streaming: bool) -> None:
 
 
 @helper
-def _scatter(entry: Any, rows_at: int, size: int, lane: int, lanes: int) -> None:
-    """Prefetching hides the cache misses, which are nearly all of its cost."""
-    ids, rows = words(entry[IDS]), entry[ROWS]
+def _scatter(entry: Any, rows_at: int, rows_type: int, size: int, lane: int, lanes: int) -> None:
+    """Puts each row in its own place. Prefetching hides the cache misses, which are nearly all of the cost."""
+    ids, rows, own_type = words(entry[IDS]), entry[ROWS], entry[TARGET_TYPE]
+    own_size, sent_size = size_as(size, own_type), size_as(size, rows_type)
     for row in range(rows * lane // lanes, rows * (lane + 1) // lanes):
-        later = row_target(entry, ids, min(row + ROWS_AHEAD, rows - 1), size)
-        for line in range(0, min(size, 512), LINE_BYTES):
+        later = row_target(entry, ids, min(row + ROWS_AHEAD, rows - 1), own_size)
+        for line in range(0, min(own_size, 512), LINE_BYTES):
             prefetch(later + line)
-        copy(row_target(entry, ids, row, size), rows_at + row * size, size)
+        copy_as(row_target(entry, ids, row, own_size), own_type, rows_at + row * sent_size, rows_type, size)
+
+
+@helper
+def _whole_lines(entry: Any) -> int:
+    """Its bytes, rounded up so that lanes never part in the middle of an element."""
+    return int(entry[COUNT] * entry[ITEMSIZE] + LINE_BYTES - 1 & -LINE_BYTES)
 
 
 @stage
-def _ferry_lane(own: Any, offsets: Any, sizes: Any, buffer: int, outbound: bool, lane: int, lanes: int) -> int:
+def _copy_lane(own: Any, offsets: Any, payload: int, outbound: bool, clipping: Clipping, lane: int, lanes: int) -> int:
     total = 0
-    for size in sizes:
-        total += size
+    for sent in offsets:
+        total += _whole_lines(sent)
     start, streaming = 0, total >= (STREAM_SHARED_BYTES if outbound else STREAM_OWN_BYTES)
     for e in range(len(own)):
-        entry = own[e]
-        first, last = lane_part(sizes[e], start, total, total < STREAM_OWN_BYTES, lane, lanes)
-        start += sizes[e]
+        entry, sent = own[e], offsets[e]
+        size = sent[COUNT] * sent[ITEMSIZE]
+        first, last = lane_part(size, start, total, total < STREAM_OWN_BYTES, lane, lanes)
+        start += _whole_lines(sent)
         if outbound:
             if lane == 0 and entry[ROWS] > 0:
-                copy(buffer + offsets[e, IDS], entry[IDS], 8 * entry[ROWS])
-            if entry[ACTION] != READ and first < last:
-                _move(buffer + offsets[e, SOURCE] + first, entry[SOURCE] + first, last - first, streaming)
-        elif entry[HEIGHT] and entry[ROWS] > 0:
-            _scatter(entry, buffer + offsets[e, TARGET], sizes[e] // entry[ROWS], lane, lanes)
-        elif first < last:
-            _move(entry[TARGET] + first, buffer + offsets[e, TARGET] + first, last - first, streaming)
+                copy(payload + sent[IDS], entry[IDS], 8 * entry[ROWS])
+            if entry[ACTION] == READ:
+                continue
+            target, target_type = payload + sent[SOURCE], sent[SOURCE_TYPE]
+            source, source_type = entry[SOURCE], entry[SOURCE_TYPE]
+        else:
+            target, target_type = entry[TARGET], entry[TARGET_TYPE]
+            source, source_type = payload + sent[TARGET], sent[TARGET_TYPE]
+            if entry[HEIGHT] and size:
+                _scatter(entry, source, source_type, size // entry[ROWS], lane, lanes)
+                continue
+        if first >= last:
+            continue
+        target, source = target + size_as(first, target_type), source + size_as(first, source_type)
+        own_clipping = clipping if entry[ACTION] >= 0 else NO_CLIPPING
+        if target_type == source_type and not clips(own_clipping):
+            _move(target, source, size_as(last - first, source_type), streaming)
+        else:
+            convert(target, target_type, source, source_type, last - first, sent[ITEMSIZE], own_clipping)
     drain()
     return -1
 
 
-@kernel(f"void(i8[:, ::1], i8[:, ::1], i8[::1], i8, b1, {SPLIT})")
-def ferry(own: Any, offsets: Any, sizes: Any, buffer: int, outbound: bool, split: Any) -> None:
-    """Copies a worker's tensors into its shared buffer, or the reply out of it."""
-    run_lanes(split, _ferry_lane, (own, offsets, sizes, buffer, outbound))
+@kernel(f"void(i8[:, ::1], i8[:, ::1], i8, b1, {CLIPPING}, {SPLIT})")
+def copy_payload(own: Any, offsets: Any, payload: int, outbound: bool, clipping: Clipping, split: Any) -> None:
+    """Copies a worker's values into a request's payload, or a reply's out of it.
+
+    `own` has the worker's entries and `offsets` the payload's. Values whose COUNT is zero there are left out.
+    """
+    run_lanes(split, _copy_lane, (own, offsets, payload, outbound, clipping))

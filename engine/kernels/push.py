@@ -1,15 +1,34 @@
 """A push from end to end, in one kernel: check, begin, apply, commit. And a pull."""
 
+import math
 from typing import Any
+
+import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.kernels import update, validation
-from hogwild.engine.kernels.spans import NO_TARGET, ROWS_AHEAD, TABLES, row_offset, row_target
+from hogwild.engine.kernels.conversion import CLIPPING, copy_as, size_as
+from hogwild.engine.kernels.spans import ARRAYS, NO_TARGET, ROWS_AHEAD, row_offset, row_target
 from hogwild.engine.llvm.compiler import helper, kernel, stage
-from hogwild.engine.llvm.intrinsics import atomic_swap, copy, fetch_add, floats, in_order, prefetch, words, yield_core
+from hogwild.engine.llvm.intrinsics import atomic_swap, fetch_add, floats, in_order, prefetch, words, yield_core
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.engine.rules import dispatch
-from hogwild.protocol.entries import ACTION, COUNT, IDS, READ, ROWS, SOURCE, TARGET, TENSOR, WHOLE, WRITE
+from hogwild.protocol.entries import (
+    ACTION,
+    COUNT,
+    IDS,
+    READ,
+    ROWS,
+    SOURCE,
+    SOURCE_TYPE,
+    STORED,
+    TARGET,
+    TARGET_TYPE,
+    TENSOR,
+    WHOLE,
+    WRITE,
+    Clipping,
+)
 from hogwild.protocol.staleness import rate_factor
 
 APPLIED, DROPPED, REFUSED, GONE = range(4)
@@ -57,12 +76,12 @@ def _note_staleness(control: int, record: Any, staleness: int) -> None:
 
 @helper
 def _begin(
-    addresses: Any, entries: Any, groups: Any, rule: int, control: int, slot: int, seq: int, based_on: int,
+    addresses: Any, entries: Any, groups: Any, kernel_index: int, control: int, slot: int, seq: int, based_on: int,
     claims_at: int, journal: int, lanes: int,
 ) -> bool:  # fmt: skip
     """Drops a push, or opens it and claims a step count for each of its tensors. False if the arena is closed.
 
-    With no journal it is a direct one.
+    A push with no journal is a `direct` one.
     """
     header, record_at, claims = words(control), _record(control, slot), words(claims_at)
     record = words(record_at)
@@ -85,9 +104,9 @@ def _begin(
         tensor, group = entries[e, TENSOR], entries[e, ACTION]
         if group >= 0:
             words_at = addresses[tensor, at.WORDS_AT]
-            claims[tensor] = words(words_at)[at.STEP] + 1  # what a repair goes by, if the add below is cut off
+            claims[tensor] = words(words_at)[at.STEP] + 1  # a repair uses this if a kill prevents the add below
             bounds = floats(words_at)
-            bounds[at.MOMENT_BOUND] = dispatch.next_bound(rule, (bounds[at.MOMENT_BOUND], groups[group]))
+            bounds[at.MOMENT_BOUND] = dispatch.next_bound(kernel_index, (bounds[at.MOMENT_BOUND], groups[group]))
     before = record[at.STATE]
     in_order()
     # The fence pairs with the one in closing the arena: either we see it closed, or the server sees us open.
@@ -112,18 +131,21 @@ def _read(addresses: Any, entries: Any, source: int, target: int, everything: bo
         entry = entries[e]
         if not (everything or entry[ACTION] == READ):
             continue
-        stored, rows = addresses[entry[TENSOR]], entry[ROWS]
+        stored, rows, own_type = addresses[entry[TENSOR]], entry[ROWS], entry[TARGET_TYPE]
         if rows == WHOLE:
             if e % lanes == lane:
-                copy(target + entry[TARGET], stored[at.WEIGHTS_AT], entry[COUNT] * stored[at.ITEMSIZE])
+                size = entry[COUNT] * stored[at.ITEMSIZE]
+                copy_as(target + entry[TARGET], own_type, stored[at.WEIGHTS_AT], np.int64(STORED), size)
             continue
         ids, size = words(source + entry[IDS]), stored[at.ROW_LENGTH] * stored[at.ITEMSIZE]
+        own_size = size_as(size, own_type)
         for row in range(rows * lane // lanes, rows * (lane + 1) // lanes):
             later = min(row + ROWS_AHEAD, rows - 1)
             for line in range(0, min(size, 512), 64):
                 prefetch(stored[at.WEIGHTS_AT] + row_offset(stored, ids[later]) + line)
-                prefetch(target + row_target(entry, ids, later, size) + line)
-            copy(target + row_target(entry, ids, row, size), stored[at.WEIGHTS_AT] + row_offset(stored, ids[row]), size)
+                prefetch(target + row_target(entry, ids, later, own_size) + line)
+            weights = stored[at.WEIGHTS_AT] + row_offset(stored, ids[row])
+            copy_as(target + row_target(entry, ids, row, own_size), own_type, weights, np.int64(STORED), size)
     return -1
 
 
@@ -136,10 +158,10 @@ def _commit(
         entry = entries[e]
         stored = addresses[entry[TENSOR]]
         if entry[ACTION] == WRITE:
-            size = entry[COUNT] * stored[at.ITEMSIZE]
-            copy(stored[at.WEIGHTS_AT], source + entry[SOURCE], size)
-            if target != NO_TARGET and target + entry[TARGET] != source + entry[SOURCE]:
-                copy(target + entry[TARGET], source + entry[SOURCE], size)
+            values, size = source + entry[SOURCE], entry[COUNT] * stored[at.ITEMSIZE]
+            copy_as(stored[at.WEIGHTS_AT], np.int64(STORED), values, entry[SOURCE_TYPE], size)
+            if target != NO_TARGET and target + entry[TARGET] != values:
+                copy_as(target + entry[TARGET], entry[TARGET_TYPE], values, entry[SOURCE_TYPE], size)
         elif direct and entry[ACTION] >= 0:
             fetch_add(stored[at.WORDS_AT] + 8 * at.DIRECT_WRITES, 1)
     record = words(_record(control, slot))
@@ -149,14 +171,20 @@ def _commit(
     record[at.STATE] = 4 * seq + at.PHASE_DONE
 
 
-@kernel(f"UniTuple(i8, 2)({TABLES}, f8[:, ::1], i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, i8, b1, {SPLIT})")
+@kernel(f"UniTuple(i8, 2)({ARRAYS}, f8[:, ::1], {'i8, ' * 11} b1, b1, {CLIPPING}, {SPLIT})")
 def push(
-    addresses: Any, entries: Any, groups: Any, rule: int, control: int, slot: int, worker: int, seq: int,
-    based_on: int, claims_at: int, journal: int, turn_at: int, source: int, target: int, streamed: bool, split: Any,
+    addresses: Any, entries: Any, groups: Any, kernel_index: int, control: int, slot: int, worker: int, seq: int,
+    based_on: int, claims_at: int, journal: int, turn_at: int, source: int, target: int, streamed: bool,
+    measured: bool, clipping: Clipping, split: Any,
 ) -> tuple[int, int]:  # fmt: skip
-    """Applies a push, finishes it, or only answers it again. Returns the outcome, and the version or the fault."""
+    """Applies a push, finishes it, or only answers it again. Returns the outcome, and the version or the fault.
+
+    If `measured`, the gradients have just been through the same check, on the way to their `clipping`.
+    """
     record = words(_record(control, slot))
-    fault = run_lanes(split, validation.check, (addresses, entries, source))
+    fault = -1 if measured else run_lanes(split, validation.check_gradients, (entries, source, -math.inf, math.inf, 0))
+    if fault < 0:
+        fault = validation.check_rows_and_buffers(addresses, entries, source)
     if fault >= 0:
         return REFUSED, fault
     if record[at.ID] != worker:
@@ -166,10 +194,12 @@ def push(
         if record[at.STATE] & 3 == at.PHASE_OPEN:  # the worker gave up on its last push
             record[at.STATE] += at.PHASE_DONE - at.PHASE_OPEN
             fetch_add(control + 8 * at.ALL_PARTIAL, 1)
-        # A process's threads take turns: were two killed while claiming step counts, one count could be lost.
+        # A process's threads take turns here. If two were killed while claiming step counts, one could be lost.
         while atomic_swap(turn_at, 1):
             yield_core()
-        begun = _begin(addresses, entries, groups, rule, control, slot, seq, based_on, claims_at, journal, split[0])
+        begun = _begin(
+            addresses, entries, groups, kernel_index, control, slot, seq, based_on, claims_at, journal, split[0]
+        )
         atomic_swap(turn_at, 0)
         if not begun:
             return GONE, 0
@@ -177,10 +207,13 @@ def push(
     if record[at.STATE] & 3 == at.PHASE_OPEN:
         lanes, factor = record[at.LANES], floats(_record(control, slot))[at.RATE_FACTOR]
         written = target if fresh else NO_TARGET
-        # A worker just behind another finds all in cache, catches up, and races it for every element from
-        # then on. So each direct push starts at another tensor.
+        # Each direct push starts at a different tensor. Otherwise a worker just behind another would find
+        # everything in cache, catch up, and race it for every element from then on.
         first = 0 if journal else ((worker + seq) * _SCRAMBLE >> 32 & 0xFFFFFF) % max(len(entries), 1)
-        job = (addresses, entries, groups, rule, factor, claims_at, journal, source, written, streamed, first)
+        job = (
+            addresses, entries, groups, kernel_index, factor, clipping, claims_at, journal, source, written, streamed,
+            first,
+        )  # fmt: skip
         run_lanes((lanes, split[1], split[2]), update.apply, job)
         _commit(addresses, entries, control, slot, seq, source, written, not journal)
     latest = _version(control)
@@ -189,7 +222,7 @@ def push(
     return DROPPED if record[at.STATE] & 3 == at.PHASE_DROPPED else APPLIED, latest
 
 
-@kernel(f"i8({TABLES}, i8, i8, {SPLIT})")
+@kernel(f"i8({ARRAYS}, i8, i8, {SPLIT})")
 def pull(addresses: Any, entries: Any, source: int, target: int, split: Any) -> int:
     """Checks the row ids, and copies every entry's weights to any `target`. Returns the fault, or -1."""
     for e in range(len(entries)):

@@ -1,8 +1,8 @@
 """Finding an entry's elements: a lane's share of them, and where each row lies.
 
-`addresses` is this process's table of the model's addresses, and `entries` a push's or pull's table, whose
-locations are relative to `source` and `target`. A lane is one thread's share of the work. There are no
-bounds checks: `Layout` and `validation` come first.
+In every kernel, `addresses` says where the model lies in this process, and `stored` is one tensor's row of it.
+The locations in `entries` are relative to `source` and `target`. There are no bounds checks, so `PayloadLayout`
+and `validation` must come first.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import STREAM_OWN_BYTES
 from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, TARGET
 
-TABLES = "i8[:, ::1], i8[:, ::1]"  # `addresses` and `entries`, in a kernel's signature
+ARRAYS = "i8[:, ::1], i8[:, ::1]"  # `addresses` and `entries`, in a kernel's signature
 NO_TARGET = -1
 CACHED_ELEMENTS = STREAM_OWN_BYTES // 4
 ROWS_AHEAD = 8  # how far prefetching runs ahead
@@ -31,8 +31,8 @@ def gradient_elements(entries: Any) -> int:
 def lane_part(count: int, start: int, total: int, sliced: bool, lane: int, lanes: int) -> tuple[int, int]:
     """A lane's part of an entry that holds `count` of the `total`, from `start` on. It may be empty.
 
-    Either each lane has one long run of the total, or it has a slice of every entry. torch slices tensors
-    over its threads, so that way finds more in cache, while they fit there.
+    If `sliced`, a lane has a slice of every entry. That is how torch splits its work, so a small model's slices are
+    already in the right core's cache. Otherwise a lane has one long run of the total.
     """
     if sliced:
         start, total = 0, count

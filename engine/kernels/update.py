@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.kernels.conversion import clip, clips, size_as
 from hogwild.engine.kernels.spans import (
     CACHED_ELEMENTS,
     NO_TARGET,
@@ -15,6 +16,7 @@ from hogwild.engine.kernels.spans import (
     row_target,
 )
 from hogwild.engine.llvm.compiler import helper, stage
+from hogwild.engine.llvm.halves import load_as, store_as
 from hogwild.engine.llvm.intrinsics import (
     FLUSH_DENORMALS,
     copy,
@@ -25,10 +27,23 @@ from hogwild.engine.llvm.intrinsics import (
     swap_float_mode,
     words,
 )
-from hogwild.engine.llvm.vectors import LINE_BYTES, load, store, stream
+from hogwild.engine.llvm.vectors import LINE_BYTES, stream
 from hogwild.engine.rules import dispatch
 from hogwild.engine.rules.common import Spot, Step
-from hogwild.protocol.entries import ACTION, COUNT, IDS, ROWS, SOURCE, TARGET, TENSOR, WHOLE
+from hogwild.protocol.entries import (
+    ACTION,
+    COUNT,
+    IDS,
+    ROWS,
+    SOURCE,
+    SOURCE_TYPE,
+    STORED,
+    TARGET,
+    TARGET_TYPE,
+    TENSOR,
+    WHOLE,
+    Clipping,
+)
 
 _BYTES_AHEAD = 1024
 
@@ -52,59 +67,73 @@ def _open_block(lane_at: int, stored: Any, offset: int, size: int, arrays: int, 
 
 
 @helper
-def _update(
-    like: Any, rule: int, step: Step, stored: Any, offset: int, size: int, gradient: int, reply: int,
-    ahead: int, reply_ahead: int, streaming: bool,
+def _update_line(kernel: int, step: Step, spot: Spot, gradient: int, value_type: int, clipping: Clipping) -> Any:
+    g = load_as(spot.like, gradient, spot.size, value_type)
+    if clips(clipping):
+        g = clip(g, clipping)
+    return dispatch.update(kernel, g, spot, step)
+
+
+@helper
+def _update_run(
+    like: Any, kernel: int, step: Step, clipping: Clipping, stored: Any, offset: int, size: int, ahead: int,
+    gradient: int, gradient_type: int, reply: int, reply_type: int, reply_ahead: int, streaming: bool,
 ) -> None:  # fmt: skip
     """Updates `size` bytes of a tensor. A `reply` of zero is none."""
     weights, first, second, third = stored[0] + offset, stored[1] + offset, stored[2] + offset, stored[3] + offset
     whole = size & -LINE_BYTES
     for i in range(0, whole, LINE_BYTES):
-        prefetch(gradient + i + _BYTES_AHEAD)
+        prefetch(gradient + _BYTES_AHEAD)
         spot = Spot(like, weights + i, first + i, second + i, third + i, LINE_BYTES, ahead)
-        line = dispatch.update(rule, load(like, gradient + i, LINE_BYTES), spot, step)
+        line = _update_line(kernel, step, spot, gradient, gradient_type, clipping)
+        gradient += size_as(LINE_BYTES, gradient_type)
         if streaming:
             stream(reply + i, line)
         elif reply:
-            prefetch(reply + i + reply_ahead)
-            store(reply + i, line, LINE_BYTES)
+            prefetch(reply + size_as(i, reply_type) + reply_ahead)
+            store_as(reply + size_as(i, reply_type), line, LINE_BYTES, reply_type)
     if whole < size:
         spot = Spot(like, weights + whole, first + whole, second + whole, third + whole, size - whole, ahead)
-        line = dispatch.update(rule, load(like, gradient + whole, size - whole), spot, step)
+        line = _update_line(kernel, step, spot, gradient, gradient_type, clipping)
         if reply:
-            prefetch(reply + whole + reply_ahead)
-            store(reply + whole, line, size - whole)
+            prefetch(reply + size_as(whole, reply_type) + reply_ahead)
+            store_as(reply + size_as(whole, reply_type), line, size - whole, reply_type)
 
 
 @helper
 def _apply_entry(
-    like: Any, itemsize: int, rule: int, step: Step, stored: Any, entry: Any, source: int, target: int,
-    lane_at: int, start: int, done: int, last: int, streamed: bool,
+    like: Any, itemsize: int, kernel: int, step: Step, clipping: Clipping, stored: Any, entry: Any, source: int,
+    target: int, lane_at: int, start: int, done: int, last: int, streamed: bool,
 ) -> None:  # fmt: skip
     """Applies an entry's elements from `done` to `last`. The journal numbers them from `start`."""
     ids, row_length, arrays = words(source + entry[IDS]), stored[at.ROW_LENGTH], 1 | step.arrays << 1
+    gradient_type, reply_type = entry[SOURCE_TYPE], entry[TARGET_TYPE]
+    gradient_size, reply_size = size_as(itemsize, gradient_type), size_as(itemsize, reply_type)
     if lane_at:
         words(lane_at)[at.BLOCK_TENSOR], words(lane_at)[at.BLOCK_ARRAYS] = entry[TENSOR], arrays
     while done < last:
-        n, offset, reply = last - done, done * itemsize, entry[TARGET] + done * itemsize
+        n, offset, reply = last - done, done * itemsize, entry[TARGET] + done * reply_size
         ahead = reply_ahead = _BYTES_AHEAD
         if entry[ROWS] != WHOLE:
             row, within = divmod(done, row_length)
             later = min(row + ROWS_AHEAD, entry[ROWS] - 1)
-            offset, reply = row_offset(stored, ids[row]), row_target(entry, ids, row, row_length * itemsize)
+            offset, reply = row_offset(stored, ids[row]), row_target(entry, ids, row, row_length * reply_size)
             ahead = row_offset(stored, ids[later]) - offset
-            reply_ahead = row_target(entry, ids, later, row_length * itemsize) - reply
-            n, offset, reply = min(n, row_length - within), offset + within * itemsize, reply + within * itemsize
+            reply_ahead = row_target(entry, ids, later, row_length * reply_size) - reply
+            n, offset, reply = min(n, row_length - within), offset + within * itemsize, reply + within * reply_size
         reply = 0 if target == NO_TARGET else target + reply
-        gradient = source + entry[SOURCE] + done * itemsize
-        streaming = streamed and entry[ROWS] == WHOLE and reply != 0
+        gradient = source + entry[SOURCE] + done * gradient_size
+        streaming = streamed and entry[ROWS] == WHOLE and reply != 0 and reply_type == STORED
         skew = (reply if streaming else offset) % LINE_BYTES
         if skew and entry[ROWS] == WHOLE:  # a short first block brings the rest onto whole cache lines
             n, streaming = min(n, (LINE_BYTES - skew + itemsize - 1) // itemsize), False
         if lane_at:
             n = min(n, at.BLOCK_BYTES // itemsize)
             _open_block(lane_at, stored, offset, n * itemsize, arrays, start + done, n)
-        _update(like, rule, step, stored, offset, n * itemsize, gradient, reply, ahead, reply_ahead, streaming)
+        _update_run(
+            like, kernel, step, clipping, stored, offset, n * itemsize, ahead, gradient, gradient_type, reply,
+            reply_type, reply_ahead, streaming,
+        )  # fmt: skip
         done += n
         if lane_at:
             in_order()
@@ -114,18 +143,18 @@ def _apply_entry(
 
 @stage
 def apply(
-    addresses: Any, entries: Any, groups: Any, rule: int, rate_factor: float, claims_at: int, journal: int,
-    source: int, target: int, streamed: bool, first: int, lane: int, lanes: int,
+    addresses: Any, entries: Any, groups: Any, kernel: int, rate_factor: float, clipping: Clipping, claims_at: int,
+    journal: int, source: int, target: int, streamed: bool, first: int, lane: int, lanes: int,
 ) -> int:  # fmt: skip
     """Applies this lane's share from where its journal stands, writing new weights to `target` as it goes.
 
-    It goes round the entries from the `first`, which under a journal must be 0.
+    It starts at the entry `first` and wraps around. Under a journal, `first` must be 0.
     """
     start, total = gradient_elements(entries[:first]), gradient_elements(entries)
     sliced = total < CACHED_ELEMENTS and not journal  # a journal's position counts through one run
     lane_at = journal + lane * at.LANE_BYTES if journal else 0
     resume_at = words(lane_at)[at.POSITION] >> 1 if journal else 0
-    float_mode = swap_float_mode(FLUSH_DENORMALS)  # a dead unit's moments decay into them, and would stay
+    float_mode = swap_float_mode(FLUSH_DENORMALS)  # a dead unit's moments decay into denormals, which are slow
     for e in range(first, first + len(entries)):
         if e == len(entries):
             start = 0
@@ -137,15 +166,12 @@ def apply(
         if done < last:
             stored, t = addresses[entry[TENSOR]], words(claims_at)[entry[TENSOR]]
             bound = floats(stored[at.WORDS_AT])[at.MOMENT_BOUND]
-            step = dispatch.plan_step(rule, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
+            step = dispatch.plan_step(kernel, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
+            span = (source, target, lane_at, start, done, last, streamed)
             if stored[at.ITEMSIZE] == 4:
-                _apply_entry(
-                    np.float32(0), 4, rule, step, stored, entry, source, target, lane_at, start, done, last, streamed
-                )
+                _apply_entry(np.float32(0), 4, kernel, step, clipping, stored, entry, *span)
             else:
-                _apply_entry(
-                    np.float64(0), 8, rule, step, stored, entry, source, target, lane_at, start, done, last, streamed
-                )
+                _apply_entry(np.float64(0), 8, kernel, step, clipping, stored, entry, *span)
         start += entry[COUNT]
     drain()
     swap_float_mode(float_mode)

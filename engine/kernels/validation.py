@@ -1,54 +1,111 @@
-"""The pass over all of a push's values that comes before any is applied."""
+"""The pass over all of a push's values that comes before any is applied. It also measures the gradients' norm."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.kernels.conversion import clamps, size_as
 from hogwild.engine.kernels.spans import CACHED_ELEMENTS, gradient_elements, lane_part
 from hogwild.engine.llvm.compiler import helper, stage
-from hogwild.engine.llvm.intrinsics import FLUSH_DENORMALS, pointer, swap_float_mode, words
-from hogwild.engine.llvm.vectors import LINE_BYTES, any_nan, load, mul_add
-from hogwild.protocol.entries import ACTION, COUNT, IDS, ROWS, SOURCE, TENSOR, WRITE
+from hogwild.engine.llvm.halves import load_as
+from hogwild.engine.llvm.intrinsics import FLUSH_DENORMALS, floats, swap_float_mode, words
+from hogwild.engine.llvm.vectors import LINE_BYTES, add_up, any_nan, clamp, if_above, load, mul_add, only_first
+from hogwild.protocol.entries import ACTION, COUNT, IDS, ITEMSIZE, ROWS, SOURCE, SOURCE_TYPE, STORED, TENSOR, WRITE
+from hogwild.protocol.errors import RejectedError
 
+# A kernel reports a fault as 4 * the offending entry + one of these, and no fault as -1.
 BAD_GRADIENT, BAD_ROWS, BAD_BUFFER = range(3)
+_REASONS = {
+    BAD_GRADIENT: "its gradient holds a NaN, an infinity, or a value whose square overflows",
+    BAD_ROWS: "its row ids must be in range, in increasing order, and not repeated",
+    BAD_BUFFER: "the buffer would become NaN or infinite",
+}
+SHRINK = 2.0**-24  # values are summed as (SHRINK * value)², so that a sum of finite squares stays finite
+_RUN_BYTES = 16 << 10  # summed in the values' own type; a longer run would lose digits
+
+
+def refusal(name: str, reason: int) -> RejectedError:
+    return RejectedError(f"tensor {name!r}: {_REASONS[reason]}; nothing was applied")
 
 
 @helper
-def _taint(like: Any, address: int, size: int, sofar: Any) -> Any:
-    """`sofar`, turned NaN wherever a value's square is not finite."""
-    values = load(like, address, size)
-    return mul_add(values * values, 0.0, sofar)
+def _add_squares(like: Any, values: Any, offset: int, size: int, sofar: Any) -> Any:
+    address, value_type, low, high = values
+    line = load_as(like, address + size_as(offset, value_type), size, value_type)
+    if clamps(low, high):
+        sofar = mul_add(line * line, 0.0, sofar)  # NaN wherever a square is not finite, which clamping would hide
+        line = only_first(clamp(line, low, high), size)
+    return mul_add(line, line, sofar)
 
 
 @helper
-def _too_large(like: Any, address: int, size: int) -> bool:
-    a = b = c = d = load(like, address, 0)
-    quarter = size // 4 & -LINE_BYTES
-    for i in range(address, address + quarter, LINE_BYTES):  # four streams keep more reads in flight than one
-        a = _taint(like, i, LINE_BYTES, a)
-        b = _taint(like, i + quarter, LINE_BYTES, b)
-        c = _taint(like, i + 2 * quarter, LINE_BYTES, c)
-        d = _taint(like, i + 3 * quarter, LINE_BYTES, d)
-    for i in range(4 * quarter, size, LINE_BYTES):
-        a = _taint(like, address + i, size - i, a)
-    return bool(any_nan(a + b + c + d))
+def _sum_squares(like: Any, values: Any, size: int) -> float:
+    """Not finite if any one square is not."""
+    zero, quarter, total = load(like, 0, 0), size // 4 & -LINE_BYTES, 0.0
+    for start in range(0, quarter, _RUN_BYTES):
+        a = b = c = d = zero
+        for i in range(start, min(start + _RUN_BYTES, quarter), LINE_BYTES):
+            a = _add_squares(like, values, i, LINE_BYTES, a)  # four streams keep more reads in flight than one
+            b = _add_squares(like, values, i + quarter, LINE_BYTES, b)
+            c = _add_squares(like, values, i + 2 * quarter, LINE_BYTES, c)
+            d = _add_squares(like, values, i + 3 * quarter, LINE_BYTES, d)
+        total += add_up(a + b + c + d) * SHRINK**2
+    rest = 4 * quarter
+    if not total < math.inf:  # perhaps only the sum overflowed, so start again, a line at a time
+        rest, total = 0, 0.0
+    for i in range(rest, size, LINE_BYTES):
+        total += add_up(_add_squares(like, values, i, min(size - i, LINE_BYTES), zero) * SHRINK**2)
+    return total
 
 
-@helper
-def _bad_gradient(address: int, itemsize: int, n: int) -> bool:
+@stage
+def check_gradients(entries: Any, source: int, low: float, high: float, sums_at: int, lane: int, lanes: int) -> int:
+    """Checks a lane's share. With `sums_at`, leaves there the lane's sum of squares, after clamping."""
     float_mode = swap_float_mode(FLUSH_DENORMALS)
-    bad = _too_large(np.float32(0), address, 4 * n) if itemsize == 4 else _too_large(np.float64(0), address, 8 * n)
+    start, total, squares, fault = 0, gradient_elements(entries), 0.0, -1
+    for e in range(len(entries)):
+        entry = entries[e]
+        if entry[ACTION] < 0:
+            continue
+        first, last = lane_part(entry[COUNT], start, total, total < CACHED_ELEMENTS, lane, lanes)
+        start += entry[COUNT]
+        if first >= last:
+            continue
+        itemsize, value_type = entry[ITEMSIZE], entry[SOURCE_TYPE]
+        values = (source + entry[SOURCE] + size_as(first * itemsize, value_type), value_type, low, high)
+        if itemsize == 4:
+            squares += _sum_squares(np.float32(0), values, 4 * (last - first))
+        else:
+            squares += _sum_squares(np.float64(0), values, 8 * (last - first))
+        if not squares < math.inf:
+            fault = 4 * e + BAD_GRADIENT
+            break
+    if sums_at:
+        floats(sums_at)[lane] = squares
     swap_float_mode(float_mode)
-    return bool(bad)
+    return fault
 
 
 @helper
-def _turns_non_finite(like: Any, new_at: int, old_at: int, n: int) -> bool:
-    new, old, found = pointer(like, new_at), pointer(like, old_at), False
-    for i in range(n):
-        found |= np.isfinite(old[i]) & ~np.isfinite(new[i])
-    return found
+def _spoils_lines(like: Any, new: int, new_type: int, old: int, old_type: int, size: int) -> bool:
+    zero = found = load(like, 0, 0)
+    for i in range(0, size, LINE_BYTES):
+        left = min(size - i, LINE_BYTES)
+        # Times zero, a finite value gives zero and any other gives NaN.
+        before = load_as(like, old + size_as(i, old_type), left, old_type) * 0.0
+        after = load_as(like, new + size_as(i, new_type), left, new_type) * 0.0
+        found = found + if_above(zero + 1.0, before, after, zero)
+    return bool(any_nan(found))
+
+
+@stage
+def spoils(new: int, new_type: int, old: int, old_type: int, size: int, itemsize: int) -> bool:
+    """Whether a finite element of a buffer would stop being so. Masks hold infinities on purpose."""
+    if itemsize == 4:
+        return bool(_spoils_lines(np.float32(0), new, new_type, old, old_type, size))
+    return bool(_spoils_lines(np.float64(0), new, new_type, old, old_type, size))
 
 
 @helper
@@ -61,25 +118,15 @@ def bad_rows(stored: Any, entry: Any, source: int) -> bool:
     return False
 
 
-@stage
-def check(addresses: Any, entries: Any, source: int, lane: int, lanes: int) -> int:
-    """-1 if this lane's share is fit to apply, else 4 * the offending entry + the reason."""
-    start, total = 0, gradient_elements(entries)
+@helper
+def check_rows_and_buffers(addresses: Any, entries: Any, source: int) -> int:
     for e in range(len(entries)):
         entry = entries[e]
-        stored, values, n = addresses[entry[TENSOR]], source + entry[SOURCE], entry[COUNT]
-        size = stored[at.ITEMSIZE]
-        if lane == 0 and bad_rows(stored, entry, source):
+        stored = addresses[entry[TENSOR]]
+        if bad_rows(stored, entry, source):
             return 4 * e + BAD_ROWS
-        if entry[ACTION] >= 0:
-            first, last = lane_part(n, start, total, total < CACHED_ELEMENTS, lane, lanes)
-            if first < last and _bad_gradient(values + first * size, size, last - first):
-                return 4 * e + BAD_GRADIENT
-            start += n
-        elif lane == 0 and entry[ACTION] == WRITE and stored[at.IS_FLOAT]:
-            # Masks hold infinities on purpose, so only an element that was finite must stay so.
-            if size == 4 and _turns_non_finite(np.float32(0), values, stored[at.WEIGHTS_AT], n):
-                return 4 * e + BAD_BUFFER
-            if size == 8 and _turns_non_finite(np.float64(0), values, stored[at.WEIGHTS_AT], n):
+        if entry[ACTION] == WRITE and stored[at.IS_FLOAT]:
+            new, old, itemsize = source + entry[SOURCE], stored[at.WEIGHTS_AT], entry[ITEMSIZE]
+            if spoils(new, entry[SOURCE_TYPE], old, np.int64(STORED), entry[COUNT] * itemsize, itemsize):
                 return 4 * e + BAD_BUFFER
     return -1

@@ -74,6 +74,15 @@ def copy(target: int, source: int, size: int) -> None:
 
 
 @intrinsic
+def same_bytes(_: Any, first: Any, second: Any, size: Any) -> Any:
+    def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+        starts = (builder.inttoptr(address, _BYTES) for address in args[:2])
+        return cgutils.is_null(builder, emit_call(builder, "memcmp", ir.IntType(32), *starts, args[2]))
+
+    return types.boolean(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
 def fetch_add(_: Any, address: Any, amount: Any) -> Any:
     """Atomically adds to a 64-bit word and returns what it held. Also a full fence."""
 

@@ -13,9 +13,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from hogwild.engine.llvm.intrinsics import emit_call
+
 LINE_BYTES = 64
-# Stores are streamed from these sizes up: where they would leave the cache before they were read, and where
-# another process reads them, since taking a line back from another core's cache is slower than memory.
+# From these sizes up, stores bypass the cache. A process's own data would leave the cache before it was read again.
+# Data for another process is quicker to read from memory than from this core's cache.
 STREAM_OWN_BYTES, STREAM_SHARED_BYTES = 16 << 20, 32 << 10
 
 
@@ -66,8 +68,7 @@ _define(operator.truediv, "fdiv")
 
 def _call(builder: Any, name: str, vector: Any, result: Any, args: list[Any]) -> Any:
     name = name.format(f"v{vector.count}{vector.element.intrinsic_name}")
-    kind = ir.FunctionType(result, [each.type for each in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+    return emit_call(builder, name, result, *args)
 
 
 @intrinsic
@@ -101,6 +102,30 @@ def if_above(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def clamp(_: Any, line: Any, low: Any, high: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values, low, high = _operands(context, builder, signature, args)
+        values = builder.select(builder.fcmp_ordered(">", low, values), low, values)
+        return builder.select(builder.fcmp_ordered("<", high, values), high, values)
+
+    return line(line, low, high), emit
+
+
+@intrinsic
+def add_up(_: Any, line: Any) -> Any:
+    """The sum of its elements, as a float64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = args[0]
+        while (half := values.type.count // 2) > 0:
+            picks = (ir.VectorType(ir.IntType(32), half)(list(range(start, start + half))) for start in (0, half))
+            values = builder.fadd(*(builder.shuffle_vector(values, values, pick) for pick in picks))
+        return context.cast(builder, builder.extract_element(values, ir.IntType(32)(0)), line.element, types.float64)
+
+    return types.float64(line), emit
+
+
+@intrinsic
 def any_nan(_: Any, line: Any) -> Any:
     def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
         flags = builder.fcmp_unordered("uno", args[0], args[0])
@@ -116,15 +141,33 @@ def _mask(builder: Any, vector: Any, size: Any) -> Any:
     return builder.icmp_signed("<", starts, _repeat(builder, builder.trunc(size, word), vector.count))
 
 
+def emit_load(builder: Any, vector: Any, address: Any, size: Any) -> Any:
+    where = [builder.inttoptr(address, vector.as_pointer()), ir.IntType(32)(1), _mask(builder, vector, size)]
+    return _call(builder, "llvm.masked.load.{}.p0", vector, vector, [*where, vector(None)])
+
+
+def emit_store(builder: Any, values: Any, address: Any, size: Any) -> None:
+    where = [builder.inttoptr(address, values.type.as_pointer()), ir.IntType(32)(1), _mask(builder, values.type, size)]
+    _call(builder, "llvm.masked.store.{}.p0", values.type, ir.VoidType(), [values, *where])
+
+
+@intrinsic
+def only_first(_: Any, line: Any, size: Any) -> Any:
+    """The line, with zeros after its first `size` bytes."""
+
+    def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(_mask(builder, args[0].type, args[1]), args[0], args[0].type(None))
+
+    return line(line, types.int64), emit
+
+
 @intrinsic
 def load(_: Any, like: Any, address: Any, size: Any) -> Any:
     """`size` bytes, at most a line, as floats of the type of `like`. The rest are zero."""
     line = Line(like)
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        vector = context.get_value_type(line)
-        place = [builder.inttoptr(args[1], vector.as_pointer()), ir.IntType(32)(1), _mask(builder, vector, args[2])]
-        return _call(builder, "llvm.masked.load.{}.p0", vector, vector, [*place, vector(None)])
+        return emit_load(builder, context.get_value_type(line), args[1], args[2])
 
     return line(like, types.int64, types.int64), emit
 
@@ -132,9 +175,7 @@ def load(_: Any, like: Any, address: Any, size: Any) -> Any:
 @intrinsic
 def store(_: Any, address: Any, line: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        vector = args[1].type
-        place = [builder.inttoptr(args[0], vector.as_pointer()), ir.IntType(32)(1), _mask(builder, vector, args[2])]
-        _call(builder, "llvm.masked.store.{}.p0", vector, ir.VoidType(), [args[1], *place])
+        emit_store(builder, args[1], args[0], args[2])
         return context.get_dummy_value()
 
     return types.void(types.int64, line, types.int64), emit
@@ -142,7 +183,7 @@ def store(_: Any, address: Any, line: Any, size: Any) -> Any:
 
 @intrinsic
 def stream(_: Any, address: Any, line: Any) -> Any:
-    """Stores a whole, aligned line past the cache, which spares reading it first. `native.drain` must follow."""
+    """Stores a whole, aligned line past the cache, which spares reading it first. `drain` must follow."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         instruction = builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=LINE_BYTES)

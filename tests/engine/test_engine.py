@@ -21,13 +21,13 @@ from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.repair import repair
 from hogwild.engine.slot import WorkerSlot
-from hogwild.protocol.entries import COLUMNS
+from hogwild.protocol.entries import Entry, as_array
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.rules import Options
-from hogwild.server import arrays as weights
+from hogwild.server import arrays
 from hogwild.server.workers import Workers
 from hogwild.worker.client.queries import status
-from hogwild.worker.transports import openmp
+from hogwild.worker.threads import openmp_pool
 
 _folders = itertools.count()
 
@@ -36,7 +36,7 @@ def make_model(root, shapes, rule="SGD", states=(), dtype="float64"):
     spec = ModelSpec(rule, tuple(TensorSpec(f"t{n}", shape, dtype) for n, shape in enumerate(shapes)), states)
     allocator = Allocator(root)
     model = SharedModel.create(allocator, root / str(next(_folders)), "m", spec, 0)
-    weights.append(allocator, model, spec, 0, np.zeros(sum(model.share.nbytes), np.uint8))
+    arrays.append(allocator, model, spec, 0, np.zeros(sum(model.share.nbytes), np.uint8))
     workers = Workers(model, 60, 10)
     slots = [workers.join(token, "").slot for token in (1, 2)]
     for slot in slots:
@@ -61,7 +61,8 @@ def test_any_mix_of_dense_and_sparse_pushes_matches_a_plain_loop(tmp_path, shape
             g, reply = random.normal(size=(len(ids), width)), np.full((height if in_place else len(ids), width), 7.0)
             alive.append((ids, g))
             addresses = [array.ctypes.data for array in (ids, g, reply)]
-            entries.append([index, 0, -1 if kind == "dense" else len(ids), g.size, *addresses, height * in_place])
+            rows = -1 if kind == "dense" else len(ids)
+            entries.append(Entry(index, 0, rows, g.size, *addresses, height * in_place, itemsize=8))
             t = steps[index] = steps[index] + 1
             m[index][ids] = 0.8 * m[index][ids] + 0.2 * g
             v[index][ids] = 0.9 * v[index][ids] + 0.1 * g * g
@@ -69,9 +70,9 @@ def test_any_mix_of_dense_and_sparse_pushes_matches_a_plain_loop(tmp_path, shape
             expected.append((reply, reply.copy()))
             expected[-1][1][ids if in_place else slice(None)] = p[index][ids]
         groups, lanes = (Options(0.1, eps=0.01, beta1=0.8, beta2=0.9),), data.draw(st.integers(1, at.MAX_LANES))
-        split = lanes, data.draw(st.integers(1, at.MAX_LANES)), data.draw(st.sampled_from([0, openmp.pool()]))
+        split = lanes, data.draw(st.integers(1, at.MAX_LANES)), data.draw(st.sampled_from([0, openmp_pool()]))
         for _ in range(data.draw(st.integers(1, 2))):  # a repeat changes nothing
-            table = np.array(entries, np.int64).reshape(-1, COLUMNS)
+            table = as_array(entries)
             assert slots[seq % 2].push(seq, 0, table, groups, 0, 0, split) == (seq, False)
         for reply, values in expected:
             np.testing.assert_allclose(reply, values, rtol=0, atol=1e-14)
@@ -99,7 +100,7 @@ def test_validation_sees_every_element_and_refuses_only_squares_that_overflow(tm
     overflowing = np.dtype(dtype).type(2.0 ** (np.finfo(dtype).maxexp // 2))
     gradient = np.full(335, np.nextafter(overflowing, 0), dtype)
     gradient[-1] = np.nan  # just past the end
-    entries = np.array([[0, 0, -1, 334, 0, gradient.ctypes.data, 0, 0]])
+    entries = as_array([Entry(0, 0, -1, 334, source=gradient.ctypes.data, itemsize=gradient.itemsize)])
     for position, lanes in itertools.product(range(334), (1, 3)):
         gradient[position] = (np.nan, -np.inf, overflowing)[position % 3]
         with pytest.raises(hogwild.RejectedError):
@@ -114,8 +115,8 @@ def test_torchs_threads_are_borrowed_but_not_after_a_fork_where_they_would_hang(
         torch.set_num_threads(2)
         torch.ones(1 << 20).sum()
         if pid := os.fork():
-            from hogwild.worker.transports import openmp
-            sys.exit(os.waitpid(pid, 0)[1] != 0 or not openmp.pool())
+            from hogwild.worker.threads import openmp_pool
+            sys.exit(os.waitpid(pid, 0)[1] != 0 or not openmp_pool())
         signal.alarm(150)
         import hogwild, numpy
         weights = torch.from_numpy(numpy.zeros(1 << 20, "f4")).requires_grad_()
@@ -149,7 +150,7 @@ def test_repair_leaves_a_block_that_a_direct_worker_has_written_since(tmp_path):
     model, slots = make_model(tmp_path, [(10,)])
     lane = leave_half_a_block(model, slots[0])
     gradient = np.full(10, 5.0)
-    entries = np.array([[0, 0, -1, 10, 0, gradient.ctypes.data, 0, 0]])
+    entries = as_array([Entry(0, 0, -1, 10, source=gradient.ctypes.data, itemsize=8)])
     WorkerSlot(model, slots[1].index).push(1, 0, entries, (Options(1.0),), 0, -1)
     repair(model, slots)
     assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION]) == ([-6] * 4 + [-5] * 6, 2 * 8)

@@ -99,8 +99,7 @@ def test_pieces_survive_framing(sizes):
 def test_bfloat16_rounds_as_torch_does():
     bits = np.random.default_rng(0).integers(0, 2**32, 100_000, np.uint32)
     bits[:4] = 0xFFFFFFFF, 0x7F800000, 0x3F808000, 0x3F818000  # a NaN that would carry, infinity, two ties
-    result = np.empty(len(bits), np.float32)
-    payload.from_bfloat16(payload.to_bfloat16(bits.data), result.data)
+    result = (np.frombuffer(payload.to_bfloat16(bits.data), np.uint16).astype(np.uint32) << 16).view(np.float32)
     np.testing.assert_array_equal(result, torch.from_numpy(bits.view(np.float32)).bfloat16().float())
 
 

@@ -66,7 +66,7 @@ def test_adam_ends_bit_identical_to_an_undisturbed_run(serve, at, transport, spa
             model[0].weight.grad = rows if sparse else values
             model[1].w.grad = values[0, :3] if number % 3 else None
             optimizer.step()
-            optimizer._report(counts={"steps": 1})
+            optimizer.report_progress(counts={"steps": 1})
 
         return model, optimizer, step
 
@@ -152,7 +152,7 @@ def test_lost_and_duplicated_messages_change_nothing(at, transport):
         with hogwild.SGD(model, lr=1, address=address, name=at["name"], transport=transport) as optimizer:
             for step in range(1, 16):
                 push(optimizer, step)
-                assert optimizer._report(counts={"steps": 1}).counters == {"steps": step}
+                assert optimizer.report_progress(counts={"steps": 1}).counters == {"steps": step}
                 assert model.w.eq(-step * (step + 1) / 2).all()
     assert min(faults.values()) > 0
 

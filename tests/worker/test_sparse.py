@@ -3,7 +3,6 @@
 import copy
 import warnings
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,8 +12,7 @@ from torch import nn
 
 import hogwild
 from hogwild.worker.client.connection import Connection
-from hogwild.worker.sparse.rows import PLAIN_SORTER
-from hogwild.worker.transports.same_host import Direct
+from hogwild.worker.sparse.rows import distinct_ids, sum_repeats
 
 
 def rows(ids, values, shape):
@@ -69,18 +67,17 @@ def test_every_rule_is_the_dense_one_on_the_rows_named(via, rule, options):
         assert torch.equal(model.weight[10:], untouched)
 
 
-@pytest.mark.parametrize("sorter", [PLAIN_SORTER, Direct.sorter], ids=["numpy", "kernel"])
 @given(
     st.lists(st.integers(0, 5) | st.integers(1020, 1030) | st.integers(0, 2**40 - 1), min_size=1, max_size=60),
     st.sampled_from([0, 1, 16, 41, 9000]),
     st.sampled_from([torch.float32, torch.float64]),
 )
-def test_sorting_and_summing_rows_matches_a_plain_loop(sorter, ids, width, dtype):
+def test_sorting_and_summing_rows_matches_a_plain_loop(ids, width, dtype):
     values, expected = torch.randn(width, len(ids), dtype=dtype).T, {}
     for id_, row in zip(ids, values, strict=True):
         expected[id_] = expected.get(id_, 0) + row
-    found, sums = sorter.sum_repeats(np.array(ids), values)
-    assert found.tolist() == sorter.distinct(np.array(ids)).tolist() == sorted(expected)
+    found, sums = sum_repeats(torch.tensor(ids), values)
+    assert found.tolist() == distinct_ids(torch.tensor(ids)).tolist() == sorted(expected)
     assert_identical(sums, torch.stack([expected[id_] for id_ in sorted(expected)]))
 
 

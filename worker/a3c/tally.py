@@ -57,7 +57,7 @@ class Tally:
 
     def _report(self, notes: dict[str, str] | None = None) -> None:
         counts = {"steps": self._unreported_steps}
-        self._progress = self._optimizer._report(counts=counts, metrics=dict(self._unreported), notes=notes or {})
+        self._progress = self._optimizer.report_progress(counts=counts, metrics=self._unreported, notes=notes)
         self._unreported_steps = 0
         self._unreported.clear()
         self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS

@@ -12,7 +12,7 @@ from hogwild.worker.a3c.environments import make_envs
 from hogwild.worker.a3c.rollouts import Player, Rollout, advantages, discounted_so_far
 from hogwild.worker.a3c.settings import Settings, UsageError
 from hogwild.worker.a3c.tally import Tally
-from hogwild.worker.optim import algorithms as optimizers
+from hogwild.worker.optim import algorithms
 
 # A step that writes the statistics does not read them, so most steps must leave them alone.
 _UPDATES_BETWEEN_STATISTICS = 4
@@ -25,7 +25,7 @@ def work(settings: Settings, address: str | None = None) -> None:
     with contextlib.closing(make_envs(settings, settings.envs)) as envs:
         agent = Agent(envs.single_observation_space, envs.single_action_space, settings)
         with _join(agent, settings, address) as optimizer:
-            seed = worker_seed(settings.seed, optimizer._joins)
+            seed = worker_seed(settings.seed, optimizer.join_number)
             torch.manual_seed(seed)
             _train(Player(envs, agent, seed), optimizer, settings)
 
@@ -84,7 +84,7 @@ def worker_seed(seed: int, joins: int) -> int:
 
 def _join(agent: Agent, settings: Settings, address: str | None) -> Any:
     try:
-        return getattr(optimizers, settings.optimizer)(
+        return getattr(algorithms, settings.optimizer)(
             agent,
             lr=settings.lr,
             clip_norm=settings.clip_norm or None,

@@ -1,4 +1,4 @@
-"""One model over a list of servers, usually of one. Speaks in the shared model's indices, and in arrays."""
+"""A worker's requests about one model, to all of its shards. Tensors are named by their index on the server."""
 
 import concurrent.futures
 import functools
@@ -9,13 +9,13 @@ import msgspec
 import numpy as np
 
 from hogwild.protocol import messages as m
-from hogwild.protocol.entries import COLUMNS, WHOLE
+from hogwild.protocol.entries import Clipping
 from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
 from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
 from hogwild.protocol.payload import padded
 from hogwild.protocol.rules import Options
-from hogwild.worker.client.shard import ShardClient, Values, same_tensors
-from hogwild.worker.transports.wire import memory
+from hogwild.worker.client.portion import Portion
+from hogwild.worker.client.shard import ShardClient, Transport, Values, same_tensors
 
 Result = TypeVar("Result")
 Arrays = Mapping[tuple[int, str], np.ndarray]  # whole and flat, by tensor index and array name
@@ -24,12 +24,18 @@ _PARTING_SECONDS = 2.0
 
 
 class ModelClient:
-    def __init__(self, endpoints: Sequence[str], name: str, timeout: float) -> None:
+    def __init__(
+        self, endpoints: Sequence[str], name: str, timeout: float, transports: Callable[[], list[Transport]]
+    ) -> None:
         self.name = name
-        self.shards = [ShardClient(endpoint, name, index, timeout) for index, endpoint in enumerate(endpoints)]
+        self.shards = [
+            ShardClient(endpoint, name, index, timeout, transports()) for index, endpoint in enumerate(endpoints)
+        ]
         self._first = self.shards[0]
         self._threads = concurrent.futures.ThreadPoolExecutor(len(endpoints), "hogwild-shard")
         self._servers: tuple[str, ...] = ()
+        self._divided: np.ndarray | None = None
+        self._portions: list[Portion] = []
 
     @property
     def version(self) -> int:
@@ -38,11 +44,6 @@ class ModelClient:
     @property
     def stopped(self) -> bool:
         return self._first.stopped
-
-    @property
-    def outdated(self) -> bool:
-        """Whether something other than a push has changed the model since `refresh`."""
-        return any(shard.revision != shard.known_revision for shard in self.shards)
 
     def _each(self, work: Callable[[ShardClient], Result]) -> list[Result]:
         """On all shards at once."""
@@ -134,22 +135,27 @@ class ModelClient:
             shard.values = _by_index(indices, values)
         return [index for index in indices if index is not None]
 
-    def join(self, transport: str, staleness: str | None, bfloat16: bool, exchanged: Sequence[int]) -> None:
-        def join(shard: ShardClient) -> None:
-            shard.join(transport, staleness, bfloat16, sum(padded(shard.share.nbytes[index]) for index in exchanged))
+    def join(self, staleness: str | None, pushed: Sequence[int]) -> None:
+        self._each(lambda shard: shard.join(staleness, sum(padded(shard.share.nbytes[index]) for index in pushed)))
 
-        self._each(join)
+    def transfer(
+        self, entries: np.ndarray, groups: tuple[Options, ...] | None = None, clipping: Clipping | None = None
+    ) -> bool:
+        """Pushes, or with no groups pulls. Returns whether the push was dropped as stale.
 
-    def exchange(self, entries: np.ndarray, groups: tuple[Options, ...] | None) -> bool:
-        """Pushes, or with no groups pulls. Returns whether the push was dropped as stale."""
+        What follows from an array of entries is kept, so one that comes again may differ only in its SOURCE column.
+        """
         if len(self.shards) == 1:
-            return self._first.exchange(entries, groups).dropped
-        return self._each(lambda shard: shard.exchange(_portion(shard, entries), groups))[0].dropped
+            return self._first.transfer(entries, groups, clipping).dropped
+        if entries is not self._divided:
+            self._portions, self._divided = [Portion(entries, shard.share) for shard in self.shards], entries
+        portions = [portion.current() for portion in self._portions]
+        return self._each(lambda shard: shard.transfer(portions[shard.index], groups, clipping))[0].dropped
 
     def caught_up(self) -> bool:
-        """Notes that the worker's weights are as of the last reply, where its next push's staleness counts from.
+        """Notes that the worker's weights are as of the last reply. Its next push's staleness counts from there.
 
-        Returns `outdated`.
+        Returns whether something other than a push has changed the model since `refresh`.
         """
         outdated = False
         for shard in self.shards:
@@ -225,20 +231,3 @@ def _by_index(indices: Sequence[int | None], values: Values) -> Values:
         return values(positions[index])
 
     return by_index
-
-
-def _portion(shard: ShardClient, entries: np.ndarray) -> np.ndarray:
-    """A shard's part of every entry. It gets even the empty ones, so that all shards count the same steps."""
-    share, part = shard.share, []
-    for tensor, action, rows, _, ids, source, target, height in entries.tolist():
-        held, row_length = share.rows[tensor], share.row_lengths[tensor]
-        if rows == WHOLE:
-            first, count = held.start, len(held)
-        else:
-            first, last = np.frombuffer(memory(ids, 8 * rows), np.int64).searchsorted((held.start, held.stop)).tolist()
-            count = rows = last - first
-            ids += 8 * first
-        skipped = first * row_length * share.itemsizes[tensor]
-        target += 0 if height else skipped
-        part.append((tensor, action, rows, count * row_length, ids, source + skipped, target, height))
-    return np.array(part, np.int64).reshape(-1, COLUMNS)

@@ -5,12 +5,12 @@ import secrets
 import socket
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from hogwild.protocol import messages as m
-from hogwild.protocol.entries import ACTION, READ, PayloadLayout, Share, wire_table
+from hogwild.protocol.entries import ACTION, READ, Clipping, PayloadLayout, Share, wire_table
 from hogwild.protocol.errors import (
     AbsentError,
     DetachedError,
@@ -24,10 +24,30 @@ from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.payload import as_bytes, padded
 from hogwild.protocol.rules import Options
 from hogwild.worker.client.connection import Connection, Pieces
-from hogwild.worker.transports.wire import NoSharedMemoryError, Wire
 
 Result = TypeVar("Result")
 Values = Callable[[int], np.ndarray]  # this worker's weights, flat, by their index in the shared model
+
+
+class NoSharedMemoryError(HogwildError):
+    """The server's memory is out of reach or full, so only `wire` will do."""
+
+
+class Transport(Protocol):
+    """How tensors get to one server and back."""
+
+    name: str
+
+    def attach(self, shard: "ShardClient", size: int) -> None:
+        """Gets ready for pushes of about `size` bytes."""
+
+    def detach(self) -> None:
+        """Lets go of the server's memory. The next transfer attaches again."""
+
+    def transfer(
+        self, shard: "ShardClient", entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
+    ) -> m.Done:
+        """Pushes, or with no groups pulls. An array that comes again may differ only in its SOURCE column."""
 
 
 def same_tensors(some: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> bool:
@@ -36,17 +56,17 @@ def same_tensors(some: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> bo
 
 
 class ShardClient:
-    def __init__(self, endpoint: str, name: str, index: int, timeout: float) -> None:
+    def __init__(self, endpoint: str, name: str, index: int, timeout: float, transports: list[Transport]) -> None:
         self.connection = Connection(endpoint, timeout)
         self.name, self.index = name, index
-        self.transport: Any = Wire()
+        self.transport, *self._fallbacks = transports
         self.worker = self.epoch = self.seq = self.number = 0
         self.version = self.based_on = 0  # as of the last reply, and of the last that held weights
         self.revision, self.stopped = -1, False
         self.known_revision: int | None = None  # the one that the worker has caught up with
         self.values: Values | None = None
         self.temporary = False
-        self._asked_for: tuple[str, str | None] = ("wire", None)
+        self._staleness: str | None = None
 
     def describe(self) -> m.Description:
         description: m.Description = self.connection.call(m.Describe(model=self.name))
@@ -58,7 +78,6 @@ class ShardClient:
         self._laid_out: np.ndarray | None = None
 
     def layout(self, entries: np.ndarray) -> PayloadLayout:
-        """A table that is sent again may differ only in its addresses."""
         if entries is not self._laid_out:
             self._layout, self._laid_out = self.share.layout(wire_table(entries), False), entries
         return self._layout
@@ -80,42 +99,45 @@ class ShardClient:
         description: m.Description = self.connection.call(message, lambda: (self.held(i, values(i)) for i in sent))
         return description
 
-    def join(self, transport: str, staleness: str | None, bfloat16: bool, buffer_size: int) -> None:
-        self._asked_for = transport, staleness
+    def join(self, staleness: str | None, push_bytes: int) -> None:
+        self._staleness = staleness
         self._join()
-        if transport == "wire" or bfloat16:
-            self.transport = Wire(bfloat16)
-            return
-        from hogwild.worker.transports import same_host  # loads numba, which a wire worker can do without
-
-        self.transport = same_host.Direct() if transport == "direct" else same_host.Shm()
-        for size in (0, buffer_size):  # the first finds out cheaply whether the memory is in reach
-            self.persist(lambda size=size: self.transport.reserve(self, size))  # type: ignore[misc]
+        self.persist(lambda: self.transport.attach(self, push_bytes))
 
     def _join(self) -> None:
         rank = os.environ.get("HOGWILD_RANK") or os.environ.get("RANK")
         label = f"{socket.gethostname()[:32]}:{os.getpid()}" + (f" rank {rank[:8]}" if rank else "")
-        message = m.Join(model=self.name, token=secrets.randbits(59) + 1, label=label, staleness=self._asked_for[1])
+        message = m.Join(model=self.name, token=secrets.randbits(59) + 1, label=label, staleness=self._staleness)
         joined: m.Joined = self.connection.call(message)
         self.worker, self.epoch, self.number = joined.worker, joined.epoch, joined.number
 
     def _fall_back(self, error: NoSharedMemoryError) -> None:
-        if self._asked_for[0] != "auto":
+        if not self._fallbacks:
             raise error.__cause__ or error from None
         if error.__cause__:
             warnings.warn(f"using the slower wire transport: {error}", stacklevel=2)
-        self.transport = Wire()
+        self.transport = self._fallbacks.pop(0)
 
     def call(self, message: m.ModelRequest, pieces: Pieces | None = None, into: list[memoryview] | None = None) -> Any:
         message.worker, message.epoch, message.seq = self.worker, self.epoch, self.seq
         return self.connection.call(message, pieces, into)
 
+    def push_or_pull(
+        self, table: bytes, groups: tuple[Options, ...] | None, size: int, buffer: int, bfloat16: bool
+    ) -> m.Pull:
+        if groups is None:
+            return m.Pull(model=self.name, table=table, size=size, buffer=buffer, bfloat16=bfloat16)
+        return m.Push(
+            model=self.name, table=table, size=size, buffer=buffer, bfloat16=bfloat16, groups=groups,
+            based_on=self.based_on,
+        )  # fmt: skip
+
     def persist(
         self, attempt: Callable[..., Result], *args: Any, instead: Callable[..., Result] | None = None
     ) -> Result:
-        """Makes one request, `attempt(*args)`, under one sequence number, however many tries and rejoins that takes.
+        """Makes the request `attempt(*args)` under one sequence number, through any retries and rejoins.
 
-        If it may have been applied already and the server can no longer tell, `instead` takes its place.
+        If it may have been applied already, and the server can no longer tell, `instead` is called in its place.
         """
         self.seq += 1
         repeats = self.connection.repeats
@@ -179,14 +201,15 @@ class ShardClient:
         )
         return False
 
-    def exchange(self, entries: np.ndarray, groups: tuple[Options, ...] | None) -> m.Done:
+    def transfer(self, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None) -> m.Done:
         """A push, or with no groups a pull."""
-        return self.persist(self._exchange, entries, groups, instead=None if groups is None else self._only_read)
+        instead = None if groups is None else self._only_read
+        return self.persist(self._transfer, entries, groups, clipping, instead=instead)
 
-    def _exchange(self, entries: np.ndarray, groups: tuple[Options, ...] | None) -> m.Done:
-        return self.transport.exchange(self, entries, groups)  # type: ignore[no-any-return]
+    def _transfer(self, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None) -> m.Done:
+        return self.transport.transfer(self, entries, groups, clipping)  # a retry may find another transport here
 
-    def _only_read(self, entries: np.ndarray, _: object) -> m.Done:
+    def _only_read(self, entries: np.ndarray, *_: object) -> m.Done:
         reads = entries.copy()
         reads[:, ACTION] = READ
-        return self._exchange(reads, None)
+        return self._transfer(reads, None, None)

@@ -1,8 +1,7 @@
-"""What every hogwild optimizer does. `optimizers.py` gives each its hyperparameters."""
+"""What every hogwild optimizer does. `algorithms.py` gives each its hyperparameters."""
 
 import contextlib
-import inspect
-import math
+import functools
 import time
 import warnings
 import weakref
@@ -13,32 +12,28 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from hogwild.protocol import limits
 from hogwild.protocol.errors import HogwildError, RejectedError
-from hogwild.protocol.messages import Progress
 from hogwild.protocol.rules import RULES, Options
+from hogwild.worker import torch_internals
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import environment
 from hogwild.worker.hooks import outside_graphs
 from hogwild.worker.optim import lifetime, state
-from hogwild.worker.optim.accumulation import Gradients
+from hogwild.worker.optim.accumulation import Window
 from hogwild.worker.optim.groups import OptionReader, check_group, torch_defaults
 from hogwild.worker.optim.keywords import Keywords
+from hogwild.worker.optim.progress import Progress, checked_report
 from hogwild.worker.optim.schedule import Follower
 from hogwild.worker.optim.tracker import Tracker
+from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.replica import Replica
+from hogwild.worker.transports.choice import candidates
 
 Params = nn.Module | Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 
 _STOP_POLL_SECONDS = 0.5
 _WINDOW = "accumulation"  # its key in a state dict, which torch ignores
-# Without the decorator that loads torch's compiler, which would double a worker's start-up.
-_add_param_group = inspect.unwrap(Optimizer.add_param_group)
-_zero_grad = inspect.unwrap(Optimizer.zero_grad)
-_state_dict = inspect.unwrap(Optimizer.state_dict)
-_load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
 
 
 class SharedOptimizer(Optimizer):
@@ -48,7 +43,7 @@ class SharedOptimizer(Optimizer):
         self, params: Params, hyperparameters: Mapping[str, Any], options: Mapping[str, Any], **extras: Any
     ) -> None:
         keywords = Keywords.from_keywords(options)
-        self._shaper = keywords.shaper()
+        self._window = Window(keywords.accumulate)
         module = params if isinstance(params, nn.Module) else None
         if module is None and keywords.groups is not None:
             raise ValueError("groups= goes with a module; with none, pass the groups as the first argument")
@@ -65,18 +60,18 @@ class SharedOptimizer(Optimizer):
 
         endpoints = environment.endpoints(keywords.address, start=True)
         keywords.check_shards(len(endpoints))
-        client = ModelClient(endpoints, keywords.name or lifetime.default_name(endpoints), keywords.timeout)
+        transports = functools.partial(candidates, keywords.transport, keywords.compress is not None)
+        client = ModelClient(endpoints, keywords.name or lifetime.default_name(endpoints), keywords.timeout, transports)
         client.shards[0].temporary = environment.is_private(endpoints)
-        self._replica = Replica(client, tracker.tensors)
+        self._replica = Replica(client, tracker.tensors, keywords.clamp, keywords.clip_norm)
         self._leave = weakref.finalize(self, tracker.close)
         self._leave.atexit = False
         try:
-            tracker.join(self._replica, keywords)
+            tracker.join(self._replica, keywords.staleness)
         except BaseException:
             self._leave()
             raise
         self._tracker = tracker
-        self._shaping = self._shaper.active or len(endpoints) > 1
         lifetime.opened(self, endpoints, client.name)
 
     @contextlib.contextmanager
@@ -100,18 +95,12 @@ class SharedOptimizer(Optimizer):
         if torch.compiler.is_compiling():
             return outside_graphs(lambda: self._step_with_hooks(closure, lr=lr))
         # torch's wrapper costs as much as a small update, so it is used only when something is watching.
-        if (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or torch.autograd.profiler._is_profiler_enabled
-        ):
+        if torch_internals.step_is_watched(self):
             given: dict[str, Any] = {"closure": closure, "lr": lr}
             return self._step_with_hooks(**{name: value for name, value in given.items() if value is not None})
         return self._step(closure, lr=lr)
 
-    step.hooked = True  # type: ignore[attr-defined]
+    torch_internals.leave_unwrapped(step)
 
     def _step(self, closure: Callable[[], Any] | None = None, *, lr: float | None = None) -> Any:
         replica, tracker, loss = self._replica, self._tracker, None
@@ -124,48 +113,38 @@ class SharedOptimizer(Optimizer):
                 loss = closure()
         with replica.lock:
             options = self._reader.read_all(self.param_groups, lr)
-            routine = None if self._shaping or self._shaper.calls else replica.routine
-            if routine and tracker.is_settled() and routine.collect():
-                if replica.push_routine(routine, options):
-                    self._note_drop()
-                self._after_reply()
-            else:
-                tracker.catch_up()
-                gradients = {local: grad for local in replica.trained if (grad := local.tensor.grad) is not None}
+            tracker.catch_up()
+            gradients, window = replica.gradients(), self._window
+            if window.size == 1 and not window.calls:
                 self._push(gradients, options)
+            else:
+                self._accumulate(gradients, options)
         return loss
 
-    _step_with_hooks = Optimizer.profile_hook_step(_step)
+    _step_with_hooks = torch_internals.with_step_hooks(_step)
 
-    def _push(self, gradients: Gradients | None, options: tuple[Options, ...]) -> None:
-        """With no gradients, pushes the open window."""
-        replica, refused_here = self._replica, True
+    def _accumulate(self, gradients: Gradients, options: tuple[Options, ...]) -> None:
+        window, replica = self._window, self._replica
         try:
-            if gradients is None:
-                gradients = self._shaper.close_window()
-            elif (self._shaping or self._shaper.calls) and (gradients := self._shaper.shape(gradients)) is None:
-                return
-            refused_here = False
-            dropped = replica.push(gradients, options)
+            window.add(replica.trained, gradients)
         except RejectedError:
-            if refused_here:
-                replica.client.report(rejected=True)
-            replica.revert_buffers()
+            replica.note_refusal()
             raise
-        if dropped:
-            self._note_drop()
+        if window.calls >= window.size:
+            self._push(window.close(replica.trained), options)
+
+    def _push(self, gradients: Gradients, options: tuple[Options, ...]) -> None:
+        if self._replica.push(gradients, options):
+            self._dropped += 1
+            if self._dropped == 1:
+                warnings.warn("a push was dropped as too stale; the optimizer's `dropped` counts them", stacklevel=4)
         self._after_reply()
 
-    def _note_drop(self) -> None:
-        self._dropped += 1
-        if self._dropped == 1:
-            warnings.warn("a push was dropped as too stale; the optimizer's `dropped` counts them", stacklevel=4)
-
     def zero_grad(self, set_to_none: bool = True) -> None:
-        _zero_grad(self, set_to_none)
+        torch_internals.zero_grad(self, set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        _add_param_group(self, param_group)
+        torch_internals.add_param_group(self, param_group)
         try:
             check_group(param_group)
             self._reader.read(param_group)
@@ -199,10 +178,11 @@ class SharedOptimizer(Optimizer):
     @property
     def transport(self) -> str:
         """The transport in use, to the first shard."""
-        return str(self._replica.client.shards[0].transport.name)
+        return self._replica.client.shards[0].transport.name
 
     @property
-    def _joins(self) -> int:
+    def join_number(self) -> int:
+        """How many workers joined this model before this one. A restarted worker gets a new one, so it suits a seed."""
         return self._replica.client.shards[0].number
 
     def follow(self, scheduler: LRScheduler) -> LRScheduler:
@@ -211,39 +191,37 @@ class SharedOptimizer(Optimizer):
             raise ValueError("follow() takes a torch scheduler made for this optimizer")
         with self._session():
             self._followers.append(Follower(scheduler))
-            self._opt_called = True  # or torch warns that the schedule is ahead of the optimizer
+            torch_internals.mark_stepped(self)
         return scheduler
 
     def report(self, **values: float | Tensor) -> None:
         """Sends metrics, for `hogwild status`, Prometheus and TensorBoard."""
-        metrics = {}
-        for name, value in values.items():
-            try:
-                number = float(value.detach() if isinstance(value, Tensor) else value)
-            except (TypeError, ValueError, RuntimeError):
-                raise ValueError(f"metric {name!r} must be one number, got {value!r}") from None
-            if not 0 < len(name) <= limits.NAME_LENGTH:
-                raise ValueError(f"a metric's name must have 1 to {limits.NAME_LENGTH} characters")
-            if math.isfinite(number):
-                metrics[name] = [number]
-            else:
-                warnings.warn(f"metric {name!r} is {number}, so it is not recorded", stacklevel=2)
-        self._report(metrics=metrics)
+        self.report_progress(metrics={name: [value] for name, value in values.items()})
 
-    def _report(self, **fields: Any) -> Progress:
+    def report_progress(
+        self,
+        *,
+        counts: Mapping[str, int] | None = None,
+        metrics: Mapping[str, Iterable[float | Tensor]] | None = None,
+        notes: Mapping[str, str] | None = None,
+    ) -> Progress:
+        """Adds to counters, appends to metrics and replaces notes, exactly once. Returns all workers' together."""
+        fields = checked_report(counts or {}, metrics or {}, notes or {})
         with self._session():
-            return self._replica.client.report(**fields)
+            reply = self._replica.client.report(**fields)
+        return Progress(reply.counters, reply.metrics, reply.notes, reply.stopped)
 
     def stop(self) -> None:
         """Ends the run: `stopped` becomes true for every worker of this model."""
-        self._report(stop=True)
+        with self._session():
+            self._replica.client.report(stop=True)
 
     @property
     def stopped(self) -> bool:
         """Whether any worker has called `stop()`. Asks the server if it has not just heard from it."""
         client = self._replica.client
         if not (client.stopped or self._replica.closed) and time.monotonic() - self._heard_at > _STOP_POLL_SECONDS:
-            self._report()
+            self.report_progress()
         return client.stopped
 
     def checkpoint(self) -> None:
@@ -256,18 +234,18 @@ class SharedOptimizer(Optimizer):
         with self._session() as tracker:
             tracker.catch_up()
             fetched = state.fetch(self._replica.client, self._replica.trained, self._options())
-            self._replica.outdated = True  # the refresh in there has used up the news of any change
+            self._replica.outdated = True  # the fetch has refreshed the client, so no reply will flag a change
             self.state.update({local.tensor: entry for local, entry in fetched.items()})
             try:
-                saved: dict[str, Any] = _state_dict(self)
+                saved: dict[str, Any] = torch_internals.state_dict(self)
             finally:
                 self.state.clear()
-            if self._shaper.calls:
+            if self._window.calls:
                 numbers = tracker.numbered(saved["param_groups"])
                 sums = {
-                    n: self._shaper.sums[local].clone() for n, local in numbers.items() if local in self._shaper.sums
+                    n: self._window.sums[local].clone() for n, local in numbers.items() if local in self._window.sums
                 }
-                saved[_WINDOW] = {"calls": self._shaper.calls, "sums": sums}
+                saved[_WINDOW] = {"calls": self._window.calls, "sums": sums}
             return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -286,7 +264,7 @@ class SharedOptimizer(Optimizer):
             groups, before = self.param_groups, [dict(group) for group in self.param_groups]
             try:
                 with self.register_load_state_dict_pre_hook(set_state_aside):
-                    _load_state_dict(self, state_dict)
+                    torch_internals.load_state_dict(self, state_dict)
                 self._options()
                 numbers = tracker.numbered(loaded["param_groups"])
                 tracker.offer_state({local: loaded["state"].get(n, {}) for n, local in numbers.items()})
@@ -294,8 +272,8 @@ class SharedOptimizer(Optimizer):
             finally:
                 groups[:], self.param_groups = before, groups  # the tracker holds on to this list
             window = loaded.get(_WINDOW, {"calls": 0, "sums": {}})
-            self._shaper.calls = window["calls"]
-            self._shaper.sums = {numbers[n]: total.clone() for n, total in window["sums"].items()}
+            self._window.calls = window["calls"]
+            self._window.sums = {numbers[n]: total.clone() for n, total in window["sums"].items()}
 
     def close(self) -> None:
         """Pushes any open accumulation window, refreshes embedding tables, and leaves."""
@@ -310,9 +288,9 @@ class SharedOptimizer(Optimizer):
             with self._session() as tracker:
                 if hurry:
                     self._replica.client.hurry()
-                if self._shaper.calls:
+                if self._window.calls:
                     tracker.catch_up()
-                    self._push(None, self._options())
+                    self._push(self._window.close(self._replica.trained), self._options())
                 if not hurry:
                     tracker.refresh_tables()
         finally:

@@ -6,9 +6,7 @@ from typing import Any, Literal, TypedDict
 
 from hogwild.protocol import limits
 from hogwild.protocol.staleness import Policy
-from hogwild.worker.optim.accumulation import Shaper
-
-_TRANSPORTS = ("auto", "wire", "shm", "direct")
+from hogwild.worker.transports import choice
 
 
 class SharingOptions(TypedDict, total=False):
@@ -48,10 +46,17 @@ class Keywords:
     def __post_init__(self) -> None:
         if self.name is not None and not (isinstance(self.name, str) and 0 < len(self.name) <= limits.NAME_LENGTH):
             raise ValueError(f"name must be a string of 1 to {limits.NAME_LENGTH} characters")
-        if self.transport not in _TRANSPORTS:
-            raise ValueError(f"transport must be one of {', '.join(_TRANSPORTS)}; got {self.transport!r}")
+        if self.transport not in choice.NAMES:
+            raise ValueError(f"transport must be one of {', '.join(choice.NAMES)}; got {self.transport!r}")
         if not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise ValueError(f"timeout must be a number of seconds above 0, got {self.timeout!r}")
+        if isinstance(self.accumulate, bool) or not isinstance(self.accumulate, int) or self.accumulate < 1:
+            raise ValueError(f"accumulate must be a whole number of at least 1, got {self.accumulate!r}")
+        clamp = self.clamp
+        if clamp is not None and not (isinstance(clamp, tuple | list) and len(clamp) == 2 and clamp[0] <= clamp[1]):
+            raise ValueError(f"clamp must be (low, high) with low <= high, got {clamp!r}")
+        if self.clip_norm is not None and not self.clip_norm > 0:
+            raise ValueError(f"clip_norm must be above 0, got {self.clip_norm!r}")
         if self.compress not in (None, "bfloat16"):
             raise ValueError(f"compress must be 'bfloat16' or None, got {self.compress!r}")
         if self.compress and self.transport in ("shm", "direct"):
@@ -66,6 +71,3 @@ class Keywords:
     def check_shards(self, count: int) -> None:
         if conflict := self._policy.conflict(sharded=count > 1):
             raise ValueError(conflict)
-
-    def shaper(self) -> Shaper:
-        return Shaper(self.accumulate, self.clamp, self.clip_norm)

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
+from hogwild.worker.torch_internals import inner_schedulers, milestones
+
 
 def _last_step(scheduler: Any) -> float:
     """Where a schedule ends. Past it OneCycleLR raises, and a cosine climbs back up."""
@@ -13,15 +15,15 @@ def _last_step(scheduler: Any) -> float:
     if isinstance(scheduler, lr_scheduler.CosineAnnealingLR):
         return int(scheduler.T_max)
     if isinstance(scheduler, lr_scheduler.SequentialLR):
-        return sum(scheduler._milestones[-1:]) + _last_step(scheduler._schedulers[-1])
+        return sum(milestones(scheduler)[-1:]) + _last_step(inner_schedulers(scheduler)[-1])
     if isinstance(scheduler, lr_scheduler.ChainedScheduler):
-        return min(map(_last_step, scheduler._schedulers))
+        return min(map(_last_step, inner_schedulers(scheduler)))
     return math.inf
 
 
 def _position(scheduler: Any) -> int:
     return (
-        _position(scheduler._schedulers[0])
+        _position(inner_schedulers(scheduler)[0])
         if isinstance(scheduler, lr_scheduler.ChainedScheduler)
         else scheduler.last_epoch
     )

@@ -1,6 +1,7 @@
 """Keeps a user's model and parameter groups tied to the shared model, whatever the user does to them."""
 
 import contextlib
+import operator
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,13 +14,13 @@ from hogwild.protocol import limits
 from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import LimitError, UnreachableError
 from hogwild.protocol.model import ModelSpec
-from hogwild.worker.hooks import ModuleHooks
 from hogwild.worker.optim import state
-from hogwild.worker.optim.keywords import Keywords
+from hogwild.worker.replica.module_hooks import ModuleHooks
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.tensors import LocalTensor, describe, discover
 
 Groups = list[dict[str, Any]]
+_parameters_of = operator.itemgetter("params")
 
 
 class Tracker:
@@ -57,10 +58,10 @@ class Tracker:
             raise LimitError(f"a model is limited to {limits.TENSORS} tensors; this has {len(self.tensors) + len(new)}")
         return new
 
-    def join(self, replica: Replica, keywords: Keywords) -> None:
+    def join(self, replica: Replica, staleness: str | None) -> None:
         self._replica = replica
         self._share([])
-        replica.client.join(keywords.transport, keywords.staleness, keywords.compress is not None, replica.exchanged())
+        replica.client.join(staleness, replica.transferred())
         replica.pull()
         if self._module is not None:
             self._hooks.watch_loads(self._module, self._on_load)
@@ -80,10 +81,10 @@ class Tracker:
         numbers = {id(parameter): number for number, group in enumerate(self._groups) for parameter in group["params"]}
         for local in self.tensors:
             local.group = numbers.get(id(local.tensor), READ)
-        self._sizes = [len(group["params"]) for group in self._groups]
-        self._replica.sort()
+        self._sizes = list(map(len, map(_parameters_of, self._groups)))
+        self._replica.classify()
         self._hooks.watch_tables(self._replica, self._module, self._replica.own(remote=True))
-        self._replica.sort()  # again, now that the tables are known
+        self._replica.classify()  # again, now that the tables are known
 
     def regroup(self) -> None:
         """After the parameter groups have changed."""
@@ -108,20 +109,9 @@ class Tracker:
                 group["params"][:] = [replaced.get(id(parameter), parameter) for parameter in group["params"]]
         return edited
 
-    def is_settled(self) -> bool:
-        """Whether the groups are as they were, and no load is waiting to be dealt with."""
-        sizes, number = self._sizes, 0
-        if len(self._groups) != len(sizes):
-            return False
-        for group in self._groups:  # in every step, and quicker than a list of their sizes
-            if len(group["params"]) != sizes[number]:
-                return False
-            number += 1  # noqa: SIM113
-        return not (self._part_loaded or self._refused.arrays or self._refused.steps)
-
     def catch_up(self) -> None:
         """Before a step: notices new groups, moved tensors and loaded weights."""
-        if [len(group["params"]) for group in self._groups] != self._sizes:
+        if list(map(len, map(_parameters_of, self._groups))) != self._sizes:
             self.regroup()
         if self._follow(self._replica.trained) or self._part_loaded:
             self._offer_weights(keep=False)

@@ -1,49 +1,185 @@
-"""The usual push, with everything that stays the same from step to step worked out once."""
+"""The push plan: what a step sends and gets back, worked out once and kept until something changes."""
+
+import math
+from collections.abc import Collection, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from hogwild.protocol.entries import COLUMNS, SOURCE
+from hogwild.engine.kernels import buffers as buffer_kernels
+from hogwild.engine.kernels import clipping, validation
+from hogwild.protocol.entries import ACTION, COLUMNS, COUNT, READ, SOURCE, WRITE, Clipping, Entry, as_array
+from hogwild.protocol.errors import HogwildError
 from hogwild.worker.replica.tensors import LocalTensor
+from hogwild.worker.sparse.rows import ids_and_values
+from hogwild.worker.threads import split_updating
+from hogwild.worker.torch_internals import mark_edited
+
+Gradients = Sequence[Tensor | None]  # one for each trained tensor
 
 
-class Routine:
-    """Holds while the same plain tensors get plain gradients, and nothing else has touched them."""
+class PushPlan:
+    """The entries of a push, for as long as no tensor moves, and the same ones get the same kinds of gradient.
 
-    def __init__(self, entries: np.ndarray, pushed: list[LocalTensor], idle: list[LocalTensor]) -> None:
-        self.entries = entries
-        self.tensors: list[Tensor] = [local.tensor for local in pushed]
-        self._cells = entries.reshape(-1).data
-        self._pushed = [
-            (local, local.tensor, local.pointer, local.stored, local.nbytes, COLUMNS * number + SOURCE)
-            for number, local in enumerate(pushed)
-        ]
-        self._idle = [(local, local.tensor, local.pointer) for local in idle]
+    Each step calls `load`, transfers `entries`, and calls `finish`. What `load` and `finish` do for a tensor is all
+    that Python does for it: conversion, clipping and the comparing of buffers are left to the kernels.
+    """
 
-    def collect(self) -> bool:
-        """Points the entries at this step's gradients, in one checked pass. False if anything has changed."""
+    def __init__(
+        self, trained: Sequence[LocalTensor], gradients: Gradients, followed: Sequence[LocalTensor],
+        buffers: Sequence[LocalTensor], live: Collection[int],
+    ) -> None:  # fmt: skip
+        """`followed` are read if they have no gradient. A buffer is written if changed here, or else read if `live`."""
+        self._tensors: list[LocalTensor] = []  # one for each entry
+        self._planned: list[Entry] = []
+        # The gradients by kind. Each starts with its position among them.
+        self._absent: list[int] = []
+        self._in_place: list[tuple[int, torch.dtype, int, int]] = []  # then its type, its bytes and its SOURCE cell
+        self._staged: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its SOURCE cell
+        self._sparse: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its entry's number
+        self._updated: list[Tensor] = []
+        self._rows: list[
+            tuple[LocalTensor, Tensor, Tensor, Tensor | None]
+        ] = []  # ids, gradient, and any room to return
+
+        for position, (local, gradient) in enumerate(zip(trained, gradients, strict=True)):
+            self._add_gradient(position, local, gradient)
+        pushed = set(self._tensors)
+        for local in followed:
+            if local not in pushed:
+                self._add(local, local.whole_entry(READ))
+        self._add_buffers(buffers, live)
+
+        whole = (local for local, entry in zip(self._tensors, self._planned, strict=True) if entry.rows < 0)
+        self._arrive_staged = [local for local in whole if local.staged]
+        self._use(as_array(self._planned))
+
+    def _add(self, local: LocalTensor, entry: Entry) -> None:
+        self._tensors.append(local)
+        self._planned.append(entry)
+
+    def _add_gradient(self, position: int, local: LocalTensor, gradient: Tensor | None) -> None:
+        number = len(self._planned)
+        if gradient is None:
+            self._absent.append(position)
+        elif gradient.layout is not torch.strided:
+            self._sparse.append((position, local, number))
+            self._add(local, Entry(local.index, local.group, 0, 0))
+        elif local.remote:
+            raise HogwildError(f"{local.spec.name!r} lives on the servers, so only its module's forward can use it")
+        else:
+            value_type, cell = local.value_type_of(gradient), COLUMNS * number + SOURCE
+            if value_type is None or gradient.shape != local.spec.shape:
+                self._staged.append((position, local, cell))
+                self._add(local, local.whole_entry(local.group))
+            else:
+                self._in_place.append((position, gradient.dtype, gradient.nbytes, cell))
+                self._add(local, local.whole_entry(local.group, 0, value_type))
+            self._updated.append(local.tensor)
+
+    def _add_buffers(self, buffers: Sequence[LocalTensor], live: Collection[int]) -> None:
+        self._buffers, self._staged_buffers = buffers, [local for local in buffers if local.staged]
+        if not buffers:
+            return
+        self._buffer_rows = np.array([_buffer_row(local, local.index in live) for local in buffers], np.int64)
+        self._same_buffers_changed()
+        for local, changed in zip(buffers, self._buffer_rows[:, buffer_kernels.CHANGED].tolist(), strict=True):
+            if changed:
+                self._add(local, local.whole_entry(WRITE, local.address, local.value_type))
+            elif local.index in live:
+                self._add(local, local.whole_entry(READ))
+
+    def _same_buffers_changed(self) -> bool:
+        for local in self._staged_buffers:
+            local.stage()
+        return bool(buffer_kernels.mark_changed(self._buffer_rows))
+
+    def _use(self, entries: np.ndarray) -> None:
+        self.entries, self._cells = entries, entries.reshape(-1).data
+        self._gradient_elements: int | None = None
+
+    def load(self, gradients: Gradients) -> bool:
+        """Points the entries at this step's gradients. False if they, or the buffers, need another plan."""
+        if self._buffers and not self._same_buffers_changed():
+            return False
+        for position in self._absent:
+            if gradients[position] is not None:
+                return False
+        if self._sparse and not self._load_rows(gradients):
+            return False
         cells = self._cells
         try:
-            for local, tensor, pointer, dtype, nbytes, cell in self._pushed:
-                gradient = tensor.grad
+            for position, dtype, nbytes, cell in self._in_place:
+                gradient = gradients[position]
                 if (
-                    gradient is not None
-                    and tensor._version == local.version
-                    and tensor.data_ptr() == pointer
-                    and local.holder.get(local.key, tensor) is tensor
-                    # `LocalTensor.can_send`, written out: the calls would be a tenth of a small step.
-                    and gradient.dtype is dtype
-                    and gradient.is_cpu
-                    and gradient.is_contiguous()
-                    and gradient.nbytes == nbytes
+                    gradient is None
+                    or gradient.dtype is not dtype
+                    or not gradient.is_cpu
+                    or not gradient.is_contiguous()
+                    or gradient.nbytes != nbytes
                 ):
-                    cells[cell] = gradient.data_ptr()
-                else:
                     return False
-        except RuntimeError:  # it is sparse
+                cells[cell] = gradient.data_ptr()
+        except RuntimeError:  # it has turned sparse
             return False
-        for local, tensor, pointer in self._idle:
-            unchanged = tensor._version == local.version and tensor.data_ptr() == pointer
-            if not (tensor.grad is None and unchanged and local.holder.get(local.key, tensor) is tensor):
+        for position, local, cell in self._staged:
+            if (gradient := gradients[position]) is None or gradient.layout is not torch.strided:
                 return False
+            cells[cell] = local.stage_gradient(gradient)
         return True
+
+    def _load_rows(self, gradients: Gradients) -> bool:
+        entries, self._rows = self.entries.copy(), []  # a new array, since more than its sources change
+        for position, local, number in self._sparse:
+            if (gradient := gradients[position]) is None or gradient.layout is torch.strided:
+                return False
+            if gradient.shape != local.spec.shape:
+                raise local.wrong_shape(gradient)
+            ids, values = ids_and_values(gradient, local.stored)
+            ids, values = ids.cpu().contiguous(), values.cpu().contiguous()
+            into = torch.empty_like(values) if local.staged or local.remote else None
+            entries[number] = local.rows_entry(local.group, ids, values.data_ptr(), into)
+            self._rows.append((local, ids, values, into))
+        self._use(entries)
+        return True
+
+    def measure(self, clamp: tuple[float, float] | None, clip_norm: float | None) -> Clipping:
+        """Makes the server's check of the gradients here, and works out how they are to be clipped."""
+        if self._gradient_elements is None:
+            self._gradient_elements = int(self.entries[self.entries[:, ACTION] >= 0, COUNT].sum())
+        low, high = clamp or (-math.inf, math.inf)
+        split = split_updating(self._gradient_elements)
+        fault, norm = clipping.measure(self.entries, low, high, np.empty(split[0]), split)
+        if fault >= 0:
+            entry, reason = divmod(fault, 4)
+            raise validation.refusal(self._tensors[entry].spec.name, reason)
+        return low, high, clip_norm / norm if clip_norm is not None and norm > clip_norm else 1.0
+
+    def check_buffers(self) -> None:
+        """Makes the server's check of the buffers here."""
+        if self._buffers and (spoilt := buffer_kernels.first_spoilt(self._buffer_rows)) >= 0:
+            raise validation.refusal(self._buffers[spoilt].spec.name, validation.BAD_BUFFER)
+
+    def finish(self) -> None:
+        """Takes the reply to wherever the kernels could not."""
+        for local in self._arrive_staged:
+            local.unstage()
+        if self._rows:
+            for local, ids, _, into in self._rows:
+                if into is not None and not local.remote:
+                    put_rows(local.data, ids, into)
+            self._rows = []
+        if self._buffers:
+            buffer_kernels.take_snapshots(self._buffer_rows)
+        mark_edited(self._updated)  # as torch's optimizers do, so that a backward pass through old weights fails
+
+
+def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
+    table.index_copy_(0, ids.to(table.device), rows.to(table))
+
+
+def _buffer_row(local: LocalTensor, live: bool) -> tuple[int, ...]:
+    itemsize = local.stored.itemsize
+    float_size = itemsize if local.stored.is_floating_point else 0
+    return local.address, local.snapshot().data_ptr(), local.count * itemsize, local.value_type, float_size, live, False

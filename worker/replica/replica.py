@@ -1,24 +1,25 @@
 """A worker's copy of a shared model, and every way that values move between the two."""
 
+import operator
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.protocol.entries import COLUMNS, READ, WHOLE, WRITE
+from hogwild.protocol.entries import READ, Clipping, as_array
 from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.worker.client.model import ModelClient
-from hogwild.worker.replica.plan import Routine
+from hogwild.worker.replica.plan import Gradients, PushPlan, put_rows
 from hogwild.worker.replica.tensors import LocalTensor
-from hogwild.worker.sparse.rows import PLAIN_SORTER, RowSorter, rows_to_send
+from hogwild.worker.torch_internals import version_of
 
-_STRIDED, _increment_version = torch.strided, torch._C._increment_version
+_gradient_of = operator.attrgetter("tensor.grad")
 _open: "weakref.WeakSet[Replica]" = weakref.WeakSet()
 _process = os.getpid()  # kept up to date, to spare each step a system call
 
@@ -32,8 +33,17 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 class Replica:
-    def __init__(self, client: ModelClient, tensors: list[LocalTensor]) -> None:
+    def __init__(
+        self,
+        client: ModelClient,
+        tensors: list[LocalTensor],
+        clamp: tuple[float, float] | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
         self.client, self.tensors = client, tensors
+        self._clamp = None if clamp is None else (float(clamp[0]), float(clamp[1]))
+        self._clip_norm = None if clip_norm is None else float(clip_norm)
+        self._clips, self._sharded = clamp is not None or clip_norm is not None, len(client.shards) > 1
         self.lock = threading.RLock()  # a socket takes one thread at a time
         self.pid = _process
         self.closed = False
@@ -41,8 +51,9 @@ class Replica:
         self.trained: list[LocalTensor] = []
         self._followed: list[LocalTensor] = []  # the dense parameters that every step refreshes
         self._buffers: list[LocalTensor] = []
+        self._untrained: list[LocalTensor] = []  # the buffers, and the followed parameters that are in no group
         self._warned_of_rows = False
-        self.routine: Routine | None = None  # the last push, if the next may well be the same
+        self._plan: PushPlan | None = None
         _open.add(self)
 
     def check_usable(self) -> None:
@@ -53,19 +64,15 @@ class Replica:
         if self.closed:
             raise HogwildError("this optimizer is closed")
 
-    @property
-    def sorter(self) -> RowSorter:
-        return self.client.shards[0].transport.sorter or PLAIN_SORTER
-
     def close(self) -> None:
         if not self.closed and _process == self.pid:
             self.closed = True
             _open.discard(self)
             self.client.close()
 
-    def sort(self) -> None:
-        """Decides what a step exchanges. Weights that nobody trains cost it nothing."""
-        self.routine = None
+    def classify(self) -> None:
+        """Decides which tensors a step deals with. Weights that nobody trains cost it nothing."""
+        self._plan = None
         self.trained = [local for local in self.tensors if local.group != READ]
         self._buffers = [local for local in self.tensors if local.spec.buffer]
         self._followed = [
@@ -73,9 +80,10 @@ class Replica:
             for local in self.own()
             if local.index in self.client.live and not (local.by_rows or local.spec.buffer)
         ]
+        self._untrained = [local for local in self._followed if local.group == READ] + self._buffers
 
     def own(self, remote: bool = False) -> list[LocalTensor]:
-        """Leaves out what only another optimizer of this process trains: our copy of that is out of date."""
+        """Leaves out what only another optimizer of this process trains, since our server's copy of that is old."""
         others = (other for other in list(_open) if other is not self and other.client.name != self.client.name)
         theirs = {id(local.tensor) for other in others for local in other.trained} if self.trained else set()
         return [
@@ -84,156 +92,128 @@ class Replica:
             if (remote or not local.remote) and (local.group != READ or id(local.tensor) not in theirs)
         ]
 
-    def exchanged(self) -> list[int]:
+    def transferred(self) -> list[int]:
         return [local.index for local in self._followed + self._buffers]
 
     def follow_moves(self, tensors: Iterable[LocalTensor]) -> tuple[list[LocalTensor], dict[int, Tensor]]:
         """Catches up with `.to()` and assignments. Returns those edited, and new parameters by their old `id`."""
         edited, replaced = [], {}
         for local in tensors:
-            tensor = local.holder.get(local.key)
+            old = local.tensor
+            tensor = local.holder.get(local.key, old)
+            if tensor is old and version_of(old) == local.version and old.data_ptr() == local.pointer:
+                continue
             if tensor is None:
-                tensor = local.tensor
-            if tensor is not local.tensor or tensor._version != local.version:
-                if tensor is not local.tensor:
-                    replaced[id(local.tensor)] = tensor
-                if not (local.spec.buffer or local.remote):
-                    edited.append(local)
-                local.bind(tensor)
-            elif tensor.data_ptr() != local.pointer:
+                tensor = old
+            if tensor is not old:
+                replaced[id(old)] = tensor
+            if (tensor is not old or version_of(old) != local.version) and not (local.spec.buffer or local.remote):
+                edited.append(local)
+            if local.lies_as_bound(tensor):
+                local.version = version_of(tensor)
+            else:
+                self._plan = None
                 local.bind(tensor)
         return edited, replaced
 
-    def push(self, gradients: Mapping[LocalTensor, Tensor], groups: tuple[Options, ...]) -> bool:
-        """Returns whether the push was dropped as stale."""
-        self.routine = None
-        table: list[int] = []
-        staged, rows, written = [], [], []
-        for local, gradient in gradients.items():
-            if gradient.layout is not _STRIDED:
-                ids, values = rows_to_send(gradient, local.stored, self.sorter)
-                fresh = torch.empty_like(values) if local.staged or local.remote else None
-                rows.append((local, ids, values, fresh))
-                target = (local.pointer, local.spec.rows) if fresh is None else (fresh.data_ptr(), 0)
-                table += local.index, local.group, len(ids), values.numel(), ids.data_ptr(), values.data_ptr(), *target
-                continue
-            if local.remote:
-                raise HogwildError(f"{local.spec.name!r} lives on the servers, so only its module's forward can use it")
-            if not local.can_send(gradient):
-                gradient = local.stage_gradient(gradient)
-            if local.staged:
-                staged.append(local)
-            table += local.index, local.group, WHOLE, local.count, 0, gradient.data_ptr(), local.address(), 0
-            written.append(local.tensor)
-        unpushed = [local for local in self._followed if local not in gradients]
-        self._add_reads(unpushed, table, staged)
-        if self._buffers:
-            self._add_buffers(table, staged)
-        entries = np.array(table, np.int64).reshape(-1, COLUMNS)
-        dropped = self.client.exchange(entries, groups)
-        for local in staged:
-            local.arrived()
-        for local, ids, _, fresh in rows:
-            self._take_rows(local, ids, fresh)
-        if not (staged or rows or self._buffers or any(local.group == READ for local in unpushed)):
-            self.routine = Routine(
-                entries, list(gradients), [local for local in self.trained if local not in gradients]
-            )
-        self._after_push(written)
-        return dropped
+    def gradients(self) -> Gradients:
+        return list(map(_gradient_of, self.trained))
 
-    def push_routine(self, routine: Routine, groups: tuple[Options, ...]) -> bool:
-        dropped = self.client.exchange(routine.entries, groups)
-        self._after_push(routine.tensors)
-        return dropped
-
-    def _after_push(self, written: list[Tensor]) -> None:
-        # As torch's optimizers do, so that a backward pass through the old weights fails loudly.
-        _increment_version(written)
+    def push(self, gradients: Gradients, groups: tuple[Options, ...]) -> bool:
+        """Returns whether the push was dropped as stale. The caller has followed the trained tensors' moves."""
+        if self._untrained:
+            self.follow_moves(self._untrained)
+        if (plan := self._plan) is None or not plan.load(gradients):
+            plan = self._new_plan(gradients)
+        clipping = self._check_first(plan) if self._clips or self._sharded else None
+        try:
+            dropped = self.client.transfer(plan.entries, groups, clipping)
+        except RejectedError:
+            self._revert_buffers()
+            raise
+        plan.finish()
         for local in self.trained:
-            local.version = local.tensor._version
+            local.version = version_of(local.tensor)
         if self.client.caught_up() or self.outdated:
             self.pull(tables=False)
+        return dropped
 
-    def _add_reads(self, tensors: Iterable[LocalTensor], table: list[int], staged: list[LocalTensor]) -> None:
-        for local in tensors:
-            if local.group == READ:  # the trained ones have been looked at already
-                self.follow_moves([local])
-            table += local.index, READ, WHOLE, local.count, 0, 0, local.address(), 0
-            if local.staged or local.spec.buffer:
-                staged.append(local)
+    def _new_plan(self, gradients: Gradients) -> PushPlan:
+        self._plan = None
+        for local, gradient in zip(self.trained, gradients, strict=True):
+            if gradient is not None and gradient.layout is not torch.strided and not (local.by_rows or local.remote):
+                self._refresh_by_rows(local)
+        plan = PushPlan(self.trained, gradients, self._followed, self._buffers, self.client.live)
+        if not plan.load(gradients):
+            raise HogwildError("a gradient or a buffer changed during step(), from another thread; nothing was applied")
+        self._plan = plan
+        return plan
 
-    def _add_buffers(self, table: list[int], staged: list[LocalTensor]) -> None:
-        """Writes the buffers that this worker has changed, and reads those that others may have."""
-        self.follow_moves(self._buffers)
-        for local in self._buffers:
-            values = local.outgoing()
-            if not local.snapshot.startswith(values):
-                if len(self.client.shards) > 1:
-                    _check_buffer(local, values)
-                table += local.index, WRITE, WHOLE, local.count, 0, local.address(), local.address(), 0
-            elif local.index in self.client.live:
-                table += local.index, READ, WHOLE, local.count, 0, 0, local.address(), 0
-            else:
-                continue
-            staged.append(local)
+    def _refresh_by_rows(self, local: LocalTensor) -> None:
+        local.by_rows = True
+        self.classify()
+        if not self._warned_of_rows:
+            self._warned_of_rows = True
+            warnings.warn(
+                f"parameter {local.spec.name!r} has sparse gradients but no Embedding module to hook, so only the"
+                " rows that this worker pushes are refreshed. Pass the module to the optimizer, or call pull()",
+                stacklevel=2,
+            )
 
-    def _take_rows(self, local: LocalTensor, ids: Tensor, staged: Tensor | None) -> None:
-        if local.remote:
-            return
-        if staged is not None:
-            _put_rows(local.data, ids, staged)
-        if not local.by_rows:
-            local.by_rows = True
-            self.sort()
-            if not self._warned_of_rows:
-                self._warned_of_rows = True
-                warnings.warn(
-                    f"parameter {local.spec.name!r} has sparse gradients but no Embedding module to hook, so only the"
-                    " rows that this worker pushes are refreshed. Pass the module to the optimizer, or call pull()",
-                    stacklevel=2,
-                )
+    def _check_first(self, plan: PushPlan) -> Clipping | None:
+        """Clamping would hide a fault from the server, and shards must all take a push or none."""
+        try:
+            clipping = plan.measure(self._clamp, self._clip_norm)
+            if self._sharded:
+                plan.check_buffers()
+        except RejectedError:
+            self.note_refusal()
+            raise
+        return clipping if self._clips else None
+
+    def note_refusal(self) -> None:
+        """After this worker has refused a push of its own."""
+        self.client.report(rejected=True)
+        self._revert_buffers()
+
+    def _revert_buffers(self) -> None:
+        """The batch that made a NaN gradient has usually spoilt running statistics too."""
+        self.fetch(self._buffers)
 
     def read_rows(self, local: LocalTensor, ids: Tensor) -> Tensor:
         """The current values of some rows, whose ids are on the CPU, in range and increasing."""
         values = torch.empty((len(ids), *local.spec.shape[1:]), dtype=local.stored, device="cpu")
-        self._read_rows(local, ids, values.data_ptr(), 0)
+        self._read_rows(local, ids, values)
         return values
 
     def refresh_rows(self, local: LocalTensor, table: Tensor, ids: Tensor) -> None:
-        """As `read_rows`, into their places in the worker's table."""
+        """As `read_rows`, but each goes to its own place in the worker's table."""
         if not local.staged and table.data_ptr() == local.pointer:
-            self._read_rows(local, ids, local.pointer, local.spec.rows)
+            self._read_rows(local, ids, None)
         else:
-            _put_rows(table.data, ids, self.read_rows(local, ids))
+            put_rows(table.data, ids, self.read_rows(local, ids))
 
-    def _read_rows(self, local: LocalTensor, ids: Tensor, target: int, height: int) -> None:
+    def _read_rows(self, local: LocalTensor, ids: Tensor, into: Tensor | None) -> None:
         with self.lock:
             self.check_usable()
-            entry = local.index, READ, len(ids), len(ids) * local.spec.row_length, ids.data_ptr(), 0, target, height
-            self.client.exchange(np.array([entry], np.int64), None)
+            self.client.transfer(as_array([local.rows_entry(READ, ids, 0, into)]))
             if not self._followed:
                 self.client.caught_up()
 
     def pull(self, tables: bool = True) -> None:
-        """Takes everything; without `tables`, leaves those to be refreshed row by row."""
-        self.sort()
+        """Takes everything. Without `tables`, it leaves those to be refreshed row by row."""
         self.outdated = False
         while True:
-            # Through the transport first: that is quick, and recovers from a restore.
-            table: list[int] = []
-            staged: list[LocalTensor] = []
-            quick = self._followed
-            self._add_reads(quick, table, staged)
-            self.client.exchange(np.array(table, np.int64).reshape(-1, COLUMNS), None)
-            for local in staged:
-                local.arrived()
-            if not self.client.outdated:
+            # Through the transport first, which is quick, and recovers from a restore.
+            self.classify()
+            self.follow_moves(local for local in self._followed if local.group == READ)
+            self.client.transfer(as_array(local.whole_entry(READ) for local in self._followed))
+            for local in self._followed:
+                local.unstage()
+            if not self.client.caught_up():
                 break
             self.client.refresh()
-            self.sort()
-        self.client.caught_up()
-        done = set(quick)
+        done = set(self._followed)
         self.fetch([local for local in self.own() if local not in done and (tables or not local.by_rows)])
 
     def fetch(self, tensors: list[LocalTensor]) -> None:
@@ -244,19 +224,5 @@ class Replica:
             for local in tensors:
                 local.assign(arrays[local.index, WEIGHTS])
 
-    def revert_buffers(self) -> None:
-        """After a refusal. The batch that made a NaN gradient has usually spoilt running statistics too."""
-        self.fetch(self._buffers)
-
     def weights(self) -> dict[tuple[int, str], np.ndarray]:
         return {(local.index, WEIGHTS): local.values() for local in self.tensors if not local.remote}
-
-
-def _put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
-    table.index_copy_(0, ids.to(table.device), rows.to(table))
-
-
-def _check_buffer(local: LocalTensor, values: memoryview) -> None:
-    new, old = np.frombuffer(values, local.spec.stored), np.frombuffer(local.snapshot, local.spec.stored)
-    if new.dtype.kind == "f" and (np.isfinite(old) & ~np.isfinite(new)).any():
-        raise RejectedError(f"tensor {local.spec.name!r}: the buffer would become NaN or infinite; nothing was applied")

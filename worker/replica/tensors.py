@@ -9,17 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hogwild.protocol.entries import READ
+from hogwild.engine.llvm.halves import CONVERSIONS
+from hogwild.protocol.entries import BFLOAT16, FLOAT16, READ, STORED, WHOLE, Entry
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import DType, TensorSpec
-from hogwild.worker.transports.wire import memory
+from hogwild.worker.torch_internals import COMPILED_WRAPPER, is_persistent, own_buffers, own_parameters, version_of
+
+_HALVES = {dtype: code for dtype, code in ((torch.bfloat16, BFLOAT16), (torch.float16, FLOAT16)) if code in CONVERSIONS}
 
 
 class LocalTensor:
     """One parameter or buffer, under all its names.
 
-    The transports take contiguous CPU memory of the server's type. A tensor that is not like that (on a
-    GPU, half precision, channels-last) is *staged*: copied through one that is.
+    Kernels reach contiguous CPU memory, in the server's type or in half precision. Any other tensor, such as one on
+    a GPU or channels-last, is *staged*: torch copies it to and from memory that they can reach.
     """
 
     def __init__(self, tensor: Tensor, spec: TensorSpec, holder: dict[str, Any] | None = None, key: str = "") -> None:
@@ -31,7 +34,7 @@ class LocalTensor:
         self.group = READ  # its parameter group, if it is in one
         self.by_rows = False  # a table, refreshed only where it is read or pushed
         self.remote = spec.init is not None  # its values are only on the servers
-        self.snapshot = b""  # a buffer's bytes when last exchanged
+        self._snapshot: Tensor | None = None
         self._gradient_staging: Tensor | None = None
         self.bind(tensor)
 
@@ -40,11 +43,27 @@ class LocalTensor:
         if tensor.is_meta or tensor.shape != self.spec.shape:
             now = "on the meta device" if tensor.is_meta else f"of shape {list(tensor.shape)}"
             raise HogwildError(f"{self.spec.name!r} is now {now}, but is shared as {self.spec}")
-        self.tensor, self.nbytes = tensor, self.count * self.stored.itemsize
+        self.tensor = tensor
         self.data = tensor.data  # keeps the memory at `pointer` from being reused; writes to it bump no version
-        self.pointer, self.version = tensor.data_ptr(), tensor._version
-        self.staged = not (tensor.is_cpu and tensor.dtype == self.stored and tensor.is_contiguous())
+        self.pointer, self.version = tensor.data_ptr(), version_of(tensor)
+        value_type = self.value_type_of(tensor)
+        self.staged, self.value_type = value_type is None, value_type or STORED
         self._staging: Tensor | None = None
+        if self._snapshot is not None:
+            self._snapshot = self._snapshot.to(self.stored if self.staged else tensor.dtype)
+
+    def lies_as_bound(self, tensor: Tensor) -> bool:
+        data = self.data
+        same_memory = tensor is self.tensor and tensor.data_ptr() == self.pointer
+        return same_memory and tensor.shape == data.shape and tensor.stride() == data.stride()
+
+    def value_type_of(self, values: Tensor) -> int | None:
+        """How a kernel would read a dense tensor of this one's values or gradient. None if it cannot."""
+        if not (values.is_cpu and values.is_contiguous()):
+            return None
+        if values.dtype is self.stored:
+            return STORED
+        return _HALVES.get(values.dtype) if self.stored is torch.float32 else None
 
     def share_as(self, shared: TensorSpec, index: int) -> None:
         """For a reader, whose type may differ from the shared one."""
@@ -55,58 +74,79 @@ class LocalTensor:
     def _new_staging(self) -> Tensor:
         return torch.empty(self.spec.shape, dtype=self.stored, device="cpu", pin_memory=self.data.is_cuda)
 
-    def address(self) -> int:
+    def _reachable(self) -> Tensor:
         if not self.staged:
-            return self.pointer
+            return self.data
         if self._staging is None:
             self._staging = self._new_staging()
-        return self._staging.data_ptr()
+        return self._staging
 
-    def outgoing(self) -> memoryview:
-        """Its current values, at `address()`."""
-        address = self.address()
-        if self._staging is not None:
-            self._staging.copy_(self.data)
-        return memory(address, self.nbytes)
+    @property
+    def address(self) -> int:
+        """Where kernels find it."""
+        return self._reachable().data_ptr()
 
-    def arrived(self) -> None:
-        """New values have been written at `address()`."""
-        if self._staging is not None:
-            self._unstage(self._staging)
-        if self.spec.buffer:
-            self.snapshot = bytes(self.outgoing())
+    def whole_entry(self, action: int, source: int = 0, source_type: int = STORED) -> Entry:
+        """For a push or pull that returns all of it, to `address`."""
+        itemsize, own_type = self.stored.itemsize, self.value_type
+        return Entry(self.index, action, WHOLE, self.count, 0, source, self.address, 0, itemsize, source_type, own_type)
 
-    def _unstage(self, values: Tensor) -> None:
+    def rows_entry(self, action: int, ids: Tensor, source: int, into: Tensor | None) -> Entry:
+        """For some rows. They return to `into`, one after another, or else to their own places in the tensor."""
+        target, height, own_type = (self.pointer, self.spec.rows, self.value_type)
+        if into is not None:
+            target, height, own_type = into.data_ptr(), 0, STORED
+        rows, itemsize = ids.numel(), self.stored.itemsize
+        elements = rows * self.spec.row_length
+        return Entry(
+            self.index, action, rows, elements, ids.data_ptr(), source, target, height, itemsize, STORED, own_type
+        )
+
+    def stage(self) -> None:
+        """Brings its current values to `address`."""
+        if self.staged:
+            self._reachable().copy_(self.data)
+
+    def unstage(self) -> None:
+        """Takes the values that have arrived at `address`."""
+        if self.staged:
+            self._overwrite(self._reachable())
+            if self.spec.buffer:
+                self.stage()  # as rounded to its own type, which is what its snapshot must hold
+
+    def _overwrite(self, values: Tensor) -> None:
         # An expanded tensor cannot be written to, but is usually a constant.
         if 0 not in self.data.stride() or not torch.equal(values.to(self.data), self.data):
             self.data.copy_(values)
 
     def values(self) -> np.ndarray:
-        """All of it, flat: its own memory, or if staged a copy."""
+        """All of it, flat and in the server's type: its own memory if that is so already, or else a copy."""
         return self.data.to("cpu", self.stored).contiguous().view(-1).numpy()
 
     def assign(self, values: np.ndarray) -> None:
         """Takes back what `values()` returned, after it has been written to."""
-        if self.staged:
-            self._unstage(torch.from_numpy(values).view(self.spec.shape))
+        if self.staged or self.value_type != STORED:
+            self._overwrite(torch.from_numpy(values).view(self.spec.shape))
         if self.spec.buffer:
-            self.snapshot = bytes(self.outgoing())
+            self.stage()
+            self.snapshot().copy_(self._reachable())
 
-    def can_send(self, gradient: Tensor) -> bool:
-        """Whether a dense gradient can be sent from where it lies."""
-        return (
-            gradient.dtype is self.stored
-            and gradient.is_cpu
-            and gradient.is_contiguous()
-            and gradient.nbytes == self.nbytes
-        )
+    def snapshot(self) -> Tensor:
+        """Where a buffer's values are kept, as they were when it was last pushed or pulled."""
+        if self._snapshot is None:
+            self._snapshot = torch.zeros_like(self._reachable())
+        return self._snapshot
 
-    def stage_gradient(self, gradient: Tensor) -> Tensor:
+    def wrong_shape(self, gradient: Tensor) -> HogwildError:
+        return HogwildError(f"the gradient of {self.spec.name!r} has shape {list(gradient.shape)}, not {self.spec}")
+
+    def stage_gradient(self, gradient: Tensor) -> int:
+        """Copies a dense gradient to where kernels can reach it, and returns that address."""
         if gradient.shape != self.spec.shape:
-            raise HogwildError(f"the gradient of {self.spec.name!r} has shape {list(gradient.shape)}, not {self.spec}")
+            raise self.wrong_shape(gradient)
         if self._gradient_staging is None:
             self._gradient_staging = self._new_staging()
-        return self._gradient_staging.copy_(gradient.detach())
+        return self._gradient_staging.copy_(gradient.detach()).data_ptr()
 
 
 def describe(
@@ -130,11 +170,11 @@ def describe(
 
 def _members(module: nn.Module, buffers: bool) -> Iterator[tuple[str, Tensor, dict[str, Any], str]]:
     for path, owner in module.named_modules(remove_duplicate=False):
-        holder: dict[str, Any] = owner._buffers if buffers else owner._parameters  # type: ignore[assignment]
+        holder = own_buffers(owner) if buffers else own_parameters(owner)
         for key, tensor in holder.items():
-            if tensor is not None and not (buffers and key in owner._non_persistent_buffers_set):
+            if tensor is not None and (not buffers or is_persistent(owner, key)):
                 # Without torch.compile's wrapper, so that compiled and plain workers agree.
-                parts = [part for part in (*path.split("."), key) if part not in ("", "_orig_mod")]
+                parts = [part for part in (*path.split("."), key) if part not in ("", COMPILED_WRAPPER)]
                 yield ".".join(parts), tensor, holder, key
 
 

@@ -1,8 +1,7 @@
 """Embedding tables whose rows live only on the servers."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from torch.nn import functional
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import NormalInit
 from hogwild.worker.sparse.rows import sparse
+from hogwild.worker.torch_internals import PlaceholderModule
 
 
 class _Lookup(torch.autograd.Function):
@@ -26,7 +26,7 @@ class _Lookup(torch.autograd.Function):
         return sparse(ctx.ids, gradient.to("cpu", torch.float32), ctx.shape, True), None, None
 
 
-class _Table(nn.Module):
+class _Table(PlaceholderModule):
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, std: float) -> None:
         super().__init__()
         if num_embeddings < 1 or embedding_dim < 1:
@@ -39,10 +39,9 @@ class _Table(nn.Module):
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self._init = NormalInit(float(std), int(torch.randint(1 << 59, (), device="cpu")), self.padding_idx)
         self._make_placeholder(requires_grad=True)
-        self.register_buffer("_like", torch.empty(0), persistent=False)  # follows .to()
 
     def _make_placeholder(self, requires_grad: bool) -> None:
-        """The table's shape in four bytes, to carry its gradient. NaN, so that reading it cannot go unnoticed."""
+        """One NaN, expanded to the table's shape. It carries the gradient, and reading it cannot go unnoticed."""
         value = torch.full((1, 1), math.nan, dtype=torch.float32, device="cpu")
         self.weight = nn.Parameter(value.expand(self.num_embeddings, self.embedding_dim), requires_grad)
         vars(self.weight)["_hogwild_init"] = self._init
@@ -71,21 +70,7 @@ class _Table(nn.Module):
         self._make_placeholder(state["_requires_grad"])
 
     def __getstate__(self) -> dict[str, Any]:
-        # A deep copy of a parameter would be as large as its shape.
-        return super().__getstate__() | {"_parameters": {}, "_requires_grad": self.weight.requires_grad}
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._like: Tensor = fn(self._like)  # converting the placeholder would allocate the whole table
-        return self
-
-    def _save_to_state_dict(self, *args: Any) -> None:
-        pass
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if f"{prefix}weight" in state_dict:
-            args[-1].append(
-                f"cannot load {prefix}weight: its rows live on the servers, and resume from their checkpoints"
-            )
+        return super().__getstate__() | {"_requires_grad": self.weight.requires_grad}
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"

@@ -1,115 +1,101 @@
 """The `wire` transport: tensors travel in the messages."""
 
-import ctypes
-import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hogwild.protocol.entries import COLUMNS, HEIGHT, IDS, READ, SOURCE, TARGET, Entry, PayloadLayout
-from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.messages import Attach, Done, Pull, Push
-from hogwild.protocol.payload import Bytes, from_bfloat16, to_bfloat16
+from hogwild.engine.kernels import copies
+from hogwild.protocol.entries import COLUMNS, COUNT, IDS, NO_CLIPPING, READ, SOURCE, Clipping, PayloadLayout, from_array
+from hogwild.protocol.messages import Attach, Done
+from hogwild.protocol.payload import Bytes, memory
 from hogwild.protocol.rules import Options
-
-if TYPE_CHECKING:
-    from hogwild.worker.client.shard import ShardClient
-
-_WRITABLE = 0x200
-_make_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
-# From address 1, since 0 is refused. Slicing this is many times quicker than making a view.
-_ALL_MEMORY: memoryview = _make_view(1, sys.maxsize, _WRITABLE)
+from hogwild.worker.client.shard import ShardClient
+from hogwild.worker.threads import split_copying
 
 
-class NoSharedMemoryError(HogwildError):
-    """The server's memory is out of reach or full, so only this transport will do."""
+class _Scratch:
+    """A payload of which only some values are used: those that cannot be sent from, or received in, their tensors."""
 
+    def __init__(self, outbound: bool) -> None:
+        self._outbound = outbound
+        self._memory, self._address = np.empty(0, np.uint8), 0
+        self.used: list[int] = []
 
-def memory(address: int, size: int) -> memoryview:
-    """A view of memory that the caller keeps alive."""
-    return _ALL_MEMORY[address - 1 : address - 1 + size] if size else _ALL_MEMORY[:0]  # an empty tensor is at 0
+    def reset(self, layout: PayloadLayout) -> None:
+        self._layout, self.used = layout, []
+        self._offsets: np.ndarray | None = None
 
+    def use(self, number: int) -> memoryview:
+        """Makes room for an entry's values."""
+        layout, entry = self._layout, self._layout.entries[number]
+        if len(self._memory) < layout.largest_size:
+            self._memory = np.empty(layout.largest_size, np.uint8)  # pages that are never written cost nothing
+            self._address = self._memory.ctypes.data
+        self.used.append(number)
+        return memory(self._address + (entry.source if self._outbound else entry.target), entry.nbytes)
 
-def request_for(
-    shard: "ShardClient",
-    table: bytes,
-    groups: tuple[Options, ...] | None,
-    *,
-    size: int = 0,
-    buffer: int = 0,
-    bfloat16: bool = False,
-) -> Pull:
-    if groups is None:
-        return Pull(model=shard.name, table=table, size=size, buffer=buffer, bfloat16=bfloat16)
-    return Push(
-        model=shard.name,
-        table=table,
-        size=size,
-        buffer=buffer,
-        bfloat16=bfloat16,
-        groups=groups,
-        based_on=shard.based_on,
-    )
+    def copy(self, entries: np.ndarray, clipping: Clipping) -> None:
+        if self._offsets is None:
+            self._offsets = self._layout.offsets.copy()
+            self._offsets[:, COUNT] = 0
+            self._offsets[self.used, COUNT] = entries[self.used, COUNT]
+        copies.copy_payload(
+            entries, self._offsets, self._address, self._outbound, clipping, split_copying(self._layout)
+        )
 
 
 class Wire:
-    name, sorter = "wire", None
+    name = "wire"
 
     def __init__(self, bfloat16: bool = False) -> None:
         self._bfloat16 = bfloat16
-        self._planned: np.ndarray | None = None
+        self._request, self._reply = _Scratch(outbound=True), _Scratch(outbound=False)
+        self._entries: np.ndarray | None = None
+        self._clipped = False
+
+    def attach(self, shard: ShardClient, size: int) -> None:
+        shard.call(Attach(model=shard.name, transport="wire"))  # frees any shared buffer that proved out of reach
 
     def detach(self) -> None:
         pass
 
-    def reserve(self, shard: "ShardClient", size: int) -> None:
-        shard.call(Attach(model=shard.name, transport="wire"))  # frees any buffer that we could not use
-
-    def exchange(self, shard: "ShardClient", entries: np.ndarray, groups: tuple[Options, ...] | None) -> Done:
+    def transfer(
+        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
+    ) -> Done:
         layout = shard.layout(entries)
         # A pull of whole tensors is rare, and is how a worker gets the weights in full precision.
         if halve := self._bfloat16 and (groups is not None or layout.has_rows):
             layout = shard.share.layout(layout.table, True)
-        if entries is not self._planned:
-            self._plan(entries, layout)
-        request = request_for(shard, layout.table, groups, size=layout.request_size, bfloat16=halve)
+        if entries is not self._entries or self._clipped != (clipping is not None):
+            self._locate(entries, layout, clipping is not None)
+        if self._request.used:
+            self._request.copy(entries, clipping or NO_CLIPPING)
+        request = shard.push_or_pull(layout.table, groups, layout.request_size, 0, halve)
         done: Done = shard.call(request, self._pieces, self._into)
-        for each in self._staged:
-            _unstage(*each)
+        if self._reply.used:
+            self._reply.copy(entries, NO_CLIPPING)
         return done
 
     def _pieces(self) -> Iterator[Bytes]:
-        for cell, size, halved in self._sources:
-            start = self._cells[cell] - 1
-            yield to_bfloat16(_ALL_MEMORY[start : start + 2 * size]) if halved else _ALL_MEMORY[start : start + size]
+        cells = self._cells
+        for source, size in self._sources:
+            yield memory(cells[source], size) if type(source) is int else source  # type: ignore[misc]
 
-    def _plan(self, entries: np.ndarray, layout: PayloadLayout) -> None:
-        """Works out what stays the same if the table is sent again: all but the addresses that it is sent from."""
-        self._cells = entries.reshape(-1).data
-        self._sources: list[tuple[int, int, bool]] = []  # the cell with a piece's address, its size, and if halved
-        self._into, self._staged = list[memoryview](), []
-        for number, (entry, own) in enumerate(zip(layout.entries, entries.tolist(), strict=True)):
-            if entry.rows > 0:
-                self._sources.append((COLUMNS * number + IDS, 8 * entry.rows, False))
-            if entry.action != READ and entry.nbytes:
-                self._sources.append((COLUMNS * number + SOURCE, entry.nbytes, entry.halved))
-            if (entry.halved or own[HEIGHT]) and entry.nbytes:
-                self._into.append(np.empty(entry.nbytes, np.uint8).data)
-                self._staged.append((entry, self._into[-1], own[IDS], own[TARGET], own[HEIGHT]))
-            else:
-                self._into.append(memory(own[TARGET], entry.nbytes))
-        self._planned = entries
-
-
-def _unstage(entry: Entry, values: memoryview, ids: int, target: int, height: int) -> None:
-    if entry.halved:
-        size = 2 * entry.nbytes
-        halves, values = values, np.empty(size, np.uint8).data if height else memory(target, size)
-        from_bfloat16(halves, values)
-    if height:
-        row = np.dtype((np.void, len(values) // entry.rows))
-        table = np.frombuffer(memory(target, height * row.itemsize), row)
-        table[np.frombuffer(memory(ids, 8 * entry.rows), np.int64)] = np.frombuffer(values, row)
+    def _locate(self, entries: np.ndarray, layout: PayloadLayout, clipped: bool) -> None:
+        """Works out where each piece is sent from and received in, for as long as the same entries come."""
+        self._entries = None  # in case this is interrupted
+        self._request.reset(layout)
+        self._reply.reset(layout)
+        # A source is the memory itself, or the cell that holds its address, since gradients move.
+        self._sources: list[tuple[memoryview | int, int]] = []
+        self._into: list[memoryview] = []
+        for number, (sent, own) in enumerate(zip(layout.entries, from_array(entries), strict=True)):
+            size = sent.nbytes
+            if own.rows > 0:
+                self._sources.append((COLUMNS * number + IDS, 8 * own.rows))
+            if own.action != READ and size:
+                as_it_lies = own.source_type == sent.source_type and not (clipped and own.action >= 0)
+                self._sources.append((COLUMNS * number + SOURCE if as_it_lies else self._request.use(number), size))
+            as_it_comes = own.target_type == sent.target_type and not own.height
+            self._into.append(memory(own.target, size) if as_it_comes else self._reply.use(number))
+        self._entries, self._cells, self._clipped = entries, entries.reshape(-1).data, clipped

@@ -1,0 +1,41 @@
+"""Finds which of a worker's buffers have changed, by comparing each with a snapshot of its bytes."""
+
+from typing import Any
+
+from hogwild.engine.kernels.conversion import size_as
+from hogwild.engine.kernels.validation import spoils
+from hogwild.engine.llvm.compiler import kernel
+from hogwild.engine.llvm.intrinsics import copy, same_bytes
+
+# A buffer's row. SIZE is its bytes on the server, and FLOAT_SIZE its item size there, or zero if it holds no floats.
+ADDRESS, SNAPSHOT, SIZE, TYPE, FLOAT_SIZE, LIVE, CHANGED = range(7)
+
+
+@kernel("b1(i8[:, ::1])")
+def mark_changed(buffers: Any) -> bool:
+    """Sets each one's CHANGED, and returns whether all were already right."""
+    as_before = True
+    for row in buffers:
+        changed = not same_bytes(row[ADDRESS], row[SNAPSHOT], size_as(row[SIZE], row[TYPE]))
+        as_before &= changed == row[CHANGED]
+        row[CHANGED] = changed
+    return as_before
+
+
+@kernel("i8(i8[:, ::1])")
+def first_spoilt(buffers: Any) -> int:
+    """The first that a server would refuse, or -1."""
+    for number in range(len(buffers)):
+        row = buffers[number]
+        new, old, value_type = row[ADDRESS], row[SNAPSHOT], row[TYPE]
+        if row[CHANGED] and row[FLOAT_SIZE] and spoils(new, value_type, old, value_type, row[SIZE], row[FLOAT_SIZE]):
+            return number
+    return -1
+
+
+@kernel("void(i8[:, ::1])")
+def take_snapshots(buffers: Any) -> None:
+    """Of those that a push has just written or read."""
+    for row in buffers:
+        if row[CHANGED] or row[LIVE]:
+            copy(row[SNAPSHOT], row[ADDRESS], size_as(row[SIZE], row[TYPE]))

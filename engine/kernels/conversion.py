@@ -1,0 +1,69 @@
+"""Moving values between the server's types and a worker's, clipping them on the way."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hogwild.engine.llvm.compiler import helper, stage
+from hogwild.engine.llvm.halves import load_as, store_as
+from hogwild.engine.llvm.intrinsics import copy
+from hogwild.engine.llvm.vectors import LINE_BYTES, clamp
+from hogwild.protocol.entries import NO_CLIPPING, STORED, Clipping
+
+CLIPPING = "UniTuple(f8, 3)"  # in a kernel's signature
+
+
+@helper
+def size_as(size: int, value_type: int) -> int:
+    """How many bytes of this type hold `size` bytes of the server's."""
+    return size if value_type == STORED else size >> 1
+
+
+@helper
+def clamps(low: float, high: float) -> bool:
+    return (low > -math.inf) | (high < math.inf)
+
+
+@helper
+def clips(clipping: Clipping) -> bool:
+    return bool(clamps(clipping[0], clipping[1]) | (clipping[2] != 1))
+
+
+@helper
+def clip(line: Any, clipping: Clipping) -> Any:
+    low, high, scale = clipping
+    return clamp(line, low, high) * scale
+
+
+@helper
+def _convert_lines(
+    like: Any, target: int, target_type: int, source: int, source_type: int, size: int, clipping: Clipping
+) -> None:
+    whole = size & -LINE_BYTES
+    for i in range(0, whole, LINE_BYTES):
+        line = clip(load_as(like, source + size_as(i, source_type), LINE_BYTES, source_type), clipping)
+        store_as(target + size_as(i, target_type), line, LINE_BYTES, target_type)
+    if whole < size:
+        line = clip(load_as(like, source + size_as(whole, source_type), size - whole, source_type), clipping)
+        store_as(target + size_as(whole, target_type), line, size - whole, target_type)
+
+
+@stage
+def convert(
+    target: int, target_type: int, source: int, source_type: int, size: int, itemsize: int, clipping: Clipping
+) -> None:
+    """`size` and `itemsize` are those of the server's type, which must be a float."""
+    if itemsize == 4:
+        _convert_lines(np.float32(0), target, target_type, source, source_type, size, clipping)
+    else:
+        _convert_lines(np.float64(0), target, target_type, source, source_type, size, clipping)
+
+
+@helper
+def copy_as(target: int, target_type: int, source: int, source_type: int, size: int) -> None:
+    """Copies `size` bytes of any of the server's types."""
+    if target_type == source_type:
+        copy(target, source, size_as(size, source_type))
+    else:
+        convert(target, target_type, source, source_type, size, np.int64(4), NO_CLIPPING)

@@ -1,0 +1,108 @@
+"""Every private part of torch that we rely on. Each has a test that fails if torch changes it."""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+LIBRARY = torch._C.__file__  # links the OpenMP that torch uses
+COMPILED_WRAPPER = "_orig_mod"  # what torch.compile adds to the names inside a module
+
+# Tensors.
+
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # rises with each edit in place
+mark_edited: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """A COO tensor's indices and values, whether or not it is coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+# Modules.
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The dict itself, in which a later assignment shows."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+class PlaceholderModule(nn.Module):
+    """A module whose one parameter, `weight`, stands for values kept elsewhere, and is never converted or saved."""
+
+    _like: Tensor  # an empty buffer, which has whatever type and device `.to()` asked for
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("_like", torch.empty(0), persistent=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_parameters": {}}  # a copy would be as large as its shape
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._like = fn(self._like)
+        return self
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        pass
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}weight" in state_dict:
+            errors = args[-1]
+            errors.append(
+                f"cannot load {prefix}weight: its rows live on the servers, and resume from their checkpoints"
+            )
+
+
+# Optimizers. Their methods have a decorator that loads torch's compiler, which would double a worker's start-up.
+
+add_param_group = inspect.unwrap(Optimizer.add_param_group)
+zero_grad = inspect.unwrap(Optimizer.zero_grad)
+state_dict = inspect.unwrap(Optimizer.state_dict)
+load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
+with_step_hooks = Optimizer.profile_hook_step
+
+
+def leave_unwrapped(step: Callable[..., Any]) -> None:
+    """Stops torch from putting `with_step_hooks` around an optimizer class's `step`."""
+    step.hooked = True  # type: ignore[attr-defined]
+
+
+def step_is_watched(optimizer: Optimizer) -> bool:
+    """Whether `with_step_hooks` has anything to do."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Stops a scheduler from warning that it was stepped before its optimizer."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# Schedulers.
+
+
+def inner_schedulers(scheduler: lr_scheduler.SequentialLR | lr_scheduler.ChainedScheduler) -> list[Any]:
+    return list(scheduler._schedulers)
+
+
+def milestones(scheduler: lr_scheduler.SequentialLR) -> list[int]:
+    return scheduler._milestones

@@ -1,0 +1,52 @@
+"""The `shm` transport: tensors go through a buffer that worker and server both map, and messages are only headers."""
+
+import numpy as np
+
+from hogwild.engine.kernels import copies
+from hogwild.engine.memory import Mapping
+from hogwild.protocol.entries import NO_CLIPPING, Clipping
+from hogwild.protocol.errors import DetachedError
+from hogwild.protocol.messages import Attach, Done
+from hogwild.protocol.rules import Options
+from hogwild.worker.client.shard import ShardClient
+from hogwild.worker.threads import split_copying
+from hogwild.worker.transports.attach import attach_to_arena
+
+
+class Shm:
+    """Requests lie in the first half of the buffer, and replies in the second."""
+
+    name = "shm"
+
+    def __init__(self) -> None:
+        self._buffer: Mapping | None = None
+        self._buffer_id = self._half = 0
+
+    def attach(self, shard: ShardClient, size: int) -> None:
+        self._reserve(shard, 0)  # finds out cheaply whether the memory is in reach
+        self._reserve(shard, size)
+
+    def detach(self) -> None:
+        self._buffer = None
+
+    def _reserve(self, shard: ShardClient, size: int) -> int:
+        if self._buffer is None or size > self._half:
+            self._buffer = None
+            spare = size // 4 if size > self._half > 64 else 0  # sparse pushes vary in size
+            reply, path = attach_to_arena(shard, Attach(model=shard.name, transport="shm", bytes=size + spare))
+            try:
+                self._buffer = Mapping(path)
+            except FileNotFoundError:
+                raise DetachedError("the server restarted") from None
+            self._buffer_id, self._half = reply.buffer, len(self._buffer.bytes) // 2
+        return self._buffer.address
+
+    def transfer(
+        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
+    ) -> Done:
+        layout = shard.layout(entries)
+        buffer, split = self._reserve(shard, layout.largest_size), split_copying(layout)
+        copies.copy_payload(entries, layout.offsets, buffer, True, clipping or NO_CLIPPING, split)
+        done: Done = shard.call(shard.push_or_pull(layout.table, groups, 0, self._buffer_id, False))
+        copies.copy_payload(entries, layout.offsets, buffer + self._half, False, NO_CLIPPING, split)
+        return done
