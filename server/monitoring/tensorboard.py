@@ -2,9 +2,11 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import logging
+import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,21 @@ log = logging.getLogger("hogwild")
 
 _POINTS_A_FLUSH = 200  # a metric; past that they are thinned
 _SAMPLE_SECONDS = 5
+# tensorboardX loads each of these if it is installed. Scalars need none, and torch alone takes about 200 MB.
+_UNWANTED = ("torch", "boto3", "google.cloud", "comet_ml")
 
 _Point = tuple[float, int, float]  # time, step, value
+
+
+@contextlib.contextmanager
+def _as_if_not_installed(modules: Iterable[str]) -> Iterator[None]:
+    hidden: dict[str, Any] = {name: None for name in modules if name not in sys.modules}
+    sys.modules.update(hidden)
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 class EventFiles:
@@ -53,15 +68,16 @@ class EventFiles:
         if self._directory is None:
             return
         try:
-            # Imported here, so that it does not delay a restart.
-            from tensorboard.compat.proto.event_pb2 import Event
-            from tensorboard.compat.proto.summary_pb2 import Summary
-            from tensorboard.summary.writer.record_writer import RecordWriter
+            # Imported here, so that it does not delay a restart. Its SummaryWriter would rewrite users' names.
+            with _as_if_not_installed(_UNWANTED):
+                from tensorboardX import RecordWriter
+                from tensorboardX.proto.event_pb2 import Event
+                from tensorboardX.proto.summary_pb2 import Summary
 
             if self._writer is None:
                 folder = self._directory / "tensorboard"
                 folder.mkdir(exist_ok=True)
-                self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}.hogwild").open("wb"))
+                self._writer = RecordWriter(str(folder.absolute() / f"events.out.tfevents.{time.time():.6f}.hogwild"))
                 self._writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
             for tag, series in points.items():
                 for when, step, value in series[:: len(series) // _POINTS_A_FLUSH + 1]:

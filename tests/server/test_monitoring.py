@@ -6,6 +6,7 @@ import pty
 import select
 import signal
 import subprocess
+import sys
 import urllib.request
 
 import pytest
@@ -97,6 +98,22 @@ def test_reports_become_tensorboard_events(serve):
     server.stop()
     events = EventAccumulator(str(server.directory / "tensorboard")).Reload()
     assert [(event.step, event.value) for event in events.Scalars("loss")] == [(n, 1 / 2**n) for n in range(1, 6)]
+
+
+def test_events_keep_their_names_and_load_neither_torch_nor_tensorboard(serve, tmp_path):
+    list_modules_at_exit = f"""if True:
+        import atexit, pathlib, runpy, sys
+        atexit.register(lambda: pathlib.Path({str(tmp_path / "modules")!r}).write_text(" ".join(sys.modules)))
+        del sys.argv[1 : sys.argv.index("serve")]
+        runpy.run_module("hogwild", run_name="__main__")
+    """
+    server, names = serve(prefix=[sys.executable, "-c", list_modules_at_exit]), [AWKWARD, "/top-1 accuracy (%)", "λ"]
+    with hogwild.SGD(Flat(3), address=server.address) as optimizer:
+        optimizer.report(**dict.fromkeys(names, 1))
+    assert server.stop() == 0
+    assert sorted(EventAccumulator(str(server.directory / "tensorboard")).Reload().Tags()["scalars"]) == sorted(names)
+    packages = {name.partition(".")[0] for name in (tmp_path / "modules").read_text().split()}
+    assert packages & {"torch", "tensorboard", "tensorboardX"} == {"tensorboardX"}
 
 
 def test_until_stopped_outlasts_the_workers(serve):
