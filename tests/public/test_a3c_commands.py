@@ -22,21 +22,29 @@ HOGWILD = str(Path(sys.executable).with_name("hogwild"))
 PATIENCE = 120
 
 
-@pytest.fixture
-def start(tmp_path):
-    """Starts a command in `tmp_path` as a terminal would, in a process group of its own."""
+@contextlib.contextmanager
+def starter(folder):
+    """Starts commands in `folder` as a terminal would, each in a process group of its own."""
     started = []
 
     def start(*command):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen(list(map(str, command)), cwd=tmp_path, start_new_session=True, **pipes))
+        started.append(subprocess.Popen(list(map(str, command)), cwd=folder, start_new_session=True, **pipes))
         return started[-1]
 
-    yield start
-    for process in started:
-        if process.poll() is None:
-            process.terminate()
-            process.communicate(timeout=PATIENCE)
+    try:
+        yield start
+    finally:
+        for process in started:
+            if process.poll() is None:
+                process.terminate()
+                process.communicate(timeout=PATIENCE)
+
+
+@pytest.fixture
+def start(tmp_path):
+    with starter(tmp_path) as start:
+        yield start
 
 
 def result_of(process):
@@ -63,18 +71,30 @@ def processes_in(folder):
     return found
 
 
-def test_cartpole_is_solved_saved_and_played(start, tmp_path):
-    result = result_of(start(HOGWILD, "a3c", "--env", "CartPole-v1", "--workers", 2, "--json"))
+@pytest.fixture(scope="module")
+def cartpole(tmp_path_factory):
+    """The result and the folder of one run."""
+    place = tmp_path_factory.mktemp("cartpole")
+    with starter(place) as start:
+        result = result_of(start(HOGWILD, "a3c", "--env", "CartPole-v1", "--workers", 2, "--json"))
+    (folder,) = (place / "runs").iterdir()
+    return result, folder
+
+
+def test_cartpole_is_solved_saved_and_played(cartpole, start):
+    result, folder = cartpole
     assert result["solved"] and result["mean_return"] >= 475
     assert result["steps"] >= 475 * 100 and result["seconds"] > 0
-    (folder,) = (tmp_path / "runs").iterdir()
     played = result_of(start(HOGWILD, "eval", folder, "--episodes", 20, "--json"))
     assert len(played["returns"]) == 20
     assert played["mean_return"] > 150  # an untrained agent gets about 22
 
+
+def test_a_saved_agent_is_filmed(request, tmp_path):
     pytest.importorskip("pygame")
     pytest.importorskip("imageio_ffmpeg")
     imageio = pytest.importorskip("imageio.v2")
+    _, folder = request.getfixturevalue("cartpole")  # only now, so that a skip trains nothing
     filmed = a3c.evaluate(folder, episodes=1, video=tmp_path / "pole.mp4")
     with imageio.get_reader(tmp_path / "pole.mp4") as video:
         assert video.count_frames() == filmed.mean_return  # a point and a frame for each step
