@@ -6,6 +6,7 @@ import torch
 from a3c_worlds import SeedLog
 from gymnasium import spaces
 from torch import distributions
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import hogwild
 from hogwild import a3c
@@ -159,11 +160,34 @@ def test_one_worker_with_one_seed_is_reproducible(trained, address):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_every_optimizer_moves_the_shared_weights(trained, address, optimizer):
-    settings = trained("CartPole-v1", optimizer=optimizer.lower(), steps=300)
+def test_every_optimizer_moves_the_shared_weights_as_torchs_would(trained, address, optimizer):
+    twins, pushes = [], []
+
+    def record(ours, _, keywords):
+        (group,) = ours.param_groups
+        if not twins:
+            twins.extend(parameter.detach().clone() for parameter in group["params"])
+        pushes.append((keywords["lr"], [parameter.grad.clone() for parameter in group["params"]]))
+
+    # A large epsilon tells SparseAdam from Adam, and AdamW's own weight decay sets it apart from both.
+    arguments = {"momentum": 0.5} if optimizer == "SGD" else {"eps": 1e-3}
+    with register_optimizer_step_pre_hook(record):
+        settings = trained("CartPole-v1", optimizer=optimizer.lower(), optimizer_args=arguments, lr=0.02, steps=600)
+    assert len(pushes) >= 5
+
+    theirs = getattr(torch.optim, optimizer)(twins, **settings.optimizer_args)
+    for lr, gradients in pushes:
+        for twin, gradient in zip(twins, gradients, strict=True):
+            twin.grad = gradient
+        torch.nn.utils.clip_grad_norm_(twins, settings.clip_norm)
+        for twin in twins if optimizer == "SparseAdam" else ():
+            every_row = torch.arange(len(twin))[None]
+            twin.grad = torch.sparse_coo_tensor(every_row, twin.grad, twin.shape, check_invariants=True)
+        theirs.param_groups[0]["lr"] = lr
+        theirs.step()
     _, agent = new_agent(settings)
     hogwild.pull(agent, address=address, name=settings.name)
-    assert agent.critic.bias.item() != 0
+    torch.testing.assert_close(list(agent.parameters()), twins)
 
 
 @pytest.mark.parametrize(
