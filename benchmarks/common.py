@@ -29,14 +29,19 @@ def make_model(size: str) -> nn.Module:
 
 
 def time_steps(model: nn.Module, step: Callable[[], Any], count: int) -> list[float]:
-    """Seconds for each call of `step`, with gradients in fresh tensors as autograd leaves them."""
+    """Seconds for each call of `step`, with gradients in fresh tensors as autograd leaves them.
+
+    Every buffer changes before each step, as BatchNorm's do.
+    """
     torch.manual_seed(1)
-    parameters = list(model.parameters())
+    parameters, buffers = list(model.parameters()), list(model.buffers())
     noise, seconds = [torch.randn_like(parameter) for parameter in parameters], []
     for number in range(count):
         model.zero_grad()
         for parameter, values in zip(parameters, noise, strict=True):
             parameter.grad = values * (number % 5 - 1.5)
+        for buffer in buffers:
+            buffer.add_(1)
         start = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - start)
