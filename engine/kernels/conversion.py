@@ -33,7 +33,7 @@ def clips(clipping: Clipping) -> bool:
 @helper
 def clip(line: Any, clipping: Clipping) -> Any:
     low, high, scale = clipping
-    return clamp(line, low, high) * scale
+    return (clamp(line, low, high) if clamps(low, high) else line) * scale
 
 
 @helper
@@ -60,7 +60,7 @@ def convert(
         _convert_lines(np.float64(0), target, target_type, source, source_type, size, clipping)
 
 
-@helper
+@stage
 def copy_as(target: int, target_type: int, source: int, source_type: int, size: int) -> None:
     """Copies `size` bytes of any of the server's types."""
     if target_type == source_type:

@@ -218,7 +218,7 @@ def push(
         _commit(addresses, entries, control, slot, seq, source, written, not journal)
     latest = _version(control)
     if target != NO_TARGET:
-        _read(addresses, entries, source, target, written == NO_TARGET, 0, 1)
+        _read(addresses, entries, source, target, written == NO_TARGET, np.int64(0), np.int64(1))
     return DROPPED if record[at.STATE] & 3 == at.PHASE_DROPPED else APPLIED, latest
 
 

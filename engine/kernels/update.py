@@ -1,11 +1,12 @@
 """The pass that applies a push: block by block through the journal, and on to the reply in the same loop."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.kernels.conversion import clip, clips, size_as
+from hogwild.engine.kernels.conversion import clamps, clip, size_as
 from hogwild.engine.kernels.spans import (
     CACHED_ELEMENTS,
     NO_TARGET,
@@ -29,11 +30,14 @@ from hogwild.engine.llvm.intrinsics import (
 )
 from hogwild.engine.llvm.vectors import LINE_BYTES, stream
 from hogwild.engine.rules import dispatch
-from hogwild.engine.rules.common import Spot, Step
+from hogwild.engine.rules.common import NO_STEP, Spot, Step
 from hogwild.protocol.entries import (
     ACTION,
+    BFLOAT16,
     COUNT,
+    FLOAT16,
     IDS,
+    READ,
     ROWS,
     SOURCE,
     SOURCE_TYPE,
@@ -66,38 +70,79 @@ def _open_block(lane_at: int, stored: Any, offset: int, size: int, arrays: int, 
     in_order()
 
 
+class _Run(NamedTuple):
+    """Neighbouring elements of a tensor, to be updated."""
+
+    spot: Spot  # of the first; its size is that of the whole run
+    gradient: int
+    reply: int  # zero for none
+    reply_ahead: int
+
+
 @helper
-def _update_line(kernel: int, step: Step, spot: Spot, gradient: int, value_type: int, clipping: Clipping) -> Any:
-    g = load_as(spot.like, gradient, spot.size, value_type)
-    if clips(clipping):
-        g = clip(g, clipping)
-    return dispatch.update(kernel, g, spot, step)
+def _update_line(
+    kernel: int, step: Step, clipping: Clipping, run: _Run, i: int, size: int, gradient_type: int, reply_type: int,
+    streaming: bool,
+) -> None:  # fmt: skip
+    like, weights, first, second, third, _, ahead = run.spot
+    gradient, reply = run.gradient + size_as(i, gradient_type), run.reply + size_as(i, reply_type)
+    prefetch(gradient + _BYTES_AHEAD)
+    g = clip(load_as(like, gradient, size, gradient_type), clipping)
+    line = dispatch.update(kernel, g, Spot(like, weights + i, first + i, second + i, third + i, size, ahead), step)
+    if streaming:
+        stream(reply, line)
+    elif run.reply:
+        prefetch(reply + run.reply_ahead)
+        store_as(reply, line, size, reply_type)
+
+
+@helper
+def _update_lines(
+    kernel: int, step: Step, clipping: Clipping, run: _Run, gradient_type: int, reply_type: int, streaming: bool
+) -> None:
+    for i in range(run.spot.size >> 6):
+        _update_line(
+            kernel, step, clipping, run, i * LINE_BYTES, np.int64(LINE_BYTES), gradient_type, reply_type, streaming
+        )
+
+
+@helper
+def _update_usual_lines(kernel: int, step: Step, scale: float, run: _Run, value_type: int, streaming: bool) -> None:
+    """The same loop, copied for the commonest cases. With its branches compiled away it takes a quarter less time."""
+    clipping, stored, bfloat16 = (-math.inf, math.inf, scale), np.int64(STORED), np.int64(BFLOAT16)
+    if streaming:
+        _update_lines(kernel, step, clipping, run, stored, stored, np.bool_(True))
+    elif value_type == STORED:
+        _update_lines(kernel, step, clipping, run, stored, stored, np.bool_(False))
+    else:
+        _update_lines(kernel, step, clipping, run, bfloat16, bfloat16, np.bool_(False))
+
+
+_update_usual_lines_by_rule = dispatch.copied_for_each_rule(_update_usual_lines)
 
 
 @helper
 def _update_run(
-    like: Any, kernel: int, step: Step, clipping: Clipping, stored: Any, offset: int, size: int, ahead: int,
-    gradient: int, gradient_type: int, reply: int, reply_type: int, reply_ahead: int, streaming: bool,
-) -> None:  # fmt: skip
-    """Updates `size` bytes of a tensor. A `reply` of zero is none."""
-    weights, first, second, third = stored[0] + offset, stored[1] + offset, stored[2] + offset, stored[3] + offset
-    whole = size & -LINE_BYTES
-    for i in range(0, whole, LINE_BYTES):
-        prefetch(gradient + _BYTES_AHEAD)
-        spot = Spot(like, weights + i, first + i, second + i, third + i, LINE_BYTES, ahead)
-        line = _update_line(kernel, step, spot, gradient, gradient_type, clipping)
-        gradient += size_as(LINE_BYTES, gradient_type)
-        if streaming:
-            stream(reply + i, line)
-        elif reply:
-            prefetch(reply + size_as(i, reply_type) + reply_ahead)
-            store_as(reply + size_as(i, reply_type), line, LINE_BYTES, reply_type)
-    if whole < size:
-        spot = Spot(like, weights + whole, first + whole, second + whole, third + whole, size - whole, ahead)
-        line = _update_line(kernel, step, spot, gradient, gradient_type, clipping)
-        if reply:
-            prefetch(reply + size_as(whole, reply_type) + reply_ahead)
-            store_as(reply + size_as(whole, reply_type), line, size - whole, reply_type)
+    itemsize: Any,
+    kernel: int,
+    step: Step,
+    clipping: Clipping,
+    run: _Run,
+    gradient_type: int,
+    reply_type: int,
+    streaming: bool,
+) -> None:
+    low, high, scale = clipping
+    if itemsize == 4 and gradient_type == reply_type != FLOAT16 and not (step.variant or clamps(low, high)):
+        single = _Run(Spot(np.float32(0), *run.spot[1:]), *run[1:])  # so that no copies are made for float64
+        _update_usual_lines_by_rule(kernel, (step, scale, single, gradient_type, streaming))
+    else:
+        _update_lines(kernel, step, clipping, run, gradient_type, reply_type, streaming)
+    left = run.spot.size & LINE_BYTES - 1
+    if left:
+        _update_line(
+            kernel, step, clipping, run, run.spot.size - left, left, gradient_type, reply_type, np.bool_(False)
+        )
 
 
 @helper
@@ -130,10 +175,19 @@ def _apply_entry(
         if lane_at:
             n = min(n, at.BLOCK_BYTES // itemsize)
             _open_block(lane_at, stored, offset, n * itemsize, arrays, start + done, n)
+        spot = Spot(
+            like, stored[0] + offset, stored[1] + offset, stored[2] + offset, stored[3] + offset, n * itemsize, ahead
+        )
         _update_run(
-            like, kernel, step, clipping, stored, offset, n * itemsize, ahead, gradient, gradient_type, reply,
-            reply_type, reply_ahead, streaming,
-        )  # fmt: skip
+            itemsize,
+            kernel,
+            step,
+            clipping,
+            _Run(spot, gradient, reply, reply_ahead),
+            gradient_type,
+            reply_type,
+            streaming,
+        )
         done += n
         if lane_at:
             in_order()
@@ -155,6 +209,7 @@ def apply(
     lane_at = journal + lane * at.LANE_BYTES if journal else 0
     resume_at = words(lane_at)[at.POSITION] >> 1 if journal else 0
     float_mode = swap_float_mode(FLUSH_DENORMALS)  # a dead unit's moments decay into denormals, which are slow
+    planned_for, step = (READ, 0, 0.0, 0), NO_STEP
     for e in range(first, first + len(entries)):
         if e == len(entries):
             start = 0
@@ -166,7 +221,9 @@ def apply(
         if done < last:
             stored, t = addresses[entry[TENSOR]], words(claims_at)[entry[TENSOR]]
             bound = floats(stored[at.WORDS_AT])[at.MOMENT_BOUND]
-            step = dispatch.plan_step(kernel, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
+            if (entry[ACTION], t, bound, stored[at.ITEMSIZE]) != planned_for:  # neighbours are usually alike
+                planned_for = entry[ACTION], t, bound, stored[at.ITEMSIZE]
+                step = dispatch.plan_step(kernel, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
             span = (source, target, lane_at, start, done, last, streamed)
             if stored[at.ITEMSIZE] == 4:
                 _apply_entry(np.float32(0), 4, kernel, step, clipping, stored, entry, *span)

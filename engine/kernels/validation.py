@@ -74,11 +74,13 @@ def check_gradients(entries: Any, source: int, low: float, high: float, sums_at:
         if first >= last:
             continue
         itemsize, value_type = entry[ITEMSIZE], entry[SOURCE_TYPE]
-        values = (source + entry[SOURCE] + size_as(first * itemsize, value_type), value_type, low, high)
-        if itemsize == 4:
-            squares += _sum_squares(np.float32(0), values, 4 * (last - first))
+        address, size = source + entry[SOURCE] + size_as(first * itemsize, value_type), itemsize * (last - first)
+        if itemsize == 8:
+            squares += _sum_squares(np.float64(0), (address, value_type, low, high), size)
+        elif value_type == STORED and not clamps(low, high):  # the usual case gets a loop with no branches
+            squares += _sum_squares(np.float32(0), (address, np.int64(STORED), -math.inf, math.inf), size)
         else:
-            squares += _sum_squares(np.float64(0), values, 8 * (last - first))
+            squares += _sum_squares(np.float32(0), (address, value_type, low, high), size)
         if not squares < math.inf:
             fault = 4 * e + BAD_GRADIENT
             break

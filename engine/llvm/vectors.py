@@ -18,7 +18,7 @@ from hogwild.engine.llvm.intrinsics import emit_call
 LINE_BYTES = 64
 # From these sizes up, stores bypass the cache. A process's own data would leave the cache before it was read again.
 # Data for another process is quicker to read from memory than from this core's cache.
-STREAM_OWN_BYTES, STREAM_SHARED_BYTES = 16 << 20, 32 << 10
+STREAM_OWN_BYTES, STREAM_SHARED_BYTES = 6 << 20, 32 << 10
 
 
 class Line(types.Type):

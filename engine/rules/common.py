@@ -46,6 +46,9 @@ class Step(NamedTuple):
     arrays: int  # a bit for each state array that it writes
 
 
+NO_STEP = Step(False, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, False, 0)
+
+
 class Spot(NamedTuple):
     """Where a line of elements lies."""
 

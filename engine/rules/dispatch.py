@@ -49,6 +49,16 @@ def _switch(functions: dict[int, Any]) -> Any:
     )
 
 
+def copied_for_each_rule(function: Any) -> Any:
+    """Makes `call(kernel, arguments)`, with a copy of `function(kernel, *arguments)` compiled for each rule."""
+
+    def copy_for(index: int) -> Any:
+        return helper(lambda *arguments: function(np.int64(index), *arguments))
+
+    copies = {module.move: copy_for(index) for index, module in enumerate(_MODULES)}
+    return _switch({index: copies[module.move] for index, module in enumerate(_MODULES)})
+
+
 @helper
 def _same_bound(bound: float, options: Any) -> float:
     return bound

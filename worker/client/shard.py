@@ -133,7 +133,7 @@ class ShardClient:
         )  # fmt: skip
 
     def persist(
-        self, attempt: Callable[..., Result], *args: Any, instead: Callable[..., Result] | None = None
+        self, attempt: Callable[..., Result], args: tuple[Any, ...] = (), instead: Callable[..., Result] | None = None
     ) -> Result:
         """Makes the request `attempt(*args)` under one sequence number, through any retries and rejoins.
 
@@ -203,13 +203,16 @@ class ShardClient:
 
     def transfer(self, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None) -> m.Done:
         """A push, or with no groups a pull."""
-        instead = None if groups is None else self._only_read
-        return self.persist(self._transfer, entries, groups, clipping, instead=instead)
+        return self.persist(_transfer, (self, entries, groups, clipping), None if groups is None else _only_read)
 
-    def _transfer(self, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None) -> m.Done:
-        return self.transport.transfer(self, entries, groups, clipping)  # a retry may find another transport here
 
-    def _only_read(self, entries: np.ndarray, *_: object) -> m.Done:
-        reads = entries.copy()
-        reads[:, ACTION] = READ
-        return self._transfer(reads, None, None)
+def _transfer(
+    shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
+) -> m.Done:
+    return shard.transport.transfer(shard, entries, groups, clipping)  # a retry may find another transport here
+
+
+def _only_read(shard: ShardClient, entries: np.ndarray, *_: object) -> m.Done:
+    reads = entries.copy()
+    reads[:, ACTION] = READ
+    return _transfer(shard, reads, None, None)

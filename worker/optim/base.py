@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -92,7 +93,7 @@ class SharedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, *, lr: float | None = None) -> Any:  # type: ignore[override]
         """Pushes the gradients, then takes the shared weights. `lr` is for every group, for this push only."""
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return outside_graphs(lambda: self._step_with_hooks(closure, lr=lr))
         # torch's wrapper costs as much as a small update, so it is used only when something is watching.
         if torch_internals.step_is_watched(self):
@@ -114,7 +115,9 @@ class SharedOptimizer(Optimizer):
         with replica.lock:
             options = self._reader.read_all(self.param_groups, lr)
             tracker.catch_up()
-            gradients, window = replica.gradients(), self._window
+            gradients, window = [], self._window
+            for local in replica.trained:  # quicker than a comprehension, which shows in a small model's step
+                gradients.append(local.tensor.grad)
             if window.size == 1 and not window.calls:
                 self._push(gradients, options)
             else:

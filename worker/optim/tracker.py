@@ -1,7 +1,6 @@
 """Keeps a user's model and parameter groups tied to the shared model, whatever the user does to them."""
 
 import contextlib
-import operator
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,11 +15,10 @@ from hogwild.protocol.errors import LimitError, UnreachableError
 from hogwild.protocol.model import ModelSpec
 from hogwild.worker.optim import state
 from hogwild.worker.replica.module_hooks import ModuleHooks
-from hogwild.worker.replica.replica import Replica
+from hogwild.worker.replica.replica import Edit, Replica
 from hogwild.worker.replica.tensors import LocalTensor, describe, discover
 
 Groups = list[dict[str, Any]]
-_parameters_of = operator.itemgetter("params")
 
 
 class Tracker:
@@ -81,7 +79,7 @@ class Tracker:
         numbers = {id(parameter): number for number, group in enumerate(self._groups) for parameter in group["params"]}
         for local in self.tensors:
             local.group = numbers.get(id(local.tensor), READ)
-        self._sizes = list(map(len, map(_parameters_of, self._groups)))
+        self._sizes = [len(group["params"]) for group in self._groups]
         self._replica.classify()
         self._hooks.watch_tables(self._replica, self._module, self._replica.own(remote=True))
         self._replica.classify()  # again, now that the tables are known
@@ -102,18 +100,25 @@ class Tracker:
         numbers = (number for group in saved_groups for number in group["params"])
         return {number: by_id[id(parameter)] for number, parameter in zip(numbers, self._parameters(), strict=True)}
 
-    def _follow(self, tensors: list[LocalTensor]) -> list[LocalTensor]:
-        edited, replaced = self._replica.follow_moves(tensors)
-        if replaced:
+    def _follow(self, tensors: list[LocalTensor]) -> bool:
+        return self._take_in(self._replica.follow_moves(tensors))
+
+    def _take_in(self, edits: list[Edit]) -> bool:
+        """Puts assigned parameters in their groups. Returns whether any values of this worker's own have changed."""
+        if replaced := {id(before): local.tensor for local, before in edits if before is not local.tensor}:
             for group in self._groups:
                 group["params"][:] = [replaced.get(id(parameter), parameter) for parameter in group["params"]]
-        return edited
+        return any(not local.remote for local, _ in edits)
 
     def catch_up(self) -> None:
         """Before a step: notices new groups, moved tensors and loaded weights."""
-        if list(map(len, map(_parameters_of, self._groups))) != self._sizes:
+        sizes = []
+        for group in self._groups:  # quicker than a comprehension, for the usual one or two
+            sizes.append(len(group["params"]))
+        if sizes != self._sizes:
             self.regroup()
-        if self._follow(self._replica.trained) or self._part_loaded:
+        edits = self._replica.follow_moves(self._replica.trained)
+        if (edits and self._take_in(edits)) or self._part_loaded:
             self._offer_weights(keep=False)
         if self._refused.arrays or self._refused.steps:
             self._refused = state.Upload({}, {})

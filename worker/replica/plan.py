@@ -14,7 +14,7 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.sparse.rows import ids_and_values
 from hogwild.worker.threads import split_updating
-from hogwild.worker.torch_internals import mark_edited
+from hogwild.worker.torch_internals import mark_edited, version_of
 
 Gradients = Sequence[Tensor | None]  # one for each trained tensor
 
@@ -38,7 +38,7 @@ class PushPlan:
         self._in_place: list[tuple[int, torch.dtype, int, int]] = []  # then its type, its bytes and its SOURCE cell
         self._staged: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its SOURCE cell
         self._sparse: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its entry's number
-        self._updated: list[Tensor] = []
+        self._trained, self._updated = trained, list[Tensor]()
         self._rows: list[
             tuple[LocalTensor, Tensor, Tensor, Tensor | None]
         ] = []  # ids, gradient, and any room to return
@@ -173,6 +173,8 @@ class PushPlan:
         if self._buffers:
             buffer_kernels.take_snapshots(self._buffer_rows)
         mark_edited(self._updated)  # as torch's optimizers do, so that a backward pass through old weights fails
+        for local in self._trained:  # not only those updated, since views of one tensor share a version
+            local.version = version_of(local.tensor)
 
 
 def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:

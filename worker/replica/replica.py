@@ -1,11 +1,11 @@
 """A worker's copy of a shared model, and every way that values move between the two."""
 
-import operator
 import os
 import threading
 import warnings
 import weakref
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from hogwild.worker.replica.plan import Gradients, PushPlan, put_rows
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.torch_internals import version_of
 
-_gradient_of = operator.attrgetter("tensor.grad")
 _open: "weakref.WeakSet[Replica]" = weakref.WeakSet()
 _process = os.getpid()  # kept up to date, to spare each step a system call
 
@@ -30,6 +29,11 @@ def _note_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_note_fork)
+
+
+class Edit(NamedTuple):
+    local: LocalTensor
+    before: Tensor  # another object than `local.tensor`, if that was assigned
 
 
 class Replica:
@@ -95,9 +99,9 @@ class Replica:
     def transferred(self) -> list[int]:
         return [local.index for local in self._followed + self._buffers]
 
-    def follow_moves(self, tensors: Iterable[LocalTensor]) -> tuple[list[LocalTensor], dict[int, Tensor]]:
-        """Catches up with `.to()` and assignments. Returns those edited, and new parameters by their old `id`."""
-        edited, replaced = [], {}
+    def follow_moves(self, tensors: Iterable[LocalTensor]) -> list[Edit]:
+        """Catches up with `.to()` and assignments. Returns the parameters that were edited or replaced."""
+        edits = []
         for local in tensors:
             old = local.tensor
             tensor = local.holder.get(local.key, old)
@@ -105,19 +109,14 @@ class Replica:
                 continue
             if tensor is None:
                 tensor = old
-            if tensor is not old:
-                replaced[id(old)] = tensor
-            if (tensor is not old or version_of(old) != local.version) and not (local.spec.buffer or local.remote):
-                edited.append(local)
+            if (tensor is not old or version_of(old) != local.version) and not local.spec.buffer:
+                edits.append(Edit(local, old))
             if local.lies_as_bound(tensor):
                 local.version = version_of(tensor)
             else:
                 self._plan = None
                 local.bind(tensor)
-        return edited, replaced
-
-    def gradients(self) -> Gradients:
-        return list(map(_gradient_of, self.trained))
+        return edits
 
     def push(self, gradients: Gradients, groups: tuple[Options, ...]) -> bool:
         """Returns whether the push was dropped as stale. The caller has followed the trained tensors' moves."""
@@ -132,8 +131,6 @@ class Replica:
             self._revert_buffers()
             raise
         plan.finish()
-        for local in self.trained:
-            local.version = version_of(local.tensor)
         if self.client.caught_up() or self.outdated:
             self.pull(tables=False)
         return dropped
