@@ -1,4 +1,4 @@
-"""Moving whole arrays between payloads and a model: registering, storing and fetching."""
+"""Moving whole arrays between payloads and a model: registering, storing, growing and fetching."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +10,7 @@ from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.entries import BFLOAT16, READ, WHOLE, PayloadLayout, Share
 from hogwild.protocol.errors import ProtocolError, RejectedError
+from hogwild.protocol.limits import PART_BYTES
 from hogwild.protocol.messages import Store
 from hogwild.protocol.model import ArrayKey, ModelSpec, NormalInit
 from hogwild.protocol.payload import Bytes, as_bytes, padded, to_bfloat16
@@ -97,18 +98,28 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
     model.add(at.REVISION)
 
 
-def prepare(allocator: Allocator, model: SharedModel, layout: PayloadLayout, groups: tuple[Options, ...]) -> None:
-    """Makes the state that a push is first to need: of an unfrozen layer, or of momentum turned on late."""
+def is_prepared(model: SharedModel, layout: PayloadLayout, groups: tuple[Options, ...]) -> bool:
+    """Whether the model has all the state that a push needs. Unfreezing a layer or turning on momentum needs more."""
     if layout.groups > len(groups):
         raise ProtocolError(f"field 'groups': the table uses {layout.groups} groups, but {len(groups)} came")
-    if groups == layout.prepared.groups:
-        return
-    needs = [model.spec.rule_record.states_needed(options) for options in groups]
-    written = {entry.tensor for entry in layout.entries if entry.action != READ}
-    keys = {(entry.tensor, name) for entry in layout.entries if entry.action >= 0 for name in needs[entry.action]}
-    if not (written <= model.live and keys <= model.arrays.keys()):
-        model.grow(allocator, keys, written)
-    layout.prepared.groups = groups
+    if groups != layout.prepared.groups:
+        if not layout.prepared.covers(model.spec.rule_record, groups):
+            keys, written = _needs(model, layout, groups)
+            if not (written <= model.live and keys <= model.arrays.keys()):
+                return False
+        layout.prepared.groups = groups
+    return True
+
+
+def prepare(allocator: Allocator, model: SharedModel, layout: PayloadLayout, groups: tuple[Options, ...]) -> None:
+    model.grow(allocator, *_needs(model, layout, groups))
+
+
+def _needs(model: SharedModel, layout: PayloadLayout, groups: tuple[Options, ...]) -> tuple[set[ArrayKey], set[int]]:
+    """The state arrays that a push uses, and the tensors that it writes."""
+    states = [model.spec.rule_record.states_needed(options) for options in groups]
+    keys = {(entry.tensor, name) for entry in layout.entries if entry.action >= 0 for name in states[entry.action]}
+    return keys, {entry.tensor for entry in layout.entries if entry.action != READ}
 
 
 def reply_pieces(model: SharedModel, layout: PayloadLayout, request: np.ndarray) -> Iterator[Bytes]:
@@ -122,10 +133,18 @@ def reply_pieces(model: SharedModel, layout: PayloadLayout, request: np.ndarray)
 
     def pieces() -> Iterator[Bytes]:
         for entry in layout.entries:
-            values = arrays[entry.tensor, WEIGHTS]
-            if entry.rows != WHOLE and entry.elements:
-                values = values.reshape(-1, share.row_lengths[entry.tensor]).take(named[entry.tensor], axis=0)
-            piece = as_bytes(values) if entry.elements else b""
-            yield to_bfloat16(piece) if entry.target_type == BFLOAT16 else piece
+            if entry.elements:
+                values = arrays[entry.tensor, WEIGHTS]
+                for part in _parts(values, share.row_lengths[entry.tensor], named.get(entry.tensor)):
+                    yield to_bfloat16(as_bytes(part)) if entry.target_type == BFLOAT16 else as_bytes(part)
 
     return pieces()
+
+
+def _parts(values: np.ndarray, row_length: int, rows: np.ndarray | None) -> Iterator[np.ndarray]:
+    """A tensor or some of its rows, about a message's worth at a time. Each but the last needs no padding."""
+    if rows is None:
+        step = PART_BYTES // values.itemsize
+        return (values[start : start + step] for start in range(0, len(values), step))
+    table, step = values.reshape(-1, row_length), padded(PART_BYTES // (row_length * values.itemsize) + 1)
+    return (table.take(rows[start : start + step], axis=0) for start in range(0, len(rows), step))

@@ -16,7 +16,7 @@ from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.messages import Description, Done, Report
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy, lead
-from hogwild.server.net.endpoint import Peer
+from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.reports import Reports
 from hogwild.server.settings import Settings
 from hogwild.server.storage import checkpoint
@@ -34,9 +34,10 @@ class ServedModel:
         self.workers = Workers(shared, settings.lease, settings.patience)
         self._reports_path = shared.folder / "board"
         self.reports = Reports()
+        self.deferred: list[Request] | None = None  # while an initial store has the model to itself
 
     def recover(self) -> None:
-        """After a crash of the server."""
+        """Makes the model whole after a crash of the server."""
         shared, slots = self.shared, self.workers.slots
         pushes, blocks = repair(shared, slots.values())
         for leftover in shared.folder.glob("buffer-*"):
@@ -53,7 +54,7 @@ class ServedModel:
         )  # fmt: skip
 
     def restore(self, saved: checkpoint.SavedModel, exact: bool) -> None:
-        """Everything but the arrays."""
+        """Takes everything but the arrays from a checkpoint."""
         words = self.shared.words
         words[at.ORIGIN], words[at.EXACT], words[at.JOINS] = saved.version, exact, saved.joins
         self.policy = Policy.parse(saved.staleness)
@@ -103,6 +104,10 @@ class ServedModel:
     @policy.setter
     def policy(self, policy: Policy) -> None:
         self.shared.words[at.POLICY], self.shared.words[at.POLICY_LIMIT] = policy
+
+    @property
+    def has_one_worker(self) -> bool:
+        return len(self.workers.sessions) == 1
 
     @property
     def stopped(self) -> bool:

@@ -1,24 +1,28 @@
-"""A push or pull under way: where its values lie, on the wire or in a shared buffer, and how it is answered."""
+"""Pushes and pulls: where their values lie, which thread works on them, and how they are answered."""
 
 import functools
 
 from hogwild.engine.kernels.spans import NO_TARGET
-from hogwild.engine.llvm.lanes import Split
+from hogwild.engine.llvm.lanes import ALONE, Split, split_for
 from hogwild.engine.llvm.vectors import STREAM_SHARED_BYTES
+from hogwild.engine.memory import Allocator
 from hogwild.engine.slot import pull
 from hogwild.protocol.errors import DetachedError, ProtocolError, RejectedError
-from hogwild.protocol.messages import Pull, Push
+from hogwild.protocol.messages import Prepare, Pull, Push
 from hogwild.server import arrays
 from hogwild.server.model import ServedModel
 from hogwild.server.net.endpoint import Request
+from hogwild.server.offload import Pool, is_small
 from hogwild.server.workers import Session
 
 
-class ServedTransfer:
-    __slots__ = ("_buffer", "_model", "_request", "layout", "source", "target")
+class _Transfer:
+    """One push or pull. Its values lie in its payload, or in its worker's shared buffer."""
+
+    __slots__ = ("_buffer", "_model", "layout", "request", "source", "target")
 
     def __init__(self, request: Request, message: Pull, model: ServedModel, session: Session | None) -> None:
-        self._request, self._model = request, model
+        self.request, self._model = request, model
         self.layout = model.shared.share.layout(message.table, message.bfloat16 and not message.buffer)
         if message.buffer:
             if session is None or session.buffer is None or message.buffer != session.buffer_id:
@@ -46,20 +50,80 @@ class ServedTransfer:
             session.refusal = message.seq, RejectedError(str(error))  # without its traceback's payload
             raise
 
-    def answer_push(self, session: Session, outcome: tuple[int, bool]) -> None:
-        if (lead := self._model.lead) is None:
-            return self.answer(*outcome)
-        session.held = self._request, functools.partial(self._request.guard, self.answer_afresh)
-        return self._model.workers.release(lead)
+    def read(self) -> int:
+        """Writes the weights to the target, if there is one, and returns their version."""
+        return pull(self._model.shared, self.layout.offsets, self.source, self.target)
 
     def answer(self, version: int, dropped: bool = False) -> None:
         if self.target == self.source:
-            self._request.reply_in_place(self._model.done(version, dropped, self.layout.reply_size))
+            self.request.reply_in_place(self._model.done(version, dropped, self.layout.reply_size))
         elif self.target != NO_TARGET:  # the shared buffer already holds the weights
-            self._request.reply(self._model.done(version, dropped))
+            self.request.reply(self._model.done(version, dropped))
         else:
-            pieces = arrays.reply_pieces(self._model.shared, self.layout, self._request.content)
-            self._request.reply(self._model.done(version, dropped, self.layout.reply_size), pieces)
+            pieces = arrays.reply_pieces(self._model.shared, self.layout, self.request.content)
+            self.request.reply(self._model.done(version, dropped, self.layout.reply_size), pieces)
 
-    def answer_afresh(self) -> None:
-        self.answer(pull(self._model.shared, self.layout.offsets, self.source, self.target))
+
+class PushHandler:
+    def __init__(self, allocator: Allocator, pool: Pool, threads: int) -> None:
+        self._allocator, self._pool, self._threads = allocator, pool, threads
+
+    def pull(self, request: Request, message: Pull, model: ServedModel, session: Session | None) -> None:
+        transfer = _Transfer(request, message, model, session)
+        if not transfer.layout.only_reads:
+            raise ProtocolError("field 'table': a pull may only read")
+        self._answer_afresh(transfer, model, session)
+
+    def _answer_afresh(self, transfer: _Transfer, model: ServedModel, session: Session | None) -> None:
+        # With no target nothing is copied now: the reply is read part by part, as the client takes it.
+        if (
+            session is None
+            or transfer.target == NO_TARGET
+            or is_small(transfer.layout.reply_size, model.has_one_worker)
+        ):
+            transfer.answer(transfer.read())
+        else:
+            self._pool.run(transfer.request, session, transfer.read, transfer.answer, writes=False)
+
+    def prepare(self, request: Request, message: Prepare, model: ServedModel, session: Session) -> None:
+        layout = model.shared.share.layout(message.table, False)
+        if arrays.is_prepared(model.shared, layout, message.groups):
+            request.reply(model.done())
+        else:
+            grow = functools.partial(arrays.prepare, self._allocator, model.shared, layout, message.groups)
+            self._pool.run(request, session, grow, lambda _: request.reply(model.done()), writes=False)
+
+    def push(self, request: Request, message: Push, model: ServedModel, session: Session) -> None:
+        if session.refusal and session.refusal[0] == message.seq:
+            raise session.refusal[1]
+        try:
+            transfer = _Transfer(request, message, model, session)
+            layout = transfer.layout
+            prepared = arrays.is_prepared(model.shared, layout, message.groups)
+        except ProtocolError as error:
+            session.slot.count_rejection()
+            session.refusal = message.seq, error
+            raise
+        session.slot.open_journal(self._allocator)
+        model.workers.note_push(session)
+        small = is_small(layout.reply_size)
+        split = ALONE if small else split_for(layout.gradient_elements, self._threads // (self._pool.jobs + 1))
+        if prepared and (small or is_small(layout.reply_size, model.has_one_worker)):
+            return self._answer_push(transfer, model, session, transfer.apply(message, session, split))
+
+        def work() -> tuple[int, bool]:
+            if not prepared:
+                arrays.prepare(self._allocator, model.shared, layout, message.groups)
+            return transfer.apply(message, session, split)
+
+        answer = functools.partial(self._answer_push, transfer, model, session)
+        return self._pool.run(request, session, work, answer, writes=True)
+
+    def _answer_push(
+        self, transfer: _Transfer, model: ServedModel, session: Session, outcome: tuple[int, bool]
+    ) -> None:
+        if (lead := model.lead) is None:
+            return transfer.answer(*outcome)
+        answer_later = functools.partial(self._answer_afresh, transfer, model, session)
+        session.held = transfer.request, functools.partial(transfer.request.guard, answer_later)
+        return model.workers.release(lead)

@@ -1,7 +1,6 @@
 """What the server does with each request."""
 
 import asyncio
-import concurrent.futures
 import functools
 import itertools
 import logging
@@ -10,13 +9,14 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.llvm.lanes import ALONE, split_for
+from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
 from hogwild.protocol import messages as m
@@ -31,26 +31,24 @@ from hogwild.protocol.errors import (
 from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.staleness import Policy
 from hogwild.server import arrays
+from hogwild.server.freeing import free_in_thread
 from hogwild.server.model import ServedModel
 from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net.endpoint import Request
-from hogwild.server.push import ServedTransfer
+from hogwild.server.offload import Pool, is_small
+from hogwild.server.push import PushHandler
 from hogwild.server.run import Run
 from hogwild.server.workers import Session
 
 log = logging.getLogger("hogwild")
-
-_INLINE_BYTES = 256 << 10  # a push this small is done sooner than a thread wakes
-_INLINE_ALONE_BYTES = 8 << 20
 
 
 class Service:
     def __init__(self, run: Run, events: EventFiles) -> None:
         self._run, self._events = run, events
         self._loop = asyncio.get_running_loop()
-        self._threads = run.settings.threads
-        self._pool = concurrent.futures.ThreadPoolExecutor(max(self._threads, 2), "hogwild-push")
-        self._in_pool = 0
+        self._pool = Pool(max(run.settings.threads, 2), self.handle)
+        pushes = PushHandler(run.allocator, self._pool, run.settings.threads)
         self._tasks: set[asyncio.Task[None]] = set()
         self._registering, self._saving = asyncio.Lock(), asyncio.Lock()
         self._buffer_ids = itertools.count(secrets.randbits(48) + 1)
@@ -64,10 +62,10 @@ class Service:
             m.Join: self._join,
         }
         self._read_handlers: dict[type, Callable[[Request, Any, ServedModel, Session | None], None]] = {
-            m.Pull: self._pull, m.Fetch: self._fetch, m.Report: self._report,
+            m.Pull: pushes.pull, m.Fetch: self._fetch, m.Report: self._report,
         }  # fmt: skip
         self._worker_handlers: dict[type, Callable[[Request, Any, ServedModel, Session], None]] = {
-            m.Push: self._push, m.Prepare: self._prepare, m.Store: self._store, m.Attach: self._attach,
+            m.Push: pushes.push, m.Prepare: pushes.prepare, m.Store: self._store, m.Attach: self._attach,
             m.Leave: self._leave, **self._read_handlers,
         }  # fmt: skip
 
@@ -78,6 +76,8 @@ class Service:
         if not isinstance(message, m.ModelRequest):
             return self._server_handlers[type(message)](request, message)
         model = self._model(message.model)
+        if model.deferred is not None:
+            return model.deferred.append(request)
         if not message.worker and type(message) in self._read_handlers:
             return self._read_handlers[type(message)](request, message, model, None)
         if message.epoch != model.shared.words[at.EPOCH]:
@@ -112,32 +112,10 @@ class Service:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _in_thread(
-        self, request: Request, session: Session, work: Callable[[], Any], then: Callable[[Any], None]
-    ) -> None:
-        """Runs `work` in the pool and `then` back on the loop, with the worker's other requests held off."""
-
-        def run() -> None:
-            try:
-                self._loop.call_soon_threadsafe(finish, functools.partial(then, work()))
-            except Exception as error:
-                self._loop.call_soon_threadsafe(finish, functools.partial(request.fail, error))
-
-        def finish(answer: Callable[[], None]) -> None:
-            self._in_pool -= 1
-            session.busy, queued, session.queued = False, session.queued, None
-            request.guard(answer)
-            if queued:
-                queued.guard(functools.partial(self.handle, queued))
-
-        session.busy = True
-        self._in_pool += 1
-        self._pool.submit(run)
-
     async def settle(self) -> None:
         """Takes no more requests, and finishes those under way."""
         self._stopping = True
-        while self._in_pool or self._tasks:
+        while self._pool.jobs or self._tasks:
             await asyncio.sleep(0.005)
         async with self._saving:
             self._pool.shutdown()
@@ -196,7 +174,7 @@ class Service:
             shared = SharedModel.create(run.allocator, folder, message.model, spec, shard, message.temporary)
             await asyncio.to_thread(arrays.append, run.allocator, shared, spec, 0, payload)
         except Exception:
-            shutil.rmtree(folder, ignore_errors=True)
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
             raise
         run.host(shared)
         log.info("registered model %r: %d tensors, %s", message.model, len(spec.tensors), spec.rule)
@@ -225,66 +203,38 @@ class Service:
         model.workers.release(model.lead)
         if model.shared.temporary and not model.workers.slots:
             self._run.forget(model)
+            self._loop.call_soon(free_in_thread, [model])  # once this request has let go of it
         request.reply(model.done())
 
     def _attach(self, request: Request, message: m.Attach, model: ServedModel, session: Session) -> None:
-        slot, allocator = session.slot, self._run.allocator
-        session.drop_buffer()
-        reply = m.Attached()
+        slot, allocator, reply = session.slot, self._run.allocator, m.Attached()
+        if conflict := model.policy.conflict(transport=message.transport):
+            raise MismatchError(conflict)
+        old_buffer = session.take_buffer()
         if message.transport == "direct":
-            if conflict := model.policy.conflict(transport="direct"):
-                raise MismatchError(conflict)
             slot.journal = None
             slot.journal_path.unlink(missing_ok=True)
             reply = m.Attached(path=str(model.shared.folder), slot=slot.index)
+        elif message.transport == "shm":
+            buffer_id = next(self._buffer_ids)  # a new file each time, since a live process may still map the old
+            reply = m.Attached(path=str(model.shared.folder / f"buffer-{buffer_id}"), buffer=buffer_id)
+        size = 2 * ((message.bytes + 64) & ~63) if reply.buffer else 0
+
+        def replace_buffer() -> Mapping | None:
+            old_buffer.clear()  # first, since the new one may need its room
+            if message.transport != "direct":
+                slot.open_journal(allocator)
+            return allocator.allocate(Path(reply.path), size, "a worker's buffer") if size else None
+
+        def answer(buffer: Mapping | None) -> None:
+            session.buffer, session.buffer_id = buffer, reply.buffer
+            slot.record[at.TRANSPORT] = at.TRANSPORTS.index(message.transport)
+            request.reply(reply)
+
+        if is_small(size + sum(len(buffer.bytes) for buffer in old_buffer)):
+            answer(replace_buffer())
         else:
-            slot.open_journal(allocator)
-        if message.transport == "shm":
-            buffer_id = next(self._buffer_ids)  # a new file each time: a live process may still map the old
-            path = model.shared.folder / f"buffer-{buffer_id}"
-            session.buffer = allocator.allocate(path, 2 * ((message.bytes + 64) & ~63), "a worker's buffer")
-            session.buffer_id = buffer_id
-            reply = m.Attached(path=str(path), buffer=buffer_id)
-        slot.record[at.TRANSPORT] = at.TRANSPORTS.index(message.transport)
-        request.reply(reply)
-
-    def _pull(self, request: Request, message: m.Pull, model: ServedModel, session: Session | None) -> None:
-        transfer = ServedTransfer(request, message, model, session)
-        if not transfer.layout.only_reads:
-            raise ProtocolError("field 'table': a pull may only read")
-        transfer.answer_afresh()
-
-    def _prepare(self, request: Request, message: m.Prepare, model: ServedModel, session: Session) -> None:
-        layout = model.shared.share.layout(message.table, False)
-        arrays.prepare(self._run.allocator, model.shared, layout, message.groups)
-        request.reply(model.done())
-
-    def _push(self, request: Request, message: m.Push, model: ServedModel, session: Session) -> None:
-        if session.refusal and session.refusal[0] == message.seq:
-            raise session.refusal[1]
-        slot, allocator = session.slot, self._run.allocator
-        try:
-            transfer = ServedTransfer(request, message, model, session)
-            layout = transfer.layout
-            arrays.prepare(allocator, model.shared, layout, message.groups)
-        except ProtocolError as error:
-            slot.count_rejection()
-            session.refusal = message.seq, error
-            raise
-        slot.open_journal(allocator)
-        model.workers.note_push(session)
-        size = layout.reply_size
-        split = (
-            ALONE
-            if size <= _INLINE_BYTES
-            else split_for(layout.gradient_elements, self._threads // (self._in_pool + 1))
-        )
-        alone = len(model.workers.sessions) == 1  # so no other push of this model could overlap
-        if size <= (_INLINE_ALONE_BYTES if alone else _INLINE_BYTES):
-            transfer.answer_push(session, transfer.apply(message, session, split))
-        else:
-            apply = functools.partial(transfer.apply, message, session, split)
-            self._in_thread(request, session, apply, functools.partial(transfer.answer_push, session))
+            self._pool.run(request, session, replace_buffer, answer, writes=False)
 
     def _fetch(self, request: Request, message: m.Fetch, model: ServedModel, session: Session | None) -> None:
         shared = model.shared
@@ -304,16 +254,27 @@ class Service:
             arrays.store(self._run.allocator, model.shared, message, request.content)
             slot.settle(message.seq)
 
+        def store_alone() -> None:
+            try:
+                store()
+            finally:
+                self._loop.call_soon_threadsafe(self._resume, model)
+
         if message.seq <= slot.seq:
             answer()
         elif not message.initial:
-            self._in_thread(request, session, store, answer)
+            self._pool.run(request, session, store, answer, writes=True)
         elif model.shared.version or model.workers.pushing():
             slot.settle(message.seq, at.PHASE_DROPPED)
             answer()
         else:
-            store()  # on this thread, so that no push can slip in after the check
-            answer()
+            model.deferred = []  # so that no push can slip in after the check
+            self._pool.run(request, session, store_alone, answer, writes=False)
+
+    def _resume(self, model: ServedModel) -> None:
+        deferred, model.deferred = model.deferred or [], None
+        for request in deferred:
+            request.guard(functools.partial(self.handle, request))
 
     def _report(self, request: Request, message: m.Report, model: ServedModel, session: Session | None) -> None:
         if message.counts or message.metrics or message.notes or message.rejected:

@@ -1,8 +1,10 @@
 """Who works on a model.
 
-A worker's *slot* is its record in shared memory. It outlives crashes and silence, so that a retry is
-recognised, and is given away only when the table is full. Its *session* holds what is costly, such as
-buffers, and ends with its connection or lease; its next request starts a new one.
+A worker's *slot* is its record in shared memory. It outlives crashes and silence, so that a retry is recognised.
+It is given away only when all slots are taken.
+
+Its *session* holds what is costly, such as its buffer. That ends with its connection or its lease, and its next
+request starts a new one.
 """
 
 import collections
@@ -16,6 +18,8 @@ from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
 from hogwild.protocol.errors import ExpiredError, HogwildError, LimitError
+from hogwild.protocol.limits import PART_BYTES
+from hogwild.server.freeing import free_in_thread
 from hogwild.server.net.endpoint import Peer, Request
 
 
@@ -29,7 +33,8 @@ class Session:
         self.buffer_id = 0
         self.refusal: tuple[int, HogwildError] | None = None  # a repeat must get the same answer
         self.busy = False  # a thread is working on its request
-        self.queued: Request | None = None
+        self.writing = False  # and may be changing the weights
+        self.queued: Request | None = None  # a request that came meanwhile
         self.held: tuple[Request, Callable[[], None]] | None = None  # a reply that waits for slower workers
         self.samples = collections.deque([(now, slot.pushes)], maxlen=7)
 
@@ -42,10 +47,12 @@ class Session:
         (start, before), (end, after) = self.samples[0], self.samples[-1]
         return (after - before) / (end - start) if end > start else 0.0
 
-    def drop_buffer(self) -> None:
-        if self.buffer:
-            self.buffer.path.unlink(missing_ok=True)
-        self.buffer, self.buffer_id = None, 0
+    def take_buffer(self) -> list[Mapping]:
+        """Removes its file, if it has one. The memory is freed with the list."""
+        taken, self.buffer, self.buffer_id = [self.buffer] if self.buffer else [], None, 0
+        for buffer in taken:
+            buffer.path.unlink(missing_ok=True)
+        return taken
 
 
 class Workers:
@@ -106,7 +113,8 @@ class Workers:
 
     def end_session(self, slot: WorkerSlot) -> None:
         if session := self.sessions.pop(slot.worker, None):
-            session.drop_buffer()
+            if (taken := session.take_buffer()) and len(taken[0].bytes) > PART_BYTES:
+                free_in_thread(taken)
             if session.held:
                 session.held[0].forget()
         slot.record[at.PRESENT] = 0
@@ -140,7 +148,7 @@ class Workers:
         return lost
 
     def pushing(self) -> bool:
-        in_a_thread = any(session.busy for session in self.sessions.values())
+        in_a_thread = any(session.writing for session in self.sessions.values())
         return in_a_thread or any(slot.phase == at.PHASE_OPEN for slot in self.slots.values())
 
     def partial_pushes(self) -> int:
@@ -148,7 +156,7 @@ class Workers:
         orphans = (slot for slot in self.slots.values() if slot.worker not in self.sessions)
         return self._model.words[at.ALL_PARTIAL] + sum(slot.phase == at.PHASE_OPEN for slot in orphans)
 
-    # Bounded lead (stale synchronous parallel).
+    # Holding the replies of workers that are too far ahead, for a staleness policy that has a `lead`.
 
     def _keeping_pace(self, session: Session) -> bool:
         return session.held is not None or self.now - session.pushed_at <= self._patience

@@ -6,6 +6,7 @@ import numpy as np
 
 from hogwild.protocol.errors import BusyError, LimitError
 from hogwild.protocol.limits import PART_BYTES
+from hogwild.server.freeing import free_in_thread
 
 
 class Payload:
@@ -48,6 +49,6 @@ class Inbox:
 
     def trim(self) -> None:
         """Frees the sizes that nobody has asked for since the last call."""
-        for capacity in self._spare.keys() - self._wanted:
-            del self._spare[capacity]
+        if unwanted := [self._spare.pop(capacity) for capacity in self._spare.keys() - self._wanted]:
+            free_in_thread(unwanted)
         self._wanted.clear()
