@@ -194,23 +194,41 @@ def test_two_pushes_are_applied_at_the_same_time(serve, transport):
             thread.join(60)
 
 
-@pytest.mark.parametrize("rule", ["Adam", "RMSprop"])
-def test_racing_workers_lose_no_count_and_take_no_huge_step(via, rule):
-    options, pushes = {"centered": True} if rule == "RMSprop" else {}, 150
+def race(rule, via, gradients, **options):
+    """Two workers each push `gradients[worker]`, one value a step. Returns the shared weights."""
     models = [Flat(100_000), Flat(100_000)]
-    optimizers = [getattr(hogwild, rule)(model, lr=1, eps=1e-12, **options, **via) for model in models]
+    optimizers = [getattr(hogwild, rule)(model, lr=1, **options, **via) for model in models]
 
-    def work(optimizer, scale):
-        for step in range(pushes):
-            push(optimizer, scale * (-1) ** step)
+    def work(optimizer, values):
+        for value in values:
+            push(optimizer, value)
 
-    threads = [threading.Thread(target=work, args=each) for each in zip(optimizers, (1e6, 1e-9), strict=True)]
+    threads = [threading.Thread(target=work, args=each) for each in zip(optimizers, gradients, strict=True)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(120)
-    assert optimizers[0].state_dict()["state"][0]["step"] == optimizers[0].version == 2 * pushes
-    assert shared_copy(models[0], via).w.abs().max() < 11 * 2 * pushes
+    assert optimizers[0].state_dict()["state"][0]["step"] == optimizers[0].version == sum(map(len, gradients))
+    return shared_copy(models[0], via).w.detach()
+
+
+@pytest.mark.parametrize(("rule", "options"), [("Adam", {}), ("RMSprop", {"centered": True})])
+def test_racing_workers_lose_no_count_and_take_no_huge_step(via, rule, options):
+    """The large gradients alternate, so in any serial order the weights end within 15 of zero."""
+    gradients = [[scale * (-1) ** step for step in range(150)] for scale in (1e6, 1e-9)]
+    assert race(rule, via, gradients, eps=1e-12, **options).abs().max() < 40
+
+
+@pytest.mark.parametrize("rule", ["Adam", "RMSprop"])
+def test_racing_workers_end_near_where_torch_does(via, rule):
+    """With one gradient throughout, the order does not matter, and only lost updates can make a difference."""
+    twin = Flat(1)
+    theirs = getattr(torch.optim, rule)(twin.parameters(), lr=1)
+    for _ in range(300):
+        push(theirs)
+    share = race(rule, via, [[1.0] * 150] * 2) / twin.w.item()
+    assert abs(share.median() - 1) < 0.03
+    assert 0.7 < share.min() <= share.max() < 1.2
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import os
 import pickle
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from support import (
@@ -356,3 +357,29 @@ def test_reports_and_stop_reach_everyone(via):
         assert not second.stopped
         first.stop()
         wait_until(lambda: second.stopped)
+
+
+def test_progress_is_shared_and_each_join_has_its_own_number(via):
+    with hogwild.SGD(Flat(1), **via) as first, hogwild.SGD(Flat(1), **via) as second:
+        first.report_progress(counts={"games": 2}, metrics={"score": torch.tensor([1.0, 2.0])}, notes={"phase": "a"})
+        progress = second.report_progress(counts={"games": np.int64(3)}, metrics={"score": [6]}, notes={"phase": "b"})
+        score = progress.metrics["score"]
+        assert (progress.counters, progress.notes, progress.stopped) == ({"games": 5}, {"phase": "b"}, False)
+        assert (score.last, score.mean, score.count) == (6, 3, 3)
+        assert first.report_progress() == progress
+    with hogwild.SGD(Flat(1), **via) as third:
+        assert [each.join_number for each in (first, second, third)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"counts": {"x": -1}}, {"counts": {"x": 1.5}}, {"counts": {"x": 2**48}}, {"metrics": {"x": 1.0}},
+        {"metrics": {"x": ["high"]}}, {"metrics": {"x": "12"}}, {"notes": {"x": 1}}, {"notes": {"x": "a" * 20_000}},
+    ],
+)  # fmt: skip
+def test_a_bad_report_is_refused_whole_by_name(at, bad):
+    with hogwild.SGD(Flat(1), **at) as optimizer:
+        with pytest.raises(ValueError, match="'x'"):
+            optimizer.report_progress(**{"counts": {"good": 1}} | bad)
+        assert optimizer.report_progress().counters == {}

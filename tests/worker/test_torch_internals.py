@@ -1,0 +1,133 @@
+"""Each private part of torch that we use still does what we need of it."""
+
+import copy
+import ctypes
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.optim import optimizer as optimizer_module
+
+from hogwild.worker import torch_internals as internals
+
+
+def sgd():
+    return torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+
+
+def test_the_library_links_openmp():
+    assert ctypes.CDLL(internals.LIBRARY).GOMP_parallel
+
+
+def test_the_compiled_wrapper_has_that_name():
+    compiled = torch.compile(nn.Linear(1, 1, bias=False), backend="eager")
+    assert [name for name, _ in compiled.named_parameters()] == [f"{internals.COMPILED_WRAPPER}.weight"]
+
+
+def test_a_version_rises_with_an_edit_and_marking_one_stops_a_backward_pass():
+    weight = torch.ones(1, requires_grad=True)
+    before = internals.version_of(weight)
+    weight.detach().add_(1)
+    assert internals.version_of(weight) > before
+    loss = weight * weight
+    internals.mark_edited([weight])
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_sparse_parts_keep_repeated_rows():
+    indices, values = internals.sparse_parts(torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], check_invariants=True))
+    assert (indices.tolist(), values.tolist()) == ([[1, 1]], [2, 3])
+
+
+def test_a_modules_dicts_show_assignments_and_which_buffers_persist():
+    module = nn.BatchNorm1d(1)
+    parameters, buffers = internals.own_parameters(module), internals.own_buffers(module)
+    module.weight, module.running_mean = nn.Parameter(torch.ones(1)), torch.ones(1)
+    module.register_buffer("scratch", torch.ones(1), persistent=False)
+    assert parameters["weight"] is module.weight
+    assert buffers["running_mean"] is module.running_mean
+    assert [internals.is_persistent(module, name) for name in ("running_mean", "scratch")] == [True, False]
+
+
+def test_a_placeholder_is_not_converted_saved_loaded_or_copied():
+    module = internals.PlaceholderModule()
+    module.weight = nn.Parameter(torch.zeros(2))
+    model = nn.Sequential(module).double()
+    assert (module.weight.dtype, module._like.dtype) == (torch.float32, torch.float64)
+    assert not model.state_dict()
+    assert not list(copy.deepcopy(model).parameters())
+    with pytest.raises(RuntimeError, match=r"cannot load 0\.weight"):
+        model.load_state_dict({"0.weight": torch.ones(2)})
+
+
+def test_the_unwrapped_methods_work_and_load_no_compiler():
+    code = """if True:
+        import sys, torch
+        from hogwild.worker import torch_internals as internals
+        class Bare(torch.optim.Optimizer):
+            add_param_group = internals.add_param_group
+        weight = torch.zeros(1, requires_grad=True)
+        optimizer, weight.grad = Bare([weight], {"lr": 1}), torch.ones(1)
+        internals.zero_grad(optimizer)
+        saved = internals.state_dict(optimizer)
+        saved["param_groups"][0]["lr"] = 2
+        internals.load_state_dict(optimizer, saved)
+        assert weight.grad is None and optimizer.param_groups[0]["lr"] == 2
+        assert "torch._dynamo" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_a_step_can_be_left_unwrapped_and_wrapped_by_hand():
+    class Bare(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+        hooked_step = internals.with_step_hooks(step)
+        internals.leave_unwrapped(step)
+
+    optimizer, calls = Bare([torch.zeros(1)], {}), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("hook"))
+    optimizer.step()
+    assert not calls
+    optimizer.hooked_step()
+    assert calls == ["hook"]
+
+
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda optimizer: optimizer.register_step_pre_hook(print),
+        lambda optimizer: optimizer.register_step_post_hook(print),
+        lambda _: optimizer_module.register_optimizer_step_pre_hook(print),
+        lambda _: optimizer_module.register_optimizer_step_post_hook(print),
+        lambda _: torch.autograd.profiler.profile(),
+    ],
+)
+def test_every_way_of_watching_a_step_is_seen(watch):
+    optimizer = sgd()
+    with watch(optimizer):
+        assert internals.step_is_watched(optimizer)
+    assert not internals.step_is_watched(optimizer)
+
+
+def test_a_scheduler_warns_of_being_ahead_unless_the_optimizer_is_marked():
+    with pytest.warns(UserWarning, match="before"):
+        lr_scheduler.StepLR(sgd(), 1).step()
+    scheduler = lr_scheduler.StepLR(sgd(), 1)
+    internals.mark_stepped(scheduler.optimizer)
+    with warnings.catch_warnings(action="error"):
+        scheduler.step()
+
+
+def test_composite_schedulers_show_their_parts():
+    optimizer = sgd()
+    parts = [lr_scheduler.ConstantLR(optimizer), lr_scheduler.StepLR(optimizer, 1)]
+    sequential = lr_scheduler.SequentialLR(optimizer, parts, [3])
+    assert (internals.inner_schedulers(sequential), internals.milestones(sequential)) == (parts, [3])
+    assert internals.inner_schedulers(lr_scheduler.ChainedScheduler(parts)) == parts
