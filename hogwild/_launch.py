@@ -156,9 +156,13 @@ def launch(
             code = _supervise(running, restarts, signals, server, lambda: watch(address) if watch else None)
         finally:
             _stop(running)
-        if watch and not (server and not server._running):
+        if watch and not _has_stopped(server):
             watch(address)
         return code
+
+
+def _has_stopped(server: Server | None) -> bool:
+    return server is not None and not server._running  # noqa: SLF001 (ours, but hidden from users)
 
 
 def _supervise(
@@ -166,7 +170,7 @@ def _supervise(
 ) -> int:
     watch_at = 0.0
     while running and not signals:
-        if server and not server._running:
+        if server and _has_stopped(server):
             server.close()
             raise HogwildError("the server was stopped while workers were running")
         for worker in [worker for worker in running if worker.ended()]:

@@ -12,7 +12,19 @@ from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.halves import load_as
 from hogwild.engine.llvm.intrinsics import FLUSH_DENORMALS, floats, swap_float_mode, words
 from hogwild.engine.llvm.vectors import LINE_BYTES, add_up, any_nan, clamp, if_above, load, mul_add, only_first
-from hogwild.protocol.entries import ACTION, COUNT, IDS, ITEMSIZE, ROWS, SOURCE, SOURCE_TYPE, STORED, TENSOR, WRITE
+from hogwild.protocol.entries import (
+    ACTION,
+    BFLOAT16,
+    COUNT,
+    IDS,
+    ITEMSIZE,
+    ROWS,
+    SOURCE,
+    SOURCE_TYPE,
+    STORED,
+    TENSOR,
+    WRITE,
+)
 from hogwild.protocol.errors import RejectedError
 
 # A kernel reports a fault as 4 * the offending entry + one of these, and no fault as -1.
@@ -77,8 +89,10 @@ def check_gradients(entries: Any, source: int, low: float, high: float, sums_at:
         address, size = source + entry[SOURCE] + size_as(first * itemsize, value_type), itemsize * (last - first)
         if itemsize == 8:
             squares += _sum_squares(np.float64(0), (address, value_type, low, high), size)
-        elif value_type == STORED and not clamps(low, high):  # the usual case gets a loop with no branches
+        elif value_type == STORED and not clamps(low, high):  # the usual cases get loops with no branches
             squares += _sum_squares(np.float32(0), (address, np.int64(STORED), -math.inf, math.inf), size)
+        elif value_type == BFLOAT16 and not clamps(low, high):
+            squares += _sum_squares(np.float32(0), (address, np.int64(BFLOAT16), -math.inf, math.inf), size)
         else:
             squares += _sum_squares(np.float32(0), (address, value_type, low, high), size)
         if not squares < math.inf:

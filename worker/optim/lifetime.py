@@ -43,4 +43,4 @@ def closed(optimizer: Any) -> None:
 def close_all() -> None:
     for optimizer in list(_open):
         with contextlib.suppress(HogwildError):
-            optimizer._close(hurry=True)
+            optimizer._close(hurry=True)  # noqa: SLF001 (ours, but hidden from users)

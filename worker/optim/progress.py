@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from hogwild.protocol import limits
@@ -50,10 +51,8 @@ def _count(name: str, amount: int) -> int:
 
 
 def _finite(name: str, values: Iterable[float | Tensor]) -> list[float]:
-    try:
-        values = list(values)
-    except TypeError:
-        raise ValueError(f"metric {name!r} must be a list of numbers, got {values!r}") from None
+    if isinstance(values, str | bytes) or not np.iterable(values):
+        raise ValueError(f"metric {name!r} must be a list of numbers, got {values!r}")
     numbers = []
     for value in values:
         try:
