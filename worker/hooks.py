@@ -4,12 +4,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch.compiler import is_compiling
 
-
-def outside_graphs(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls a function that torch.compile must not trace. Unlike the decorator, this loads no compiler."""
-    return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args)
+from hogwild.worker.torch_internals import call_uncompiled, compiler_callback
 
 
 class Hook:
@@ -22,7 +19,7 @@ class Hook:
         self._method = weakref.WeakMethod(method) if method else None  # type: ignore[arg-type]
 
     def __call__(self, *args: Any) -> Any:
-        return outside_graphs(self._call, *args)
+        return call_uncompiled(self._call, *args) if is_compiling() or compiler_callback() else self._call(*args)
 
     @property
     def alive(self) -> bool:

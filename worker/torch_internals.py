@@ -13,6 +13,17 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 LIBRARY = torch._C.__file__  # links the OpenMP that torch uses
 COMPILED_WRAPPER = "_orig_mod"  # what torch.compile adds to the names inside a module
 
+# Under torch.compile this is set even in a frame that runs eagerly, where `is_compiling()` is false. Whatever that
+# frame calls would still be compiled.
+compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+@torch._disable_dynamo
+def call_uncompiled(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """Keeps torch.compile out of the whole call. The public decorator would load the compiler, which takes seconds."""
+    return function(*args, **keywords)
+
+
 # Tensors.
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # rises with each edit in place

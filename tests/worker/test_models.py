@@ -226,6 +226,7 @@ def test_half_precision_has_float32_masters(via, dtype):
     assert model.w.tolist() == [1 - 2**-5] * 5
 
 
+@pytest.mark.slow
 def test_thousands_of_tensors(via):
     model = nn.ParameterList([torch.randn(number % 7) for number in range(3000)])
     twin = copy.deepcopy(model)
@@ -244,6 +245,8 @@ def test_lstm(via):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Dynamo")  # it must not look inside our hooks or step
 def test_a_compiled_module_shares_with_a_plain_one(at):
     plain = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 1))
     twin = copy.deepcopy(plain)

@@ -23,9 +23,28 @@ def test_the_library_links_openmp():
     assert ctypes.CDLL(internals.LIBRARY).GOMP_parallel
 
 
+@pytest.mark.slow
 def test_the_compiled_wrapper_has_that_name():
     compiled = torch.compile(nn.Linear(1, 1, bias=False), backend="eager")
     assert [name for name, _ in compiled.named_parameters()] == [f"{internals.COMPILED_WRAPPER}.weight"]
+
+
+@pytest.mark.slow
+def test_an_uncompiled_call_is_left_out_of_the_graphs():
+    seen = []
+
+    def outer(x):
+        return internals.call_uncompiled(lambda y: seen.append(torch.compiler.is_compiling()) or y * 2, x + 1)
+
+    assert torch.compile(outer, backend="eager")(torch.ones(1)).item() == 4
+    assert seen == [False]
+
+
+@pytest.mark.slow
+def test_the_compilers_callback_shows_in_a_frame_that_it_skips():
+    skipped = torch.compiler.disable(lambda: internals.compiler_callback(), recursive=False)
+    assert torch.compile(lambda: skipped(), backend="eager")()
+    assert not skipped()
 
 
 def test_a_version_rises_with_an_edit_and_marking_one_stops_a_backward_pass():
@@ -65,6 +84,7 @@ def test_a_placeholder_is_not_converted_saved_loaded_or_copied():
         model.load_state_dict({"0.weight": torch.ones(2)})
 
 
+@pytest.mark.slow
 def test_the_unwrapped_methods_work_and_load_no_compiler():
     code = """if True:
         import sys, torch

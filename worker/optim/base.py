@@ -19,7 +19,6 @@ from hogwild.protocol.rules import RULES, Options
 from hogwild.worker import torch_internals
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import environment
-from hogwild.worker.hooks import outside_graphs
 from hogwild.worker.optim import lifetime, state
 from hogwild.worker.optim.accumulation import Window
 from hogwild.worker.optim.groups import OptionReader, check_group, torch_defaults
@@ -93,8 +92,8 @@ class SharedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, *, lr: float | None = None) -> Any:  # type: ignore[override]
         """Pushes the gradients, then takes the shared weights. `lr` is for every group, for this push only."""
-        if is_compiling():
-            return outside_graphs(lambda: self._step_with_hooks(closure, lr=lr))
+        if is_compiling() or torch_internals.compiler_callback():
+            return torch_internals.call_uncompiled(self._step_with_hooks, closure, lr=lr)
         # torch's wrapper costs as much as a small update, so it is used only when something is watching.
         if torch_internals.step_is_watched(self):
             given: dict[str, Any] = {"closure": closure, "lr": lr}
