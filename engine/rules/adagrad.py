@@ -4,19 +4,15 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import mul_add, sqrt, store
-from hogwild.engine.rules.common import (
-    EPS,
-    LR_DECAY,
-    Coefficients,
-    Spot,
-    Step,
-    read,
-)
+from hogwild.engine.rules.common import Coefficients, Spot, Step, column, read
+
+_EPS = column("eps")
+_LR_DECAY = column("lr_decay")
 
 
 @helper
 def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
-    return Coefficients(rate / (1 + (t - 1) * options[LR_DECAY]), options[EPS], 0.0, 0.0, 0.0, 0.0, False)
+    return Coefficients(rate / (1 + (t - 1) * options[_LR_DECAY]), options[_EPS], 0.0, 0.0, 0.0, 0.0, False)
 
 
 @helper

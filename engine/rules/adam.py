@@ -8,19 +8,12 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import mul_add, sqrt, store
-from hogwild.engine.rules.common import (
-    AMSGRAD,
-    BETA1,
-    BETA2,
-    EPS,
-    SLACK,
-    Coefficients,
-    Spot,
-    Step,
-    at_least,
-    larger,
-    read,
-)
+from hogwild.engine.rules.common import SLACK, Coefficients, Spot, Step, at_least, column, larger, read
+
+_AMSGRAD = column("amsgrad")
+_BETA1 = column("beta1")
+_BETA2 = column("beta2")
+_EPS = column("eps")
 
 
 @helper
@@ -30,7 +23,7 @@ def next_bound(bound: float, options: Any) -> float:
     It is advanced step by step, so that it stays true when a scheduler moves the betas. It never falls, because
     a sparse row may have skipped steps.
     """
-    beta1, beta2 = options[BETA1], options[BETA2]
+    beta1, beta2 = options[_BETA1], options[_BETA2]
     fresh = (1 - beta1) ** 2 / (1 - beta2)
     if bound == 0 or beta1 == 0:
         return larger(bound, fresh)
@@ -42,11 +35,11 @@ def next_bound(bound: float, options: Any) -> float:
 
 @helper
 def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
-    beta1, beta2 = options[BETA1], options[BETA2]
+    beta1, beta2 = options[_BETA1], options[_BETA2]
     correction = math.sqrt(1 - beta2 ** float(t))  # moved out of the square root, onto the rate and ε
     rate *= correction / (1 - beta1 ** float(t))
     floor = 1 / (bound * SLACK) if bound > 0 else 0.0
-    return Coefficients(rate, options[EPS] * correction, beta1, 1 - beta1, beta2, floor, options[AMSGRAD] != 0)
+    return Coefficients(rate, options[_EPS] * correction, beta1, 1 - beta1, beta2, floor, options[_AMSGRAD] != 0)
 
 
 @helper

@@ -7,11 +7,9 @@ from hogwild.engine.llvm.intrinsics import prefetch
 from hogwild.engine.llvm.vectors import if_above, load
 from hogwild.protocol.rules import Options
 
-# A group's row of scalars: the fields of `Options`, then a bit for each state array that they need.
-(
-    LR, WEIGHT_DECAY, EPS, MOMENTUM, DAMPENING, ALPHA, BETA1, BETA2, LR_DECAY, MAXIMIZE, DECOUPLED,
-    EPS_INSIDE_SQRT, NESTEROV, CENTERED, AMSGRAD, STATE_BITS,
-) = range(len(Options.__struct_fields__) + 1)  # fmt: skip
+# A group's row of scalars has the fields of `Options`, and then a bit for each state array that they need.
+column = Options.__struct_fields__.index
+STATE_BITS = len(Options.__struct_fields__)
 
 SLACK = 1.001  # keeps rounding from tripping a guard that only races should
 

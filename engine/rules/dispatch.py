@@ -9,19 +9,14 @@ import numpy as np
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import store
-from hogwild.engine.rules.common import (
-    DECOUPLED,
-    EPS_INSIDE_SQRT,
-    LR,
-    MAXIMIZE,
-    STATE_BITS,
-    WEIGHT_DECAY,
-    Spot,
-    Step,
-    larger,
-    read,
-)
+from hogwild.engine.rules.common import STATE_BITS, Spot, Step, column, larger, read
 from hogwild.protocol.rules import RULES, Options, Rule
+
+_DECOUPLED = column("decoupled_weight_decay")
+_EPS_INSIDE_SQRT = column("eps_inside_sqrt")
+_LR = column("lr")
+_MAXIMIZE = column("maximize")
+_WEIGHT_DECAY = column("weight_decay")
 
 KERNELS = sorted({rule.kernel for rule in RULES.values()})  # compiled code knows each by its index here
 _MODULES = [importlib.import_module(f"hogwild.engine.rules.{name}") for name in KERNELS]
@@ -71,13 +66,13 @@ next_bound = _switch({index: getattr(module, "next_bound", _same_bound) for inde
 
 @helper
 def plan_step(kernel: int, options: Any, t: int, bound: float, rate_factor: float, itemsize: int) -> Step:
-    rate, decay, keep = options[LR] * rate_factor, options[WEIGHT_DECAY], 1.0
-    if options[DECOUPLED]:
+    rate, decay, keep = options[_LR] * rate_factor, options[_WEIGHT_DECAY], 1.0
+    if options[_DECOUPLED]:
         decay, keep = 0.0, 1 - rate * decay
     own = _plan(kernel, (options, rate, t, bound))
-    inside, outside = (own.eps, 0.0) if options[EPS_INSIDE_SQRT] else (0.0, own.eps)
+    inside, outside = (own.eps, 0.0) if options[_EPS_INSIDE_SQRT] else (0.0, own.eps)
     outside = larger(outside, 2e-19 if itemsize == 4 else 2e-154)  # with eps=0, 0/0 would be NaN
-    sign = -1.0 if options[MAXIMIZE] else 1.0
+    sign = -1.0 if options[_MAXIMIZE] else 1.0
     return Step(
         sign != 1 or decay != 0 or keep != 1, sign, decay, keep, own.rate, inside, outside, own.first_decay,
         own.first_gain, own.second_decay, own.floor, own.variant, int(options[STATE_BITS]),

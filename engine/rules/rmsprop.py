@@ -4,24 +4,17 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import if_above, mul_add, sqrt, store
-from hogwild.engine.rules.common import (
-    ALPHA,
-    CENTERED,
-    EPS,
-    MOMENTUM,
-    SLACK,
-    Coefficients,
-    Spot,
-    Step,
-    at_least,
-    larger,
-    read,
-)
+from hogwild.engine.rules.common import SLACK, Coefficients, Spot, Step, at_least, column, larger, read
+
+_ALPHA = column("alpha")
+_CENTERED = column("centered")
+_EPS = column("eps")
+_MOMENTUM = column("momentum")
 
 
 @helper
 def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
-    return Coefficients(rate, options[EPS], options[MOMENTUM], 0.0, options[ALPHA], 0.0, options[CENTERED] != 0)
+    return Coefficients(rate, options[_EPS], options[_MOMENTUM], 0.0, options[_ALPHA], 0.0, options[_CENTERED] != 0)
 
 
 @helper

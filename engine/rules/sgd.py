@@ -4,21 +4,17 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import store
-from hogwild.engine.rules.common import (
-    DAMPENING,
-    MOMENTUM,
-    NESTEROV,
-    Coefficients,
-    Spot,
-    Step,
-    read,
-)
+from hogwild.engine.rules.common import Coefficients, Spot, Step, column, read
+
+_DAMPENING = column("dampening")
+_MOMENTUM = column("momentum")
+_NESTEROV = column("nesterov")
 
 
 @helper
 def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
-    gain = 1 - options[DAMPENING] if t > 1 else 1.0
-    return Coefficients(rate, 0.0, options[MOMENTUM], gain, 0.0, 0.0, options[NESTEROV] != 0)
+    gain = 1 - options[_DAMPENING] if t > 1 else 1.0
+    return Coefficients(rate, 0.0, options[_MOMENTUM], gain, 0.0, 0.0, options[_NESTEROV] != 0)
 
 
 @helper

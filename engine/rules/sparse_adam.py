@@ -4,7 +4,9 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.rules import adam
-from hogwild.engine.rules.common import EPS, Coefficients
+from hogwild.engine.rules.common import Coefficients, column
+
+_EPS = column("eps")
 
 move, next_bound = adam.move, adam.next_bound
 
@@ -12,4 +14,4 @@ move, next_bound = adam.move, adam.next_bound
 @helper
 def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
     rate, _, beta1, gain, beta2, floor, amsgrad = adam.plan(options, rate, t, bound)
-    return Coefficients(rate, options[EPS], beta1, gain, beta2, floor, amsgrad)
+    return Coefficients(rate, options[_EPS], beta1, gain, beta2, floor, amsgrad)
