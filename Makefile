@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint test-integration test-ray test-network test-compose soak bench
+.PHONY: setup demo test test-quick lint test-integration test-ray test-network test-compose soak bench
 
 setup: .venv/.has-test
 
@@ -16,6 +16,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+# Leaves out the tests that kill servers, launch workers or wait for timers.
+test-quick: setup
+	$(BIN)/pytest --quick
 
 # mypy, import-linter and editors find the parts only inside hogwild/. Git ignores these links, and no build uses them.
 hogwild/%:
@@ -46,5 +50,6 @@ test-compose:
 
 bench: .venv/.has-bench
 	$(BIN)/python benchmarks/step_time.py
+	$(BIN)/python benchmarks/real_models.py
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/step_profile.py

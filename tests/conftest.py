@@ -2,6 +2,7 @@ import itertools
 import os
 import secrets
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _numbers = itertools.count()
+TRANSPORTS = ["wire", "shm", "direct"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out slow tests, and use one transport for each case")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--quick"):
+        return
+    turns, chosen, kept, left_out = itertools.cycle(TRANSPORTS), {}, [], []
+    for item in items:
+        quick = not (item.get_closest_marker("slow") or "serve" in item.fixturenames)
+        if quick and "via" in item.fixturenames:
+            others = {name: value for name, value in item.callspec.params.items() if name != "via"}
+            case = item.path, item.originalname, repr(others)
+            if case not in chosen:
+                chosen[case] = next(turns)
+            quick = item.callspec.params["via"] == chosen[case]
+        (kept if quick else left_out).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=left_out)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,6 +50,8 @@ def _own_environment():
         for name in [name for name in os.environ if name.startswith("HOGWILD_")]:
             patch.delenv(name)
         patch.setenv("HOGWILD_SHM_DIR", folder)
+        # A shell ignores Ctrl-C in background jobs, and the commands that tests interrupt would inherit that.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         torch.set_num_threads(2)  # so that large pushes are split into lanes on any machine
         yield
 
@@ -48,7 +73,7 @@ def at(server):
     return {"address": server.address, "name": f"model-{next(_numbers)}"}
 
 
-@pytest.fixture(params=["wire", "shm", "direct"])
+@pytest.fixture(params=TRANSPORTS)
 def via(request, at):
     """The same, over each transport in turn."""
     return at | {"transport": request.param}

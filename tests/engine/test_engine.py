@@ -81,6 +81,7 @@ def test_any_mix_of_dense_and_sparse_pushes_matches_a_plain_loop(tmp_path, shape
     assert model.steps() == steps
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_the_cache_matches_torch_whatever_its_alignment(via):
     model = torch.nn.Sequential(Flat(3), Flat(2_100_001), Flat(700_003, dtype=torch.float64), Flat(2_100_005))
     model[3].w.data = torch.zeros(2_100_006)[1:]
@@ -109,6 +110,7 @@ def test_validation_sees_every_element_and_refuses_only_squares_that_overflow(tm
     assert slot.push(1, 0, entries, (Options(1.0),), 0, -1) == (1, False)
 
 
+@pytest.mark.slow
 def test_torchs_threads_are_borrowed_but_not_after_a_fork_where_they_would_hang(at):
     code = """if True:
         import os, signal, sys, torch

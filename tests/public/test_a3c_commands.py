@@ -18,6 +18,8 @@ from hogwild import a3c
 from hogwild._export import read_model
 from hogwild.worker.client.queries import status
 
+pytestmark = pytest.mark.slow
+
 HOGWILD = str(Path(sys.executable).with_name("hogwild"))
 PATIENCE = 120
 

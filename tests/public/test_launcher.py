@@ -13,6 +13,8 @@ import pytest
 import safetensors.torch
 from support import HOGWILD, ROOT, alive, cli, error_line, free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def script(tmp_path, shm, monkeypatch):

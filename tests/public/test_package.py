@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 OUTER_PARTS = ("protocol", "engine", "server", "worker")
 
 

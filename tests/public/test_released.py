@@ -21,7 +21,10 @@ import hogwild
 RELEASE = "3b6385b57a6faeb8b630889142180090cc2a9122"
 DATA = ROOT / "tests/data/released"
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # from torch's own Adagrad
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:Sparse invariant checks"),  # from torch's own Adagrad
+]
 
 
 @pytest.fixture

@@ -21,6 +21,8 @@ from hogwild.server.net import access
 from hogwild.worker.client import secret
 from hogwild.worker.client.queries import status
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_bind_beyond_loopback_needs_a_secret_or_insecure():
     for bind in ("0.0.0.0:5555", "tcp://*:5555", "[::]:5555", "192.0.2.1:5555"):

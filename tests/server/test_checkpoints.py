@@ -29,6 +29,8 @@ from torch import nn
 
 import hogwild
 
+pytestmark = pytest.mark.slow
+
 
 def varied_model():
     torch.manual_seed(1)

@@ -22,6 +22,8 @@ import hogwild
 from hogwild.engine.model import SharedModel
 from hogwild.worker.client.queries import status
 
+pytestmark = pytest.mark.slow
+
 journalled = pytest.mark.parametrize("transport", ["wire", "shm"])
 everywhere = pytest.mark.parametrize("transport", ["wire", "shm", "direct"])
 

@@ -21,6 +21,8 @@ import hogwild
 from hogwild.protocol import limits
 from hogwild.worker.client.queries import status
 
+pytestmark = pytest.mark.slow
+
 # Written out from ZeroMQ's RFC 23.
 GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00NULL" + bytes(48)
 HELLO = GREETING + b"\x04\x1c\x05READY\x0bSocket-Type\x00\x00\x00\x06DEALER"

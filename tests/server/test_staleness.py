@@ -117,6 +117,7 @@ def test_nobody_blocks_the_leader_for_long(serve, how):
             assert leader.version == 5
 
 
+@pytest.mark.slow
 def test_combinations_that_cannot_work_are_refused_at_start_up(at, shards):
     with pytest.raises(ValueError, match="direct"):
         hogwild.SGD(Flat(1), staleness="bound:1", transport="direct", **at)

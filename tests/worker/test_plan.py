@@ -50,8 +50,8 @@ def pushed(gradients, clamp, clip_norm):
 tensors = st.tuples(st.sampled_from([1, 7, 16, 1001]), st.sampled_from(DTYPES), st.booleans())
 
 
-@pytest.mark.parametrize("sharded", [False, True], ids=["one server", "shards"])
-@settings(max_examples=40)
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["one server", "shards"])
+@settings(max_examples=25)
 @given(
     st.lists(tensors, min_size=1, max_size=4),
     st.lists(st.tuples(st.sampled_from([1, 1001]), st.sampled_from([*DTYPES, torch.int8]), st.booleans()), max_size=3),

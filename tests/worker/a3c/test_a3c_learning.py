@@ -20,6 +20,8 @@ from hogwild.worker.a3c.settings import OPTIMIZERS, resolve
 from hogwild.worker.a3c.training import work
 from hogwild.worker.client.queries import status
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def threads_restored():
