@@ -1,4 +1,4 @@
-"""What a model is to a server: its tensors and rule, how two such lists match, and how shards cut them."""
+"""A model's spec: its tensors and its rule. Also how two specs are compared, and how shards divide one."""
 
 import math
 from collections.abc import Sequence
@@ -81,7 +81,7 @@ class ModelSpec(Record, frozen=True):
     states: tuple[str, ...] = ()
     initial_accumulator: Annotated[float, Meta(ge=0, le=1e38)] = 0.0
     positional: bool = False  # built from bare parameters, so the names mean nothing
-    added: Count = 0  # how many of the last tensors came after registration; a joiner may lack them
+    added: Count = 0  # how many tensors were appended after registration. A joining worker may lack them
     shards: Annotated[tuple[Name, ...], Meta(max_length=limits.SHARDS)] = ()  # server ids, if several
 
     def __post_init__(self) -> None:
@@ -136,7 +136,7 @@ def locate(shared: ModelSpec, tensors: Sequence[TensorSpec], positional: bool) -
 
 
 def differences(shared: ModelSpec, own: ModelSpec) -> list[str]:
-    """Why a worker with `own` cannot train `shared`; empty if it can. Its added tensors may be new."""
+    """The reasons why a worker with `own` cannot train `shared`. The server need not have its added tensors yet."""
     found = []
     if own.rule != shared.rule:
         found.append(f"the rule is {own.rule} here but {shared.rule} on the server")

@@ -1,4 +1,4 @@
-"""A payload is a run of pieces, each padded to 8 bytes, cut into parts wherever the size falls."""
+"""A payload is a run of pieces, each padded to 8 bytes. It is sent in fixed-size parts, which may split a piece."""
 
 import ctypes
 import sys

@@ -8,7 +8,7 @@ import struct
 
 MORE, _LONG, COMMAND = 1, 2, 4  # a frame's flags
 GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(20, b"\0") + bytes(32)
-OPENING_BYTES = 11  # of the greeting: enough for the other end to send all of its own
+OPENING_BYTES = 11  # once it has this much of our greeting, the other end sends all of its own
 
 _SHORT_HEAD, _LONG_HEAD = struct.Struct("BB"), struct.Struct(">BQ")
 

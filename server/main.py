@@ -28,7 +28,7 @@ from hogwild.server.settings import Settings
 log = logging.getLogger("hogwild")
 
 _TICK_SECONDS = 0.5
-# A finished run's server stays while launchers are still asking after it, though not for a watcher's whole stay.
+# After a run ends, its server stays until requests have stopped for a few seconds, but a minute at most.
 _QUIET_SECONDS, _MOST_LINGERING_SECONDS = 4, 60
 
 
@@ -46,7 +46,7 @@ def serve(settings: Settings, keys: Keys | None) -> None:
 async def _serve(settings: Settings, keys: Keys | None) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup, go on ignoring it
             loop.add_signal_handler(number, stop.set)
     bind = access.resolve(settings.bind, secured=bool(keys) or settings.insecure)
     with contextlib.ExitStack() as cleanup:

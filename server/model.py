@@ -34,7 +34,7 @@ class ServedModel:
         self.workers = Workers(shared, settings.lease, settings.patience)
         self._reports_path = shared.folder / "board"
         self.reports = Reports()
-        self.deferred: list[Request] | None = None  # while an initial store has the model to itself
+        self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
 
     def recover(self) -> None:
         """Makes the model whole after a crash of the server."""
@@ -47,7 +47,7 @@ class ServedModel:
         if (reporter := slots.get(self.reports.worker)) and reporter.seq < self.reports.seq:
             reporter.settle(self.reports.seq)
         shared.words[at.CLOSED] = 0
-        shared.add(at.REVISION)  # the kill may have come between a change and its announcement
+        shared.add(at.REVISION)  # the kill may have come after a change, but before the revision rose
         log.info(
             "reattached model %r at version %d; open pushes: %d, repaired blocks: %d",
             self.name, shared.version, pushes, blocks,
@@ -115,7 +115,7 @@ class ServedModel:
 
     @property
     def lead(self) -> int | None:
-        """How far a worker may get ahead. Only the first shard holds workers: two could wait on each other."""
+        """How far a worker may get ahead. Only the first shard holds replies, or two could deadlock."""
         words = self.shared.words
         return None if self.shared.shard or words[at.STOPPED] else lead(words[at.POLICY], words[at.POLICY_LIMIT])
 

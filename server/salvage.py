@@ -38,7 +38,7 @@ def _save_and_free(arena: Arena, owner: Owner | None) -> Path | None:
     if owner is None or not arena.model_folders():
         arena.destroy()
         return None
-    # Only if the run's folder still goes by this arena: it may have moved on, or be another run's by now.
+    # Save into the run's folder only if that still points to this arena. Another run may be using it by now.
     pointer = read_pointer(Path(owner.dir)) if owner.dir else None
     at_home = owner.dir and pointer and pointer.arena == str(arena.path)
     directory = Path(str(owner.dir)) if at_home else Path("runs", f"recovered-{arena.path.name}").absolute()

@@ -43,15 +43,15 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    # Start-up is also the time to recover from a crash. The server multiplies no matrices, so numba need
-    # not load SciPy to look for BLAS, and importing makes no garbage worth collecting.
+    # These shorten start-up, and so recovery from a crash. The server multiplies no matrices, so numba need
+    # not load SciPy to look for BLAS. Importing makes no garbage worth collecting.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]
     gc.disable()
     from hogwild.server.main import serve
     from hogwild.worker.client import secret
 
-    if args.parent and not args.metrics:  # its owner does the talking
+    if args.parent and not args.metrics:  # the process that started it reports to the user
         logging.getLogger("hogwild").setLevel(logging.WARNING)
     settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})
     serve(settings, secret.from_environment())

@@ -44,7 +44,7 @@ class EncryptedCarrier:
         socket.linger = 0
         socket.curve_server, socket.curve_secretkey = True, keys.server_secret
         socket.zap_domain = b"hogwild"
-        with contextlib.suppress(zmq.ZMQError):  # a draft option; the handler above is there for our whole life
+        with contextlib.suppress(zmq.ZMQError):  # not in every libzmq, and not needed while our handler is bound
             socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
 
     def _answer_handshakes(self) -> None:
@@ -123,7 +123,7 @@ class EncryptedCarrier:
         return True
 
     def connected(self, peer: bytes) -> bool:
-        """A failed send is libzmq's only word of a closed connection. Clients ignore this one."""
+        """libzmq reports a closed connection only by failing a send, so this sends a message that clients ignore."""
         try:
             self.try_send(peer, codec.encode(Wait()), b"")
         except ConnectionError:

@@ -1,4 +1,4 @@
-"""Whole requests in, replies out, and never a wait on any one client. A `Carrier` moves the bytes."""
+"""Assembles requests and sends replies, without ever waiting for one client. A `Carrier` moves the bytes."""
 
 import asyncio
 import itertools
@@ -66,7 +66,7 @@ class Request:
     def reply(self, message: Message, pieces: Iterable[Bytes] = ()) -> None:
         """`pieces` is read only as fast as the client takes it, and must not refer to the payload."""
         message.id = self.message.id
-        # Copied first: sent straight from the arena, a float that is being updated could be cut in two.
+        # Copied first. A socket reading straight from the arena could send half of a float that is being updated.
         rest = map(b"".join, parts(pieces)) if message.size else _NOTHING
         self._endpoint.send(self, message, next(rest, b""), rest, None)
 
@@ -164,7 +164,7 @@ class Endpoint:
             return None
         if self._moved_at[peer] != self._ticks:
             self._moved_at[peer] = self._ticks
-            self._try_send(peer, codec.encode(Wait(id=part.id)), b"")  # on a slow link, a sign of life
+            self._try_send(peer, codec.encode(Wait(id=part.id)), b"")  # so that a slow upload does not time out
         return request
 
     def _answer_ping(self, peer: Peer, ping: Ping) -> None:
@@ -189,7 +189,7 @@ class Endpoint:
         header = codec.encode(message)
         latest = self._requests.get(peer)
         self.finish(request)
-        if latest and latest.message.id != message.id:  # it has moved on, and the backlog is its newer request's
+        if latest and latest.message.id != message.id:  # the client has sent a newer request, so leave its backlog
             if whole:
                 self._try_send(peer, header, part)
         elif not whole or peer in self._backlogs or not self._try_send(peer, header, part):

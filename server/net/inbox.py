@@ -1,4 +1,4 @@
-"""Memory for incoming payloads: reused, since fresh pages cost more than the update, and bounded."""
+"""Bounded memory for incoming payloads. It is reused, since fresh pages cost more than the update does."""
 
 import collections
 

@@ -30,9 +30,9 @@ class PlainConnection:
         self._loop = asyncio.get_running_loop()
         self.open, self.ready, self.age = True, False, 0
         self._greeted = False
-        self._kept, self._wanted = bytearray(), 0  # the start of a frame that is only read whole, and its size
+        self._kept, self._wanted = bytearray(), 0  # the start of a header or command, and its full size
         self._request: Request | None = None  # the one that the payload now coming is for
-        self._left, self._more = 0, False  # of the payload frame being read, and whether another follows
+        self._left, self._more = 0, False  # bytes still to come of a payload frame, and whether another follows
         self._read_size = len(scratch)
         self._unsent = memoryview(b"")
         connections.add(self)

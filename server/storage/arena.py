@@ -35,7 +35,7 @@ class Pointer(msgspec.Struct):
 def read_pointer(directory: Path) -> Pointer | None:
     try:
         pointer = msgspec.json.decode((directory / "server.json").read_bytes(), type=Pointer)
-    except (FileNotFoundError, msgspec.DecodeError):  # a machine crash can empty it, but takes the arena too
+    except (FileNotFoundError, msgspec.DecodeError):  # a machine crash may empty it, and wipes the arena anyway
         return None
     if pointer.format != _FORMAT:
         raise HogwildError(f"{directory} has format {pointer.format}, and this release reads {_FORMAT}: upgrade")

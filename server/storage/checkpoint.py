@@ -58,7 +58,7 @@ class SavedModel(msgspec.Struct, kw_only=True):
     joins: Count
     totals: dict[str, Count]
     reports: Reports = msgspec.field(name="board")  # its name in format 1
-    workers: list[SavedWorker]  # only from a clean stop: they can carry on as if there had been none
+    workers: list[SavedWorker]  # saved only at a clean stop, so that they can carry on after the restart
     sha256: str = ""
 
     def __post_init__(self) -> None:

@@ -25,7 +25,7 @@ class _Reopen(Exception):
 class Connection:
     def __init__(self, endpoint: str, timeout: float) -> None:
         self.endpoint, self.timeout = endpoint, timeout
-        self.repeats = 0  # how often a request has been sent again, whose first copy may have arrived
+        self.repeats = 0  # how many requests were sent again after a copy that may have arrived
         self.cancelled = False  # set from another thread, to end a call early
         self._keys = secret.from_environment()
         self._id = 0
@@ -137,7 +137,7 @@ class Connection:
     def waited(self) -> None:
         refused, self._just_refused = self._just_refused, False
         self._check_deadline(refused)
-        # libzmq stops reconnecting after a refusal, and nothing tells a half-open connection from a slow one.
+        # Reconnect after a refusal, which libzmq would not, and after a long silence, in case the link is half-open.
         stuck = time.monotonic() - max(self._heard_at, self._opened_at) > self._patience
         if refused or stuck:
             self._patience *= 2 if stuck else 1

@@ -26,7 +26,7 @@ class EncryptedChannel:
     def __init__(self, endpoint: str, keys: Keys, watch: Watch) -> None:
         context = zmq.Context()
         socket = context.socket(zmq.DEALER)
-        socket.linger, socket.immediate = 0, 1  # nothing may linger in a queue, to arrive out of its time
+        socket.linger, socket.immediate = 0, 1  # or a queued message could reach a later server
         socket.sndtimeo = socket.rcvtimeo = int(1000 * POLL_SECONDS)
         socket.sndhwm = socket.rcvhwm = 16
         socket.reconnect_ivl = int(1000 * RECONNECT_SECONDS)

@@ -96,7 +96,7 @@ class PlainChannel:
 
     def send(self, header: bytes, pieces: list[Bytes], size: int) -> None:
         now = time.monotonic()
-        # A request sent into a connection that has already died would count as perhaps applied.
+        # After a pause, check that the connection is alive. A request sent into a dead one has an unknown outcome.
         if self._used_at is None or (
             now - self._used_at > _SURELY_UP_SECONDS and not self._midway and self._poll(select.POLLRDHUP, 0)
         ):

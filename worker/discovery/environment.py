@@ -42,7 +42,7 @@ def is_private(endpoints: list[str]) -> bool:
 
 
 def endpoints(address: str | None, *, start: bool) -> list[str]:
-    """With `start`, this process starts a server if that falls to it."""
+    """With `start`, this process starts the server if it is alone, or is torchrun's rank 0."""
     if address is not None or os.environ.get("HOGWILD_ADDRESS"):
         return addresses.parse_list(os.environ["HOGWILD_ADDRESS"] if address is None else address)
     if _under_torchrun():
@@ -69,7 +69,7 @@ def _torchrun_addresses() -> tuple[str, str]:
     if os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
         port = int(os.environ.get("HOGWILD_PORT") or master_port + 1)
         host, anywhere = (f"[{host}]", "[::]") if ":" in host else (host, "*")
-        # A machine's own name often resolves to loopback there, so only an IP address is bound as it is.
+        # A machine often resolves its own name to loopback, so for a name we bind every interface.
         literal = host.startswith("[") or host.replace(".", "").isdigit()
         return f"tcp://{host if literal else anywhere}:{port}", f"tcp://{host}:{port}"
     folder = Path(f"/tmp/hogwild-torchrun-{os.geteuid()}")
@@ -82,7 +82,7 @@ def _torchrun_addresses() -> tuple[str, str]:
 @functools.cache
 def _host_for_torchrun(bind: str, address: str) -> None:
     directory = os.environ.get("HOGWILD_DIR") or None
-    Server(directory, bind=bind, _flags=["--lease=1e9"])  # a quiet rank is still at work; torchrun ends dead ones
+    Server(directory, bind=bind, _flags=["--lease=1e9"])  # no lease, since torchrun deals with dead ranks
     atexit.register(_outlast_other_ranks, address, _joins(address))  # runs before the server's own exit hook
     log.warning("hogwild: rank 0 serves at %s%s", address, "" if directory else "; set HOGWILD_DIR to keep checkpoints")
 
@@ -92,7 +92,6 @@ def _joins(address: str) -> int:
 
 
 def _outlast_other_ranks(address: str, earlier_joins: int) -> None:
-
     if hasattr(sys, "last_value"):  # rank 0 is failing, and torchrun must hear of it now
         return
     late_until = time.monotonic() + _LATE_JOINER_SECONDS

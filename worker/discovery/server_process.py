@@ -18,7 +18,7 @@ from hogwild.protocol.errors import HogwildError
 _READY = "hogwild: ready at "
 _START_SECONDS = 600  # a first start compiles the kernels, and a restore reads the whole checkpoint
 _RESTARTS = 5
-_HEALTHY_SECONDS = 60  # a server that ran this long starts with a clean record
+_HEALTHY_SECONDS = 60  # after running this long, its restarts are counted from zero
 
 
 def hogwild_command(*arguments: str) -> list[str]:

@@ -165,7 +165,7 @@ class Tracker:
         self._replica.pull()
 
     def refresh_tables(self) -> None:
-        """Once the hooks are gone, nothing else will bring the rest of their rows up to date."""
+        """For closing. After that no hook will refresh the rows that other workers changed."""
         tables = [local for local in self._replica.own() if local.by_rows]
         self._follow(tables)
         self._replica.client.hurry()
