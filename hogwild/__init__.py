@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from hogwild.worker.discovery.environment import rank, workers
     from hogwild.worker.discovery.server_process import Server
     from hogwild.worker.optim.algorithms import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
-    from hogwild.worker.replica.reader import pull
+    from hogwild.worker.replica.pull import pull
     from hogwild.worker.sparse.embedding import Embedding, EmbeddingBag
 
 __version__ = "0.1.0"
@@ -40,7 +40,7 @@ _HOMES = {
     "discovery.environment": ("rank", "workers"),
     "discovery.server_process": ("Server",),
     "optim.algorithms": ("SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"),
-    "replica.reader": ("pull",),
+    "replica.pull": ("pull",),
 }
 
 

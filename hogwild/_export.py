@@ -137,7 +137,7 @@ def _as_safetensors(sources: _Sources) -> Iterator[Bytes]:
     """The format cannot tie tensors, so a tied one is written under each of its names."""
     widest_first = sorted(sources, key=lambda name: -np.dtype(_spec(sources[name]).dtype.replace("bf", "f")).itemsize)
     specs = ((name, _spec(sources[name])) for name in widest_first)
-    yield checkpoint.safetensors_header(checkpoint.Stored(name, s.dtype, s.shape, _nbytes(s)) for name, s in specs)
+    yield checkpoint.safetensors_header(checkpoint.StoredArray(name, s.dtype, s.shape, _nbytes(s)) for name, s in specs)
     for name in widest_first:
         yield from _content(sources[name])
 

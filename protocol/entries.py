@@ -60,7 +60,7 @@ def from_array(entries: np.ndarray) -> list[Entry]:
     return list(map(Entry._make, entries.tolist()))
 
 
-class Prepared:
+class PreparedGroups:
     """The last groups for which some tensors' state arrays were known to exist."""
 
     groups: tuple[Options, ...] | None = None
@@ -123,7 +123,7 @@ class Share:
         # A training loop sends the same few lists of entries over and over.
         self.layout = functools.lru_cache(maxsize=16)(functools.partial(PayloadLayout, self))
         # Keyed by each tensor's action, so that pushes which differ only in their numbers of rows share one.
-        self.prepared = functools.lru_cache(maxsize=16)(lambda _: Prepared())
+        self.prepared = functools.lru_cache(maxsize=16)(lambda _: PreparedGroups())
 
     def check_index(self, index: int, field: str) -> None:
         if not 0 <= index < len(self.tensors):

@@ -18,10 +18,10 @@ from hogwild.engine import layout as at
 from hogwild.protocol.errors import CheckpointError
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import keep_freed_frames
+from hogwild.server.lifecycle import Run, lock_folder
 from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net import access, endpoint
 from hogwild.server.net.inbox import Inbox
-from hogwild.server.run import Run, lock_folder
 from hogwild.server.service import Service
 from hogwild.server.settings import Settings
 

@@ -32,12 +32,12 @@ from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.staleness import Policy
 from hogwild.server import arrays
 from hogwild.server.freeing import free_in_thread
+from hogwild.server.lifecycle import Run
 from hogwild.server.model import ServedModel
 from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net.endpoint import Request
 from hogwild.server.offload import Pool, is_small
 from hogwild.server.push import PushHandler
-from hogwild.server.run import Run
 from hogwild.server.workers import Session
 
 log = logging.getLogger("hogwild")

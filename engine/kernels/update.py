@@ -30,7 +30,7 @@ from hogwild.engine.llvm.intrinsics import (
 )
 from hogwild.engine.llvm.vectors import LINE_BYTES, stream
 from hogwild.engine.rules import dispatch
-from hogwild.engine.rules.common import NO_STEP, Spot, Step
+from hogwild.engine.rules.common import NO_STEP, Location, Step
 from hogwild.protocol.entries import (
     ACTION,
     BFLOAT16,
@@ -73,7 +73,7 @@ def _open_block(lane_at: int, stored: Any, offset: int, size: int, arrays: int, 
 class _Run(NamedTuple):
     """Neighbouring elements of a tensor, to be updated."""
 
-    spot: Spot  # of the first; its size is that of the whole run
+    where: Location  # of the first; its size is that of the whole run
     gradient: int
     reply: int  # zero for none
     reply_ahead: int
@@ -84,11 +84,11 @@ def _update_line(
     kernel: int, step: Step, clipping: Clipping, run: _Run, i: int, size: int, gradient_type: int, reply_type: int,
     streaming: bool,
 ) -> None:  # fmt: skip
-    like, weights, first, second, third, _, ahead = run.spot
+    like, weights, first, second, third, _, ahead = run.where
     gradient, reply = run.gradient + size_as(i, gradient_type), run.reply + size_as(i, reply_type)
     prefetch(gradient + _BYTES_AHEAD)
     g = clip(load_as(like, gradient, size, gradient_type), clipping)
-    line = dispatch.update(kernel, g, Spot(like, weights + i, first + i, second + i, third + i, size, ahead), step)
+    line = dispatch.update(kernel, g, Location(like, weights + i, first + i, second + i, third + i, size, ahead), step)
     if streaming:
         stream(reply, line)
     elif run.reply:
@@ -100,7 +100,7 @@ def _update_line(
 def _update_lines(
     kernel: int, step: Step, clipping: Clipping, run: _Run, gradient_type: int, reply_type: int, streaming: bool
 ) -> None:
-    for i in range(run.spot.size >> 6):
+    for i in range(run.where.size >> 6):
         _update_line(
             kernel, step, clipping, run, i * LINE_BYTES, np.int64(LINE_BYTES), gradient_type, reply_type, streaming
         )
@@ -134,14 +134,14 @@ def _update_run(
 ) -> None:
     low, high, scale = clipping
     if itemsize == 4 and gradient_type == reply_type != FLOAT16 and not (step.variant or clamps(low, high)):
-        single = _Run(Spot(np.float32(0), *run.spot[1:]), *run[1:])  # so that no copies are made for float64
+        single = _Run(Location(np.float32(0), *run.where[1:]), *run[1:])  # so that no copies are made for float64
         _update_usual_lines_by_rule(kernel, (step, scale, single, gradient_type, streaming))
     else:
         _update_lines(kernel, step, clipping, run, gradient_type, reply_type, streaming)
-    left = run.spot.size & LINE_BYTES - 1
+    left = run.where.size & LINE_BYTES - 1
     if left:
         _update_line(
-            kernel, step, clipping, run, run.spot.size - left, left, gradient_type, reply_type, np.bool_(False)
+            kernel, step, clipping, run, run.where.size - left, left, gradient_type, reply_type, np.bool_(False)
         )
 
 
@@ -175,7 +175,7 @@ def _apply_entry(
         if lane_at:
             n = min(n, at.BLOCK_BYTES // itemsize)
             _open_block(lane_at, stored, offset, n * itemsize, arrays, start + done, n)
-        spot = Spot(
+        where = Location(
             like, stored[0] + offset, stored[1] + offset, stored[2] + offset, stored[3] + offset, n * itemsize, ahead
         )
         _update_run(
@@ -183,7 +183,7 @@ def _apply_entry(
             kernel,
             step,
             clipping,
-            _Run(spot, gradient, reply, reply_ahead),
+            _Run(where, gradient, reply, reply_ahead),
             gradient_type,
             reply_type,
             streaming,
@@ -209,7 +209,7 @@ def apply(
     lane_at = journal + lane * at.LANE_BYTES if journal else 0
     resume_at = words(lane_at)[at.POSITION] >> 1 if journal else 0
     float_mode = swap_float_mode(FLUSH_DENORMALS)  # a dead unit's moments decay into denormals, which are slow
-    planned_for, step = (READ, 0, 0.0, 0), NO_STEP
+    made_for, step = (READ, 0, 0.0, 0), NO_STEP
     for e in range(first, first + len(entries)):
         if e == len(entries):
             start = 0
@@ -221,9 +221,9 @@ def apply(
         if done < last:
             stored, t = addresses[entry[TENSOR]], words(claims_at)[entry[TENSOR]]
             bound = floats(stored[at.WORDS_AT])[at.MOMENT_BOUND]
-            if (entry[ACTION], t, bound, stored[at.ITEMSIZE]) != planned_for:  # neighbours are usually alike
-                planned_for = entry[ACTION], t, bound, stored[at.ITEMSIZE]
-                step = dispatch.plan_step(kernel, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
+            if (entry[ACTION], t, bound, stored[at.ITEMSIZE]) != made_for:  # neighbours are usually alike
+                made_for = entry[ACTION], t, bound, stored[at.ITEMSIZE]
+                step = dispatch.make_step(kernel, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
             span = (source, target, lane_at, start, done, last, streamed)
             if stored[at.ITEMSIZE] == 4:
                 _apply_entry(np.float32(0), 4, kernel, step, clipping, stored, entry, *span)

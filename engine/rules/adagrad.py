@@ -4,19 +4,19 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import mul_add, sqrt, store
-from hogwild.engine.rules.common import Coefficients, Spot, Step, column, read
+from hogwild.engine.rules.common import Coefficients, Location, Step, column, read
 
 _EPS = column("eps")
 _LR_DECAY = column("lr_decay")
 
 
 @helper
-def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
+def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficients:
     return Coefficients(rate / (1 + (t - 1) * options[_LR_DECAY]), options[_EPS], 0.0, 0.0, 0.0, 0.0, False)
 
 
 @helper
-def move(g: Any, spot: Spot, step: Step) -> Any:
-    s = mul_add(g, g, read(spot, spot.first))
-    store(spot.first, s, spot.size)
+def move(g: Any, where: Location, step: Step) -> Any:
+    s = mul_add(g, g, read(where, where.first))
+    store(where.first, s, where.size)
     return step.rate * g / (sqrt(s + step.eps_inside) + step.eps_outside)

@@ -8,7 +8,7 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import mul_add, sqrt, store
-from hogwild.engine.rules.common import SLACK, Coefficients, Spot, Step, at_least, column, larger, read
+from hogwild.engine.rules.common import SLACK, Coefficients, Location, Step, at_least, column, larger, read
 
 _AMSGRAD = column("amsgrad")
 _BETA1 = column("beta1")
@@ -34,7 +34,7 @@ def next_bound(bound: float, options: Any) -> float:
 
 
 @helper
-def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
+def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficients:
     beta1, beta2 = options[_BETA1], options[_BETA2]
     correction = math.sqrt(1 - beta2 ** float(t))  # moved out of the square root, onto the rate and ε
     rate *= correction / (1 - beta1 ** float(t))
@@ -43,13 +43,13 @@ def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
 
 
 @helper
-def move(g: Any, spot: Spot, step: Step) -> Any:
-    beta2, m = step.second_decay, read(spot, spot.first)
+def move(g: Any, where: Location, step: Step) -> Any:
+    beta2, m = step.second_decay, read(where, where.first)
     m = mul_add(step.first_gain, g - m, m)
-    v = at_least(mul_add((1 - beta2) * g, g, beta2 * read(spot, spot.second)), step.floor * m * m)
-    store(spot.first, m, spot.size)
-    store(spot.second, v, spot.size)
+    v = at_least(mul_add((1 - beta2) * g, g, beta2 * read(where, where.second)), step.floor * m * m)
+    store(where.first, m, where.size)
+    store(where.second, v, where.size)
     if step.variant:
-        v = at_least(v, read(spot, spot.third))
-        store(spot.third, v, spot.size)
+        v = at_least(v, read(where, where.third))
+        store(where.third, v, where.size)
     return step.rate * m / (sqrt(v) + step.eps_outside)

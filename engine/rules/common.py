@@ -47,7 +47,7 @@ class Step(NamedTuple):
 NO_STEP = Step(False, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, False, 0)
 
 
-class Spot(NamedTuple):
+class Location(NamedTuple):
     """Where a line of elements lies."""
 
     like: Any  # a value of their type
@@ -65,9 +65,9 @@ def larger(a: Any, b: Any) -> Any:
 
 
 @helper
-def read(spot: Spot, address: int) -> Any:
-    prefetch(address + spot.ahead)
-    return load(spot.like, address, spot.size)
+def read(where: Location, address: int) -> Any:
+    prefetch(address + where.ahead)
+    return load(where.like, address, where.size)
 
 
 @helper

@@ -9,7 +9,7 @@ import numpy as np
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import store
-from hogwild.engine.rules.common import STATE_BITS, Spot, Step, column, larger, read
+from hogwild.engine.rules.common import STATE_BITS, Location, Step, column, larger, read
 from hogwild.protocol.rules import RULES, Options, Rule
 
 _DECOUPLED = column("decoupled_weight_decay")
@@ -59,17 +59,17 @@ def _same_bound(bound: float, options: Any) -> float:
     return bound
 
 
-_plan = _switch({index: module.plan for index, module in enumerate(_MODULES)})
+_coefficients = _switch({index: module.coefficients for index, module in enumerate(_MODULES)})
 _move = _switch({index: module.move for index, module in enumerate(_MODULES)})
 next_bound = _switch({index: getattr(module, "next_bound", _same_bound) for index, module in enumerate(_MODULES)})
 
 
 @helper
-def plan_step(kernel: int, options: Any, t: int, bound: float, rate_factor: float, itemsize: int) -> Step:
+def make_step(kernel: int, options: Any, t: int, bound: float, rate_factor: float, itemsize: int) -> Step:
     rate, decay, keep = options[_LR] * rate_factor, options[_WEIGHT_DECAY], 1.0
     if options[_DECOUPLED]:
         decay, keep = 0.0, 1 - rate * decay
-    own = _plan(kernel, (options, rate, t, bound))
+    own = _coefficients(kernel, (options, rate, t, bound))
     inside, outside = (own.eps, 0.0) if options[_EPS_INSIDE_SQRT] else (0.0, own.eps)
     outside = larger(outside, 2e-19 if itemsize == 4 else 2e-154)  # with eps=0, 0/0 would be NaN
     sign = -1.0 if options[_MAXIMIZE] else 1.0
@@ -80,11 +80,11 @@ def plan_step(kernel: int, options: Any, t: int, bound: float, rate_factor: floa
 
 
 @helper
-def update(kernel: int, g: Any, spot: Spot, step: Step) -> Any:
+def update(kernel: int, g: Any, where: Location, step: Step) -> Any:
     """Applies one line of a gradient, and returns the new weights."""
-    w = read(spot, spot.weights)
+    w = read(where, where.weights)
     if step.adjusted:
         g, w = step.sign * g + step.decay * w, step.keep * w
-    w = w - _move(kernel, (g, spot, step))
-    store(spot.weights, w, spot.size)
+    w = w - _move(kernel, (g, where, step))
+    store(where.weights, w, where.size)
     return w

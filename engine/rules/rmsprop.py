@@ -4,7 +4,7 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import if_above, mul_add, sqrt, store
-from hogwild.engine.rules.common import SLACK, Coefficients, Spot, Step, at_least, column, larger, read
+from hogwild.engine.rules.common import SLACK, Coefficients, Location, Step, at_least, column, larger, read
 
 _ALPHA = column("alpha")
 _CENTERED = column("centered")
@@ -13,30 +13,30 @@ _MOMENTUM = column("momentum")
 
 
 @helper
-def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
+def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficients:
     return Coefficients(rate, options[_EPS], options[_MOMENTUM], 0.0, options[_ALPHA], 0.0, options[_CENTERED] != 0)
 
 
 @helper
-def move(g: Any, spot: Spot, step: Step) -> Any:
-    alpha, gain, old = step.second_decay, 1 - step.second_decay, read(spot, spot.first)
+def move(g: Any, where: Location, step: Step) -> Any:
+    alpha, gain, old = step.second_decay, 1 - step.second_decay, read(where, where.first)
     if step.variant:
-        mean = read(spot, spot.second)
+        mean = read(where, where.second)
         # Only a race leaves v below the squared mean. Take the v that one spike would have left.
         old = if_above(mean * mean, old * SLACK, mean * mean * (1 / larger(gain, 1e-6)), old)
         v = alpha * old + gain * g * g
         change = g - mean
         mean = mean + gain * change
-        store(spot.second, mean, spot.size)
+        store(where.second, mean, where.size)
         variance = at_least(v - mean * mean, alpha * gain * change * change)
     else:
         v = variance = mul_add(gain * g, g, alpha * old)
-    store(spot.first, v, spot.size)
+    store(where.first, v, where.size)
     scale = sqrt(variance + step.eps_inside) + step.eps_outside
     if step.arrays == 1:
         return step.rate * g / scale
     move = g / scale
     if step.arrays & 4:
-        move = move + step.first_decay * read(spot, spot.third)
-        store(spot.third, move, spot.size)
+        move = move + step.first_decay * read(where, where.third)
+        store(where.third, move, where.size)
     return step.rate * move

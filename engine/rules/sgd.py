@@ -4,7 +4,7 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import store
-from hogwild.engine.rules.common import Coefficients, Spot, Step, column, read
+from hogwild.engine.rules.common import Coefficients, Location, Step, column, read
 
 _DAMPENING = column("dampening")
 _MOMENTUM = column("momentum")
@@ -12,16 +12,16 @@ _NESTEROV = column("nesterov")
 
 
 @helper
-def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
+def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficients:
     gain = 1 - options[_DAMPENING] if t > 1 else 1.0
     return Coefficients(rate, 0.0, options[_MOMENTUM], gain, 0.0, 0.0, options[_NESTEROV] != 0)
 
 
 @helper
-def move(g: Any, spot: Spot, step: Step) -> Any:
+def move(g: Any, where: Location, step: Step) -> Any:
     if not step.arrays:
         return step.rate * g
     momentum = step.first_decay
-    b = momentum * read(spot, spot.first) + step.first_gain * g
-    store(spot.first, b, spot.size)
+    b = momentum * read(where, where.first) + step.first_gain * g
+    store(where.first, b, where.size)
     return step.rate * (g + momentum * b if step.variant else b)

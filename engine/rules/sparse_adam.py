@@ -12,6 +12,6 @@ move, next_bound = adam.move, adam.next_bound
 
 
 @helper
-def plan(options: Any, rate: float, t: int, bound: float) -> Coefficients:
-    rate, _, beta1, gain, beta2, floor, amsgrad = adam.plan(options, rate, t, bound)
+def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficients:
+    rate, _, beta1, gain, beta2, floor, amsgrad = adam.coefficients(options, rate, t, bound)
     return Coefficients(rate, options[_EPS], beta1, gain, beta2, floor, amsgrad)

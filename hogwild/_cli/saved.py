@@ -54,6 +54,6 @@ def _reshard(args: argparse.Namespace) -> int:
 
 
 def _clean(args: argparse.Namespace) -> int:
-    from hogwild.server.salvage import clean
+    from hogwild.server.clean import clean
 
     return 0 if clean(print, only_list=args.list) else 1

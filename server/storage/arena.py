@@ -26,15 +26,15 @@ class Owner(msgspec.Struct):
     dir: str | None
 
 
-class Pointer(msgspec.Struct):
+class ArenaPointer(msgspec.Struct):
     format: int
     server: str
     arena: str
 
 
-def read_pointer(directory: Path) -> Pointer | None:
+def read_pointer(directory: Path) -> ArenaPointer | None:
     try:
-        pointer = msgspec.json.decode((directory / "server.json").read_bytes(), type=Pointer)
+        pointer = msgspec.json.decode((directory / "server.json").read_bytes(), type=ArenaPointer)
     except (FileNotFoundError, msgspec.DecodeError):  # a machine crash may empty it, and wipes the arena anyway
         return None
     if pointer.format != _FORMAT:
@@ -64,7 +64,7 @@ class Arena:
     def create(cls, server: str, directory: Path | None) -> "Arena":
         path = shared_memory_folder() / f"hogwild-{secrets.token_hex(8)}"
         if directory:
-            _write_json(directory / "server.json", Pointer(_FORMAT, server, str(path)))
+            _write_json(directory / "server.json", ArenaPointer(_FORMAT, server, str(path)))
         try:
             path.mkdir(mode=0o700)
             arena = cls.take(path)

@@ -77,14 +77,14 @@ class SavedModel(msgspec.Struct, kw_only=True):
     def rows(self) -> list[range]:
         return row_ranges(self.spec.tensors, len(self.spec.shards) or 1)[self.shard]
 
-    def stored_arrays(self) -> dict[ArrayKey, "Stored"]:
+    def stored_arrays(self) -> dict[ArrayKey, "StoredArray"]:
         """In file order, which is widest type first so that every array is aligned."""
         found, rows = {}, self.rows()
         for index, name in sorted(self.arrays, key=lambda key: (-self.spec.tensors[key[0]].stored.itemsize, key)):
             tensor, held = self.spec.tensors[index], len(rows[index])
             shape = tensor.shape if held == tensor.rows else (held, *tensor.shape[1:])
             nbytes = held * tensor.row_length * tensor.stored.itemsize
-            found[index, name] = Stored(f"{name}/{tensor.name}", tensor.stored.name, shape, nbytes)
+            found[index, name] = StoredArray(f"{name}/{tensor.name}", tensor.stored.name, shape, nbytes)
         return found
 
 
@@ -101,7 +101,7 @@ class _Sealed(msgspec.Struct):
     content: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
 
 
-class Stored(NamedTuple):
+class StoredArray(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -112,7 +112,7 @@ class _DamagedError(CheckpointError):
     pass
 
 
-def safetensors_header(arrays: Iterable[Stored]) -> bytes:
+def safetensors_header(arrays: Iterable[StoredArray]) -> bytes:
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, dtype, shape, nbytes in arrays:

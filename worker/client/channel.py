@@ -9,11 +9,11 @@ POLL_SECONDS = 0.2  # the longest that any one call blocks
 RECONNECT_SECONDS = 0.05
 
 
-class Dropped(Exception):
+class ConnectionLost(Exception):
     """The connection is of no more use. What was sent on it may or may not have arrived."""
 
 
-class Watch(Protocol):
+class Deadline(Protocol):
     """Keeps a call's deadline."""
 
     def heard(self) -> None: ...

@@ -8,7 +8,7 @@ from hogwild.protocol import address, codec, errors, limits
 from hogwild.protocol.messages import Error, Message, Part, Ping, Resend, Wait
 from hogwild.protocol.payload import Bytes, Scatter, keep_freed_frames, parts, with_padding
 from hogwild.worker.client import secret
-from hogwild.worker.client.channel import RECONNECT_SECONDS, Channel, Dropped
+from hogwild.worker.client.channel import RECONNECT_SECONDS, Channel, ConnectionLost
 from hogwild.worker.client.encrypted import EncryptedChannel
 from hogwild.worker.client.plain import PlainChannel
 
@@ -66,7 +66,7 @@ class Connection:
             except _Reopen:
                 self.close()
                 reply = None
-            except Dropped:
+            except ConnectionLost:
                 self.close()
                 time.sleep(RECONNECT_SECONDS)
                 self._check_deadline(refused=False)

@@ -9,7 +9,7 @@ from zmq.utils.monitor import recv_monitor_message
 from hogwild.protocol import limits
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import Bytes, Scatter
-from hogwild.worker.client.channel import POLL_SECONDS, RECONNECT_SECONDS, Dropped, Watch
+from hogwild.worker.client.channel import POLL_SECONDS, RECONNECT_SECONDS, ConnectionLost, Deadline
 
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
 _COPY_BELOW = 256 << 10  # copying less than this is quicker than having pyzmq track it
@@ -23,7 +23,7 @@ _HANDSHAKE_EVENTS = (
 
 
 class EncryptedChannel:
-    def __init__(self, endpoint: str, keys: Keys, watch: Watch) -> None:
+    def __init__(self, endpoint: str, keys: Keys, deadline: Deadline) -> None:
         context = zmq.Context()
         socket = context.socket(zmq.DEALER)
         socket.linger, socket.immediate = 0, 1  # or a queued message could reach a later server
@@ -40,7 +40,7 @@ class EncryptedChannel:
         self._monitor.rcvhwm = self._monitor.linger = 0  # a full queue would block libzmq's own thread
         self._monitor.connect(monitor_at)
         self._socket: Any = socket
-        self._watch = watch
+        self._deadline = deadline
         try:
             socket.connect(endpoint)
         except zmq.ZMQError as error:
@@ -53,8 +53,8 @@ class EncryptedChannel:
 
     def _waited(self) -> None:
         while self._monitor.poll(0):
-            self._watch.shook_hands(recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED)
-        self._watch.waited()
+            self._deadline.shook_hands(recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        self._deadline.waited()
 
     def send(self, header: bytes, pieces: list[Bytes], size: int) -> None:
         if size < _COPY_BELOW or len(pieces) > _MOST_FRAMES:
@@ -69,7 +69,7 @@ class EncryptedChannel:
             for number, piece in enumerate(pieces, 1):
                 self._socket.send(piece, _MORE if number < len(pieces) else 0, copy=len(piece) < _COPY_BELOW)
         except zmq.Again:
-            raise Dropped from None
+            raise ConnectionLost from None
 
     def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
         while True:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from hogwild.protocol import address, limits, zmtp
 from hogwild.protocol.payload import Bytes, Scatter, after
-from hogwild.worker.client.channel import POLL_SECONDS, RECONNECT_SECONDS, Dropped, Watch
+from hogwild.worker.client.channel import POLL_SECONDS, RECONNECT_SECONDS, ConnectionLost, Deadline
 
 _BUFFER_BYTES = 128 << 10  # a small reply takes one read; the rest of a larger goes straight to its place
 _HEADER_READ_BYTES = 4 << 10
@@ -23,8 +23,8 @@ _POLL_TIMEVAL = struct.pack("ll", 0, int(1e6 * POLL_SECONDS))
 
 
 class PlainChannel:
-    def __init__(self, endpoint: str, watch: Watch) -> None:
-        self._endpoint, self._watch = endpoint, watch
+    def __init__(self, endpoint: str, deadline: Deadline) -> None:
+        self._endpoint, self._deadline = endpoint, deadline
         self._socket: socket.socket
         self._close: Callable[[], object] = lambda: None
         self._used_at: float | None = None
@@ -42,17 +42,17 @@ class PlainChannel:
             try:
                 self._dial()
             except OSError as error:
-                self._watch.could_not_connect(error)
+                self._deadline.could_not_connect(error)
             else:
                 try:
                     accepted = self._shake_hands()
-                except Dropped:
+                except ConnectionLost:
                     accepted = False
-                self._watch.shook_hands(accepted)
+                self._deadline.shook_hands(accepted)
                 if accepted:
                     return
             time.sleep(RECONNECT_SECONDS)
-            self._watch.waited()
+            self._deadline.waited()
 
     def _dial(self) -> None:
         local = self._endpoint.startswith("ipc://")
@@ -69,7 +69,7 @@ class PlainChannel:
         )
         if error == errno.EINPROGRESS:
             while not self._poll(select.POLLOUT, POLL_SECONDS):
-                self._watch.waited()
+                self._deadline.waited()
             error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if error:
             raise OSError(error, os.strerror(error))
@@ -114,10 +114,10 @@ class PlainChannel:
                 else:
                     sent = self._socket.sendmsg(pieces[:_MOST_PIECES], (), _NO_SIGNAL)
             except BlockingIOError:
-                self._watch.waited()
+                self._deadline.waited()
                 continue
             except OSError:
-                raise Dropped from None
+                raise ConnectionLost from None
             if not (size := size - sent):
                 return
             pieces = after(pieces, sent)
@@ -134,14 +134,14 @@ class PlainChannel:
                 count = self._socket.recv_into(buffer, min(self._read_size, len(buffer)))
                 break
             except BlockingIOError:
-                self._watch.waited()
+                self._deadline.waited()
                 if ping and self._poll(select.POLLOUT, 0):
                     opening = zmtp.opening(ping(), 0)
                     self._send([opening], len(opening))
             except OSError:
-                raise Dropped from None
+                raise ConnectionLost from None
         if not count:
-            raise Dropped
+            raise ConnectionLost
         self._end += count
 
     def _head(self, ping: Callable[[], bytes] | None) -> tuple[int, int]:
@@ -149,7 +149,7 @@ class PlainChannel:
             self._fill(ping)
         flags, size, self._at = head
         if size > limits.FRAME_BYTES:
-            raise Dropped
+            raise ConnectionLost
         return flags, size
 
     def _frame(self, ping: Callable[[], bytes] | None) -> tuple[int, bytes]:
@@ -177,14 +177,14 @@ class PlainChannel:
             try:
                 count = self._socket.recvmsg_into(targets[:_MOST_PIECES], 0, _ALL)[0]
             except BlockingIOError:
-                self._watch.waited()
+                self._deadline.waited()
                 continue
             except OSError:
-                raise Dropped from None
+                raise ConnectionLost from None
             if not count:
-                raise Dropped
+                raise ConnectionLost
             if targets := after(targets, count):
-                self._watch.heard()
+                self._deadline.heard()
 
     def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
         self._midway = False

@@ -24,7 +24,7 @@ from hogwild.worker.optim.accumulation import Window
 from hogwild.worker.optim.groups import OptionReader, check_group, torch_defaults
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress, checked_report
-from hogwild.worker.optim.schedule import Follower
+from hogwild.worker.optim.schedule import ScheduleFollower
 from hogwild.worker.optim.tracker import Tracker
 from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.replica import Replica
@@ -50,7 +50,7 @@ class SharedOptimizer(Optimizer):
         defaults = torch_defaults(self._rule, hyperparameters) | extras
         self._reader = OptionReader(RULES[self._rule])
         self._tracker: Tracker | None = None
-        self._followers: list[Follower] = []
+        self._followers: list[ScheduleFollower] = []
         self._dropped = 0
         self._heard_at = time.monotonic()
         chosen: Any = params if module is None else module.parameters() if keywords.groups is None else keywords.groups
@@ -192,7 +192,7 @@ class SharedOptimizer(Optimizer):
         if getattr(scheduler, "optimizer", None) is not self:
             raise ValueError("follow() takes a torch scheduler made for this optimizer")
         with self._session():
-            self._followers.append(Follower(scheduler))
+            self._followers.append(ScheduleFollower(scheduler))
             torch_internals.mark_stepped(self)
         return scheduler
 

@@ -29,7 +29,7 @@ def _position(scheduler: Any) -> int:
     )
 
 
-class Follower:
+class ScheduleFollower:
     def __init__(self, scheduler: lr_scheduler.LRScheduler) -> None:
         if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
             raise ValueError("ReduceLROnPlateau goes by a metric, not by a count of steps: step it yourself")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hogwild.engine.memory import Allocator
 from hogwild.protocol.errors import HogwildError
-from hogwild.server.run import Run, lock_folder
+from hogwild.server.lifecycle import Run, lock_folder
 from hogwild.server.settings import Settings
 from hogwild.server.storage.arena import Arena, Owner, read_owner, read_pointer
 
