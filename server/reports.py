@@ -36,7 +36,9 @@ class Reports(msgspec.Struct):
                 metrics[name] = Series((old.recent + values)[-_WINDOW:], old.count + len(values))
         notes = self.notes | report.notes
         if len(counters) + len(metrics) + len(notes) > limits.REPORT_NAMES:
-            raise LimitError(f"a model is limited to {limits.REPORT_NAMES} differently named metrics")
+            raise LimitError(
+                f"a model is limited to {limits.REPORT_NAMES} differently named metrics, counters and notes"
+            )
         return Reports(counters, metrics, notes, report.worker, report.seq)
 
     def summary(self) -> dict[str, Metric]:

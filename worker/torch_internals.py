@@ -30,6 +30,13 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # rises w
 mark_edited: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
 
 
+def has_lost_its_memory(tensor: Tensor) -> bool:
+    """Whether its storage has been freed. Autograd's own tensors of zeros have none, yet can be read."""
+    if type(tensor) is not Tensor or tensor._is_zerotensor():
+        return False
+    return bool(tensor.numel()) and (tensor.is_meta or not tensor.untyped_storage().nbytes())
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """A COO tensor's indices and values, whether or not it is coalesced."""
     return tensor._indices(), tensor._values()

@@ -1,8 +1,8 @@
 """The equations of the update rules. A rule's record in `protocol.rules` names its module here, which has:
 
-    plan(options, rate, t, bound)   the coefficients for a tensor's t-th step
-    move(g, where, step)             updates one cache line of state, and returns what to take from the weights
-    next_bound(bound, options)      optional: advances the one number that the arena keeps for each tensor
+    coefficients(options, rate, t, bound)   the scalars for a tensor's t-th step
+    move(g, where, step)                    updates a cache line of state, and returns what to take from the weights
+    next_bound(bound, options)              optional: advances `bound`, a number that the arena keeps for each tensor
 
 A racing write may be lost, but must never make a step huge. So `move` reads each element once, computes from
 those values, and never reads back what it has stored.

@@ -12,7 +12,10 @@ _LR_DECAY = column("lr_decay")
 
 @helper
 def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficients:
-    return Coefficients(rate / (1 + (t - 1) * options[_LR_DECAY]), options[_EPS], 0.0, 0.0, 0.0, 0.0, False)
+    rate /= 1 + (t - 1) * options[_LR_DECAY]
+    return Coefficients(
+        rate=rate, eps=options[_EPS], first_decay=0.0, first_gain=0.0, second_decay=0.0, floor=0.0, variant=False
+    )
 
 
 @helper

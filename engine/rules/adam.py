@@ -39,7 +39,15 @@ def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficient
     correction = math.sqrt(1 - beta2 ** float(t))  # moved out of the square root, onto the rate and ε
     rate *= correction / (1 - beta1 ** float(t))
     floor = 1 / (bound * SLACK) if bound > 0 else 0.0
-    return Coefficients(rate, options[_EPS] * correction, beta1, 1 - beta1, beta2, floor, options[_AMSGRAD] != 0)
+    return Coefficients(
+        rate=rate,
+        eps=options[_EPS] * correction,
+        first_decay=beta1,
+        first_gain=1 - beta1,
+        second_decay=beta2,
+        floor=floor,
+        variant=options[_AMSGRAD] != 0,
+    )
 
 
 @helper

@@ -14,7 +14,15 @@ _MOMENTUM = column("momentum")
 
 @helper
 def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficients:
-    return Coefficients(rate, options[_EPS], options[_MOMENTUM], 0.0, options[_ALPHA], 0.0, options[_CENTERED] != 0)
+    return Coefficients(
+        rate=rate,
+        eps=options[_EPS],
+        first_decay=options[_MOMENTUM],
+        first_gain=0.0,
+        second_decay=options[_ALPHA],
+        floor=0.0,
+        variant=options[_CENTERED] != 0,
+    )
 
 
 @helper

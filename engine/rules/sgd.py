@@ -14,7 +14,15 @@ _NESTEROV = column("nesterov")
 @helper
 def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficients:
     gain = 1 - options[_DAMPENING] if t > 1 else 1.0
-    return Coefficients(rate, 0.0, options[_MOMENTUM], gain, 0.0, 0.0, options[_NESTEROV] != 0)
+    return Coefficients(
+        rate=rate,
+        eps=0.0,
+        first_decay=options[_MOMENTUM],
+        first_gain=gain,
+        second_decay=0.0,
+        floor=0.0,
+        variant=options[_NESTEROV] != 0,
+    )
 
 
 @helper

@@ -14,4 +14,12 @@ move, next_bound = adam.move, adam.next_bound
 @helper
 def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficients:
     rate, _, beta1, gain, beta2, floor, amsgrad = adam.coefficients(options, rate, t, bound)
-    return Coefficients(rate, options[_EPS], beta1, gain, beta2, floor, amsgrad)
+    return Coefficients(
+        rate=rate,
+        eps=options[_EPS],
+        first_decay=beta1,
+        first_gain=gain,
+        second_decay=beta2,
+        floor=floor,
+        variant=amsgrad,
+    )

@@ -9,25 +9,22 @@ import torch
 from support import Flat, assert_same, give_gradients, mlp, push
 
 import hogwild
+from hogwild.protocol.rules import RULES
 
-RULES = ["SGD", "RMSprop", "Adagrad", "Adam", "AdamW", "SparseAdam"]
+DENSE_RULES = [rule for rule in RULES if rule != "SparseAdam"]  # torch's takes only sparse gradients
 SETTINGS = [
-    ("SGD", {}),
+    *((rule, {}) for rule in DENSE_RULES),
     ("SGD", {"lr": 0.01, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.01}),
     ("SGD", {"lr": 0.01, "momentum": 0.8, "nesterov": True, "maximize": True}),
-    ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.9, "eps": 0.1, "weight_decay": 0.01, "maximize": True}),
     ("RMSprop", {"lr": 1e-3, "centered": True}),
     ("RMSprop", {"lr": 1e-3, "momentum": 0.9}),
     ("RMSprop", {"lr": 1e-3, "centered": True, "momentum": 0.5}),
-    ("Adagrad", {}),
     ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5, "maximize": True}),
-    ("Adam", {}),
     ("Adam", {"lr": torch.tensor(0.0078125), "betas": (0.5, 0.9), "eps": 1e-3, "weight_decay": 0.1, "amsgrad": True}),
     ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True}),
     ("Adam", {"betas": (0.0, 0.99)}),
     ("Adam", {"betas": (0.99, 0.9)}),
-    ("AdamW", {}),
     ("AdamW", {"weight_decay": 0.3, "amsgrad": True}),
 ]
 
@@ -49,7 +46,7 @@ def test_one_worker_matches_torch(via, rule, options, dtype):
     assert_same(model, twin, rtol=0, atol=2e-5 if loose else 1e-12)
 
 
-@pytest.mark.parametrize("rule", RULES[:-1])
+@pytest.mark.parametrize("rule", DENSE_RULES)
 @pytest.mark.parametrize("transports", [("wire", "wire"), ("shm", "direct")])
 def test_workers_taking_turns_match_one_torch_optimizer(at, rule, transports):
     options = {"momentum": 0.9} if rule == "SGD" else {}

@@ -16,7 +16,7 @@ from support import ROOT, RawClient, model_status
 from hogwild.protocol import address, codec, limits, messages, payload
 from hogwild.protocol.errors import ProtocolError
 from hogwild.protocol.model import TensorSpec, row_ranges
-from hogwild.protocol.rules import Options
+from hogwild.protocol.rules import RULES, Options
 
 counts = st.integers(0, 2**60 - 1)
 names = st.text(min_size=1, max_size=20)
@@ -161,6 +161,12 @@ def test_every_message_and_field_is_documented():
     for kind in (*messages.REQUESTS, *messages.REPLIES):
         for word in (kind.__struct_config__.tag, *kind.__struct_fields__):
             assert f"`{word}`" in text or f'"{word}"' in text
+
+
+def test_every_rule_state_and_hyperparameter_is_documented():
+    text = (ROOT / "docs/protocol.md").read_text()
+    for word in (*RULES, *Options.__struct_fields__, *(name for rule in RULES.values() for name in rule.state_names)):
+        assert f"`{word}`" in text
 
 
 @pytest.fixture

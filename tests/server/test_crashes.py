@@ -274,7 +274,8 @@ def test_thousands_of_short_lived_workers_leave_the_server_no_larger(serve, shm)
     with RawClient(server.address) as first:
         first.register(1000)
         first.join()
-    (shared_before, resident_before), (shared_after, resident_after) = come_and_go(1500), come_and_go(1500)
+    shared_before, resident_before = come_and_go(2500)  # until every slot is taken, it may grow
+    shared_after, resident_after = come_and_go(1500)
     assert shared_after == shared_before
     assert resident_after < resident_before + (8 << 20)
     assert server.model("raw")["version"] == 3000

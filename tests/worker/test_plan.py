@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import warnings
 
 import pytest
 import torch
@@ -188,3 +189,96 @@ def test_a_gradient_of_another_size_is_refused_by_name(via):
         with pytest.raises(hogwild.HogwildError, match=r"gradient of 'w' has shape \[3\]"):
             optimizer.step()
     assert shared_copy(model, via).w.tolist() == [-2] * 4
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 100}, {"accumulate": 2}])
+def test_gradients_that_torch_makes_lazily_have_their_true_values(via, options):
+    model = nn.ParameterList([torch.ones(3), torch.ones(1)])
+    with hogwild.SGD(model, lr=1, **options, **via) as optimizer:
+        for lazy in (False, False, True, False):
+            for _ in range(options.get("accumulate", 1)):
+                optimizer.zero_grad()
+                (model[0].sgn() if lazy else model[0]).sum().backward()  # zeros, with no memory
+                model[1].grad = torch.tensor([1j]).conj().imag if lazy else torch.ones(1)  # -1, stored as 1
+                optimizer.step()
+    assert [each.tolist() for each in model] == [[-2, -2, -2], [-1]]
+
+
+def test_a_gradient_whose_memory_was_freed_is_refused_by_name(via):
+    model = Flat(4)
+    with hogwild.SGD(model, lr=1, **via) as optimizer:
+        push(optimizer)
+        push(optimizer)
+        model.w.grad.untyped_storage().resize_(0)
+        with pytest.raises(hogwild.HogwildError, match="gradient of 'w' has no memory"):
+            optimizer.step()
+        push(optimizer)
+    assert model.w.tolist() == [-3] * 4
+
+
+def test_a_parameter_may_be_transposed_where_it_lies(via):
+    model, gradient = Flat(2, 2), torch.tensor([[0.0, 1], [0, 0]])
+    with hogwild.SGD(model, lr=1, **via) as optimizer:
+        for step in range(1, 6):
+            optimizer.zero_grad()
+            (model.w * gradient).sum().backward()
+            optimizer.step()
+            assert model.w.tolist() == (-step * gradient).tolist()
+            if step > 1:
+                model.w.data = model.w.data.t()
+                model.w.data.copy_(-step * gradient)
+
+
+@pytest.mark.parametrize(("before", "after"), list(itertools.permutations(DTYPES, 2)))
+def test_changing_a_buffers_type_does_not_overwrite_newer_values(at, before, after):
+    models = [Flat(1), Flat(1)]
+    for model in models:
+        model.register_buffer("mean", torch.full((2,), 0.1, dtype=before))
+    with hogwild.SGD(models[0], **at) as writer, hogwild.SGD(models[1], **at) as reader:
+        for value in (0.3, 2.0):
+            models[0].mean.fill_(value)
+            push(writer)
+            models[1].to(after if value == 2 else before)
+            push(reader)
+    assert models[1].mean.tolist() == shared_copy(models[0], at).mean.tolist() == [2, 2]
+
+
+def test_an_integer_buffer_is_never_cut_silently(via):
+    model = Flat(1)
+    model.register_buffer("average", torch.tensor(0))
+    with hogwild.SGD(model, **via) as optimizer:
+        model.average = model.average + 2.0
+        push(optimizer)
+        model.average = model.average * 0.9
+        with pytest.raises(hogwild.HogwildError, match=r"'average' now holds torch.float32 .* Register it"):
+            push(optimizer)
+    assert shared_copy(model, via).average == 2
+
+
+def test_tensors_in_the_same_memory_are_named_but_neighbours_are_not(at):
+    flat = torch.zeros(6)
+    with warnings.catch_warnings(action="error"):
+        hogwild.SGD(nn.ParameterList([flat[:2], flat[2:2], flat[2:]]), **at).close()
+    with pytest.warns(UserWarning, match="'0' and '1' lie in the same memory"):
+        hogwild.SGD(nn.ParameterList([flat[:4], flat[3:]]), **at | {"name": f"{at['name']}-overlap"}).close()
+
+
+@pytest.mark.parametrize("ids", [[1, 3000], [-1, 1], [2000, 1], [1, 1]])
+@pytest.mark.parametrize("sharded", [False, True], ids=["one server", "shards"])
+def test_bad_row_ids_change_nothing(at, shards, sharded, ids):
+    model, at = Flat(3000, 4), at | ({"address": ",".join(shards)} if sharded else {})
+    with hogwild.SGD(model, **at) as optimizer, pytest.raises(hogwild.RejectedError, match="'w': its row ids"):
+        model.w.grad = torch.sparse_coo_tensor(
+            [ids], torch.ones(2, 4), (3000, 4), is_coalesced=True, check_invariants=False
+        )
+        optimizer.step()
+    assert not shared_copy(Flat(3000, 4), at).w.any()
+
+
+@pytest.mark.parametrize(("clamp", "expected"), [((None, 0.5), [2, -0.5]), ((-0.5, None), [0.5, -2])])
+def test_clamping_may_be_one_sided_as_in_torch(via, clamp, expected):
+    model = Flat(2)
+    with hogwild.SGD(model, lr=1, clamp=clamp, **via) as optimizer:
+        model.w.grad = torch.tensor([-2.0, 2.0])
+        optimizer.step()
+    assert model.w.tolist() == expected

@@ -58,6 +58,14 @@ def test_a_version_rises_with_an_edit_and_marking_one_stops_a_backward_pass():
         loss.backward()
 
 
+def test_freed_memory_is_told_from_autograds_zeros():
+    weight, freed = torch.ones(2, requires_grad=True), torch.ones(2)
+    weight.sgn().sum().backward()
+    freed.untyped_storage().resize_(0)
+    assert not weight.grad.data_ptr()
+    assert [internals.has_lost_its_memory(each) for each in (weight.grad, torch.ones(0), freed)] == [False, False, True]
+
+
 def test_sparse_parts_keep_repeated_rows():
     indices, values = internals.sparse_parts(torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], check_invariants=True))
     assert (indices.tolist(), values.tolist()) == ([[1, 1]], [2, 3])

@@ -63,7 +63,7 @@ class SharedOptimizer(Optimizer):
         transports = functools.partial(candidates, keywords.transport, keywords.compress is not None)
         client = ModelClient(endpoints, keywords.name or lifetime.default_name(endpoints), keywords.timeout, transports)
         client.shards[0].temporary = environment.is_private(endpoints)
-        self._replica = Replica(client, tracker.tensors, keywords.clamp, keywords.clip_norm)
+        self._replica = Replica(client, tracker.tensors, keywords.clamp_bounds, keywords.clip_norm)
         self._leave = weakref.finalize(self, tracker.close)
         self._leave.atexit = False
         try:

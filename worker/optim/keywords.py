@@ -1,6 +1,7 @@
 """The keyword options that every hogwild optimizer takes beside torch's."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
@@ -16,7 +17,7 @@ class SharingOptions(TypedDict, total=False):
     timeout: float
     groups: Iterable[dict[str, Any]] | None
     accumulate: int
-    clamp: tuple[float, float] | None
+    clamp: tuple[float | None, float | None] | None
     clip_norm: float | None
     staleness: str | None
     compress: Literal["bfloat16"] | None
@@ -30,7 +31,7 @@ class Keywords:
     timeout: float = 60.0
     groups: Iterable[dict[str, Any]] | None = None
     accumulate: int = 1
-    clamp: tuple[float, float] | None = None
+    clamp: tuple[float | None, float | None] | None = None
     clip_norm: float | None = None
     staleness: str | None = None
     compress: str | None = None
@@ -52,9 +53,8 @@ class Keywords:
             raise ValueError(f"timeout must be a number of seconds above 0, got {self.timeout!r}")
         if isinstance(self.accumulate, bool) or not isinstance(self.accumulate, int) or self.accumulate < 1:
             raise ValueError(f"accumulate must be a whole number of at least 1, got {self.accumulate!r}")
-        clamp = self.clamp
-        if clamp is not None and not (isinstance(clamp, tuple | list) and len(clamp) == 2 and clamp[0] <= clamp[1]):
-            raise ValueError(f"clamp must be (low, high) with low <= high, got {clamp!r}")
+        if (bounds := self.clamp_bounds) and not bounds[0] <= bounds[1]:
+            raise ValueError(f"clamp must be (low, high) with low <= high, got {self.clamp!r}")
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise ValueError(f"clip_norm must be above 0, got {self.clip_norm!r}")
         if self.compress not in (None, "bfloat16"):
@@ -63,6 +63,17 @@ class Keywords:
             raise ValueError(f"compress is for the wire transport; {self.transport!r} sends no tensors")
         if conflict := self._policy.conflict(transport=self.transport):
             raise ValueError(conflict)
+
+    @property
+    def clamp_bounds(self) -> tuple[float, float] | None:
+        """As in `torch.clamp`, a bound of None is no bound."""
+        if self.clamp is None:
+            return None
+        try:
+            low, high = self.clamp
+            return -math.inf if low is None else float(low), math.inf if high is None else float(high)
+        except (TypeError, ValueError):
+            raise ValueError(f"clamp must be two numbers, (low, high); got {self.clamp!r}") from None
 
     @property
     def _policy(self) -> Policy:

@@ -28,6 +28,9 @@ def checked_report(
     counts: Mapping[str, int], metrics: Mapping[str, Iterable[float | Tensor]], notes: Mapping[str, str]
 ) -> dict[str, Any]:
     """The fields of a `Report`."""
+    for argument, given in {"counts": counts, "metrics": metrics, "notes": notes}.items():
+        if not isinstance(given, Mapping):
+            raise ValueError(f"{argument} must be a dict by name, got a {type(given).__name__}")
     for name in (*counts, *metrics, *notes):
         if not (isinstance(name, str) and 0 < len(name) <= limits.NAME_LENGTH):
             raise ValueError(f"a reported name must be a string of 1 to {limits.NAME_LENGTH} characters")

@@ -16,7 +16,7 @@ from hogwild.protocol.model import ModelSpec
 from hogwild.worker.optim import state
 from hogwild.worker.replica.module_hooks import ModuleHooks
 from hogwild.worker.replica.replica import Edit, Replica
-from hogwild.worker.replica.tensors import LocalTensor, describe, discover
+from hogwild.worker.replica.tensors import LocalTensor, describe, discover, warn_of_overlaps
 
 Groups = list[dict[str, Any]]
 
@@ -74,6 +74,7 @@ class Tracker:
         for local, index in zip(tensors, indices, strict=True):
             local.index = index
         self._assign_groups()
+        warn_of_overlaps(tensors)
 
     def _assign_groups(self) -> None:
         numbers = {id(parameter): number for number, group in enumerate(self._groups) for parameter in group["params"]}

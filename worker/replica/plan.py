@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,11 +20,20 @@ from hogwild.worker.torch_internals import mark_edited, version_of
 Gradients = Sequence[Tensor | None]  # one for each trained tensor
 
 
+class _Rows(NamedTuple):
+    """A sparse gradient, for as long as it is being pushed."""
+
+    local: LocalTensor
+    ids: Tensor
+    values: Tensor
+    into: Tensor | None  # where the new rows arrive, if not in the tensor itself
+
+
 class PushPlan:
     """The entries of a push, for as long as no tensor moves, and the same ones get the same kinds of gradient.
 
-    Each step calls `load`, transfers `entries`, and calls `finish`. What `load` and `finish` do for a tensor is all
-    that Python does for it: conversion, clipping and the comparing of buffers are left to the kernels.
+    Each step calls `load`, transfers `entries`, and calls `finish`. Conversion, clipping and the comparing of
+    buffers are left to the kernels.
     """
 
     def __init__(
@@ -39,9 +49,7 @@ class PushPlan:
         self._staged: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its SOURCE cell
         self._sparse: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its entry's number
         self._trained, self._updated = trained, list[Tensor]()
-        self._rows: list[
-            tuple[LocalTensor, Tensor, Tensor, Tensor | None]
-        ] = []  # ids, gradient, and any room to return
+        self._rows: list[_Rows] = []
 
         for position, (local, gradient) in enumerate(zip(trained, gradients, strict=True)):
             self._add_gradient(position, local, gradient)
@@ -118,15 +126,19 @@ class PushPlan:
                     or not gradient.is_cpu
                     or not gradient.is_contiguous()
                     or gradient.nbytes != nbytes
+                    or (nbytes <= 8 and gradient.is_neg())  # a longer view that is negated is never contiguous
+                    or (not (address := gradient.data_ptr()) and nbytes)
                 ):
                     return False
-                cells[cell] = gradient.data_ptr()
+                cells[cell] = address
         except RuntimeError:  # it has turned sparse
             return False
         for position, local, cell in self._staged:
             if (gradient := gradients[position]) is None or gradient.layout is not torch.strided:
                 return False
             cells[cell] = local.stage_gradient(gradient)
+            if local.value_type_of(gradient) is not None:  # it no longer needs staging
+                return False
         return True
 
     def _load_rows(self, gradients: Gradients) -> bool:
@@ -140,7 +152,7 @@ class PushPlan:
             ids, values = ids.cpu().contiguous(), values.cpu().contiguous()
             into = torch.empty_like(values) if local.staged or local.remote else None
             entries[number] = local.rows_entry(local.group, ids, values.data_ptr(), into)
-            self._rows.append((local, ids, values, into))
+            self._rows.append(_Rows(local, ids, values, into))
         self._use(entries)
         return True
 
@@ -156,8 +168,12 @@ class PushPlan:
             raise validation.refusal(self._tensors[entry].spec.name, reason)
         return low, high, clip_norm / norm if clip_norm is not None and norm > clip_norm else 1.0
 
-    def check_buffers(self) -> None:
-        """Makes the server's check of the buffers here."""
+    def check_rows_and_buffers(self) -> None:
+        """Makes the rest of the server's checks here."""
+        for local, ids, _, _ in self._rows:
+            named = ids.numpy()
+            if len(named) and (named[0] < 0 or named[-1] >= local.spec.rows or (named[1:] <= named[:-1]).any()):
+                raise validation.refusal(local.spec.name, validation.BAD_ROWS)
         if self._buffers and (spoilt := buffer_kernels.first_spoilt(self._buffer_rows)) >= 0:
             raise validation.refusal(self._buffers[spoilt].spec.name, validation.BAD_BUFFER)
 

@@ -45,8 +45,7 @@ class Replica:
         clip_norm: float | None = None,
     ) -> None:
         self.client, self.tensors = client, tensors
-        self._clamp = None if clamp is None else (float(clamp[0]), float(clamp[1]))
-        self._clip_norm = None if clip_norm is None else float(clip_norm)
+        self._clamp, self._clip_norm = clamp, None if clip_norm is None else float(clip_norm)
         self._clips, self._sharded = clamp is not None or clip_norm is not None, len(client.shards) > 1
         self.lock = threading.RLock()  # a socket takes one thread at a time
         self.pid = _process
@@ -99,13 +98,17 @@ class Replica:
     def transferred(self) -> list[int]:
         return [local.index for local in self._followed + self._buffers]
 
-    def follow_moves(self, tensors: Iterable[LocalTensor]) -> list[Edit]:
-        """Catches up with `.to()` and assignments. Returns the parameters that were edited or replaced."""
+    def follow_moves(self, tensors: Iterable[LocalTensor], thorough: bool = False) -> list[Edit]:
+        """Catches up with `.to()` and assignments. Returns the parameters that were edited or replaced.
+
+        Only if `thorough` does it notice `p.data = p.data.t()`, which changes neither address nor version.
+        """
         edits = []
         for local in tensors:
             old = local.tensor
             tensor = local.holder.get(local.key, old)
-            if tensor is old and version_of(old) == local.version and old.data_ptr() == local.pointer:
+            unmoved = tensor is old and version_of(old) == local.version and old.data_ptr() == local.pointer
+            if unmoved and not (thorough or local.staged):
                 continue
             if tensor is None:
                 tensor = old
@@ -137,6 +140,7 @@ class Replica:
 
     def _new_plan(self, gradients: Gradients) -> PushPlan:
         self._plan = None
+        self.follow_moves(self.trained, thorough=True)  # a gradient's new layout may be its parameter's
         for local, gradient in zip(self.trained, gradients, strict=True):
             if gradient is not None and gradient.layout is not torch.strided and not (local.by_rows or local.remote):
                 self._refresh_by_rows(local)
@@ -162,7 +166,7 @@ class Replica:
         try:
             clipping = plan.measure(self._clamp, self._clip_norm)
             if self._sharded:
-                plan.check_buffers()
+                plan.check_rows_and_buffers()
         except RejectedError:
             self.note_refusal()
             raise

@@ -13,7 +13,14 @@ from hogwild.engine.llvm.halves import CONVERSIONS
 from hogwild.protocol.entries import BFLOAT16, FLOAT16, READ, STORED, WHOLE, Entry
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import DType, TensorSpec
-from hogwild.worker.torch_internals import COMPILED_WRAPPER, is_persistent, own_buffers, own_parameters, version_of
+from hogwild.worker.torch_internals import (
+    COMPILED_WRAPPER,
+    has_lost_its_memory,
+    is_persistent,
+    own_buffers,
+    own_parameters,
+    version_of,
+)
 
 _HALVES = {dtype: code for dtype, code in ((torch.bfloat16, BFLOAT16), (torch.float16, FLOAT16)) if code in CONVERSIONS}
 
@@ -50,7 +57,8 @@ class LocalTensor:
         self.staged, self.value_type = value_type is None, value_type or STORED
         self._staging: Tensor | None = None
         if self._snapshot is not None:
-            self._snapshot = self._snapshot.to(self.stored if self.staged else tensor.dtype)
+            # Rounded as the buffer has been, so that a change of type alone is not taken for new values.
+            self._snapshot = self._snapshot.to(tensor.dtype).to(self.stored if self.staged else tensor.dtype)
 
     def lies_as_bound(self, tensor: Tensor) -> bool:
         data = self.data
@@ -60,6 +68,8 @@ class LocalTensor:
     def value_type_of(self, values: Tensor) -> int | None:
         """How a kernel would read a dense tensor of this one's values or gradient. None if it cannot."""
         if not (values.is_cpu and values.is_contiguous()):
+            return None
+        if values.is_neg() or (not values.data_ptr() and values.numel()):  # torch negates and makes zeros lazily
             return None
         if values.dtype is self.stored:
             return STORED
@@ -104,8 +114,18 @@ class LocalTensor:
 
     def stage(self) -> None:
         """Brings its current values to `address`."""
-        if self.staged:
-            self._reachable().copy_(self.data)
+        if not self.staged:
+            return
+        staging = self._reachable().copy_(self.data)
+        if self.data.dtype is not self.stored and not self.stored.is_floating_point:
+            self._check_uncut(staging)
+
+    def _check_uncut(self, staging: Tensor) -> None:
+        if not torch.equal(staging.to(self.data), self.data):
+            raise HogwildError(
+                f"{self.spec.name!r} now holds {self.data.dtype} values, but is shared as {self.spec}, which cannot"
+                " hold them. Register it with its new type before making the optimizer"
+            )
 
     def unstage(self) -> None:
         """Takes the values that have arrived at `address`."""
@@ -144,6 +164,8 @@ class LocalTensor:
         """Copies a dense gradient to where kernels can reach it, and returns that address."""
         if gradient.shape != self.spec.shape:
             raise self.wrong_shape(gradient)
+        if has_lost_its_memory(gradient):
+            raise HogwildError(f"the gradient of {self.spec.name!r} has no memory behind it; nothing was applied")
         if self._gradient_staging is None:
             self._gradient_staging = self._new_staging()
         return self._gradient_staging.copy_(gradient.detach()).data_ptr()
@@ -193,3 +215,20 @@ def discover(module: nn.Module, trained: set[int]) -> list[LocalTensor]:
             spec = describe(name, tensor, buffer=buffers, frozen=id(tensor) not in trained, aliases=aliases)
             found.append(LocalTensor(tensor, spec, holder, key))
     return found
+
+
+def warn_of_overlaps(tensors: Iterable[LocalTensor]) -> None:
+    """torch would add up the updates of two tensors in the same memory. Our replies would overwrite each other."""
+    reach, furthest = 0, None
+    for local in sorted((each for each in tensors if each.data.is_contiguous()), key=lambda each: each.pointer):
+        if not local.count or local.remote:
+            continue
+        if furthest and local.pointer < reach and (local.group, furthest.group) != (READ, READ):
+            warnings.warn(
+                f"{furthest.spec.name!r} and {local.spec.name!r} lie in the same memory but are shared as two tensors,"
+                " so one's updates overwrite the other's. Tie them by using one Parameter object, or clone one",
+                stacklevel=2,
+            )
+            return
+        if (end := local.pointer + local.data.nbytes) > reach:
+            reach, furthest = end, local
