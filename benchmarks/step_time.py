@@ -18,11 +18,11 @@ from common import ROOT, duration, make_model, print_table, time_steps
 from contenders import CONTENDERS
 
 STEPS = {"tiny": 400, "mid": 60, "large": 8}  # the first quarter is warm-up
-TARGETS = [
-    ("shm", ("Ray actor", "torch RPC"), (5, 3.5, 1.5)),
-    ("wire", ("torch RPC, TCP only",), (4, 1.5, 1.0)),
-    ("direct", ("shared tensors, fused Adam",), (2.5, 1.5, 1.1)),
-    ("direct", ("shared tensors, default Adam",), (10, 4.5, 2.5)),
+COMPARISONS = [
+    ("shm", ("Ray actor", "torch RPC")),
+    ("wire", ("torch RPC, TCP only",)),
+    ("direct", ("shared tensors, fused Adam",)),
+    ("direct", ("shared tensors, default Adam",)),
 ]
 THREADS = sorted({1, len(os.sched_getaffinity(0))})
 
@@ -76,13 +76,12 @@ def report_times(times: Times, names: list[str], sizes: list[str]) -> None:
 
 def report_ratios(times: Times, names: list[str], sizes: list[str]) -> None:
     rows = []
-    for ours, peers, targets in TARGETS:
+    for ours, peers in COMPARISONS:
         if {ours, *peers} <= set(names):
             rows.append([f"`{ours}`", " or ".join(peers)])
             for size in sizes:
                 ratio = min(median(times[peer, size]) for peer in peers) / median(times[ours, size])
-                target = targets[list(STEPS).index(size)]
-                rows[-1].append(f"{ratio:.2f}× ({'meets' if ratio >= target else 'short of'} {target:g})")
+                rows[-1].append(f"{ratio:.2f}×")
     print_table(["ours", "against", *sizes], rows)
 
 

@@ -282,3 +282,15 @@ def test_clamping_may_be_one_sided_as_in_torch(via, clamp, expected):
         model.w.grad = torch.tensor([-2.0, 2.0])
         optimizer.step()
     assert model.w.tolist() == expected
+
+
+def test_views_of_one_tensor_train_with_no_word_of_an_edit(via):
+    flat = torch.zeros(3)
+    model = nn.ParameterList([*flat.split(1), torch.zeros(1)])
+    with hogwild.SGD(model, lr=1, **via) as optimizer, warnings.catch_warnings(action="error"):
+        for pushed in ([0, 1, 2, 3], [0, 3], [3]):
+            for _ in range(3):
+                optimizer.zero_grad()
+                sum(model[position].sum() for position in pushed).backward()
+                optimizer.step()
+    assert [each.item() for each in model] == [-6, -3, -3, -9]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -92,7 +92,7 @@ class SharedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, *, lr: float | None = None) -> Any:  # type: ignore[override]
         """Pushes the gradients, then takes the shared weights. `lr` is for every group, for this push only."""
-        if is_compiling() or torch_internals.compiler_callback():
+        if is_dynamo_compiling() or torch_internals.compiler_callback():
             return torch_internals.call_uncompiled(self._step_with_hooks, closure, lr=lr)
         # torch's wrapper costs as much as a small update, so it is used only when something is watching.
         if torch_internals.step_is_watched(self):
@@ -117,30 +117,28 @@ class SharedOptimizer(Optimizer):
             gradients, window = [], self._window
             for local in replica.trained:  # quicker than a comprehension, which shows in a small model's step
                 gradients.append(local.tensor.grad)
-            if window.size == 1 and not window.calls:
-                self._push(gradients, options)
-            else:
-                self._accumulate(gradients, options)
+            if (window.size > 1 or window.calls) and not self._accumulate(gradients):
+                return loss
+            if replica.push(window.close(replica.trained) if window.calls else gradients, options):
+                self._note_drop()
+            self._after_reply()
         return loss
 
     _step_with_hooks = torch_internals.with_step_hooks(_step)
 
-    def _accumulate(self, gradients: Gradients, options: tuple[Options, ...]) -> None:
-        window, replica = self._window, self._replica
+    def _accumulate(self, gradients: Gradients) -> bool:
+        """Returns whether the window is full."""
         try:
-            window.add(replica.trained, gradients)
+            self._window.add(self._replica.trained, gradients)
         except RejectedError:
-            replica.note_refusal()
+            self._replica.note_refusal()
             raise
-        if window.calls >= window.size:
-            self._push(window.close(replica.trained), options)
+        return self._window.calls >= self._window.size
 
-    def _push(self, gradients: Gradients, options: tuple[Options, ...]) -> None:
-        if self._replica.push(gradients, options):
-            self._dropped += 1
-            if self._dropped == 1:
-                warnings.warn("a push was dropped as too stale; the optimizer's `dropped` counts them", stacklevel=4)
-        self._after_reply()
+    def _note_drop(self) -> None:
+        self._dropped += 1
+        if self._dropped == 1:
+            warnings.warn("a push was dropped as too stale; the optimizer's `dropped` counts them", stacklevel=4)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         torch_internals.zero_grad(self, set_to_none)
@@ -292,7 +290,8 @@ class SharedOptimizer(Optimizer):
                     self._replica.client.hurry()
                 if self._window.calls:
                     tracker.catch_up()
-                    self._push(self._window.close(self._replica.trained), self._options())
+                    if self._replica.push(self._window.close(self._replica.trained), self._options()):
+                        self._note_drop()
                 if not hurry:
                     tracker.refresh_tables()
         finally:

@@ -1,5 +1,6 @@
 """The push plan: what a step sends and gets back, worked out once and kept until something changes."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -46,9 +47,11 @@ class PushPlan:
         # The gradients by kind. Each starts with its position among them.
         self._absent: list[int] = []
         self._in_place: list[tuple[int, torch.dtype, int, int]] = []  # then its type, its bytes and its SOURCE cell
+        self._single: list[int] = []  # those of the above that have one element
         self._staged: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its SOURCE cell
         self._sparse: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its entry's number
         self._trained, self._updated = trained, list[Tensor]()
+        self._rising_by_one: list[LocalTensor] | None = None
         self._rows: list[_Rows] = []
 
         for position, (local, gradient) in enumerate(zip(trained, gradients, strict=True)):
@@ -84,6 +87,8 @@ class PushPlan:
             else:
                 self._in_place.append((position, gradient.dtype, gradient.nbytes, cell))
                 self._add(local, local.whole_entry(local.group, 0, value_type))
+                if local.count == 1:
+                    self._single.append(position)
             self._updated.append(local.tensor)
 
     def _add_buffers(self, buffers: Sequence[LocalTensor], live: Collection[int]) -> None:
@@ -116,6 +121,9 @@ class PushPlan:
                 return False
         if self._sparse and not self._load_rows(gradients):
             return False
+        for position in self._single:  # a longer view that torch negates lazily is never contiguous
+            if (gradient := gradients[position]) is not None and gradient.is_neg():
+                return False
         cells = self._cells
         try:
             for position, dtype, nbytes, cell in self._in_place:
@@ -126,7 +134,6 @@ class PushPlan:
                     or not gradient.is_cpu
                     or not gradient.is_contiguous()
                     or gradient.nbytes != nbytes
-                    or (nbytes <= 8 and gradient.is_neg())  # a longer view that is negated is never contiguous
                     or (not (address := gradient.data_ptr()) and nbytes)
                 ):
                     return False
@@ -189,8 +196,19 @@ class PushPlan:
         if self._buffers:
             buffer_kernels.take_snapshots(self._buffer_rows)
         mark_edited(self._updated)  # as torch's optimizers do, so that a backward pass through old weights fails
-        for local in self._trained:  # not only those updated, since views of one tensor share a version
-            local.version = version_of(local.tensor)
+        if self._rising_by_one is not None:
+            for local in self._rising_by_one:
+                local.version += 1
+        else:
+            self._read_versions()
+
+    def _read_versions(self) -> None:
+        """Views of one tensor share a version. If there are none, later steps can count instead of reading."""
+        rises = [version_of(local.tensor) - local.version for local in self._trained]
+        for local, rise in zip(self._trained, rises, strict=True):
+            local.version += rise
+        if sum(rises) == len(self._updated):
+            self._rising_by_one = list(itertools.compress(self._trained, rises))
 
 
 def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:

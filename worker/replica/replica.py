@@ -98,17 +98,18 @@ class Replica:
     def transferred(self) -> list[int]:
         return [local.index for local in self._followed + self._buffers]
 
-    def follow_moves(self, tensors: Iterable[LocalTensor], thorough: bool = False) -> list[Edit]:
-        """Catches up with `.to()` and assignments. Returns the parameters that were edited or replaced.
-
-        Only if `thorough` does it notice `p.data = p.data.t()`, which changes neither address nor version.
-        """
+    def follow_moves(self, tensors: Iterable[LocalTensor]) -> list[Edit]:
+        """Catches up with `.to()` and assignments. Returns the parameters that were edited or replaced."""
         edits = []
         for local in tensors:
             old = local.tensor
             tensor = local.holder.get(local.key, old)
-            unmoved = tensor is old and version_of(old) == local.version and old.data_ptr() == local.pointer
-            if unmoved and not (thorough or local.staged):
+            if (
+                tensor is old
+                and version_of(old) == local.version
+                and old.data_ptr() == local.pointer
+                and not local.staged
+            ):
                 continue
             if tensor is None:
                 tensor = old
@@ -140,8 +141,10 @@ class Replica:
 
     def _new_plan(self, gradients: Gradients) -> PushPlan:
         self._plan = None
-        self.follow_moves(self.trained, thorough=True)  # a gradient's new layout may be its parameter's
         for local, gradient in zip(self.trained, gradients, strict=True):
+            # `p.data = p.data.t()` changes neither address nor version. It shows only in the gradient's layout.
+            if not local.lies_as_bound(local.tensor):
+                local.bind(local.tensor)
             if gradient is not None and gradient.layout is not torch.strided and not (local.by_rows or local.remote):
                 self._refresh_by_rows(local)
         plan = PushPlan(self.trained, gradients, self._followed, self._buffers, self.client.live)
