@@ -104,19 +104,15 @@ class Replica:
         for local in tensors:
             old = local.tensor
             tensor = local.holder.get(local.key, old)
-            if (
-                tensor is old
-                and version_of(old) == local.version
-                and old.data_ptr() == local.pointer
-                and not local.staged
-            ):
-                continue
-            if tensor is None:
+            if tensor is None:  # taken out of its module, but still ours
                 tensor = old
-            if (tensor is not old or version_of(old) != local.version) and not local.spec.buffer:
+            in_place = tensor is old and old.data_ptr() == local.pointer
+            if (version := version_of(tensor)) == local.version and in_place and not local.staged:
+                continue
+            if not local.spec.buffer and (tensor is not old or version != local.version):
                 edits.append(Edit(local, old))
-            if local.lies_as_bound(tensor):
-                local.version = version_of(tensor)
+            if in_place and (old.shape, old.stride()) == local.layout:
+                local.version = version
             else:
                 self._plan = None
                 local.bind(tensor)
@@ -143,7 +139,7 @@ class Replica:
         self._plan = None
         for local, gradient in zip(self.trained, gradients, strict=True):
             # `p.data = p.data.t()` changes neither address nor version. It shows only in the gradient's layout.
-            if not local.lies_as_bound(local.tensor):
+            if local.tensor.stride() != local.layout[1]:
                 local.bind(local.tensor)
             if gradient is not None and gradient.layout is not torch.strided and not (local.by_rows or local.remote):
                 self._refresh_by_rows(local)

@@ -53,17 +53,13 @@ class LocalTensor:
         self.tensor = tensor
         self.data = tensor.data  # keeps the memory at `pointer` from being reused; writes to it bump no version
         self.pointer, self.version = tensor.data_ptr(), version_of(tensor)
+        self.layout = tensor.shape, tensor.stride()
         value_type = self.value_type_of(tensor)
         self.staged, self.value_type = value_type is None, value_type or STORED
         self._staging: Tensor | None = None
         if self._snapshot is not None:
             # Rounded as the buffer has been, so that a change of type alone is not taken for new values.
             self._snapshot = self._snapshot.to(tensor.dtype).to(self.stored if self.staged else tensor.dtype)
-
-    def lies_as_bound(self, tensor: Tensor) -> bool:
-        data = self.data
-        same_memory = tensor is self.tensor and tensor.data_ptr() == self.pointer
-        return same_memory and tensor.shape == data.shape and tensor.stride() == data.stride()
 
     def value_type_of(self, values: Tensor) -> int | None:
         """How a kernel would read a dense tensor of this one's values or gradient. None if it cannot."""
