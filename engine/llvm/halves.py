@@ -19,6 +19,7 @@ _COUNT = LINE_BYTES // 4
 _SHORTS, _INTS, _HALVES, _FLOATS = (
     ir.VectorType(element, _COUNT) for element in (ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.FloatType())
 )
+_HALF_PICKS = [ir.VectorType(ir.IntType(32), _COUNT // 2)(list(range(n, n + _COUNT // 2))) for n in (0, _COUNT // 2)]
 
 
 def _each(value: int) -> Any:
@@ -31,11 +32,16 @@ def _from_bfloat16(builder: Any, shorts: Any) -> Any:
 
 def _to_bfloat16(builder: Any, floats: Any) -> Any:
     """To the nearest, ties to even."""
-    bits = builder.bitcast(floats, _INTS)
-    odd = builder.and_(builder.lshr(bits, _each(16)), _each(1))
-    rounded = builder.lshr(builder.add(builder.add(bits, _each(0x7FFF)), odd), _each(16))
-    is_nan = builder.fcmp_unordered("uno", floats, floats)  # rounding could carry a NaN over to zero
-    return builder.trunc(builder.select(is_nan, _each(0x7FC0), rounded), _SHORTS)
+    bits = cgutils.alloca_once_value(builder, builder.bitcast(floats, _INTS))
+    # Rounding could carry a NaN over to zero. One comparison of the two halves finds any, in less time than mending.
+    halves = (builder.shuffle_vector(floats, floats, pick) for pick in _HALF_PICKS)
+    flags = builder.bitcast(builder.fcmp_unordered("uno", *halves), ir.IntType(_COUNT // 2))
+    with builder.if_then(cgutils.is_not_null(builder, flags), likely=False):
+        is_nan = builder.fcmp_unordered("uno", floats, floats)
+        builder.store(builder.select(is_nan, _each(0x7FC00000), builder.load(bits)), bits)
+    sound = builder.load(bits)
+    odd = builder.and_(builder.lshr(sound, _each(16)), _each(1))
+    return builder.trunc(builder.lshr(builder.add(builder.add(sound, _each(0x7FFF)), odd), _each(16)), _SHORTS)
 
 
 def _from_float16(builder: Any, shorts: Any) -> Any:
