@@ -278,11 +278,11 @@ def test_thousands_of_short_lived_workers_leave_the_server_no_larger(serve, shm)
     shared_after, resident_after = come_and_go(1500)
     assert shared_after == shared_before
     assert resident_after < resident_before + (8 << 20)
-    assert server.model("raw")["version"] == 3000
+    assert server.model("raw")["version"] == 4000
     with RawClient(server.address) as returning:  # its place has been given away
         returning.member = first.member
         assert returning.push(np.ones(1000))["code"] == "expired"
-        assert (returning.weights() == -3000).all()
+        assert (returning.weights() == -4000).all()
 
 
 def test_a_worker_whose_id_expired_rejoins_and_loses_nothing(at):
