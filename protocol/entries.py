@@ -30,6 +30,11 @@ NO_CLIPPING = (-math.inf, math.inf, 1.0)
 _ENTRY = struct.Struct("<4q")
 
 
+def size_as(size: int, value_type: int) -> int:
+    """How many bytes of this type hold `size` bytes of the server's. Kernels compile this too."""
+    return size if value_type == STORED else size >> 1
+
+
 class Entry(NamedTuple):
     """One tensor's part in a push or pull. Its fields are the columns above, and the first four cross the wire."""
 
@@ -49,7 +54,7 @@ class Entry(NamedTuple):
     @property
     def nbytes(self) -> int:
         """Of the values returned. In a payload, those sent take as many."""
-        return self.elements * (self.itemsize if self.target_type == STORED else 2)
+        return size_as(self.elements * self.itemsize, self.target_type)
 
 
 def as_array(entries: Iterable[Entry]) -> np.ndarray:

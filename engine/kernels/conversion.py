@@ -9,15 +9,11 @@ from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.halves import load_as, store_as
 from hogwild.engine.llvm.intrinsics import copy
 from hogwild.engine.llvm.vectors import LINE_BYTES, clamp
-from hogwild.protocol.entries import NO_CLIPPING, STORED, Clipping
+from hogwild.protocol import entries
+from hogwild.protocol.entries import NO_CLIPPING, Clipping
 
 CLIPPING = "UniTuple(f8, 3)"  # in a kernel's signature
-
-
-@helper
-def size_as(size: int, value_type: int) -> int:
-    """How many bytes of this type hold `size` bytes of the server's."""
-    return size if value_type == STORED else size >> 1
+size_as = helper(entries.size_as)
 
 
 @helper

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hogwild.protocol.entries import SOURCE, STORED, WHOLE, Entry, Share, as_array, from_array
+from hogwild.protocol.entries import SOURCE, WHOLE, Entry, Share, as_array, from_array, size_as
 from hogwild.protocol.payload import memory
 
 
@@ -30,9 +30,9 @@ def _part(entry: Entry, share: Share) -> Entry:
         first, last = np.frombuffer(memory(ids, 8 * rows), np.int64).searchsorted((held.start, held.stop)).tolist()
         count = rows = last - first
         ids += 8 * first
-    source += first * row_length * (itemsize if source_type == STORED else 2)
+    source += size_as(first * row_length * itemsize, source_type)
     if not height:
-        target += first * row_length * (itemsize if target_type == STORED else 2)
+        target += size_as(first * row_length * itemsize, target_type)
     return Entry(
         tensor, action, rows, count * row_length, ids, source, target, height, itemsize, source_type, target_type
     )
