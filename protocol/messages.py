@@ -6,7 +6,8 @@ import msgspec
 from msgspec import Meta
 
 from hogwild.protocol import limits
-from hogwild.protocol.model import Count, ModelSpec, Name
+from hogwild.protocol.model import Count, ModelSpec, Name, Record
+from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import Options
 
 VERSION = 1
@@ -108,6 +109,26 @@ class Store(ModelRequest, kw_only=True):
     initial: bool = False  # only if nothing has been pushed yet
 
 
+class Edited(Record, frozen=True):
+    tensor: Count
+    rows: Annotated[int, Meta(ge=-1, lt=1 << 60)]  # how many are named, or -1 for all
+    elements: Count  # how many change
+    repeated: bool = False  # more are likely, so every step should read this tensor
+
+
+class Edit(ModelRequest, kw_only=True):
+    edits: Annotated[tuple[Edited, ...], Meta(max_length=limits.TENSORS)]
+
+
+class Arrange(ModelRequest, kw_only=True):
+    outline: Outline = Outline()
+    initial: bool = False  # only what the model's outline lacks
+
+
+class Inspect(ModelRequest, kw_only=True):
+    extras: bool = False
+
+
 class Report(ModelRequest, kw_only=True):
     counts: dict[Name, Annotated[int, Meta(ge=0, lt=limits.COUNT)]] = msgspec.field(default_factory=dict)
     metrics: dict[Name, Annotated[list[float], Meta(max_length=limits.ARRAYS)]] = msgspec.field(default_factory=dict)
@@ -168,6 +189,10 @@ class Done(Message, kw_only=True):
     steps: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
 
 
+class Outlined(Message, kw_only=True):
+    outline: Outline
+
+
 class Metric(msgspec.Struct):
     last: float
     mean: float
@@ -182,6 +207,6 @@ class Progress(Done, kw_only=True):
 
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
-    Store, Report,
+    Store, Edit, Arrange, Inspect, Report,
 )  # fmt: skip
-REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Progress)
+REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress)

@@ -20,6 +20,7 @@ DType = Literal[
 ]  # fmt: skip
 
 _CUT_FROM_BYTES = 16 << 10
+_STATISTICS = {"mean", "var", "variance", "std", "avg", "average"}
 ArrayKey = tuple[int, str]  # a tensor's index, and "weights" or the name of a state array
 
 
@@ -56,6 +57,11 @@ class TensorSpec(Record, frozen=True):
     @property
     def trainable(self) -> bool:
         return not self.buffer and "float" in self.dtype
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether its name says so, as `running_var` does. An infinity there is an overflow; in a mask it is meant."""
+        return not _STATISTICS.isdisjoint(self.name.rpartition(".")[2].split("_"))
 
     @property
     def stored(self) -> np.dtype:

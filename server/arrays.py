@@ -1,4 +1,4 @@
-"""Moving whole arrays between payloads and a model: registering, storing, growing and fetching."""
+"""Moving whole arrays between payloads and a model: registering, storing, editing, growing and fetching."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,10 +8,11 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
+from hogwild.protocol import edits
 from hogwild.protocol.entries import BFLOAT16, READ, WHOLE, PayloadLayout, Share
 from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.limits import PART_BYTES
-from hogwild.protocol.messages import Store
+from hogwild.protocol.messages import Edit, Store
 from hogwild.protocol.model import ArrayKey, ModelSpec, NormalInit
 from hogwild.protocol.payload import Bytes, as_bytes, padded, to_bfloat16
 from hogwild.protocol.rules import WEIGHTS, Options, Rule
@@ -96,6 +97,22 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
     for key, values in sent.items():
         model.arrays[key][:] = values
     model.add(at.REVISION)
+
+
+def edit(allocator: Allocator, model: SharedModel, message: Edit, payload: np.ndarray) -> None:
+    """Writes only the elements named, so that pushes under way keep all the others. Safe to repeat."""
+    changes = list(edits.unpack(model.share, message, payload))
+    if repeated := {change.tensor for change in changes if change.repeated} - model.live:
+        model.grow(allocator, (), repeated)
+    for index, ids, mask, values, _ in changes:
+        table = model.arrays[index, WEIGHTS].reshape(len(model.share.rows[index]), mask.shape[1])
+        if ids is None:
+            table.reshape(-1)[mask.reshape(-1)] = values
+        else:
+            rows, columns = mask.nonzero()
+            table[ids[rows], columns] = values
+    if any(change.tensor not in model.live for change in changes):  # no step would read it
+        model.add(at.REVISION)
 
 
 def is_prepared(model: SharedModel, layout: PayloadLayout, groups: tuple[Options, ...]) -> bool:

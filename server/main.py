@@ -116,7 +116,8 @@ async def _save_periodically(run: Run, service: Service, stop: asyncio.Event) ->
         if await _stopped_within(stop, run.settings.checkpoint_every):
             return
         state = [
-            (model.shared.version, model.shared.words[at.REVISION], model.reports) for model in run.models.values()
+            (model.shared.version, model.shared.words[at.REVISION], model.reports, model.outline, model.edits)
+            for model in run.models.values()
         ]
         if state and state != saved:
             try:

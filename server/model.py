@@ -13,7 +13,10 @@ from hogwild.engine.memory import replace_file
 from hogwild.engine.model import SharedModel
 from hogwild.engine.repair import repair
 from hogwild.engine.slot import WorkerSlot
+from hogwild.protocol import limits
+from hogwild.protocol.errors import LimitError
 from hogwild.protocol.messages import Description, Done, Report
+from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy, lead
 from hogwild.server.net.endpoint import Peer, Request
@@ -24,6 +27,7 @@ from hogwild.server.workers import Workers
 
 log = logging.getLogger("hogwild")
 
+_REPLY_BYTES = 256  # what a header needs beside the outline in it
 _TOTALS = {"rejected": at.ALL_REJECTED, "dropped": at.ALL_DROPPED, "partial": at.ALL_PARTIAL}
 
 
@@ -34,6 +38,9 @@ class ServedModel:
         self.workers = Workers(shared, settings.lease, settings.patience)
         self._reports_path = shared.folder / "board"
         self.reports = Reports()
+        self._outline_path = shared.folder / "outline"
+        self.outline = Outline()
+        self.edits = 0  # since this server started
         self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
 
     def recover(self) -> None:
@@ -44,6 +51,8 @@ class ServedModel:
             leftover.unlink()
         if self._reports_path.exists():
             self.reports = msgspec.msgpack.decode(self._reports_path.read_bytes(), type=Reports)
+        if self._outline_path.exists():
+            self.outline = msgspec.msgpack.decode(self._outline_path.read_bytes(), type=Outline)
         if (reporter := slots.get(self.reports.worker)) and reporter.seq < self.reports.seq:
             reporter.settle(self.reports.seq)
         shared.words[at.CLOSED] = 0
@@ -65,6 +74,7 @@ class ServedModel:
         for worker in saved.workers:
             self.workers.slot(worker.id, worker.number, worker.label, state=worker.state)
         self._keep(saved.reports)
+        self.arrange(saved.outline, initial=False)
 
     def snapshot(self, exact: bool) -> tuple[checkpoint.SavedModel, checkpoint.Source]:
         shared, workers = self.shared, self.workers
@@ -85,6 +95,7 @@ class ServedModel:
             joins=shared.words[at.JOINS],
             totals=self._totals() | ({"partial": shared.words[at.ALL_PARTIAL] + len(unfinished)} if exact else {}),
             reports=self.reports,
+            outline=self.outline,
             workers=[
                 checkpoint.SavedWorker(slot.worker, slot.record[at.STATE], slot.record[at.NUMBER], workers.label(slot))
                 for slot in workers.slots.values()
@@ -126,6 +137,16 @@ class ServedModel:
     def _keep(self, reports: Reports) -> None:
         replace_file(self._reports_path, msgspec.msgpack.encode(reports))
         self.reports = reports
+
+    def arrange(self, sent: Outline, initial: bool) -> None:
+        for index in sent.places:
+            self.shared.share.check_index(index, "places")
+        if (outline := sent.after(self.outline) if initial else self.outline.after(sent)) == self.outline:
+            return
+        if len(content := msgspec.msgpack.encode(outline)) > limits.HEADER_BYTES - _REPLY_BYTES:
+            raise LimitError(f"the outline of model {self.name!r} would not fit in a header")
+        replace_file(self._outline_path, content)
+        self.outline = outline
 
     def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> None:
         for slot in self.workers.tick(seconds, connected):

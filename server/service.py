@@ -28,6 +28,7 @@ from hogwild.protocol.errors import (
     ProtocolError,
     RestoredError,
 )
+from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.staleness import Policy
 from hogwild.server import arrays
@@ -62,11 +63,11 @@ class Service:
             m.Join: self._join,
         }
         self._read_handlers: dict[type, Callable[[Request, Any, ServedModel, Session | None], None]] = {
-            m.Pull: pushes.pull, m.Fetch: self._fetch, m.Report: self._report,
+            m.Pull: pushes.pull, m.Fetch: self._fetch, m.Report: self._report, m.Inspect: self._inspect,
         }  # fmt: skip
         self._worker_handlers: dict[type, Callable[[Request, Any, ServedModel, Session], None]] = {
             m.Push: pushes.push, m.Prepare: pushes.prepare, m.Store: self._store, m.Attach: self._attach,
-            m.Leave: self._leave, **self._read_handlers,
+            m.Edit: self._edit, m.Arrange: self._arrange, m.Leave: self._leave, **self._read_handlers,
         }  # fmt: skip
 
     def handle(self, request: Request) -> None:
@@ -275,6 +276,28 @@ class Service:
         deferred, model.deferred = model.deferred or [], None
         for request in deferred:
             request.guard(functools.partial(self.handle, request))
+
+    def _edit(self, request: Request, message: m.Edit, model: ServedModel, session: Session) -> None:
+        def edit() -> None:
+            if message.seq > session.slot.seq:
+                arrays.edit(self._run.allocator, model.shared, message, request.content)
+                session.slot.settle(message.seq)
+                model.edits += 1
+
+        if is_small(8 * message.size):  # a byte of its masks stands for eight elements
+            edit()
+            request.reply(model.done())
+        else:
+            self._pool.run(request, session, edit, lambda _: request.reply(model.done()), writes=True)
+
+    def _arrange(self, request: Request, message: m.Arrange, model: ServedModel, session: Session) -> None:
+        if message.seq > session.slot.seq:
+            model.arrange(message.outline, message.initial)
+            session.slot.settle(message.seq)
+        request.reply(model.done())
+
+    def _inspect(self, request: Request, message: m.Inspect, model: ServedModel, session: Session | None) -> None:
+        request.reply(m.Outlined(outline=model.outline if message.extras else Outline(model.outline.places)))
 
     def _report(self, request: Request, message: m.Report, model: ServedModel, session: Session | None) -> None:
         if message.counts or message.metrics or message.notes or message.rejected:

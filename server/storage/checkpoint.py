@@ -22,6 +22,7 @@ import numpy as np
 from hogwild.protocol.errors import CheckpointError
 from hogwild.protocol.messages import Arrays
 from hogwild.protocol.model import ArrayKey, Count, ModelSpec, Name, row_ranges
+from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import Bytes, as_bytes
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy
@@ -59,6 +60,7 @@ class SavedModel(msgspec.Struct, kw_only=True):
     totals: dict[str, Count]
     reports: Reports = msgspec.field(name="board")  # its name in format 1
     workers: list[SavedWorker]  # saved only at a clean stop, so that they can carry on after the restart
+    outline: Outline = Outline()
     sha256: str = ""
 
     def __post_init__(self) -> None:
@@ -67,7 +69,7 @@ class SavedModel(msgspec.Struct, kw_only=True):
         if (
             self.shard >= max(len(self.spec.shards), 1)
             or not len(self.steps) == len(self.moment_bounds) == count
-            or any(index >= count for index in self.live)
+            or any(index >= count for index in (*self.live, *self.outline.places))
             or any(index >= count or name not in names for index, name in self.arrays)
             or not {(index, WEIGHTS) for index in range(count)} <= set(self.arrays)
             or not all(series.recent for series in self.reports.metrics.values())

@@ -9,9 +9,11 @@ import msgspec
 import numpy as np
 
 from hogwild.protocol import messages as m
+from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import Clipping
-from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
+from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError, ProtocolError
 from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
+from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import padded
 from hogwild.protocol.rules import Options
 from hogwild.worker.client.portion import Portion
@@ -33,7 +35,8 @@ class ModelClient:
         ]
         self._first = self.shards[0]
         self._threads = concurrent.futures.ThreadPoolExecutor(len(endpoints), "hogwild-shard")
-        self._servers: tuple[str, ...] = ()
+        self._servers: tuple[str, ...] = ()  # their ids, if there are several
+        self.server = ""  # the first one's
         self._divided: np.ndarray | None = None
         self._portions: list[Portion] = []
 
@@ -68,6 +71,7 @@ class ModelClient:
         servers = tuple(description.server for description in found)
         if len(set(servers)) < len(servers):
             raise MismatchError("the list of addresses names the same server twice")
+        self.server = servers[0]
         self._servers = servers if len(servers) > 1 else ()
         for shard, description in zip(self.shards, found, strict=True):
             self._check_shards(shard, description)
@@ -89,8 +93,11 @@ class ModelClient:
             f"model {self.name!r} at {shard.connection.endpoint} is held by {len(expected)} shard(s), but {problem}"
         )
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
+        """Returns whether anything but a push has changed the model, which no reply will now say."""
+        known = [shard.known_revision for shard in self.shards]
         self._adopt(self._describe())
+        return known != [shard.known_revision for shard in self.shards]
 
     def _adopt(self, found: Sequence[m.Description]) -> None:
         specs = []
@@ -152,6 +159,11 @@ class ModelClient:
         portions = [portion.current() for portion in self._portions]
         return self._each(lambda shard: shard.transfer(portions[shard.index], groups, clipping))[0].dropped
 
+    @property
+    def missed(self) -> int:
+        """The pushes that the worker has heard of, but that its weights do not have."""
+        return self._first.version - self._first.based_on
+
     def caught_up(self) -> bool:
         """Notes that the worker's weights are as of the last reply. Its next push's staleness counts from there.
 
@@ -187,6 +199,30 @@ class ModelClient:
             return False
         self._each(lambda shard: shard is self._first or store(shard, False))
         return True
+
+    def edit(self, changes: Sequence[Change]) -> None:
+        """Overwrites some elements, or refuses them all."""
+        for change in changes:
+            change.check_values(self.spec.tensors[change.tensor])
+
+        def edit(shard: ShardClient) -> m.Done:
+            parts = [change.part(shard.share.rows[change.tensor]) for change in changes]
+            pieces = [piece for part in parts for piece in part.pieces()]
+            size = sum(padded(len(piece)) for piece in pieces)
+            message = m.Edit(model=self.name, edits=tuple(part.header() for part in parts), size=size)
+            return shard.persist(lambda: shard.call(message, lambda: pieces))
+
+        self._each(edit)
+
+    def arrange(self, outline: Outline, initial: bool) -> None:
+        self._first.persist(lambda: self._first.call(m.Arrange(model=self.name, outline=outline, initial=initial)))
+
+    def outline(self, extras: bool = False) -> Outline:
+        try:
+            found: m.Outlined = self._first.persist(lambda: self._first.call(m.Inspect(model=self.name, extras=extras)))
+        except ProtocolError:  # a server of the first release keeps none
+            return Outline()
+        return found.outline
 
     def report(self, **fields: Any) -> m.Progress:
         def report(shard: ShardClient, **fields: Any) -> m.Progress:

@@ -1,0 +1,64 @@
+"""How a worker's module differs from its model's spec, which only ever grows. Readers and exports follow this."""
+
+import re
+
+import msgspec
+
+from hogwild.protocol.limits import EXTRAS_BYTES
+from hogwild.protocol.model import Count, ModelSpec, Name, Record, TensorSpec
+
+LEFT_OUT = (
+    f"beyond its shared tensors, a model keeps only {EXTRAS_BYTES >> 20} MiB of tensors and plain Python values."
+    " Save the rest from a worker's own state_dict()"
+)
+_SUCCESSOR = re.compile(r".* \(\d+\)")
+
+
+def successor_name(name: str, number: int) -> str:
+    """In the spec, for the `number`-th tensor that a module has held under one name."""
+    return f"{name} ({number})"
+
+
+class Trainer(Record, frozen=True):
+    """Another model, whose optimizer trains a tensor that this one only has an old copy of."""
+
+    model: str = ""  # empty if it is on other servers
+    tensor: Count = 0
+
+
+class Place(Record, frozen=True):
+    paths: tuple[Name, ...] = ()  # where the module holds the tensor; none if it no longer does
+    keys: tuple[Name, ...] = ()  # its names in the module's `state_dict()`
+    trainer: Trainer | None = None
+
+
+class Extras(Record, frozen=True):
+    """The entries of a `state_dict()` that are not shared tensors, as one worker last sent them."""
+
+    content: bytes = b""  # a dict, written by `torch.save`. Servers never open it
+    left_out: tuple[Name, ...] = ()  # the keys of those that could not be sent
+    version: Count = 0
+
+
+class Outline(Record, frozen=True):
+    places: dict[Count, Place] = msgspec.field(default_factory=dict)  # by tensor, if not the usual one
+    extras: Extras | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.places or self.extras)
+
+    def after(self, newer: "Outline") -> "Outline":
+        return Outline(self.places | newer.places, newer.extras or self.extras)
+
+    def place(self, index: int, tensor: TensorSpec) -> Place:
+        return self.places.get(index) or usual_place(tensor)
+
+    def every_place(self, spec: ModelSpec) -> dict[int, Place]:
+        """The usual ones come first, so that any other wins a name that both claim."""
+        usual = {index: usual_place(tensor) for index, tensor in enumerate(spec.tensors) if index not in self.places}
+        return usual | {index: place for index, place in sorted(self.places.items()) if index < len(spec.tensors)}
+
+
+def usual_place(tensor: TensorSpec) -> Place:
+    names = () if _SUCCESSOR.fullmatch(tensor.name) else (tensor.name, *tensor.aliases)
+    return Place(names, names)
