@@ -8,6 +8,7 @@ A model is a folder of mapped files:
     journal-N    the push in progress of the worker in slot N
     buffer-N     gradients and replies of a `shm` worker
     board        counters, metrics and notes; replaced whole, by the server alone
+    outline      how the module's names differ from the catalog's, if they do; replaced whole, by the server alone
 
 Weights and optimizer state are written by every pusher at once, with no lock. A slot's count, record and
 journal have one writer at a time: the server thread applying that worker's push, or a `direct` worker
@@ -63,5 +64,5 @@ LANE_BYTES = LANE_HEADER_BYTES + 4 * BLOCK_BYTES
 CLAIMS_AT = MAX_LANES * LANE_BYTES
 
 # Not shared: each process's own addresses, a row for each tensor. A missing state array is zero.
-WEIGHTS_AT, STATE_0, STATE_1, STATE_2, WORDS_AT, ITEMSIZE, IS_FLOAT, ROW_LENGTH, FIRST_ROW, ROW_COUNT = range(10)
+WEIGHTS_AT, STATE_0, STATE_1, STATE_2, WORDS_AT, ITEMSIZE, REFUSES, ROW_LENGTH, FIRST_ROW, ROW_COUNT = range(10)
 ADDRESS_COLUMNS = 10

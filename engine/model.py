@@ -10,6 +10,7 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.kernels import push as push_kernel
+from hogwild.engine.kernels.validation import refused_in
 from hogwild.engine.memory import Allocator, Mapping, replace_file
 from hogwild.engine.rules import dispatch
 from hogwild.protocol.entries import Share
@@ -78,8 +79,8 @@ class SharedModel:
         columns |= {name: at.STATE_0 + i for i, name in enumerate(catalog.spec.rule_record.state_names)}
         addresses = np.zeros((len(share.tensors), at.ADDRESS_COLUMNS), np.int64)
         for index, (tensor, rows) in enumerate(zip(share.tensors, share.rows, strict=True)):
-            is_float = tensor.stored.kind == "f"
-            addresses[index, at.ITEMSIZE :] = tensor.stored.itemsize, is_float, tensor.row_length, rows.start, len(rows)
+            refuses = refused_in(tensor)
+            addresses[index, at.ITEMSIZE :] = tensor.stored.itemsize, refuses, tensor.row_length, rows.start, len(rows)
         arrays, tensor_words = {}, []
         for index, name, number, offset in catalog.arrays:
             segment = self._segments[number]

@@ -7,13 +7,14 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, get_args
 
 import msgspec
 import numpy as np
 
 from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError
-from hogwild.protocol.model import TensorSpec
+from hogwild.protocol.model import DType, TensorSpec
+from hogwild.protocol.outline import LEFT_OUT, Outline
 from hogwild.protocol.payload import Bytes, as_bytes, to_bfloat16
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy
@@ -60,7 +61,8 @@ class WholeModel:
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         with tempfile.TemporaryDirectory() as folder:
-            return {name: tensor.clone() for name, tensor in _as_tensors(_merge([self]), Path(folder)).items()}
+            tensors = _as_tensors(_merge([self], {}), Path(folder))
+            return {name: tensor.clone() for name, tensor in tensors.items()} | _extras([self])
 
 
 def _folders(directory: str | Path) -> list[Path]:
@@ -98,24 +100,66 @@ def read_model(directory: str | Path, name: str = "default") -> WholeModel:
 _Sources = dict[str, tuple[WholeModel, int]]
 
 
-def _merge(models: Sequence[WholeModel]) -> _Sources:
-    """Optimizers over one module each hold all of it, so each tensor comes from the one that trained it."""
+def _merge(models: Sequence[WholeModel], saved: dict[str, list[_Part]]) -> _Sources:
+    """By the names of a `state_dict()`. Each tensor comes from the model whose optimizer trained it."""
     sources: _Sources = {}
+    known, stale = {model.entry.name: model for model in models}, set()
     for model in models:
-        for index, tensor in enumerate(model.entry.spec.tensors):
-            for name in (tensor.name, *tensor.aliases):
-                if name in sources:
-                    other, other_index = sources[name]
-                    both_trained = model.entry.steps[index] and other.entry.steps[other_index]
-                    if both_trained or _spec(sources[name]).shape != tensor.shape:
-                        raise HogwildError(
-                            f"models {other.entry.name!r} and {model.entry.name!r} each have their own {name!r}:"
-                            " export them to separate files"
-                        )
-                    if index not in model.entry.live:
-                        continue
-                sources[name] = model, index
+        own: _Sources = {}
+        for index, place in model.entry.outline.every_place(model.entry.spec).items():
+            source = model, index
+            if place.trainer and (other := place.trainer.model) in saved:
+                known[other] = known.get(other) or _choose(saved, other)
+                if _same_shape(source, known[other], place.trainer.tensor):
+                    source = known[other], place.trainer.tensor
+            if place.trainer and source[0] is model:
+                stale.add(source)
+            own |= dict.fromkeys(place.keys, source)
+        for name, source in own.items():
+            sources[name] = _better(name, sources[name], source) if name in sources else source
+    if names := [name for name, source in sources.items() if source in stale]:
+        log.warning(
+            "%s: trained by another optimizer, whose model is not in this checkpoint, so exported from an old copy."
+            " Export that model too, and load it last",
+            _listed(names),
+        )
     return sources
+
+
+def _same_shape(source: tuple[WholeModel, int], other: WholeModel, index: int) -> bool:
+    return index < len(other.entry.spec.tensors) and _spec((other, index)).shape == _spec(source).shape
+
+
+def _better(name: str, first: tuple[WholeModel, int], second: tuple[WholeModel, int]) -> tuple[WholeModel, int]:
+    trained = [bool(model.entry.steps[index]) for model, index in (first, second)]
+    if first != second and (all(trained) or _spec(first).shape != _spec(second).shape):
+        raise HogwildError(
+            f"models {first[0].entry.name!r} and {second[0].entry.name!r} each have their own {name!r}:"
+            " export them to separate files"
+        )
+    return second if second[1] in second[0].entry.live and not trained[0] else first
+
+
+def _extras(models: Sequence[WholeModel]) -> dict[str, Any]:
+    """The entries that only a worker had, such as a module's extra state."""
+    entries: dict[str, Any] = {}
+    for model in models:
+        if extras := model.entry.outline.extras:
+            from hogwild.worker.replica.state_dicts import unpack  # which loads torch
+
+            entries |= (sent := unpack(extras))
+            if extras.left_out:
+                log.warning("the export lacks %s: %s", _listed(extras.left_out), LEFT_OUT)
+            if sent and extras.version < model.version:
+                log.warning(
+                    "%s: as a worker had them at version %d. Have a worker call checkpoint() or close() for newer ones",
+                    _listed(list(sent)), extras.version,
+                )  # fmt: skip
+    return entries
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:4])) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def _spec(source: tuple[WholeModel, int]) -> TensorSpec:
@@ -133,13 +177,26 @@ def _content(source: tuple[WholeModel, int]) -> Iterator[Bytes]:
         yield to_bfloat16(as_bytes(chunk)) if dtype == "bfloat16" else as_bytes(chunk.astype(dtype, copy=False))
 
 
-def _as_safetensors(sources: _Sources) -> Iterator[Bytes]:
+def _as_safetensors(sources: _Sources, extras: dict[str, Any]) -> Iterator[Bytes]:
     """The format cannot tie tensors, so a tied one is written under each of its names."""
-    widest_first = sorted(sources, key=lambda name: -np.dtype(_spec(sources[name]).dtype.replace("bf", "f")).itemsize)
-    specs = ((name, _spec(sources[name])) for name in widest_first)
-    yield checkpoint.safetensors_header(checkpoint.StoredArray(name, s.dtype, s.shape, _nbytes(s)) for name, s in specs)
-    for name in widest_first:
-        yield from _content(sources[name])
+    arrays: dict[checkpoint.StoredArray, Iterable[Bytes]] = {}
+    for name, source in sources.items():
+        spec = _spec(source)
+        arrays[checkpoint.StoredArray(name, spec.dtype, spec.shape, _nbytes(spec))] = _content(source)
+    for name, value in extras.items():
+        import torch
+
+        if not isinstance(value, torch.Tensor) or (dtype := str(value.dtype).removeprefix("torch.")) not in get_args(
+            DType
+        ):
+            log.warning("the export lacks %r, which safetensors cannot hold: export to a .pt file", name)
+            continue
+        content = value.to_dense().reshape(-1).contiguous().view(torch.uint8).numpy()
+        arrays[checkpoint.StoredArray(name, dtype, tuple(value.shape), len(content))] = [as_bytes(content)]
+    widest_first = sorted(arrays, key=lambda array: -np.dtype(array.dtype.replace("bf", "f")).itemsize)
+    yield checkpoint.safetensors_header(widest_first)
+    for array in widest_first:
+        yield from arrays[array]
 
 
 def _as_tensors(sources: _Sources, scratch: Path) -> dict[str, "torch.Tensor"]:
@@ -172,17 +229,18 @@ def export(directory: str | Path, file: Path, names: Iterable[str] = ()) -> list
         log.warning(
             "the optimizer was given bare parameters, so they are named by position; give it the module instead"
         )
-    sources = _merge(models)
+    extras = _extras(models)
+    sources = {name: source for name, source in _merge(models, saved).items() if name not in extras}
     try:
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".hogwild-export-") as scratch:
             draft = Path(scratch) / "weights"
             if file.suffix == ".safetensors":
-                checkpoint.write_durably(draft, _as_safetensors(sources))
+                checkpoint.write_durably(draft, _as_safetensors(sources, extras))
             else:
                 import torch
 
                 with draft.open("wb") as stream:
-                    torch.save(_as_tensors(sources, Path(scratch)), stream)
+                    torch.save(_as_tensors(sources, Path(scratch)) | extras, stream)
             draft.replace(file)
     except OSError as error:
         raise HogwildError(f"cannot write {file}: {error.strerror}") from None
@@ -220,6 +278,7 @@ def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> tuple[chec
         arrays=model.shared_arrays(),
         staleness=str(Policy()) if Policy.parse(old.staleness).conflict(sharded=sharded) else old.staleness,
         reports=old.reports if shard == 0 else Reports(),
+        outline=old.outline if shard == 0 else Outline(),
         workers=[],
     )
     return entry, functools.partial(_rows_of, model, entry.rows())

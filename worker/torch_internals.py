@@ -1,5 +1,6 @@
 """Every private part of torch that we rely on. Each has a test that fails if torch changes it."""
 
+import contextlib
 import inspect
 import operator
 from collections.abc import Callable, Iterable
@@ -31,6 +32,16 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # rises w
 mark_edited: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
 
 
+def sum_of_versions(placed: Iterable[tuple[Tensor, int]]) -> int:
+    """-1 if any tensor has left the address that is given with it."""
+    total = 0
+    for tensor, address in placed:
+        if tensor.data_ptr() != address:
+            return -1
+        total += tensor._version
+    return total
+
+
 def has_lost_its_memory(tensor: Tensor) -> bool:
     """Whether its storage has been freed. Autograd's own tensors of zeros have none, yet can be read."""
     if type(tensor) is not Tensor or tensor._is_zerotensor():
@@ -43,7 +54,28 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def without_subclasses() -> contextlib.AbstractContextManager[None]:
+    """Inside it, torch does not call tensors' `__torch_function__`."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+# Autograd.
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def may_be_recomputed() -> bool:
+    """Whether this forward pass could be inside `torch.utils.checkpoint`, of either kind."""
+    if torch.is_grad_enabled():
+        return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())  # as in a `Function.forward`
+
+
 # Modules.
+
+_NO_HOOK = -1  # an id that no hook has
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -55,8 +87,33 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
+
+
+def call_wrapper(module: nn.Module) -> Callable[..., Any] | None:
+    return module._compiled_call_impl
+
+
+def wrap_calls(module: nn.Module, wrapper: Callable[..., Any] | None) -> None:
+    """Has `module(...)` call `wrapper(...)`. Unlike a hook, this is left out of copies, pickles and TorchScript."""
+    module._compiled_call_impl = wrapper
+    if wrapper is None:
+        module._forward_pre_hooks_with_kwargs.pop(_NO_HOOK, None)
+    else:  # torch.compile goes straight to `forward` if the module has no sign of a hook
+        module._forward_pre_hooks_with_kwargs[_NO_HOOK] = True
+
+
+def call_unwrapped(module: nn.Module, *args: Any, **keywords: Any) -> Any:
+    return module._call_impl(*args, **keywords)
+
+
+def has_forward_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
 
 
 class PlaceholderModule(nn.Module):

@@ -7,8 +7,8 @@ from hogwild.engine.kernels.validation import spoils
 from hogwild.engine.llvm.compiler import kernel
 from hogwild.engine.llvm.intrinsics import copy, same_bytes
 
-# A buffer's row. SIZE is its bytes on the server, and FLOAT_SIZE its item size there, or zero if it holds no floats.
-ADDRESS, SNAPSHOT, SIZE, TYPE, FLOAT_SIZE, LIVE, CHANGED = range(7)
+# A buffer's row. SIZE and ITEMSIZE are as on the server.
+ADDRESS, SNAPSHOT, SIZE, TYPE, ITEMSIZE, REFUSES, LIVE, CHANGED = range(8)
 
 
 @kernel("b1(i8[:, ::1])")
@@ -27,8 +27,8 @@ def first_spoilt(buffers: Any) -> int:
     """The first that a server would refuse, or -1."""
     for number in range(len(buffers)):
         row = buffers[number]
-        new, old, value_type = row[ADDRESS], row[SNAPSHOT], row[TYPE]
-        if row[CHANGED] and row[FLOAT_SIZE] and spoils(new, value_type, old, value_type, row[SIZE], row[FLOAT_SIZE]):
+        new, old, kind, refuses = row[ADDRESS], row[SNAPSHOT], row[TYPE], row[REFUSES]
+        if row[CHANGED] and refuses and spoils(new, kind, old, kind, row[SIZE], row[ITEMSIZE], refuses):
             return number
     return -1
 

@@ -13,21 +13,31 @@ from hogwild.engine.llvm.vectors import LINE_BYTES, load, store
 _DIGIT_BITS = 10
 _DIGITS = 1 << _DIGIT_BITS
 
+_Grouping = tuple[np.ndarray, np.ndarray, np.ndarray]
+# A gradient usually names the very ids that a lookup has just sorted. They are kept by their first few.
+_recent: dict[bytes, tuple[bytes, _Grouping]] = {}
+_KEY_BYTES, _MOST_RECENT, _MOST_RECENT_BYTES = 64, 64, 256 << 10
+
 
 def distinct(ids: np.ndarray) -> np.ndarray:
     """Each of some contiguous int64 ids once, in order. Any negative ones come last."""
-    found, _, _ = _group(ids)
-    return found
+    if len(_recent) >= _MOST_RECENT:
+        _recent.clear()
+    grouping, named = _group(ids), ids.tobytes()
+    if len(named) <= _MOST_RECENT_BYTES:
+        _recent[named[:_KEY_BYTES]] = named, grouping
+    return grouping[0]
 
 
 def sum_repeats(ids: np.ndarray, values: int, sums: int, row_bytes: int, itemsize: int, split: Split) -> np.ndarray:
     """Returns the distinct ids, and writes the sum of each one's rows to the address `sums`."""
-    found, order, starts = _group(ids)
+    named, grouping = _recent.pop(ids[: _KEY_BYTES // 8].tobytes(), (None, None))
+    found, order, starts = grouping if grouping and named == ids.tobytes() else _group(ids)
     _sum(order, starts, values, sums, row_bytes, itemsize, split)
     return found
 
 
-def _group(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _group(ids: np.ndarray) -> _Grouping:
     work = np.empty((3, max(len(ids), _DIGITS) + 1), np.int64)
     count = _sort(ids, work)
     return work[2, :count], work[0], work[1, : count + 1]

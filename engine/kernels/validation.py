@@ -26,6 +26,7 @@ from hogwild.protocol.entries import (
     WRITE,
 )
 from hogwild.protocol.errors import RejectedError
+from hogwild.protocol.model import TensorSpec
 
 # A kernel reports a fault as 4 * the offending entry + one of these, and no fault as -1.
 BAD_GRADIENT, BAD_ROWS, BAD_BUFFER = range(3)
@@ -34,12 +35,17 @@ _REASONS = {
     BAD_ROWS: "its row ids must be in range, in increasing order, and not repeated",
     BAD_BUFFER: "the buffer would become NaN or infinite",
 }
+NOTHING, NAN, NOT_FINITE = range(3)  # what a buffer may not gain
 SHRINK = 2.0**-24  # values are summed as (SHRINK * value)², so that a sum of finite squares stays finite
 _RUN_BYTES = 16 << 10  # summed in the values' own type; a longer run would lose digits
 
 
 def refusal(name: str, reason: int) -> RejectedError:
     return RejectedError(f"tensor {name!r}: {_REASONS[reason]}; nothing was applied")
+
+
+def refused_in(buffer: TensorSpec) -> int:
+    return NOTHING if buffer.stored.kind != "f" else NOT_FINITE if buffer.is_statistic else NAN
 
 
 @helper
@@ -105,23 +111,24 @@ def check_gradients(entries: Any, source: int, low: float, high: float, sums_at:
 
 
 @helper
-def _spoils_lines(like: Any, new: int, new_type: int, old: int, old_type: int, size: int) -> bool:
+def _spoils_lines(like: Any, new: int, new_type: int, old: int, old_type: int, size: int, limit: float) -> bool:
     zero = found = load(like, 0, 0)
     for i in range(0, size, LINE_BYTES):
         left = min(size - i, LINE_BYTES)
-        # Times zero, a finite value gives zero and any other gives NaN.
-        before = load_as(like, old + size_as(i, old_type), left, old_type) * 0.0
-        after = load_as(like, new + size_as(i, new_type), left, new_type) * 0.0
+        # Times zero, a finite value gives zero and any other gives NaN. A finite limit lets infinities through.
+        before = clamp(load_as(like, old + size_as(i, old_type), left, old_type), -limit, limit) * 0.0
+        after = clamp(load_as(like, new + size_as(i, new_type), left, new_type), -limit, limit) * 0.0
         found = found + if_above(zero + 1.0, before, after, zero)
     return bool(any_nan(found))
 
 
 @stage
-def spoils(new: int, new_type: int, old: int, old_type: int, size: int, itemsize: int) -> bool:
-    """Whether a finite element of a buffer would stop being so. Masks hold infinities on purpose."""
+def spoils(new: int, new_type: int, old: int, old_type: int, size: int, itemsize: int, refused: int) -> bool:
+    """Whether an element of a buffer would gain what is `refused`."""
+    limit = math.inf if refused == NOT_FINITE else 1.0
     if itemsize == 4:
-        return bool(_spoils_lines(np.float32(0), new, new_type, old, old_type, size))
-    return bool(_spoils_lines(np.float64(0), new, new_type, old, old_type, size))
+        return bool(_spoils_lines(np.float32(0), new, new_type, old, old_type, size, limit))
+    return bool(_spoils_lines(np.float64(0), new, new_type, old, old_type, size, limit))
 
 
 @helper
@@ -141,8 +148,10 @@ def check_rows_and_buffers(addresses: Any, entries: Any, source: int) -> int:
         stored = addresses[entry[TENSOR]]
         if bad_rows(stored, entry, source):
             return 4 * e + BAD_ROWS
-        if entry[ACTION] == WRITE and stored[at.IS_FLOAT]:
+        if entry[ACTION] == WRITE and stored[at.REFUSES]:
             new, old, itemsize = source + entry[SOURCE], stored[at.WEIGHTS_AT], entry[ITEMSIZE]
-            if spoils(new, entry[SOURCE_TYPE], old, np.int64(STORED), entry[COUNT] * itemsize, itemsize):
+            if spoils(
+                new, entry[SOURCE_TYPE], old, np.int64(STORED), entry[COUNT] * itemsize, itemsize, stored[at.REFUSES]
+            ):
                 return 4 * e + BAD_BUFFER
     return -1

@@ -34,7 +34,7 @@ class _LineModel(models.PrimitiveModel):
         super().__init__(manager, line, ir.VectorType(element, 8 * LINE_BYTES // line.element.bitwidth))
 
 
-def _repeat(builder: Any, value: Any, count: int) -> Any:
+def repeat(builder: Any, value: Any, count: int) -> Any:
     single = builder.insert_element(ir.VectorType(value.type, count)(ir.Undefined), value, ir.IntType(32)(0))
     return builder.shuffle_vector(single, single, ir.VectorType(ir.IntType(32), count)(None))
 
@@ -43,7 +43,7 @@ def _operands(context: Any, builder: Any, signature: Any, args: Any) -> list[Any
     line = signature.return_type
     count = context.get_value_type(line).count
     return [
-        value if isinstance(kind, Line) else _repeat(builder, context.cast(builder, value, kind, line.element), count)
+        value if isinstance(kind, Line) else repeat(builder, context.cast(builder, value, kind, line.element), count)
         for kind, value in zip(signature.args, args, strict=True)
     ]
 
@@ -138,7 +138,7 @@ def _mask(builder: Any, vector: Any, size: Any) -> Any:
     """Which elements lie in the first `size` bytes. With a constant whole line, the masking compiles away."""
     word = ir.IntType(32)
     starts = ir.VectorType(word, vector.count)(list(range(0, LINE_BYTES, LINE_BYTES // vector.count)))
-    return builder.icmp_signed("<", starts, _repeat(builder, builder.trunc(size, word), vector.count))
+    return builder.icmp_signed("<", starts, repeat(builder, builder.trunc(size, word), vector.count))
 
 
 def emit_load(builder: Any, vector: Any, address: Any, size: Any) -> Any:

@@ -173,7 +173,7 @@ def test_a_buffer_that_this_worker_left_alone_follows_the_others_and_a_spoilt_on
             push(writer)
             push(reader)
             assert models[1].mask[19] == value
-        models[1].mask.data[19] = torch.inf
+        models[1].mask.data[19] = torch.nan
         with pytest.raises(hogwild.RejectedError, match="'mask'"):
             push(reader)
         push(reader)
@@ -241,18 +241,6 @@ def test_changing_a_buffers_type_does_not_overwrite_newer_values(at, before, aft
             models[1].to(after if value == 2 else before)
             push(reader)
     assert models[1].mean.tolist() == shared_copy(models[0], at).mean.tolist() == [2, 2]
-
-
-def test_an_integer_buffer_is_never_cut_silently(via):
-    model = Flat(1)
-    model.register_buffer("average", torch.tensor(0))
-    with hogwild.SGD(model, **via) as optimizer:
-        model.average = model.average + 2.0
-        push(optimizer)
-        model.average = model.average * 0.9
-        with pytest.raises(hogwild.HogwildError, match=r"'average' now holds torch.float32 .* Register it"):
-            push(optimizer)
-    assert shared_copy(model, via).average == 2
 
 
 def test_tensors_in_the_same_memory_are_named_but_neighbours_are_not(at):

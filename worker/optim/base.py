@@ -1,10 +1,11 @@
 """What every hogwild optimizer does. `algorithms.py` gives each its hyperparameters."""
 
+import collections
 import contextlib
 import functools
+import sys
 import time
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -14,20 +15,24 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from hogwild.protocol.errors import HogwildError, RejectedError
+from hogwild.protocol.errors import HogwildError, RejectedError, UnreachableError
 from hogwild.protocol.rules import RULES, Options
 from hogwild.worker import torch_internals
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import environment
-from hogwild.worker.optim import lifetime, state
+from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.accumulation import Window
 from hogwild.worker.optim.groups import OptionReader, check_group, torch_defaults
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress, checked_report
 from hogwild.worker.optim.schedule import ScheduleFollower
+from hogwild.worker.optim.state_view import StateView
+from hogwild.worker.optim.structure import Structure
 from hogwild.worker.optim.tracker import Tracker
+from hogwild.worker.replica.edits import listed
 from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.replica import Replica
+from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.transports.choice import candidates
 
 Params = nn.Module | Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -42,6 +47,7 @@ class SharedOptimizer(Optimizer):
     def __init__(
         self, params: Params, hyperparameters: Mapping[str, Any], options: Mapping[str, Any], **extras: Any
     ) -> None:
+        self._tracker: Tracker | None = None  # until it has joined
         keywords = Keywords.from_keywords(options)
         self._window = Window(keywords.accumulate)
         module = params if isinstance(params, nn.Module) else None
@@ -49,30 +55,44 @@ class SharedOptimizer(Optimizer):
             raise ValueError("groups= goes with a module; with none, pass the groups as the first argument")
         defaults = torch_defaults(self._rule, hyperparameters) | extras
         self._reader = OptionReader(RULES[self._rule])
-        self._tracker: Tracker | None = None
         self._followers: list[ScheduleFollower] = []
         self._dropped = 0
         self._heard_at = time.monotonic()
         chosen: Any = params if module is None else module.parameters() if keywords.groups is None else keywords.groups
         super().__init__(chosen, defaults)
         states = {name for options in self._options() for name in RULES[self._rule].states_needed(options)}
-        tracker = Tracker(module, self.param_groups, self._rule, states, defaults.get("initial_accumulator_value", 0))
+        accumulator = defaults.get("initial_accumulator_value", 0)
+        structure = Structure(module, self.param_groups, self._rule, states, accumulator)
 
         endpoints = environment.endpoints(keywords.address, start=True)
         keywords.check_shards(len(endpoints))
         transports = functools.partial(candidates, keywords.transport, keywords.compress is not None)
         client = ModelClient(endpoints, keywords.name or lifetime.default_name(endpoints), keywords.timeout, transports)
         client.shards[0].temporary = environment.is_private(endpoints)
-        self._replica = Replica(client, tracker.tensors, keywords.clamp_bounds, keywords.clip_norm)
-        self._leave = weakref.finalize(self, tracker.close)
-        self._leave.atexit = False
+        self._replica = Replica(client, structure.tensors, keywords.clamp_bounds, keywords.clip_norm)
+        self._state = StateView(self._rule, self._replica, self._current_options)
+        tracker = Tracker(structure, self._replica)
         try:
-            tracker.join(self._replica, keywords.staleness)
+            adopted = tracker.join(self.param_groups, keywords.staleness)
+            self._warn_of_going_on(self._replica.trained if states else adopted)
         except BaseException:
-            self._leave()
+            tracker.close()
             raise
-        self._tracker = tracker
-        lifetime.opened(self, endpoints, client.name)
+        self._tracker, self.state = tracker, self._state.dict
+        lifetime.opened(self, endpoints, client)
+
+    def _warn_of_going_on(self, carried_over: list[LocalTensor]) -> None:
+        client = self._replica.client
+        if (
+            carried_over
+            and client.version
+            and lifetime.has_trained(client, [each.tensor for each in self._replica.tensors])
+        ):
+            warnings.warn(
+                f"{listed(carried_over)} go on from the shared weights and state that an earlier optimizer left as"
+                f" {client.name!r}, where torch.optim would start afresh. For a new phase, give another name=",
+                stacklevel=4,
+            )
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[Tracker]:
@@ -89,6 +109,18 @@ class SharedOptimizer(Optimizer):
 
     def _options(self) -> tuple[Options, ...]:
         return self._reader.read_all(self.param_groups)
+
+    def _current_options(self) -> tuple[Options, ...]:
+        self._follow()
+        return self._options()
+
+    def _follow(self) -> None:
+        """Catches up with what has been assigned to the optimizer, its groups or its module."""
+        assert self._tracker
+        self._tracker.follow(self.param_groups)
+        if self.state is not self._state.dict:
+            assigned, self.state = self.state, self._state.dict
+            self._state.replace(assigned)
 
     def step(self, closure: Callable[[], Any] | None = None, *, lr: float | None = None) -> Any:  # type: ignore[override]
         """Pushes the gradients, then takes the shared weights. `lr` is for every group, for this push only."""
@@ -113,7 +145,9 @@ class SharedOptimizer(Optimizer):
                 loss = closure()
         with replica.lock:
             options = self._reader.read_all(self.param_groups, lr)
-            tracker.catch_up()
+            if (self._state.pending or self.state is not self._state.dict) and not self._settle_state(tracker, options):
+                return loss
+            tracker.before_step(self.param_groups)
             gradients, window = [], self._window
             for local in replica.trained:  # quicker than a comprehension, which shows in a small model's step
                 gradients.append(local.tensor.grad)
@@ -121,10 +155,26 @@ class SharedOptimizer(Optimizer):
                 return loss
             if replica.push(window.close(replica.trained) if window.calls else gradients, options):
                 self._note_drop()
+            if tracker.works_after_push:
+                tracker.after_push()
             self._after_reply()
         return loss
 
     _step_with_hooks = torch_internals.with_step_hooks(_step)
+
+    def _settle_state(self, tracker: Tracker, options: tuple[Options, ...]) -> bool:
+        """Returns False for the step by which torch.distributed.checkpoint has an empty optimizer make its state.
+
+        As a push it would begin the training, and the checkpoint that is loaded next would come too late.
+        """
+        self._follow()
+        if self._state.seen_empty and not any(each.lr for each in options):
+            gradients = [local.tensor.grad for local in self._replica.trained if local.tensor.grad is not None]
+            if gradients and not any(each.is_sparse or each.any() for each in gradients):
+                self._state.initialise(self.param_groups)
+                return False
+        self._state.before_step(tracker.begun)
+        return True
 
     def _accumulate(self, gradients: Gradients) -> bool:
         """Returns whether the window is full."""
@@ -149,8 +199,8 @@ class SharedOptimizer(Optimizer):
             check_group(param_group)
             self._reader.read(param_group)
             if self._tracker:
-                with self._session() as tracker:
-                    tracker.regroup()
+                with self._session():
+                    self._follow()
         except BaseException:
             self.param_groups.pop()
             raise
@@ -158,11 +208,14 @@ class SharedOptimizer(Optimizer):
     def pull(self) -> None:
         """Takes the shared weights."""
         with self._session() as tracker:
+            self._follow()
             tracker.pull()
 
     def publish(self) -> None:
-        """Replaces the shared weights with this worker's, or with what it last loaded and was refused."""
+        """Replaces the shared weights with this worker's, and the shared state with any that it has just loaded."""
         with self._session() as tracker:
+            self._follow()
+            self._state.publish()
             tracker.publish()
 
     @property
@@ -226,22 +279,23 @@ class SharedOptimizer(Optimizer):
 
     def checkpoint(self) -> None:
         """Has the server save now, and returns once that is on disk."""
-        with self._session():
+        with self._session() as tracker:
+            tracker.share_leftovers()
             self._replica.client.checkpoint()
 
     def state_dict(self) -> dict[str, Any]:
         """The shared optimizer state, in torch's format."""
         with self._session() as tracker:
-            tracker.catch_up()
-            fetched = state.fetch(self._replica.client, self._replica.trained, self._options())
-            self._replica.outdated = True  # the fetch has refreshed the client, so no reply will flag a change
-            self.state.update({local.tensor: entry for local, entry in fetched.items()})
+            self._follow()
+            self.state = collections.defaultdict(
+                dict, {each.tensor: entry for each, entry in self._state.current().items()}
+            )
             try:
                 saved: dict[str, Any] = torch_internals.state_dict(self)
             finally:
-                self.state.clear()
+                self.state = self._state.dict
             if self._window.calls:
-                numbers = tracker.numbered(saved["param_groups"])
+                numbers = tracker.structure.numbered(saved["param_groups"])
                 sums = {
                     n: self._window.sums[local].clone() for n, local in numbers.items() if local in self._window.sums
                 }
@@ -260,50 +314,72 @@ class SharedOptimizer(Optimizer):
             return {"state": {}, "param_groups": [self.defaults | group for group in final["param_groups"]]}
 
         with self._session() as tracker:
-            tracker.catch_up()
-            groups, before = self.param_groups, [dict(group) for group in self.param_groups]
+            self._follow()
+            before = self.param_groups
             try:
                 with self.register_load_state_dict_pre_hook(set_state_aside):
                     torch_internals.load_state_dict(self, state_dict)
+                self.state = self._state.dict  # torch has put an empty one there
                 self._options()
-                numbers = tracker.numbered(loaded["param_groups"])
-                tracker.offer_state({local: loaded["state"].get(n, {}) for n, local in numbers.items()})
-                before = self.param_groups
-            finally:
-                groups[:], self.param_groups = before, groups  # the tracker holds on to this list
+                numbers = tracker.structure.numbered(loaded["param_groups"])
+                self._state.load({local: loaded["state"].get(n, {}) for n, local in numbers.items()}, tracker.begun)
+            except BaseException:
+                self.param_groups, self.state = before, self._state.dict
+                raise
+            self._follow()
             window = loaded.get(_WINDOW, {"calls": 0, "sums": {}})
             self._window.calls = window["calls"]
             self._window.sums = {numbers[n]: total.clone() for n, total in window["sums"].items()}
 
     def close(self) -> None:
         """Pushes any open accumulation window, refreshes embedding tables, and leaves."""
-        self._close(hurry=False)
+        self._close(asked=True, failed=False)
 
-    def _close(self, hurry: bool) -> None:
-        try:
-            self._replica.check_usable()
-        except HogwildError:
+    def _close(self, asked: bool, failed: bool) -> None:
+        """After a failure, the weights may be in the middle of something, and stay as they are."""
+        replica, tracker = self._replica, self._tracker
+        if tracker is None or not replica.usable:
             return
         try:
-            with self._session() as tracker:
-                if hurry:
-                    self._replica.client.hurry()
+            with self._session():
+                if not asked:
+                    replica.client.hurry()
                 if self._window.calls:
-                    tracker.catch_up()
-                    if self._replica.push(self._window.close(self._replica.trained), self._options()):
-                        self._note_drop()
-                if not hurry:
+                    self._push_window(tracker)
+                replica.client.hurry()
+                if not failed:
+                    self._share_leftovers(tracker)
+                if asked:
                     tracker.refresh_tables()
         finally:
-            lifetime.closed(self)
-            self._leave()
+            lifetime.closed(
+                self, replica.client, replica.trained[0].tensor if tracker.begun and replica.trained else None
+            )
+            tracker.close()
+
+    def _push_window(self, tracker: Tracker) -> None:
+        self._follow()
+        with tracker.keeping_loads():
+            if self._replica.push(self._window.close(self._replica.trained), self._options()):
+                self._note_drop()
+
+    def _share_leftovers(self, tracker: Tracker) -> None:
+        try:
+            tracker.share_leftovers()
+        except UnreachableError as error:
+            warnings.warn(f"what changed after the last step could not be shared: {error}", stacklevel=4)
+
+    def __del__(self) -> None:
+        if getattr(self, "_tracker", None) is not None and not sys.is_finalizing():
+            with contextlib.suppress(HogwildError):
+                self._close(asked=False, failed=False)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with contextlib.suppress(HogwildError) if kind else contextlib.nullcontext():
-            self._close(hurry=kind is not None)
+            self._close(asked=kind is None, failed=kind is not None)
 
     def __getstate__(self) -> NoReturn:
         raise HogwildError(

@@ -1,6 +1,5 @@
 """Between torch's parameter groups and the options that travel with a push."""
 
-import functools
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -59,15 +58,10 @@ class OptionReader:
     def read(self, group: Mapping[str, Any], lr: float | None = None) -> Options:
         beta1, beta2 = group["betas"] if self._has_betas else (0.0, 0.0)
         lr = float(group["lr"] if lr is None else lr)
-        return _options(lr, float(beta1), float(beta2), self._names, tuple(map(group.get, self._names)))
+        rest = {name: _TYPES[name](group.get(name) or 0) for name in self._names}
+        return Options(lr=lr, beta1=float(beta1), beta2=float(beta2), **rest)
 
 
 def _is_constant(values: Iterable[Any]) -> bool:
     """A tensor or a list could change in place, unseen."""
     return all(type(each) in _CONSTANTS or (type(each) is tuple and _is_constant(each)) for each in values)
-
-
-@functools.lru_cache(maxsize=64)
-def _options(lr: float, beta1: float, beta2: float, names: tuple[str, ...], values: tuple[Any, ...]) -> Options:
-    rest = {name: _TYPES[name](value or 0) for name, value in zip(names, values, strict=True)}
-    return Options(lr=lr, beta1=beta1, beta2=beta2, **rest)

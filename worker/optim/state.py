@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hogwild.protocol.rules import RULES, Options
-from hogwild.worker.client.model import ModelClient
+from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.tensors import LocalTensor
 
 
@@ -16,16 +16,15 @@ class Upload(NamedTuple):
     steps: dict[int, int]
 
 
-def fetch(
-    client: ModelClient, trained: Sequence[LocalTensor], groups: Sequence[Options]
-) -> dict[LocalTensor, dict[str, Any]]:
+def fetch(replica: Replica, groups: Sequence[Options]) -> dict[LocalTensor, dict[str, Any]]:
     """Tables that live only on the servers are left out, as they are from their module's `state_dict()`."""
+    client = replica.client
     client.fetch({})  # recovers from a restore, which a refresh alone would not
-    client.refresh()
+    replica.outdated |= client.refresh()
     spec, rule = client.spec, client.spec.rule_record
     state: dict[LocalTensor, dict[str, Any]] = {}
     arrays: dict[tuple[int, str], np.ndarray] = {}
-    for local in trained:
+    for local in replica.trained:
         if not local.remote:
             state[local] = {
                 name: torch.full(local.spec.shape, spec.first_value(name), dtype=local.stored, device="cpu")
@@ -45,7 +44,7 @@ def fetch(
 def to_upload(rule: str, saved: Mapping[LocalTensor, Mapping[str, Any]]) -> Upload:
     upload, names = Upload({}, {}), RULES[rule].state_names
     for local, entry in saved.items():
-        if local.remote or not local.spec.trainable:
+        if not local.spec.trainable:
             continue
         if unknown := entry.keys() - {"step", *names}:
             raise ValueError(f"the loaded state has {sorted(unknown)}, which {rule} does not keep")

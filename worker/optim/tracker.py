@@ -1,189 +1,281 @@
-"""Keeps a user's model and parameter groups tied to the shared model, whatever the user does to them."""
+"""What becomes of the changes that a script makes to its own model. docs/from-torch.md gives the rules."""
 
 import contextlib
+import logging
+import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 import numpy as np
-from torch import Tensor, nn
 
-from hogwild.protocol import limits
 from hogwild.protocol.entries import READ
-from hogwild.protocol.errors import LimitError, UnreachableError
-from hogwild.protocol.model import ModelSpec
-from hogwild.worker.optim import state
-from hogwild.worker.replica.module_hooks import ModuleHooks
-from hogwild.worker.replica.replica import Edit, Replica
-from hogwild.worker.replica.tensors import LocalTensor, describe, discover, warn_of_overlaps
+from hogwild.protocol.errors import HogwildError, UnreachableError
+from hogwild.worker.optim.loads import Loads
+from hogwild.worker.optim.outliner import Outliner
+from hogwild.worker.optim.structure import Groups, Structure
+from hogwild.worker.replica.edits import listed
+from hogwild.worker.replica.replica import Replica, weights_of
+from hogwild.worker.replica.tables import Tables
+from hogwild.worker.replica.tensors import LocalTensor
 
-Groups = list[dict[str, Any]]
+log = logging.getLogger("hogwild")
 
 
 class Tracker:
-    def __init__(
-        self, module: nn.Module | None, groups: Groups, rule: str, states: Iterable[str], accumulator: float
-    ) -> None:
-        self._module, self._groups = module, groups
-        self._hooks = ModuleHooks()
-        self._replica: Replica
-        self.tensors: list[LocalTensor] = []
-        self.tensors += self._new_tensors()
-        if not self.tensors:
-            raise ValueError("optimizer got an empty parameter list")
-        specs = tuple(local.spec for local in self.tensors)
-        self._spec = ModelSpec(rule, specs, tuple(sorted(states)), float(accumulator), positional=module is None)
-        self._sizes: list[int] = []
-        self._part_loaded = False
-        self._refused = state.Upload({}, {})  # what publish() would store, until the next step
+    def __init__(self, structure: Structure, replica: Replica) -> None:
+        self.structure, self._replica = structure, replica
+        self._tables = Tables(replica)
+        self._loads = Loads(replica, self._tables)
+        self._outliner = Outliner(structure.module, replica, self._tables)
+        self._groups: Groups = []
+        self._refused: dict[tuple[int, str], np.ndarray] = {}  # what publish() would store, until the next step
+        self.begun = False  # it has pushed
+        self.works_after_push = True
 
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self._groups for parameter in group["params"]]
-
-    def _new_tensors(self) -> list[LocalTensor]:
-        known = {id(local.tensor) for local in self.tensors}
-        names = {local.spec.name for local in self.tensors}
-        trained = set(map(id, self._parameters()))
-        in_module = discover(self._module, trained) if self._module is not None else []
-        new = [local for local in in_module if id(local.tensor) not in known and local.spec.name not in names]
-        known |= {id(local.tensor) for local in new}
-        for position, parameter in enumerate(self._parameters()):
-            if id(parameter) not in known:
-                known.add(id(parameter))
-                new.append(LocalTensor(parameter, describe(f"param{position}", parameter)))
-        if len(self.tensors) + len(new) > limits.TENSORS:
-            raise LimitError(f"a model is limited to {limits.TENSORS} tensors; this has {len(self.tensors) + len(new)}")
-        return new
-
-    def join(self, replica: Replica, staleness: str | None) -> None:
-        self._replica = replica
-        self._share([])
+    def join(self, groups: Groups, staleness: str | None) -> list[LocalTensor]:
+        """Returns the trained tensors that took other values than they came with."""
+        replica, self._groups = self._replica, groups
+        self.structure.join(replica, self._tables, groups)
         replica.client.join(staleness, replica.transferred())
-        replica.pull()
-        if self._module is not None:
-            self._hooks.watch_loads(self._module, self._on_load)
+        changed = self._pull()
+        replica.joined_at = replica.client.version
+        self._outliner.join()
+        self._loads.hook(self.structure.module, self._after_whole_load)
+        return [local for local in changed if local.group != READ]
 
-    def _share(self, new: list[LocalTensor]) -> None:
-        replica, tensors = self._replica, self.tensors + new
-        specs = tuple(local.spec for local in tensors)
-        spec = msgspec.structs.replace(self._spec, tensors=specs, added=self._spec.added + len(new))
-        indices = replica.client.agree(spec, lambda position: tensors[position].values())
-        self._spec = spec
-        self.tensors += new
-        for local, index in zip(tensors, indices, strict=True):
-            local.index = index
-        self._assign_groups()
-        warn_of_overlaps(tensors)
+    @property
+    def alone(self) -> bool:
+        """Whether nobody else has pushed since this worker joined, as far as it has heard."""
+        return self._replica.foreign_pushes <= 0
 
-    def _assign_groups(self) -> None:
-        numbers = {id(parameter): number for number, group in enumerate(self._groups) for parameter in group["params"]}
-        for local in self.tensors:
-            local.group = numbers.get(id(local.tensor), READ)
-        self._sizes = [len(group["params"]) for group in self._groups]
-        self._replica.classify()
-        self._hooks.watch_tables(self._replica, self._module, self._replica.own(remote=True))
-        self._replica.classify()  # again, now that the tables are known
+    def follow(self, groups: Groups) -> None:
+        """Catches up with changes to the module and the groups, other than to values."""
+        self._groups = groups
+        if self._replica.neighbours_changed or not self.structure.holds(groups, everywhere=True):
+            self._rearrange()
 
-    def regroup(self) -> None:
-        """After the parameter groups have changed."""
-        self._follow(self._replica.trained)
-        if new := self._new_tensors():
-            self._share(new)
-            self._replica.outdated = True
-            self._replica.fetch([local for local in new if not local.remote])
+    def _rearrange(self) -> None:
+        known = len(self.structure.tensors)
+        try:
+            self.structure.follow(self._groups)
+        finally:
+            if self.structure.module is not None or len(self.structure.tensors) > known:
+                self._loads.hook(self.structure.module, self._after_whole_load)
+        self._send_outline()
+
+    def _send_outline(self) -> None:
+        self._replica.watch.unshared, self.works_after_push = False, True
+        self._outliner.send(initial=not self.begun and self._replica.client.version > 0)
+
+    def before_step(self, groups: Groups) -> None:
+        replica, self._groups = self._replica, groups
+        watch = replica.watch
+        if replica.neighbours_changed or not self.structure.holds(groups, watch.looks_around):
+            self._rearrange()
+        if not self.begun:
+            self._offer(keep=False)
+            self._refused = {}
         else:
-            self._assign_groups()
+            if self._loads.held:
+                self._settle_loads()
+            if edited := watch.edited():
+                replica.share_edits(edited)
+        if watch.unshared:
+            self._send_outline()
 
-    def numbered(self, saved_groups: Groups) -> dict[int, LocalTensor]:
-        """The tensors by their numbers in a state dict."""
-        by_id = {id(local.tensor): local for local in self.tensors}
-        numbers = (number for group in saved_groups for number in group["params"])
-        return {number: by_id[id(parameter)] for number, parameter in zip(numbers, self._parameters(), strict=True)}
+    def after_push(self) -> None:
+        self.begun, self.works_after_push = True, bool(self._tables.all or self._outliner.has_extras)
+        if self._tables.all:
+            self._tables.after_step()
+        if self._outliner.has_extras and time.monotonic() > self._outliner.due_at:
+            self._send_outline()
 
-    def _follow(self, tensors: list[LocalTensor]) -> bool:
-        return self._take_in(self._replica.follow_moves(tensors))
+    def _pull(self) -> list[LocalTensor]:
+        with self._replica.marking(self._replica.own()) as changed:
+            self._replica.pull()
+        self._loads.release()
+        return changed
 
-    def _take_in(self, edits: list[Edit]) -> bool:
-        """Puts assigned parameters in their groups. Returns whether any values of this worker's own have changed."""
-        if replaced := {id(before): local.tensor for local, before in edits if before is not local.tensor}:
-            for group in self._groups:
-                group["params"][:] = [replaced.get(id(parameter), parameter) for parameter in group["params"]]
-        return any(not local.remote for local, _ in edits)
+    # Before this worker's first push, every change is an offer of the model's initial state.
 
-    def catch_up(self) -> None:
-        """Before a step: notices new groups, moved tensors and loaded weights."""
-        sizes = []
-        for group in self._groups:  # quicker than a comprehension, for the usual one or two
-            sizes.append(len(group["params"]))
-        if sizes != self._sizes:
-            self.regroup()
-        edits = self._replica.follow_moves(self._replica.trained)
-        if (edits and self._take_in(edits)) or self._part_loaded:
-            self._offer_weights(keep=False)
-        if self._refused.arrays or self._refused.steps:
-            self._refused = state.Upload({}, {})
-
-    def _on_load(self, module: nn.Module, _: Any) -> None:
-        # This runs for each part of the model, and last for the whole if that is what was loaded.
-        self._part_loaded = True
-        if module is self._module:
-            self._replica.check_usable()
+    def _after_whole_load(self, *_: Any) -> None:
+        if self._replica.usable and (self._loads.assigned or not self.begun):
             with self._replica.lock:
-                self._offer_weights(keep=True)
+                self.follow(self._groups)
+                if not self.begun:
+                    self._offer(keep=True)
 
-    def _offer_weights(self, keep: bool) -> None:
+    def _offer(self, keep: bool) -> None:
         replica, client = self._replica, self._replica.client
-        self._part_loaded = False
-        self._follow(self.tensors)
-        weights = replica.weights() if keep or not client.version else {}
-        if client.version or not client.store(weights, {}, initial=True):
-            if keep:
-                self._refused.arrays.update({key: np.copy(values) for key, values in weights.items()})
-            replica.pull()
-            _warn_refused("weights loaded or changed after the optimizer was made")
+        changed = [local for local in {*replica.watch.all_edited(), *self._loads.held} if not local.private]
+        if not changed:
+            return
+        weights = weights_of(changed) if keep or not client.version else {}
+        if not client.version and client.store(weights, {}, initial=True):
+            replica.accept(changed)
+            self._loads.release()
+            return
+        if keep:
+            self._refused |= {key: np.copy(values) for key, values in weights.items()}
+        unasked = self._tables.renormed - self._loads.held.keys()
+        with replica.marking(changed) as undone:
+            replica.fetch(changed)
+        replica.outdated = True
+        self._loads.release()
+        _warn_of_giving_way(sorted(set(undone) - unasked, key=lambda local: local.index))
 
-    def offer_state(self, saved: Mapping[LocalTensor, Mapping[str, Any]]) -> None:
-        client, upload = self._replica.client, state.to_upload(self._spec.rule, saved)
-        if client.version or not client.store(upload.arrays, upload.steps, initial=True):
-            self._refused.arrays.update({key: np.copy(values) for key, values in upload.arrays.items()})
-            self._refused.steps.update(upload.steps)
-            _warn_refused("the optimizer state just loaded")
+    # After it, loads into trained tensors stay in this worker, and all else is shared.
+
+    def _loaded_over_training(self) -> list[LocalTensor]:
+        """The trained tensors that a load has left unlike the shared ones."""
+        replica = self._replica
+        loaded = [local for local in self._loads.held if local.group != READ and local.tensor.requires_grad]
+        if not (loaded := replica.watch.all_edited(loaded) if loaded else []):
+            return []
+        steps = replica.client.fetch({})  # a target network is often in a group, but gets no gradient
+        return [local for local in loaded if steps[local.index] and len(replica.editor.change(local).values)]
+
+    def _settle_loads(self) -> None:
+        """A load that is not shared gives way whole, since half of it would match nothing."""
+        replica, held = self._replica, list(self._loads.held)
+        refused = self._loaded_over_training()
+        self._loads.release()
+        if refused:
+            replica.fetch(held)
+            replica.outdated = True
+            _warn_of_giving_way(refused)
+        elif edited := replica.watch.all_edited(held):
+            replica.share_edits(edited)
+
+    def _is_routine(self, edited: list[LocalTensor], trust: bool) -> bool:
+        """Whether the next step would surely have shared these, or `trust` covers them.
+
+        Outside a step an edit may be part of the loop, like clipping, or meant for this worker alone, like merging an
+        adapter into frozen weights before saving them. Only a habit tells the two apart.
+        """
+        baselines = self._replica.watch.baselines
+        trust = trust or any(each.habitual and local.tensor.requires_grad for local, each in baselines.items())
+        return all(
+            baselines[local].habitual or local in self._loads.held or (trust and local.tensor.requires_grad)
+            for local in edited
+        )
+
+    def _share_buffers(self) -> None:
+        self._replica.editor.share_buffers(
+            [each for each in self._replica.watch.buffers if each.differs_from_snapshot()]
+        )
 
     def pull(self) -> None:
-        # With bare parameters, a load looks like any other edit.
-        if (
-            self._follow(self.tensors) and self._module is None and not self._replica.client.version
-        ) or self._part_loaded:
-            self._offer_weights(keep=False)
-        self._replica.pull()
+        replica, dropped = self._replica, []
+        if not self.begun:
+            self._offer(keep=False)
+        else:
+            if self._loads.held:
+                self._settle_loads()
+            edited = replica.watch.all_edited()
+            if not self._is_routine(dropped := [each for each in edited if each not in self._tables.renormed], False):
+                edited = [local for local in edited if local not in dropped]
+            else:
+                dropped = []
+                self._share_buffers()
+            if edited:
+                replica.share_edits(edited)
+        changed = self._pull()
+        self._tables.after_pull()
+        if dropped := [local for local in dropped if local in changed]:
+            warnings.warn(
+                f"pull() has undone the edits of {listed(dropped)} since the last step. To keep an edit, make it after"
+                " pull(), or call publish() first",
+                stacklevel=2,
+            )
+
+    @contextlib.contextmanager
+    def keeping_loads(self) -> Iterator[None]:
+        """Around the push that closing makes. Unlike a step, it leaves loaded values where they are."""
+        replica, held = self._replica, dict(self._loads.held)
+        if not (self.begun and held and self._loaded_over_training()):
+            self.before_step(self._groups)
+            yield
+            return self.after_push()
+        loaded = {local: local.data.clone() for local in held}
+        replica.fetch(list(held))
+        try:
+            yield
+        finally:
+            for local, values in loaded.items():
+                local.data.copy_(values)
+            for local in loaded.keys() & replica.watch.baselines.keys():
+                replica.watch.lose(local)
 
     def publish(self) -> None:
-        self._part_loaded = False
-        self._follow(self.tensors)
-        self._replica.client.store(self._replica.weights() | self._refused.arrays, self._refused.steps, initial=False)
-        self._refused = state.Upload({}, {})
-        self._replica.pull()
+        replica = self._replica
+        if self.structure.differences():
+            self._rearrange()
+        replica.watch.follow_moves()
+        replica.client.store(weights_of(replica.own()) | self._refused, {}, initial=False)
+        self._refused = {}
+        self._pull()
+        self._tables.after_pull()
+        self._outliner.send()
+        self.works_after_push = True
+
+    def share_leftovers(self) -> None:
+        """For a checkpoint or a close: brings the servers up to what has changed here since the last step."""
+        replica, client = self._replica, self._replica.client
+        if not self.begun:
+            if not client.version and not self.structure.differences():
+                self._offer(keep=False)
+            return
+        try:
+            renamed, edited = self.structure.differences(), replica.watch.all_edited()
+        except HogwildError as error:  # it has been resized or freed, so there is nothing to share
+            return self._warn_of_leftovers(str(error).partition(" is now")[0])
+        if self._loads.held and (loaded := self._loaded_over_training()):
+            if not client.shards[0].temporary:
+                log.warning("%s, as loaded, stay in this worker; to have them exported, call publish()", listed(loaded))
+            return
+        if renamed or edited:
+            client.report()  # to hear of other workers
+            edited = [local for local in edited if len(replica.editor.change(local).values)]
+            if not (self._is_routine(edited, self.alone) and (self.alone or not renamed)):
+                return self._warn_of_leftovers(listed(edited) if edited else ", ".join(map(repr, renamed[:4])))
+        if renamed or replica.neighbours_changed:
+            self._rearrange()
+        if (renamed or edited) and (edited := replica.watch.all_edited()):
+            replica.share_edits(edited)
+        self._share_buffers()
+        if self._outliner.has_extras or replica.watch.unshared:
+            client.report()  # the extras are dated by the version
+            self._send_outline()
+
+    def _warn_of_leftovers(self, names: str) -> None:
+        if not self._replica.client.shards[0].temporary:  # else nothing outlives this worker
+            warnings.warn(
+                f"{names} changed after the last step, in this worker only, so checkpoints and exports lack that."
+                " To share it, call publish()",
+                stacklevel=2,
+            )
 
     def refresh_tables(self) -> None:
         """For closing. After that no hook will refresh the rows that other workers changed."""
-        tables = [local for local in self._replica.own() if local.by_rows]
-        self._follow(tables)
-        self._replica.client.hurry()
         try:
-            self._replica.fetch(tables)
+            for local in self._replica.own():
+                if local.by_rows and local not in self._loads.held and local.fits(local.tensor):
+                    self._replica.refresh_table(local)
         except UnreachableError as error:
             warnings.warn(f"embedding rows that other workers changed may be out of date: {error}", stacklevel=2)
 
     def close(self) -> None:
-        self._hooks.remove()
-        with contextlib.suppress(AttributeError):  # it never got as far as joining
-            self._replica.close()
+        self._loads.remove()
+        self._tables.remove()
+        self._replica.close()
 
 
-def _warn_refused(what: str) -> None:
-    warnings.warn(
-        f"training has begun, so {what} gave way to the shared state. To replace that for every worker, call"
-        " publish() before the next step",
-        stacklevel=2,
-    )
+def _warn_of_giving_way(tensors: list[LocalTensor]) -> None:
+    if tensors:
+        warnings.warn(
+            f"training has begun, so the values loaded or set in {listed(tensors)} gave way to the shared ones."
+            " To replace those for every worker, call publish() before the next step",
+            stacklevel=2,
+        )

@@ -1,6 +1,5 @@
 """The push plan: what a step sends and gets back, worked out once and kept until something changes."""
 
-import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -16,18 +15,19 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.sparse.rows import ids_and_values
 from hogwild.worker.threads import split_updating
-from hogwild.worker.torch_internals import mark_edited, version_of
+from hogwild.worker.torch_internals import mark_edited
 
 Gradients = Sequence[Tensor | None]  # one for each trained tensor
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """A sparse gradient, for as long as it is being pushed."""
 
     local: LocalTensor
     ids: Tensor
     values: Tensor
     into: Tensor | None  # where the new rows arrive, if not in the tensor itself
+    named: np.ndarray  # `ids` again
 
 
 class PushPlan:
@@ -50,13 +50,15 @@ class PushPlan:
         self._single: list[int] = []  # those of the above that have one element
         self._staged: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its SOURCE cell
         self._sparse: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its entry's number
-        self._trained, self._updated = trained, list[Tensor]()
-        self._rising_by_one: list[LocalTensor] | None = None
-        self._rows: list[_Rows] = []
+        self._updated: list[Tensor] = []
+        self.rows: list[Rows] = []
 
         for position, (local, gradient) in enumerate(zip(trained, gradients, strict=True)):
             self._add_gradient(position, local, gradient)
         pushed = set(self._tensors)
+        # What the reply overwrites whole, though steps do not usually: a table, or a tensor with its first gradient.
+        by_rows = {local for _, local, _ in self._sparse}
+        self.woken = list(pushed - by_rows - set(followed))
         for local in followed:
             if local not in pushed:
                 self._add(local, local.whole_entry(READ))
@@ -149,7 +151,7 @@ class PushPlan:
         return True
 
     def _load_rows(self, gradients: Gradients) -> bool:
-        entries, self._rows = self.entries.copy(), []  # a new array, since more than its sources change
+        entries, self.rows = self.entries.copy(), []  # a new array, since more than its sources change
         for position, local, number in self._sparse:
             if (gradient := gradients[position]) is None or gradient.layout is torch.strided:
                 return False
@@ -159,7 +161,7 @@ class PushPlan:
             ids, values = ids.cpu().contiguous(), values.cpu().contiguous()
             into = torch.empty_like(values) if local.staged or local.remote else None
             entries[number] = local.rows_entry(local.group, ids, values.data_ptr(), into)
-            self._rows.append(_Rows(local, ids, values, into))
+            self.rows.append(Rows(local, ids, values, into, ids.numpy()))
         self._use(entries)
         return True
 
@@ -177,8 +179,7 @@ class PushPlan:
 
     def check_rows_and_buffers(self) -> None:
         """Makes the rest of the server's checks here."""
-        for local, ids, _, _ in self._rows:
-            named = ids.numpy()
+        for local, *_, named in self.rows:
             if len(named) and (named[0] < 0 or named[-1] >= local.spec.rows or (named[1:] <= named[:-1]).any()):
                 raise validation.refusal(local.spec.name, validation.BAD_ROWS)
         if self._buffers and (spoilt := buffer_kernels.first_spoilt(self._buffer_rows)) >= 0:
@@ -188,27 +189,14 @@ class PushPlan:
         """Takes the reply to wherever the kernels could not."""
         for local in self._arrive_staged:
             local.unstage()
-        if self._rows:
-            for local, ids, _, into in self._rows:
+        if self.rows:
+            for local, ids, _, into, _ in self.rows:
                 if into is not None and not local.remote:
                     put_rows(local.data, ids, into)
-            self._rows = []
+            self.rows = []
         if self._buffers:
             buffer_kernels.take_snapshots(self._buffer_rows)
         mark_edited(self._updated)  # as torch's optimizers do, so that a backward pass through old weights fails
-        if self._rising_by_one is not None:
-            for local in self._rising_by_one:
-                local.version += 1
-        else:
-            self._read_versions()
-
-    def _read_versions(self) -> None:
-        """Views of one tensor share a version. If there are none, later steps can count instead of reading."""
-        rises = [version_of(local.tensor) - local.version for local in self._trained]
-        for local, rise in zip(self._trained, rises, strict=True):
-            local.version += rise
-        if sum(rises) == len(self._updated):
-            self._rising_by_one = list(itertools.compress(self._trained, rises))
 
 
 def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
@@ -216,6 +204,6 @@ def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
 
 
 def _buffer_row(local: LocalTensor, live: bool) -> tuple[int, ...]:
-    itemsize = local.stored.itemsize
-    float_size = itemsize if local.stored.is_floating_point else 0
-    return local.address, local.snapshot().data_ptr(), local.count * itemsize, local.value_type, float_size, live, False
+    itemsize, refuses = local.stored.itemsize, validation.refused_in(local.spec)
+    snapshot = local.snapshot().data_ptr()
+    return local.address, snapshot, local.count * itemsize, local.value_type, itemsize, refuses, live, False

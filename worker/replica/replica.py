@@ -1,11 +1,11 @@
 """A worker's copy of a shared model, and every way that values move between the two."""
 
+import contextlib
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,14 +13,19 @@ from torch import Tensor
 
 from hogwild.protocol.entries import READ, Clipping, as_array
 from hogwild.protocol.errors import HogwildError, RejectedError
+from hogwild.protocol.outline import Trainer
 from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.worker.client.model import ModelClient
-from hogwild.worker.replica.plan import Gradients, PushPlan, put_rows
+from hogwild.worker.replica.baselines import RowBaseline, fingerprint
+from hogwild.worker.replica.edits import Editor
+from hogwild.worker.replica.plan import Gradients, PushPlan, Rows, put_rows
 from hogwild.worker.replica.tensors import LocalTensor
-from hogwild.worker.torch_internals import version_of
+from hogwild.worker.replica.watch import DIRECT_BUDGET, SERVED_BUDGET, Watch
+from hogwild.worker.torch_internals import mark_edited
 
 _open: "weakref.WeakSet[Replica]" = weakref.WeakSet()
 _process = os.getpid()  # kept up to date, to spare each step a system call
+_ELEMENTS_A_READ = 1 << 22
 
 
 def _note_fork() -> None:
@@ -29,11 +34,6 @@ def _note_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_note_fork)
-
-
-class Edit(NamedTuple):
-    local: LocalTensor
-    before: Tensor  # another object than `local.tensor`, if that was assigned
 
 
 class Replica:
@@ -51,11 +51,14 @@ class Replica:
         self.pid = _process
         self.closed = False
         self.outdated = False  # the next step must end with a full pull
+        self.neighbours_changed = False  # another optimizer of this process has taken over some of its tensors
+        self.watch = Watch()
+        self.editor = Editor(client, self.watch)
         self.trained: list[LocalTensor] = []
+        self.pushes, self.joined_at = 0, 0  # its own that were applied; the version that it began from
         self._followed: list[LocalTensor] = []  # the dense parameters that every step refreshes
-        self._buffers: list[LocalTensor] = []
-        self._untrained: list[LocalTensor] = []  # the buffers, and the followed parameters that are in no group
-        self._warned_of_rows = False
+        self._stale_tables: list[LocalTensor] = []  # to be fetched whole after the next push
+        self._warned_of_rows = self._warned_of_momentum = False
         self._plan: PushPlan | None = None
         _open.add(self)
 
@@ -67,89 +70,153 @@ class Replica:
         if self.closed:
             raise HogwildError("this optimizer is closed")
 
+    @property
+    def usable(self) -> bool:
+        return not self.closed and _process == self.pid
+
     def close(self) -> None:
-        if not self.closed and _process == self.pid:
+        if self.usable:
             self.closed = True
             _open.discard(self)
             self.client.close()
 
+    @property
+    def foreign_pushes(self) -> int:
+        """Those of other workers since this one joined, as of the last reply."""
+        return self.client.version - self.joined_at - self.pushes
+
     def classify(self) -> None:
-        """Decides which tensors a step deals with. Weights that nobody trains cost it nothing."""
-        self._plan = None
+        """Decides which tensors a step deals with."""
+        self._plan, own = None, self.own()
         self.trained = [local for local in self.tensors if local.group != READ]
-        self._buffers = [local for local in self.tensors if local.spec.buffer]
         self._followed = [
-            local
-            for local in self.own()
-            if local.index in self.client.live and not (local.by_rows or local.spec.buffer)
+            local for local in own if local.index in self.client.live and not (local.by_rows or local.spec.buffer)
         ]
-        self._untrained = [local for local in self._followed if local.group == READ] + self._buffers
+        direct = self.client.shards[0].transport.name == "direct"
+        self.watch.arrange(own, self._followed, DIRECT_BUDGET if direct else SERVED_BUDGET)
 
     def own(self, remote: bool = False) -> list[LocalTensor]:
-        """Leaves out what only another optimizer of this process trains, since our server's copy of that is old."""
-        others = (other for other in list(_open) if other is not self and other.client.name != self.client.name)
-        theirs = {id(local.tensor) for other in others for local in other.trained} if self.trained else set()
+        """Those that are kept in step with our servers."""
         return [
-            local
-            for local in self.tensors
-            if (remote or not local.remote) and (local.group != READ or id(local.tensor) not in theirs)
+            local for local in self.tensors if (remote or not local.remote) and not (local.private or local.trainer)
         ]
 
-    def transferred(self) -> list[int]:
-        return [local.index for local in self._followed + self._buffers]
+    def neighbours(self, same_model: bool) -> list["Replica"]:
+        """The other optimizers of this process."""
+        model = self.client.server, self.client.name
+        others = (other for other in list(_open) if other is not self and other.trained and other.usable)
+        return [other for other in others if ((other.client.server, other.client.name) == model) == same_model]
 
-    def follow_moves(self, tensors: Iterable[LocalTensor]) -> list[Edit]:
-        """Catches up with `.to()` and assignments. Returns the parameters that were edited or replaced."""
-        edits = []
-        for local in tensors:
-            old = local.tensor
-            tensor = local.holder.get(local.key, old)
-            if tensor is None:  # taken out of its module, but still ours
-                tensor = old
-            in_place = tensor is old and old.data_ptr() == local.pointer
-            if (version := version_of(tensor)) == local.version and in_place and not local.staged:
-                continue
-            if not local.spec.buffer and (tensor is not old or version != local.version):
-                edits.append(Edit(local, old))
-            if in_place and (old.shape, old.stride()) == local.layout:
-                local.version = version
-            else:
-                self._plan = None
-                local.bind(tensor)
-        return edits
+    def find_trainers(self) -> None:
+        """Marks what only another optimizer trains, since our servers' copy of that is old. The marks outlast it."""
+        self.neighbours_changed = False
+        untrained = {id(local.tensor): local for local in self.tensors if local.group == READ}
+        trained = {id(local.tensor) for local in self.tensors if local.group != READ}
+        for other in self.neighbours(same_model=False):
+            near = other.client.server == self.client.server
+            for theirs in other.tensors:
+                if theirs.group == READ:
+                    other.neighbours_changed |= id(theirs.tensor) in trained and not theirs.trainer
+                elif ours := untrained.get(id(theirs.tensor)):
+                    ours.trainer = Trainer(other.client.name, theirs.index) if near else Trainer()
+
+    def assign(self, local: LocalTensor, tensor: Tensor) -> None:
+        """Another object has taken its place."""
+        if local.private:
+            local.tensor = tensor
+        else:
+            self.watch.assign(local, tensor)
+
+    def transferred(self) -> list[int]:
+        return [local.index for local in self._followed + self.watch.buffers]
+
+    def share_edits(self, tensors: Sequence[LocalTensor]) -> None:
+        """Those that the watch has just found."""
+        try:
+            self._stale_tables += self.editor.share(tensors, self.foreign_pushes)
+        except RejectedError:
+            self.fetch(tensors)
+            self.note_refusal()
+            raise
+        self.editor.warn()
 
     def push(self, gradients: Gradients, groups: tuple[Options, ...]) -> bool:
-        """Returns whether the push was dropped as stale. The caller has followed the trained tensors' moves."""
-        if self._untrained:
-            self.follow_moves(self._untrained)
-        if (plan := self._plan) is None or not plan.load(gradients):
+        """Returns whether the push was dropped as stale. The caller has dealt with what `watch.edited` found."""
+        if (plan := self._plan) is None or self.watch.moved or not plan.load(gradients):
             plan = self._new_plan(gradients)
+        if plan.rows or plan.woken:
+            self._share_edits_in_the_way(plan)
+            if self.client.spec.rule == "SGD":
+                self._warn_of_momentum(plan, groups)
         clipping = self._check_first(plan) if self._clips or self._sharded else None
+        rows, finished = plan.rows, False
         try:
             dropped = self.client.transfer(plan.entries, groups, clipping)
+            plan.finish()
+            finished = True
         except RejectedError:
             self._revert_buffers()
             raise
-        plan.finish()
-        if self.client.caught_up() or self.outdated:
-            self.pull(tables=False)
+        finally:  # even half of a reply is not the user's edit
+            if rows or plan.woken:
+                self._accept_beyond_followed(plan.woken, rows)
+            self.watch.after_step(plan if finished else None)
+        self.pushes += not dropped
+        if self.client.caught_up() or self.outdated or self._stale_tables:
+            self._catch_up_with_others()
         return dropped
 
     def _new_plan(self, gradients: Gradients) -> PushPlan:
         self._plan = None
+        self.watch.follow_moves()
         for local, gradient in zip(self.trained, gradients, strict=True):
-            # `p.data = p.data.t()` changes neither address nor version. It shows only in the gradient's layout.
-            if local.tensor.stride() != local.layout[1]:
-                local.bind(local.tensor)
             if gradient is not None and gradient.layout is not torch.strided and not (local.by_rows or local.remote):
                 self._refresh_by_rows(local)
-        plan = PushPlan(self.trained, gradients, self._followed, self._buffers, self.client.live)
+        plan = PushPlan(self.trained, gradients, self._followed, self.watch.buffers, self.client.live)
         if not plan.load(gradients):
             raise HogwildError("a gradient or a buffer changed during step(), from another thread; nothing was applied")
-        self._plan = plan
+        self._plan, self.watch.moved = plan, False
         return plan
 
+    def _share_edits_in_the_way(self, plan: PushPlan) -> None:
+        """The watch only samples what steps do not usually overwrite."""
+        edited = self.watch.all_edited(plan.woken) if plan.woken else []
+        for local, _, _, _, ids in plan.rows:
+            if (table := self.table(local)) and len(found := table.takes_push(ids)):
+                table.ids = found
+                edited.append(local)
+        if edited:
+            self.share_edits(edited)
+
+    def _warn_of_momentum(self, plan: PushPlan, groups: tuple[Options, ...]) -> None:
+        for local, *_ in plan.rows:
+            if groups[local.group].momentum and not (local.remote or self._warned_of_momentum):
+                self._warned_of_momentum = True
+                warnings.warn(
+                    f"momentum moves only the rows of {local.spec.name!r} that a gradient names, where torch.optim.SGD"
+                    " moves them all. For torch's result use sparse=False, or no momentum in its group",
+                    stacklevel=2,
+                )
+
+    def _accept_beyond_followed(self, woken: Sequence[LocalTensor], rows: Sequence[Rows]) -> None:
+        if woken:
+            self.watch.accept(woken)
+        for local, _, _, _, ids in rows:
+            if table := self.table(local):
+                table.note_push(ids)
+
+    def _catch_up_with_others(self) -> None:
+        tables, self._stale_tables = self._stale_tables, []
+        for local in tables:
+            self.refresh_table(local)
+        if self.client.caught_up() or self.outdated:
+            if edited := self.watch.all_edited(local for local in self.own() if not local.by_rows):
+                self.share_edits(edited)
+            self.pull(tables=False)
+
     def _refresh_by_rows(self, local: LocalTensor) -> None:
+        if edited := self.watch.all_edited([local]):
+            self.share_edits(edited)
         local.by_rows = True
         self.classify()
         if not self._warned_of_rows:
@@ -178,7 +245,11 @@ class Replica:
 
     def _revert_buffers(self) -> None:
         """The batch that made a NaN gradient has usually spoilt running statistics too."""
-        self.fetch(self._buffers)
+        self.fetch(self.watch.buffers)
+
+    def table(self, local: LocalTensor) -> RowBaseline | None:
+        baseline = self.watch.baselines.get(local)
+        return baseline if isinstance(baseline, RowBaseline) else None
 
     def read_rows(self, local: LocalTensor, ids: Tensor) -> Tensor:
         """The current values of some rows, whose ids are on the CPU, in range and increasing."""
@@ -186,12 +257,35 @@ class Replica:
         self._read_rows(local, ids, values)
         return values
 
-    def refresh_rows(self, local: LocalTensor, table: Tensor, ids: Tensor) -> None:
-        """As `read_rows`, but each goes to its own place in the worker's table."""
-        if not local.staged and table.data_ptr() == local.pointer:
-            self._read_rows(local, ids, None)
-        else:
-            put_rows(table.data, ids, self.read_rows(local, ids))
+    def refresh_rows(self, local: LocalTensor, ids: np.ndarray, pushed_next: bool = False) -> None:
+        """As `read_rows`, but each goes to its own place in the worker's table. Rows that hold edits stay."""
+        if not (table := self.table(local)):
+            return
+        if local.tensor.data_ptr() != local.pointer:
+            self.watch.follow_moves()
+        forgets = pushed_next and table.is_trusted and self.watch.is_untouched(table)
+        if not forgets:
+            self.watch.note_touched()
+        if len(edited := table.forget(ids) if forgets else table.edited(ids)):
+            table.suspect(edited)
+            ids = np.setdiff1d(ids, edited, assume_unique=True)
+        index = torch.from_numpy(ids)
+        try:
+            if local.staged:
+                put_rows(local.data, index, self.read_rows(local, index))
+            else:
+                self._read_rows(local, index, None)
+        finally:
+            if not forgets:
+                table.note(ids)
+
+    def refresh_table(self, local: LocalTensor) -> None:
+        """All of its rows that hold no edits."""
+        if not self.watch.all_edited([local]):
+            return self.fetch([local])
+        rows, step = local.spec.rows, _ELEMENTS_A_READ // max(local.spec.row_length, 1) + 1
+        for start in range(0, rows, step):
+            self.refresh_rows(local, np.arange(start, min(start + step, rows)))
 
     def _read_rows(self, local: LocalTensor, ids: Tensor, into: Tensor | None) -> None:
         with self.lock:
@@ -201,28 +295,57 @@ class Replica:
                 self.client.caught_up()
 
     def pull(self, tables: bool = True) -> None:
-        """Takes everything. Without `tables`, it leaves those to be refreshed row by row."""
+        """Takes everything, over any edits. Without `tables`, it leaves those to be refreshed row by row."""
         self.outdated = False
+        self.watch.follow_moves()
         while True:
             # Through the transport first, which is quick, and recovers from a restore.
             self.classify()
-            self.follow_moves(local for local in self._followed if local.group == READ)
-            self.client.transfer(as_array(local.whole_entry(READ) for local in self._followed))
-            for local in self._followed:
-                local.unstage()
+            try:
+                self.client.transfer(as_array(local.whole_entry(READ) for local in self._followed))
+                for local in self._followed:
+                    local.unstage()
+            finally:
+                self.watch.accept(self._followed)
             if not self.client.caught_up():
                 break
             self.client.refresh()
         done = set(self._followed)
         self.fetch([local for local in self.own() if local not in done and (tables or not local.by_rows)])
 
-    def fetch(self, tensors: list[LocalTensor]) -> None:
-        if tensors:
-            self.follow_moves(local for local in tensors if local.group == READ)
-            arrays = {(local.index, WEIGHTS): local.values() for local in tensors}
+    def fetch(self, tensors: Sequence[LocalTensor]) -> None:
+        if not tensors:
+            return
+        self.watch.follow_moves()
+        arrays = {(local.index, WEIGHTS): local.values() for local in tensors if not local.private}
+        try:
             self.client.fetch(arrays)
             for local in tensors:
-                local.assign(arrays[local.index, WEIGHTS])
+                if not local.private:
+                    local.assign(arrays[local.index, WEIGHTS])
+        finally:
+            self.watch.accept(tensors)
+        self.editor.fetched_at.update((local, self.foreign_pushes) for local in tensors if local.by_rows)
 
-    def weights(self) -> dict[tuple[int, str], np.ndarray]:
-        return {(local.index, WEIGHTS): local.values() for local in self.tensors if not local.remote}
+    @contextlib.contextmanager
+    def marking(self, tensors: Iterable[LocalTensor]) -> Iterator[list[LocalTensor]]:
+        """Fills its list with the tensors that change inside it, and has a backward pass that needs them fail."""
+        self.watch.follow_moves()
+        before = {local: fingerprint(local.data) for local in tensors if not local.private}
+        changed: list[LocalTensor] = []
+        yield changed
+        changed += [local for local, known in before.items() if fingerprint(local.data) != known]
+        mark_edited([local.tensor for local in changed if not local.tensor.is_inference()])
+        self.watch.accept(changed)
+
+    def accept(self, tensors: Sequence[LocalTensor]) -> None:
+        """Takes what these hold for the shared values."""
+        self.watch.follow_moves()
+        self.watch.accept(tensors)
+        for local in tensors:
+            if local.spec.buffer and not local.private:
+                local.take_snapshot()
+
+
+def weights_of(tensors: Iterable[LocalTensor]) -> dict[tuple[int, str], np.ndarray]:
+    return {(local.index, WEIGHTS): local.values() for local in tensors}

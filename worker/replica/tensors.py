@@ -1,8 +1,8 @@
-"""A worker's own tensors: finding them in a module, and giving each plain memory to be sent from."""
+"""A worker's own tensors: what each is shared as, and the plain memory that it is sent from."""
 
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any, cast, get_args
+from collections.abc import Iterable
+from typing import cast, get_args
 
 import msgspec
 import numpy as np
@@ -13,16 +13,11 @@ from hogwild.engine.llvm.halves import CONVERSIONS
 from hogwild.protocol.entries import BFLOAT16, FLOAT16, READ, STORED, WHOLE, Entry
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import DType, TensorSpec
-from hogwild.worker.torch_internals import (
-    COMPILED_WRAPPER,
-    has_lost_its_memory,
-    is_persistent,
-    own_buffers,
-    own_parameters,
-    version_of,
-)
+from hogwild.protocol.outline import Trainer
+from hogwild.worker.torch_internals import has_lost_its_memory
 
 _HALVES = {dtype: code for dtype, code in ((torch.bfloat16, BFLOAT16), (torch.float16, FLOAT16)) if code in CONVERSIONS}
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class LocalTensor:
@@ -32,28 +27,54 @@ class LocalTensor:
     a GPU or channels-last, is *staged*: torch copies it to and from memory that they can reach.
     """
 
-    def __init__(self, tensor: Tensor, spec: TensorSpec, holder: dict[str, Any] | None = None, key: str = "") -> None:
+    tensor: Tensor
+    pointer: int
+    _layout: tuple[torch.Size, tuple[int, ...]]
+
+    def __init__(self, tensor: Tensor, spec: TensorSpec, paths: tuple[str, ...] = ()) -> None:
         self.spec = spec
-        self.holder, self.key = holder or {}, key  # where its module keeps it
+        self.paths = paths  # where the module holds it now
+        self.loose = not paths  # it came in a group, from outside the module
         self.stored: torch.dtype = getattr(torch, spec.stored.name)
         self.count = spec.rows * spec.row_length
         self.index = -1  # in the shared model
         self.group = READ  # its parameter group, if it is in one
         self.by_rows = False  # a table, refreshed only where it is read or pushed
         self.remote = spec.init is not None  # its values are only on the servers
+        self.private = False  # a buffer that no longer fits its spec, and so is this worker's own
+        self.trainer: Trainer | None = None  # another optimizer's model, if ours has only an old copy
         self._snapshot: Tensor | None = None
         self._gradient_staging: Tensor | None = None
         self.bind(tensor)
 
+    def follow(self, tensor: Tensor) -> bool:
+        """Catches up with `.to()`, `resize_()` or an assignment. Returns whether there was one."""
+        if tensor is self.tensor and (tensor.data_ptr(), tensor.shape, tensor.stride()) == (
+            self.pointer,
+            *self._layout,
+        ):
+            return False
+        if self.fits(tensor):
+            self.bind(tensor)
+        elif self.spec.buffer:
+            self.private, self.tensor = True, tensor
+        else:
+            now = "without memory" if has_lost_its_memory(tensor) else f"of shape {list(tensor.shape)}, {tensor.dtype}"
+            raise HogwildError(
+                f"{self.spec.name!r} is now {now}, but is shared as {self.spec}. Put a new Parameter in the module"
+                " instead, and give that to add_param_group()"
+            )
+        return True
+
+    def fits(self, tensor: Tensor) -> bool:
+        if tensor.layout is not torch.strided or tensor.shape != self.spec.shape or has_lost_its_memory(tensor):
+            return False
+        return tensor.dtype is self.stored or (tensor.is_floating_point() and self.stored.is_floating_point)
+
     def bind(self, tensor: Tensor) -> None:
-        """Follows the tensor to wherever `.to()` or an assignment has put it."""
-        if tensor.is_meta or tensor.shape != self.spec.shape:
-            now = "on the meta device" if tensor.is_meta else f"of shape {list(tensor.shape)}"
-            raise HogwildError(f"{self.spec.name!r} is now {now}, but is shared as {self.spec}")
         self.tensor = tensor
         self.data = tensor.data  # keeps the memory at `pointer` from being reused; writes to it bump no version
-        self.pointer, self.version = tensor.data_ptr(), version_of(tensor)
-        self.layout = tensor.shape, tensor.stride()
+        self.pointer, self._layout = tensor.data_ptr(), (tensor.shape, tensor.stride())
         value_type = self.value_type_of(tensor)
         self.staged, self.value_type = value_type is None, value_type or STORED
         self._staging: Tensor | None = None
@@ -77,6 +98,7 @@ class LocalTensor:
         self.stored = getattr(torch, shared.stored.name)
         self.bind(self.tensor)
 
+    @torch.inference_mode(False)
     def _new_staging(self) -> Tensor:
         return torch.empty(self.spec.shape, dtype=self.stored, device="cpu", pin_memory=self.data.is_cuda)
 
@@ -110,18 +132,8 @@ class LocalTensor:
 
     def stage(self) -> None:
         """Brings its current values to `address`."""
-        if not self.staged:
-            return
-        staging = self._reachable().copy_(self.data)
-        if self.data.dtype is not self.stored and not self.stored.is_floating_point:
-            self._check_uncut(staging)
-
-    def _check_uncut(self, staging: Tensor) -> None:
-        if not torch.equal(staging.to(self.data), self.data):
-            raise HogwildError(
-                f"{self.spec.name!r} now holds {self.data.dtype} values, but is shared as {self.spec}, which cannot"
-                " hold them. Register it with its new type before making the optimizer"
-            )
+        if self.staged:
+            self._reachable().copy_(self.data)
 
     def unstage(self) -> None:
         """Takes the values that have arrived at `address`."""
@@ -133,24 +145,34 @@ class LocalTensor:
     def _overwrite(self, values: Tensor) -> None:
         # An expanded tensor cannot be written to, but is usually a constant.
         if 0 not in self.data.stride() or not torch.equal(values.to(self.data), self.data):
-            self.data.copy_(values)
+            with torch.inference_mode(self.data.is_inference()):  # the only way to write to one that was made there
+                self.data.copy_(values)
 
     def values(self) -> np.ndarray:
         """All of it, flat and in the server's type: its own memory if that is so already, or else a copy."""
-        return self.data.to("cpu", self.stored).contiguous().view(-1).numpy()
+        # Memory that numpy has seen can never be resized, as quantization's observers resize their buffers.
+        return self.data.to("cpu", self.stored, copy=self.spec.buffer).contiguous().view(-1).numpy()
 
     def assign(self, values: np.ndarray) -> None:
         """Takes back what `values()` returned, after it has been written to."""
-        if self.staged or self.value_type != STORED:
+        if self.staged or self.value_type != STORED or self.spec.buffer:
             self._overwrite(torch.from_numpy(values).view(self.spec.shape))
         if self.spec.buffer:
-            self.stage()
-            self.snapshot().copy_(self._reachable())
+            self.take_snapshot()
+
+    def take_snapshot(self) -> None:
+        self.stage()
+        self.snapshot().copy_(self._reachable())
+
+    def differs_from_snapshot(self) -> bool:
+        self.stage()
+        return bool(differing(self._reachable(), self.snapshot()).any())
 
     def snapshot(self) -> Tensor:
         """Where a buffer's values are kept, as they were when it was last pushed or pulled."""
         if self._snapshot is None:
-            self._snapshot = torch.zeros_like(self._reachable())
+            with torch.inference_mode(False):
+                self._snapshot = torch.zeros_like(self._reachable())
         return self._snapshot
 
     def wrong_shape(self, gradient: Tensor) -> HogwildError:
@@ -165,6 +187,12 @@ class LocalTensor:
         if self._gradient_staging is None:
             self._gradient_staging = self._new_staging()
         return self._gradient_staging.copy_(gradient.detach()).data_ptr()
+
+
+def differing(some: Tensor, others: Tensor) -> Tensor:
+    """Bit for bit, so that a NaN equals itself."""
+    bits = _BITS[some.element_size()]
+    return some.view(bits) != others.view(bits)
 
 
 def describe(
@@ -186,38 +214,22 @@ def describe(
     )
 
 
-def _members(module: nn.Module, buffers: bool) -> Iterator[tuple[str, Tensor, dict[str, Any], str]]:
-    for path, owner in module.named_modules(remove_duplicate=False):
-        holder = own_buffers(owner) if buffers else own_parameters(owner)
-        for key, tensor in holder.items():
-            if tensor is not None and (not buffers or is_persistent(owner, key)):
-                # Without torch.compile's wrapper, so that compiled and plain workers agree.
-                parts = [part for part in (*path.split("."), key) if part not in ("", COMPILED_WRAPPER)]
-                yield ".".join(parts), tensor, holder, key
-
-
-def discover(module: nn.Module, trained: set[int]) -> list[LocalTensor]:
-    """A module's parameters, then its persistent buffers. `trained` has the `id` of those in a group."""
-    found = []
-    for buffers in (False, True):
-        tied: dict[int, list[tuple[str, Tensor, dict[str, Any], str]]] = {}
-        for member in _members(module, buffers):
-            tied.setdefault(id(member[1]), []).append(member)
-        for (name, tensor, holder, key), *others in tied.values():
-            if buffers and tensor.layout != torch.strided:
-                warnings.warn(f"buffer {name!r} is sparse, so it is not shared", stacklevel=2)
-                continue
-            aliases = (other[0] for other in others)
-            spec = describe(name, tensor, buffer=buffers, frozen=id(tensor) not in trained, aliases=aliases)
-            found.append(LocalTensor(tensor, spec, holder, key))
-    return found
+def warn_of_shared_memory(tensors: Iterable[LocalTensor]) -> None:
+    for local in tensors:
+        if local.group != READ and not local.remote and local.data.is_cpu and local.data.is_shared():
+            warnings.warn(
+                f"{local.spec.name!r} is in shared memory. Other processes' steps would look like edits of it here, and"
+                " overwrite newer weights. Remove share_memory(), and build the model in each worker",
+                stacklevel=2,
+            )
+            return
 
 
 def warn_of_overlaps(tensors: Iterable[LocalTensor]) -> None:
     """torch would add up the updates of two tensors in the same memory. Our replies would overwrite each other."""
     reach, furthest = 0, None
-    for local in sorted((each for each in tensors if each.data.is_contiguous()), key=lambda each: each.pointer):
-        if not local.count or local.remote:
+    for local in sorted((each for each in tensors if not each.private), key=lambda each: each.pointer):
+        if not local.count or local.remote or not local.data.is_contiguous():
             continue
         if furthest and local.pointer < reach and (local.group, furthest.group) != (READ, READ):
             warnings.warn(

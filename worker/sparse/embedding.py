@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import NormalInit
+from hogwild.worker.sparse.placeholder import Placeholder
 from hogwild.worker.sparse.rows import sparse
 from hogwild.worker.torch_internals import PlaceholderModule
 
@@ -41,9 +42,7 @@ class _Table(PlaceholderModule):
         self._make_placeholder(requires_grad=True)
 
     def _make_placeholder(self, requires_grad: bool) -> None:
-        """One NaN, expanded to the table's shape. It carries the gradient, and reading it cannot go unnoticed."""
-        value = torch.full((1, 1), math.nan, dtype=torch.float32, device="cpu")
-        self.weight = nn.Parameter(value.expand(self.num_embeddings, self.embedding_dim), requires_grad)
+        self.weight = Placeholder.of_shape(self.num_embeddings, self.embedding_dim, requires_grad)
         vars(self.weight)["_hogwild_init"] = self._init
 
     def _fetch(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:

@@ -26,6 +26,7 @@ class Direct:
         self._slot: WorkerSlot | None = None
         self._revision = -1
         self._check_in_at = 0.0
+        self._done = Done()  # reused, since making one shows in a small model's step
 
     def attach(self, shard: ShardClient, size: int) -> None:
         self._map(shard)
@@ -68,4 +69,6 @@ class Direct:
                 )
         except (ExpiredError, FileNotFoundError):
             raise DetachedError("the server has left this memory") from None
-        return Done(version=version, revision=revision, stopped=words[at.STOPPED] != 0, dropped=dropped)
+        done = self._done
+        done.version, done.revision, done.stopped, done.dropped = version, revision, words[at.STOPPED] != 0, dropped
+        return done

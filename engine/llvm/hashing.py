@@ -1,0 +1,43 @@
+"""A hash of cache lines, as in UMAC's NH: each word is keyed by its place, and the products of its halves are summed.
+
+The sums are eight 64-bit integers, carried in a line of float64 that no arithmetic touches.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from hogwild.engine.llvm.intrinsics import emit_call
+from hogwild.engine.llvm.vectors import repeat
+
+_WORD = ir.IntType(64)
+_WORDS = ir.VectorType(_WORD, 8)
+_KEY_STEP = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio, whose multiples are well spread
+
+
+def _key(place: int) -> int:
+    return (place * _KEY_STEP + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+@intrinsic
+def mix(_: Any, sums: Any, line: Any, number: Any) -> Any:
+    """Adds the line that has this number."""
+
+    def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+        before, words = (builder.bitcast(each, _WORDS) for each in args[:2])
+        first_key = repeat(builder, builder.mul(args[2], _WORD(_key(8))), 8)
+        keyed = builder.xor(words, builder.add(first_key, _WORDS([_key(place) for place in range(1, 9)])))
+        product = builder.mul(builder.and_(keyed, _WORDS([0xFFFFFFFF] * 8)), builder.lshr(keyed, _WORDS([32] * 8)))
+        return builder.bitcast(builder.add(before, builder.add(product, words)), args[0].type)
+
+    return sums(sums, line, types.int64), emit
+
+
+@intrinsic
+def digest(_: Any, sums: Any) -> Any:
+    def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit_call(builder, "llvm.vector.reduce.add.v8i64", _WORD, builder.bitcast(args[0], _WORDS))
+
+    return types.int64(sums), emit

@@ -1,0 +1,206 @@
+"""`optimizer.state`: fetched when a script looks at it, and shared again if the script changes it."""
+
+import collections
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.rules import RULES, Options
+from hogwild.worker.hooks import Hook
+from hogwild.worker.optim import state
+from hogwild.worker.replica.baselines import fingerprint
+from hogwild.worker.replica.edits import listed
+from hogwild.worker.replica.replica import Replica
+from hogwild.worker.replica.tensors import LocalTensor
+from hogwild.worker.torch_internals import version_of
+
+Entries = dict[LocalTensor, dict[str, Any]]
+
+
+class LazyState(collections.defaultdict[Any, Any]):
+    """Fills itself when first used."""
+
+    def __init__(self, fill: Callable[[], None]) -> None:
+        super().__init__(dict)
+        self.fill, self.cleared = fill, False
+
+    def clear(self) -> None:
+        self.fill()
+        self.cleared = True
+        super().clear()
+
+    def copy(self) -> Any:
+        return collections.defaultdict(dict, self.items())
+
+    __copy__ = copy
+
+    def __reduce__(self) -> Any:
+        return self.copy().__reduce__()
+
+
+def _filling(name: str) -> Callable[..., Any]:
+    @functools.wraps(method := getattr(collections.defaultdict, name))
+    def filled(self: LazyState, *args: Any, **keywords: Any) -> Any:
+        self.fill()
+        return method(self, *args, **keywords)
+
+    return filled
+
+
+for _name in (
+    "__contains__", "__delitem__", "__eq__", "__getitem__", "__iter__", "__len__", "__ne__", "__repr__", "__setitem__",
+    "get", "items", "keys", "pop", "popitem", "setdefault", "update", "values",
+):  # fmt: skip
+    setattr(LazyState, _name, _filling(_name))
+
+
+class StateView:
+    def __init__(self, rule: str, replica: Replica, options: Callable[[], tuple[Options, ...]]) -> None:
+        self._rule, self._replica = rule, replica
+        self._options = Hook(options)  # weakly, or the optimizer would outlive its last reference
+        self._names = {"step", *RULES[rule].state_names}
+        self.dict = LazyState(Hook(self._fill))
+        self.pending = False  # whether the next step has anything to do here
+        self.seen_empty = False
+        self._shown: dict[LocalTensor, dict[str, object]] | None = None  # fingerprints, while `dict` is filled
+        self._edited: Entries = {}  # shared by the next step. An empty entry is a reset
+        self._loaded: Entries = {}  # given up by the next step
+        self._refused: Entries = {}  # given up already, but kept for publish() until the next step
+        self._lent: list[tuple[weakref.ref[Tensor], int, LocalTensor]] = []  # shown before the last step
+
+    def current(self) -> Entries:
+        """As torch's optimizer would have it now."""
+        self._collect()
+        entries = state.fetch(self._replica, self._options()) | self._edited | self._loaded
+        return {local: entries[local] for local in self._replica.trained if entries.get(local)}
+
+    def _fill(self) -> None:
+        if self._shown is not None or not self._replica.usable:
+            return
+        with self._replica.lock:
+            entries = self.current()
+            self._shown, self.pending, self.seen_empty = {}, True, not entries
+            for local, entry in entries.items():
+                self.dict[local.tensor].update({name: _beside(local, name, value) for name, value in entry.items()})
+                self._shown[local] = _summary(self._own_part(local))
+
+    def _own_part(self, local: LocalTensor) -> dict[str, Any]:
+        """Without what other code keeps in the same dict."""
+        return {name: value for name, value in self.dict.get(local.tensor, {}).items() if name in self._names}
+
+    def replace(self, assigned: Mapping[Any, Any]) -> None:
+        """After `optimizer.state = ...`."""
+        self.dict.clear()
+        self.dict.update(assigned)
+
+    def _collect(self) -> None:
+        """Takes any changes out of `dict`, and leaves it to fill itself afresh."""
+        if (shown := self._shown) is None:
+            return
+        for local in self._replica.tensors:
+            entry = self._own_part(local)
+            if _summary(entry) != shown.get(local, {}) or (self.dict.cleared and local.spec.trainable and not entry):
+                self._edited[local] = entry
+                self._loaded.pop(local, None)
+            tensors = (value for value in entry.values() if isinstance(value, Tensor) and not value.is_inference())
+            self._lent += [(weakref.ref(value), version_of(value), local) for value in tensors]
+            others = {name: value for name, value in self.dict.pop(local.tensor, {}).items() if name not in entry}
+            if others:
+                self.dict[local.tensor] = others
+        self._shown, self.dict.cleared, self.seen_empty = None, False, False
+
+    def initialise(self, groups: list[dict[str, Any]]) -> None:
+        """Does what a step with no rate and gradients of zero is for: it makes torch's optimizer create its state."""
+        twins = {local: local.data.clone() for local in self._replica.trained if not local.remote}
+        for local, twin in twins.items():
+            twin.grad = local.tensor.grad
+        twin_groups = [
+            group | {"params": [twin for local, twin in twins.items() if local.group == number]}
+            for number, group in enumerate(groups)
+        ]
+        optimizer = getattr(torch.optim, self._rule)(
+            [{k: v for k, v in group.items() if k != "param_names"} for group in twin_groups]
+        )
+        optimizer.step()
+        self._collect()
+        self._edited |= {local: optimizer.state[twin] for local, twin in twins.items() if optimizer.state.get(twin)}
+
+    def load(self, entries: Entries, begun: bool) -> None:
+        entries = {local: _copied(entry) for local, entry in entries.items() if not local.remote}
+        state.to_upload(self._rule, entries)  # refuses bad state before anything changes
+        self._collect()
+        self._edited, self.pending = {}, True
+        if begun:
+            self._loaded = entries
+        elif not self._store(entries, initial=True):
+            self._refused = entries
+            self._warn_of_giving_way(entries)
+
+    def before_step(self, begun: bool) -> None:
+        self._collect()
+        edited, loaded = self._edited, self._loaded
+        self._edited, self._loaded, self._refused = {}, {}, {}
+        lent, self._lent = self._lent, []
+        stale = []
+        for reference, version, local in lent:
+            if (value := reference()) is not None and version_of(value) == version:
+                self._lent.append((reference, version, local))
+            elif value is not None:
+                stale.append(local)
+        self.pending = bool(self._lent)
+        if edited and not self._store(edited, initial=not begun):
+            loaded |= edited
+        if stale:
+            raise HogwildError(
+                f"the optimizer state of {listed(list(dict.fromkeys(stale)))} was changed through an old copy of it,"
+                " which has no effect. Read optimizer.state again after each step"
+            )
+        self._warn_of_giving_way(loaded)
+
+    def share_edits(self) -> None:
+        self._collect()
+        if edited := self._edited:
+            self._edited = {}
+            self._store(edited, initial=False)
+
+    def publish(self) -> None:
+        self._collect()
+        self._edited = self._refused | self._edited | self._loaded
+        self._refused, self._loaded = {}, {}
+        self.share_edits()
+
+    def _store(self, entries: Entries, initial: bool) -> bool:
+        client, upload = self._replica.client, state.to_upload(self._rule, entries)
+        return not (initial and client.version) and client.store(upload.arrays, upload.steps, initial)
+
+    def _warn_of_giving_way(self, entries: Entries) -> None:
+        shared = state.fetch(self._replica, self._options()) if entries else {}
+        if undone := [local for local, entry in entries.items() if _summary(entry) != _summary(shared.get(local, {}))]:
+            warnings.warn(
+                f"training has begun, so the optimizer state loaded or set for {listed(undone)} gave way to the shared"
+                " state. To replace that for every worker, call publish() before the next step",
+                stacklevel=2,
+            )
+
+
+def _beside(local: LocalTensor, name: str, value: Any) -> Any:
+    """As in torch, all but the count is on its parameter's device."""
+    return value.to(local.data.device) if isinstance(value, Tensor) and name != "step" else value
+
+
+def _copied(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.detach().clone() if isinstance(value, Tensor) else value for name, value in entry.items()}
+
+
+def _summary(entry: Mapping[str, Any]) -> dict[str, object]:
+    return {
+        name: float(value) if name == "step" else (value.shape, fingerprint(value.to_dense().contiguous()))
+        for name, value in entry.items()
+        if value is not None
+    }

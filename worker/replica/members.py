@@ -1,0 +1,99 @@
+"""The parameters and buffers that a module holds, and noticing when that changes."""
+
+import itertools
+import operator
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hogwild.worker.replica.tensors import LocalTensor, describe
+from hogwild.worker.torch_internals import COMPILED_WRAPPER, is_persistent, own_buffers, own_children, own_parameters
+
+Slot = tuple[dict[str, Any], str, Tensor]
+_END = (object(),)
+
+
+class Member(NamedTuple):
+    tensor: Tensor
+    paths: tuple[str, ...]  # several if it is tied
+    buffer: bool
+    holder: object  # the dict in which its first module keeps it
+
+
+def plain_name(name: str) -> str:
+    """Without torch.compile's wrapper, so that compiled and plain workers agree."""
+    return ".".join(part for part in name.split(".") if part not in ("", COMPILED_WRAPPER))
+
+
+def members(module: nn.Module) -> list[Member]:
+    """Its parameters, then its persistent buffers."""
+    found: dict[int, Member] = {}
+    parts = list(module.named_modules(remove_duplicate=False))
+    for buffer, (path, part) in itertools.product((False, True), parts):
+        holder = own_buffers(part) if buffer else own_parameters(part)
+        for key, tensor in holder.items():
+            if tensor is not None and (not buffer or is_persistent(part, key)):
+                first = found.get(id(tensor)) or Member(tensor, (), buffer, holder)
+                found[id(tensor)] = first._replace(paths=(*first.paths, plain_name(f"{path}.{key}")))
+    return list(found.values())
+
+
+def shareable(found: list[Member], trained: set[int]) -> Iterator[LocalTensor]:
+    """Leaves out buffers that the servers cannot hold. `trained` has the `id` of the parameters in a group."""
+    for tensor, paths, buffer, _ in found:
+        try:
+            spec = describe(paths[0], tensor, buffer=buffer, frozen=id(tensor) not in trained, aliases=paths[1:])
+        except ValueError:
+            if not buffer or nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise
+            kind = tensor.dtype if tensor.layout is torch.strided else "sparse"
+            warnings.warn(f"buffer {paths[0]!r} is {kind}, so it is not shared", stacklevel=2)
+        else:
+            yield LocalTensor(tensor, spec, paths)
+
+
+class Snapshot:
+    """The objects that a module and its parts held at one time."""
+
+    def __init__(self, module: nn.Module) -> None:
+        parts = list(module.modules())
+        self._fixed = [holder for part in parts for holder in (own_parameters(part), own_children(part))]
+        self._buffers = [own_buffers(part) for part in parts]
+        self._keys = self._current_keys()
+        self._views = [holder.values() for holder in self._fixed + self._buffers] + [_END]
+        self._first_buffer = sum(map(len, self._fixed))
+        self.renew()
+
+    def renew(self) -> None:
+        self._held: list[Any] = list(itertools.chain.from_iterable(self._views))
+
+    def _current_keys(self) -> list[list[str]]:
+        return [list(holder.keys()) for holder in self._fixed + self._buffers]
+
+    def slots(self, ids: set[int]) -> list[Slot]:
+        """Where it holds these tensors. A scripted module, which has no dicts, never changes."""
+        holders = (holder for holder in self._fixed + self._buffers if isinstance(holder, dict))
+        return [(holder, key, value) for holder in holders for key, value in holder.items() if id(value) in ids]
+
+    def holds(self) -> bool:
+        """It misses only a change of name that moves nothing."""
+        return all(map(operator.is_, itertools.chain.from_iterable(self._views), self._held))
+
+    def assigned_buffers(self) -> list[tuple[Tensor, Tensor]] | None:
+        """Each buffer that has been assigned to, as it was and as it is. None if anything else has changed."""
+        if self._current_keys() != self._keys:
+            return None
+        now: list[Any] = list(itertools.chain.from_iterable(self._views))
+        assigned = []
+        for position in itertools.compress(itertools.count(), map(operator.is_not, self._held, now)):
+            old, new = self._held[position], now[position]
+            if position < self._first_buffer or old is None or new is None:
+                return None
+            assigned.append((old, new))
+        ids = set(map(id, now))
+        if len(ids) != len(set(map(id, self._held))) or any(id(old) in ids for old, _ in assigned):  # ties changed
+            return None
+        return assigned
