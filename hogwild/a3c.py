@@ -1,6 +1,7 @@
 """Train an A3C agent on a Gymnasium environment, and play it. See docs/a3c.md."""
 
 import contextlib
+import math
 import os
 import signal
 import statistics
@@ -36,6 +37,7 @@ class Evaluation:
     mean_return: float
     std_return: float
     returns: list[float]
+    cut_short: int = 0  # episodes that were stopped at the step limit
 
 
 def train(
@@ -79,6 +81,12 @@ def train(
     if not code and not watcher.saw_training:
         remedy = "use another --name or restart the server" if address else "raise --steps or --target-return"
         say(f"That run had already ended. To train further, {remedy}.", flush=True)
+    elif not code and not result.episodes:
+        say(
+            "No episode ended, so there is no mean return to report or to reach a target with. Raise --steps, or "
+            "wrap an environment that never ends in gymnasium.wrappers.TimeLimit.",
+            flush=True,
+        )
     if code:
         raise KeyboardInterrupt if code == _INTERRUPTED else SystemExit(code)
     return result
@@ -93,13 +101,17 @@ def evaluate(
     seed: int = 0,
     greedy: bool = False,
     video: str | Path | None = None,
+    max_steps: int | None = None,
 ) -> Evaluation:
     """Play the agent saved in `dir`, or the one now on the server at `address`.
 
-    Actions are sampled, as in training, unless `greedy`. `video` records the first episode.
+    Actions are sampled, as in training, unless `greedy`. `video` records the first episode. An episode is cut
+    short after `max_steps`: by default 30,000, or the environment's own time limit if that is longer.
     """
     if episodes < 1 or seed < 0:
         raise UsageError("episodes must be at least 1, and the seed at least 0")
+    if max_steps is not None and not 1 <= max_steps < math.inf:
+        raise UsageError(f"max_steps must be a number of at least 1, not {max_steps}")
     if dir is not None and address is not None:
         raise UsageError("name a run's folder or a server's address, not both")
     if dir is not None:
@@ -114,8 +126,9 @@ def evaluate(
     from hogwild.worker.a3c.evaluation import play_episodes  # the first that needs torch
 
     settings = _settings.from_json(notes[SETTINGS_NOTE])
-    returns = play_episodes(settings, load, episodes, seed=seed, greedy=greedy, video=Path(video) if video else None)
-    return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), returns)
+    film, limit = Path(video) if video else None, int(max_steps) if max_steps else None
+    returns, cut_short = play_episodes(settings, load, episodes, seed=seed, greedy=greedy, video=film, max_steps=limit)
+    return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), returns, cut_short)
 
 
 def _resolve(keywords: dict[str, Any], config: str | Path | None, directory: Path | None) -> Settings:

@@ -86,6 +86,58 @@ class SeedLog(Cue):
         return super().reset(seed=seed)
 
 
+class Faulty(gym.Env):
+    """Four steps, each worth 1 for matching a cue. Every `period` steps from `start`, a fault replaces a number."""
+
+    observation_space = spaces.Dict(sensors=spaces.Box(-np.finfo(float).max, np.finfo(float).max, (2,), np.float64))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, reward=None, reading=None, start=0, period=10**9, offset=500, blind=False):
+        self.faults = [None if fault is None else float(fault) for fault in (reward, reading)]  # given as text
+        self.start, self.period, self.offset, self.blind, self.steps = start, period, offset, blind, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        reward = self.unless_faulty(float(action == self.cue), self.faults[0])
+        self.time, self.steps = self.time + 1, self.steps + 1
+        return self.observe(), reward, self.time == 4, False, {}
+
+    def observe(self):
+        self.cue = int(self.np_random.integers(2))
+        reading = self.unless_faulty(0.0, self.faults[1])
+        return {"sensors": np.array([reading if self.blind else self.offset + self.cue, reading])}
+
+    def unless_faulty(self, value, fault):
+        due = self.steps >= self.start and (self.steps - self.start) % self.period == 0
+        return fault if due and fault is not None else value
+
+
+class Doors(gym.Env):
+    """Locks one door of three at random, says which only in the mask, and fails if that one is tried."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(3, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return 0, self.lock()
+
+    def step(self, action):
+        assert self.open[action + 1]
+        self.time += 1
+        over = self.time == 3
+        return 0, float(action), over, False, {"action_mask": np.zeros(3)} if over else self.lock()
+
+    def lock(self):
+        self.open = np.arange(3) != self.np_random.integers(4)
+        spelling = (np.array, np.int8, list, tuple)[self.np_random.integers(4)]
+        return {} if self.open.all() else {"action_mask": spelling(self.open)}
+
+
 class Narrow(nn.Sequential):
     def __init__(self, shape):
         super().__init__(nn.Linear(shape[0], 11), nn.Tanh())

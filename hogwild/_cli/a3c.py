@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from hogwild.worker.a3c.notices import one_line_warnings
 from hogwild.worker.a3c.settings import Settings
 
 _FIELDS = msgspec.structs.fields(Settings)
@@ -35,6 +36,12 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     play.add_argument("--name", help="the model's name")
     play.add_argument("--episodes", type=int, default=10, metavar="N", help="how many (default: 10)")
     play.add_argument("--seed", type=int, default=0, metavar="N", help="for environment and actions (default: 0)")
+    play.add_argument(
+        "--max-steps",
+        type=int,
+        metavar="N",
+        help="cut an episode short after this many (default: 30000, or the environment's time limit if longer)",
+    )
     play.add_argument("--greedy", action="store_true", help="take the likeliest action instead of sampling")
     play.add_argument("--video", metavar="FILE", help="record the first episode to an .mp4 or .gif file")
     play.add_argument("--json", action="store_true", help="print the result as one line of JSON")
@@ -78,7 +85,8 @@ def _train(args: argparse.Namespace) -> int:
     given = {field.name: value for field in _FIELDS if (value := getattr(args, field.name)) is not None}
     given |= {key: dict(value) for key, value in given.items() if key.endswith("_args")}
     try:
-        result = a3c.train(config=args.config, dir=args.dir, address=args.address, **given)
+        with one_line_warnings("hogwild: "):
+            result = a3c.train(config=args.config, dir=args.dir, address=args.address, **given)
     except KeyboardInterrupt:
         return 130
     if args.json:
@@ -89,8 +97,9 @@ def _train(args: argparse.Namespace) -> int:
 def _evaluate(args: argparse.Namespace) -> int:
     from hogwild import a3c
 
-    options = {key: getattr(args, key) for key in ("address", "name", "episodes", "seed", "greedy", "video")}
-    result = a3c.evaluate(args.dir, **options)
+    keys = ("address", "name", "episodes", "seed", "greedy", "video", "max_steps")
+    with one_line_warnings("hogwild: "):
+        result = a3c.evaluate(args.dir, **{key: getattr(args, key) for key in keys})
     if args.json:
         print(json.dumps({"episodes": args.episodes} | dataclasses.asdict(result)))
     else:

@@ -3,6 +3,7 @@
 import sys
 
 from hogwild.protocol.errors import HogwildError, UnreachableError
+from hogwild.worker.a3c.notices import one_line_warnings
 from hogwild.worker.a3c.settings import UsageError, from_json
 
 
@@ -11,7 +12,8 @@ def main(settings: str, *folders: str) -> int:
     try:
         from hogwild.worker.a3c.training import work  # here, since Ctrl-C may come while torch loads
 
-        work(from_json(settings))
+        with one_line_warnings():
+            work(from_json(settings))
     except KeyboardInterrupt:
         return 130
     except (UsageError, HogwildError) as error:

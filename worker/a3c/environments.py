@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorObservationWrapper
+from gymnasium.vector import VectorEnv
 
+from hogwild.worker.a3c import atari
+from hogwild.worker.a3c.masks import EnvsWithMasks
 from hogwild.worker.a3c.references import import_source
 from hogwild.worker.a3c.settings import Settings, UsageError, looks_like_atari, suggestion
 
@@ -19,22 +20,33 @@ def make_envs(settings: Settings, count: int, *, render: bool = False) -> Vector
     with _errors_explained(settings):
         source = _find(settings.env)
         if not isinstance(source, EnvSpec):
-            return SyncVectorEnv([lambda: source(**arguments)] * count)
-        if _is_atari(source):
-            return _atari_envs(source, count, settings.env_args)
+            return EnvsWithMasks([lambda: source(**arguments)] * count)
+        if atari.shows_a_screen(source, settings):
+            return atari.make_games(source, settings, count)
         # Gymnasium's own batched environments are several times as fast, but take fewer arguments.
         if str(source.vector_entry_point).startswith("gymnasium.envs.classic_control") and not arguments:
             return gym.make_vec(source, count)
-        return SyncVectorEnv([lambda: gym.make(source, **arguments)] * count)
+        return EnvsWithMasks([lambda: gym.make(source, **arguments)] * count)
 
 
-def make_atari_screen(settings: Settings) -> VectorEnv | None:
-    """For an Atari game, a copy that shows the whole screen in colour, to be played in step with it."""
+def make_atari_screen(settings: Settings) -> tuple[VectorEnv, float] | None:
+    """For an Atari game, a copy that shows the whole screen in colour, to be played in step with it, and its rate."""
     source = _find(settings.env)
-    if not isinstance(source, EnvSpec) or not _is_atari(source):
+    if not isinstance(source, EnvSpec) or not atari.shows_a_screen(source, settings):
         return None
-    whole = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
-    return _atari_envs(source, 1, settings.env_args | whole)
+    screen = atari.make_games(source, settings, 1, img_height=210, img_width=160, grayscale=False, stack_num=1)
+    return screen, 60 / atari.frames_a_step(source, settings)
+
+
+def time_limit(envs: VectorEnv, settings: Settings) -> int | None:
+    """A number of steps by which the environment is known to end its episodes."""
+    if isinstance(envs, EnvsWithMasks):
+        with contextlib.suppress(AttributeError):
+            return envs.envs[0].get_wrapper_attr("_max_episode_steps")  # TimeLimit has no public name for it
+    source = _find(settings.env)
+    if not isinstance(source, EnvSpec):
+        return None
+    return atari.longest_game(source, settings) if atari.is_a_game(source) else source.max_episode_steps
 
 
 def missing_extra(what: str, extra: str) -> UsageError:
@@ -57,33 +69,6 @@ def _find(env: str) -> EnvSpec | Callable[..., gym.Env]:
         hint = suggestion(name, list(gym.registry)) or "; name your own as module:Env-v0 or file.py:factory"
         raise UsageError(f"unknown environment {env!r}{hint}")
     return gym.registry[name]
-
-
-def _is_atari(spec: EnvSpec) -> bool:
-    return str(spec.entry_point).startswith("ale_py")
-
-
-def _atari_envs(spec: EnvSpec, count: int, arguments: dict[str, Any]) -> VectorEnv:
-    from ale_py.vector_env import AtariVectorEnv
-
-    usual = {
-        "repeat_action_probability": spec.kwargs["repeat_action_probability"],
-        "reward_clipping": False,  # reports give the game's own score; the learner clips for itself
-        "num_threads": 1,
-    }
-    envs = AtariVectorEnv(spec.kwargs["game"], count, autoreset_mode=AutoresetMode.NEXT_STEP, **usual | arguments)
-    return _RepeatFirstFrame(envs)
-
-
-class _RepeatFirstFrame(VectorObservationWrapper):
-    """ALE pads a new game's stack with black frames, which once standardised would be huge outliers."""
-
-    def observations(self, observations: np.ndarray) -> np.ndarray:
-        for stack in observations:
-            if not stack[0].any():
-                blank = ~stack.reshape(len(stack), -1).any(1)
-                stack[blank] = stack[blank.argmin()]
-        return observations
 
 
 @contextlib.contextmanager

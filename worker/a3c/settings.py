@@ -15,6 +15,10 @@ from msgspec import Meta
 
 OPTIMIZERS = ("SGD", "RMSprop", "Adam", "AdamW", "Adagrad", "SparseAdam")
 TRANSPORTS = ("auto", "wire", "shm", "direct")
+UNBOUNDED_FROM = 1e6
+NEVER_A_BOUND = 1e30
+# A run that was stored without these settings must go on in the world that it was trained in.
+_IF_NOT_STORED = {"unbounded_from": NEVER_A_BOUND, "registered_options": False}
 
 
 class UsageError(ValueError):
@@ -26,6 +30,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     env: Annotated[str, Meta(description="a Gymnasium id, module:Env-v0, module:factory or file.py:factory")]
     env_args: Annotated[dict[str, Any], Meta(description="an argument for the environment")] = {}
+    registered_options: Annotated[bool, Meta(description="keep the options that an Atari id registers")] = True
+    unbounded_from: Annotated[float, Meta(gt=1, description="an action bound this large means none")] = UNBOUNDED_FROM
     workers: Annotated[int, Meta(ge=1, description="worker processes on this host")] = 2
     envs: Annotated[int, Meta(ge=1, description="environments in each worker")] = 32
     seed: Annotated[int, Meta(ge=0, description="each worker derives a seed of its own from this")] = 0
@@ -72,7 +78,7 @@ def resolve(given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) ->
         raise UsageError("no environment was named: pass one, as in --env CartPole-v1")
     if saved and saved.get("env") != env:
         raise UsageError(f"that folder holds a run on {saved.get('env')}, not {env}: choose another --dir")
-    base = dict(saved) if saved else preset(env)
+    base = _IF_NOT_STORED | dict(saved) if saved else preset(env)
     if "steps" in given:  # whoever asks for a number of steps expects them all
         base.pop("target_return", None)
     if given.get("optimizer") not in (None, base.get("optimizer", "Adam")):
@@ -161,4 +167,4 @@ def to_json(settings: Settings) -> str:
 
 
 def from_json(text: str) -> Settings:
-    return msgspec.json.decode(text, type=Settings)
+    return msgspec.convert(_IF_NOT_STORED | msgspec.json.decode(text), Settings)

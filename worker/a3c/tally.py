@@ -19,8 +19,10 @@ class Tally:
         self._unreported_steps = 0
         self._unreported: dict[str, list[float]] = defaultdict(list)
         self._report()
-        if note := self._progress.notes.get(SETTINGS_NOTE):
-            running = from_json(note).env
+        note = self._progress.notes.get(SETTINGS_NOTE)
+        self.earlier_settings = from_json(note) if note else None
+        if self.earlier_settings:
+            running = self.earlier_settings.env
             if running.rpartition(":")[2] != settings.env.rpartition(":")[2]:  # hosts' paths may differ
                 raise UsageError(f"that model is learning {running}, not {settings.env}: choose another --name")
         if not self._progress.stopped:

@@ -23,31 +23,6 @@ from hogwild.worker.client.queries import status
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def threads_restored():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-
-
-@pytest.fixture(scope="module")
-def address():
-    with hogwild.Server() as server:
-        yield server.address
-
-
-@pytest.fixture
-def trained(address, request):
-    """Trains one worker in this process. With one worker and a step budget, the outcome is reproducible."""
-
-    def train(env, **given):
-        settings = resolve({"env": env, "name": f"m{abs(hash(request.node.name))}", "envs": 16} | given)
-        work(settings, address)
-        return settings
-
-    return train
-
-
 def new_agent(settings):
     envs = make_envs(settings, settings.envs)
     return envs, Agent(envs.single_observation_space, envs.single_action_space, settings)
