@@ -92,9 +92,10 @@ class Faulty(gym.Env):
     observation_space = spaces.Dict(sensors=spaces.Box(-np.finfo(float).max, np.finfo(float).max, (2,), np.float64))
     action_space = spaces.Discrete(2)
 
-    def __init__(self, reward=None, reading=None, start=0, period=10**9, offset=500, blind=False):
+    def __init__(self, reward=None, reading=None, start=0, period=10**9, offset=500, blind=False, prize=1.0):
         self.faults = [None if fault is None else float(fault) for fault in (reward, reading)]  # given as text
-        self.start, self.period, self.offset, self.blind, self.steps = start, period, offset, blind, 0
+        self.start, self.period, self.offset, self.blind, self.prize = start, period, offset, blind, prize
+        self.steps = 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -102,7 +103,7 @@ class Faulty(gym.Env):
         return self.observe(), {}
 
     def step(self, action):
-        reward = self.unless_faulty(float(action == self.cue), self.faults[0])
+        reward = self.unless_faulty(self.prize * (action == self.cue), self.faults[0])
         self.time, self.steps = self.time + 1, self.steps + 1
         return self.observe(), reward, self.time == 4, False, {}
 

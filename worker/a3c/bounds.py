@@ -7,6 +7,8 @@ from gymnasium import spaces
 
 from hogwild.worker.a3c.settings import NEVER_A_BOUND, UNBOUNDED_FROM
 
+_DOUBTFUL = 1e4
+
 
 def has_real_bounds(space: spaces.Box, unbounded_from: float) -> np.ndarray:
     """For each action, whether it has one on both sides."""
@@ -26,8 +28,8 @@ def warn_of_doubtful_bounds(space: spaces.Space, now: float, before: float) -> N
         text = f"were read differently when this model was trained. To go on as then, pass --unbounded-from {before:g}"
     elif (~real & has_real_bounds(space, NEVER_A_BOUND)).any():
         text = "are so wide that actions start at a scale of 1. To spread them over the range, raise --unbounded-from"
-    elif now == NEVER_A_BOUND and (real & ~has_real_bounds(space, UNBOUNDED_FROM)).any():
-        text = f'are taken as real. If they only mean "no bounds", train anew with --unbounded-from {UNBOUNDED_FROM:g}'
+    elif now in (UNBOUNDED_FROM, NEVER_A_BOUND) and (real & ~has_real_bounds(space, _DOUBTFUL)).any():
+        text = f'are taken as real. If they only mean "no bounds", train anew with --unbounded-from {_DOUBTFUL:g}'
     else:
         return
     warnings.warn(f"the action bounds of {space} {text}", stacklevel=1)

@@ -52,8 +52,9 @@ class RunningMoments(nn.Module):
     def _size_of(self, readings: Tensor) -> Tensor:
         return readings.nan_to_num(0.0).abs().amax(0)
 
-    def _without_glitches(self, readings: Tensor, afresh: Tensor) -> Tensor:
-        return readings
+    def _sifted(self, readings: Tensor, afresh: Tensor) -> tuple[Tensor, Tensor]:
+        """The readings to keep, and the elements whose statistics start afresh from them."""
+        return readings, afresh
 
     def _merge(self, size: int, mean: Tensor, variance: Tensor) -> None:
         self.count += size
@@ -65,8 +66,7 @@ class RunningMoments(nn.Module):
     def _update_with_care(self, batch: Tensor) -> None:
         readings = batch.where(batch.abs() < LARGEST, torch.nan)  # from here on, a NaN is a reading left out
         unseen = (self.variance >= _UNSEEN) | (self.count == 0)
-        afresh = unseen | self._is_outdated(readings)
-        readings = self._without_glitches(readings, afresh)
+        readings, afresh = self._sifted(readings, unseen | self._is_outdated(readings))
         mean, variance = _moments(readings)
         seen = ~mean.isnan()
         if seen.any():
@@ -105,26 +105,29 @@ class SensorMoments(RunningMoments):
     def _size_of(self, readings: Tensor) -> Tensor:
         return _median_of_distinct(readings.abs())
 
-    def _without_glitches(self, readings: Tensor, afresh: Tensor) -> Tensor:
-        distances = (readings - self.mean.masked_fill(afresh, 0)).abs()
+    def _sifted(self, readings: Tensor, afresh: Tensor) -> tuple[Tensor, Tensor]:
+        distances = (readings - self.mean).abs()
         # At least 1, or a switch that has been off so far could never come on.
-        spread = self.variance.sqrt().masked_fill(afresh, 1).clamp(min=1)
+        reach = _FAR * self.variance.sqrt().clamp(min=1)
         surprising = readings.abs() > self._expected
-        if not (surprising & (distances > _FAR * spread)).any():
+        if not (surprising & (afresh | (distances > reach))).any():
             self._moved_for.zero_()
-            return readings
+            return readings, afresh
 
-        typical = _median_of_distinct(distances)
-        self._moved_for = (self._moved_for + 1) * (typical > _FAR * spread)
-        spread = spread.fmax(typical).where(afresh | (self._moved_for >= _PATIENCE), spread)
-        glitches = surprising & (distances > _FAR * spread)
+        self._moved_for = (self._moved_for + 1) * (_median_of_distinct(distances) > reach)
+        afresh = afresh | (self._moved_for >= _PATIENCE)
+        # With no statistics to go by, the batch is measured against itself.
+        middle = readings.where(readings.abs() == self._size_of(readings), torch.nan).nanmedian(0).values
+        within = (readings - middle).abs()
+        far = torch.where(afresh, within > _FAR * _median_of_distinct(within).clamp(min=1), distances > reach)
+        glitches = surprising & far
         if glitches.any():
             self._notices.once(
                 "glitch",
                 f"{self._label} held {readings[glitches][0]:.3g}, far outside its usual range. Such readings are left "
                 "out of the running statistics unless they become the rule. If they are real, rescale that sensor",
             )
-        return readings.masked_fill(glitches, torch.nan)
+        return readings.masked_fill(glitches, torch.nan), afresh
 
 
 def without_faults(values: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ _MOST_IN_A_ROW = 100
 
 class Skips:
     def __init__(self) -> None:
-        self._rollouts = self._in_a_row = 0
+        self._rollouts = self._in_a_row = self._unpaid = 0
         self._cause = ""
         self._notices = Notices()
 
@@ -32,6 +32,7 @@ class Skips:
             )
 
     def note_no_rewards(self, example: float) -> None:
+        self._unpaid += 1
         self._lose(f"every reward was NaN, infinite or too large ({example:.3g}). Mend or rescale the rewards")
 
     def note_blindness(self) -> None:
@@ -45,14 +46,20 @@ class Skips:
         self._notices.once("gradient", f"skipped a rollout, because {cause}. This is said only once")
         self._lose(cause)
 
-    def note_success(self) -> None:
+    def note_success(self, rewards: np.ndarray, skipped: np.ndarray) -> None:
         self._rollouts += 1
         self._in_a_row = 0
+        self._unpaid = 0 if rewards.any() else self._unpaid + bool(skipped.any())
 
     def check_at_the_end(self) -> None:
         """A short run may end before patience does."""
         if self._in_a_row > self._rollouts / 2:
             raise self._error()
+        if self._unpaid > self._rollouts / 2:  # judged only now, since rewards may just be rare
+            raise UsageError(
+                "nothing was learned from most of the run: every reward other than 0 was NaN, infinite or too large. "
+                "Mend or rescale the rewards"
+            )
 
     def _lose(self, cause: str) -> None:
         self._rollouts += 1

@@ -68,7 +68,7 @@ def _train(player: Player, optimizer: Any, settings: Settings) -> None:
                 updates += 1
                 figures = diagnostics | {"lr": lr}
                 if learned.any():
-                    skips.note_success()
+                    skips.note_success(rewards, skipped)
         tally.add(int(rollout.played.sum()), rollout.episodes, figures)
     skips.check_at_the_end()
 

@@ -47,6 +47,12 @@ def test_faulty_readings_leave_the_statistics_of_the_rest(fault, where):
     assert (moments.mean[1].item(), moments.variance[1].sqrt().item()) == pytest.approx((50, 3), abs=1)
 
 
+def test_a_glitch_in_the_first_batch_is_measured_from_the_other_readings():
+    data = readings(1) + 5000
+    data[0, 0, 1] = 1e5
+    assert after(data)[1](5050, 5053) == pytest.approx([0, 1], abs=0.3)
+
+
 def test_a_code_for_no_reading_is_forgotten_even_if_it_came_first():
     data = readings()
     data[0, :, 1] = data[:, :20, 1] = 1e10
@@ -63,10 +69,10 @@ def test_what_the_network_reads_for_a_fault():
 
 @pytest.mark.parametrize(("before", "later"), [(1, 1e6), (1e9, 1), (0, 1e12)])
 def test_a_real_change_of_scale_is_followed(before, later):
-    data = readings(40) - 50
+    data = readings(40)
     data[:5] *= before
     data[5:] *= later
-    assert after(data)[1](3 * later, -3 * later) == pytest.approx([1, -1], abs=0.3)
+    assert after(data)[1](53 * later, 47 * later) == pytest.approx([1, -1], abs=0.3)
 
 
 @pytest.mark.filterwarnings("error")
@@ -119,10 +125,11 @@ def test_it_warns_once_and_learns_in_spite_of_faults(trained, address, faults, g
     [
         ({"reward": "inf"}, {"steps": 20}, "every reward"),
         ({"reward": "1e38", "start": 9}, {"steps": 10**9}, "every reward"),
+        ({"reward": "nan", "prize": 0, "period": 2}, {"steps": 40}, "every reward other than 0"),
         ({"reading": "nan", "blind": True}, {"steps": 20}, "every observed value"),
         ({"reward": "1e18"}, {"steps": 20, "normalize_rewards": False, "value_weight": 1e30}, "the gradient"),
     ],
 )
 def test_a_run_that_can_learn_nothing_fails(trained, faults, given, cause):
     with pytest.raises(ValueError, match=f"nothing was learned .*: {cause}"), warnings.catch_warnings(action="ignore"):
-        trained("a3c_worlds:Faulty", env_args=faults | {"period": 1}, envs=2, rollout=2, **given)
+        trained("a3c_worlds:Faulty", env_args={"period": 1} | faults, envs=2, rollout=2, **given)
