@@ -81,7 +81,7 @@ class _LocalTable(_Table):
         if not isinstance(input, Tensor) or input.is_floating_point():  # the module raises its own error
             return
         ids = distinct_ids(input.values() if input.is_nested else input)
-        if not (len(ids) and ids.item(0) >= 0 and ids.item(-1) < self._rows):
+        if not (len(ids) and 0 <= ids.item(-1) < self._rows):  # negative ids come last
             return
         replica, trains, renorms = self._replica, torch.is_grad_enabled(), module.max_norm is not None
         with replica.lock:
