@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import msgpack
@@ -183,6 +184,34 @@ def train_beside_torch(model, rule, at, loss, steps=20, tolerance=None, **hyperp
         assert_same(model, twin, **(tolerance or {}))
     assert_same(shared_copy(model, at), twin, **(tolerance or {}))
     return twin
+
+
+def batch(step, shape=(8, 5)):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(step))
+
+
+def train(model, *optimizers, steps=range(3), inputs=batch, after=lambda model: None):
+    for step in steps:
+        model.zero_grad()
+        (model(inputs(step)) - 1).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        after(model)
+
+
+def agrees_with_torch(script, at, rule="SGD", **options):
+    """`script(make)` must return the same, with no warning, whether `make` gives torch's optimizer or hogwild's."""
+    options, names = {"lr": 0.05} | options, (f"{at['name']}-{number}" for number in range(99))
+    torch.manual_seed(0)
+    expected = script(lambda model: getattr(torch.optim, rule)(model.parameters(), **options))
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("error", module="hogwild")
+        torch.manual_seed(0)
+        got = script(
+            lambda model: stack.enter_context(getattr(hogwild, rule)(model, **options, **at | {"name": next(names)}))
+        )
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
+        stack.close()
 
 
 class RawClient:

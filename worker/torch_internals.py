@@ -95,6 +95,12 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
+def hook_loads(module: nn.Module, before: Callable[..., Any] | None, after: Callable[..., Any]) -> list[Any]:
+    """Returns the handles. A scripted module hides these methods, but runs the hooks all the same."""
+    handles = [nn.Module._register_load_state_dict_pre_hook(module, before, with_module=True)] if before else []
+    return [*handles, nn.Module.register_load_state_dict_post_hook(module, after)]
+
+
 def call_wrapper(module: nn.Module) -> Callable[..., Any] | None:
     return module._compiled_call_impl
 

@@ -3,6 +3,8 @@
 The sums are eight 64-bit integers, carried in a line of float64 that no arithmetic touches.
 """
 
+import hashlib
+import struct
 from typing import Any
 
 from llvmlite import ir
@@ -14,11 +16,8 @@ from hogwild.engine.llvm.vectors import repeat
 
 _WORD = ir.IntType(64)
 _WORDS = ir.VectorType(_WORD, 8)
-_KEY_STEP = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio, whose multiples are well spread
-
-
-def _key(place: int) -> int:
-    return (place * _KEY_STEP + (1 << 63)) % (1 << 64) - (1 << 63)
+# Fixed, and as good as random. Keys that were multiples of one number would let some changes stand in for others.
+_KEY_STEP, *_FIRST_KEYS = struct.unpack("<9q", hashlib.shake_128(b"hogwild").digest(72))
 
 
 @intrinsic
@@ -27,8 +26,8 @@ def mix(_: Any, sums: Any, line: Any, number: Any) -> Any:
 
     def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
         before, words = (builder.bitcast(each, _WORDS) for each in args[:2])
-        first_key = repeat(builder, builder.mul(args[2], _WORD(_key(8))), 8)
-        keyed = builder.xor(words, builder.add(first_key, _WORDS([_key(place) for place in range(1, 9)])))
+        shift = repeat(builder, builder.mul(args[2], _WORD(_KEY_STEP | 1)), 8)
+        keyed = builder.xor(words, builder.add(shift, _WORDS(_FIRST_KEYS)))
         product = builder.mul(builder.and_(keyed, _WORDS([0xFFFFFFFF] * 8)), builder.lshr(keyed, _WORDS([32] * 8)))
         return builder.bitcast(builder.add(before, builder.add(product, words)), args[0].type)
 

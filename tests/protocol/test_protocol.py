@@ -277,3 +277,46 @@ def test_duplicates_are_only_answered_and_older_requests_refused(at, elements):
             assert first.ask("report", counts={"steps": 7}, seq=5, **first.member)["counters"] == {"steps": 7}
         assert (first.weights() == -3).all()
         assert model_status(at)["rejected"] == 1
+
+
+def edit_payload(mask, values, ids=()):
+    return np.array(ids, "<i8").tobytes() + bytes([mask]).ljust(8, b"\0") + np.array(values, "<f4").tobytes()
+
+
+def test_an_edit_is_applied_once_and_is_no_push(at):
+    with RawClient(at["address"], at["name"]) as client:
+        client.register(4)
+        edit = {"edits": [{"tensor": 0, "rows": 2, "elements": 1}], "seq": 1, **client.join().member}
+        assert "version" not in client.ask("edit", edit_payload(0b10, [7], [1, 3]), **edit)
+        client.ask("edit", edit_payload(0b10, [9], [1, 3]), **edit)
+        assert client.weights().tolist() == [0, 0, 0, 7]
+
+
+@pytest.mark.parametrize(
+    ("edit", "payload", "words"),
+    [
+        ({"tensor": 1}, edit_payload(1, [1]), "no tensor 1"),
+        ({}, edit_payload(1, [np.inf]), "'w': an edit"),
+        ({}, edit_payload(3, [1]), "1 bits set"),
+        ({}, edit_payload(1, []), "'size'"),
+        ({}, edit_payload(1, [1, 2, 3]), "'size'"),
+        ({"rows": 2**59}, edit_payload(1, [1]), "'size'"),
+        ({"rows": 1}, edit_payload(1, [1], [4]), "row ids"),
+        ({"rows": 2}, edit_payload(1, [1], [2, 2]), "row ids"),
+    ],
+)
+def test_a_bad_edit_is_refused_whole(client, edit, payload, words):
+    good = {"tensor": 0, "rows": -1, "elements": 1}
+    client.seq += 1
+    reply = client.ask(
+        "edit", edit_payload(1, [5, 0]) + payload, edits=[good, good | edit], seq=client.seq, **client.member
+    )
+    assert words in reply["message"]
+
+
+def test_an_outline_cannot_place_a_tensor_that_the_model_lacks(client):
+    client.seq += 1
+    assert (
+        "no tensor 1" in client.ask("arrange", outline={"places": {1: {}}}, seq=client.seq, **client.member)["message"]
+    )
+    assert client.ask("inspect", model=client.model)["outline"] == {}

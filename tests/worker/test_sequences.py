@@ -260,9 +260,20 @@ class Script(RuleBasedStateMachine):
         self.same(reader)
 
 
-@pytest.mark.parametrize("way", ["shadows", "fingerprints", pytest.param("shards", marks=pytest.mark.slow)])
-def test_any_sequence_ends_where_torch_ends(via, way, monkeypatch, request):
+@pytest.mark.parametrize(
+    ("transport", "way"),
+    [
+        ("shm", "shadows"),
+        ("direct", "fingerprints"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("wire", "shadows"), ("direct", "shadows"), ("shm", "fingerprints"), ("wire", "shards")]
+        ),
+    ],
+)
+def test_any_sequence_ends_where_torch_ends(at, transport, way, monkeypatch, request):
     """A large model's tensors have fingerprints where this one's have shadows, so one way has no room for those."""
+    via = at | {"transport": transport}
     if way == "fingerprints":
         monkeypatch.setattr(watch, "_COPIED_BYTES", 0)
         for name in ("DIRECT_BUDGET", "SERVED_BUDGET"):
@@ -273,7 +284,7 @@ def test_any_sequence_ends_where_torch_ends(via, way, monkeypatch, request):
     with warnings.catch_warnings(action="error"):
         warnings.filterwarnings("ignore", "Sparse invariant|grad and param do not obey")
         run_state_machine_as_test(
-            hypothesis.seed(f"{via['transport']} {way}")(script),
+            hypothesis.seed(f"{transport} {way}")(script),
             settings=settings(
                 max_examples=EXAMPLES,
                 stateful_step_count=30,

@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim import optimizer as optimizer_module
@@ -159,3 +160,57 @@ def test_composite_schedulers_show_their_parts():
     sequential = lr_scheduler.SequentialLR(optimizer, parts, [3])
     assert (internals.inner_schedulers(sequential), internals.milestones(sequential)) == (parts, [3])
     assert internals.inner_schedulers(lr_scheduler.ChainedScheduler(parts)) == parts
+
+
+def test_versions_are_summed_while_tensors_stay_in_place():
+    tensors = [torch.zeros(1).add_(1), torch.zeros(1).add_(1).add_(1)]
+    placed = [(tensor, tensor.data_ptr()) for tensor in tensors]
+    assert internals.sum_of_versions(placed) == 3
+    tensors[0].data = tensors[1]
+    assert internals.sum_of_versions(placed) == -1
+
+
+def test_a_subclass_can_be_kept_out():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise KeyError
+
+    loud = torch.ones(1).as_subclass(Loud)
+    with internals.without_subclasses():
+        assert loud.item() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_pass_and_its_recomputation_are_told_from_others(reentrant):
+    seen = []
+
+    def block(x):
+        seen.append((internals.in_backward(), internals.in_backward() or internals.may_be_recomputed()))
+        return x * x
+
+    x = torch.ones(1, requires_grad=True)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        mode()(block)(x)
+    torch.utils.checkpoint.checkpoint(block, x, use_reentrant=reentrant).backward()
+    assert seen == [(False, False)] * 3 + [(False, True), (True, True)]
+
+
+def test_a_call_can_be_wrapped_and_copies_are_not():
+    module = nn.Sequential(nn.Identity())
+    assert internals.own_children(module) == {"0": module[0]}
+    internals.wrap_calls(module, wrapper := lambda x: internals.call_unwrapped(module, x) + 1)
+    assert (module(1), copy.deepcopy(module)(1), internals.call_wrapper(module)) == (2, 1, wrapper)
+    assert not internals.has_forward_pre_hooks(module)
+    internals.wrap_calls(module, None)
+    module.register_forward_pre_hook(lambda _, args: 5)
+    assert (module(1), internals.has_forward_pre_hooks(module)) == (5, True)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_loads_can_be_hooked_even_on_a_scripted_module():
+    module, seen = torch.jit.script(nn.Linear(1, 1)), []
+    internals.hook_loads(module, lambda _, saved, *__: seen.append(list(saved)), lambda *_: seen.append("after"))
+    module.load_state_dict(module.state_dict())
+    assert seen == [["weight", "bias"], "after"]

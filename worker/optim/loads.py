@@ -11,7 +11,7 @@ from hogwild.worker.replica.baselines import fingerprint
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.tables import Tables
 from hogwild.worker.replica.tensors import LocalTensor
-from hogwild.worker.torch_internals import own_buffers, own_parameters
+from hogwild.worker.torch_internals import hook_loads, own_buffers, own_parameters
 
 
 def owners(tensors: list[LocalTensor]) -> list[nn.Module]:
@@ -34,13 +34,11 @@ class Loads:
         """In place of any hooks before."""
         self.remove()
         parts = owners(self._replica.tensors) if module is None else module.modules()
-        # As `nn.Module`'s methods, since a scripted module hides them but runs the hooks all the same.
         for part in parts:
             if len(own_parameters(part)) or len(own_buffers(part)):
-                self._handles.append(nn.Module.register_load_state_dict_pre_hook(part, Hook(self._before_load)))
-                self._handles.append(nn.Module.register_load_state_dict_post_hook(part, Hook(self._after_load)))
+                self._handles += hook_loads(part, Hook(self._before_load), Hook(self._after_load))
         if module is not None:
-            self._handles.append(nn.Module.register_load_state_dict_post_hook(module, Hook(after_whole_load)))
+            self._handles += hook_loads(module, None, Hook(after_whole_load))
 
     def _before_load(
         self, module: nn.Module, saved: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any], *_: Any
