@@ -12,9 +12,9 @@ from hogwild.engine.llvm.vectors import LINE_BYTES, load
 
 # A watched tensor's row. The rows come as an address, since unpacking an array would cost as much as the work.
 # It has a SHADOW, which is a copy of it, or else a sample of one line every STRIDE bytes.
-# PRINTS is the address of three words. FOLLOWED is zero for a tensor at rest, which no step overwrites.
-ADDRESS, SIZE, SHADOW, STRIDE, PRINTS, FOLLOWED, CHANGED, COLUMNS = range(8)
-SAMPLE, WHOLE, WHOLE_IS_KNOWN = range(3)
+# PRINTS is the address of four words. FOLLOWED is zero for a tensor at rest, which no step overwrites.
+ADDRESS, SIZE, SHADOW, PRINTS, FOLLOWED, CHANGED, COLUMNS = range(7)
+STRIDE, SAMPLE, WHOLE, WHOLE_IS_KNOWN = range(4)
 AT_REST, SAMPLED, ALWAYS_WHOLE = range(3)
 
 UNKNOWN = 0  # in place of the fingerprint of a row that has been refreshed, and is about to be pushed
@@ -75,7 +75,7 @@ def take(rows_at: int, count: int, everything: bool, whole: bool) -> None:
             copy(row[SHADOW], row[ADDRESS], row[SIZE])
             continue
         prints = words(row[PRINTS])
-        prints[SAMPLE] = _sample(row[ADDRESS], row[SIZE], row[STRIDE])
+        prints[SAMPLE] = _sample(row[ADDRESS], row[SIZE], prints[STRIDE])
         prints[WHOLE_IS_KNOWN] = whole or row[FOLLOWED] == ALWAYS_WHOLE
         if prints[WHOLE_IS_KNOWN]:
             prints[WHOLE] = _whole(row[ADDRESS], row[SIZE])
@@ -93,7 +93,7 @@ def mark_changed(rows_at: int, count: int) -> bool:
         elif prints[WHOLE_IS_KNOWN] and row[FOLLOWED]:
             changed = prints[WHOLE] != _whole(row[ADDRESS], row[SIZE])
         else:
-            changed = prints[SAMPLE] != _sample(row[ADDRESS], row[SIZE], row[STRIDE])
+            changed = prints[SAMPLE] != _sample(row[ADDRESS], row[SIZE], prints[STRIDE])
         row[CHANGED] = changed
         found |= changed
     return found

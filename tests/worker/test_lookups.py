@@ -6,7 +6,7 @@ import io
 
 import pytest
 import torch
-from support import agrees_with_torch, assert_identical, shared_copy, train
+from support import Flat, agrees_with_torch, assert_identical, push, shared_copy, train
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -220,3 +220,21 @@ def test_a_server_side_table_can_be_counted_printed_frozen_and_clipped(at):
         model[0].weight.grad = model[0].weight.grad.coalesce() / 2
         optimizer.step()
         assert not model.requires_grad_(False)(IDS).requires_grad
+
+
+def test_a_table_with_dense_gradients_costs_other_workers_nothing(at):
+    def make():
+        return nn.Sequential(nn.Embedding(*LARGE, sparse=True), Flat(400, 400))
+
+    with hogwild.SGD(ours := make(), lr=1, **at) as first, hogwild.SGD(make(), lr=1, **at) as second:
+        for optimizer in (first, second) * 12:
+            push(optimizer)
+        first.pull()
+    assert ours[1].w.unique().tolist() == [-24]
+
+
+def test_publishing_does_not_rewind_the_rows_that_are_stale_here(at):
+    with two_workers(at, lambda: nn.Embedding(20, 3, sparse=True)) as (ours, first, theirs, their_step):
+        their_step()
+        first.publish()
+        assert_identical(ours.weight, theirs.weight)

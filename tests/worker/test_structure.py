@@ -372,3 +372,34 @@ def test_a_pickled_model_does_not_need_hogwild(at):
     loaded = pickle.loads(content)
     loaded.load_state_dict(model.state_dict())
     assert torch.equal(loaded[1](batch(0)), model[1](batch(0)))
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_an_old_optimizer_keeps_its_result_when_the_module_is_reset_for_a_new_one(at, clips):
+    model = Flat(1)
+    for fold in (1, 2):
+        model.w.data.fill_(0)
+        optimizer = hogwild.SGD(model, lr=fold, **at | {"name": f"{at['name']}-{fold}"})
+        for _ in range(2):
+            model.w.data.clamp_(-0.5 if clips else -9)
+            push(optimizer)
+    assert shared_copy(Flat(1), at | {"name": f"{at['name']}-1"}).w.item() == (-1.5 if clips else -2)
+
+
+def test_a_new_edit_is_not_shared_by_an_optimizer_that_was_merely_dropped(at):
+    push(optimizer := hogwild.SGD(model := Flat(1), lr=1, **at))
+    model.w.data.fill_(5)
+    with pytest.warns(UserWarning, match="'w' changed after the last step"):
+        del optimizer
+    assert shared_copy(model, at).w.item() == -1
+
+
+def test_a_part_that_changes_after_its_own_optimizer_has_closed_is_named_and_can_be_published(at):
+    with hogwild.SGD(model := mlp(), groups=[{"params": model[0].parameters()}], **at) as body:
+        with hogwild.SGD(model[2], **at | {"name": at["name"] + "-head"}) as head:
+            train(model, body, head)
+        train(model, body, torch.optim.SGD(model[2].parameters(), lr=0.1))
+        with pytest.warns(UserWarning, match=r"'2\.weight'.*publish"):
+            body.checkpoint()
+        body.publish()
+    assert_same(shared_copy(mlp(), at), model)

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from hogwild.protocol.errors import HogwildError, RejectedError, UnreachableError
+from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.rules import RULES, Options
 from hogwild.worker import torch_internals
 from hogwild.worker.client.model import ModelClient
@@ -29,10 +29,8 @@ from hogwild.worker.optim.schedule import ScheduleFollower
 from hogwild.worker.optim.state_view import StateView
 from hogwild.worker.optim.structure import Structure
 from hogwild.worker.optim.tracker import Tracker
-from hogwild.worker.replica.edits import listed
 from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.replica import Replica
-from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.transports.choice import candidates
 
 Params = nn.Module | Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -74,25 +72,12 @@ class SharedOptimizer(Optimizer):
         tracker = Tracker(structure, self._replica)
         try:
             adopted = tracker.join(self.param_groups, keywords.staleness)
-            self._warn_of_going_on(self._replica.trained if states else adopted)
+            lifetime.warn_of_going_on(self._replica, self._replica.trained if states else adopted)
         except BaseException:
             tracker.close()
             raise
         self._tracker, self.state = tracker, self._state.dict
         lifetime.opened(self, endpoints, client)
-
-    def _warn_of_going_on(self, carried_over: list[LocalTensor]) -> None:
-        client = self._replica.client
-        if (
-            carried_over
-            and client.version
-            and lifetime.has_trained(client, [each.tensor for each in self._replica.tensors])
-        ):
-            warnings.warn(
-                f"{listed(carried_over)} go on from the shared weights and state that an earlier optimizer left as"
-                f" {client.name!r}, where torch.optim would start afresh. For a new phase, give another name=",
-                stacklevel=4,
-            )
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[Tracker]:
@@ -145,8 +130,11 @@ class SharedOptimizer(Optimizer):
                 loss = closure()
         with replica.lock:
             options = self._reader.read_all(self.param_groups, lr)
-            if (self._state.pending or self.state is not self._state.dict) and not self._settle_state(tracker, options):
-                return loss
+            if self._state.pending or self.state is not self._state.dict:
+                self._follow()
+                if self._state.initialise(self.param_groups, options):
+                    return loss
+                self._state.before_step(tracker.begun)
             tracker.before_step(self.param_groups)
             gradients, window = [], self._window
             for local in replica.trained:  # quicker than a comprehension, which shows in a small model's step
@@ -161,20 +149,6 @@ class SharedOptimizer(Optimizer):
         return loss
 
     _step_with_hooks = torch_internals.with_step_hooks(_step)
-
-    def _settle_state(self, tracker: Tracker, options: tuple[Options, ...]) -> bool:
-        """Returns False for the step by which torch.distributed.checkpoint has an empty optimizer make its state.
-
-        As a push it would begin the training, and the checkpoint that is loaded next would come too late.
-        """
-        self._follow()
-        if self._state.seen_empty and not any(each.lr for each in options):
-            gradients = [local.tensor.grad for local in self._replica.trained if local.tensor.grad is not None]
-            if gradients and not any(each.is_sparse or each.any() for each in gradients):
-                self._state.initialise(self.param_groups)
-                return False
-        self._state.before_step(tracker.begun)
-        return True
 
     def _accumulate(self, gradients: Gradients) -> bool:
         """Returns whether the window is full."""
@@ -280,7 +254,7 @@ class SharedOptimizer(Optimizer):
     def checkpoint(self) -> None:
         """Has the server save now, and returns once that is on disk."""
         with self._session() as tracker:
-            tracker.share_leftovers()
+            tracker.share_leftovers(asked=True)
             self._replica.client.checkpoint()
 
     def state_dict(self) -> dict[str, Any]:
@@ -336,7 +310,6 @@ class SharedOptimizer(Optimizer):
         self._close(asked=True, failed=False)
 
     def _close(self, asked: bool, failed: bool) -> None:
-        """After a failure, the weights may be in the middle of something, and stay as they are."""
         replica, tracker = self._replica, self._tracker
         if tracker is None or not replica.usable:
             return
@@ -347,14 +320,9 @@ class SharedOptimizer(Optimizer):
                 if self._window.calls:
                     self._push_window(tracker)
                 replica.client.hurry()
-                if not failed:
-                    self._share_leftovers(tracker)
-                if asked:
-                    tracker.refresh_tables()
+                tracker.finish(asked, failed)
         finally:
-            lifetime.closed(
-                self, replica.client, replica.trained[0].tensor if tracker.begun and replica.trained else None
-            )
+            lifetime.closed(self, replica)
             tracker.close()
 
     def _push_window(self, tracker: Tracker) -> None:
@@ -362,12 +330,6 @@ class SharedOptimizer(Optimizer):
         with tracker.keeping_loads():
             if self._replica.push(self._window.close(self._replica.trained), self._options()):
                 self._note_drop()
-
-    def _share_leftovers(self, tracker: Tracker) -> None:
-        try:
-            tracker.share_leftovers()
-        except UnreachableError as error:
-            warnings.warn(f"what changed after the last step could not be shared: {error}", stacklevel=4)
 
     def __del__(self) -> None:
         if getattr(self, "_tracker", None) is not None and not sys.is_finalizing():

@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
+import warnings
 import weakref
 from typing import Any
 
@@ -15,6 +16,9 @@ from torch import Tensor
 
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.client.model import ModelClient
+from hogwild.worker.replica.edits import listed
+from hogwild.worker.replica.replica import Replica
+from hogwild.worker.replica.tensors import LocalTensor
 
 _open: "weakref.WeakKeyDictionary[Any, tuple[int, list[str], str]]" = weakref.WeakKeyDictionary()
 _watched_children: set[int] = set()
@@ -33,10 +37,16 @@ def default_name(endpoints: list[str]) -> str:
     return next(name for name in names if name not in taken())
 
 
-def has_trained(client: ModelClient, parameters: list[Tensor]) -> bool:
-    """Whether an earlier optimizer of this process trained these very tensors, as this same model."""
+def warn_of_going_on(replica: Replica, carried_over: list[LocalTensor]) -> None:
+    """If an earlier optimizer of this process trained these very tensors, as this same model."""
+    client = replica.client
     reference = _trained_before.get((client.server, client.name))
-    return reference is not None and any(parameter is reference() for parameter in parameters)
+    if carried_over and client.version and reference and any(local.tensor is reference() for local in replica.tensors):
+        warnings.warn(
+            f"{listed(carried_over)} go on from the shared weights and state that an earlier optimizer left as"
+            f" {client.name!r}, where torch.optim would start afresh. For a new phase, give another name=",
+            stacklevel=4,
+        )
 
 
 def opened(optimizer: Any, endpoints: list[str], client: ModelClient) -> None:
@@ -50,11 +60,11 @@ def opened(optimizer: Any, endpoints: list[str], client: ModelClient) -> None:
         multiprocessing.util.Finalize(None, close_all, exitpriority=10)
 
 
-def closed(optimizer: Any, client: ModelClient, trained: Tensor | None) -> None:
+def closed(optimizer: Any, replica: Replica) -> None:
     _open.pop(optimizer, None)
-    _clients.discard(client)
-    if trained is not None:
-        _trained_before[client.server, client.name] = weakref.ref(trained)
+    _clients.discard(replica.client)
+    if replica.pushes and replica.trained:
+        _trained_before[replica.client.server, replica.client.name] = weakref.ref(replica.trained[0].tensor)
 
 
 def close_all() -> None:

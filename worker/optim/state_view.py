@@ -67,7 +67,7 @@ class StateView:
         self._names = {"step", *RULES[rule].state_names}
         self.dict = LazyState(Hook(self._fill))
         self.pending = False  # whether the next step has anything to do here
-        self.seen_empty = False
+        self._seen_empty = False
         self._shown: dict[LocalTensor, dict[str, object]] | None = None  # fingerprints, while `dict` is filled
         self._edited: Entries = {}  # shared by the next step. An empty entry is a reset
         self._loaded: Entries = {}  # given up by the next step
@@ -85,7 +85,7 @@ class StateView:
             return
         with self._replica.lock:
             entries = self.current()
-            self._shown, self.pending, self.seen_empty = {}, True, not entries
+            self._shown, self.pending, self._seen_empty = {}, True, not entries
             for local, entry in entries.items():
                 self.dict[local.tensor].update({name: _beside(local, name, value) for name, value in entry.items()})
                 self._shown[local] = _summary(self._own_part(local))
@@ -113,10 +113,19 @@ class StateView:
             others = {name: value for name, value in self.dict.pop(local.tensor, {}).items() if name not in entry}
             if others:
                 self.dict[local.tensor] = others
-        self._shown, self.dict.cleared, self.seen_empty = None, False, False
+        self._shown, self.dict.cleared, self._seen_empty = None, False, False
 
-    def initialise(self, groups: list[dict[str, Any]]) -> None:
-        """Does what a step with no rate and gradients of zero is for: it makes torch's optimizer create its state."""
+    def initialise(self, groups: list[dict[str, Any]], options: tuple[Options, ...]) -> bool:
+        """Takes the step by which torch.distributed.checkpoint has an empty optimizer make its state, if this is it.
+
+        It has no rate, and gradients of zero. As a push it would begin the training, and the checkpoint that is loaded
+        next would come too late.
+        """
+        if not self._seen_empty or any(each.lr for each in options):
+            return False
+        gradients = [local.tensor.grad for local in self._replica.trained if local.tensor.grad is not None]
+        if not gradients or any(each.is_sparse or each.any() for each in gradients):
+            return False
         twins = {local: local.data.clone() for local in self._replica.trained if not local.remote}
         for local, twin in twins.items():
             twin.grad = local.tensor.grad
@@ -130,6 +139,7 @@ class StateView:
         optimizer.step()
         self._collect()
         self._edited |= {local: optimizer.state[twin] for local, twin in twins.items() if optimizer.state.get(twin)}
+        return True
 
     def load(self, entries: Entries, begun: bool) -> None:
         entries = {local: _copied(entry) for local, entry in entries.items() if not local.remote}
@@ -163,17 +173,11 @@ class StateView:
             )
         self._warn_of_giving_way(loaded)
 
-    def share_edits(self) -> None:
-        self._collect()
-        if edited := self._edited:
-            self._edited = {}
-            self._store(edited, initial=False)
-
     def publish(self) -> None:
         self._collect()
-        self._edited = self._refused | self._edited | self._loaded
-        self._refused, self._loaded = {}, {}
-        self.share_edits()
+        if entries := self._refused | self._edited | self._loaded:
+            self._store(entries, initial=False)
+        self._refused, self._edited, self._loaded = {}, {}, {}
 
     def _store(self, entries: Entries, initial: bool) -> bool:
         client, upload = self._replica.client, state.to_upload(self._rule, entries)

@@ -13,6 +13,7 @@ from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError, LimitError
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.outline import successor_name
+from hogwild.worker.replica import neighbours
 from hogwild.worker.replica.edits import listed
 from hogwild.worker.replica.members import Member, Slot, Snapshot, members, shareable
 from hogwild.worker.replica.replica import Replica
@@ -44,7 +45,7 @@ class Structure:
         self._spec = ModelSpec(rule, specs, tuple(sorted(states)), float(accumulator), positional=module is None)
         self._grouped: list[list[Tensor]] = []
         self._singles: list[tuple[int, int, Tensor]] = []
-        self._slots: list[Slot] = []
+        self._slots: list[Slot] = []  # of the parameters with one element, then of the buffers
         self._holders: list[dict[str, Any]] = []  # of the trained tensors
         self._held: list[dict[str, Any]] = []  # copies of those
 
@@ -71,41 +72,51 @@ class Structure:
         for number, position, single in self._singles:  # for which that comparison goes by value
             if grouped[number][position] is not single:
                 return False
-        if (snapshot := self._snapshot) is None:
-            return True
         for holder, key, tensor in self._slots:
             if holder.get(key) is not tensor:
-                return self._follow_buffers(snapshot)
-        return not everywhere or snapshot.holds() or self._follow_buffers(snapshot)
+                return self._follow_buffers() and self.holds(groups, everywhere)
+        return not everywhere or self._snapshot is None or self._snapshot.holds()
 
-    def _follow_buffers(self, snapshot: Snapshot) -> bool:
-        if (assigned := snapshot.assigned_buffers()) is None:
-            return False
-        by_id = {id(local.tensor): local for local in self.tensors}
-        known = [(by_id[id(old)], new) for old, new in assigned if id(old) in by_id]
-        if any(id(new) in by_id for _, new in assigned):  # they have changed places, or become tied
-            return False
-        for local, new in known:
-            self._replica.assign(local, new)
-        snapshot.renew()
-        self._find_slots()
+    def _follow_buffers(self) -> bool:
+        """Those that were assigned to, as a forward pass often does. False if more has changed than that."""
+        for number, (holder, key, old) in enumerate(self._slots):
+            if (new := holder.get(key)) is old:
+                continue
+            local = self._by_id.get(id(old))
+            is_buffer = number >= self._parameter_slots
+            if (
+                not is_buffer
+                or new is None
+                or id(new) in self._by_id
+                or not (self._snapshot and self._snapshot.note(old, new))
+            ):
+                return False
+            self._slots[number] = holder, key, new
+            if local:
+                self._by_id[id(new)] = self._by_id.pop(id(old))
+                self._replica.watch.assign(local, new)
         return True
 
     def _find_slots(self) -> None:
-        if self._snapshot is None:
-            return
-        trained = {id(local.tensor) for local in self.tensors if local.group != READ and local.tensor.requires_grad}
-        self._holders = list({id(holder): holder for holder, _, _ in self._snapshot.slots(trained)}.values())
-        self._held = [holder.copy() for holder in self._holders]
-        self._slots = self._snapshot.slots(
-            {id(local.tensor) for local in self.tensors if local.spec.buffer or local.count == 1}
+        self._by_id = {id(local.tensor): local for local in self.tensors}
+        every = self._snapshot.slots() if self._snapshot else []
+        parameters = [slot for slot in every if isinstance(slot[2], nn.Parameter)]
+        trained = (
+            slot
+            for slot in parameters
+            if slot[2].requires_grad and (local := self._by_id.get(id(slot[2]))) and local.group != READ
         )
+        self._holders = list({id(holder): holder for holder, _, _ in trained}.values())
+        self._held = [holder.copy() for holder in self._holders]
+        self._slots = [slot for slot in parameters if (local := self._by_id.get(id(slot[2]))) and local.count == 1]
+        self._parameter_slots = len(self._slots)
+        self._slots += [slot for slot in every if not isinstance(slot[2], nn.Parameter)]
 
     def differences(self) -> list[str]:
         """The names of the parameters and buffers that the module has gained, lost or replaced."""
-        if self.module is None or self._snapshot is None:
+        if self.module is None:
             return []
-        self._follow_buffers(self._snapshot)
+        self._follow_buffers()
         before, now = (
             {(path, each.buffer or id(each.tensor)) for each in found for path in each.paths}
             for found in (self._found, members(self.module))
@@ -153,7 +164,7 @@ class Structure:
                     if was_trained:
                         _substitute(groups, old.tensor, member.tensor)
                         assigned += [old] if member.tensor.requires_grad else []
-                    self._replica.assign(local := old, member.tensor)
+                    self._replica.watch.assign(local := old, member.tensor)
             if local is None:
                 strangers.append(member)
             else:
@@ -224,7 +235,7 @@ class Structure:
             if parameter.numel() == 1
         ]
         self._find_slots()
-        replica.find_trainers()
+        neighbours.meet(replica)
         self._tables.find(self.module, replica.own(remote=True))
         replica.classify()
         for local in taken_back:
@@ -239,10 +250,9 @@ class Structure:
 
     def numbered(self, saved_groups: Groups) -> dict[int, LocalTensor]:
         """The tensors by their numbers in a state dict."""
-        by_id = {id(local.tensor): local for local in self.tensors}
         numbers = (number for group in saved_groups for number in group["params"])
         parameters = itertools.chain.from_iterable(self._grouped)
-        return {number: by_id[id(parameter)] for number, parameter in zip(numbers, parameters, strict=True)}
+        return {number: self._by_id[id(parameter)] for number, parameter in zip(numbers, parameters, strict=True)}
 
 
 def _can_succeed(member: Member, old: LocalTensor, trained: set[int]) -> bool:

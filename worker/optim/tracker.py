@@ -14,6 +14,7 @@ from hogwild.protocol.errors import HogwildError, UnreachableError
 from hogwild.worker.optim.loads import Loads
 from hogwild.worker.optim.outliner import Outliner
 from hogwild.worker.optim.structure import Groups, Structure
+from hogwild.worker.replica import neighbours
 from hogwild.worker.replica.edits import listed
 from hogwild.worker.replica.replica import Replica, weights_of
 from hogwild.worker.replica.tables import Tables
@@ -44,11 +45,6 @@ class Tracker:
         self._loads.hook(self.structure.module, self._after_whole_load)
         return [local for local in changed if local.group != READ]
 
-    @property
-    def alone(self) -> bool:
-        """Whether nobody else has pushed since this worker joined, as far as it has heard."""
-        return self._replica.foreign_pushes <= 0
-
     def follow(self, groups: Groups) -> None:
         """Catches up with changes to the module and the groups, other than to values."""
         self._groups = groups
@@ -64,9 +60,9 @@ class Tracker:
                 self._loads.hook(self.structure.module, self._after_whole_load)
         self._send_outline()
 
-    def _send_outline(self) -> None:
+    def _send_outline(self, published: bool = False) -> None:
         self._replica.watch.unshared, self.works_after_push = False, True
-        self._outliner.send(initial=not self.begun and self._replica.client.version > 0)
+        self._outliner.send(initial=not (self.begun or published) and self._replica.client.version > 0)
 
     def before_step(self, groups: Groups) -> None:
         replica, self._groups = self._replica, groups
@@ -210,35 +206,46 @@ class Tracker:
 
     def publish(self) -> None:
         replica = self._replica
-        if self.structure.differences():
+        orphans = neighbours.changed_since_left(replica)
+        for local in orphans:
+            local.trainer = None
+            local.follow(local.tensor)
+        if orphans or self.structure.differences():
             self._rearrange()
+        self._refresh_tables()  # or rows that this worker has not read lately would go back in time
         replica.watch.follow_moves()
         replica.client.store(weights_of(replica.own()) | self._refused, {}, initial=False)
         self._refused = {}
         self._pull()
         self._tables.after_pull()
-        self._outliner.send()
-        self.works_after_push = True
+        self._send_outline(published=True)
 
-    def share_leftovers(self) -> None:
-        """For a checkpoint or a close: brings the servers up to what has changed here since the last step."""
+    def share_leftovers(self, asked: bool) -> None:
+        """For a checkpoint or a close: brings the servers up to what has changed here since the last step.
+
+        Unless the script has `asked` for that, it may be long done with this optimizer.
+        """
         replica, client = self._replica, self._replica.client
-        if not self.begun:
-            if not client.version and not self.structure.differences():
-                self._offer(keep=False)
+        if replica.superseded_at == replica.pushes or (not self.begun and (client.version or not asked)):
             return
         try:
             renamed, edited = self.structure.differences(), replica.watch.all_edited()
-        except HogwildError as error:  # it has been resized or freed, so there is nothing to share
-            return self._warn_of_leftovers(str(error).partition(" is now")[0])
+        except HogwildError:  # a tensor has been resized or freed, so there is nothing to share
+            return self._warn_of_leftovers(listed([local for local in replica.own() if not local.fits(local.tensor)]))
+        if not self.begun:
+            self.follow(self._groups)
+            return self._offer(keep=False)
         if self._loads.held and (loaded := self._loaded_over_training()):
             if not client.shards[0].temporary:
                 log.warning("%s, as loaded, stay in this worker; to have them exported, call publish()", listed(loaded))
             return
+        if orphans := neighbours.changed_since_left(replica):
+            return self._warn_of_leftovers(listed(orphans))
         if renamed or edited:
             client.report()  # to hear of other workers
+            trust = asked and replica.foreign_pushes <= 0
             edited = [local for local in edited if len(replica.editor.change(local).values)]
-            if not (self._is_routine(edited, self.alone) and (self.alone or not renamed)):
+            if not self._is_routine(edited, trust) or (renamed and not trust):
                 return self._warn_of_leftovers(listed(edited) if edited else ", ".join(map(repr, renamed[:4])))
         if renamed or replica.neighbours_changed:
             self._rearrange()
@@ -257,18 +264,28 @@ class Tracker:
                 stacklevel=2,
             )
 
-    def refresh_tables(self) -> None:
-        """For closing. After that no hook will refresh the rows that other workers changed."""
+    def _refresh_tables(self) -> None:
+        for local in self._replica.own():
+            if local.by_rows and local not in self._loads.held and local.fits(local.tensor):
+                self._replica.refresh_table(local)
+
+    def finish(self, asked: bool, failed: bool) -> None:
+        """After a failure the weights may be in the middle of something, so they are not shared."""
         try:
-            for local in self._replica.own():
-                if local.by_rows and local not in self._loads.held and local.fits(local.tensor):
-                    self._replica.refresh_table(local)
+            if not failed:
+                self.share_leftovers(asked)
+            if asked:  # no hook will refresh them after this
+                self._refresh_tables()
         except UnreachableError as error:
-            warnings.warn(f"embedding rows that other workers changed may be out of date: {error}", stacklevel=2)
+            warnings.warn(
+                f"closing without sharing the last changes, or refreshing embedding rows: {error}", stacklevel=2
+            )
 
     def close(self) -> None:
         self._loads.remove()
         self._tables.remove()
+        if self._replica.usable:
+            neighbours.leave(self._replica)
         self._replica.close()
 
 

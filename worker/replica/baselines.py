@@ -14,6 +14,7 @@ from hogwild.engine.kernels.fingerprints import (
     AT_REST,
     DOUBTING,
     GLANCE_AND_FORGET,
+    STRIDE,
     TRUSTING,
     WHOLE,
     WHOLE_IS_KNOWN,
@@ -92,7 +93,7 @@ class Baseline:
 class DenseBaseline(Baseline):
     def __init__(self, local: LocalTensor) -> None:
         super().__init__(local)
-        self._prints = np.zeros(3, np.int64)
+        self._prints = np.zeros(4, np.int64)
         self.take()
 
     @property
@@ -102,12 +103,12 @@ class DenseBaseline(Baseline):
     def row(self) -> tuple[int, ...]:
         """For the kernels, if it is in their reach."""
         size, shadow = self._data.nbytes, 0 if self.shadow is None else self.shadow.data_ptr()
-        return self._pointer, size, shadow, self._stride, self._prints.ctypes.data, self.followed, False
+        return self._pointer, size, shadow, self._prints.ctypes.data, self.followed, False
 
     def take(self) -> None:
         self._follow_local()
         spread = (self._data.nbytes // _LINES_AT_REST // _LINE | 1) * _LINE
-        self._stride = min(_SAMPLE_STRIDE, spread) if self.followed else spread
+        self._prints[STRIDE] = min(_SAMPLE_STRIDE, spread) if self.followed else spread
         if self.shadow is not None:
             return
         if self.in_reach:

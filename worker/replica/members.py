@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hogwild.worker.replica.tensors import LocalTensor, describe
 from hogwild.worker.torch_internals import COMPILED_WRAPPER, is_persistent, own_buffers, own_children, own_parameters
 
-Slot = tuple[dict[str, Any], str, Tensor]
+Slot = tuple[dict[str, Any], str, Tensor]  # a module's dict, a key in it, and what that holds
 _END = (object(),)
 
 
@@ -60,40 +60,28 @@ class Snapshot:
 
     def __init__(self, module: nn.Module) -> None:
         parts = list(module.modules())
-        self._fixed = [holder for part in parts for holder in (own_parameters(part), own_children(part))]
-        self._buffers = [own_buffers(part) for part in parts]
-        self._keys = self._current_keys()
-        self._views = [holder.values() for holder in self._fixed + self._buffers] + [_END]
-        self._first_buffer = sum(map(len, self._fixed))
-        self.renew()
-
-    def renew(self) -> None:
+        self._holders = [holder for part in parts for holder in (own_parameters(part), own_buffers(part))]
+        self._views = [holder.values() for holder in self._holders + list(map(own_children, parts))] + [_END]
         self._held: list[Any] = list(itertools.chain.from_iterable(self._views))
+        self._positions: dict[int, list[int]] | None = None  # in `_held`, by id
 
-    def _current_keys(self) -> list[list[str]]:
-        return [list(holder.keys()) for holder in self._fixed + self._buffers]
-
-    def slots(self, ids: set[int]) -> list[Slot]:
-        """Where it holds these tensors. A scripted module, which has no dicts, never changes."""
-        holders = (holder for holder in self._fixed + self._buffers if isinstance(holder, dict))
-        return [(holder, key, value) for holder in holders for key, value in holder.items() if id(value) in ids]
+    def slots(self) -> list[Slot]:
+        """Where it holds its tensors. A scripted module, which has no dicts, never changes."""
+        holders = (holder for holder in self._holders if isinstance(holder, dict))
+        return [(holder, key, value) for holder in holders for key, value in holder.items() if value is not None]
 
     def holds(self) -> bool:
         """It misses only a change of name that moves nothing."""
         return all(map(operator.is_, itertools.chain.from_iterable(self._views), self._held))
 
-    def assigned_buffers(self) -> list[tuple[Tensor, Tensor]] | None:
-        """Each buffer that has been assigned to, as it was and as it is. None if anything else has changed."""
-        if self._current_keys() != self._keys:
-            return None
-        now: list[Any] = list(itertools.chain.from_iterable(self._views))
-        assigned = []
-        for position in itertools.compress(itertools.count(), map(operator.is_not, self._held, now)):
-            old, new = self._held[position], now[position]
-            if position < self._first_buffer or old is None or new is None:
-                return None
-            assigned.append((old, new))
-        ids = set(map(id, now))
-        if len(ids) != len(set(map(id, self._held))) or any(id(old) in ids for old, _ in assigned):  # ties changed
-            return None
-        return assigned
+    def note(self, old: Tensor, tensor: Tensor) -> bool:
+        """Accepts another tensor in an old one's slot. False if either is in another slot too, as tied ones are."""
+        if self._positions is None:
+            self._positions = {}
+            for position, each in enumerate(self._held):
+                self._positions.setdefault(id(each), []).append(position)
+        if id(tensor) in self._positions or len(self._positions[id(old)]) > 1:
+            return False
+        (position,) = self._positions[id(tensor)] = self._positions.pop(id(old))
+        self._held[position] = tensor
+        return True

@@ -14,7 +14,7 @@ from hogwild.protocol.outline import LEFT_OUT, Outline, Trainer
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.client.queries import status
 from hogwild.worker.discovery import environment
-from hogwild.worker.replica import state_dicts
+from hogwild.worker.replica import neighbours, state_dicts
 from hogwild.worker.replica.members import Member, members, plain_name, shareable
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.tables import Tables
@@ -106,7 +106,7 @@ def _fetch(replicas: list[Replica]) -> None:
             replica.fetch(tensors)
     # An optimizer of the same model must not take its own shared weights for an edit, and send them back.
     fetched = {id(local.tensor) for tensors in held.values() for local in tensors}
-    for other in {other for replica in replicas for other in replica.neighbours(same_model=True)}:
+    for other in {other for replica in replicas for other in neighbours.of_the_same_model(replica)}:
         with other.lock:
             other.accept([local for local in other.own() if id(local.tensor) in fetched])
 

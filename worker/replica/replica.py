@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 import warnings
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -13,17 +12,15 @@ from torch import Tensor
 
 from hogwild.protocol.entries import READ, Clipping, as_array
 from hogwild.protocol.errors import HogwildError, RejectedError
-from hogwild.protocol.outline import Trainer
 from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.baselines import RowBaseline, fingerprint
 from hogwild.worker.replica.edits import Editor
-from hogwild.worker.replica.plan import Gradients, PushPlan, Rows, put_rows
+from hogwild.worker.replica.plan import Gradients, PushPlan, put_rows
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.replica.watch import DIRECT_BUDGET, SERVED_BUDGET, Watch
 from hogwild.worker.torch_internals import mark_edited
 
-_open: "weakref.WeakSet[Replica]" = weakref.WeakSet()
 _process = os.getpid()  # kept up to date, to spare each step a system call
 _ELEMENTS_A_READ = 1 << 22
 
@@ -52,6 +49,8 @@ class Replica:
         self.closed = False
         self.outdated = False  # the next step must end with a full pull
         self.neighbours_changed = False  # another optimizer of this process has taken over some of its tensors
+        self.superseded_at = -1  # its count of pushes when a newer optimizer began to train the same tensors
+        self.left_by_trainers: dict[LocalTensor, int] = {}  # the fingerprint of each when its own optimizer closed
         self.watch = Watch()
         self.editor = Editor(client, self.watch)
         self.trained: list[LocalTensor] = []
@@ -60,7 +59,6 @@ class Replica:
         self._stale_tables: list[LocalTensor] = []  # to be fetched whole after the next push
         self._warned_of_rows = self._warned_of_momentum = False
         self._plan: PushPlan | None = None
-        _open.add(self)
 
     def check_usable(self) -> None:
         if _process != self.pid:
@@ -77,7 +75,6 @@ class Replica:
     def close(self) -> None:
         if self.usable:
             self.closed = True
-            _open.discard(self)
             self.client.close()
 
     @property
@@ -100,32 +97,6 @@ class Replica:
         return [
             local for local in self.tensors if (remote or not local.remote) and not (local.private or local.trainer)
         ]
-
-    def neighbours(self, same_model: bool) -> list["Replica"]:
-        """The other optimizers of this process."""
-        model = self.client.server, self.client.name
-        others = (other for other in list(_open) if other is not self and other.trained and other.usable)
-        return [other for other in others if ((other.client.server, other.client.name) == model) == same_model]
-
-    def find_trainers(self) -> None:
-        """Marks what only another optimizer trains, since our servers' copy of that is old. The marks outlast it."""
-        self.neighbours_changed = False
-        untrained = {id(local.tensor): local for local in self.tensors if local.group == READ}
-        trained = {id(local.tensor) for local in self.tensors if local.group != READ}
-        for other in self.neighbours(same_model=False):
-            near = other.client.server == self.client.server
-            for theirs in other.tensors:
-                if theirs.group == READ:
-                    other.neighbours_changed |= id(theirs.tensor) in trained and not theirs.trainer
-                elif ours := untrained.get(id(theirs.tensor)):
-                    ours.trainer = Trainer(other.client.name, theirs.index) if near else Trainer()
-
-    def assign(self, local: LocalTensor, tensor: Tensor) -> None:
-        """Another object has taken its place."""
-        if local.private:
-            local.tensor = tensor
-        else:
-            self.watch.assign(local, tensor)
 
     def transferred(self) -> list[int]:
         return [local.index for local in self._followed + self.watch.buffers]
@@ -158,9 +129,12 @@ class Replica:
             self._revert_buffers()
             raise
         finally:  # even half of a reply is not the user's edit
-            if rows or plan.woken:
-                self._accept_beyond_followed(plan.woken, rows)
+            for local, _, _, _, ids in rows:
+                if table := self.table(local):
+                    table.note_push(ids)
             self.watch.after_step(plan if finished else None)
+            if plan.woken:
+                self.watch.accept(plan.woken)
         self.pushes += not dropped
         if self.client.caught_up() or self.outdated or self._stale_tables:
             self._catch_up_with_others()
@@ -197,13 +171,6 @@ class Replica:
                     " moves them all. For torch's result use sparse=False, or no momentum in its group",
                     stacklevel=2,
                 )
-
-    def _accept_beyond_followed(self, woken: Sequence[LocalTensor], rows: Sequence[Rows]) -> None:
-        if woken:
-            self.watch.accept(woken)
-        for local, _, _, _, ids in rows:
-            if table := self.table(local):
-                table.note_push(ids)
 
     def _catch_up_with_others(self) -> None:
         tables, self._stale_tables = self._stale_tables, []

@@ -45,11 +45,12 @@ class _Group:
         self.rows_at, self.row_count = self.rows.ctypes.data, len(self.rows)
         self.locals = [each.local for each in baselines] + list(buffers)
         self._parameters = [(each.local.tensor, each.local.pointer) for each in baselines]
-        self._buffers = [(local.tensor, local.pointer, local.count) for local in buffers]
+        self._buffers = buffers
+        self._in_use = [(each.local.data, each.shadow) for each in self.in_reach]  # what the rows point to
         # Only with two sides alike can `.data = .data.t()` keep both a tensor's address and its shape.
         squares = [local for local in self.locals if _has_equal_sides(local.spec.shape)]
-        self._squares = [local.tensor for local in squares if local.data.is_contiguous()]
-        self._strided = [(local.tensor, local.data.stride()) for local in squares if not local.data.is_contiguous()]
+        self._squares = [local for local in squares if local.data.is_contiguous()]
+        self._strided = [local for local in squares if not local.data.is_contiguous()]
         self.positions = {baseline: position for position, baseline in enumerate(baselines)}
         self._read_versions()
 
@@ -71,14 +72,14 @@ class _Group:
 
     def is_undisturbed(self) -> bool:
         """Whether all are where they were, with the versions that they had."""
-        for tensor, pointer, count in self._buffers:
-            if tensor.data_ptr() != pointer or tensor.numel() != count:
+        for local in self._buffers:
+            if local.tensor.data_ptr() != local.pointer or local.tensor.numel() != local.count:
                 return False
-        for tensor in self._squares:
-            if not tensor.is_contiguous():
+        for local in self._squares:
+            if not local.tensor.is_contiguous():
                 return False
-        for tensor, stride in self._strided:
-            if tensor.stride() != stride:
+        for local in self._strided:
+            if local.tensor.stride() != local.data.stride():
                 return False
         return sum_of_versions(self._parameters) == self.total
 
@@ -136,7 +137,6 @@ class Watch:
     def rebuild(self) -> None:
         """After a tensor has moved, or a baseline has changed its kind."""
         self.note_touched()
-        self.unshared |= any(local.private for local in self.buffers)
         self.buffers = [local for local in self.buffers if not local.private]
         self._regroup = False
         shadows = _COPIED_BYTES if self.steps < _WARM_UP_STEPS else self._budget.shadows
@@ -167,15 +167,18 @@ class Watch:
         self._suspects.update(self._busy.touched(), self._at_rest.touched())
 
     def assign(self, local: LocalTensor, tensor: Tensor) -> None:
-        local.follow(tensor)
-        self.unshared |= local.private
-        self.moved = self._regroup = True
+        """Follows it to another object, or to other memory."""
+        if local.private:
+            local.tensor = tensor
+        elif local.follow(tensor):
+            self.moved = True
+            self.unshared |= local.private
+            self._regroup |= local.private or local.staged or not local.spec.buffer
 
     def follow_moves(self) -> None:
         """Catches up with `.to()` and the like."""
         for local in self._busy.locals + self._at_rest.locals:
-            if not local.private and local.follow(local.tensor):
-                self.moved = self._regroup = True
+            self.assign(local, local.tensor)
         if self._regroup:
             self.rebuild()
 
