@@ -49,7 +49,9 @@ TRANSPORTS = ("wire", "shm", "direct")
 
 # A tensor's own words.
 STEP = 0
-MOMENT_BOUND = 1  # a float: the most that Adam's m²/v can be in a serial run; negative if unknown
+MOMENT_BOUND = (
+    1  # a float: the most that Adam's m²/v can be in a serial run; negative if unknown. SGD has its own use for it
+)
 DIRECT_WRITES = 2  # rises as each direct push starts and ends, so that a repair can tell it raced one
 TENSOR_WORDS = 8
 

@@ -46,6 +46,7 @@ class WholeModel:
         if len(versions := {entry.version for entry, _ in self._parts}) > 1:
             log.warning("the shards of %r were saved at versions %d to %d", first.name, min(versions), max(versions))
         self.version, self.notes, self.counters = first.version, first.reports.notes, first.reports.counters
+        self._too_large: dict[int, bool] = {}
         self._rows = [entry.rows() for entry, _ in self._parts]
 
     def chunks(self, key: checkpoint.ArrayKey, rows: range | None = None) -> Iterator[np.ndarray]:
@@ -55,6 +56,14 @@ class WholeModel:
             start, stop = max(wanted.start, held.start) - held.start, min(wanted.stop, held.stop) - held.start
             if start < stop:
                 yield from checkpoint.chunks(arrays[key][start * tensor.row_length : stop * tensor.row_length])
+
+    def exported_spec(self, index: int) -> TensorSpec:
+        """As registered, unless a worker has since widened a float16 tensor, and filled it beyond that range."""
+        spec = self.entry.spec.tensors[index]
+        if spec.dtype == "float16" and index not in self._too_large:
+            sizes = (np.abs(chunk[np.isfinite(chunk)]) for chunk in self.chunks((index, WEIGHTS)))
+            self._too_large[index] = any((size > np.finfo(np.float16).max).any() for size in sizes)
+        return msgspec.structs.replace(spec, dtype="float32") if self._too_large.get(index) else spec
 
     def shared_arrays(self) -> tuple[checkpoint.ArrayKey, ...]:
         return tuple(key for key in self.entry.arrays if all(key in arrays for _, arrays in self._parts))
@@ -163,7 +172,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _spec(source: tuple[WholeModel, int]) -> TensorSpec:
-    return source[0].entry.spec.tensors[source[1]]
+    return source[0].exported_spec(source[1])
 
 
 def _nbytes(tensor: TensorSpec) -> int:

@@ -90,7 +90,8 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
     if sent.keys() - model.arrays.keys():
         model.grow(allocator, sent)
     for index, step in message.steps:
-        model.set_step(index, step, _UNKNOWN_BOUND if step else 0.0)
+        has_state = step or any((index, name) in sent for name in model.spec.rule_record.state_names)
+        model.set_step(index, step, _UNKNOWN_BOUND if has_state else 0.0)
         for name in model.spec.rule_record.state_names:
             if (index, name) in model.arrays and (index, name) not in sent:
                 model.arrays[index, name].fill(model.spec.first_value(name))

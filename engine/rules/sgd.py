@@ -9,11 +9,20 @@ from hogwild.engine.rules.common import Coefficients, Location, Step, column, re
 _DAMPENING = column("dampening")
 _MOMENTUM = column("momentum")
 _NESTEROV = column("nesterov")
+# torch leaves undamped the first gradient that has momentum, which need not be the first. A tensor's bound tells which.
+_UNPUSHED, _NEVER_HAD_MOMENTUM, _BEGINS_MOMENTUM, _HAS_MOMENTUM = 0.0, 1.0, 2.0, 3.0
+
+
+@helper
+def next_bound(bound: float, options: Any) -> float:
+    if options[_MOMENTUM] == 0:
+        return _NEVER_HAD_MOMENTUM if bound == _UNPUSHED or bound == _NEVER_HAD_MOMENTUM else _HAS_MOMENTUM  # noqa: SIM109
+    return _BEGINS_MOMENTUM if bound == _NEVER_HAD_MOMENTUM else _HAS_MOMENTUM
 
 
 @helper
 def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficients:
-    gain = 1 - options[_DAMPENING] if t > 1 else 1.0
+    gain = 1 - options[_DAMPENING] if t > 1 and bound != _BEGINS_MOMENTUM else 1.0
     return Coefficients(
         rate=rate,
         eps=0.0,

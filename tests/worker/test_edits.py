@@ -11,10 +11,17 @@ from torch import nn
 from torch.ao import quantization
 
 import hogwild
+from hogwild.worker.replica import watch
 
 pytestmark = pytest.mark.filterwarnings("error:::hogwild")
 LARGE = 400, 400  # more than any step reads whole
 SETTLED = 9  # steps, after which a large tensor has no shadow
+
+
+@pytest.fixture(autouse=True)
+def _quick_loop(monkeypatch):
+    """However slow the machine, steps get no time to read more than they must."""
+    monkeypatch.setattr(watch, "_SECONDS_A_BYTE", 1.0)
 
 
 def values(model):
@@ -390,3 +397,51 @@ def test_statistics_from_forward_passes_after_the_last_step_are_kept(at, then):
 def test_a_leftover_share_memory_is_named(at):
     with pytest.warns(UserWarning, match=r"'w' is in shared memory.*share_memory\(\)"):
         hogwild.SGD(Flat(1).share_memory(), **at).close()
+
+
+def test_a_loop_with_time_to_spare_has_every_edit_seen(via, monkeypatch):
+    monkeypatch.setattr(watch, "_SECONDS_A_BYTE", 1e-15)
+    with hogwild.SGD(model := Flat(*LARGE), lr=1, **via) as optimizer:
+        for _ in range(SETTLED):
+            push(optimizer)
+        model.w.data[7, 9] = 0
+        push(optimizer)
+    assert model.w[7, 9] == -1
+
+
+def test_clipping_that_never_binds_costs_other_workers_nothing(at):
+    with two_workers(at, lambda: Flat(*LARGE)) as (ours, first, _, second):
+        for _ in range(12):
+            push(second)
+            ours.w.detach().clamp_(-99, 99)
+            push(first, 0)
+    assert ours.w.unique().tolist() == [-12]
+
+
+def test_a_step_with_no_gradients_does_not_let_a_late_worker_rewind_the_rest(at):
+    with hogwild.SGD(running := Flat(2), lr=1, **at) as first:
+        push(first)
+        with hogwild.SGD(late := Flat(2), **at) as second, pytest.warns(UserWarning, match="'w' gave way"):
+            second.step()
+            late.w.data.fill_(5)
+            push(second, 0)
+    assert shared_copy(running, at).w.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize(
+    ("alias", "words"),
+    [
+        (lambda m: setattr(m[1].w, "data", m[0].w.data), "same memory"),
+        (lambda m: setattr(m[1].w, "data", m[0].w.data.t()), "same memory"),
+        (lambda m: setattr(m, "before", m[0].w.detach()), "same memory"),
+        (lambda m: m.share_memory(), "in shared memory"),
+    ],
+)
+def test_memory_that_comes_to_be_shared_in_mid_run_is_named(at, alias, words):
+    model = nn.Sequential(Flat(2, 2), Flat(2, 2))
+    model.register_buffer("before", torch.zeros(2, 2))
+    with hogwild.SGD(model, **at) as optimizer:
+        push(optimizer, 0)
+        alias(model)
+        with pytest.warns(UserWarning, match=f"'0.w' .*{words}"):
+            push(optimizer, 0)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import math
 
 import pytest
 import torch
@@ -12,10 +13,17 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import hogwild
+from hogwild.worker.replica import watch
 
 pytestmark = pytest.mark.filterwarnings("error:::hogwild")
 IDS = torch.tensor([1, 4, 4, 7])
-LARGE = 500, 40  # more than any step reads whole, after the first few
+LARGE = 5000, 40  # more than any step reads whole, after the first few
+
+
+@pytest.fixture(autouse=True)
+def _quick_loop(monkeypatch):
+    """However slow the machine, lookups get no time to read more than they must."""
+    monkeypatch.setattr(watch, "_SECONDS_A_LOOKUP", math.inf)
 
 
 def ids(step):
@@ -186,7 +194,7 @@ def test_an_edit_of_a_whole_table_that_is_long_stale_is_named(at):
     with two_workers(at, lambda: nn.Embedding(20, 3, sparse=True)) as (ours, first, _, their_step):
         for _ in range(101):
             their_step()
-        first.step()
+        train(ours, first, steps=[0], inputs=ids)
         ours.weight.data.mul_(2)
         with pytest.warns(UserWarning, match=r"most rows of 'weight'.*pull\(\)"):
             first.step()
@@ -238,3 +246,39 @@ def test_publishing_does_not_rewind_the_rows_that_are_stale_here(at):
         their_step()
         first.publish()
         assert_identical(ours.weight, theirs.weight)
+
+
+@pytest.mark.parametrize("trick", ["normalises", "perturbs"])
+def test_rows_edited_between_a_lookup_and_its_step(via, trick):
+    def script(make):
+        optimizer = make(model := nn.Embedding(*LARGE, sparse=True))
+        train(model, optimizer, steps=range(10), inputs=ids)
+        for step in range(10, 13):
+            optimizer.zero_grad()
+            model(named := ids(step)).square().sum().backward()
+            rows = model.weight.data[named]
+            model.weight.data[named] = functional.normalize(rows)
+            if trick == "perturbs":
+                model(named).square().sum().backward()
+                model.weight.data[named] = rows
+            optimizer.step()
+        return dict(model.state_dict())
+
+    agrees_with_torch(script, via)
+
+
+def test_a_repeated_edit_of_one_row_that_the_sample_misses_is_caught_and_named(at):
+    with hogwild.SGD(model := nn.Embedding(*LARGE, sparse=True), **at) as optimizer:
+        with pytest.warns(UserWarning, match="so few elements of 'weight'"):
+            for step in range(70):
+                optimizer.zero_grad()
+                model(torch.arange(100, 140)).sum().backward()
+                model.weight.data[101, -1] += step > 10
+                optimizer.step()
+
+
+@pytest.mark.slow
+def test_vmap_reads_fresh_rows(at):
+    with two_workers(at, lambda: nn.Embedding(20, 3, sparse=True)) as (ours, _, theirs, their_step):
+        their_step()
+        assert_identical(torch.vmap(ours)(IDS.view(2, 2)), theirs(IDS.view(2, 2)))

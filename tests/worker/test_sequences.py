@@ -277,7 +277,7 @@ def test_any_sequence_ends_where_torch_ends(at, transport, way, monkeypatch, req
     if way == "fingerprints":
         monkeypatch.setattr(watch, "_COPIED_BYTES", 0)
         for name in ("DIRECT_BUDGET", "SERVED_BUDGET"):
-            monkeypatch.setattr(f"hogwild.worker.replica.replica.{name}", watch.Budget(0, 1 << 30))
+            monkeypatch.setattr(f"hogwild.worker.replica.replica.{name}", watch.Budget(0, 1 << 30, 1))
     if way == "shards":
         via = via | {"address": ",".join(request.getfixturevalue("shards"))}
     script = type("Script", (Script,), {"at": via})

@@ -83,6 +83,8 @@ STATE_CHANGES = {
     "one deleted": lambda optimizer, p: optimizer.state.pop(p),
     "one zeroed": lambda optimizer, p: optimizer.state[p]["exp_avg"].data.zero_(),
     "count set": lambda optimizer, p: optimizer.state[p].update(step=torch.tensor(50.0)),
+    "count zeroed": lambda optimizer, p: optimizer.state[p]["step"].zero_(),
+    "through state_dict": lambda optimizer, p: optimizer.state_dict()["state"][0]["exp_avg"].zero_(),
     "read": lambda optimizer, p: [entry.get("exp_avg_sq") for entry in optimizer.state.values()],
 }
 
@@ -108,6 +110,14 @@ def test_an_edit_of_state_that_was_read_before_the_last_step_is_an_error(at):
         with pytest.raises(hogwild.HogwildError, match="state of 'w' was changed through an old copy"):
             push(optimizer)
         push(optimizer)
+
+
+def test_moments_that_no_run_could_reach_are_named(at):
+    with hogwild.Adam(model := Flat(1), **at) as optimizer:
+        push(optimizer)
+        optimizer.state[model.w]["exp_avg_sq"].zero_()
+        with pytest.warns(UserWarning, match="state given to 'w'.*both together"):
+            push(optimizer)
 
 
 def test_a_restarted_worker_that_clears_its_state_rewinds_nobody(at):
@@ -403,3 +413,31 @@ def test_a_part_that_changes_after_its_own_optimizer_has_closed_is_named_and_can
             body.checkpoint()
         body.publish()
     assert_same(shared_copy(mlp(), at), model)
+
+
+@pytest.mark.parametrize("momenta", [(0, 0, 0.9, 0.9), (0.9, 0, 0.9, 0.9), (0, 0.9, 0, 0.9)])
+def test_damped_momentum_switched_on_and_off(via, momenta):
+    def script(make):
+        optimizer = make(model := mlp())
+        for momentum in momenta:
+            optimizer.param_groups[0]["momentum"] = momentum
+            train(model, optimizer, steps=[0])
+        return values(model)
+
+    agrees_with_torch(script, via, dampening=0.5)
+
+
+def test_a_new_module_that_would_take_over_an_earlier_trials_weights_is_warned(shards):
+    with hogwild.SGD(mlp(), address=shards[2]) as optimizer:
+        push(optimizer)
+    with pytest.warns(UserWarning, match="For a new phase or trial"):
+        hogwild.SGD(mlp(), address=shards[2]).close()
+
+
+def test_a_float16_buffer_that_has_outgrown_its_type_is_exported_whole(at, exported):
+    model = Flat(1, dtype=torch.float16)
+    model.register_buffer("total", torch.zeros(1, dtype=torch.float16))
+    with hogwild.SGD(model, **at) as optimizer:
+        model.total = model.total + torch.tensor([1e6])
+        push(optimizer)
+    torch.testing.assert_close(exported(), values(model))

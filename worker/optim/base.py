@@ -72,7 +72,7 @@ class SharedOptimizer(Optimizer):
         tracker = Tracker(structure, self._replica)
         try:
             adopted = tracker.join(self.param_groups, keywords.staleness)
-            lifetime.warn_of_going_on(self._replica, self._replica.trained if states else adopted)
+            lifetime.warn_of_going_on(self._replica, self._replica.trained if states else adopted, bool(keywords.name))
         except BaseException:
             tracker.close()
             raise
@@ -261,9 +261,7 @@ class SharedOptimizer(Optimizer):
         """The shared optimizer state, in torch's format."""
         with self._session() as tracker:
             self._follow()
-            self.state = collections.defaultdict(
-                dict, {each.tensor: entry for each, entry in self._state.current().items()}
-            )
+            self.state = collections.defaultdict(dict, self._state.for_saving())
             try:
                 saved: dict[str, Any] = torch_internals.state_dict(self)
             finally:

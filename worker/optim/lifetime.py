@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import gc
 import itertools
+import logging
 import multiprocessing
 import multiprocessing.util
 import os
@@ -37,16 +38,19 @@ def default_name(endpoints: list[str]) -> str:
     return next(name for name in names if name not in taken())
 
 
-def warn_of_going_on(replica: Replica, carried_over: list[LocalTensor]) -> None:
-    """If an earlier optimizer of this process trained these very tensors, as this same model."""
+def warn_of_going_on(replica: Replica, carried_over: list[LocalTensor], named: bool) -> None:
+    """If an earlier optimizer of this process trained this model. Another module that is `named` so may mean to."""
     client = replica.client
-    reference = _trained_before.get((client.server, client.name))
-    if carried_over and client.version and reference and any(local.tensor is reference() for local in replica.tensors):
-        warnings.warn(
-            f"{listed(carried_over)} go on from the shared weights and state that an earlier optimizer left as"
-            f" {client.name!r}, where torch.optim would start afresh. For a new phase, give another name=",
-            stacklevel=4,
-        )
+    if not (carried_over and client.version and (reference := _trained_before.get((client.server, client.name)))):
+        return
+    text = (
+        f"{listed(carried_over)} go on from the shared weights and state that an earlier optimizer left as"
+        f" {client.name!r}, where torch.optim would start afresh. For a new phase or trial, give another name="
+    )
+    if named and not any(local.tensor is reference() for local in replica.tensors):
+        logging.getLogger("hogwild").warning("%s", text)
+    else:
+        warnings.warn(text, stacklevel=4)
 
 
 def opened(optimizer: Any, endpoints: list[str], client: ModelClient) -> None:

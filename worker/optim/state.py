@@ -58,3 +58,16 @@ def to_upload(rule: str, saved: Mapping[LocalTensor, Mapping[str, Any]]) -> Uplo
             upload.arrays[local.index, name] = flat.numpy()
         upload.steps[local.index] = int(entry.get("step", bool(arrays)))  # SGD keeps no count
     return upload
+
+
+def would_be_capped(entry: Mapping[str, Any], options: Options) -> bool:
+    """Whether Adam's moments are too far apart for any run to reach, beyond the odd element that a race leaves.
+
+    The kernel takes that for a race, and raises the second moment.
+    """
+    first, second = entry.get("exp_avg"), entry.get("exp_avg_sq")
+    if first is None or second is None or not options.beta2 > options.beta1**2:
+        return False
+    bound = (1 - options.beta1) ** 2 / (1 - options.beta2) / (1 - options.beta1**2 / options.beta2)
+    beyond = first.to_dense().float().square() > 1.01 * bound * second.to_dense().float() + 1e-30
+    return 100 * int(beyond.count_nonzero()) > beyond.numel()

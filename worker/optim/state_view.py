@@ -67,27 +67,38 @@ class StateView:
         self._names = {"step", *RULES[rule].state_names}
         self.dict = LazyState(Hook(self._fill))
         self.pending = False  # whether the next step has anything to do here
-        self._seen_empty = False
+        self._seen_empty = self._saved = False
         self._shown: dict[LocalTensor, dict[str, object]] | None = None  # fingerprints, while `dict` is filled
         self._edited: Entries = {}  # shared by the next step. An empty entry is a reset
         self._loaded: Entries = {}  # given up by the next step
         self._refused: Entries = {}  # given up already, but kept for publish() until the next step
         self._lent: list[tuple[weakref.ref[Tensor], int, LocalTensor]] = []  # shown before the last step
 
-    def current(self) -> Entries:
+    def _current(self) -> Entries:
         """As torch's optimizer would have it now."""
         self._collect()
         entries = state.fetch(self._replica, self._options()) | self._edited | self._loaded
         return {local: entries[local] for local in self._replica.trained if entries.get(local)}
 
-    def _fill(self) -> None:
+    def for_saving(self) -> dict[Any, Any]:
+        """Fresh, and on the CPU. As in torch, changing it before the next step changes the state."""
+        self._collect()
+        self._fill(saving=True)
+        entries = (
+            (local.tensor, self.dict.get(local.tensor), self._own_part(local)) for local in self._replica.trained
+        )
+        return {tensor: whole if whole.keys() == own.keys() else own for tensor, whole, own in entries if whole and own}
+
+    def _fill(self, saving: bool = False) -> None:
         if self._shown is not None or not self._replica.usable:
             return
         with self._replica.lock:
-            entries = self.current()
-            self._shown, self.pending, self._seen_empty = {}, True, not entries
+            entries = self._current()
+            self._shown, self.pending, self._seen_empty, self._saved = {}, True, not entries, saving
             for local, entry in entries.items():
-                self.dict[local.tensor].update({name: _beside(local, name, value) for name, value in entry.items()})
+                self.dict[local.tensor].update(
+                    {name: value if saving else _beside(local, name, value) for name, value in entry.items()}
+                )
                 self._shown[local] = _summary(self._own_part(local))
 
     def _own_part(self, local: LocalTensor) -> dict[str, Any]:
@@ -109,7 +120,8 @@ class StateView:
                 self._edited[local] = entry
                 self._loaded.pop(local, None)
             tensors = (value for value in entry.values() if isinstance(value, Tensor) and not value.is_inference())
-            self._lent += [(weakref.ref(value), version_of(value), local) for value in tensors]
+            if not self._saved:  # scripts keep a `state_dict()` as a copy
+                self._lent += [(weakref.ref(value), version_of(value), local) for value in tensors]
             others = {name: value for name, value in self.dict.pop(local.tensor, {}).items() if name not in entry}
             if others:
                 self.dict[local.tensor] = others
@@ -181,7 +193,17 @@ class StateView:
 
     def _store(self, entries: Entries, initial: bool) -> bool:
         client, upload = self._replica.client, state.to_upload(self._rule, entries)
-        return not (initial and client.version) and client.store(upload.arrays, upload.steps, initial)
+        if (initial and client.version) or not client.store(upload.arrays, upload.steps, initial):
+            return False
+        groups = self._options()
+        trained = (local for local in entries if local.group >= 0)
+        if capped := [local for local in trained if state.would_be_capped(entries[local], groups[local.group])]:
+            warnings.warn(
+                f"exp_avg_sq is too small for exp_avg in the state given to {listed(capped)}, so its steps are capped"
+                " where torch's would be huge. Reset or scale both together",
+                stacklevel=2,
+            )
+        return True
 
     def _warn_of_giving_way(self, entries: Entries) -> None:
         shared = state.fetch(self._replica, self._options()) if entries else {}

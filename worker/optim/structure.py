@@ -18,7 +18,7 @@ from hogwild.worker.replica.edits import listed
 from hogwild.worker.replica.members import Member, Slot, Snapshot, members, shareable
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.tables import Tables
-from hogwild.worker.replica.tensors import LocalTensor, describe, warn_of_overlaps, warn_of_shared_memory
+from hogwild.worker.replica.tensors import LocalTensor, describe, warn_of_aliases
 
 Groups = list[dict[str, Any]]
 
@@ -53,8 +53,7 @@ class Structure:
         self._replica, self._tables = replica, tables
         self._share([])
         self._assign_groups(groups)
-        warn_of_overlaps(self.tensors)
-        warn_of_shared_memory(self.tensors)
+        warn_of_aliases(self.tensors)
 
     def holds(self, groups: Groups, everywhere: bool) -> bool:
         """Whether nothing has changed but the objects in buffers, which it follows.
@@ -140,7 +139,7 @@ class Structure:
         self._assign_groups(groups)
         self._replica.fetch([local for local in new if not local.remote])
         if new:
-            warn_of_overlaps(self.tensors)
+            warn_of_aliases(self.tensors)
         if assigned:
             warnings.warn(
                 f"a new Parameter was assigned to {listed(assigned)}, and is trained in place of the old one."

@@ -81,7 +81,10 @@ class Tracker:
             self._send_outline()
 
     def after_push(self) -> None:
-        self.begun, self.works_after_push = True, bool(self._tables.all or self._outliner.has_extras)
+        replica = self._replica
+        if not self.begun:  # some scripts step once with no gradients, before they set up their weights
+            self.begun = replica.client.version == replica.pushes or replica.has_sent_gradients
+        self.works_after_push = bool(not self.begun or self._tables.all or self._outliner.has_extras)
         if self._tables.all:
             self._tables.after_step()
         if self._outliner.has_extras and time.monotonic() > self._outliner.due_at:
@@ -231,7 +234,8 @@ class Tracker:
         try:
             renamed, edited = self.structure.differences(), replica.watch.all_edited()
         except HogwildError:  # a tensor has been resized or freed, so there is nothing to share
-            return self._warn_of_leftovers(listed([local for local in replica.own() if not local.fits(local.tensor)]))
+            resized = [local for local in replica.own() if not local.fits(local.tensor)]
+            return self._warn_of_leftovers(listed(resized), "To share it, make a new optimizer, with a new name=")
         if not self.begun:
             self.follow(self._groups)
             return self._offer(keep=False)
@@ -256,11 +260,11 @@ class Tracker:
             client.report()  # the extras are dated by the version
             self._send_outline()
 
-    def _warn_of_leftovers(self, names: str) -> None:
+    def _warn_of_leftovers(self, names: str, remedy: str = "To share it, call publish()") -> None:
         if not self._replica.client.shards[0].temporary:  # else nothing outlives this worker
             warnings.warn(
                 f"{names} changed after the last step, in this worker only, so checkpoints and exports lack that."
-                " To share it, call publish()",
+                f" {remedy}",
                 stacklevel=2,
             )
 

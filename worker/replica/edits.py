@@ -64,7 +64,7 @@ class Editor:
                 self._say(_GAVE_WAY, local)
                 continue
             changes[local] = change
-            if isinstance(baseline, DenseBaseline) and baseline.found_by_luck and not self._watch.warming_up:
+            if self._watch.has_sampled and baseline.found_by_luck:
                 self._say(_FOUND_LATE, local)
             if 2 * len(change.values) > local.count > 1 and baseline.habitual and foreign > 0 and _is_trained(local):
                 self._say(_OVERWRITES, local)

@@ -14,10 +14,11 @@ from hogwild.protocol.entries import READ, Clipping, as_array
 from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.worker.client.model import ModelClient
-from hogwild.worker.replica.baselines import RowBaseline, fingerprint
+from hogwild.worker.replica.baselines import fingerprint
 from hogwild.worker.replica.edits import Editor
 from hogwild.worker.replica.plan import Gradients, PushPlan, put_rows
-from hogwild.worker.replica.tensors import LocalTensor
+from hogwild.worker.replica.row_baseline import RowBaseline
+from hogwild.worker.replica.tensors import LocalTensor, warn_of_aliases
 from hogwild.worker.replica.watch import DIRECT_BUDGET, SERVED_BUDGET, Watch
 from hogwild.worker.torch_internals import mark_edited
 
@@ -49,6 +50,7 @@ class Replica:
         self.closed = False
         self.outdated = False  # the next step must end with a full pull
         self.neighbours_changed = False  # another optimizer of this process has taken over some of its tensors
+        self.has_sent_gradients = False
         self.superseded_at = -1  # its count of pushes when a newer optimizer began to train the same tensors
         self.left_by_trainers: dict[LocalTensor, int] = {}  # the fingerprint of each when its own optimizer closed
         self.watch = Watch()
@@ -150,6 +152,10 @@ class Replica:
         if not plan.load(gradients):
             raise HogwildError("a gradient or a buffer changed during step(), from another thread; nothing was applied")
         self._plan, self.watch.moved = plan, False
+        self.has_sent_gradients |= any(gradient is not None for gradient in gradients)
+        if self.watch.may_overlap:
+            self.watch.may_overlap = False
+            warn_of_aliases(self.tensors)
         return plan
 
     def _share_edits_in_the_way(self, plan: PushPlan) -> None:
@@ -189,8 +195,9 @@ class Replica:
         if not self._warned_of_rows:
             self._warned_of_rows = True
             warnings.warn(
-                f"parameter {local.spec.name!r} has sparse gradients but no Embedding module to hook, so only the"
-                " rows that this worker pushes are refreshed. Pass the module to the optimizer, or call pull()",
+                f"parameter {local.spec.name!r} has sparse gradients, but more than an Embedding may read it, so only"
+                " the rows that this worker pushes are refreshed. Pass the module to the optimizer; if you have,"
+                " use sparse=False or call pull()",
                 stacklevel=2,
             )
 
@@ -230,7 +237,8 @@ class Replica:
             return
         if local.tensor.data_ptr() != local.pointer:
             self.watch.follow_moves()
-        forgets = pushed_next and table.is_trusted and self.watch.is_untouched(table)
+        table.check_witnesses()
+        forgets = pushed_next and table.is_trusted and self.watch.may_forget(table, len(ids))
         if not forgets:
             self.watch.note_touched()
         if len(edited := table.forget(ids) if forgets else table.edited(ids)):
@@ -243,7 +251,9 @@ class Replica:
             else:
                 self._read_rows(local, index, None)
         finally:
-            if not forgets:
+            if forgets:
+                table.note_witnesses()
+            else:
                 table.note(ids)
 
     def refresh_table(self, local: LocalTensor) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -15,8 +16,8 @@ from hogwild.engine.memory import use_huge_pages
 from hogwild.protocol.entries import READ
 from hogwild.worker import torch_internals
 from hogwild.worker.hooks import CallWrapper, Hook, SaveHook
-from hogwild.worker.replica.baselines import NO_ROWS, merged
 from hogwild.worker.replica.replica import Replica
+from hogwild.worker.replica.row_baseline import NO_ROWS, merged
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.sparse.placeholder import reads_values
 from hogwild.worker.sparse.rows import distinct_ids, ids_and_values
@@ -80,7 +81,7 @@ class _LocalTable(_Table):
     def refresh(self, input: object, module: Any) -> None:
         if not isinstance(input, Tensor) or input.is_floating_point():  # the module raises its own error
             return
-        ids = distinct_ids(input.values() if input.is_nested else input)
+        ids = distinct_ids(input.values() if input.is_nested else debug_unwrap(input))  # under vmap, the whole batch
         if not (len(ids) and 0 <= ids.item(-1) < self._rows):  # negative ids come last
             return
         replica, trains, renorms = self._replica, torch.is_grad_enabled(), module.max_norm is not None

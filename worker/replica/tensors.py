@@ -61,8 +61,8 @@ class LocalTensor:
         else:
             now = "without memory" if has_lost_its_memory(tensor) else f"of shape {list(tensor.shape)}, {tensor.dtype}"
             raise HogwildError(
-                f"{self.spec.name!r} is now {now}, but is shared as {self.spec}. Put a new Parameter in the module"
-                " instead, and give that to add_param_group()"
+                f"{self.spec.name!r} is now {now}, but is shared as {self.spec}. Make that change before making"
+                " the optimizer, or close this one and make another, with a new name="
             )
         return True
 
@@ -189,6 +189,13 @@ class LocalTensor:
         return self._gradient_staging.copy_(gradient.detach()).data_ptr()
 
 
+def is_one_run(tensor: Tensor) -> bool:
+    """Whether it is a run of bytes on the CPU, in whatever order its dimensions lie."""
+    if not tensor.is_cpu or tensor.is_neg():
+        return False
+    return tensor.is_contiguous() or tensor.permute(np.argsort(tensor.stride())[::-1].tolist()).is_contiguous()
+
+
 def differing(some: Tensor, others: Tensor) -> Tensor:
     """Bit for bit, so that a NaN equals itself."""
     bits = _BITS[some.element_size()]
@@ -214,7 +221,13 @@ def describe(
     )
 
 
-def warn_of_shared_memory(tensors: Iterable[LocalTensor]) -> None:
+def warn_of_aliases(tensors: list[LocalTensor]) -> None:
+    """Of tensors whose memory something else writes to."""
+    _warn_of_overlaps(tensors)
+    _warn_of_shared_memory(tensors)
+
+
+def _warn_of_shared_memory(tensors: Iterable[LocalTensor]) -> None:
     for local in tensors:
         if local.group != READ and not local.remote and local.data.is_cpu and local.data.is_shared():
             warnings.warn(
@@ -225,16 +238,16 @@ def warn_of_shared_memory(tensors: Iterable[LocalTensor]) -> None:
             return
 
 
-def warn_of_overlaps(tensors: Iterable[LocalTensor]) -> None:
+def _warn_of_overlaps(tensors: Iterable[LocalTensor]) -> None:
     """torch would add up the updates of two tensors in the same memory. Our replies would overwrite each other."""
     reach, furthest = 0, None
     for local in sorted((each for each in tensors if not each.private), key=lambda each: each.pointer):
-        if not local.count or local.remote or not local.data.is_contiguous():
+        if not local.count or local.remote or not (local.data.is_contiguous() or is_one_run(local.data)):
             continue
         if furthest and local.pointer < reach and (local.group, furthest.group) != (READ, READ):
             warnings.warn(
                 f"{furthest.spec.name!r} and {local.spec.name!r} lie in the same memory but are shared as two tensors,"
-                " so one's updates overwrite the other's. Tie them by using one Parameter object, or clone one",
+                " so one's updates overwrite the other's. Tie them by using one Parameter object, or clone() one",
                 stacklevel=2,
             )
             return

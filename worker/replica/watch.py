@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,23 +11,25 @@ from torch import Tensor
 
 from hogwild.engine.kernels import fingerprints
 from hogwild.engine.kernels.fingerprints import ALWAYS_WHOLE, AT_REST, SAMPLED
-from hogwild.worker.replica.baselines import Baseline, DenseBaseline, RowBaseline
+from hogwild.worker.replica.baselines import Baseline, DenseBaseline
+from hogwild.worker.replica.row_baseline import RowBaseline
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.torch_internals import sum_of_versions, version_of
 
 
 class Budget(NamedTuple):
-    """How many bytes of the smallest tensors every step compares with a shadow, and how many it reads whole."""
-
-    shadows: int
-    whole: int
+    shadows: int  # bytes of the smallest tensors, that every step compares with a shadow
+    whole: int  # and that it reads whole
+    spacing: int  # lines from one to the next of a sample: a prime, so that it crosses every column
 
 
 # Each costs a few percent of a step, which is much shorter without a server in it.
-DIRECT_BUDGET, SERVED_BUDGET = Budget(2 << 10, 0), Budget(16 << 10, 512 << 10)
+DIRECT_BUDGET, SERVED_BUDGET = Budget(2 << 10, 0, 131), Budget(16 << 10, 512 << 10, 23)
 _WARM_UP_STEPS = 8  # in which most loops that edit do so, and every followed tensor is read whole
 _COPIED_BYTES = 64 << 20  # shadowed in those steps; also the largest table that ever is
 _WHOLE_EVERY = 61  # steps; a prime, so that it meets edits of any period
+# A loop that takes this long for each byte or row can afford to have them all read: it costs about a fortieth.
+_SECONDS_A_BYTE, _SECONDS_A_ROW, _SECONDS_A_LOOKUP = 4e-9, 3e-6, 1e-3
 _LOOK_AROUND_EVERY = 8  # steps, for what no step overwrites
 _FEW_AT_REST = 16  # up to this many such tensors are looked at in every step
 
@@ -109,6 +112,10 @@ class Watch:
         self.buffers: list[LocalTensor] = []
         self.moved = False  # set here when a tensor moves; for the owner to clear
         self.unshared = False  # likewise, when a buffer becomes private
+        self.may_overlap = False  # likewise, when one may have moved into another's memory
+        self.has_sampled = False  # some step has read less than all
+        self._stepped_at = self._period = self._affordable_period = 0.0
+        self._storages: set[int] = set()  # of the parameters
         self.steps = 0
         self.looks_around = True  # the next step is to look at what it does not overwrite, too
         self._budget = SERVED_BUDGET
@@ -128,6 +135,7 @@ class Watch:
             kind, known = RowBaseline if local.by_rows else DenseBaseline, old.get(local)
             baseline = self.baselines[local] = known if isinstance(known, kind) else kind(local)
             if (local in overwritten) != bool(baseline.followed):
+                baseline.spacing = budget.spacing
                 baseline.followed = SAMPLED if local in overwritten else AT_REST
                 if not baseline.changed():
                     baseline.take()  # with the sample that suits it
@@ -145,17 +153,20 @@ class Watch:
             size = baseline.local.data.nbytes
             spent += size
             if isinstance(baseline, RowBaseline):
-                baseline.small = spent <= shadows
+                baseline.small, baseline.careful = spent <= shadows, spent <= self._budget.whole
                 baseline.keep_shadow(baseline.small or (baseline.habitual and size <= _COPIED_BYTES))
             elif isinstance(baseline, DenseBaseline):
                 if baseline.moved and baseline.changed():
                     self._suspects.add(baseline)
                 # With no kernel to take a sample, there is only a shadow.
                 needs_one = not baseline.in_reach and (baseline.followed or spent <= _COPIED_BYTES)
-                baseline.keep_shadow(bool(spent <= shadows or baseline.habitual or needs_one))
+                baseline.keep_shadow(bool(spent <= shadows or baseline.habitual or baseline.restless or needs_one))
                 if baseline.followed:
                     spent_on_whole += size
                     baseline.followed = ALWAYS_WHOLE if spent_on_whole <= self._budget.whole else SAMPLED
+        sampled = (each for each in self.baselines.values() if each.followed == SAMPLED and each.shadow is None)
+        self._affordable_period = _SECONDS_A_BYTE * sum(each.local.data.nbytes for each in sampled)
+        self._storages = {local.data.untyped_storage().data_ptr() for local in self.baselines}
         resting = [each for each in self.baselines.values() if not (each.followed or each.local.by_rows)]
         if len(resting) <= _FEW_AT_REST:
             resting = []
@@ -173,6 +184,7 @@ class Watch:
         elif local.follow(tensor):
             self.moved = True
             self.unshared |= local.private
+            self.may_overlap |= not local.spec.buffer or local.data.untyped_storage().data_ptr() in self._storages
             self._regroup |= local.private or local.staged or not local.spec.buffer
 
     def follow_moves(self) -> None:
@@ -190,8 +202,7 @@ class Watch:
         if self._regroup or not group.is_undisturbed() or fingerprints.mark_changed(group.rows_at, group.row_count):
             self._look_at(group)
         for baseline in self._busy.others:
-            trusted = isinstance(baseline, RowBaseline) and baseline.is_trusted and baseline.was_read
-            if (self.looks_around or not trusted) and baseline.changed(thorough=False):
+            if (self.looks_around or not baseline.was_sampled()) and baseline.changed(thorough=False):
                 self._suspects.add(baseline)
         return self._confirmed(False) if self._suspects else []
 
@@ -216,6 +227,14 @@ class Watch:
         group = self._busy if baseline in self._busy.positions else self._at_rest
         return group.expected_version(group.positions[baseline]) == version_of(baseline.local.tensor)
 
+    def may_forget(self, table: RowBaseline, rows: int) -> bool:
+        """Whether a lookup must make do with a sample of its rows, for lack of time."""
+        affordable = self._period > _SECONDS_A_LOOKUP + _SECONDS_A_ROW * rows
+        if table.careful or affordable or not self.steps % _WHOLE_EVERY or not self.is_untouched(table):
+            return False
+        self.has_sampled = True
+        return True
+
     def all_edited(self, among: Iterable[LocalTensor] | None = None) -> list[LocalTensor]:
         """Reads each tensor whole, where there is a fingerprint of the whole to compare with."""
         self.follow_moves()
@@ -227,6 +246,7 @@ class Watch:
     def _confirmed(self, thorough: bool) -> list[LocalTensor]:
         for baseline in list(self._suspects):
             if not baseline.changed(thorough):
+                baseline.restless |= baseline.touched and bool(baseline.followed and self.steps)
                 baseline.touched = False
                 self._suspects.discard(baseline)
         return sorted((baseline.local for baseline in self._suspects), key=lambda local: local.index)
@@ -270,7 +290,12 @@ class Watch:
             group.steps += 1
         else:
             group.learn_rises(plan)
-        fingerprints.take(group.rows_at, group.row_count, False, steps <= _WARM_UP_STEPS or not steps % _WHOLE_EVERY)
+        now = time.monotonic()
+        self._period, self._stepped_at = now - self._stepped_at, now
+        whole = self._period >= self._affordable_period or steps <= _WARM_UP_STEPS or not steps % _WHOLE_EVERY
+        if not whole:
+            self.has_sampled = True
+        fingerprints.take(group.rows_at, group.row_count, False, whole)
         self.looks_around = steps < _WARM_UP_STEPS or not steps % _LOOK_AROUND_EVERY
         for baseline in group.others:
             if isinstance(baseline, RowBaseline):
@@ -279,7 +304,3 @@ class Watch:
                 baseline.take()
         if steps == _WARM_UP_STEPS:
             self.rebuild()
-
-    @property
-    def warming_up(self) -> bool:
-        return self.steps <= _WARM_UP_STEPS
