@@ -66,6 +66,14 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+in_transform = torch._C._are_functorch_transforms_active  # such as `torch.vmap` or `torch.func.grad`
+
+
+def outside_transforms() -> Any:
+    """A context in which tensors are plain again."""
+    return torch._C._DisableFuncTorch()
+
+
 def may_be_recomputed() -> bool:
     """Whether this forward pass could be inside `torch.utils.checkpoint`, of either kind."""
     if torch.is_grad_enabled():

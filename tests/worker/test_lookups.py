@@ -281,4 +281,5 @@ def test_a_repeated_edit_of_one_row_that_the_sample_misses_is_caught_and_named(a
 def test_vmap_reads_fresh_rows(at):
     with two_workers(at, lambda: nn.Embedding(20, 3, sparse=True)) as (ours, _, theirs, their_step):
         their_step()
-        assert_identical(torch.vmap(ours)(IDS.view(2, 2)), theirs(IDS.view(2, 2)))
+        per_sample = torch.vmap(torch.func.grad(lambda scale, ids: (scale * ours(ids)).sum()), in_dims=(None, 0))
+        assert_identical(per_sample(torch.ones(3), IDS), theirs(IDS))

@@ -214,3 +214,15 @@ def test_loads_can_be_hooked_even_on_a_scripted_module():
     internals.hook_loads(module, lambda _, saved, *__: seen.append(list(saved)), lambda *_: seen.append("after"))
     module.load_state_dict(module.state_dict())
     assert seen == [["weight", "bias"], "after"]
+
+
+@pytest.mark.slow
+def test_a_transform_is_noticed_and_can_be_left():
+    seen = []
+
+    def function(x):
+        with internals.outside_transforms():
+            seen.append(torch.ones(1).add(1).numpy(force=True).tolist())
+        return x * internals.in_transform()
+
+    assert (torch.func.grad(function)(torch.ones(())).item(), seen, internals.in_transform()) == (1, [[2]], False)

@@ -16,6 +16,7 @@ from hogwild.engine.kernels.fingerprints import (
     WHOLE,
     WHOLE_IS_KNOWN,
 )
+from hogwild.protocol.payload import memory
 from hogwild.worker.replica.tensors import LocalTensor, differing, is_one_run
 
 _LINE = 64
@@ -27,9 +28,32 @@ def fingerprint(tensor: Tensor) -> int:
     return int(fingerprints.of_memory(values.data_ptr(), values.nbytes))
 
 
+def _lie_alike(some: Tensor, others: Tensor) -> bool:
+    """If so they are handled as bytes, without torch, whose threads hang in a forked worker."""
+    same = (some.dtype, some.stride()) == (others.dtype, others.stride())
+    return same and is_one_run(some) and is_one_run(others)
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    return np.frombuffer(memory(tensor.data_ptr(), tensor.nbytes), np.uint8)
+
+
+def _copy(values: Tensor, into: Tensor) -> Tensor:
+    if not _lie_alike(values, into):
+        return into.copy_(values)
+    np.copyto(_bytes_of(into), _bytes_of(values))
+    return into
+
+
+def _same(some: Tensor, others: Tensor) -> bool:
+    if _lie_alike(some, others):
+        return np.array_equal(_bytes_of(some), _bytes_of(others))
+    return not differing(some, others).any()
+
+
 @torch.inference_mode(False)
 def copy_like(tensor: Tensor, values: Tensor) -> Tensor:
-    return torch.empty_like(tensor).copy_(values)
+    return _copy(values, torch.empty_like(tensor))
 
 
 class Baseline:
@@ -79,7 +103,7 @@ class Baseline:
         moved = self.moved
         self._data, self._pointer = self.local.data, self.local.pointer
         if self.shadow is not None:
-            self.shadow = copy_like(self._data, self._data) if moved else self.shadow.copy_(self._data)
+            self.shadow = copy_like(self._data, self._data) if moved else _copy(self._data, self.shadow)
         self.touched = self.lost = False
 
     def _still_has_its_memory(self) -> bool:
@@ -122,7 +146,7 @@ class DenseBaseline(Baseline):
         if self.lost:
             return True
         if self.shadow is not None:
-            return bool(differing(self._data, self.shadow).any())
+            return not _same(self._data, self.shadow)
         if self._prints[WHOLE_IS_KNOWN]:
             return fingerprint(self._data) != int(self._prints[WHOLE])
         return self.touched or self.sample_differs()

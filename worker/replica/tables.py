@@ -81,7 +81,13 @@ class _LocalTable(_Table):
     def refresh(self, input: object, module: Any) -> None:
         if not isinstance(input, Tensor) or input.is_floating_point():  # the module raises its own error
             return
-        ids = distinct_ids(input.values() if input.is_nested else debug_unwrap(input))  # under vmap, the whole batch
+        if torch_internals.in_transform():
+            with torch_internals.outside_transforms():
+                return self._refresh(debug_unwrap(input), module)  # under vmap, the whole batch
+        return self._refresh(input, module)
+
+    def _refresh(self, input: Tensor, module: Any) -> None:
+        ids = distinct_ids(input.values() if input.is_nested else input)
         if not (len(ids) and 0 <= ids.item(-1) < self._rows):  # negative ids come last
             return
         replica, trains, renorms = self._replica, torch.is_grad_enabled(), module.max_norm is not None
