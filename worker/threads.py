@@ -6,10 +6,11 @@ import functools
 import os
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from hogwild.engine.llvm.lanes import ALONE, ELEMENTS_A_POOL_THREAD, Split, split_for
-from hogwild.protocol.entries import PayloadLayout
+from hogwild.protocol.entries import COUNT, ROWS, WHOLE, PayloadLayout
 from hogwild.worker import torch_internals
 
 _FORKED_WITHOUT_EXEC = 0x40  # among a process's flags
@@ -24,6 +25,14 @@ def split_updating(elements: int) -> Split:
 def split_copying(layout: PayloadLayout) -> Split:
     """Copying is several times quicker than updating, except for rows, which cost a cache miss each."""
     return split_updating(layout.reply_size // (4 if layout.has_rows else 16))
+
+
+def split_reading(entries: np.ndarray) -> Split:
+    """As `split_copying`, where there is no payload to lay out."""
+    elements = 0
+    for entry in entries.tolist():
+        elements += entry[COUNT] // 4 if entry[ROWS] == WHOLE else entry[COUNT]
+    return split_updating(elements)
 
 
 def openmp_pool() -> int:

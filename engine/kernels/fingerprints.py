@@ -137,6 +137,7 @@ def _look_ahead(table: int, row_bytes: int, size: int, prints: Any, ids: Any, i:
 
 @kernel("void(i8, i8, i8[::1], i8[::1], b1, b1)")
 def note_rows(table: int, row_bytes: int, prints: Any, ids: Any, every_row: bool, only_unknown: bool) -> None:
+    ids = ids[::-1]  # the rows that a push wrote last are the likeliest to be in cache
     for i in range(len(prints) if every_row else len(ids)):
         row = i if every_row else ids[i]
         if not (every_row or only_unknown):

@@ -29,12 +29,15 @@ def distinct(ids: np.ndarray) -> np.ndarray:
     return grouping[0]
 
 
-def sum_repeats(ids: np.ndarray, values: int, sums: int, row_bytes: int, itemsize: int, split: Split) -> np.ndarray:
-    """Returns the distinct ids, and writes the sum of each one's rows to the address `sums`."""
+def grouped(ids: np.ndarray) -> _Grouping:
+    """The distinct ids, and then what `sum_groups` needs."""
     named, grouping = _recent.pop(ids[: _KEY_BYTES // 8].tobytes(), (None, None))
-    found, order, starts = grouping if grouping and named == ids.tobytes() else _group(ids)
-    _sum(order, starts, values, sums, row_bytes, itemsize, split)
-    return found
+    return grouping if grouping and named == ids.tobytes() else _group(ids)
+
+
+def sum_groups(grouping: _Grouping, values: int, sums: int, row_bytes: int, itemsize: int, split: Split) -> None:
+    """Writes the sum of each distinct id's rows to the address `sums`."""
+    _sum(grouping[1], grouping[2], values, sums, row_bytes, itemsize, split)
 
 
 def _group(ids: np.ndarray) -> _Grouping:
@@ -51,18 +54,20 @@ def _sort(ids: Any, work: Any) -> int:
     for i in range(n):
         order[i] = i
         bits |= ids[i]
-    for shift in range(0, 64, _DIGIT_BITS):
+    width = _DIGIT_BITS if n >= _DIGITS else _DIGIT_BITS - 3  # or clearing the counts would be most of the work
+    digits = 1 << width
+    for shift in range(0, 64, width):
         if not bits >> shift:
             break
-        for digit in range(_DIGITS + 1):
+        for digit in range(digits + 1):
             counts[digit] = 0
         for i in range(n):
-            counts[(ids[i] >> shift & _DIGITS - 1) + 1] += 1
+            counts[(ids[i] >> shift & digits - 1) + 1] += 1
             spare[i] = order[i]
-        for digit in range(_DIGITS):
+        for digit in range(digits):
             counts[digit + 1] += counts[digit]
         for i in range(n):
-            digit = ids[spare[i]] >> shift & _DIGITS - 1
+            digit = ids[spare[i]] >> shift & digits - 1
             order[counts[digit]] = spare[i]
             counts[digit] += 1
     starts, found, runs = spare, counts, 0

@@ -145,7 +145,9 @@ class SharedOptimizer(Optimizer):
                 self._note_drop()
             if tracker.works_after_push:
                 tracker.after_push()
-            self._after_reply()
+            self._heard_at = replica.watch.stepped_at  # spares reading the clock again
+            if self._followers:
+                self._after_reply()
         return loss
 
     _step_with_hooks = torch_internals.with_step_hooks(_step)

@@ -78,6 +78,7 @@ class LocalTensor:
         value_type = self.value_type_of(tensor)
         self.staged, self.value_type = value_type is None, value_type or STORED
         self._staging: Tensor | None = None
+        self._table_shape = self.spec.rows, self.spec.row_length
         if self._snapshot is not None:
             # Rounded as the buffer has been, so that a change of type alone is not taken for new values.
             self._snapshot = self._snapshot.to(tensor.dtype).to(self.stored if self.staged else tensor.dtype)
@@ -121,11 +122,11 @@ class LocalTensor:
 
     def rows_entry(self, action: int, ids: Tensor, source: int, into: Tensor | None) -> Entry:
         """For some rows. They return to `into`, one after another, or else to their own places in the tensor."""
-        target, height, own_type = (self.pointer, self.spec.rows, self.value_type)
+        (height, row_length), target, own_type = self._table_shape, self.pointer, self.value_type
         if into is not None:
             target, height, own_type = into.data_ptr(), 0, STORED
         rows, itemsize = ids.numel(), self.stored.itemsize
-        elements = rows * self.spec.row_length
+        elements = rows * row_length
         return Entry(
             self.index, action, rows, elements, ids.data_ptr(), source, target, height, itemsize, STORED, own_type
         )

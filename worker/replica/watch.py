@@ -114,7 +114,7 @@ class Watch:
         self.unshared = False  # likewise, when a buffer becomes private
         self.may_overlap = False  # likewise, when one may have moved into another's memory
         self.has_sampled = False  # some step has read less than all
-        self._stepped_at = self._period = self._affordable_period = 0.0
+        self.stepped_at = self._period = self._affordable_period = 0.0
         self._storages: set[int] = set()  # of the parameters
         self.steps = 0
         self.looks_around = True  # the next step is to look at what it does not overwrite, too
@@ -291,7 +291,7 @@ class Watch:
         else:
             group.learn_rises(plan)
         now = time.monotonic()
-        self._period, self._stepped_at = now - self._stepped_at, now
+        self._period, self.stepped_at = now - self.stepped_at, now
         whole = self._period >= self._affordable_period or steps <= _WARM_UP_STEPS or not steps % _WHOLE_EVERY
         if not whole:
             self.has_sampled = True

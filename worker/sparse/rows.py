@@ -10,7 +10,8 @@ from hogwild.worker.torch_internals import sparse_parts
 
 
 def _flat(ids: Tensor) -> np.ndarray:
-    return np.ascontiguousarray(ids.numpy(force=True).ravel(), np.int64)
+    values = ids.numpy() if ids.is_cpu else ids.numpy(force=True)  # forcing takes four more calls into torch
+    return np.ascontiguousarray(values.ravel(), np.int64)
 
 
 def distinct_ids(ids: Tensor) -> np.ndarray:
@@ -19,10 +20,11 @@ def distinct_ids(ids: Tensor) -> np.ndarray:
 
 def sum_repeats(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """For one or more rows of float32 or float64, on the CPU. Several times quicker than torch's `coalesce`."""
-    values = values.contiguous()
-    sums, row_bytes, split = torch.empty_like(values), values.nbytes // len(values), split_updating(values.numel())
-    found = rows.sum_repeats(_flat(ids), values.data_ptr(), sums.data_ptr(), row_bytes, values.itemsize, split)
-    return torch.from_numpy(found), sums[: len(found)]
+    values, grouping = values.contiguous(), rows.grouped(_flat(ids))
+    found, (count, *row_shape) = grouping[0], values.shape
+    sums, split = values.new_empty((len(found), *row_shape)), split_updating(values.numel())
+    rows.sum_groups(grouping, values.data_ptr(), sums.data_ptr(), values.nbytes // count, values.itemsize, split)
+    return torch.from_numpy(found), sums
 
 
 def sparse(ids: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
@@ -38,11 +40,11 @@ def ids_and_values(gradient: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
     if gradient.layout is not torch.sparse_coo:
         gradient = gradient.to_sparse_coo()
     indices, values = sparse_parts(gradient)
-    if len(indices) > 1:
+    if indices.shape[0] > 1:  # a tensor's len() is several times slower
         ids, where = indices[0].unique(return_inverse=True)
         whole_rows = values.new_zeros(len(ids), *gradient.shape[1:])
         return ids, whole_rows.index_put_((where, *indices[1:]), values, accumulate=True)
-    if gradient.is_cpu and len(values) and not gradient.is_coalesced():
+    if gradient.is_cpu and values.shape[0] and not gradient.is_coalesced():
         return sum_repeats(indices, values)
     indices, values = sparse_parts(gradient.coalesce())
     return indices[0], values

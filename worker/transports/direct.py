@@ -13,7 +13,7 @@ from hogwild.protocol.errors import DetachedError, ExpiredError
 from hogwild.protocol.messages import Attach, Done, Prepare, Report
 from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import ShardClient
-from hogwild.worker.threads import split_copying, split_updating
+from hogwild.worker.threads import split_reading, split_updating
 from hogwild.worker.transports.attach import attach_to_arena
 
 _CHECK_IN_SECONDS = 1.0
@@ -51,8 +51,7 @@ class Direct:
             # Renews the lease. If the server is dead this waits for it, and if it has left this memory it says so.
             shard.call(Report(model=shard.name))
             self._check_in_at = now + _CHECK_IN_SECONDS
-        layout = shard.layout(entries)
-        if groups is not None and groups is not layout.prepared.groups:
+        if groups is not None and groups is not (layout := shard.layout(entries)).prepared.groups:
             if not layout.prepared.covers(model.spec.rule_record, groups):
                 shard.call(Prepare(model=shard.name, table=layout.table, groups=groups))
             layout.prepared.groups = groups
@@ -61,7 +60,7 @@ class Direct:
                 model.reload()
                 self._revision = revision
             if groups is None:
-                version, dropped = pull(model, entries, 0, 0, split_copying(layout)), False
+                version, dropped = pull(model, entries, 0, 0, split_reading(entries)), False
             else:
                 split, streamed = split_updating(layout.gradient_elements), layout.reply_size >= STREAM_OWN_BYTES
                 version, dropped = slot.push(
