@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine.kernels import update
-from hogwild.engine.kernels.spans import ARRAYS, NO_TARGET
+from hogwild.engine.kernels.spans import ARRAYS
 from hogwild.engine.llvm.compiler import kernel
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes, split_for
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.engine.rules.dispatch import scalars
-from hogwild.protocol.entries import NO_CLIPPING, WHOLE, Entry, as_array
+from hogwild.protocol.entries import NO_CLIPPING, NO_TARGET, WHOLE, Entry, as_array
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.rules import RULES, Options
 from hogwild.server import arrays
@@ -24,7 +24,9 @@ from hogwild.worker.threads import openmp_pool
 @kernel(f"void({ARRAYS}, f8[:, ::1], i8, i8, {SPLIT})")
 def _apply(addresses: Any, entries: Any, groups: Any, rule: int, claims_at: int, split: Any) -> None:
     run_lanes(
-        split, update.apply, (addresses, entries, groups, rule, 1.0, NO_CLIPPING, claims_at, 0, 0, NO_TARGET, False, 0)
+        split,
+        update.apply,
+        (addresses, entries, groups, rule, 1.0, NO_CLIPPING, claims_at, 0, 0, NO_TARGET, False, 0, 0, 0),
     )
 
 

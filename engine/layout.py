@@ -7,6 +7,7 @@ A model is a folder of mapped files:
     segment-N    weights, optimizer state, and three words a tensor; never moved or resized
     journal-N    the push in progress of the worker in slot N
     buffer-N     gradients and replies of a `shm` worker
+    pacing       what `staleness="auto"` has measured; only in a model that has had that policy
     board        counters, metrics and notes; replaced whole, by the server alone
     outline      how the module's names differ from the catalog's, if they do; replaced whole, by the server alone
 
@@ -15,7 +16,7 @@ journal have one writer at a time: the server thread applying that worker's push
 itself. The model's version is the sum of the push counts, so committing a push is a single store.
 Words that several writers add to are added to atomically.
 
-Changing anything here changes `FORMAT`.
+Moving anything here, or changing its meaning, changes `FORMAT`. Adding does not, if zero means "as before".
 """
 
 from hogwild.protocol.limits import WORKERS
@@ -53,7 +54,26 @@ MOMENT_BOUND = (
     1  # a float: the most that Adam's m²/v can be in a serial run; negative if unknown. SGD has its own use for it
 )
 DIRECT_WRITES = 2  # rises as each direct push starts and ends, so that a repair can tell it raced one
+LAST_PUSHED = 3  # under pacing, the version that its last gradient made
+PUSH_INTERVAL = 4  # a float: the mean rise of the version from one of its gradients to the next, less one
 TENSOR_WORDS = 8
+
+# The file `pacing`. Every pusher writes it, with no lock: it holds only estimates, and any mix of them is safe.
+PACING_FILE = "pacing"
+OTHERS = 0  # a float: how many workers are pushing, less one
+RATE_CUT = 1  # a float: the share of the learning rate that the last push went without
+DENSE_MEANS, ROW_MEANS = 2, 8  # each is these floats, about the samples of such gradients:
+SHARED, ENERGY = range(2)  # moving means of a sample's product with the one before, and with itself
+RECENT_SIZE, USUAL_SIZE, SAMPLED = range(2, 5)  # a short and a long mean of the log of that energy; a count
+# For each slot, the floats of its open push's `Pace`. Only that slot's pusher writes them.
+PACES, PACE_WORDS = 16, 4
+# A hash table of elements of the latest gradients: a key, and the value as a float.
+SAMPLES, SAMPLE_SLOTS = PACES + WORKERS * PACE_WORDS, 1 << 12
+# A hash table of the rows pushed lately.
+HOT_ROWS, HOT_ROW_SLOTS, HOT_ROW_WORDS = SAMPLES + 2 * SAMPLE_SLOTS, 1 << 13, 4
+ROW_KEY, ROW_PUSHED = range(2)  # the latter is the version that its last gradient made
+ROW_HEAT, ROW_WORKERS = range(2, 4)  # floats: its pushes in a round; the workers that its last push contended with
+PACING_WORDS = HOT_ROWS + HOT_ROW_SLOTS * HOT_ROW_WORDS
 
 # A journal holds `MAX_LANES` lanes, then the step count that the open push claimed for each tensor.
 # A lane holds these words, then the open block's old weights and state.

@@ -44,6 +44,8 @@ class SharedModel:
         self._turn = np.zeros(1, np.int64)  # taken by a thread of this process while it claims step counts
         self.turn_at: int = self._turn.ctypes.data
         self._growing = threading.Lock()
+        self._pacing: Mapping | None = None
+        self.pacing_at = 0
         self._adopt(catalog)
 
     @classmethod
@@ -74,6 +76,9 @@ class SharedModel:
 
     def _adopt(self, catalog: _Catalog) -> None:
         self._segments += [Mapping(self.folder / f"segment-{n}") for n in range(len(self._segments), catalog.segments)]
+        if not self._pacing and (path := self.folder / at.PACING_FILE).exists():
+            self._pacing = Mapping(path)
+            self.pacing_at = self._pacing.address
         share = Share(catalog.spec, self.shard)
         columns = {WEIGHTS: at.WEIGHTS_AT, _WORDS: at.WORDS_AT}
         columns |= {name: at.STATE_0 + i for i, name in enumerate(catalog.spec.rule_record.state_names)}
@@ -134,6 +139,22 @@ class SharedModel:
                 self._segments.append(segment)
             self._adopt(catalog)
             self.add(at.REVISION)
+
+    def start_pacing(self, allocator: Allocator) -> None:
+        """For a worker that has the model to itself: it owes nothing to the number of workers there once were."""
+        if not self._pacing:
+            draft = self.folder / f"{at.PACING_FILE}.new"  # a kill must not leave a short file under the real name
+            self._pacing = allocator.allocate(draft, 8 * at.PACING_WORDS, f"model {self.name!r}")
+            draft.rename(self.folder / at.PACING_FILE)
+            self.pacing_at = self._pacing.address
+            self.add(at.REVISION)
+        self._pacing.bytes[: 8 * at.PACES] = 0
+
+    def pace(self) -> tuple[float, float]:
+        """Under pacing: how many workers are pushing, and the share of the learning rate that the last push had."""
+        assert self._pacing
+        figures = self._pacing.bytes.view(np.float64)
+        return 1 + float(figures[at.OTHERS]), 1 - float(figures[at.RATE_CUT])
 
     @property
     def version(self) -> int:

@@ -98,7 +98,7 @@ class WorkerSlot:
             journal, claims_at = 0, self._own_claims_at
         outcome, number = push_kernel.push(
             addresses, entries, self._scalars, model.kernel, model.control.address, self.index, self.worker, seq,
-            based_on, claims_at, journal, model.turn_at, source, target, streamed,
+            based_on, claims_at, journal, model.turn_at, model.pacing_at, source, target, streamed,
             clipping is not None, clipping or NO_CLIPPING, split,
         )  # fmt: skip
         if outcome <= push_kernel.DROPPED:

@@ -21,6 +21,7 @@ TENSOR, ACTION, ROWS, COUNT, IDS, SOURCE, TARGET, HEIGHT, ITEMSIZE, SOURCE_TYPE,
 WIRE_COLUMNS, COLUMNS = 4, 11
 WRITE, READ = -1, -2  # actions. One of zero or more is a gradient, and the index of its group
 WHOLE = -1  # in ROWS: a dense entry
+NO_TARGET = -1  # in TARGET, or in place of the address that all targets are relative to
 STORED, BFLOAT16, FLOAT16 = range(3)  # how values lie: in the server's type, or as halves of its float32
 
 # What a gradient's values are clamped between, and then what they are multiplied by.
@@ -50,6 +51,10 @@ class Entry(NamedTuple):
     itemsize: int = 4  # on the server
     source_type: int = STORED
     target_type: int = STORED
+
+    @property
+    def is_dense_gradient(self) -> bool:
+        return self.action >= 0 and self.rows == WHOLE
 
     @property
     def nbytes(self) -> int:
@@ -112,6 +117,13 @@ class PayloadLayout:
     @functools.cached_property
     def offsets(self) -> np.ndarray:
         return as_array(self.entries)
+
+    @functools.cached_property
+    def offsets_in_place(self) -> np.ndarray:
+        """With each dense gradient's reply written over it, and no target for the rest."""
+        offsets = self.offsets.copy()
+        offsets[:, TARGET] = [entry.source if entry.is_dense_gradient else NO_TARGET for entry in self.entries]
+        return offsets
 
 
 class Share:

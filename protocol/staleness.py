@@ -1,12 +1,14 @@
 """The staleness policies: their names, what each does to a push, and what each cannot be combined with.
 
-The engine compiles `rate_factor`, and the server holds replies according to `lead`. Neither knows any policy by name.
+The engine compiles `rate_factor` and `is_paced`, and the server holds replies according to `lead`. Neither knows any
+policy by name.
 """
 
+import math
 import re
 from typing import NamedTuple
 
-_PLAIN, _DROP, _SCALE, _BOUND = range(4)  # stored in the arena, so a new policy goes last
+_PLAIN, _DROP, _SCALE, _BOUND, _AUTO = range(5)  # stored in the arena, so a new policy goes last
 
 
 class _Kind(NamedTuple):
@@ -18,6 +20,7 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     _PLAIN: _Kind("plain"),
+    _AUTO: _Kind("auto"),
     _SCALE: _Kind("scale"),
     _DROP: _Kind("drop", has_limit=True, not_with_shards="each could decide differently"),
     _BOUND: _Kind("bound", has_limit=True, not_with_direct="no server paces it"),
@@ -29,6 +32,16 @@ def rate_factor(kind: int, limit: int, staleness: int) -> float:
     if kind == _SCALE:
         return 1 / (1 + staleness)
     return 0.0 if kind == _DROP and staleness > limit else 1.0
+
+
+def is_paced(kind: int) -> bool:
+    """Whether `engine.kernels.pacing` fits each push to the number of workers. Its reply then looks ahead."""
+    return kind == _AUTO
+
+
+def troubling_staleness(momentum: float) -> float:
+    """The mean staleness from which unpaced pushes are likely to do harm: 2.2 with a momentum of 0.9."""
+    return max(20 * (1 - momentum) / momentum, 1.5) if momentum else math.inf
 
 
 def lead(kind: int, limit: int) -> int | None:
@@ -58,6 +71,10 @@ class Policy(NamedTuple):
     def __str__(self) -> str:
         return _pattern(_KINDS[self.kind]).replace(":N", f":{self.limit}")
 
+    @property
+    def paced(self) -> bool:
+        return is_paced(self.kind)
+
     def conflict(self, *, sharded: bool = False, transport: str = "") -> str | None:
         """Why it cannot be used like this, if it cannot."""
         kind = _KINDS[self.kind]
@@ -66,3 +83,6 @@ class Policy(NamedTuple):
         if transport == "direct" and kind.not_with_direct:
             return f"staleness={_pattern(kind)!r} cannot work with transport='direct': {kind.not_with_direct}"
         return None
+
+
+PLAIN, AUTO = Policy(_PLAIN), Policy(_AUTO)

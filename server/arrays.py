@@ -140,8 +140,13 @@ def _needs(model: SharedModel, layout: PayloadLayout, groups: tuple[Options, ...
     return keys, {entry.tensor for entry in layout.entries if entry.action != READ}
 
 
-def reply_pieces(model: SharedModel, layout: PayloadLayout, request: np.ndarray) -> Iterator[Bytes]:
-    """The weights that answer a push or pull. Each is read only when the client is ready for it."""
+def reply_pieces(
+    model: SharedModel, layout: PayloadLayout, request: np.ndarray, overwritten: bool = False
+) -> Iterator[Bytes]:
+    """The weights that answer a push or pull. Each is read only when the client is ready for it.
+
+    If `overwritten`, the request's dense gradients have been replaced with their part of the answer.
+    """
     arrays, share = model.arrays, model.share
     named = {
         entry.tensor: request[entry.ids : entry.source].view(np.int64) - share.rows[entry.tensor].start
@@ -151,7 +156,9 @@ def reply_pieces(model: SharedModel, layout: PayloadLayout, request: np.ndarray)
 
     def pieces() -> Iterator[Bytes]:
         for entry in layout.entries:
-            if entry.elements:
+            if overwritten and entry.is_dense_gradient:
+                yield request[entry.source :][: entry.nbytes].data
+            elif entry.elements:
                 values = arrays[entry.tensor, WEIGHTS]
                 for part in _parts(values, share.row_lengths[entry.tensor], named.get(entry.tensor)):
                     yield to_bfloat16(as_bytes(part)) if entry.target_type == BFLOAT16 else as_bytes(part)

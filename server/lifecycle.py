@@ -87,7 +87,7 @@ class Run:
             shared.grow(
                 self.allocator, model.arrays, model.live, fill=functools.partial(_copy, saved.arrays[model.name])
             )
-            self.host(shared).restore(model, saved.manifest.exact)
+            self.host(shared).restore(model, saved.manifest.exact, self.allocator)
             log.info("restored model %r at version %d from %s", model.name, model.version, saved.path)
 
     def host(self, shared: SharedModel) -> ServedModel:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.memory import replace_file
+from hogwild.engine.memory import Allocator, replace_file
 from hogwild.engine.model import SharedModel
 from hogwild.engine.repair import repair
 from hogwild.engine.slot import WorkerSlot
@@ -62,11 +62,11 @@ class ServedModel:
             self.name, shared.version, pushes, blocks,
         )  # fmt: skip
 
-    def restore(self, saved: checkpoint.SavedModel, exact: bool) -> None:
+    def restore(self, saved: checkpoint.SavedModel, exact: bool, allocator: Allocator) -> None:
         """Takes everything but the arrays from a checkpoint."""
         words = self.shared.words
         words[at.ORIGIN], words[at.EXACT], words[at.JOINS] = saved.version, exact, saved.joins
-        self.policy = Policy.parse(saved.staleness)
+        self.set_policy(Policy.parse(saved.staleness), allocator)
         for name, word in _TOTALS.items():
             words[word] = saved.totals.get(name, 0)
         for index, (step, bound) in enumerate(zip(saved.steps, saved.moment_bounds, strict=True)):
@@ -112,8 +112,10 @@ class ServedModel:
     def policy(self) -> Policy:
         return Policy(self.shared.words[at.POLICY], self.shared.words[at.POLICY_LIMIT])
 
-    @policy.setter
-    def policy(self, policy: Policy) -> None:
+    def set_policy(self, policy: Policy, allocator: Allocator) -> None:
+        """While no worker is there."""
+        if policy.paced:
+            self.shared.start_pacing(allocator)
         self.shared.words[at.POLICY], self.shared.words[at.POLICY_LIMIT] = policy
 
     @property
@@ -195,6 +197,7 @@ class ServedModel:
             "shards": list(shared.spec.shards),
             "staleness": {
                 "policy": str(self.policy),
+                **(dict(zip(("workers", "rate"), shared.pace(), strict=True)) if self.policy.paced else {}),
                 "sum": shared.words[at.ALL_STALENESS],
                 "histogram": shared.words[at.HISTOGRAM : at.HISTOGRAM + at.BUCKETS].tolist(),
             },

@@ -2,11 +2,11 @@
 
 import functools
 
-from hogwild.engine.kernels.spans import NO_TARGET
 from hogwild.engine.llvm.lanes import ALONE, Split, split_for
 from hogwild.engine.llvm.vectors import STREAM_SHARED_BYTES
 from hogwild.engine.memory import Allocator
 from hogwild.engine.slot import pull
+from hogwild.protocol.entries import NO_TARGET
 from hogwild.protocol.errors import DetachedError, ProtocolError, RejectedError
 from hogwild.protocol.messages import Prepare, Pull, Push
 from hogwild.server import arrays
@@ -19,10 +19,10 @@ from hogwild.server.workers import Session
 class _Transfer:
     """One push or pull. Its values lie in its payload, or in its worker's shared buffer."""
 
-    __slots__ = ("_buffer", "_model", "layout", "request", "source", "target")
+    __slots__ = ("_buffer", "_model", "_overwritten", "layout", "request", "source", "target")
 
     def __init__(self, request: Request, message: Pull, model: ServedModel, session: Session | None) -> None:
-        self.request, self._model = request, model
+        self.request, self._model, self._overwritten = request, model, False
         self.layout = model.shared.share.layout(message.table, message.bfloat16 and not message.buffer)
         if message.buffer:
             if session is None or session.buffer is None or message.buffer != session.buffer_id:
@@ -40,11 +40,13 @@ class _Transfer:
             self.target = self.source
 
     def apply(self, message: Push, session: Session, split: Split) -> tuple[int, bool]:
-        layout = self.layout
+        layout, offsets, target = self.layout, self.layout.offsets, self.target
+        if target == NO_TARGET and self._model.policy.paced:  # a look-ahead cannot be read from the arrays later
+            offsets, target, self._overwritten = layout.offsets_in_place, self.source, True
         streamed = message.buffer != 0 and layout.reply_size >= STREAM_SHARED_BYTES
         try:
             return session.slot.push(
-                message.seq, message.based_on, layout.offsets, message.groups, self.source, self.target, split, streamed
+                message.seq, message.based_on, offsets, message.groups, self.source, target, split, streamed
             )
         except RejectedError as error:
             session.refusal = message.seq, RejectedError(str(error))  # without its traceback's payload
@@ -60,8 +62,9 @@ class _Transfer:
         elif self.target != NO_TARGET:  # the shared buffer already holds the weights
             self.request.reply(self._model.done(version, dropped))
         else:
-            pieces = arrays.reply_pieces(self._model.shared, self.layout, self.request.content)
-            self.request.reply(self._model.done(version, dropped, self.layout.reply_size), pieces)
+            pieces = arrays.reply_pieces(self._model.shared, self.layout, self.request.content, self._overwritten)
+            done = self._model.done(version, dropped, self.layout.reply_size)
+            self.request.reply(done, pieces, keeps_payload=self._overwritten)
 
 
 class PushHandler:

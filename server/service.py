@@ -193,7 +193,13 @@ class Service:
                 f"model {model.name!r} has staleness={str(model.policy)!r}, but this worker asks for"
                 f" {str(policy)!r}; it can change only while no other worker is there"
             )
-        model.policy = policy
+        if policy.paced and not message.staleness:  # the first release's workers would keep a look-ahead as weights
+            raise MismatchError(
+                f"model {model.name!r} has staleness={str(policy)!r}, which this worker must ask for by name."
+                " If it cannot, upgrade its hogwild"
+            )
+        if not model.workers.sessions:
+            model.set_policy(policy, self._run.allocator)
         session = model.workers.join(message.token, message.label)
         session.peer, slot = request.peer, session.slot
         epoch = model.shared.words[at.EPOCH]

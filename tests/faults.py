@@ -46,7 +46,7 @@ def step_through(faults, step):
 
 def wait_for_an_open_block(server):
     arena, deadline = Path(json.loads((server.directory / "server.json").read_text())["arena"]), time.monotonic() + 60
-    (journal,) = wait_until(lambda: list(arena.glob("*/journal-*")))
+    journal = min(wait_until(lambda: list(arena.glob("*/journal-*"))))
     lane = Mapping(journal).bytes.view(np.int64)
     while not lane[layout.POSITION] & 1:
         assert time.monotonic() < deadline

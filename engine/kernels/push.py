@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.kernels import update, validation
+from hogwild.engine.kernels import pacing, update, validation
 from hogwild.engine.kernels.conversion import CLIPPING, copy_as, size_as
-from hogwild.engine.kernels.spans import ARRAYS, NO_TARGET, ROWS_AHEAD, row_offset, row_target
+from hogwild.engine.kernels.spans import ARRAYS, ROWS_AHEAD, row_offset, row_target
 from hogwild.engine.llvm.compiler import helper, kernel, stage
 from hogwild.engine.llvm.intrinsics import atomic_swap, fetch_add, floats, in_order, prefetch, words, yield_core
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
@@ -17,6 +17,7 @@ from hogwild.protocol.entries import (
     ACTION,
     COUNT,
     IDS,
+    NO_TARGET,
     READ,
     ROWS,
     SOURCE,
@@ -29,7 +30,7 @@ from hogwild.protocol.entries import (
     WRITE,
     Clipping,
 )
-from hogwild.protocol.staleness import rate_factor
+from hogwild.protocol.staleness import is_paced, rate_factor
 
 APPLIED, DROPPED, REFUSED, GONE = range(4)
 _SCRAMBLE = 0x2545F4914F6CDD1D  # any large odd number with mixed bits
@@ -59,7 +60,7 @@ def add(address: int, amount: int) -> int:
     return int(fetch_add(address, amount))
 
 
-_rate_factor = helper(rate_factor)
+_rate_factor, _is_paced = helper(rate_factor), helper(is_paced)
 
 
 @helper
@@ -77,7 +78,7 @@ def _note_staleness(control: int, record: Any, staleness: int) -> None:
 @helper
 def _begin(
     addresses: Any, entries: Any, groups: Any, kernel_index: int, control: int, slot: int, seq: int, based_on: int,
-    claims_at: int, journal: int, lanes: int,
+    claims_at: int, journal: int, lanes: int, source: int, pacing_at: int,
 ) -> bool:  # fmt: skip
     """Drops a push, or opens it and claims a step count for each of its tensors. False if the arena is closed.
 
@@ -85,7 +86,8 @@ def _begin(
     """
     header, record_at, claims = words(control), _record(control, slot), words(claims_at)
     record = words(record_at)
-    staleness = max(_version(control) - based_on, 0)
+    latest = _version(control)
+    staleness = max(latest - based_on, 0)
     factor = _rate_factor(header[at.POLICY], header[at.POLICY_LIMIT], staleness)
     if factor == 0:
         record[at.STATE] = 4 * seq + at.PHASE_DROPPED
@@ -94,6 +96,8 @@ def _begin(
         _note_staleness(control, record, staleness)
         return True
 
+    if pacing_at:
+        pacing.measure(addresses, entries, source, kernel_index, pacing_at, slot, latest + 1, based_on)
     record[at.PUSHES_AFTER] = header[at.PUSHES + slot] + 1
     record[at.LANES] = lanes
     floats(record_at)[at.RATE_FACTOR] = factor
@@ -129,7 +133,7 @@ def _read(addresses: Any, entries: Any, source: int, target: int, everything: bo
     """Copies to `target` a lane's share of the weights of the entries that only read, or of all."""
     for e in range(len(entries)):
         entry = entries[e]
-        if not (everything or entry[ACTION] == READ):
+        if not (everything or entry[ACTION] == READ) or entry[TARGET] == NO_TARGET:
             continue
         stored, rows, own_type = addresses[entry[TENSOR]], entry[ROWS], entry[TARGET_TYPE]
         if rows == WHOLE:
@@ -160,7 +164,7 @@ def _commit(
         if entry[ACTION] == WRITE:
             values, size = source + entry[SOURCE], entry[COUNT] * stored[at.ITEMSIZE]
             copy_as(stored[at.WEIGHTS_AT], np.int64(STORED), values, entry[SOURCE_TYPE], size)
-            if target != NO_TARGET and target + entry[TARGET] != values:
+            if target != NO_TARGET and entry[TARGET] != NO_TARGET and target + entry[TARGET] != values:
                 copy_as(target + entry[TARGET], entry[TARGET_TYPE], values, entry[SOURCE_TYPE], size)
         elif direct and entry[ACTION] >= 0:
             fetch_add(stored[at.WORDS_AT] + 8 * at.DIRECT_WRITES, 1)
@@ -171,11 +175,11 @@ def _commit(
     record[at.STATE] = 4 * seq + at.PHASE_DONE
 
 
-@kernel(f"UniTuple(i8, 2)({ARRAYS}, f8[:, ::1], {'i8, ' * 11} b1, b1, {CLIPPING}, {SPLIT})")
+@kernel(f"UniTuple(i8, 2)({ARRAYS}, f8[:, ::1], {'i8, ' * 12} b1, b1, {CLIPPING}, {SPLIT})")
 def push(
     addresses: Any, entries: Any, groups: Any, kernel_index: int, control: int, slot: int, worker: int, seq: int,
-    based_on: int, claims_at: int, journal: int, turn_at: int, source: int, target: int, streamed: bool,
-    measured: bool, clipping: Clipping, split: Any,
+    based_on: int, claims_at: int, journal: int, turn_at: int, pacing_at: int, source: int, target: int,
+    streamed: bool, measured: bool, clipping: Clipping, split: Any,
 ) -> tuple[int, int]:  # fmt: skip
     """Applies a push, finishes it, or only answers it again. Returns the outcome, and the version or the fault.
 
@@ -189,6 +193,8 @@ def push(
         return REFUSED, fault
     if record[at.ID] != worker:
         return GONE, 0
+    if not _is_paced(words(control)[at.POLICY]):
+        pacing_at = 0
     fresh = seq > record[at.STATE] >> 2
     if fresh:
         if record[at.STATE] & 3 == at.PHASE_OPEN:  # the worker gave up on its last push
@@ -198,8 +204,9 @@ def push(
         while atomic_swap(turn_at, 1):
             yield_core()
         begun = _begin(
-            addresses, entries, groups, kernel_index, control, slot, seq, based_on, claims_at, journal, split[0]
-        )
+            addresses, entries, groups, kernel_index, control, slot, seq, based_on, claims_at, journal, split[0],
+            source, pacing_at,
+        )  # fmt: skip
         atomic_swap(turn_at, 0)
         if not begun:
             return GONE, 0
@@ -212,7 +219,7 @@ def push(
         first = 0 if journal else ((worker + seq) * _SCRAMBLE >> 32 & 0xFFFFFF) % max(len(entries), 1)
         job = (
             addresses, entries, groups, kernel_index, factor, clipping, claims_at, journal, source, written, streamed,
-            first,
+            first, pacing_at, slot,
         )  # fmt: skip
         run_lanes((lanes, split[1], split[2]), update.apply, job)
         _commit(addresses, entries, control, slot, seq, source, written, not journal)

@@ -13,7 +13,6 @@ from hogwild.engine.llvm.vectors import STREAM_OWN_BYTES
 from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, TARGET
 
 ARRAYS = "i8[:, ::1], i8[:, ::1]"  # `addresses` and `entries`, in a kernel's signature
-NO_TARGET = -1
 CACHED_ELEMENTS = STREAM_OWN_BYTES // 4
 ROWS_AHEAD = 8  # how far prefetching runs ahead
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.kernels import pacing
 from hogwild.engine.kernels.conversion import clamps, clip, size_as
 from hogwild.engine.kernels.spans import (
     CACHED_ELEMENTS,
-    NO_TARGET,
     ROWS_AHEAD,
     gradient_elements,
     lane_part,
@@ -29,7 +29,7 @@ from hogwild.engine.llvm.intrinsics import (
     words,
 )
 from hogwild.engine.llvm.vectors import LINE_BYTES, stream
-from hogwild.engine.rules import dispatch
+from hogwild.engine.rules import dispatch, paced
 from hogwild.engine.rules.common import NO_STEP, Location, Step
 from hogwild.protocol.entries import (
     ACTION,
@@ -37,6 +37,7 @@ from hogwild.protocol.entries import (
     COUNT,
     FLOAT16,
     IDS,
+    NO_TARGET,
     READ,
     ROWS,
     SOURCE,
@@ -147,18 +148,18 @@ def _update_run(
 
 @helper
 def _apply_entry(
-    like: Any, itemsize: int, kernel: int, step: Step, clipping: Clipping, stored: Any, entry: Any, source: int,
-    target: int, lane_at: int, start: int, done: int, last: int, streamed: bool,
+    like: Any, itemsize: int, kernel: int, entry_step: Step, clipping: Clipping, stored: Any, entry: Any, source: int,
+    target: int, lane_at: int, start: int, done: int, last: int, streamed: bool, pacing_at: int, pace: pacing.Pace,
 ) -> None:  # fmt: skip
     """Applies an entry's elements from `done` to `last`. The journal numbers them from `start`."""
-    ids, row_length, arrays = words(source + entry[IDS]), stored[at.ROW_LENGTH], 1 | step.arrays << 1
+    ids, row_length, arrays = words(source + entry[IDS]), stored[at.ROW_LENGTH], 1 | entry_step.arrays << 1
     gradient_type, reply_type = entry[SOURCE_TYPE], entry[TARGET_TYPE]
     gradient_size, reply_size = size_as(itemsize, gradient_type), size_as(itemsize, reply_type)
     if lane_at:
         words(lane_at)[at.BLOCK_TENSOR], words(lane_at)[at.BLOCK_ARRAYS] = entry[TENSOR], arrays
     while done < last:
         n, offset, reply = last - done, done * itemsize, entry[TARGET] + done * reply_size
-        ahead = reply_ahead = _BYTES_AHEAD
+        ahead, reply_ahead, step = _BYTES_AHEAD, _BYTES_AHEAD, entry_step
         if entry[ROWS] != WHOLE:
             row, within = divmod(done, row_length)
             later = min(row + ROWS_AHEAD, entry[ROWS] - 1)
@@ -166,7 +167,10 @@ def _apply_entry(
             ahead = row_offset(stored, ids[later]) - offset
             reply_ahead = row_target(entry, ids, later, row_length * reply_size) - reply
             n, offset, reply = min(n, row_length - within), offset + within * itemsize, reply + within * reply_size
-        reply = 0 if target == NO_TARGET else target + reply
+            workers = pacing.row_workers(pacing_at, entry[TENSOR], ids[row]) if pace.workers > 1 else 1.0
+            if workers > 1:
+                step = paced.for_row(kernel, step, workers, pace.weight, pace.row_agreement)
+        reply = 0 if target == NO_TARGET or entry[TARGET] == NO_TARGET else target + reply
         gradient = source + entry[SOURCE] + done * gradient_size
         streaming = streamed and entry[ROWS] == WHOLE and reply != 0 and reply_type == STORED
         skew = (reply if streaming else offset) % LINE_BYTES
@@ -198,9 +202,10 @@ def _apply_entry(
 @stage
 def apply(
     addresses: Any, entries: Any, groups: Any, kernel: int, rate_factor: float, clipping: Clipping, claims_at: int,
-    journal: int, source: int, target: int, streamed: bool, first: int, lane: int, lanes: int,
+    journal: int, source: int, target: int, streamed: bool, first: int, pacing_at: int, slot: int, lane: int,
+    lanes: int,
 ) -> int:  # fmt: skip
-    """Applies this lane's share from where its journal stands, writing new weights to `target` as it goes.
+    """Applies this lane's share from where its journal stands, writing the reply to `target` as it goes.
 
     It starts at the entry `first` and wraps around. Under a journal, `first` must be 0.
     """
@@ -209,7 +214,7 @@ def apply(
     lane_at = journal + lane * at.LANE_BYTES if journal else 0
     resume_at = words(lane_at)[at.POSITION] >> 1 if journal else 0
     float_mode = swap_float_mode(FLUSH_DENORMALS)  # a dead unit's moments decay into denormals, which are slow
-    made_for, step = (READ, 0, 0.0, 0), NO_STEP
+    made_for, step, pace = (READ, 0, 0.0, 0, 1.0), NO_STEP, pacing.pace_of(pacing_at, slot)
     for e in range(first, first + len(entries)):
         if e == len(entries):
             start = 0
@@ -221,10 +226,13 @@ def apply(
         if done < last:
             stored, t = addresses[entry[TENSOR]], words(claims_at)[entry[TENSOR]]
             bound = floats(stored[at.WORDS_AT])[at.MOMENT_BOUND]
-            if (entry[ACTION], t, bound, stored[at.ITEMSIZE]) != made_for:  # neighbours are usually alike
-                made_for = entry[ACTION], t, bound, stored[at.ITEMSIZE]
+            workers = pacing.tensor_workers(pace.workers, stored[at.WORDS_AT]) if entry[ROWS] == WHOLE else 1.0
+            if (entry[ACTION], t, bound, stored[at.ITEMSIZE], workers) != made_for:  # neighbours are usually alike
+                made_for = entry[ACTION], t, bound, stored[at.ITEMSIZE], workers
                 step = dispatch.make_step(kernel, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
-            span = (source, target, lane_at, start, done, last, streamed)
+                if workers > 1:
+                    step = paced.for_tensor(kernel, step, workers, pace.weight, pace.dense_agreement)
+            span = (source, target, lane_at, start, done, last, streamed, pacing_at, pace)
             if stored[at.ITEMSIZE] == 4:
                 _apply_entry(np.float32(0), 4, kernel, step, clipping, stored, entry, *span)
             else:

@@ -4,8 +4,9 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import mul_add, sqrt, store
-from hogwild.engine.rules.common import Coefficients, Location, Step, column, read
+from hogwild.engine.rules.common import Coefficients, Location, Step, column, moves, read
 
+PACED_BY_ROOT = True
 _EPS = column("eps")
 _LR_DECAY = column("lr_decay")
 
@@ -14,7 +15,7 @@ _LR_DECAY = column("lr_decay")
 def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficients:
     rate /= 1 + (t - 1) * options[_LR_DECAY]
     return Coefficients(
-        rate=rate, eps=options[_EPS], first_decay=0.0, first_gain=0.0, second_decay=0.0, floor=0.0, variant=False
+        rate=rate, eps=options[_EPS], first_decay=0.0, first_gain=1.0, second_decay=0.0, floor=0.0, variant=False
     )
 
 
@@ -22,4 +23,4 @@ def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficient
 def move(g: Any, where: Location, step: Step) -> Any:
     s = mul_add(g, g, read(where, where.first))
     store(where.first, s, where.size)
-    return step.rate * g / (sqrt(s + step.eps_inside) + step.eps_outside)
+    return moves(step, g, g, sqrt(s + step.eps_inside) + step.eps_outside)

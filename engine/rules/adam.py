@@ -8,8 +8,9 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import mul_add, sqrt, store
-from hogwild.engine.rules.common import SLACK, Coefficients, Location, Step, at_least, column, larger, read
+from hogwild.engine.rules.common import SLACK, Coefficients, Location, Step, at_least, column, larger, moves, read
 
+PACED_BY_ROOT = True
 _AMSGRAD = column("amsgrad")
 _BETA1 = column("beta1")
 _BETA2 = column("beta2")
@@ -60,4 +61,4 @@ def move(g: Any, where: Location, step: Step) -> Any:
     if step.variant:
         v = at_least(v, read(where, where.third))
         store(where.third, v, where.size)
-    return step.rate * m / (sqrt(v) + step.eps_outside)
+    return moves(step, m, g, sqrt(v) + step.eps_outside)

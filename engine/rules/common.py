@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.intrinsics import prefetch
-from hogwild.engine.llvm.vectors import if_above, load
+from hogwild.engine.llvm.vectors import if_above, load, mul_add
 from hogwild.protocol.rules import Options
 
 # A group's row of scalars has the fields of `Options`, and then a bit for each state array that they need.
@@ -20,7 +20,7 @@ class Coefficients(NamedTuple):
     rate: float
     eps: float
     first_decay: float  # momentum or β₁
-    first_gain: float
+    first_gain: float  # the share of a gradient that its own step follows
     second_decay: float  # α or β₂
     floor: float  # v is at least floor·m²
     variant: bool  # nesterov, centered or amsgrad
@@ -42,9 +42,13 @@ class Step(NamedTuple):
     floor: float
     variant: bool
     arrays: int  # a bit for each state array that it writes
+    # These come from pacing. Without it they are 1, 0 and 0.
+    intake: float  # how much less of a gradient the momentum takes in; `first_gain` already has it
+    reach: float  # the reply looks ahead by this many moves like this one,
+    lean: float  # and by this many more along the gradient alone
 
 
-NO_STEP = Step(False, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, False, 0)
+NO_STEP = Step(False, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, False, 0, 1.0, 0.0, 0.0)
 
 
 class Location(NamedTuple):
@@ -68,6 +72,20 @@ def larger(a: Any, b: Any) -> Any:
 def read(where: Location, address: int) -> Any:
     prefetch(address + where.ahead)
     return load(where.like, address, where.size)
+
+
+@helper
+def further(step: Step, direction: Any, g: Any) -> Any:
+    return mul_add(step.reach, direction, step.lean * g)
+
+
+@helper
+def moves(step: Step, direction: Any, g: Any, scale: Any) -> tuple[Any, Any]:
+    """What to take from the weights, and what more to take from a reply that looks ahead."""
+    if step.lean:
+        rate = step.rate / scale  # a second division would take half as long again
+        return rate * direction, rate * further(step, direction, g)
+    return step.rate * direction / scale, g
 
 
 @helper

@@ -20,6 +20,7 @@ _WEIGHT_DECAY = column("weight_decay")
 
 KERNELS = sorted({rule.kernel for rule in RULES.values()})  # compiled code knows each by its index here
 _MODULES = [importlib.import_module(f"hogwild.engine.rules.{name}") for name in KERNELS]
+PACED_BY_ROOT = sum(module.PACED_BY_ROOT << index for index, module in enumerate(_MODULES))  # a bit for each kernel
 
 
 def scalars(rule: Rule, groups: Sequence[Options]) -> np.ndarray:
@@ -75,16 +76,17 @@ def make_step(kernel: int, options: Any, t: int, bound: float, rate_factor: floa
     sign = -1.0 if options[_MAXIMIZE] else 1.0
     return Step(
         sign != 1 or decay != 0 or keep != 1, sign, decay, keep, own.rate, inside, outside, own.first_decay,
-        own.first_gain, own.second_decay, own.floor, own.variant, int(options[STATE_BITS]),
+        own.first_gain, own.second_decay, own.floor, own.variant, int(options[STATE_BITS]), 1.0, 0.0, 0.0,
     )  # fmt: skip
 
 
 @helper
 def update(kernel: int, g: Any, where: Location, step: Step) -> Any:
-    """Applies one line of a gradient, and returns the new weights."""
+    """Applies one line of a gradient, and returns the weights for the reply."""
     w = read(where, where.weights)
     if step.adjusted:
         g, w = step.sign * g + step.decay * w, step.keep * w
-    w = w - _move(kernel, (g, where, step))
+    move, further = _move(kernel, (g, where, step))
+    w = w - move
     store(where.weights, w, where.size)
-    return w
+    return w - further if step.lean else w

@@ -4,8 +4,20 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import if_above, mul_add, sqrt, store
-from hogwild.engine.rules.common import SLACK, Coefficients, Location, Step, at_least, column, larger, read
+from hogwild.engine.rules.common import (
+    SLACK,
+    Coefficients,
+    Location,
+    Step,
+    at_least,
+    column,
+    further,
+    larger,
+    moves,
+    read,
+)
 
+PACED_BY_ROOT = False  # its first steps are ten times the rate, and with the root it swings widely
 _ALPHA = column("alpha")
 _CENTERED = column("centered")
 _EPS = column("eps")
@@ -18,7 +30,7 @@ def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficient
         rate=rate,
         eps=options[_EPS],
         first_decay=options[_MOMENTUM],
-        first_gain=0.0,
+        first_gain=1.0,
         second_decay=options[_ALPHA],
         floor=0.0,
         variant=options[_CENTERED] != 0,
@@ -42,9 +54,9 @@ def move(g: Any, where: Location, step: Step) -> Any:
     store(where.first, v, where.size)
     scale = sqrt(variance + step.eps_inside) + step.eps_outside
     if step.arrays == 1:
-        return step.rate * g / scale
-    move = g / scale
+        return moves(step, g, g, scale)
+    move = scaled = g / scale
     if step.arrays & 4:
-        move = move + step.first_decay * read(where, where.third)
+        move = step.first_gain * scaled + step.first_decay * read(where, where.third)
         store(where.third, move, where.size)
-    return step.rate * move
+    return step.rate * move, step.rate * further(step, move, scaled)

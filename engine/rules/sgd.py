@@ -4,8 +4,9 @@ from typing import Any
 
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.vectors import store
-from hogwild.engine.rules.common import Coefficients, Location, Step, column, read
+from hogwild.engine.rules.common import Coefficients, Location, Step, column, further, read
 
+PACED_BY_ROOT = False
 _DAMPENING = column("dampening")
 _MOMENTUM = column("momentum")
 _NESTEROV = column("nesterov")
@@ -37,8 +38,9 @@ def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficient
 @helper
 def move(g: Any, where: Location, step: Step) -> Any:
     if not step.arrays:
-        return step.rate * g
+        return step.rate * g, step.rate * step.lean * g
     momentum = step.first_decay
     b = momentum * read(where, where.first) + step.first_gain * g
     store(where.first, b, where.size)
-    return step.rate * (g + momentum * b if step.variant else b)
+    direction = step.intake * g + momentum * b if step.variant else b
+    return step.rate * direction, step.rate * further(step, direction, g)

@@ -8,7 +8,7 @@ from hogwild.engine.rules.common import Coefficients, column
 
 _EPS = column("eps")
 
-move, next_bound = adam.move, adam.next_bound
+move, next_bound, PACED_BY_ROOT = adam.move, adam.next_bound, adam.PACED_BY_ROOT
 
 
 @helper

@@ -46,7 +46,9 @@ def render(status: dict[str, Any], silence: float = 0.0) -> RenderableType:
 
 def _model(name: str, model: dict[str, Any]) -> list[RenderableType]:
     facts = [model["rule"], f"{model['parameters']:,} parameters", f"version {model['version']:,}"]
-    facts.append(f"staleness {model['staleness']['policy']}")
+    staleness = model["staleness"]
+    pace = f" ({staleness['workers']:.1f} pushing, lr × {staleness['rate']:.2g})" if "rate" in staleness else ""
+    facts.append(f"staleness {staleness['policy']}{pace}")
     facts += [f"{len(model['shards'])} shards"] if model["shards"] else []
     facts += [
         f"{model[key]:,} {word}"

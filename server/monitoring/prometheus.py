@@ -36,6 +36,8 @@ class _Collector:
         partial = GaugeMetricFamily("hogwild_partial_pushes", "Pushes left partly applied.", labels=["model"])
         memory = GaugeMetricFamily("hogwild_model_bytes", "Weights and optimizer state.", labels=["model"])
         staleness = HistogramMetricFamily("hogwild_staleness", "Pushes missed by each push.", labels=["model"])
+        pushing = GaugeMetricFamily("hogwild_workers_pushing", "As staleness=auto measures it.", labels=["model"])
+        share = GaugeMetricFamily("hogwild_lr_factor", "The share of the learning rate in effect.", labels=["model"])
         rates = GaugeMetricFamily("hogwild_worker_pushes_per_second", "Recent rate.", labels=["model", "worker"])
         reported = GaugeMetricFamily("hogwild_reported", "Mean of the last 100 reports.", labels=["model", "name"])
         counted = CounterMetricFamily("hogwild_counted", "Counted by the workers.", labels=["model", "name"])
@@ -46,13 +48,16 @@ class _Collector:
             counts = list(itertools.accumulate(info["staleness"]["histogram"]))
             bounds = [*(str(2**bucket - 1) for bucket in range(len(counts) - 1)), "+Inf"]
             staleness.add_metric([model], list(zip(bounds, counts, strict=True)), info["staleness"]["sum"])
+            if "rate" in info["staleness"]:
+                pushing.add_metric([model], info["staleness"]["workers"])
+                share.add_metric([model], info["staleness"]["rate"])
             for worker in info["workers"]:
                 rates.add_metric([model, str(worker["number"])], worker["rate"])
             for name, metric in info["metrics"].items():
                 reported.add_metric([model, name], metric["mean"])
             for name, count in info["counters"].items():
                 counted.add_metric([model, name], count)
-        yield from (workers, partial, memory, staleness, rates, reported, counted)
+        yield from (workers, partial, memory, staleness, pushing, share, rates, reported, counted)
         failing = self._server["checkpoint_error"] is not None
         yield GaugeMetricFamily("hogwild_checkpoint_failing", "Whether the last save failed.", failing)
         if (age := self._server["checkpoint_age"]) is not None:

@@ -59,6 +59,8 @@ class EventFiles:
                 self._sampled[model.name] = now
                 if pushes > 0:
                     rates = {"server/pushes_per_second": [pushes / seconds], "server/staleness": [staleness / pushes]}
+                    if model.policy.paced:
+                        rates["server/lr_factor"] = [model.shared.pace()[1]]
                     self.note(model, rates)
         if self._points:
             self._thread.submit(self._write, self._points)

@@ -63,12 +63,14 @@ class Request:
     def content(self) -> np.ndarray:
         return self.payload.array[: self.message.size] if self.payload else np.zeros(0, np.uint8)
 
-    def reply(self, message: Message, pieces: Iterable[Bytes] = ()) -> None:
-        """`pieces` is read only as fast as the client takes it, and must not refer to the payload."""
-        message.id = self.message.id
+    def reply(self, message: Message, pieces: Iterable[Bytes] = (), keeps_payload: bool = False) -> None:
+        """`pieces` is read only as fast as the client takes it. It may refer to the payload only if that is kept."""
+        message.id, kept = self.message.id, self.payload if keeps_payload else None
+        if kept:
+            self.payload = None
         # Copied first. A socket reading straight from the arena could send half of a float that is being updated.
         rest = map(b"".join, parts(pieces)) if message.size else _NOTHING
-        self._endpoint.send(self, message, next(rest, b""), rest, None)
+        self._endpoint.send(self, message, next(rest, b""), rest, kept)
 
     def reply_in_place(self, message: Message) -> None:
         """The reply's payload has been written over the request's."""

@@ -69,14 +69,14 @@ def test_prometheus_metrics_and_health(serve):
         with opener.open(f"http://127.0.0.1:{port}{path}", timeout=30) as response:
             return response.read().decode()
 
-    with hogwild.SGD(Flat(3), address=server.address, name=AWKWARD) as optimizer:
+    with hogwild.SGD(Flat(3), address=server.address, name=AWKWARD, staleness="auto") as optimizer:
         push(optimizer)
         with pytest.raises(hogwild.RejectedError):
             push(optimizer, float("nan"))
         optimizer.report(loss=0.5)
         samples = [sample for family in text_string_to_metric_families(get("/metrics")) for sample in family.samples]
     values = {sample.name: sample.value for sample in samples if sample.labels.get("model") == AWKWARD}
-    for name in ("pushes_total", "rejected_total", "workers", "staleness_count"):
+    for name in ("pushes_total", "rejected_total", "workers", "staleness_count", "workers_pushing", "lr_factor"):
         assert values[f"hogwild_{name}"] == 1
     assert (values["hogwild_reported"], get("/health")) == (0.5, "ok\n")
     assert "in use" in error_line(cli("serve", "--bind", "127.0.0.1:0", "--metrics", port))

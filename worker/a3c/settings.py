@@ -61,7 +61,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     name: Annotated[str, Meta(description="the model's name on the server")] = "default"
     transport: Annotated[str, Meta(description=", ".join(TRANSPORTS))] = "auto"
-    staleness: Annotated[str, Meta(description="plain, scale, drop:N or bound:N")] | None = None
+    staleness: Annotated[str, Meta(description="plain, auto, scale, drop:N or bound:N")] | None = None
     timeout: Annotated[float, Meta(gt=0, description="seconds to wait for an unreachable server")] = 60.0
 
 

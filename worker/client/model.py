@@ -16,6 +16,7 @@ from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import padded
 from hogwild.protocol.rules import Options
+from hogwild.protocol.staleness import Policy
 from hogwild.worker.client.portion import Portion
 from hogwild.worker.client.shard import ShardClient, Transport, Values, same_tensors
 
@@ -47,6 +48,10 @@ class ModelClient:
     @property
     def stopped(self) -> bool:
         return self._first.stopped
+
+    @property
+    def policy(self) -> Policy:
+        return self._first.policy
 
     def _each(self, work: Callable[[ShardClient], Result]) -> list[Result]:
         """On all shards at once."""
@@ -231,6 +236,11 @@ class ModelClient:
         if fields.get("stop"):
             return self._each(lambda shard: report(shard, stop=True))[0]
         return report(self._first, **fields)
+
+    def pushing_workers(self) -> int:
+        """Those present that have ever pushed."""
+        model = self._first.connection.call(m.Status()).info["models"].get(self.name)
+        return sum(worker["pushes"] > 0 for worker in model["workers"]) if model else 0
 
     def checkpoint(self) -> None:
         self._each(lambda shard: shard.connection.call(m.Checkpoint()))

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
+import msgspec
 import numpy as np
 
 from hogwild.protocol import messages as m
@@ -23,6 +24,7 @@ from hogwild.protocol.errors import (
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.payload import as_bytes, padded
 from hogwild.protocol.rules import Options
+from hogwild.protocol.staleness import AUTO, Policy
 from hogwild.worker.client.connection import Connection, Pieces
 
 Result = TypeVar("Result")
@@ -66,6 +68,7 @@ class ShardClient:
         self.known_revision: int | None = None  # the one that the worker has caught up with
         self.values: Values | None = None
         self.temporary = False
+        self.policy = Policy()
         self._staleness: str | None = None
 
     def describe(self) -> m.Description:
@@ -108,7 +111,14 @@ class ShardClient:
         rank = os.environ.get("HOGWILD_RANK") or os.environ.get("RANK")
         label = f"{socket.gethostname()[:32]}:{os.getpid()}" + (f" rank {rank[:8]}" if rank else "")
         message = m.Join(model=self.name, token=secrets.randbits(59) + 1, label=label, staleness=self._staleness)
-        joined: m.Joined = self.connection.call(message)
+        try:
+            joined: m.Joined = self.connection.call(message)
+        except MismatchError:
+            if self._staleness:
+                raise
+            # We take any policy, but must show that we understand replies that look ahead.
+            joined = self.connection.call(msgspec.structs.replace(message, staleness=str(AUTO)))
+        self.policy = Policy.parse(joined.staleness)
         self.worker, self.epoch, self.number = joined.worker, joined.epoch, joined.number
 
     def _fall_back(self, error: NoSharedMemoryError) -> None:

@@ -306,7 +306,7 @@ class SharedOptimizer(Optimizer):
             self._window.sums = {numbers[n]: total.clone() for n, total in window["sums"].items()}
 
     def close(self) -> None:
-        """Pushes any open accumulation window, refreshes embedding tables, and leaves."""
+        """Pushes any open accumulation window, takes the true weights and fresh embedding rows, and leaves."""
         self._close(asked=True, failed=False)
 
     def _close(self, asked: bool, failed: bool) -> None:

@@ -167,6 +167,7 @@ class Tracker:
 
     def pull(self) -> None:
         replica, dropped = self._replica, []
+        replica.alarm.pulls += 1
         if not self.begun:
             self._offer(keep=False)
         else:
@@ -280,9 +281,10 @@ class Tracker:
                 self.share_leftovers(asked)
             if asked:  # no hook will refresh them after this
                 self._refresh_tables()
+                self._replica.drop_look_ahead(spared=self._loads.held)
         except UnreachableError as error:
             warnings.warn(
-                f"closing without sharing the last changes, or refreshing embedding rows: {error}", stacklevel=2
+                f"closing without sharing the last changes, or taking the last weights: {error}", stacklevel=2
             )
 
     def close(self) -> None:

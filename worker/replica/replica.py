@@ -18,6 +18,7 @@ from hogwild.worker.replica.baselines import fingerprint
 from hogwild.worker.replica.edits import Editor
 from hogwild.worker.replica.plan import Gradients, PushPlan, put_rows
 from hogwild.worker.replica.row_baseline import RowBaseline
+from hogwild.worker.replica.staleness import StalenessAlarm
 from hogwild.worker.replica.tensors import LocalTensor, warn_of_aliases
 from hogwild.worker.replica.watch import DIRECT_BUDGET, SERVED_BUDGET, Watch
 from hogwild.worker.torch_internals import mark_edited
@@ -55,6 +56,7 @@ class Replica:
         self.left_by_trainers: dict[LocalTensor, int] = {}  # the fingerprint of each when its own optimizer closed
         self.watch = Watch()
         self.editor = Editor(client, self.watch)
+        self.alarm = StalenessAlarm(client)
         self.trained: list[LocalTensor] = []
         self.pushes, self.joined_at = 0, 0  # its own that were applied; the version that it began from
         self._followed: list[LocalTensor] = []  # the dense parameters that every step refreshes
@@ -140,6 +142,8 @@ class Replica:
         self.pushes += not dropped
         if self.client.caught_up() or self.outdated or self._stale_tables:
             self._catch_up_with_others()
+        if self.watch.looks_around:
+            self.alarm.check(self.pushes, self.foreign_pushes, groups)
         return dropped
 
     def _new_plan(self, gradients: Gradients) -> PushPlan:
@@ -289,6 +293,15 @@ class Replica:
             self.client.refresh()
         done = set(self._followed)
         self.fetch([local for local in self.own() if local not in done and (tables or not local.by_rows)])
+
+    def drop_look_ahead(self, spared: Iterable[LocalTensor]) -> None:
+        """Takes the true weights, except over edits."""
+        if self.client.policy.paced and 0 < self.pushes < self.client.version and self.superseded_at != self.pushes:
+            whole = [local for local in self.own() if not (local.by_rows or local.spec.buffer)]
+            if all(local.fits(local.tensor) for local in whole):
+                kept = {*spared, *self.watch.all_edited(whole)}
+                with self.marking(ahead := [local for local in self._followed if local not in kept]):
+                    self.fetch(ahead)
 
     def fetch(self, tensors: Sequence[LocalTensor]) -> None:
         if not tensors:

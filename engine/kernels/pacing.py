@@ -1,0 +1,219 @@
+"""`staleness="auto"`: what is measured as each push begins. docs/staleness.md gives the method and its sources.
+
+A *round* is as many pushes as there are workers pushing. `rules.paced` uses these measures to make a round act like
+one synchronous step. With one worker they change nothing.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.kernels.conversion import size_as
+from hogwild.engine.llvm.compiler import helper, stage
+from hogwild.engine.llvm.halves import load_as
+from hogwild.engine.llvm.intrinsics import floats, pointer, words
+from hogwild.engine.llvm.vectors import add_up
+from hogwild.engine.rules import paced
+from hogwild.engine.rules.dispatch import PACED_BY_ROOT
+from hogwild.protocol.entries import ACTION, COUNT, IDS, ITEMSIZE, ROWS, SOURCE, SOURCE_TYPE, STORED, TENSOR, WHOLE
+from hogwild.protocol.limits import WORKERS
+
+_ON_TIME_ROUNDS = 2  # a gradient that is staler counts for less
+_COUNTED_ROUNDS = 4  # staleness beyond this comes from a pause, and says nothing of the number of workers
+_ROUNDS_OF_WORKERS, _ROUNDS_OF_AGREEMENT, _PUSHES_OF_INTERVAL = 2, 4, 8  # the spans of the moving means
+_ROUNDS_OF_SIZE, _LEAST_RECENT = 64, 16.0
+_SPIKE = 16  # a gradient counts as at most this many usual ones, or one bad batch would pass for a long spell of noise
+_GROWTH = math.log(4)  # gradients whose energy has grown further are a sign of divergence
+_ALONE = 0.02  # fewer other workers than this are none, so that the mean comes all the way back
+_STEADY = 0.25  # a tensor that misses fewer pushes than this for each that it gets is in all of them
+_HOT = 1.5  # pushes in a round
+_MOST_SAMPLES, _LEAST_SPACING, _SAMPLES_A_ROW = 1024, 32, 4
+_SCRAMBLE = 0x2545F4914F6CDD1D
+
+
+class Pace(NamedTuple):
+    workers: float
+    weight: float  # of its gradient
+    dense_agreement: float  # from 0, if neighbouring gradients are all noise, to 1, if they are the same
+    row_agreement: float
+
+
+@helper
+def _hash(key: int) -> int:
+    return key * _SCRAMBLE >> 32 & 0x7FFFFFFF
+
+
+@helper
+def _key(tensor: int, position: int) -> int:
+    return (tensor + 1 << 44) + position
+
+
+@helper
+def _hot_row(pacing: int, key: int) -> int:
+    return pacing + 8 * (at.HOT_ROWS + (_hash(key) & at.HOT_ROW_SLOTS - 1) * at.HOT_ROW_WORDS)
+
+
+@helper
+def row_workers(pacing: int, tensor: int, row: int) -> float:
+    """How many workers contend for a row. For most it is 1."""
+    key = _key(tensor, row)
+    address = _hot_row(pacing, key)
+    return float(max(floats(address)[at.ROW_WORKERS], 1.0)) if words(address)[at.ROW_KEY] == key else 1.0
+
+
+@helper
+def tensor_workers(workers: float, words_at: int) -> float:
+    """How many of them push a dense tensor, which may be one task's head, or one expert of many."""
+    missed = floats(words_at)[at.PUSH_INTERVAL]
+    return workers if missed < _STEADY else float(max(workers / (1 + missed), 1.0))
+
+
+@helper
+def pace_of(pacing: int, slot: int) -> Pace:
+    """Of a slot's open push."""
+    if not pacing:
+        return Pace(1.0, 1.0, 1.0, 1.0)
+    noted = floats(pacing + 8 * (at.PACES + slot * at.PACE_WORDS))
+    return Pace(noted[0], noted[1], noted[2], noted[3])
+
+
+@helper
+def _count_workers(pacing: int, staleness: int) -> float:
+    """Each push is missed by every other worker once, so mean staleness is their number, whatever their speeds."""
+    others = floats(pacing)[at.OTHERS]
+    others += (min(staleness, _COUNTED_ROUNDS * (1 + others) - 1) - others) / (_ROUNDS_OF_WORKERS * (1 + others))
+    others = floats(pacing)[at.OTHERS] = 0.0 if others < _ALONE else min(others, WORKERS - 1.0)
+    return float(1 + others)
+
+
+@helper
+def _note_tensor(words_at: int, version: int, workers: float) -> None:
+    last, words(words_at)[at.LAST_PUSHED] = words(words_at)[at.LAST_PUSHED], version
+    if last:
+        missed, means = min(version - last - 1, _COUNTED_ROUNDS * workers), floats(words_at)
+        means[at.PUSH_INTERVAL] += (missed - means[at.PUSH_INTERVAL]) / _PUSHES_OF_INTERVAL
+
+
+@helper
+def _note_row(pacing: int, key: int, version: int, based_on: int, workers: float) -> bool:
+    """Returns whether others contend for it. Pushed at steady intervals, its heat settles at its pushes in a round."""
+    address = _hot_row(pacing, key)
+    marks, figures = words(address), floats(address)
+    last = marks[at.ROW_PUSHED]
+    heat = figures[at.ROW_HEAT] * min(max(1 - (version - last) / workers, 0.0), 1.0)
+    if marks[at.ROW_KEY] != key:
+        if heat > _HOT:  # the many cold rows must not crowd out the few that matter
+            return False
+        marks[at.ROW_KEY], heat = key, 0.0
+    heat = min(heat + 1, workers)
+    marks[at.ROW_PUSHED], figures[at.ROW_HEAT] = version, heat
+    figures[at.ROW_WORKERS] = heat if last > based_on else 1.0
+    return bool(heat > _HOT)
+
+
+@helper
+def _element(entry: Any, source: int, position: int) -> float:
+    itemsize, value_type = entry[ITEMSIZE], entry[SOURCE_TYPE]
+    values = source + entry[SOURCE]
+    if itemsize == 8:
+        return float(floats(values)[position])
+    if value_type == STORED:
+        return np.float64(pointer(np.float32(0), values)[position])
+    return np.float64(add_up(load_as(np.float32(0), values + size_as(4 * position, value_type), 4, value_type)))
+
+
+@helper
+def _compare(
+    pacing: int, key: int, entry: Any, source: int, start: int, count: int, spacing: int, sums: tuple[float, ...]
+) -> tuple[float, ...]:
+    """Swaps a sample of `count` elements for the last gradient's. Adds to the sums of new × old, new² and old²."""
+    both, new, old = sums
+    first = _hash(key)
+    for number in range((count + spacing - 1) // spacing):
+        # Not evenly spaced, or the sample of a matrix could all lie in one column.
+        position = number * spacing + (_hash(first + number) & spacing - 1)
+        if position < count:
+            address = pacing + 8 * (at.SAMPLES + 2 * (first + number & at.SAMPLE_SLOTS - 1))
+            value, before = _element(entry, source, start + position), floats(address)[1]
+            if words(address)[0] == key + position:
+                both, new, old = both + value * before, new + value * value, old + before * before
+            words(address)[0], floats(address)[1] = key + position, value
+    return both, new, old
+
+
+@helper
+def _agreement(means_at: int, sums: tuple[float, ...], workers: float, kernel: int) -> float:
+    """Neighbouring gradients share their signal and not their noise, so their product gives the signal's share."""
+    means, energy = floats(means_at), sums[1] / 2 + sums[2] / 2
+    if 0 < energy < math.inf:
+        gain, usual = 1 / (_ROUNDS_OF_AGREEMENT * workers), means[at.ENERGY]
+        counted = min(_SPIKE * usual / energy, 1.0) if usual else 1.0
+        means[at.SHARED] += gain * (counted * sums[0] - means[at.SHARED])
+        means[at.ENERGY] += gain * (counted * energy - usual)
+        count, size = means[at.SAMPLED] + 1, math.log(energy)
+        means[at.SAMPLED] = count
+        means[at.RECENT_SIZE] += (size - means[at.RECENT_SIZE]) / min(count, max(workers, _LEAST_RECENT))
+        means[at.USUAL_SIZE] += (size - means[at.USUAL_SIZE]) / min(count, _ROUNDS_OF_SIZE * workers)
+    if not means[at.ENERGY] > 0:
+        return 1.0
+    signal = min(max(means[at.SHARED] / means[at.ENERGY], 0.0), 1.0)
+    if not signal or PACED_BY_ROOT >> kernel & 1:
+        return float(signal)
+    # When SGD starts to diverge its noise grows with its signal. So noise that has grown earns no larger rate.
+    calm = math.exp(2 * min(_GROWTH + means[at.USUAL_SIZE] - means[at.RECENT_SIZE], 0.0))
+    return float(signal / (signal + (1 - signal) * calm))
+
+
+@helper
+def _spacing(entries: Any) -> int:
+    """A power of two, so that pushes of nearly the same tensors sample the same elements."""
+    total, spacing = 0, 1
+    for e in range(len(entries)):
+        if entries[e, ACTION] >= 0 and entries[e, ROWS] == WHOLE:
+            total += entries[e, COUNT]
+    while total > spacing * (_MOST_SAMPLES if spacing >= _LEAST_SPACING else _MOST_SAMPLES // 2):
+        spacing *= 2
+    return spacing
+
+
+@stage
+def measure(
+    addresses: Any, entries: Any, source: int, kernel: int, pacing: int, slot: int, version: int, based_on: int
+) -> None:
+    """Sets the pace of the push that will make `version`. A retry reads it back, and so goes on as it began."""
+    staleness = max(version - 1 - based_on, 0)
+    workers = _count_workers(pacing, staleness)
+    weight = min(_ON_TIME_ROUNDS * workers / (1 + staleness), 1.0)
+    sampled, spacing, has_dense = workers > 1 and weight == 1, _spacing(entries), False
+    dense_sums = row_sums = (0.0, 0.0, 0.0)
+    rows_to_sample, most_for_a_row = _MOST_SAMPLES // _SAMPLES_A_ROW if sampled else 0, 1.0
+    for e in range(len(entries)):
+        entry = entries[e]
+        if entry[ACTION] < 0:
+            continue
+        tensor, stored = entry[TENSOR], addresses[entry[TENSOR]]
+        if entry[ROWS] == WHOLE:
+            has_dense = True
+            _note_tensor(stored[at.WORDS_AT], version, workers)
+            if sampled:
+                key = _key(tensor, np.int64(0))
+                dense_sums = _compare(pacing, key, entry, source, np.int64(0), entry[COUNT], spacing, dense_sums)
+            continue
+        ids, length, row_spacing = words(source + entry[IDS]), stored[at.ROW_LENGTH], 1
+        while length > row_spacing * _SAMPLES_A_ROW:
+            row_spacing *= 2
+        for row in range(entry[ROWS]):
+            if _note_row(pacing, _key(tensor, ids[row]), version, based_on, workers):
+                most_for_a_row = max(most_for_a_row, row_workers(pacing, tensor, ids[row]))
+                if rows_to_sample:
+                    rows_to_sample -= 1
+                    key = _key(tensor, ids[row] * length)
+                    row_sums = _compare(pacing, key, entry, source, row * length, length, row_spacing, row_sums)
+    dense = _agreement(pacing + 8 * at.DENSE_MEANS, dense_sums, workers, kernel)
+    rows = _agreement(pacing + 8 * at.ROW_MEANS, row_sums, workers, kernel)
+    noted = floats(pacing + 8 * (at.PACES + slot * at.PACE_WORDS))
+    noted[0], noted[1], noted[2], noted[3] = workers, weight, dense, rows
+    share = paced.rate_share(kernel, workers if has_dense else most_for_a_row, dense if has_dense else rows)
+    floats(pacing)[at.RATE_CUT] = 1 - share

@@ -1,0 +1,377 @@
+"""`staleness="auto"`, and the warning that names it. Optimizers that take turns are each a whole round stale."""
+
+import contextlib
+import copy
+import itertools
+import math
+import warnings
+
+import pytest
+import torch
+from faults import kills, step_through
+from support import (
+    Flat,
+    RawClient,
+    assert_identical,
+    assert_same,
+    cli,
+    give_gradients,
+    mlp,
+    model_status,
+    push,
+    shared_copy,
+)
+from torch import nn
+
+import hogwild
+
+RULES = [
+    ("SGD", {}),
+    ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+    ("SGD", {"momentum": 0.8, "nesterov": True, "maximize": True}),
+    ("Adam", {}),
+    ("AdamW", {"weight_decay": 0.3, "amsgrad": True}),
+    ("RMSprop", {}),
+    ("RMSprop", {"momentum": 0.5}),
+    ("Adagrad", {}),
+]
+every_rule = pytest.mark.parametrize(("rule", "options"), RULES, ids=str)
+
+
+@pytest.fixture
+def team():
+    """Makes workers of one model, as (module, optimizer) pairs, and closes them afterwards."""
+    with contextlib.ExitStack() as stack:
+
+        def team(count, model, rule, at, **options):
+            options = {"staleness": "auto"} | options
+            models = [copy.deepcopy(model) for _ in range(count)]
+            return [(each, stack.enter_context(getattr(hogwild, rule)(each, **options, **at))) for each in models]
+
+        yield team
+
+
+def in_turn(workers, pushes):
+    return itertools.islice(itertools.cycle(workers), pushes)
+
+
+def pace(at):
+    found = model_status(at)["staleness"]
+    return found["workers"], found["rate"]
+
+
+@every_rule
+def test_one_worker_gets_what_plain_gives_which_is_torchs_result(team, via, rule, options):
+    twin = mlp()
+    ((model, ours),) = team(1, twin, rule, via, lr=0.01, **options)
+    ((plain, plains),) = team(1, twin, rule, via | {"name": f"{via['name']}p"}, lr=0.01, staleness="plain", **options)
+    theirs = getattr(torch.optim, rule)(twin.parameters(), lr=0.01, **options)
+    for _ in range(20):
+        give_gradients(model, plain, twin)
+        for optimizer in (ours, plains, theirs):
+            optimizer.step()
+    assert_identical(model.state_dict(), plain.state_dict())
+    assert_same(model, twin)
+    assert pace(via) == (1, 1)
+
+
+class Documented:
+    """The equations of docs/staleness.md, for gradients that are all alike."""
+
+    def __init__(self, rule, options, lr):
+        self.rule, self.options, self.lr = rule, options, lr
+        self.w = self.m = self.v = self.t = 0
+        self.n = 1
+
+    def push(self, g, staleness):
+        """Returns the reply."""
+        get, adam = self.options.get, "Adam" in self.rule
+        n = self.n = self.n + (min(1 + staleness, 4 * self.n) - self.n) / (2 * self.n)
+        share, self.t = 1 / (n if self.rule in ("SGD", "RMSprop") else math.sqrt(n)), self.t + 1
+        lr, beta = self.lr * share, 0.9 if adam else get("momentum", 0)
+        g = g * min(1, 2 * n / (1 + staleness)) * (-1 if get("maximize") else 1)
+        if self.rule == "AdamW":
+            self.w = self.w * (1 - lr * get("weight_decay"))
+        else:
+            g = g + get("weight_decay", 0) * self.w
+        decay = beta ** (1 / n)
+        intake, own, scale = (1 - decay) / (1 - beta), (1 - beta) * g if adam else g, 1
+        if adam:
+            self.v = 0.999 * self.v + 0.001 * g * g
+            scale = (1 - beta**self.t) * (self.v / (1 - 0.999**self.t)).sqrt()
+        elif self.rule != "SGD":
+            self.v = 0.99 * self.v + 0.01 * g * g if self.rule == "RMSprop" else self.v + g * g
+            own = g / self.v.sqrt()
+        self.m = decay * self.m + intake * own
+        move = lr * (intake * own + decay * self.m if get("nesterov") else self.m) / scale
+        self.w = self.w - move
+        return self.w - 2 * beta * (n - 1) * move - min((n - 1) / 4, 1 / share) * lr * own / scale
+
+
+@every_rule
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_replies_and_weights_follow_the_equations(team, via, rule, options, dtype):
+    workers, oracle = team(6, Flat(37, dtype=dtype), rule, via, lr=0.01, **options), Documented(rule, options, 0.01)
+    gradient, took = torch.rand(37, dtype=dtype) + 0.5, [0] * 6
+    for version, number in enumerate([0, 1, 2, 3, 4] * 8 + [5, 0]):  # the last worker is very late
+        model, optimizer = workers[number]
+        model.w.grad = gradient.clone()
+        optimizer.step()
+        expected, took[number] = oracle.push(gradient, version - took[number]), version + 1
+        torch.testing.assert_close(model.w.data, expected, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(shared_copy(model, via).w.data, oracle.w, rtol=1e-4, atol=1e-6)
+
+
+def test_it_follows_the_workers_that_are_really_pushing(team, via):
+    workers = team(8, Flat(3), "SGD", via, lr=1)
+    for active in (8, 3, 6, 1):
+        for _, optimizer in in_turn(workers[:active], 100):
+            push(optimizer)
+        assert pace(via) == pytest.approx((active, 1 / active), rel=0.02)
+    model, optimizer = workers[0]
+    before = model.w.data.clone()
+    push(optimizer)
+    assert_identical(model.w.data, before - 1)
+
+
+def test_a_worker_that_comes_after_all_have_left_owes_them_nothing(team, via):
+    workers = team(8, Flat(3), "SGD", via, lr=1)
+    for _, optimizer in in_turn(workers, 40):
+        push(optimizer)
+    for _, optimizer in workers:
+        optimizer.close()
+    ((model, optimizer),) = team(1, Flat(3), "SGD", via, lr=1, staleness=None)
+    before = model.w.data.clone()
+    push(optimizer)
+    assert_identical(model.w.data, before - 1)
+    assert model_status(via)["staleness"]["policy"] == "auto"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("signal", [0, 0.25, 1])
+def test_the_rate_follows_the_gradients_noise_through_a_spike(team, at, dtype, signal):
+    workers, mean = team(4, Flat(300, 300, dtype=dtype), "Adam", at, transport="direct"), torch.randn(300, 300)
+    for number, (model, optimizer) in enumerate(in_turn(workers, 100)):
+        gradient = math.sqrt(signal) * mean + math.sqrt(1 - signal) * torch.randn(300, 300)
+        model.w.grad = (gradient * (1000 if number == 30 else 1)).to(dtype)
+        optimizer.step()
+    assert pace(at)[1] == pytest.approx((1 + 3 * signal) ** -0.5, abs=0.06)
+
+
+def test_noise_that_keeps_growing_earns_sgd_no_larger_rate(team, at):
+    workers, mean, rates = team(8, Flat(500), "SGD", at), torch.randn(500), []
+    for growth in (1, 1.05):
+        for number, (model, optimizer) in enumerate(in_turn(workers, 120)):
+            model.w.grad = (0.3 * mean + torch.randn(500)) * growth**number
+            optimizer.step()
+        rates.append(pace(at)[1])
+    assert rates[0] > 0.5
+    assert rates[1] == pytest.approx(1 / 8, rel=0.1)
+
+
+def test_a_tensor_that_one_worker_alone_pushes_gets_its_whole_rate(team, via):
+    workers = team(4, nn.ModuleList(Flat(3) for _ in range(5)), "SGD", via, lr=1)
+    for rounds in (60, 1):
+        before = shared_copy(workers[0][0], via)
+        for number, (model, optimizer) in in_turn(enumerate(workers), 4 * rounds):
+            model[number].w.grad, model[4].w.grad = torch.ones(3), torch.ones(3)
+            optimizer.step()
+    moved = [(old.w - new.w).mean().item() for old, new in zip(before, shared_copy(before, via), strict=True)]
+    assert moved == pytest.approx([1] * 5, rel=0.01)  # the last by four quarters
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_only_the_rows_that_workers_contend_for_are_slowed(team, via, remote):
+    def make():
+        return hogwild.Embedding(50_000, 4) if remote else nn.Embedding(50_000, 4, sparse=True)
+
+    with contextlib.ExitStack() as stack:
+        tables = [nn.Sequential(make(), nn.Linear(4, 1)) for _ in range(4)]
+        workers = [(each, stack.enter_context(hogwild.SGD(each, lr=1, staleness="auto", **via))) for each in tables]
+        read = torch.no_grad()(lambda: tables[0][0](torch.arange(5)))
+        for rounds in (12, 1):
+            before = read()
+            for number, (model, optimizer) in in_turn(enumerate(workers), 4 * rounds):
+                model.zero_grad()
+                cold = torch.randint(5, 50_000, (3000,))  # enough to fill the table of hot rows many times
+                model[0](torch.cat([torch.tensor([number, 4]), cold])).sum().backward()
+                model[1].bias.grad = torch.ones(1)
+                optimizer.step()
+        moved = (before - read()).mean(1).tolist()
+    assert moved[:4] == pytest.approx([1] * 4, rel=1e-5)
+    assert moved[4] == pytest.approx(1, rel=0.25)  # and not 4
+
+
+def teach(workers, pushes, at, inputs=lambda: torch.randn(32, 5), after=lambda optimizer: None):
+    """Returns the share of a random network's variance that is still unexplained."""
+    teacher = copy.deepcopy(workers[0][0]).requires_grad_(False)
+    for parameter in teacher.parameters():
+        parameter.normal_(std=0.4 if parameter.shape[0] != 20 else 1)
+    for model, optimizer in in_turn(workers, pushes):
+        model.zero_grad()
+        (model(x := inputs()) - teacher(x)).square().mean().backward()
+        optimizer.step()
+        after(optimizer)
+    x = torch.cat([inputs() for _ in range(30)])
+    return ((shared_copy(teacher, at)(x) - teacher(x)).square().mean() / teacher(x).var()).item()
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        ("SGD", {"lr": 0.05, "momentum": 0.9}),
+        ("SGD", {"lr": 0.05, "momentum": 0.9, "nesterov": True, "accumulate": 2}),
+        ("SGD", {"lr": 0.3}),
+        ("Adam", {"lr": 0.02}),
+        ("RMSprop", {"lr": 0.003, "momentum": 0.9}),
+    ],
+    ids=str,
+)
+def test_sixteen_workers_learn_where_plain_does_not(team, at, rule, options):
+    errors = {}
+    for policy in ("auto", "plain"):
+        torch.manual_seed(0)
+        where = at | {"name": at["name"] + policy, "transport": "direct"}
+        errors[policy] = math.inf
+        with contextlib.suppress(hogwild.RejectedError), warnings.catch_warnings():
+            warnings.simplefilter("error" if policy == "auto" else "ignore")
+            workers = team(16, mlp(), rule, where, staleness=policy, **options)
+            errors[policy] = teach(workers, 800 * options.get("accumulate", 1), where)
+    assert errors["auto"] < 0.15
+    assert errors["plain"] > 2 * errors["auto"]
+
+
+def test_it_learns_over_shards_with_a_table_and_a_schedule_that_moves_the_momentum(team, at, shards):
+    at |= {"address": ",".join(shards)}
+    workers = team(8, nn.Sequential(nn.Embedding(20, 5, sparse=True), mlp()), "Adam", at)
+    for _, optimizer in workers:
+        optimizer.follow(torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.03, total_steps=601))
+    assert teach(workers, 600, at, lambda: torch.randint(20, (32,))) < 0.02
+
+
+@pytest.mark.parametrize("compress", [None, "bfloat16"])
+def test_a_wire_reply_looks_ahead_beside_rows_and_reads(team, at, compress):
+    def make():
+        return nn.ModuleList([Flat(3), nn.Embedding(9, 2, sparse=True), Flat(700_001), nn.BatchNorm1d(3), Flat(5)])
+
+    replies, start = [], make()
+    for transport, squeeze in (("wire", compress), ("direct", None)):
+        where = at | {"name": at["name"] + transport, "transport": transport}
+        for model, optimizer in in_turn(team(3, start, "SGD", where, lr=0.125, compress=squeeze), 9):
+            model.zero_grad()
+            model[1](torch.tensor([1, 4])).sum().backward()
+            model[3](torch.eye(3))
+            model[2].w.grad, model[4].w.grad = torch.ones(700_001), torch.ones(5)
+            optimizer.step()
+        replies.append(model)
+        assert (model[2].w < shared_copy(start, where)[2].w - 0.01).all()
+    assert_same(*replies, **({"rtol": 0.01, "atol": 0} if compress else {}))
+
+
+def warmed_up(team, at, model=None):
+    workers = team(3, model or Flat(5), "SGD", at, lr=0.1, momentum=0.9)
+    for _, optimizer in in_turn(workers, 12):
+        push(optimizer)
+    return workers
+
+
+@pytest.mark.parametrize("how", ["pull", "close"])
+def test_pull_and_close_give_the_true_weights(team, via, how):
+    model, optimizer = warmed_up(team, via)[-1]  # nobody has pushed since
+    true = shared_copy(model, via)
+    assert (model.w < true.w - 0.01).all()
+    getattr(optimizer, how)()
+    assert_identical(model.w, true.w)
+
+
+def test_close_spares_what_the_script_has_loaded(team, at):
+    model, optimizer = warmed_up(team, at, nn.Sequential(Flat(5), Flat(5)))[-1]
+    model[0].load_state_dict({"w": torch.full((5,), 7.0)})
+    optimizer.close()
+    assert model[0].w.eq(7).all()
+    assert_identical(model[1].w, shared_copy(model, at)[1].w)
+
+
+def test_a_checkpoint_holds_the_true_weights_and_the_policy(serve, team, tmp_path):
+    server = serve()
+    at = {"address": server.address, "name": "default"}
+    workers = warmed_up(team, at)
+    model, optimizer = workers[-1]
+    true = shared_copy(model, at)
+    optimizer.checkpoint()
+    assert "staleness auto (2.9 pushing, lr × 0.35)" in " ".join(
+        cli("status", "--address", server.address).stdout.split()
+    )
+    assert cli("export", server.directory, tmp_path / "model.pt").returncode == 0
+    assert_identical(torch.load(tmp_path / "model.pt"), dict(true.state_dict()))
+    assert server.stop() == 0
+    server.start()
+    for _, optimizer in in_turn(workers, 30):
+        push(optimizer)
+    assert pace(at) == pytest.approx((3, 1 / 3), rel=0.02)
+
+
+@pytest.mark.parametrize("transport", ["wire", "shm"])
+def test_a_kill_changes_nothing_about_a_paced_push(serve, team, at, transport):
+    server, results = serve(), []
+
+    def start(where):
+        workers = team(2, Flat(1_000_000), "Adam", where | {"transport": transport})
+        for _, optimizer in in_turn(workers, 50):  # a push that is measured twice then changes no estimate
+            push(optimizer)
+        return lambda number: push(workers[number % 2][1])
+
+    steps = step_through(kills(server, 0, blocks=4), start({"address": server.address, "name": "default"}))
+    calm_step = start(at)
+    for number in range(steps):
+        calm_step(number)
+    for where in ({"address": server.address}, at):
+        results.append(shared_copy(Flat(1_000_000), where).w.unique())
+    assert len(results[0]) == 1
+    torch.testing.assert_close(*results, rtol=1e-5, atol=0)
+    assert server.model()["version"] == 50 + steps
+
+
+def test_a_client_that_does_not_know_of_look_ahead_is_refused(team, at):
+    team(1, Flat(1), "SGD", at)
+    with RawClient(at["address"]) as client:
+        assert "by name" in client.ask("join", model=at["name"], token=5)["message"]
+
+
+def warnings_from(workers, pushes, after=lambda optimizer: None):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _, optimizer in in_turn(workers, pushes):
+            push(optimizer)
+            after(optimizer)
+    return [str(each.message) for each in caught]
+
+
+@pytest.mark.parametrize(
+    ("count", "rule", "options", "warned"),
+    [
+        (4, "SGD", {"momentum": 0.9}, True),
+        (8, "Adam", {}, True),
+        (2, "Adam", {}, False),
+        (8, "SGD", {}, False),
+        (8, "Adam", {"betas": (0.5, 0.99)}, False),
+        (8, "Adam", {"staleness": "scale"}, False),
+        (8, "Adam", {"staleness": "auto"}, False),
+    ],
+)
+def test_each_plain_worker_warns_once_when_trouble_is_likely(team, at, count, rule, options, warned):
+    said = warnings_from(team(count, Flat(1), rule, at, **{"staleness": None} | options), 50 * count)
+    assert len(said) == count * warned
+    assert all('staleness="auto"' in text for text in said)
+
+
+def test_neither_a_pause_nor_one_slow_worker_is_trouble(team, at):
+    first, second, *others = team(4, Flat(1), "Adam", at, staleness="plain")
+    assert not warnings_from([first] * 10 + [second], 600)
+    assert not warnings_from([first] * 20 + others * 100 + [first] * 30, 250)
+
+
+def test_pulling_before_every_step_is_named(team, at):
+    said = warnings_from(team(4, Flat(1), "Adam", at), 160, after=lambda optimizer: optimizer.pull())
+    assert len(said) == 4
+    assert all("pull() before most steps" in text for text in said)

@@ -1,0 +1,52 @@
+"""Warns when the gradients' staleness is likely to do harm that nothing is making up for."""
+
+import warnings
+
+from hogwild.protocol.rules import Options
+from hogwild.protocol.staleness import PLAIN, troubling_staleness
+from hogwild.worker.client.model import ModelClient
+
+_WINDOW = 8  # pushes
+
+
+class StalenessAlarm:
+    """It takes two windows in a row, so that a pause for an evaluation is no cause."""
+
+    def __init__(self, client: ModelClient) -> None:
+        self._client = client
+        self.pulls = 0  # by the script, in this window
+        self._pushes = self._foreign = self._stale_windows = 0
+        self._windows_needed, self._warned = 2, False
+
+    def check(self, pushes: int, foreign: int, groups: tuple[Options, ...]) -> None:
+        """Given this worker's pushes so far, and the others' since it joined."""
+        if pushes - self._pushes < _WINDOW or self._warned:
+            return
+        staleness = (foreign - self._foreign) / (pushes - self._pushes)
+        pulls_often = 2 * self.pulls > pushes - self._pushes
+        self._pushes, self._foreign, self.pulls = pushes, foreign, 0
+        policy = self._client.policy
+        if staleness <= 1 or not (policy == PLAIN or (policy.paced and pulls_often)):
+            self._stale_windows = 0
+            return
+        momentum = max((max(group.momentum, group.beta1) for group in groups), default=0.0)
+        troubling = troubling_staleness(momentum)
+        self._stale_windows = self._stale_windows + 1 if staleness >= troubling else 0
+        if self._stale_windows < self._windows_needed:
+            return
+        # The slower of two workers misses many pushes, but it makes too few to do harm.
+        if self._client.pushing_workers() - 1 < troubling:
+            self._windows_needed *= 2
+            return
+        self._warned = True
+        warnings.warn(_PULLING if policy.paced else _STALE.format(staleness, momentum), stacklevel=2)
+
+
+_STALE = (
+    "other workers push about {:.0f} times for each push of this one. With a momentum of {:g}, gradients that stale are"
+    ' likely to cost accuracy, or to diverge. Give the optimizer staleness="auto"'
+)
+_PULLING = (
+    'pull() before most steps undoes the look-ahead that staleness="auto" relies on, which is likely to cost accuracy.'
+    " step() already refreshes the weights: pull only to evaluate or save them"
+)
