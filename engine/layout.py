@@ -62,15 +62,17 @@ TENSOR_WORDS = 8
 PACING_FILE = "pacing"
 OTHERS = 0  # a float: how many workers are pushing, less one
 RATE_CUT = 1  # a float: the share of the learning rate that the last push went without
-DENSE_MEANS, ROW_MEANS = 2, 8  # each is these floats, about the samples of such gradients:
+DENSE_MEANS, ROW_MEANS = 2, 9  # each is these floats, about the samples of such gradients:
 SHARED, ENERGY = range(2)  # moving means of a sample's product with the one before, and with itself
 RECENT_SIZE, USUAL_SIZE, SAMPLED = range(2, 5)  # a short and a long mean of the log of that energy; a count
+SWING, BRAKING = range(5, 7)  # a mean of its cosine with a snapshot, negated; the log of what the rate is divided by
+SNAPSHOT_DUE, SNAPSHOTS_TAKEN = 16, 17  # a float: the version at which to take the next; a count
 # For each slot, the floats of its open push's `Pace`. Only that slot's pusher writes them.
-PACES, PACE_WORDS = 16, 4
-# A hash table of elements of the latest gradients: a key, and the value as a float.
-SAMPLES, SAMPLE_SLOTS = PACES + WORKERS * PACE_WORDS, 1 << 12
+PACES, PACE_WORDS = 24, 6
+# Hash tables of gradients' elements: a key, and the value as a float. The first has the latest, and the rest snapshots.
+SAMPLES, SAMPLE_SLOTS, SNAPSHOTS = PACES + WORKERS * PACE_WORDS, 1 << 12, 4
 # A hash table of the rows pushed lately.
-HOT_ROWS, HOT_ROW_SLOTS, HOT_ROW_WORDS = SAMPLES + 2 * SAMPLE_SLOTS, 1 << 13, 4
+HOT_ROWS, HOT_ROW_SLOTS, HOT_ROW_WORDS = SAMPLES + 2 * SAMPLE_SLOTS * (1 + SNAPSHOTS), 1 << 13, 4
 ROW_KEY, ROW_PUSHED = range(2)  # the latter is the version that its last gradient made
 ROW_HEAT, ROW_WORKERS = range(2, 4)  # floats: its pushes in a round; the workers that its last push contended with
 PACING_WORDS = HOT_ROWS + HOT_ROW_SLOTS * HOT_ROW_WORDS

@@ -26,6 +26,13 @@ _ROUNDS_OF_WORKERS, _ROUNDS_OF_AGREEMENT, _PUSHES_OF_INTERVAL = 2, 4, 8  # the s
 _ROUNDS_OF_SIZE, _LEAST_RECENT = 64, 16.0
 _SPIKE = 16  # a gradient counts as at most this many usual ones, or one bad batch would pass for a long spell of noise
 _GROWTH = math.log(4)  # gradients whose energy has grown further are a sign of divergence
+_LEAST_SIGNAL = 0.003  # so that growth can raise it
+_SWING = 0.5  # as a cosine: gradients two rounds apart that are more opposed than this bring on the brake
+_HEADWAY = 0.5  # and ones that are more alike than this may grow freely, as they do on leaving a plateau
+_SNAPSHOTS_OF_SWING = 4
+_BRAKE_GAIN, _RELEASE, _MOST_BRAKING = 0.25, 0.1, math.log(32)  # slow to release, or the swings would keep returning
+# Growth that goes on at half the rate is not the rate's fault. It becomes the usual size, and brakes little further.
+_TRIAL_BRAKING, _MOST_BRAKING_FOR_GROWTH = 0.7, 1.1
 _ALONE = 0.02  # fewer other workers than this are none, so that the mean comes all the way back
 _STEADY = 0.25  # a tensor that misses fewer pushes than this for each that it gets is in all of them
 _HOT = 1.5  # pushes in a round
@@ -38,11 +45,14 @@ class Pace(NamedTuple):
     weight: float  # of its gradient
     dense_agreement: float  # from 0, if neighbouring gradients are all noise, to 1, if they are the same
     row_agreement: float
+    dense_brake: float  # a further share of the rate, under 1 while the weights swing to and fro
+    row_brake: float
 
 
 @helper
 def _hash(key: int) -> int:
-    return key * _SCRAMBLE >> 32 & 0x7FFFFFFF
+    """A product's low bits owe nothing to the key's high ones, which name the tensor, so those are folded down."""
+    return (key ^ (key >> 44) * _SCRAMBLE) * _SCRAMBLE >> 32 & 0x7FFFFFFF
 
 
 @helper
@@ -74,9 +84,9 @@ def tensor_workers(workers: float, words_at: int) -> float:
 def pace_of(pacing: int, slot: int) -> Pace:
     """Of a slot's open push."""
     if not pacing:
-        return Pace(1.0, 1.0, 1.0, 1.0)
+        return Pace(1.0, 1.0, 1.0, 1.0, 1.0, 1.0)
     noted = floats(pacing + 8 * (at.PACES + slot * at.PACE_WORDS))
-    return Pace(noted[0], noted[1], noted[2], noted[3])
+    return Pace(noted[0], noted[1], noted[2], noted[3], noted[4], noted[5])
 
 
 @helper
@@ -97,20 +107,20 @@ def _note_tensor(words_at: int, version: int, workers: float) -> None:
 
 
 @helper
-def _note_row(pacing: int, key: int, version: int, based_on: int, workers: float) -> bool:
-    """Returns whether others contend for it. Pushed at steady intervals, its heat settles at its pushes in a round."""
+def _note_row(pacing: int, key: int, version: int, based_on: int, workers: float) -> float:
+    """Returns how many contend for it. Pushed at steady intervals, its heat settles at its pushes in a round."""
     address = _hot_row(pacing, key)
     marks, figures = words(address), floats(address)
     last = marks[at.ROW_PUSHED]
     heat = figures[at.ROW_HEAT] * min(max(1 - (version - last) / workers, 0.0), 1.0)
     if marks[at.ROW_KEY] != key:
         if heat > _HOT:  # the many cold rows must not crowd out the few that matter
-            return False
+            return 1.0
         marks[at.ROW_KEY], heat = key, 0.0
     heat = min(heat + 1, workers)
     marks[at.ROW_PUSHED], figures[at.ROW_HEAT] = version, heat
     figures[at.ROW_WORKERS] = heat if last > based_on else 1.0
-    return bool(heat > _HOT)
+    return float(figures[at.ROW_WORKERS])
 
 
 @helper
@@ -126,21 +136,28 @@ def _element(entry: Any, source: int, position: int) -> float:
 
 @helper
 def _compare(
-    pacing: int, key: int, entry: Any, source: int, start: int, count: int, spacing: int, sums: tuple[float, ...]
+    table: int, key: int, entry: Any, source: int, start: int, count: int, spacing: int, sums: tuple[float, ...]
 ) -> tuple[float, ...]:
-    """Swaps a sample of `count` elements for the last gradient's. Adds to the sums of new × old, new² and old²."""
+    """Swaps a sample of `count` elements for those in a table. Adds to the sums of new × old, new² and old²."""
     both, new, old = sums
     first = _hash(key)
     for number in range((count + spacing - 1) // spacing):
         # Not evenly spaced, or the sample of a matrix could all lie in one column.
         position = number * spacing + (_hash(first + number) & spacing - 1)
         if position < count:
-            address = pacing + 8 * (at.SAMPLES + 2 * (first + number & at.SAMPLE_SLOTS - 1))
+            address = table + 16 * (first + number & at.SAMPLE_SLOTS - 1)
             value, before = _element(entry, source, start + position), floats(address)[1]
             if words(address)[0] == key + position:
                 both, new, old = both + value * before, new + value * value, old + before * before
             words(address)[0], floats(address)[1] = key + position, value
     return both, new, old
+
+
+@helper
+def _growth(means_at: int) -> float:
+    """The log of how far the gradients' energy has grown beyond what is harmless."""
+    means = floats(means_at)
+    return float(max(means[at.RECENT_SIZE] - means[at.USUAL_SIZE] - _GROWTH, 0.0))
 
 
 @helper
@@ -155,14 +172,17 @@ def _agreement(means_at: int, sums: tuple[float, ...], workers: float, kernel: i
         count, size = means[at.SAMPLED] + 1, math.log(energy)
         means[at.SAMPLED] = count
         means[at.RECENT_SIZE] += (size - means[at.RECENT_SIZE]) / min(count, max(workers, _LEAST_RECENT))
-        means[at.USUAL_SIZE] += (size - means[at.USUAL_SIZE]) / min(count, _ROUNDS_OF_SIZE * workers)
+        on_trial = 0 < means[at.BRAKING] < _TRIAL_BRAKING and _growth(means_at) > 0
+        if size < means[at.USUAL_SIZE] or not on_trial:  # or a slow divergence would become the usual size
+            means[at.USUAL_SIZE] += (size - means[at.USUAL_SIZE]) / min(count, _ROUNDS_OF_SIZE * workers)
     if not means[at.ENERGY] > 0:
         return 1.0
     signal = min(max(means[at.SHARED] / means[at.ENERGY], 0.0), 1.0)
-    if not signal or PACED_BY_ROOT >> kernel & 1:
+    if PACED_BY_ROOT >> kernel & 1:
         return float(signal)
     # When SGD starts to diverge its noise grows with its signal. So noise that has grown earns no larger rate.
-    calm = math.exp(2 * min(_GROWTH + means[at.USUAL_SIZE] - means[at.RECENT_SIZE], 0.0))
+    calm = math.exp(-2 * _growth(means_at))
+    signal = max(signal, _LEAST_SIGNAL)
     return float(signal / (signal + (1 - signal) * calm))
 
 
@@ -179,6 +199,60 @@ def _spacing(entries: Any) -> int:
 
 
 @stage
+def _sample(addresses: Any, entries: Any, source: int, pacing: int, number: int) -> tuple[tuple[float, ...], ...]:
+    """Compares a push with a table of samples. Returns the sums for its dense tensors, and for its contended rows."""
+    table, spacing = pacing + 8 * (at.SAMPLES + 2 * at.SAMPLE_SLOTS * number), _spacing(entries)
+    dense_sums = row_sums = (0.0, 0.0, 0.0)
+    rows_left = _MOST_SAMPLES // _SAMPLES_A_ROW
+    for e in range(len(entries)):
+        entry, tensor = entries[e], entries[e, TENSOR]
+        if entry[ACTION] < 0:
+            continue
+        if entry[ROWS] == WHOLE:
+            key = _key(tensor, np.int64(0))
+            dense_sums = _compare(table, key, entry, source, np.int64(0), entry[COUNT], spacing, dense_sums)
+            continue
+        ids, length, row_spacing = words(source + entry[IDS]), addresses[tensor, at.ROW_LENGTH], 1
+        while length > row_spacing * _SAMPLES_A_ROW:
+            row_spacing *= 2
+        for row in range(entry[ROWS]):
+            if rows_left and row_workers(pacing, tensor, ids[row]) > _HOT:
+                key, rows_left = _key(tensor, ids[row] * length), rows_left - 1
+                row_sums = _compare(table, key, entry, source, row * length, length, row_spacing, row_sums)
+    return dense_sums, row_sums
+
+
+@helper
+def _snapshot_due(pacing: int, version: int, workers: float) -> int:
+    """The table whose turn it is, or 0 for none. Each has a turn in every two rounds."""
+    due, taken = floats(pacing)[at.SNAPSHOT_DUE], words(pacing)[at.SNAPSHOTS_TAKEN]
+    if version < due:
+        return 0
+    floats(pacing)[at.SNAPSHOT_DUE] = max(due, version - 1.0) + 2 * workers / at.SNAPSHOTS
+    words(pacing)[at.SNAPSHOTS_TAKEN] = taken + 1
+    return int(1 + taken % at.SNAPSHOTS)
+
+
+@helper
+def _brake(means_at: int, sums: tuple[float, ...], workers: float, kernel: int) -> float:
+    """A rate that one worker can bear may be too high for late gradients.
+
+    The weights then swing every four or five rounds, so a gradient opposes the one from two rounds before. Noise does
+    not, and nor does progress. Quicker swings look like noise, and show only by growing.
+    """
+    means, size = floats(means_at), math.sqrt(sums[1]) * math.sqrt(sums[2])
+    if workers == 1:
+        means[at.BRAKING] = 0.0
+    elif 0 < size < math.inf:
+        swing = means[at.SWING] = means[at.SWING] - (sums[0] / size + means[at.SWING]) / _SNAPSHOTS_OF_SWING
+        pressure = (swing - _SWING) * (1.0 if swing > _SWING else _RELEASE)
+        if swing > -_HEADWAY and means[at.BRAKING] < _MOST_BRAKING_FOR_GROWTH and not PACED_BY_ROOT >> kernel & 1:
+            pressure += min(_growth(means_at), 2.0)
+        means[at.BRAKING] = min(max(means[at.BRAKING] + _BRAKE_GAIN * pressure, 0.0), _MOST_BRAKING)
+    return math.exp(-means[at.BRAKING] * (1 - 1 / workers))
+
+
+@stage
 def measure(
     addresses: Any, entries: Any, source: int, kernel: int, pacing: int, slot: int, version: int, based_on: int
 ) -> None:
@@ -186,34 +260,29 @@ def measure(
     staleness = max(version - 1 - based_on, 0)
     workers = _count_workers(pacing, staleness)
     weight = min(_ON_TIME_ROUNDS * workers / (1 + staleness), 1.0)
-    sampled, spacing, has_dense = workers > 1 and weight == 1, _spacing(entries), False
-    dense_sums = row_sums = (0.0, 0.0, 0.0)
-    rows_to_sample, most_for_a_row = _MOST_SAMPLES // _SAMPLES_A_ROW if sampled else 0, 1.0
+    has_dense, most_for_a_row = False, 1.0
     for e in range(len(entries)):
-        entry = entries[e]
-        if entry[ACTION] < 0:
-            continue
-        tensor, stored = entry[TENSOR], addresses[entry[TENSOR]]
-        if entry[ROWS] == WHOLE:
+        entry, tensor = entries[e], entries[e, TENSOR]
+        if entry[ACTION] >= 0 and entry[ROWS] == WHOLE:
             has_dense = True
-            _note_tensor(stored[at.WORDS_AT], version, workers)
-            if sampled:
-                key = _key(tensor, np.int64(0))
-                dense_sums = _compare(pacing, key, entry, source, np.int64(0), entry[COUNT], spacing, dense_sums)
-            continue
-        ids, length, row_spacing = words(source + entry[IDS]), stored[at.ROW_LENGTH], 1
-        while length > row_spacing * _SAMPLES_A_ROW:
-            row_spacing *= 2
-        for row in range(entry[ROWS]):
-            if _note_row(pacing, _key(tensor, ids[row]), version, based_on, workers):
-                most_for_a_row = max(most_for_a_row, row_workers(pacing, tensor, ids[row]))
-                if rows_to_sample:
-                    rows_to_sample -= 1
-                    key = _key(tensor, ids[row] * length)
-                    row_sums = _compare(pacing, key, entry, source, row * length, length, row_spacing, row_sums)
-    dense = _agreement(pacing + 8 * at.DENSE_MEANS, dense_sums, workers, kernel)
-    rows = _agreement(pacing + 8 * at.ROW_MEANS, row_sums, workers, kernel)
+            _note_tensor(addresses[tensor, at.WORDS_AT], version, workers)
+        elif entry[ACTION] >= 0:
+            ids = words(source + entry[IDS])
+            for row in range(entry[ROWS]):
+                contenders = _note_row(pacing, _key(tensor, ids[row]), version, based_on, workers)
+                most_for_a_row = max(most_for_a_row, contenders)
+    with_last = with_snapshot = ((0.0, 0.0, 0.0), (0.0, 0.0, 0.0))
+    if workers > 1 and weight == 1:
+        with_last = _sample(addresses, entries, source, pacing, np.int64(0))
+        table = _snapshot_due(pacing, version, workers)
+        if table:
+            with_snapshot = _sample(addresses, entries, source, pacing, table)
     noted = floats(pacing + 8 * (at.PACES + slot * at.PACE_WORDS))
-    noted[0], noted[1], noted[2], noted[3] = workers, weight, dense, rows
-    share = paced.rate_share(kernel, workers if has_dense else most_for_a_row, dense if has_dense else rows)
-    floats(pacing)[at.RATE_CUT] = 1 - share
+    noted[0], noted[1] = workers, weight
+    for kind in range(2):  # dense, then rows
+        means_at = pacing + 8 * (at.ROW_MEANS if kind else at.DENSE_MEANS)
+        noted[2 + kind] = _agreement(means_at, with_last[kind], workers, kernel)
+        noted[4 + kind] = _brake(means_at, with_snapshot[kind], workers, kernel)
+    shown = 0 if has_dense else 1
+    share = paced.rate_share(kernel, workers if has_dense else most_for_a_row, noted[2 + shown])
+    floats(pacing)[at.RATE_CUT] = 1 - share * noted[4 + shown]

@@ -169,7 +169,9 @@ def _apply_entry(
             n, offset, reply = min(n, row_length - within), offset + within * itemsize, reply + within * reply_size
             workers = pacing.row_workers(pacing_at, entry[TENSOR], ids[row]) if pace.workers > 1 else 1.0
             if workers > 1:
-                step = paced.for_row(kernel, step, workers, pace.weight, pace.row_agreement)
+                step = paced.step_for(
+                    kernel, step, workers, pace.weight, pace.row_agreement, pace.row_brake, np.bool_(True)
+                )
         reply = 0 if target == NO_TARGET or entry[TARGET] == NO_TARGET else target + reply
         gradient = source + entry[SOURCE] + done * gradient_size
         streaming = streamed and entry[ROWS] == WHOLE and reply != 0 and reply_type == STORED
@@ -231,7 +233,9 @@ def apply(
                 made_for = entry[ACTION], t, bound, stored[at.ITEMSIZE], workers
                 step = dispatch.make_step(kernel, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
                 if workers > 1:
-                    step = paced.for_tensor(kernel, step, workers, pace.weight, pace.dense_agreement)
+                    step = paced.step_for(
+                        kernel, step, workers, pace.weight, pace.dense_agreement, pace.dense_brake, np.bool_(False)
+                    )
             span = (source, target, lane_at, start, done, last, streamed, pacing_at, pace)
             if stored[at.ITEMSIZE] == 4:
                 _apply_entry(np.float32(0), 4, kernel, step, clipping, stored, entry, *span)

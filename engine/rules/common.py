@@ -42,13 +42,14 @@ class Step(NamedTuple):
     floor: float
     variant: bool
     arrays: int  # a bit for each state array that it writes
-    # These come from pacing. Without it they are 1, 0 and 0.
+    # These come from pacing. Without it they are 1, 0, 0 and false.
     intake: float  # how much less of a gradient the momentum takes in; `first_gain` already has it
     reach: float  # the reply looks ahead by this many moves like this one,
     lean: float  # and by this many more along the gradient alone
+    weights_follow: bool  # the weights themselves go that much further
 
 
-NO_STEP = Step(False, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, False, 0, 1.0, 0.0, 0.0)
+NO_STEP = Step(False, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, False, 0, 1.0, 0.0, 0.0, False)
 
 
 class Location(NamedTuple):

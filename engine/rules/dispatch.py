@@ -76,7 +76,7 @@ def make_step(kernel: int, options: Any, t: int, bound: float, rate_factor: floa
     sign = -1.0 if options[_MAXIMIZE] else 1.0
     return Step(
         sign != 1 or decay != 0 or keep != 1, sign, decay, keep, own.rate, inside, outside, own.first_decay,
-        own.first_gain, own.second_decay, own.floor, own.variant, int(options[STATE_BITS]), 1.0, 0.0, 0.0,
+        own.first_gain, own.second_decay, own.floor, own.variant, int(options[STATE_BITS]), 1.0, 0.0, 0.0, False,
     )  # fmt: skip
 
 
@@ -88,5 +88,6 @@ def update(kernel: int, g: Any, where: Location, step: Step) -> Any:
         g, w = step.sign * g + step.decay * w, step.keep * w
     move, further = _move(kernel, (g, where, step))
     w = w - move
-    store(where.weights, w, where.size)
-    return w - further if step.lean else w
+    reply = w - further if step.lean else w
+    store(where.weights, reply if step.weights_follow else w, where.size)
+    return reply

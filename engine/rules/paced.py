@@ -9,7 +9,8 @@ from hogwild.engine.rules.dispatch import PACED_BY_ROOT
 # A gradient arrives a round late. Looking one round ahead makes up for that, and nearly another damps the swings.
 _ROUNDS_AHEAD = 2.0  # times the momentum
 _LEAN = 0.25  # the share of the other workers that are expected to push a gradient like this one
-_MOST_LEAN = 1.0  # in single-worker steps. Further, and a worker's own gradients could feed on one another
+# In single-worker steps. Further, and a worker's own gradients could feed on one another.
+_MOST_LEAN, _MOST_LEAN_BY_ROOT = 0.5, 1.0
 
 
 @helper
@@ -20,28 +21,23 @@ def rate_share(kernel: int, workers: float, agreement: float) -> float:
 
 
 @helper
-def _changed(
-    step: Step, share: float, weight: float, momentum: float, intake: float, reach: float, lean: float
+def step_for(
+    kernel: int, step: Step, workers: float, weight: float, agreement: float, brake: float, is_row: bool
 ) -> Step:
-    return Step(
-        step.adjusted or weight != 1, step.sign * weight, step.decay, 1 - (1 - step.keep) * share, step.rate * share,
-        step.eps_inside, step.eps_outside, momentum, step.first_gain * intake, step.second_decay, step.floor,
-        step.variant, step.arrays, intake, reach, lean,
-    )  # fmt: skip
-
-
-@helper
-def for_row(kernel: int, step: Step, workers: float, weight: float, agreement: float) -> Step:
-    """A row is read afresh before its next use, so looking ahead would be lost on it. Slower momentum needs that."""
-    return _changed(step, rate_share(kernel, workers, agreement), weight, step.first_decay, 1.0, 0.0, 0.0)
-
-
-@helper
-def for_tensor(kernel: int, step: Step, workers: float, weight: float, agreement: float) -> Step:
     """Momentum decays by the round. It keeps torch's scale, so that saved state suits any number of workers."""
     share, momentum, intake, reach = rate_share(kernel, workers, agreement), step.first_decay, 1.0, 0.0
     if 0 < step.first_decay < 1:
         momentum = step.first_decay ** (1 / workers)
         intake, reach = (1 - momentum) / (1 - step.first_decay), _ROUNDS_AHEAD * step.first_decay * (workers - 1)
-    lean = min(_LEAN * (workers - 1), _MOST_LEAN / share) * step.first_gain
-    return _changed(step, share, weight, momentum, intake, reach, lean)
+    most_lean = _MOST_LEAN_BY_ROOT if PACED_BY_ROOT >> kernel & 1 else _MOST_LEAN
+    gain, lean = step.first_gain * intake, min(_LEAN * (workers - 1), most_lean / share) * step.first_gain
+    if is_row:
+        # A row is read afresh before its next use, so a reply that looked ahead would be lost on it. As in Nesterov's
+        # method, the row itself stays ahead: each step adds the change that this gradient makes to the look-ahead.
+        reach, lean = (-reach * (1 - momentum) / momentum, reach * gain / momentum) if reach else (0.0, 0.0)
+    share *= brake
+    return Step(
+        step.adjusted or weight != 1, step.sign * weight, step.decay, 1 - (1 - step.keep) * share, step.rate * share,
+        step.eps_inside, step.eps_outside, momentum, gain, step.second_decay, step.floor, step.variant, step.arrays,
+        intake, reach, lean, is_row,
+    )  # fmt: skip
