@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import math
 import warnings
@@ -105,7 +106,8 @@ class Documented:
         self.m = decay * self.m + intake * own
         move = lr * (intake * own + decay * self.m if get("nesterov") else self.m) / scale
         self.w = self.w - move
-        return self.w - 2 * beta * (n - 1) * move - min((n - 1) / 4, 1 / share) * lr * own / scale
+        lean = min((n - 1) / 4, (0.5 if self.rule in ("SGD", "RMSprop") else 1) / share)
+        return self.w - 2 * beta * (n - 1) * move - lean * lr * own / scale
 
 
 @every_rule
@@ -166,7 +168,34 @@ def test_noise_that_keeps_growing_earns_sgd_no_larger_rate(team, at):
             optimizer.step()
         rates.append(pace(at)[1])
     assert rates[0] > 0.5
-    assert rates[1] == pytest.approx(1 / 8, rel=0.1)
+    assert 1 / 40 < rates[1] < 1 / 8
+
+
+def test_equal_tensors_do_not_crowd_each_other_out_of_the_sample(team, at):
+    workers = team(4, nn.ModuleList(Flat(64) for _ in range(64)), "SGD", at, transport="direct")
+    for model, optimizer in in_turn(workers, 100):
+        give_gradients(model)
+        optimizer.step()
+    assert pace(at)[1] > 0.85
+
+
+@pytest.mark.parametrize(("lr", "momentum"), [(0.8, 0.9), (0.3, 0.9), (0.5, 0)])
+@pytest.mark.parametrize("count", [2, 8])
+def test_a_rate_that_one_worker_can_just_bear_does_not_diverge(team, at, count, lr, momentum):
+    torch.manual_seed(0)
+    teacher, scales = torch.randn(20), 1 / torch.arange(1, 21)
+    workers = team(count, Flat(20), "SGD", at, lr=lr, momentum=momentum, transport="direct")
+
+    def error(model):
+        x = torch.randn(32, 20) * scales
+        return (x @ (model.w - teacher) + 0.1 * torch.randn(32)).square().mean()
+
+    for model, optimizer in in_turn(workers, 400 * count):
+        model.zero_grad()
+        error(model).backward()
+        optimizer.step()
+    optimizer.pull()
+    assert sum(error(model) for _ in range(20)) / 20 < 0.03  # the noise alone gives 0.01
 
 
 def test_a_tensor_that_one_worker_alone_pushes_gets_its_whole_rate(team, via):
@@ -200,6 +229,22 @@ def test_only_the_rows_that_workers_contend_for_are_slowed(team, via, remote):
         moved = (before - read()).mean(1).tolist()
     assert moved[:4] == pytest.approx([1] * 4, rel=1e-5)
     assert moved[4] == pytest.approx(1, rel=0.25)  # and not 4
+
+
+@pytest.mark.parametrize(("rule", "options"), [("SGD", {"lr": 0.05, "momentum": 0.9}), ("Adam", {"lr": 0.05})], ids=str)
+@pytest.mark.filterwarnings("ignore:.*sparse")
+def test_rows_that_every_worker_pushes_settle_under_momentum(team, at, rule, options):
+    torch.manual_seed(0)
+    start, wanted = nn.Embedding(4, 8, sparse=True), torch.randn(4, 8)
+    workers = team(12, start, rule, at, transport="direct", **options)
+    rows = {}
+    for model, optimizer in in_turn(workers, 2400):
+        if model in rows:  # from the rows that it read a round ago
+            (rows[model] - wanted).square().sum().backward()
+            optimizer.step()
+        model.zero_grad()
+        rows[model] = model(torch.arange(4))
+    torch.testing.assert_close(shared_copy(start, at).weight.data, wanted, rtol=0, atol=0.02)
 
 
 def teach(workers, pushes, at, inputs=lambda: torch.randn(32, 5), after=lambda optimizer: None):
@@ -282,6 +327,56 @@ def test_pull_and_close_give_the_true_weights(team, via, how):
     assert (model.w < true.w - 0.01).all()
     getattr(optimizer, how)()
     assert_identical(model.w, true.w)
+
+
+@pytest.mark.parametrize("how", ["exception", "dropped"])
+def test_an_optimizer_that_ends_unasked_leaves_the_true_weights(team, at, how):
+    warmed_up(team, at)
+    optimizer = hogwild.SGD(model := Flat(5), lr=0.1, momentum=0.9, staleness="auto", **at)
+    push(optimizer)
+    true = shared_copy(model, at)
+    assert (model.w < true.w - 0.01).all()
+    if how == "exception":
+        with pytest.raises(ZeroDivisionError), optimizer:
+            raise ZeroDivisionError
+    else:
+        del optimizer
+        gc.collect()
+    assert_identical(model.w, true.w)
+
+
+def test_publish_does_not_share_the_look_ahead(team, via):
+    model, optimizer = warmed_up(team, via, nn.Sequential(Flat(5), Flat(5)))[-1]
+    true = shared_copy(model, via)
+    model[0].load_state_dict({"w": torch.full((5,), 7.0)})
+    optimizer.publish()
+    published = shared_copy(model, via)
+    assert published[0].w.eq(7).all()
+    assert_identical(published[1].w, true[1].w)
+
+
+@pytest.mark.parametrize("pulls", [False, True])
+def test_an_edit_of_the_look_ahead_is_named(team, at, pulls):
+    model, optimizer = warmed_up(team, at)[-1]
+    if pulls:
+        optimizer.pull()
+    with torch.no_grad():
+        model.w[0] = 0
+    with contextlib.nullcontext() if pulls else pytest.warns(match="'w' changed after a step.*pull"):
+        optimizer.publish()
+    assert shared_copy(model, at).w[0] == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_clipping_after_every_step_holds_and_brings_no_warning(team, at):
+    workers = team(4, Flat(5), "SGD", at, lr=0.1, momentum=0.9)
+    for model, optimizer in in_turn(workers, 80):
+        push(optimizer)
+        with torch.no_grad():
+            model.w[0].clamp_(-0.5, 0.5)
+    optimizer.close()
+    assert model.w[0].item() == pytest.approx(-0.5, abs=0.3)
+    assert shared_copy(model, at).w[0] > -1 > -10 > shared_copy(model, at).w[1]
 
 
 def test_close_spares_what_the_script_has_loaded(team, at):
@@ -369,6 +464,18 @@ def test_neither_a_pause_nor_one_slow_worker_is_trouble(team, at):
     first, second, *others = team(4, Flat(1), "Adam", at, staleness="plain")
     assert not warnings_from([first] * 10 + [second], 600)
     assert not warnings_from([first] * 20 + others * 100 + [first] * 30, 250)
+
+
+@pytest.mark.parametrize(("count", "policy", "named"), [(4, "plain", True), (1, "plain", False), (4, "auto", False)])
+def test_a_gradient_that_blows_up_among_plain_workers_names_auto(team, at, count, policy, named):
+    workers = team(count, Flat(1), "SGD", at, staleness=policy)
+    for _, optimizer in in_turn(workers, 20):
+        push(optimizer)
+    model, optimizer = workers[0]
+    model.w.grad = torch.tensor([math.inf])
+    with pytest.raises(hogwild.RejectedError) as caught:
+        optimizer.step()
+    assert ('staleness="auto"' in "".join(getattr(caught.value, "__notes__", []))) == named
 
 
 def test_pulling_before_every_step_is_named(team, at):

@@ -218,6 +218,7 @@ class Tracker:
             self._rearrange()
         self._refresh_tables()  # or rows that this worker has not read lately would go back in time
         replica.watch.follow_moves()
+        replica.drop_look_ahead(self._loads.held)
         replica.client.store(weights_of(replica.own()) | self._refused, {}, initial=False)
         self._refused = {}
         self._pull()
@@ -281,7 +282,7 @@ class Tracker:
                 self.share_leftovers(asked)
             if asked:  # no hook will refresh them after this
                 self._refresh_tables()
-                self._replica.drop_look_ahead(spared=self._loads.held)
+            self._replica.drop_look_ahead(self._loads.held)
         except UnreachableError as error:
             warnings.warn(
                 f"closing without sharing the last changes, or taking the last weights: {error}", stacklevel=2

@@ -18,7 +18,7 @@ from hogwild.worker.replica.baselines import fingerprint
 from hogwild.worker.replica.edits import Editor
 from hogwild.worker.replica.plan import Gradients, PushPlan, put_rows
 from hogwild.worker.replica.row_baseline import RowBaseline
-from hogwild.worker.replica.staleness import StalenessAlarm
+from hogwild.worker.replica.staleness import StalenessAlarm, warn_of_edits_ahead
 from hogwild.worker.replica.tensors import LocalTensor, warn_of_aliases
 from hogwild.worker.replica.watch import DIRECT_BUDGET, SERVED_BUDGET, Watch
 from hogwild.worker.torch_internals import mark_edited
@@ -61,7 +61,7 @@ class Replica:
         self.pushes, self.joined_at = 0, 0  # its own that were applied; the version that it began from
         self._followed: list[LocalTensor] = []  # the dense parameters that every step refreshes
         self._stale_tables: list[LocalTensor] = []  # to be fetched whole after the next push
-        self._warned_of_rows = self._warned_of_momentum = False
+        self._warned_of_rows = self._warned_of_momentum = self._stepped_since_pull = False
         self._plan: PushPlan | None = None
 
     def check_usable(self) -> None:
@@ -129,8 +129,9 @@ class Replica:
             dropped = self.client.transfer(plan.entries, groups, clipping)
             plan.finish()
             finished = True
-        except RejectedError:
+        except RejectedError as error:
             self._revert_buffers()
+            self.alarm.explain(error, self.pushes, self.foreign_pushes)
             raise
         finally:  # even half of a reply is not the user's edit
             for local, _, _, _, ids in rows:
@@ -140,6 +141,7 @@ class Replica:
             if plan.woken:
                 self.watch.accept(plan.woken)
         self.pushes += not dropped
+        self._stepped_since_pull = True
         if self.client.caught_up() or self.outdated or self._stale_tables:
             self._catch_up_with_others()
         if self.watch.looks_around:
@@ -211,8 +213,9 @@ class Replica:
             clipping = plan.measure(self._clamp, self._clip_norm)
             if self._sharded:
                 plan.check_rows_and_buffers()
-        except RejectedError:
+        except RejectedError as error:
             self.note_refusal()
+            self.alarm.explain(error, self.pushes, self.foreign_pushes)
             raise
         return clipping if self._clips else None
 
@@ -277,7 +280,7 @@ class Replica:
 
     def pull(self, tables: bool = True) -> None:
         """Takes everything, over any edits. Without `tables`, it leaves those to be refreshed row by row."""
-        self.outdated = False
+        self.outdated = self._stepped_since_pull = False
         self.watch.follow_moves()
         while True:
             # Through the transport first, which is quick, and recovers from a restore.
@@ -294,14 +297,19 @@ class Replica:
         done = set(self._followed)
         self.fetch([local for local in self.own() if local not in done and (tables or not local.by_rows)])
 
-    def drop_look_ahead(self, spared: Iterable[LocalTensor]) -> None:
-        """Takes the true weights, except over edits."""
-        if self.client.policy.paced and 0 < self.pushes < self.client.version and self.superseded_at != self.pushes:
-            whole = [local for local in self.own() if not (local.by_rows or local.spec.buffer)]
-            if all(local.fits(local.tensor) for local in whole):
-                kept = {*spared, *self.watch.all_edited(whole)}
-                with self.marking(ahead := [local for local in self._followed if local not in kept]):
-                    self.fetch(ahead)
+    def drop_look_ahead(self, loaded: Iterable[LocalTensor]) -> None:
+        """Takes the true weights, except over loads and edits."""
+        if not (self._stepped_since_pull and self.client.policy.paced and 0 < self.pushes < self.client.version):
+            return
+        whole = [local for local in self.own() if not (local.by_rows or local.spec.buffer)]
+        if self.superseded_at == self.pushes or not all(local.fits(local.tensor) for local in whole):
+            return
+        spared = set(loaded)
+        edited = self.watch.all_edited(ahead := [local for local in self._followed if local not in spared])
+        with self.marking(unedited := [local for local in ahead if local not in edited]):
+            self.fetch(unedited)
+        self._stepped_since_pull = False
+        warn_of_edits_ahead(edited)
 
     def fetch(self, tensors: Sequence[LocalTensor]) -> None:
         if not tensors:

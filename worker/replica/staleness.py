@@ -2,9 +2,12 @@
 
 import warnings
 
+from hogwild.protocol.errors import RejectedError
 from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import PLAIN, troubling_staleness
 from hogwild.worker.client.model import ModelClient
+from hogwild.worker.replica.edits import listed
+from hogwild.worker.replica.tensors import LocalTensor
 
 _WINDOW = 8  # pushes
 
@@ -40,6 +43,20 @@ class StalenessAlarm:
             return
         self._warned = True
         warnings.warn(_PULLING if policy.paced else _STALE.format(staleness, momentum), stacklevel=2)
+
+    def explain(self, error: RejectedError, pushes: int, foreign: int) -> None:
+        """With no momentum there is no warning, since only a high rate makes staleness dangerous."""
+        if self._client.policy == PLAIN and foreign > pushes // 2 > 0:
+            error.add_note('If this loop is stable with one worker, give the optimizer staleness="auto".')
+
+
+def warn_of_edits_ahead(edited: list[LocalTensor]) -> None:
+    if edited:
+        warnings.warn(
+            f'{listed(edited)} changed after a step under staleness="auto", so what the edit kept or used is the'
+            " look-ahead, and not the true weights. Call pull() before such an edit",
+            stacklevel=2,
+        )
 
 
 _STALE = (
