@@ -17,6 +17,7 @@ OPTIMIZERS = ("SGD", "RMSprop", "Adam", "AdamW", "Adagrad", "SparseAdam")
 TRANSPORTS = ("auto", "wire", "shm", "direct")
 UNBOUNDED_FROM = 1e6
 NEVER_A_BOUND = 1e30
+_WORKERS, _FEWEST_SHARED_ENVS = 2, 4
 # A run that was stored without these settings must go on in the world that it was trained in.
 _IF_NOT_STORED = {"unbounded_from": NEVER_A_BOUND, "registered_options": False}
 
@@ -32,7 +33,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     env_args: Annotated[dict[str, Any], Meta(description="an argument for the environment")] = {}
     registered_options: Annotated[bool, Meta(description="keep the options that an Atari id registers")] = True
     unbounded_from: Annotated[float, Meta(gt=1, description="an action bound this large means none")] = UNBOUNDED_FROM
-    workers: Annotated[int, Meta(ge=1, description="worker processes on this host")] = 2
+    workers: Annotated[int, Meta(ge=1, description="worker processes on this host")] = _WORKERS
     envs: Annotated[int, Meta(ge=1, description="environments in each worker")] = 32
     seed: Annotated[int, Meta(ge=0, description="each worker derives a seed of its own from this")] = 0
     steps: Annotated[int, Meta(ge=1, description="stop after this many steps by all workers")] = 1_000_000
@@ -78,7 +79,7 @@ def resolve(given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) ->
         raise UsageError("no environment was named: pass one, as in --env CartPole-v1")
     if saved and saved.get("env") != env:
         raise UsageError(f"that folder holds a run on {saved.get('env')}, not {env}: choose another --dir")
-    base = _IF_NOT_STORED | dict(saved) if saved else preset(env)
+    base = _IF_NOT_STORED | dict(saved) if saved else preset(env, given.get("workers", _WORKERS))
     if "steps" in given:  # whoever asks for a number of steps expects them all
         base.pop("target_return", None)
     if given.get("optimizer") not in (None, base.get("optimizer", "Adam")):
@@ -92,10 +93,13 @@ def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     return {**base, **top, **tables}
 
 
-def preset(env: str) -> dict[str, Any]:
+def preset(env: str, workers: int = _WORKERS) -> dict[str, Any]:
     presets = tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text("utf-8"))
     family = overlay(presets["every"], presets["atari"] if looks_like_atari(env) else {})
-    return checked(overlay(family, presets.get(env, {})))
+    values = overlay(family, presets.get(env, {}))
+    if in_all := values.pop("envs_in_all", None):
+        values["envs"] = max(in_all // max(workers, _WORKERS), _FEWEST_SHARED_ENVS)
+    return checked(values)
 
 
 def looks_like_atari(env: str) -> bool:

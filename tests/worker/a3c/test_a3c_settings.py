@@ -33,6 +33,12 @@ def test_asking_for_steps_alone_drops_the_usual_target():
     assert resolve({"env": "CartPole-v1", "steps": 10, "target_return": 9}).target_return == 9
 
 
+def test_a_preset_shares_its_environments_among_the_workers():
+    assert [resolve({"env": "CartPole-v1", "workers": n}).envs for n in (1, 2, 4, 16, 64)] == [32, 32, 16, 4, 4]
+    assert resolve({"env": "CartPole-v1", "workers": 16, "envs": 7}).envs == 7
+    assert resolve({"workers": 16}, saved={"env": "CartPole-v1", "envs": 32}).envs == 32
+
+
 def test_saved_settings_come_back_whole(tmp_path):
     settings = resolve({"env": "CartPole-v1", "steps": 10, "optimizer_args": {"betas": (0.5, 0.9)}})
     (tmp_path / "saved.toml").write_text(to_toml(settings))
