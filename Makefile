@@ -52,4 +52,5 @@ bench: .venv/.has-bench
 	$(BIN)/python benchmarks/step_time.py
 	$(BIN)/python benchmarks/real_models.py
 	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/staleness_cost.py
 	$(BIN)/python benchmarks/step_profile.py

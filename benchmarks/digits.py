@@ -1,4 +1,4 @@
-"""The classifier that the staleness and slow-link benchmarks train.
+"""Handwritten digits, and the classifier that the slow-link benchmark trains on them.
 
 The data is scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak, 1998): 1,797 images of 8 × 8.
 """
@@ -10,7 +10,7 @@ from torch import nn
 _images, _labels = load_digits(return_X_y=True)
 _IMAGES, _LABELS = torch.tensor(_images, dtype=torch.float32) / 16, torch.tensor(_labels)
 _IS_TEST = torch.arange(len(_LABELS)) % 5 == 0
-_TRAINING = (~_IS_TEST).nonzero().flatten()
+TRAIN, TEST = (_IMAGES[~_IS_TEST], _LABELS[~_IS_TEST]), (_IMAGES[_IS_TEST], _LABELS[_IS_TEST])
 
 
 def classifier(width: int, seed: int) -> nn.Module:
@@ -19,10 +19,12 @@ def classifier(width: int, seed: int) -> nn.Module:
 
 
 def backward(model: nn.Module) -> None:
-    batch = _TRAINING[torch.randint(len(_TRAINING), (32,))]
+    images, labels = TRAIN
+    batch = torch.randint(len(labels), (32,))
     model.zero_grad()
-    nn.functional.cross_entropy(model(_IMAGES[batch]), _LABELS[batch]).backward()
+    nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
 
 
 def accuracy(model: nn.Module) -> float:
-    return (model(_IMAGES[_IS_TEST]).argmax(dim=1) == _LABELS[_IS_TEST]).float().mean().item()
+    images, labels = TEST
+    return (model(images).argmax(dim=1) == labels).float().mean().item()

@@ -53,7 +53,7 @@ def main() -> None:
     seen[users, movies] = True
 
     model = Recommender(*shape)
-    with hogwild.Adagrad(model, lr=0.1) as optimizer:
+    with hogwild.Adagrad(model, lr=0.1, staleness="auto") as optimizer:
         while optimizer.version < args.pushes:
             batch, others = torch.randint(len(users), (2048,)), torch.randint(shape[1], (2048,))
             user, (liked, other) = model.users(users[batch]), model.movies(torch.stack([movies[batch], others]))

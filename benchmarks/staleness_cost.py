@@ -1,0 +1,65 @@
+"""The time of an Adam step under staleness="auto", as a multiple of a plain one.
+
+Four optimizers take turns, so that every push is stale and all of the policy is at work.
+"""
+
+import itertools
+import random
+import time
+import warnings
+from collections.abc import Callable
+from statistics import median
+
+import torch
+from common import make_model, print_table
+from torch import nn
+
+import hogwild
+
+STEPS = {"tiny": 200, "mid": 24, "large": 4, "table": 24, "hot table": 48}  # in a turn
+TURNS, WORKERS = 15, 4
+ROWS = {"table": 1_000_000, "hot table": 1000}  # of 64, read 4,096 at a time. All workers contend for the hot one's
+
+
+def timer(size: str, **options: str) -> tuple[Callable[[], float], list[hogwild.Adam]]:
+    """A function that gives the median time of one turn's steps, and the optimizers to close."""
+    models = [
+        nn.Sequential(hogwild.Embedding(ROWS[size], 64)) if size in ROWS else make_model(size) for _ in range(WORKERS)
+    ]
+    optimizers = [hogwild.Adam(model, **options) for model in models]
+    noise = [] if size in ROWS else [torch.randn_like(parameter) for parameter in models[0].parameters()]
+    turns = itertools.cycle(zip(models, optimizers, strict=True))
+
+    def backward(model: nn.Module) -> None:
+        model.zero_grad()
+        if size in ROWS:
+            model(torch.randint(ROWS[size], (4096,))).square().sum().backward()
+        for parameter, values in zip(model.parameters(), noise, strict=False):
+            parameter.grad = values * random.uniform(-1.5, 2.5)
+
+    def step(model: nn.Module, optimizer: hogwild.Adam) -> float:
+        backward(model)
+        start = time.perf_counter()
+        optimizer.step()
+        return time.perf_counter() - start
+
+    return lambda: median(step(*next(turns)) for _ in range(STEPS[size])), optimizers
+
+
+def ratio(size: str, transport: str) -> float:
+    with hogwild.Server() as server:
+        at = {"address": server.address, "transport": transport}
+        (auto, some), (plain, others) = (timer(size, name=each, staleness=each, **at) for each in ("auto", "plain"))
+        for _ in range(10):
+            auto(), plain()
+        found = median(auto() / plain() for _ in range(TURNS))
+        for optimizer in some + others:
+            optimizer.close()
+    return found
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "other workers push")
+    rows = ([f"`{way}`", *(f"{ratio(size, way):.2f}" for size in STEPS)] for way in ("direct", "shm", "wire"))
+    print_table(["", *STEPS], rows)
