@@ -1,6 +1,6 @@
 """Accuracy with many workers, beside one worker and beside DistributedDataParallel, and the time to reach it.
 
-It takes about an hour on two cores. With --results it can be stopped, and goes on from there.
+It takes up to two hours on two cores. With --results it can be stopped, and goes on from there.
 """
 
 import argparse

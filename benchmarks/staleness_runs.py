@@ -20,8 +20,8 @@ from hogwild.worker.client.queries import status
 
 POINTS = 25  # on a curve
 _STRAGGLING = 10  # times as long as the others
-# Long enough that two cores keep up with all the workers, so that each one's gradient is a whole round stale.
-_CORE_SECONDS_A_GRADIENT = {"digits": 0.002, "Fashion-MNIST": 0.0025, "Shakespeare": 0.007}
+# Long enough that two slow cores keep up with all the workers, so that each one's gradient is a whole round stale.
+_CORE_SECONDS_A_GRADIENT = {"digits": 0.003, "Fashion-MNIST": 0.005, "Shakespeare": 0.015}
 
 
 class Run(NamedTuple):
