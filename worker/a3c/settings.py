@@ -79,7 +79,8 @@ def resolve(given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) ->
         raise UsageError("no environment was named: pass one, as in --env CartPole-v1")
     if saved and saved.get("env") != env:
         raise UsageError(f"that folder holds a run on {saved.get('env')}, not {env}: choose another --dir")
-    base = _IF_NOT_STORED | dict(saved) if saved else preset(env, given.get("workers", _WORKERS))
+    sharing = _WORKERS if "envs" in given else given.get("workers", _WORKERS)
+    base = _IF_NOT_STORED | dict(saved) if saved else preset(env, sharing)
     if "steps" in given:  # whoever asks for a number of steps expects them all
         base.pop("target_return", None)
     if given.get("optimizer") not in (None, base.get("optimizer", "Adam")):
@@ -98,7 +99,10 @@ def preset(env: str, workers: int = _WORKERS) -> dict[str, Any]:
     family = overlay(presets["every"], presets["atari"] if looks_like_atari(env) else {})
     values = overlay(family, presets.get(env, {}))
     if in_all := values.pop("envs_in_all", None):
-        values["envs"] = max(in_all // max(workers, _WORKERS), _FEWEST_SHARED_ENVS)
+        usual = in_all // _WORKERS
+        values["envs"] = min(max(in_all // workers, _FEWEST_SHARED_ENVS), usual)
+        # Adam's steps do not shrink with the batch, and smaller batches make more of them.
+        values["lr"] *= math.sqrt(values["envs"] / usual)
     return checked(values)
 
 

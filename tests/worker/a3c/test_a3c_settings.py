@@ -39,6 +39,13 @@ def test_a_preset_shares_its_environments_among_the_workers():
     assert resolve({"workers": 16}, saved={"env": "CartPole-v1", "envs": 32}).envs == 32
 
 
+@pytest.mark.parametrize(("env", "lr"), [("CartPole-v1", 4e-3), ("Acrobot-v1", 2e-3), ("Pendulum-v1", 2e-3)])
+def test_a_share_of_the_environments_lowers_the_rate_unless_either_is_given(env, lr):
+    assert [resolve({"env": env, "workers": n}).lr for n in (1, 2, 8)] == [lr, lr, lr / 2]
+    assert resolve({"env": env, "workers": 8, "envs": 32}).lr == lr
+    assert resolve({"env": env, "workers": 8, "lr": 0.1}).lr == 0.1
+
+
 def test_saved_settings_come_back_whole(tmp_path):
     settings = resolve({"env": "CartPole-v1", "steps": 10, "optimizer_args": {"betas": (0.5, 0.9)}})
     (tmp_path / "saved.toml").write_text(to_toml(settings))
