@@ -14,8 +14,9 @@ setup: .venv/.has-test
 demo: setup
 	$(BIN)/hogwild a3c --env CartPole-v1 --workers 2
 
+# Two processes, a file at a time, since the tests of a file share a server.
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Leaves out the tests that kill servers, launch workers or wait for timers.
 test-quick: setup
