@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
@@ -20,13 +21,13 @@ def make_envs(settings: Settings, count: int, *, render: bool = False) -> Vector
     with _errors_explained(settings):
         source = _find(settings.env)
         if not isinstance(source, EnvSpec):
-            return EnvsWithMasks([lambda: source(**arguments)] * count)
+            return EnvsWithMasks([lambda: _with_scalar_rewards(source(**arguments))] * count)
         if atari.shows_a_screen(source, settings):
             return atari.make_games(source, settings, count)
         # Gymnasium's own batched environments are several times as fast, but take fewer arguments.
         if str(source.vector_entry_point).startswith("gymnasium.envs.classic_control") and not arguments:
             return gym.make_vec(source, count)
-        return EnvsWithMasks([lambda: gym.make(source, **arguments)] * count)
+        return EnvsWithMasks([lambda: _with_scalar_rewards(gym.make(source, **arguments))] * count)
 
 
 def make_atari_screen(settings: Settings) -> tuple[VectorEnv, float] | None:
@@ -51,6 +52,20 @@ def time_limit(envs: VectorEnv, settings: Settings) -> int | None:
 
 def missing_extra(what: str, extra: str) -> UsageError:
     return UsageError(f'{what} needs the {extra} extra: in hogwild\'s folder, run pip install ".[{extra}]"')
+
+
+def _with_scalar_rewards(env: gym.Env) -> gym.Env:
+    """Gymnasium wraps only its own kind, and a factory may make anything with the same methods."""
+    return gym.wrappers.TransformReward(env, _scalar) if isinstance(env, gym.Env) else env
+
+
+def _scalar(reward: Any) -> Any:
+    """Arithmetic on an action often leaves the reward in an array of one, which a batch of environments refuses."""
+    if isinstance(reward, float | int):
+        return reward
+    if (values := np.asarray(reward)).size != 1:
+        raise UsageError(f"the environment gave a reward of shape {values.shape}: return one number, such as their sum")
+    return values.item()
 
 
 def _find(env: str) -> EnvSpec | Callable[..., gym.Env]:

@@ -2,15 +2,18 @@
 
 import warnings
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 from hogwild import a3c
+from hogwild.worker.a3c.environments import make_envs
 from hogwild.worker.a3c.normalization import SensorMoments
 from hogwild.worker.a3c.rewards import RewardScreen
 from hogwild.worker.a3c.rollouts import advantages
+from hogwild.worker.a3c.settings import resolve
 from hogwild.worker.a3c.spaces import Part
 from hogwild.worker.client.queries import status
 
@@ -90,6 +93,26 @@ def test_a_giant_reward_is_believed_if_it_is_usual_or_keeps_coming():
         verdicts = [screen.believed(rewards).tolist() for _ in range(5)]
     assert verdicts == [[True] * 3 + [False] * 3] * 3 + [[True] * 4 + [False] * 2] * 2
     assert RewardScreen(wary=True).believed(np.array([0, 1e9, 3e9])).all()
+
+
+def first_rewards(monkeypatch, reward):
+    def make():
+        return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda _: reward)
+
+    monkeypatch.setitem(gym.registry, "Boxed-v0", gym.envs.registration.EnvSpec("Boxed-v0", make))
+    envs = make_envs(resolve({"env": "Boxed-v0"}), 2)
+    envs.reset(seed=0)
+    return envs.step(np.zeros(2, int))[1].tolist()
+
+
+@pytest.mark.parametrize("reward", [np.float32(2.5), np.array([2.5]), np.array([[2.5]]), [2.5], torch.tensor([2.5])])
+def test_a_reward_may_be_an_array_of_one(monkeypatch, reward):
+    assert first_rewards(monkeypatch, reward) == [2.5, 2.5]
+
+
+def test_several_rewards_for_one_step_are_refused(monkeypatch):
+    with pytest.raises(ValueError, match=r"reward of shape \(2,\): return one number"):
+        first_rewards(monkeypatch, np.ones(2))
 
 
 def test_a_skipped_step_splits_its_rollout_in_two():
