@@ -31,6 +31,12 @@ class LimitError(HogwildError):
     code = "limit"
 
 
+class InUseError(HogwildError):
+    """Another process is using the model, folder or address."""
+
+    code = "used"
+
+
 class UnreachableError(HogwildError):
     """The server gave no answer in time."""
 

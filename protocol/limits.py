@@ -11,6 +11,7 @@ ARRAYS = 4 * TENSORS  # also the longest list in a request
 MODELS = 1024
 WORKERS = 2048  # a model
 SHARDS = 256
+TAG_LENGTH = 64
 NAME_LENGTH = 512
 REPORT_NAMES = 256  # counters, metrics and notes together, a model
 COUNT = 1 << 48  # what one report adds to a counter is below this

@@ -18,6 +18,15 @@ Groups = Annotated[tuple[Options, ...], Meta(max_length=limits.GROUPS)]
 Arrays = Annotated[tuple[tuple[Count, Name], ...], Meta(max_length=limits.ARRAYS)]
 
 
+def check_tag(tag: object) -> None:
+    fits = isinstance(tag, str) and 0 < len(tag) <= limits.TAG_LENGTH and tag.isprintable()
+    if not (fits and str(tag).strip() == tag and not str(tag).isdecimal()):
+        raise ValueError(
+            f"a tag must be 1 to {limits.TAG_LENGTH} printable characters, with no space at either end, and must not be"
+            f" a number, which names a checkpoint already; got {tag!r:.80}"
+        )
+
+
 class Message(
     msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, tag=str.lower, tag_field="type"
 ):
@@ -42,7 +51,17 @@ class Status(Message, kw_only=True):
 
 
 class Checkpoint(Message, kw_only=True):
-    pass
+    tag: Name | None = None  # rotation keeps it, until the same model uses this tag again
+    model: Name | None = None
+
+    def __post_init__(self) -> None:
+        if self.tag is not None:
+            check_tag(self.tag)
+
+
+class Delete(Message, kw_only=True):
+    model: Name
+    unless_started_by: Name | None = None  # so that the workers of one job start it afresh only once
 
 
 class Describe(Message, kw_only=True):
@@ -207,6 +226,6 @@ class Progress(Done, kw_only=True):
 
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
-    Store, Edit, Arrange, Inspect, Report,
+    Store, Edit, Arrange, Inspect, Report, Delete,
 )  # fmt: skip
 REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress)

@@ -89,6 +89,7 @@ class ModelSpec(Record, frozen=True):
     positional: bool = False  # built from bare parameters, so the names mean nothing
     added: Count = 0  # how many tensors were appended after registration. A joining worker may lack them
     shards: Annotated[tuple[Name, ...], Meta(max_length=limits.SHARDS)] = ()  # server ids, if several
+    started_by: Annotated[str, Meta(max_length=limits.NAME_LENGTH)] = ""  # the job that started it afresh
 
     def __post_init__(self) -> None:
         if self.rule not in RULES:

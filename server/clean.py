@@ -44,4 +44,4 @@ def _save_and_free(arena: Arena, owner: Owner | None) -> Path | None:
     directory = Path(str(owner.dir)) if at_home else Path("runs", f"recovered-{arena.path.name}").absolute()
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(lock_folder(directory).release)
-        return Run.reattach(Settings(dir=directory, keep=1 << 30), arena, owner.server).close()
+        return Run.reattach(Settings(dir=directory, keep=None), arena, owner.server).close()

@@ -13,7 +13,7 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
-from hogwild.protocol.errors import CheckpointError, HogwildError
+from hogwild.protocol.errors import CheckpointError, HogwildError, InUseError
 from hogwild.server.locks import FileLock
 from hogwild.server.model import ServedModel
 from hogwild.server.settings import Settings
@@ -32,8 +32,24 @@ def lock_folder(directory: Path) -> FileLock:
     except OSError as error:
         raise HogwildError(f"cannot use {directory} as the run's folder: {error.strerror}") from None
     if lock is None:
-        raise HogwildError(f"another server is already using {directory}")
+        raise InUseError(f"another server is already using {directory}")
     return lock
+
+
+def take_arena(directory: Path) -> tuple[Arena, str] | None:
+    """The shared memory that this folder's last server left, and that server's id."""
+    pointer = read_pointer(directory)
+    if not (pointer and (arena := Arena.take(Path(pointer.arena)))):
+        return None
+    owner = read_owner(arena.path)
+    if owner is None:
+        arena.destroy()
+    elif owner.dir and Path(owner.dir) != directory and read_pointer(Path(owner.dir)) == pointer:
+        arena.release()  # this folder is a copy, and the memory is the original's
+    else:
+        arena.mark_whole(owner.server, directory)
+        return arena, owner.server
+    return None
 
 
 class Run:
@@ -50,16 +66,9 @@ class Run:
     def open(cls, settings: Settings) -> "Run":
         """The caller holds the folder's lock."""
         directory = settings.dir
+        if directory and (left := take_arena(directory)):
+            return cls.reattach(settings, *left)
         pointer = read_pointer(directory) if directory else None
-        if directory and pointer and (arena := Arena.take(Path(pointer.arena))):
-            owner = read_owner(arena.path)
-            if owner is None:
-                arena.destroy()
-            elif owner.dir and Path(owner.dir) != directory and read_pointer(Path(owner.dir)) == pointer:
-                arena.release()  # this folder is a copy, and the memory is the original's
-            else:
-                arena.mark_whole(owner.server, directory)
-                return cls.reattach(settings, arena, owner.server)
         saved = checkpoint.latest(directory, set_aside=True) if directory else None
         server = saved.manifest.server if saved else pointer.server if pointer else secrets.token_hex(8)
         run = cls(settings, Arena.create(server, directory), server)
@@ -96,10 +105,11 @@ class Run:
 
     def forget(self, model: ServedModel) -> None:
         del self.models[model.name]
+        model.shared.add(at.CLOSED)  # for a `direct` worker that has been away, and still maps it
         (model.shared.folder / at.CATALOG_FILE).unlink()
         shutil.rmtree(model.shared.folder)
 
-    def prepare_save(self, exact: bool = False) -> Callable[[], Path]:
+    def prepare_save(self, exact: bool = False, tag: checkpoint.Tag | None = None) -> Callable[[], Path]:
         """Notes the counts now, and returns the slow part, for any thread to run."""
         if (directory := self.directory) is None:
             raise CheckpointError("this server has no folder to save in: start it with --dir, or Server(dir=...)")
@@ -107,7 +117,7 @@ class Run:
 
         def save() -> Path:
             try:
-                path = checkpoint.save(directory, self.server, exact, snapshots, self.settings.keep)
+                path = checkpoint.save(directory, self.server, exact, snapshots, self.settings.keep, tag=tag)
             except CheckpointError as error:
                 self.save_error = str(error)
                 raise

@@ -15,7 +15,7 @@ from typing import Any
 import uvloop
 
 from hogwild.engine import layout as at
-from hogwild.protocol.errors import CheckpointError
+from hogwild.protocol.errors import CheckpointError, InUseError
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import keep_freed_frames
 from hogwild.server.lifecycle import Run, lock_folder
@@ -50,9 +50,7 @@ async def _serve(settings: Settings, keys: Keys | None) -> None:
             loop.add_signal_handler(number, stop.set)
     bind = access.resolve(settings.bind, secured=bool(keys) or settings.insecure)
     with contextlib.ExitStack() as cleanup:
-        if settings.dir:
-            cleanup.callback(lock_folder(settings.dir).release)
-        carrier, address = access.listen(bind, keys, cleanup)
+        carrier, address = await _take_over(settings, bind, keys, cleanup, stop)
 
         async def status() -> dict[str, Any]:
             return service.status()
@@ -66,7 +64,7 @@ async def _serve(settings: Settings, keys: Keys | None) -> None:
             log.info("metrics at http://%s:%d/metrics", *http.server_address[:2])
         run = Run.open(settings)
         events = EventFiles(run.directory)
-        service = Service(run, events)
+        service = Service(run, events, carrier.connected)
         memory = settings.max_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         socket = endpoint.Endpoint(carrier, Inbox(memory), service.handle)
         keep_freed_frames()
@@ -84,6 +82,31 @@ async def _serve(settings: Settings, keys: Keys | None) -> None:
         events.close(run.models.values())
         if path := run.close():
             log.info("saved %s", path)
+
+
+async def _take_over(
+    settings: Settings, bind: str, keys: Keys | None, cleanup: contextlib.ExitStack, stop: asyncio.Event
+) -> tuple[endpoint.Carrier, str]:
+    """Locks the folder and binds the address."""
+    deadline, said = time.monotonic() + settings.handover, False
+    while True:
+        try:
+            with contextlib.ExitStack() as attempt:
+                if settings.dir:
+                    attempt.callback(lock_folder(settings.dir).release)
+                listening = access.listen(bind, keys, attempt)
+                cleanup.push(attempt.pop_all())
+                return listening
+        except InUseError as error:
+            if time.monotonic() >= deadline or _is_orphan(settings) or await _stopped_within(stop, _TICK_SECONDS):
+                raise
+            if not said:
+                log.warning("%s; waiting up to %g s, in case an earlier server is saving", error, settings.handover)
+            said = True
+
+
+def _is_orphan(settings: Settings) -> bool:
+    return settings.parent not in (None, os.getppid())
 
 
 async def _stopped_within(stop: asyncio.Event, seconds: float) -> bool:
@@ -106,7 +129,7 @@ async def _keep_house(run: Run, socket: endpoint.Endpoint, events: EventFiles, s
         if socket.messages != messages:
             messages, asked_at = socket.messages, time.monotonic()
         leave_at = min(max(busy_at, asked_at) + _QUIET_SECONDS, busy_at + _MOST_LINGERING_SECONDS)
-        if (settings.until_stopped and time.monotonic() > leave_at) or settings.parent not in (None, os.getppid()):
+        if (settings.until_stopped and time.monotonic() > leave_at) or _is_orphan(settings):
             stop.set()
 
 

@@ -190,6 +190,7 @@ class ServedModel:
             **self._totals(),
             "stopped": self.stopped,
             "joins": shared.words[at.JOINS],
+            "started_by": shared.spec.started_by,
             "rule": shared.spec.rule,
             "parameters": sum(n for n, tensor in zip(share.elements, share.tensors, strict=True) if not tensor.buffer),
             "bytes": sum(array.nbytes for array in shared.arrays.values()),

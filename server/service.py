@@ -23,6 +23,7 @@ from hogwild.protocol import messages as m
 from hogwild.protocol.errors import (
     AbsentError,
     BusyError,
+    InUseError,
     LimitError,
     MismatchError,
     ProtocolError,
@@ -36,17 +37,18 @@ from hogwild.server.freeing import free_in_thread
 from hogwild.server.lifecycle import Run
 from hogwild.server.model import ServedModel
 from hogwild.server.monitoring.tensorboard import EventFiles
-from hogwild.server.net.endpoint import Request
+from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.offload import Pool, is_small
 from hogwild.server.push import PushHandler
+from hogwild.server.storage.checkpoint import Tag
 from hogwild.server.workers import Session
 
 log = logging.getLogger("hogwild")
 
 
 class Service:
-    def __init__(self, run: Run, events: EventFiles) -> None:
-        self._run, self._events = run, events
+    def __init__(self, run: Run, events: EventFiles, connected: Callable[[Peer], bool]) -> None:
+        self._run, self._events, self._connected = run, events, connected
         self._loop = asyncio.get_running_loop()
         self._pool = Pool(max(run.settings.threads, 2), self.handle)
         pushes = PushHandler(run.allocator, self._pool, run.settings.threads)
@@ -57,7 +59,8 @@ class Service:
         self._stopping = False
         self._server_handlers: dict[type, Callable[[Request, Any], None]] = {
             m.Status: lambda request, _: request.reply(m.Info(info=self.status())),
-            m.Checkpoint: lambda request, _: self._spawn(request, self._checkpoint(request)),
+            m.Checkpoint: lambda request, message: self._spawn(request, self._checkpoint(request, message)),
+            m.Delete: lambda request, message: self._spawn(request, self._delete(request, message)),
             m.Register: lambda request, message: self._spawn(request, self._register(request, message)),
             m.Describe: self._describe,
             m.Join: self._join,
@@ -127,6 +130,7 @@ class Service:
             "server": {
                 "id": run.server,
                 "pid": os.getpid(),
+                "job": run.settings.job,
                 "uptime": time.time() - self._started_at,
                 "dir": str(run.directory) if run.directory else None,
                 "shared_memory": str(run.arena.path),
@@ -136,12 +140,28 @@ class Service:
             "models": {name: model.status() for name, model in run.models.items()},
         }
 
-    async def save(self) -> str:
+    async def save(self, tag: Tag | None = None) -> str:
         async with self._saving:
-            return str(await asyncio.to_thread(self._run.prepare_save()))
+            return str(await asyncio.to_thread(self._run.prepare_save(tag=tag)))
 
-    async def _checkpoint(self, request: Request) -> None:
-        request.reply(m.Info(info={"path": await self.save()}))
+    async def _checkpoint(self, request: Request, message: m.Checkpoint) -> None:
+        request.reply(m.Info(info={"path": await self.save(Tag(message.tag, message.model) if message.tag else None)}))
+
+    async def _delete(self, request: Request, message: m.Delete) -> None:
+        async with self._registering:
+            model = self._run.models.get(message.model)
+            if model is None or model.shared.spec.started_by == message.unless_started_by:
+                return request.reply(m.Info(info={"version": None}))
+            if users := model.workers.attached(self._connected):
+                raise InUseError(f"model {model.name!r} is in use by {len(users)} worker(s), such as {users[0]}")
+            version, owner = model.shared.version, [model]
+            self._run.forget(model)
+            del model
+            free_in_thread(owner)
+            log.info("deleted model %r at version %d", message.model, version)
+            if self._run.saved_at or self._saving.locked():  # or a restore would bring it back
+                await self.save()
+        request.reply(m.Info(info={"version": version}))
 
     def _describe(self, request: Request, message: m.Describe | m.Register) -> None:
         model, server = self._run.models.get(message.model), self._run.server

@@ -17,7 +17,7 @@ class Settings:
     dir: Path | None = None
     insecure: bool = False
     checkpoint_every: float = 60.0
-    keep: int = 3
+    keep: int | None = 3
     max_memory: int | None = None
     threads: int = dataclasses.field(default_factory=lambda: len(os.sched_getaffinity(0)))
     lease: float = 60.0
@@ -26,4 +26,6 @@ class Settings:
     until_stopped: bool = False
     # For a server that another process started.
     parent: int | None = None
+    job: str | None = None  # shown in status, so that workers can tell their own job's server from another's
+    handover: float = 0.0  # seconds to wait for the folder and the address, while an earlier server saves
     scratch: Path | None = None  # removed at a clean stop; as `dir`, it only finds the arena after a crash

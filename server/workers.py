@@ -17,10 +17,12 @@ from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
-from hogwild.protocol.errors import ExpiredError, HogwildError, LimitError
+from hogwild.protocol.errors import BusyError, ExpiredError, HogwildError, LimitError
 from hogwild.protocol.limits import PART_BYTES
 from hogwild.server.freeing import free_in_thread
 from hogwild.server.net.endpoint import Peer, Request
+
+_RETURN_SECONDS = 5.0
 
 
 class Session:
@@ -61,6 +63,7 @@ class Workers:
         self.now = 0.0  # counts ticks, so that a paused server does not wake to find every lease over
         slots = (WorkerSlot(model, index) for index in range(model.words[at.SLOTS_USED]))
         self.slots = {slot.worker: slot for slot in slots if slot.worker}  # the longest gone come first
+        self._idle: dict[int, Peer] = {}  # by worker: the connection that was still open when its lease ended
         self.sessions = {id_: Session(slot, 0.0) for id_, slot in self.slots.items() if slot.record[at.PRESENT]}
 
     def join(self, token: int, label: str) -> Session:
@@ -108,6 +111,7 @@ class Workers:
             self._level(session)
             session.slot.record[at.PRESENT] = 1
             self.sessions[worker] = session
+            self._idle.pop(worker, None)
         session.heard_at = self.now
         return session
 
@@ -128,6 +132,7 @@ class Workers:
         self.end_session(slot)
         slot.record[at.ID] = 0
         del self.slots[slot.worker]
+        self._idle.pop(slot.worker, None)
 
     def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> list[WorkerSlot]:
         """Ends the sessions of workers that are dead or silent, and returns their slots."""
@@ -143,9 +148,21 @@ class Workers:
             silent = session.heard_at < previous or session.held
             if self.now - session.heard_at > self._lease or (silent and session.peer and not connected(session.peer)):
                 lost.append(session.slot)
+                if session.peer and connected(session.peer):
+                    self._idle[session.slot.worker] = session.peer
         for slot in lost:
             self.end_session(slot)
         return lost
+
+    def attached(self, connected: Callable[[Peer], bool]) -> list[str]:
+        """The labels of those that are alive, however long they have been silent."""
+        if self.now < _RETURN_SECONDS and any(session.peer is None for session in self.sessions.values()):
+            raise BusyError("the server has just restarted, and its workers may be about to return")
+        peers = self._idle | {id_: session.peer for id_, session in self.sessions.items() if session.peer}
+        alive = [id_ for id_, peer in peers.items() if connected(peer)]
+        if not alive and any(session.busy for session in self.sessions.values()):
+            raise BusyError("a dead worker's last request is still under way")
+        return [self.label(self.slots[id_]) for id_ in alive]
 
     def pushing(self) -> bool:
         in_a_thread = any(session.writing for session in self.sessions.values())
@@ -201,5 +218,6 @@ class Workers:
             "rejected": record[at.REJECTED],
             "dropped": record[at.DROPPED],
             "waiting": session.held is not None,
+            "heard": session.peer is not None,  # false for one that has not come back since the server was killed
             "last_contact": self.now - session.heard_at,
         }

@@ -8,7 +8,7 @@ import stat
 from pathlib import Path
 
 from hogwild.protocol import address
-from hogwild.protocol.errors import AuthenticationError, HogwildError
+from hogwild.protocol.errors import AuthenticationError, HogwildError, InUseError
 from hogwild.protocol.keys import Keys
 from hogwild.server.locks import FileLock
 from hogwild.server.net.encrypted import EncryptedCarrier
@@ -46,8 +46,9 @@ def listen(endpoint: str, keys: Keys | None, cleanup: contextlib.ExitStack) -> t
         finally:
             os.umask(umask)
     except OSError as error:
-        in_use = error.errno == errno.EADDRINUSE
-        reason = "the address is already in use" if in_use else os.strerror(max(error.errno or 0, 0) or errno.EINVAL)
+        if error.errno == errno.EADDRINUSE:
+            raise InUseError(f"cannot listen on {endpoint}: the address is already in use") from None
+        reason = os.strerror(max(error.errno or 0, 0) or errno.EINVAL)
         raise HogwildError(f"cannot listen on {endpoint}: {reason}") from None
 
 

@@ -90,11 +90,20 @@ class SavedModel(msgspec.Struct, kw_only=True):
         return found
 
 
-class Manifest(msgspec.Struct):
+class Tag(msgspec.Struct, frozen=True):
+    """Each model has tags of its own, so that one trial's "best" does not replace another's."""
+
+    name: Name
+    model: Name | None = None
+
+
+class Manifest(msgspec.Struct, omit_defaults=True):
     server: Name
     created: float
     exact: bool
     models: list[SavedModel]
+    tag: Tag | None = None
+    copy_of: Count = 0  # the checkpoint that a rollback went back to
 
 
 class _Sealed(msgspec.Struct):
@@ -110,7 +119,7 @@ class StoredArray(NamedTuple):
     nbytes: int
 
 
-class _DamagedError(CheckpointError):
+class DamagedError(CheckpointError):
     pass
 
 
@@ -160,8 +169,17 @@ def _file_content(model: SavedModel, source: Source) -> Iterator[Bytes]:
         yield from map(as_bytes, source(key))
 
 
-def save(directory: Path, server: str, exact: bool, models: Sequence[tuple[SavedModel, Source]], keep: int) -> Path:
-    """Adds a checkpoint to a run's folder, whole or not at all, and prunes the oldest."""
+def save(
+    directory: Path,
+    server: str,
+    exact: bool,
+    models: Sequence[tuple[SavedModel, Source]],
+    keep: int | None,
+    *,
+    tag: Tag | None = None,
+    copy_of: int = 0,
+) -> Path:
+    """Adds a checkpoint to a run's folder, whole or not at all. Prunes all but the last `keep` and the tagged ones."""
     root = directory / "checkpoints"
     draft = root / _DRAFT
     try:
@@ -170,7 +188,8 @@ def save(directory: Path, server: str, exact: bool, models: Sequence[tuple[Saved
         draft.mkdir()
         for number, (model, source) in enumerate(models):
             model.sha256 = write_durably(draft / f"model-{number}.safetensors", _file_content(model, source))
-        content = msgspec.json.encode(Manifest(server, time.time(), exact, [model for model, _ in models]))
+        manifest = Manifest(server, time.time(), exact, [model for model, _ in models], tag, copy_of)
+        content = msgspec.json.encode(manifest)
         sealed = _Sealed(FORMAT, hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
         write_durably(draft / "manifest.json", [msgspec.json.encode(sealed)])
         sync_folder(draft)
@@ -183,10 +202,28 @@ def save(directory: Path, server: str, exact: bool, models: Sequence[tuple[Saved
         raise CheckpointError(
             f"cannot write a checkpoint in {directory}: {error.strerror}; the last good one stays in use"
         ) from None
-    for old in existing(directory)[keep:]:
-        with contextlib.suppress(OSError):
-            shutil.rmtree(old.rename(draft))  # renamed first, so that a kill leaves no half of it
+    if keep is not None:
+        with contextlib.suppress(CheckpointError):  # if a manifest cannot be read just now, it may hold a tag
+            _prune(directory, keep)
     return final
+
+
+def _prune(directory: Path, keep: int) -> None:
+    tagged = tags(directory).values()
+    for old in existing(directory)[keep:]:
+        if old not in tagged:
+            with contextlib.suppress(OSError):  # renamed first, so that a kill leaves no half of it
+                shutil.rmtree(old.rename(old.with_name(_DRAFT)))
+
+
+def tags(directory: Path) -> dict[Tag, Path]:
+    """The checkpoint that last took each, newest first."""
+    found: dict[Tag, Path] = {}
+    for path in existing(directory):
+        with contextlib.suppress(DamagedError):
+            if tag := read_manifest(path).tag:
+                found.setdefault(tag, path)
+    return found
 
 
 def existing(directory: Path) -> list[Path]:
@@ -195,31 +232,38 @@ def existing(directory: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name), reverse=True)
 
 
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from None
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise DamagedError(f"checkpoint {path} is damaged: {error}") from None
+
+
+def read_manifest(path: Path) -> Manifest:
+    with _reading(path):
+        sealed = msgspec.json.decode((path / "manifest.json").read_bytes(), type=_Sealed)
+        if sealed.format > FORMAT:
+            raise CheckpointError(
+                f"checkpoint {path} has format {sealed.format}, and this release reads up to {FORMAT}: upgrade hogwild"
+            )
+        if sealed.format < 1 or hashlib.sha256(sealed.content).hexdigest() != sealed.sha256:
+            raise ValueError("manifest.json does not match its checksum")
+        return msgspec.json.decode(sealed.content, type=Manifest)
+
+
 class Checkpoint:
     """A verified checkpoint. Its files stay mapped, so pruning cannot pull them from under a reader."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.arrays: dict[str, dict[ArrayKey, np.ndarray]] = {}
-        try:
-            self.manifest = self._read_manifest()
+        self.manifest = read_manifest(path)
+        with _reading(path):
             for number, model in enumerate(self.manifest.models):
                 self.arrays[model.name] = self._map(path / f"model-{number}.safetensors", model)
-        except PermissionError as error:
-            raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from None
-        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
-            raise _DamagedError(f"checkpoint {path} is damaged: {error}") from None
-
-    def _read_manifest(self) -> Manifest:
-        sealed = msgspec.json.decode((self.path / "manifest.json").read_bytes(), type=_Sealed)
-        if sealed.format > FORMAT:
-            raise CheckpointError(
-                f"checkpoint {self.path} has format {sealed.format}, and this release reads up to {FORMAT}:"
-                " upgrade hogwild"
-            )
-        if sealed.format < 1 or hashlib.sha256(sealed.content).hexdigest() != sealed.sha256:
-            raise ValueError("manifest.json does not match its checksum")
-        return msgspec.json.decode(sealed.content, type=Manifest)
 
     @staticmethod
     def _map(path: Path, model: SavedModel) -> dict[ArrayKey, np.ndarray]:
@@ -240,14 +284,14 @@ class Checkpoint:
 
 def latest(directory: Path, *, set_aside: bool = False) -> Checkpoint | None:
     """The newest sound checkpoint; None if there never was one. Damaged ones are named, never deleted."""
-    damaged: dict[Path, _DamagedError] = {}
+    damaged: dict[Path, DamagedError] = {}
     if set_aside and (directory / "checkpoints" / _DRAFT).exists():
         log.warning("a save was cut short in %s; using the last good checkpoint", directory)
         shutil.rmtree(directory / "checkpoints" / _DRAFT)
     for path in existing(directory):
         try:
             found = Checkpoint(path)
-        except _DamagedError as error:
+        except DamagedError as error:
             damaged[path] = error
             continue
         for bad, reason in damaged.items():

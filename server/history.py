@@ -1,0 +1,97 @@
+"""The checkpoints in a run's folder, as a user names them: finding one, and going back to it."""
+
+import collections
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hogwild.protocol.errors import CheckpointError, InUseError
+from hogwild.server.lifecycle import Run, lock_folder, take_arena
+from hogwild.server.settings import Settings
+from hogwild.server.storage import checkpoint
+
+log = logging.getLogger("hogwild")
+
+
+def listing(directory: Path) -> list[dict[str, Any]]:
+    """Oldest first. It reads only the manifests, so damage to the arrays does not show."""
+    _check_folder(directory)
+    holders, entries = checkpoint.tags(directory), []
+    for path in reversed(checkpoint.existing(directory)):
+        entry: dict[str, Any] = {"number": int(path.name), "damaged": None}
+        try:
+            manifest = checkpoint.read_manifest(path)
+        except checkpoint.DamagedError as error:
+            entries += [entry | {"damaged": str(error)}] if path.exists() else []  # else it has just been pruned
+            continue
+        tag = manifest.tag if manifest.tag and holders.get(manifest.tag) == path else None
+        entry |= {"created": manifest.created, "versions": {model.name: model.version for model in manifest.models}}
+        entry |= {"tag": tag and tag.name, "tagged_by": tag and tag.model, "copy_of": manifest.copy_of or None}
+        entries.append(entry)
+    return entries
+
+
+def _check_folder(directory: Path) -> None:
+    if not directory.is_dir():
+        raise CheckpointError(f"there is no folder {directory}")
+
+
+def find(directory: Path, which: str, models: Sequence[str] = ()) -> checkpoint.Checkpoint:
+    """By number or by tag. A tag that one of `models` gave comes before a newer one of another model's."""
+    _check_folder(directory)
+    paths, tags = checkpoint.existing(directory), checkpoint.tags(directory)
+    if which.isdecimal():
+        found = [path for path in paths if int(path.name) == int(which)]
+    else:
+        named = sorted((tag for tag in tags if tag.name == which), key=lambda tag: tag.model not in models)
+        found = [tags[tag] for tag in named]
+    if not found:
+        choices = [*(str(int(path.name)) for path in reversed(paths)), *sorted({repr(tag.name) for tag in tags})]
+        raise CheckpointError(f"{directory} has no checkpoint {which!r}; it has {', '.join(choices) or 'none'}")
+    return checkpoint.Checkpoint(found[0])
+
+
+def roll_back(directories: Sequence[Path], which: str) -> None:
+    """Copies a checkpoint in each shard's folder, so that it is the newest."""
+    chosen = [find(directory, which) for directory in directories]
+    _check_shards(chosen)
+    with contextlib.ExitStack() as locks:
+        for directory in directories:
+            try:
+                locks.callback(lock_folder(directory).release)
+            except InUseError as error:
+                raise InUseError(f"{error}: stop it, then roll back") from None
+        for directory, saved in zip(directories, chosen, strict=True):
+            _make_newest(directory, saved)
+
+
+def _check_shards(chosen: Sequence[checkpoint.Checkpoint]) -> None:
+    """Half of a model that went back would match nothing."""
+    servers, versions = {saved.manifest.server for saved in chosen}, collections.defaultdict(set)
+    for model in (model for saved in chosen for model in saved.manifest.models):
+        versions[model.name].add(model.version)
+        if missing := [number for number, server in enumerate(model.spec.shards) if server not in servers]:
+            log.warning("model %r also has shard(s) %s: roll their folders back too", model.name, missing)
+    for name, found in versions.items():
+        if len(found) > 1:
+            log.warning("the shards of %r were saved at versions %d to %d", name, min(found), max(found))
+
+
+def _make_newest(directory: Path, saved: checkpoint.Checkpoint) -> None:
+    if left := take_arena(directory.resolve()):  # a killed server's memory, which the next start would prefer
+        Run.reattach(Settings(dir=directory, keep=None), *left).close()
+    models = [
+        (msgspec.structs.replace(model, workers=[]), functools.partial(_chunks, saved.arrays[model.name]))
+        for model in saved.manifest.models
+    ]
+    checkpoint.save(directory, saved.manifest.server, False, models, None, copy_of=int(saved.path.name))
+
+
+def _chunks(arrays: dict[checkpoint.ArrayKey, np.ndarray], key: checkpoint.ArrayKey) -> Iterator[np.ndarray]:
+    return checkpoint.chunks(arrays[key])
