@@ -1,6 +1,6 @@
 """An asynchronous, lock-free, crash-safe parameter server for PyTorch.
 
-The names below, `hogwild.a3c`, `hogwild.ray` and the `hogwild` command are the public surface.
+The names below, the modules `a3c`, `lightning`, `ray` and `transformers`, and the command are the public surface.
 They load lazily, because the server must start without torch.
 """
 
@@ -22,8 +22,9 @@ from hogwild.protocol.errors import (
 )
 
 if TYPE_CHECKING:
-    from hogwild.worker.discovery.environment import rank, workers
+    from hogwild._launch.function import launch
     from hogwild.worker.discovery.server_process import Server
+    from hogwild.worker.job import rank, workers
     from hogwild.worker.optim.algorithms import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
     from hogwild.worker.replica.pull import pull
     from hogwild.worker.sparse.embedding import Embedding, EmbeddingBag
@@ -32,24 +33,25 @@ __version__ = "0.1.0"
 __all__ = [
     "SGD", "Adagrad", "Adam", "AdamW", "AuthenticationError", "CheckpointError", "Embedding", "EmbeddingBag",
     "HogwildError", "LimitError", "MismatchError", "RMSprop", "RejectedError", "Server", "SparseAdam",
-    "UnreachableError", "pull", "rank", "workers",
+    "UnreachableError", "launch", "pull", "rank", "workers",
 ]  # fmt: skip
 
 _HOMES = {
-    "sparse.embedding": ("Embedding", "EmbeddingBag"),
-    "discovery.environment": ("rank", "workers"),
-    "discovery.server_process": ("Server",),
-    "optim.algorithms": ("SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"),
-    "replica.pull": ("pull",),
+    "_launch.function": ("launch",),
+    "worker.sparse.embedding": ("Embedding", "EmbeddingBag"),
+    "worker.job": ("rank", "workers"),
+    "worker.discovery.server_process": ("Server",),
+    "worker.optim.algorithms": ("SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"),
+    "worker.replica.pull": ("pull",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("a3c", "ray"):
+    if name in ("a3c", "lightning", "ray", "transformers"):
         return importlib.import_module(f"hogwild.{name}")
     for home, names in _HOMES.items():
         if name in names:
-            found = globals()[name] = getattr(importlib.import_module(f"hogwild.worker.{home}"), name)
+            found = globals()[name] = getattr(importlib.import_module(f"hogwild.{home}"), name)
             found.__module__ = __name__  # users' pickles then hold the public name, which will not move
             return found
     raise AttributeError(f"module 'hogwild' has no attribute {name!r}")

@@ -18,6 +18,7 @@ from hogwild.protocol.outline import LEFT_OUT, Outline
 from hogwild.protocol.payload import Bytes, as_bytes, to_bfloat16
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy
+from hogwild.server import history
 from hogwild.server.reports import Reports
 from hogwild.server.storage import checkpoint
 from hogwild.server.storage.arena import read_pointer
@@ -33,7 +34,8 @@ _Part = tuple[checkpoint.SavedModel, dict[checkpoint.ArrayKey, np.ndarray]]
 class WholeModel:
     def __init__(self, parts: Sequence[_Part]) -> None:
         self._parts = sorted(parts, key=lambda part: part[0].shard)
-        self.entry = first = self._parts[0][0]
+        self.entries = [entry for entry, _ in self._parts]  # one a shard
+        self.entry = first = self.entries[0]
         count = len(first.spec.shards) or 1
         if [entry.shard for entry, _ in self._parts] != list(range(count)):
             found = ", ".join(str(entry.shard) for entry, _ in self._parts)
@@ -74,23 +76,29 @@ class WholeModel:
             return {name: tensor.clone() for name, tensor in tensors.items()} | _extras([self])
 
 
-def _folders(directory: str | Path) -> list[Path]:
+def folders(directory: str | Path) -> list[Path]:
     """One run's folder, several with commas between, or a folder of `shard-N` folders."""
     if not Path(directory).is_dir() and "," in str(directory):
         return [Path(part) for part in str(directory).split(",")]
     return sorted(Path(directory).glob("shard-[0-9]*")) or [Path(directory)]
 
 
-def read_models(directory: str | Path) -> dict[str, list[_Part]]:
+def _newest(folder: Path) -> checkpoint.Checkpoint:
+    pointer = read_pointer(folder) if folder.is_dir() else None
+    advice = "run `hogwild checkpoint` if its server is up, or `hogwild clean` if it died"
+    unsaved = pointer is not None and Path(pointer.arena).exists()
+    if (saved := checkpoint.latest(folder)) is None:
+        raise CheckpointError(f"there is no checkpoint in {folder}" + (f" yet: {advice}" if unsaved else ""))
+    if unsaved:
+        log.warning("%s may have newer state in shared memory: %s", folder, advice)
+    return saved
+
+
+def read_models(directory: str | Path, which: str | None = None, names: Sequence[str] = ()) -> dict[str, list[_Part]]:
+    """From the newest checkpoint, or the one with a number or tag. Of several with one tag, `names` says whose."""
     models: dict[str, list[_Part]] = {}
-    for folder in _folders(directory):
-        pointer = read_pointer(folder) if folder.is_dir() else None
-        advice = "run `hogwild checkpoint` if its server is up, or `hogwild clean` if it died"
-        unsaved = pointer is not None and Path(pointer.arena).exists()
-        if (saved := checkpoint.latest(folder)) is None:
-            raise CheckpointError(f"there is no checkpoint in {folder}" + (f" yet: {advice}" if unsaved else ""))
-        if unsaved:
-            log.warning("%s may have newer state in shared memory: %s", folder, advice)
+    for folder in folders(directory):
+        saved = _newest(folder) if which is None else history.find(folder, which, names or ["default"])
         for entry in saved.manifest.models:
             models.setdefault(entry.name, []).append((entry, saved.arrays[entry.name]))
     return models
@@ -227,10 +235,18 @@ def _as_tensors(sources: _Sources, scratch: Path) -> dict[str, "torch.Tensor"]:
     return {name: tensors[source] for name, source in sources.items()}
 
 
-def export(directory: str | Path, file: Path, names: Iterable[str] = ()) -> list[WholeModel]:
+def _is_trained(source: tuple[WholeModel, int]) -> bool:
+    """Or kept up by training, as a running mean is. The model that the run began from has all the rest."""
+    model, index = source
+    return any(index in entry.live or entry.steps[index] for entry in model.entries)
+
+
+def export(
+    directory: str | Path, file: Path, names: Sequence[str] = (), which: str | None = None, trained_only: bool = False
+) -> list[WholeModel]:
     if file.suffix not in (".pt", ".pth", ".safetensors"):
         raise ValueError(f"{file} must end in .pt or .safetensors")
-    saved = read_models(directory)
+    saved = read_models(directory, which, names)
     models = [_choose(saved, name) for name in dict.fromkeys(names) or (saved if len(saved) == 1 else ["default"])]
     if not names and len(saved) > 1:
         log.warning("exporting only 'default' of %s; choose with --name", sorted(saved))
@@ -240,6 +256,8 @@ def export(directory: str | Path, file: Path, names: Iterable[str] = ()) -> list
         )
     extras = _extras(models)
     sources = {name: source for name, source in _merge(models, saved).items() if name not in extras}
+    if trained_only:
+        sources = {name: source for name, source in sources.items() if _is_trained(source)}
     try:
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".hogwild-export-") as scratch:
             draft = Path(scratch) / "weights"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hogwild._launch import launch, new_run_folder
+from hogwild._launch.processes import launch, new_run_folder
 from hogwild.protocol.errors import AbsentError, HogwildError
 from hogwild.worker.a3c import settings as _settings
 from hogwild.worker.a3c.environments import make_envs
@@ -69,8 +69,15 @@ def train(
 
     command = [sys.executable, "-m", "hogwild.worker.a3c", _settings.to_json(resolved), *filter(None, sys.path)]
     with _settings_saved(resolved, directory) as keep_settings, Watcher(resolved, directory, quiet=quiet) as watcher:
-        served_from = None if address else directory
-        code = launch(command, resolved.workers, address=address, directory=served_from, threads=1, watch=watcher)
+        code = launch(
+            command,
+            resolved.workers,
+            address=address,
+            directory=directory,
+            threads=1,
+            watch=watcher,
+            follows_stages=False,
+        )
         if watcher.saw_training:
             keep_settings()
     result = watcher.result

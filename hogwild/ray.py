@@ -2,10 +2,10 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import socket
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,7 +16,7 @@ from hogwild.worker.a3c import settings as _settings
 from hogwild.worker.a3c.progress import Result, Watcher
 from hogwild.worker.a3c.references import reference_to
 from hogwild.worker.client import secret
-from hogwild.worker.discovery.server_process import Server
+from hogwild.worker.discovery.server_process import HANDOVER_SECONDS, Server
 
 try:
     import ray
@@ -25,8 +25,6 @@ except ImportError as error:
     raise HogwildError('hogwild.ray needs Ray: from the checkout, run pip install ".[ray]"') from error
 
 __all__ = ["a3c", "run"]
-
-_HANDOVER_SECONDS = 600  # a restarted actor waits while its predecessor's server saves
 
 
 def run(
@@ -139,15 +137,7 @@ class _Shard:
         os.environ.update(environment)
         with warnings.catch_warnings(action="ignore"):  # it calls a deprecated part of Ray itself
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
-        deadline = time.monotonic() + (_HANDOVER_SECONDS if restarted else 0)
-        while True:
-            try:
-                self._server = Server(folder, bind=address)
-                return
-            except HogwildError:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.2)
+        self._server = Server(folder, bind=address, _flags=[f"--handover={HANDOVER_SECONDS if restarted else 0}"])
 
     def ready(self) -> None:
         pass
@@ -190,7 +180,7 @@ def _cluster(shards: int, directory: str | Path | None, restarts: int) -> Iterat
     names = [f"shard-{number}" for number in range(shards)]
     if (found := {name for held in holds.values() for name in held}) and found != set(names):
         raise HogwildError(f"{root} holds {len(found)} shard(s) on this cluster, not {shards}; see `hogwild reshard`")
-    environment = {"HOGWILD_SECRET": secret.read() or secret.generate()}
+    environment = {"HOGWILD_SECRET": secret.read() or secret.generate(), "HOGWILD_JOB": secrets.token_hex(8)}
     actors, addresses = [], []
     try:
         for number, name in enumerate(names):

@@ -11,12 +11,18 @@ from hogwild.protocol.errors import HogwildError
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="hogwild", description="An asynchronous parameter server for PyTorch.")
+    parser = argparse.ArgumentParser(
+        prog="hogwild",
+        description="An asynchronous parameter server for PyTorch.",
+        epilog="Each command has its own --help. For example: hogwild run -n 2 train.py",
+    )
     parser.add_argument("--version", action="version", version=f"hogwild {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for part in (serve, run, a3c, status, saved):
         part.add_commands(commands)
-    args = parser.parse_args(arguments)
+    typed = sys.argv[1:] if arguments is None else arguments
+    args = parser.parse_args(typed)
+    args.typed = typed  # argparse does not say where a -- stood
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("hogwild: %(message)s"))
     log = logging.getLogger("hogwild")

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from hogwild._cli import values
 from hogwild.worker.a3c.notices import one_line_warnings
 from hogwild.worker.a3c.settings import Settings
 
@@ -15,10 +16,12 @@ _FIELDS = msgspec.structs.fields(Settings)
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
-    train = commands.add_parser(
+    train = values.add_command(
+        commands,
         "a3c",
-        help="train an A3C agent on a Gymnasium environment",
-        description="Train an A3C agent. Flags override --config, which overrides the environment's preset "
+        "train an A3C agent on a Gymnasium environment",
+        "hogwild a3c --env CartPole-v1 --workers 2 --dir run",
+        more="Flags override --config, which overrides the environment's preset "
         "or the settings of the run being resumed, which override the defaults shown here.",
     )
     train.add_argument("--config", metavar="FILE", help="a TOML file of settings")
@@ -30,7 +33,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         _add_setting(settings, field)
     train.set_defaults(run=_train)
 
-    play = commands.add_parser("eval", help="play a trained agent", description="Play a trained A3C agent.")
+    play = values.add_command(commands, "eval", "play a trained A3C agent", "hogwild eval run --episodes 20")
     play.add_argument("dir", nargs="?", metavar="DIR", help="a run's or a server's folder")
     play.add_argument("--address", help="play the agent now on this server (default: HOGWILD_ADDRESS)")
     play.add_argument("--name", help="the model's name")

@@ -1,7 +1,10 @@
 """`hogwild run`."""
 
 import argparse
+import importlib.machinery
+import importlib.util
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,14 +12,23 @@ from hogwild._cli import values
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
-    run = commands.add_parser("run", help="run a server and N copies of a script", allow_abbrev=False)
+    run = values.add_command(
+        commands,
+        "run",
+        "run a server and N copies of a script, module or command",
+        "hogwild run -n 4 --dir run train.py --epochs 3",
+        "hogwild run -n 4 -m project.train",
+        "hogwild run -n 4 -- uv run train.py",
+        allow_abbrev=False,
+    )
     add = run.add_argument
     add("-n", "--workers", type=values.whole(1), default=2, metavar="N", help="how many copies (default: 2)")
-    place = run.add_mutually_exclusive_group()
-    place.add_argument(
-        "--dir", type=Path, help="the run's folder; the same again resumes (default: a new one in runs/)"
+    add(
+        "--dir",
+        type=Path,
+        help="the run's folder, for checkpoints and logs; the same again resumes (default: a new one in runs/)",
     )
-    place.add_argument("--address", help="join this server instead of starting one")
+    add("--address", help="join this server instead of starting one; --dir then holds only the logs")
     add("--restarts", type=values.whole(0), default=3, metavar="N", help="restarts a worker may have (default: 3)")
     add(
         "--threads",
@@ -25,29 +37,60 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         help="compute threads a worker (default: its share of the cores)",
     )
     add("--metrics", metavar="[HOST:]PORT", help="serve Prometheus /metrics and /health there")
-    add("script", type=Path, metavar="SCRIPT")
-    add("arguments", nargs=argparse.REMAINDER, metavar="ARG")
+    add("-m", "--module", action="store_true", help="SCRIPT is a module, to run as `python -m` does")
+    add("script", metavar="SCRIPT", help="a Python file; or after --, any command")
+    add("arguments", nargs=argparse.REMAINDER, metavar="ARG", help="passed on, even those that look like our flags")
     run.set_defaults(run=_run)
 
 
-def _run(args: argparse.Namespace) -> int:
-    from hogwild._launch import launch, new_run_folder
-    from hogwild.protocol.address import parse_list
+def _command(args: argparse.Namespace) -> list[str]:
+    if args.module:
+        package = args.script.partition(".")[0]
+        if not package or not (
+            importlib.machinery.PathFinder.find_spec(package, ["."]) or importlib.util.find_spec(package)
+        ):
+            raise ValueError(f"there is no module {args.script!r}, here or installed")
+        return [sys.executable, "-m", args.script, *args.arguments]
+    after_dashes = "--" in args.typed[: -len(args.arguments) - 1]
+    script, program = Path(args.script), shutil.which(args.script)
+    if after_dashes and program and script.suffix != ".py":
+        return [args.script, *args.arguments]
+    if not script.exists():
+        hint = "; to run a command, put -- before it" if program else ""
+        raise ValueError(f"there is no {'command or script' if after_dashes else 'script'} {script}{hint}")
+    if script.suffix == ".sh":
+        raise ValueError(f"{script} is not Python; run it as: hogwild run -- sh {shlex.quote(str(script))}")
+    return [sys.executable, str(script.absolute()), *args.arguments]
 
-    if not args.script.exists():
-        raise ValueError(f"there is no script {args.script}")
+
+def _run(args: argparse.Namespace) -> int:
+    from hogwild._launch.output import say
+    from hogwild._launch.processes import launch, new_run_folder
+    from hogwild.protocol.address import parse_list
+    from hogwild.worker import job
+
+    command, outer = _command(args), job.current()
     if args.address:
         parse_list(args.address)
-    directory = None if args.address else args.dir or new_run_folder(args.script.stem)
+        if args.metrics:
+            say("--metrics has no effect with --address; give it to `hogwild serve`")
+    elif outer.workers > 1 and not args.dir:
+        raise ValueError(
+            f"{outer.launcher} has started {outer.workers} copies of `hogwild run`, and each would train alone. Have it"
+            " start the script itself, or give every copy the --address of one server. For separate runs, give"
+            " each a --dir"
+        )
+    label = args.script if args.module else Path(args.script).stem
+    directory = args.dir or (None if args.address else new_run_folder(label))
     announced: list[str] = []
 
     def announce(address: str) -> None:
         if not announced:
             announced.append(address)
-            print(f"hogwild: to watch, run: hogwild status --watch --address {shlex.quote(address)}", file=sys.stderr)
+            say(f"to watch, run: hogwild status --watch --address {shlex.quote(address)}")
 
     code = launch(
-        [sys.executable, str(args.script.absolute()), *args.arguments],
+        command,
         args.workers,
         address=args.address,
         directory=directory,
@@ -57,10 +100,7 @@ def _run(args: argparse.Namespace) -> int:
         server_flags=[f"--metrics={args.metrics}"] if args.metrics else [],
     )
     if code == 2:
-        print("hogwild: a worker exited with code 2, for bad usage, so it was not restarted", file=sys.stderr)
-    if directory and (directory / "checkpoints").exists():
-        print(
-            f"hogwild: saved; to get the weights, run: hogwild export {shlex.quote(str(directory))} model.pt",
-            file=sys.stderr,
-        )
+        say("a worker exited with code 2, for bad usage, so it was not restarted")
+    if directory and not args.address and (directory / "checkpoints").exists():
+        say(f"saved; to get the weights, run: hogwild export {shlex.quote(str(directory))} model.pt")
     return code

@@ -13,14 +13,26 @@ from hogwild.server.settings import Settings
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
-    serve = commands.add_parser("serve", help="run a server in the foreground")
+    serve = values.add_command(
+        commands, "serve", "run a server in the foreground", "hogwild serve --bind 0.0.0.0:5555 --dir run"
+    )
     serve.set_defaults(run=_serve, **dataclasses.asdict(Settings()))
     add = serve.add_argument
     add("--bind", metavar="ADDRESS", help="tcp://host:port or ipc://path (default: %(default)s)")
     add("--dir", type=Path, help="the run's folder: checkpoints go there, and the same folder again resumes")
     add("--insecure", action="store_true", help="allow a bind beyond loopback with no secret")
-    add("--checkpoint-every", type=values.seconds, metavar="SECONDS", help="0 for never (default: %(default)g)")
-    add("--keep", type=values.whole(1), metavar="N", help="checkpoints to keep (default: %(default)s)")
+    add(
+        "--checkpoint-every",
+        type=values.seconds,
+        metavar="SECONDS",
+        help="how often to save; 0 for never (default: %(default)g)",
+    )
+    add(
+        "--keep",
+        type=values.whole(1),
+        metavar="N",
+        help="checkpoints to keep, beside the tagged ones (default: %(default)s)",
+    )
     add("--max-memory", type=values.size, metavar="SIZE", help="the most shared memory to use, such as 8G")
     add("--threads", type=values.whole(1), metavar="N", help="threads for large pushes (default: one a core)")
     add(
@@ -38,8 +50,11 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     add("--metrics", metavar="[HOST:]PORT", help="serve Prometheus /metrics and /health there")
     add("--until-stopped", action="store_true", help="exit once a run has been stopped and its workers have left")
     add("--parent", type=int, help=argparse.SUPPRESS)
+    add("--job", help=argparse.SUPPRESS)
+    add("--handover", type=float, help=argparse.SUPPRESS)
     add("--scratch", type=Path, help=argparse.SUPPRESS)
-    commands.add_parser("keygen", help="print a new secret, for HOGWILD_SECRET").set_defaults(run=_keygen)
+    keygen = values.add_command(commands, "keygen", "print a new secret, for HOGWILD_SECRET", "hogwild keygen > secret")
+    keygen.set_defaults(run=_keygen)
 
 
 def _serve(args: argparse.Namespace) -> int:

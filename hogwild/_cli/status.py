@@ -9,7 +9,9 @@ from hogwild.protocol.errors import UnreachableError
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
-    status = commands.add_parser("status", help="show a server's models and workers")
+    status = values.add_command(
+        commands, "status", "show a server's models and workers", "hogwild status --watch --address host:5555"
+    )
     values.add_address(status)
     status.add_argument("--json", action="store_true", help="print JSON; with --watch, a line a second")
     status.add_argument("--watch", action="store_true", help="keep the view live until Ctrl-C")

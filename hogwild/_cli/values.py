@@ -1,10 +1,26 @@
-"""Types for command-line values."""
+"""What the commands share: the form of their help, and the types of their values."""
 
 import argparse
 import math
 import os
 import re
+import textwrap
 from collections.abc import Callable
+from typing import Any
+
+
+def add_command(
+    commands: argparse._SubParsersAction, name: str, summary: str, *examples: str, more: str = "", **options: Any
+) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = commands.add_parser(
+        name,
+        help=summary,
+        description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}. {more}", 78),
+        epilog="\n  ".join(["examples:" if len(examples) > 1 else "example:", *examples]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        **options,
+    )
+    return command
 
 
 def whole(least: int) -> Callable[[str], int]:

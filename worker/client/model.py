@@ -128,7 +128,9 @@ class ModelClient:
         while True:
             for description in found:
                 if description.spec and (problems := differences(description.spec, own)):
-                    raise mismatch(self.name, problems, "Use another name= for another model")
+                    raise mismatch(
+                        self.name, problems, "Use another name= for another model, or fresh=True to replace this one"
+                    )
             target = found[0].spec or msgspec.structs.replace(own, shards=self._servers)
             indices = locate(target, own.tensors, own.positional)
             new = tuple(tensor for tensor, index in zip(own.tensors, indices, strict=True) if index is None)
@@ -237,13 +239,21 @@ class ModelClient:
             return self._each(lambda shard: report(shard, stop=True))[0]
         return report(self._first, **fields)
 
+    def _present(self) -> list[dict[str, Any]]:
+        model = self._first.connection.call(m.Status()).info["models"].get(self.name)
+        return [worker for worker in model["workers"] if worker.get("heard", True)] if model else []
+
     def pushing_workers(self) -> int:
         """Those present that have ever pushed."""
-        model = self._first.connection.call(m.Status()).info["models"].get(self.name)
-        return sum(worker["pushes"] > 0 for worker in model["workers"]) if model else 0
+        return sum(worker["pushes"] > 0 for worker in self._present())
 
-    def checkpoint(self) -> None:
-        self._each(lambda shard: shard.connection.call(m.Checkpoint()))
+    def comes_after_all_have_left(self) -> bool:
+        """Whether others had this model before, and none of them is still here."""
+        number = self._first.number
+        return number > 0 and not any(worker["number"] < number for worker in self._present())
+
+    def checkpoint(self, tag: str | None) -> None:
+        self._each(lambda shard: shard.connection.call(m.Checkpoint(tag=tag, model=None if tag is None else self.name)))
 
     def hurry(self) -> None:
         """On the way out, a dead server is not worth the full timeout."""

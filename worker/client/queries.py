@@ -3,7 +3,8 @@
 from typing import Any
 
 from hogwild.protocol import address as addresses
-from hogwild.protocol.messages import Checkpoint, Report, Status
+from hogwild.protocol.errors import MismatchError
+from hogwild.protocol.messages import Checkpoint, Delete, Report, Status
 from hogwild.worker.client.connection import ask
 
 
@@ -34,5 +35,17 @@ def stop(address: str, name: str = "default", timeout: float = 5.0) -> None:
         ask(endpoint, Report(model=name, stop=True), timeout)
 
 
-def checkpoint(address: str, timeout: float = 5.0) -> list[str]:
-    return [ask(endpoint, Checkpoint(), timeout).info["path"] for endpoint in addresses.parse_list(address)]
+def checkpoint(address: str, timeout: float = 5.0, tag: str | None = None) -> list[str]:
+    return [ask(endpoint, Checkpoint(tag=tag), timeout).info["path"] for endpoint in addresses.parse_list(address)]
+
+
+def delete(address: str, name: str, timeout: float = 5.0, unless_started_by: str = "") -> int | None:
+    """Returns the version that the model had, or None if nothing was deleted."""
+    model = status(address, timeout)["models"].get(name)
+    if model is None:
+        return None
+    if missing := model["missing_shards"]:
+        raise MismatchError(f"model {name!r} also has shard(s) {missing}: list every shard's address, with commas")
+    message = Delete(model=name, unless_started_by=unless_started_by or None)
+    versions = [ask(endpoint, message, timeout).info["version"] for endpoint in addresses.parse_list(address)]
+    return next((version for version in versions if version is not None), None)

@@ -25,6 +25,7 @@ from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.payload import as_bytes, padded
 from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import AUTO, Policy
+from hogwild.worker import job
 from hogwild.worker.client.connection import Connection, Pieces
 
 Result = TypeVar("Result")
@@ -108,8 +109,8 @@ class ShardClient:
         self.persist(lambda: self.transport.attach(self, push_bytes))
 
     def _join(self) -> None:
-        rank = os.environ.get("HOGWILD_RANK") or os.environ.get("RANK")
-        label = f"{socket.gethostname()[:32]}:{os.getpid()}" + (f" rank {rank[:8]}" if rank else "")
+        here = job.current()
+        label = f"{socket.gethostname()[:32]}:{os.getpid()}" + (f" rank {here.rank}"[:14] if here.launcher else "")
         message = m.Join(model=self.name, token=secrets.randbits(59) + 1, label=label, staleness=self._staleness)
         try:
             joined: m.Joined = self.connection.call(message)

@@ -1,1 +1,1 @@
-"""Finding this worker's rank and server, and starting a server when that falls to it."""
+"""Finding this worker's server, and starting a server when that falls to it."""

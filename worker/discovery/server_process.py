@@ -14,17 +14,19 @@ from pathlib import Path
 from typing import Self
 
 from hogwild.protocol.errors import HogwildError
+from hogwild.worker import job
 
 _READY = "hogwild: ready at "
-_START_SECONDS = 600  # a first start compiles the kernels, and a restore reads the whole checkpoint
+HANDOVER_SECONDS = 600  # the longest that a restarted job waits while its last server saves
+_START_SECONDS = HANDOVER_SECONDS + 600  # a first start compiles the kernels, and a restore reads the whole checkpoint
 _RESTARTS = 5
 _HEALTHY_SECONDS = 60  # after running this long, its restarts are counted from zero
 
 
-def hogwild_command(*arguments: str) -> list[str]:
-    """Runs this very package, whatever the working folder holds."""
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Runs `main()` in a module of this very package, whatever the working folder holds."""
     root = str(Path(sys.modules["hogwild"].__path__[0]).parent)
-    start = f"import sys; sys.path.append({root!r}); from hogwild._cli import main; sys.exit(main())"
+    start = f"import sys; sys.path.append({root!r}); from {module} import main; sys.exit(main())"
     return [sys.executable, "-P", "-c", start, *arguments]
 
 
@@ -50,6 +52,11 @@ class Server:
     def __init__(
         self, dir: str | os.PathLike[str] | None = None, *, bind: str | None = None, _flags: Sequence[str] = ()
     ) -> None:
+        if bind is None and (here := job.current()).rank:
+            _say(
+                f"hogwild: worker {here.rank} of {here.workers}, under {here.launcher}, starts a server of its own."
+                " What it trains there is not shared with the other workers"
+            )
         self._scratch = _private_folder()
         self.address = bind or f"ipc://{self._scratch}/socket"
         self._flags = [f"--dir={Path(dir).absolute() if dir is not None else self._scratch}", *_flags]
@@ -89,7 +96,7 @@ class Server:
         flags = [f"--bind={self.address}", f"--scratch={self._scratch}", f"--parent={self._owner}", *self._flags]
         last_words = "the server exited without a word"
         with subprocess.Popen(
-            hogwild_command("serve", *flags),
+            python_command("hogwild._cli", "serve", *flags),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

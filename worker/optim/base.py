@@ -16,11 +16,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.protocol.errors import HogwildError, RejectedError
+from hogwild.protocol.messages import check_tag
 from hogwild.protocol.rules import RULES, Options
 from hogwild.worker import torch_internals
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import environment
-from hogwild.worker.optim import lifetime
+from hogwild.worker.optim import afresh, lifetime
 from hogwild.worker.optim.accumulation import Window
 from hogwild.worker.optim.groups import OptionReader, check_group, torch_defaults
 from hogwild.worker.optim.keywords import Keywords
@@ -62,22 +63,24 @@ class SharedOptimizer(Optimizer):
         accumulator = defaults.get("initial_accumulator_value", 0)
         structure = Structure(module, self.param_groups, self._rule, states, accumulator)
 
-        endpoints = environment.endpoints(keywords.address, start=True)
+        endpoints = environment.endpoints(keywords.address, keywords.timeout, start=True)
         keywords.check_shards(len(endpoints))
         transports = functools.partial(candidates, keywords.transport, keywords.compress is not None)
-        client = ModelClient(endpoints, keywords.name or lifetime.default_name(endpoints), keywords.timeout, transports)
+        name = keywords.name or lifetime.default_name(endpoints, keywords.fresh)
+        started_by = afresh.start_again(endpoints, name, keywords.timeout) if keywords.fresh else ""
+        client = ModelClient(endpoints, name, keywords.timeout, transports)
         client.shards[0].temporary = environment.is_private(endpoints)
         self._replica = Replica(client, structure.tensors, keywords.clamp_bounds, keywords.clip_norm)
         self._state = StateView(self._rule, self._replica, self._current_options)
         tracker = Tracker(structure, self._replica)
         try:
-            adopted = tracker.join(self.param_groups, keywords.staleness)
-            lifetime.warn_of_going_on(self._replica, self._replica.trained if states else adopted, bool(keywords.name))
+            adopted = tracker.join(self.param_groups, keywords.staleness, started_by)
+            lifetime.tell_of_going_on(self._replica, adopted, has_state=bool(states), named=bool(keywords.name))
         except BaseException:
             tracker.close()
             raise
         self._tracker, self.state = tracker, self._state.dict
-        lifetime.opened(self, endpoints, client)
+        lifetime.opened(self, endpoints, self._replica)
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[Tracker]:
@@ -253,11 +256,13 @@ class SharedOptimizer(Optimizer):
             self.report_progress()
         return client.stopped
 
-    def checkpoint(self) -> None:
-        """Has the server save now, and returns once that is on disk."""
+    def checkpoint(self, tag: str | None = None) -> None:
+        """Has the server save now, and returns once that is on disk. A tagged one is kept until its tag is reused."""
+        if tag is not None:
+            check_tag(tag)
         with self._session() as tracker:
             tracker.share_leftovers(asked=True)
-            self._replica.client.checkpoint()
+            self._replica.client.checkpoint(tag)
 
     def state_dict(self) -> dict[str, Any]:
         """The shared optimizer state, in torch's format."""
@@ -322,7 +327,7 @@ class SharedOptimizer(Optimizer):
                 replica.client.hurry()
                 tracker.finish(asked, failed)
         finally:
-            lifetime.closed(self, replica)
+            lifetime.closed(self, replica, done=asked and sys.exc_info()[0] is None)
             tracker.close()
 
     def _push_window(self, tracker: Tracker) -> None:

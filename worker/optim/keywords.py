@@ -13,6 +13,7 @@ from hogwild.worker.transports import choice
 class SharingOptions(TypedDict, total=False):
     address: str | None
     name: str | None
+    fresh: bool
     transport: str
     timeout: float
     groups: Iterable[dict[str, Any]] | None
@@ -27,6 +28,7 @@ class SharingOptions(TypedDict, total=False):
 class Keywords:
     address: str | None = None
     name: str | None = None
+    fresh: bool = False
     transport: str = "auto"
     timeout: float = 60.0
     groups: Iterable[dict[str, Any]] | None = None
@@ -47,6 +49,8 @@ class Keywords:
     def __post_init__(self) -> None:
         if self.name is not None and not (isinstance(self.name, str) and 0 < len(self.name) <= limits.NAME_LENGTH):
             raise ValueError(f"name must be a string of 1 to {limits.NAME_LENGTH} characters")
+        if not isinstance(self.fresh, bool):
+            raise ValueError(f"fresh must be True or False, got {self.fresh!r}")
         if self.transport not in choice.NAMES:
             raise ValueError(f"transport must be one of {', '.join(choice.NAMES)}; got {self.transport!r}")
         if not (isinstance(self.timeout, int | float) and self.timeout > 0):

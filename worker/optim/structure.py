@@ -49,8 +49,9 @@ class Structure:
         self._holders: list[dict[str, Any]] = []  # of the trained tensors
         self._held: list[dict[str, Any]] = []  # copies of those
 
-    def join(self, replica: Replica, tables: Tables, groups: Groups) -> None:
+    def join(self, replica: Replica, tables: Tables, groups: Groups, started_by: str) -> None:
         self._replica, self._tables = replica, tables
+        self._spec = msgspec.structs.replace(self._spec, started_by=started_by)
         self._share([])
         self._assign_groups(groups)
         warn_of_aliases(self.tensors)

@@ -34,16 +34,16 @@ class Tracker:
         self.begun = False  # it has pushed
         self.works_after_push = True
 
-    def join(self, groups: Groups, staleness: str | None) -> list[LocalTensor]:
-        """Returns the trained tensors that took other values than they came with."""
+    def join(self, groups: Groups, staleness: str | None, started_by: str) -> list[LocalTensor]:
+        """Returns the tensors that took other values than they came with."""
         replica, self._groups = self._replica, groups
-        self.structure.join(replica, self._tables, groups)
+        self.structure.join(replica, self._tables, groups, started_by)
         replica.client.join(staleness, replica.transferred())
         changed = self._pull()
         replica.joined_at = replica.client.version
         self._outliner.join()
         self._loads.hook(self.structure.module, self._after_whole_load)
-        return [local for local in changed if local.group != READ]
+        return changed
 
     def follow(self, groups: Groups) -> None:
         """Catches up with changes to the module and the groups, other than to values."""

@@ -31,7 +31,7 @@ def pull(
 
     Raises if the server lacks any of the model's tensors, unless `strict` is false.
     """
-    endpoints, replicas = environment.endpoints(address, start=False), dict[str, Replica]()
+    endpoints, replicas = environment.endpoints(address, timeout, start=False), dict[str, Replica]()
 
     def connect(name: str) -> Replica:
         if name not in replicas:

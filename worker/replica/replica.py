@@ -13,6 +13,7 @@ from torch import Tensor
 from hogwild.protocol.entries import READ, Clipping, as_array
 from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.rules import WEIGHTS, Options
+from hogwild.worker import stage
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.baselines import fingerprint
 from hogwild.worker.replica.edits import Editor
@@ -145,6 +146,7 @@ class Replica:
         if self.client.caught_up() or self.outdated or self._stale_tables:
             self._catch_up_with_others()
         if self.watch.looks_around:
+            stage.note_step()
             self.alarm.check(self.pushes, self.foreign_pushes, groups)
         return dropped
 

@@ -2,26 +2,28 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
 
+from hogwild._launch.output import Output, say
 from hogwild.protocol.errors import HogwildError
+from hogwild.worker import job, stage
 from hogwild.worker.discovery.server_process import Server
 
-_USAGE_ERROR = 2  # a worker that exits with this would only do so again
+USAGE_ERROR = 2  # a worker that exits with this would only do so again
 _GRACE_SECONDS = 5
 _WATCH_SECONDS = 0.25
-_output_lock = threading.Lock()
 
-# Outlives a killed launcher just long enough to end its workers, and their children with them.
+# Outlives a killed launcher just long enough to end its workers, and their children with them, and to tidy up.
 _KEEPER = """
-import os, signal, sys
+import os, shutil, signal, sys
 groups = set()
 for line in sys.stdin:
     groups ^= {int(line)}
@@ -30,6 +32,7 @@ for group in groups:
         os.killpg(group, signal.SIGKILL)
     except OSError:
         pass
+shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
 
 
@@ -46,22 +49,10 @@ def new_run_folder(label: str) -> Path:
             return folder
 
 
-def _say(text: str) -> None:
-    with _output_lock:
-        print(f"hogwild: {text}", file=sys.stderr, flush=True)
-
-
-def _relay(source: IO[bytes], stream: str, prefix: str) -> None:
-    with open(source.fileno(), errors="replace", closefd=False) as lines:  # a progress bar's \r ends a line too
-        for line in lines:
-            with _output_lock, contextlib.suppress(OSError, ValueError):
-                print(prefix + line.rstrip("\n"), file=getattr(sys, stream), flush=True)
-    source.close()
-
-
 class _Keeper:
     def __init__(self) -> None:
-        command = [sys.executable, "-I", "-S", "-c", _KEEPER]
+        self.folder = Path(tempfile.mkdtemp(prefix="hogwild-stages-"))
+        command = [sys.executable, "-I", "-S", "-c", _KEEPER, str(self.folder)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
 
     def toggle(self, group: int) -> None:
@@ -74,13 +65,23 @@ class _Keeper:
 
 
 class _Worker:
-    def __init__(self, command: Sequence[str], rank: int, environment: dict[str, str], keeper: _Keeper) -> None:
+    def __init__(
+        self, command: Sequence[str], rank: int, environment: dict[str, str], keeper: _Keeper, output: Output
+    ) -> None:
         self.rank, self.restarts = rank, 0
-        self._command, self._keeper = command, keeper
-        self._environment = environment | {"HOGWILD_RANK": str(rank)}
+        self._command, self._environment, self._keeper, self._output = command, environment, keeper, output
         self.start()
 
+    @property
+    def stage(self) -> str:
+        return stage.read(self._environment.get(stage.VARIABLE))
+
+    def tell(self, event: str) -> None:
+        say(f"worker {self.rank} {event}")
+        self._output.note(f"worker {self.rank} {event}")
+
     def start(self) -> None:
+        self._output.note(f"starting worker {self.rank}")
         self.process = subprocess.Popen(
             self._command,
             env=self._environment | {"HOGWILD_RESTARTS": str(self.restarts)},
@@ -91,7 +92,7 @@ class _Worker:
         )
         self._keeper.toggle(self.process.pid)
         self._relays = [
-            threading.Thread(target=_relay, args=(getattr(self.process, name), name, f"[{self.rank}] "), daemon=True)
+            threading.Thread(target=self._output.relay, args=(getattr(self.process, name), name), daemon=True)
             for name in ("stdout", "stderr")
         ]
         for relay in self._relays:
@@ -136,28 +137,50 @@ def launch(
     threads: int | None = None,
     watch: Callable[[str], None] | None = None,
     server_flags: Sequence[str] = (),
+    follows_stages: bool = True,
 ) -> int:
-    """Returns 0 once every worker has, else the code of the first to fail for good, or 128 + a signal."""
-    if workers < 1:
-        raise ValueError(f"the number of workers must be at least 1, got {workers}")
-    environment = os.environ | {"HOGWILD_WORKERS": str(workers), "PYTHONUNBUFFERED": "1"}
+    """Returns 0 once every worker has, else the code of the first to fail for good, or 128 + a signal.
+
+    `follows_stages` is for scripts that may train all over again when restarted, or may never join.
+    """
+    if isinstance(workers, bool) or not isinstance(workers, int) or workers < 1:
+        raise ValueError(f"the number of workers must be at least 1, got {workers!r}")
+    outer = job.current()
+    # Copies of this launcher that share a server are one job, so their workers get ranks in one range.
+    part = outer if address and outer.launcher != "hogwild run" else job.Job()
+    environment = os.environ | {
+        "HOGWILD_WORKERS": str(part.workers * workers),
+        "HOGWILD_JOB": part.id or secrets.token_hex(8),
+        "PYTHONUNBUFFERED": "1",
+    }
+    environment.pop(stage.VARIABLE, None)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # with a thread a core each, workers stall one another
         if threads or "OMP_NUM_THREADS" not in os.environ:
             environment[name] = str(threads or max(len(os.sched_getaffinity(0)) // workers, 1))
     with _signals_noted() as signals, contextlib.ExitStack() as cleanup:
         server = None if address else cleanup.enter_context(Server(directory, _flags=server_flags))
         environment["HOGWILD_ADDRESS"] = address = server.address if server else str(address)
+        if logs := directory and directory / "logs":
+            logs.mkdir(parents=True, exist_ok=True)
         keeper = _Keeper()
         cleanup.callback(keeper.close)
         running: list[_Worker] = []
         try:
-            for rank in range(0 if signals else workers):
-                running.append(_Worker(command, rank, environment, keeper))
+            for number in range(0 if signals else workers):
+                rank = part.rank * workers + number
+                own = environment | {"HOGWILD_RANK": str(rank), "HOGWILD_LOCAL_RANK": str(number)}
+                if follows_stages:
+                    own[stage.VARIABLE] = str(file := keeper.folder / str(rank))
+                    file.write_text(stage.REQUEUED if outer.restarted else "")
+                running.append(_Worker(command, rank, own, keeper, Output(rank, logs)))
+            started = list(running)
             code = _supervise(running, restarts, signals, server, lambda: watch(address) if watch else None)
         finally:
             _stop(running)
         if watch and not _has_stopped(server):
             watch(address)
+        if follows_stages and code == 0:
+            _tell_of_loners(started)
         return code
 
 
@@ -168,7 +191,7 @@ def _has_stopped(server: Server | None) -> bool:
 def _supervise(
     running: list[_Worker], restarts: int, signals: list[int], server: Server | None, watch: Callable[[], None]
 ) -> int:
-    watch_at = 0.0
+    watch_at, failed_late = 0.0, 0
     while running and not signals:
         if server and _has_stopped(server):
             server.close()
@@ -178,20 +201,36 @@ def _supervise(
             if (code := worker.finish()) == 0:
                 continue
             how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
-            if code == _USAGE_ERROR:
+            code = code if code > 0 else 128 - code
+            if worker.stage == stage.FINISHED:
+                worker.tell(f"{how} after it had finished training, so it is not restarted")
+                failed_late = failed_late or code
+            elif code == USAGE_ERROR:
                 return code  # it has said why
-            if worker.restarts >= restarts:
-                _say(f"worker {worker.rank} {how}; stopping the run")
-                return code if code > 0 else 128 - code
-            worker.restarts += 1
-            _say(f"worker {worker.rank} {how}; restarting it ({worker.restarts} of {restarts})")
-            worker.start()
-            running.append(worker)
+            elif worker.restarts >= restarts:
+                worker.tell(f"{how}; stopping the run")
+                return code
+            else:
+                worker.restarts += 1
+                worker.tell(f"{how}; restarting it ({worker.restarts} of {restarts})")
+                worker.start()
+                running.append(worker)
         if time.monotonic() > watch_at:
             watch()
             watch_at = time.monotonic() + _WATCH_SECONDS
         time.sleep(0.02)
-    return 128 + signals[0] if signals else 0
+    return 128 + signals[0] if signals else failed_late
+
+
+def _tell_of_loners(workers: list[_Worker]) -> None:
+    loners = [worker.rank for worker in workers if worker.stage not in (stage.TRAINING, stage.FINISHED)]
+    if len(loners) == len(workers):
+        say(
+            "no worker joined the server, since none made a hogwild optimizer. Whatever each trained, it trained alone."
+            " Replace torch's optimizer with hogwild's, or use HogwildStrategy or hogwild.transformers.Trainer"
+        )
+    elif loners:
+        say(f"worker(s) {', '.join(map(str, loners))} made no hogwild optimizer, and so never joined the server")
 
 
 def _stop(running: list[_Worker]) -> None:

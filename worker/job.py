@@ -1,0 +1,150 @@
+"""What the launcher that started this process says about it, in the environment."""
+
+import dataclasses
+import os
+import re
+import zlib
+
+from hogwild.protocol.errors import HogwildError
+
+_FIRST_PORT, _PORTS = 20_000, 10_000  # below those that outgoing connections draw from
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    launcher: str = ""
+    rank: int = 0
+    workers: int = 1
+    local_rank: int = 0
+    restarted: bool = False
+    id: str = ""  # the same in all of its workers, and in no other job. Not every launcher gives one
+    on_one_machine: bool = False
+    first_host: str = ""  # where rank 0 runs, if the launcher says
+    port: int = 0  # for a server there
+
+
+def current() -> Job:
+    """Where launchers are nested, the inner one counts: mpirun runs inside SLURM, and torchrun inside either."""
+    if _has("HOGWILD_RANK") or _has("HOGWILD_WORKERS"):
+        return _hogwild()
+    if _has("RANK") or _has("WORLD_SIZE"):
+        return _torchrun()
+    if _has("OMPI_COMM_WORLD_RANK"):
+        return _open_mpi()
+    if _has("PMI_RANK") and _has("MPI_LOCALNRANKS"):  # srun sets only the first
+        return _mpich()
+    # A batch script has its allocation's number of tasks, but is itself a single process.
+    in_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and not _has("SLURM_STEP_ID")
+    if _has("SLURM_PROCID") and not in_batch_script:
+        return _slurm()
+    return Job(restarted=_number("HOGWILD_RESTARTS") + _number("SLURM_RESTART_COUNT") > 0)
+
+
+def rank() -> int:
+    """This worker's number, from 0, under any launcher. Alone, 0."""
+    return current().rank
+
+
+def workers() -> int:
+    """How many workers the launcher started. Alone, 1."""
+    return current().workers
+
+
+def _has(name: str) -> bool:
+    return bool(os.environ.get(name))
+
+
+def _number(*names: str, default: int = 0) -> int:
+    """From the first of these variables that is set."""
+    for name in filter(_has, names):
+        if not (text := os.environ[name].strip()).isdecimal():
+            raise HogwildError(f"{name} must be a whole number, but is {text!r}")
+        return int(text)
+    return default
+
+
+def _text(*names: str) -> str:
+    return ".".join(os.environ[name] for name in filter(_has, names))
+
+
+def _port(seed: int | None) -> int:
+    if _has("MASTER_PORT"):
+        return _number("HOGWILD_PORT", default=_number("MASTER_PORT") + 1)
+    return _number("HOGWILD_PORT", default=0 if seed is None else _FIRST_PORT + seed % _PORTS)
+
+
+def _hogwild() -> Job:
+    rank = _number("HOGWILD_RANK", "RANK")
+    return Job(
+        "hogwild run",
+        rank,
+        _number("HOGWILD_WORKERS", "WORLD_SIZE", default=1),
+        _number("HOGWILD_LOCAL_RANK", default=rank),
+        restarted=_number("HOGWILD_RESTARTS") + _number("SLURM_RESTART_COUNT") > 0,
+        id=_text("HOGWILD_JOB"),
+    )
+
+
+def _torchrun() -> Job:
+    """Or anything else that sets torch.distributed's variables."""
+    workers = _number("WORLD_SIZE", default=1)
+    return Job(
+        "torchrun" if _has("TORCHELASTIC_RUN_ID") else "RANK and WORLD_SIZE",
+        _number("RANK"),
+        workers,
+        _number("LOCAL_RANK"),
+        restarted=_number("TORCHELASTIC_RESTART_COUNT") + _number("SLURM_RESTART_COUNT") > 0,
+        on_one_machine=_number("LOCAL_WORLD_SIZE") == workers,
+        first_host=_text("MASTER_ADDR"),
+        port=_port(None),
+    )
+
+
+def _open_mpi() -> Job:
+    workers = _number("OMPI_COMM_WORLD_SIZE", default=1)
+    name = _text("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports")
+    return Job(
+        "mpirun",
+        _number("OMPI_COMM_WORLD_RANK"),
+        workers,
+        _number("OMPI_COMM_WORLD_LOCAL_RANK"),
+        restarted=_number("SLURM_RESTART_COUNT") > 0,
+        id=name,
+        on_one_machine=_number("OMPI_COMM_WORLD_LOCAL_SIZE") == workers,
+        first_host=_text("MASTER_ADDR"),
+        port=_port(zlib.crc32(name.encode()) if name else None),
+    )
+
+
+def _mpich() -> Job:
+    return Job(
+        "mpiexec",
+        _number("PMI_RANK"),
+        _number("PMI_SIZE", default=1),
+        _number("MPI_LOCALRANKID"),
+        restarted=_number("SLURM_RESTART_COUNT") > 0,
+        first_host=_text("MASTER_ADDR"),
+        port=_port(None),
+    )
+
+
+def _slurm() -> Job:
+    known = _has("SLURM_JOB_ID")
+    nodes = _text("SLURM_STEP_NODELIST") or _text("SLURM_JOB_NODELIST") or _text("SLURM_NODELIST")
+    return Job(
+        "srun",
+        _number("SLURM_PROCID"),
+        _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1),
+        _number("SLURM_LOCALID"),
+        restarted=_number("SLURM_RESTART_COUNT") > 0,
+        id=_text("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID") if known else "",
+        on_one_machine=_number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES") == 1,
+        first_host=_text("MASTER_ADDR") or _first_host(nodes),
+        # Jobs that share a node have nearby ids, so this keeps them apart better than a hash would.
+        port=_port(_number("SLURM_JOB_ID") + 997 * _number("SLURM_STEP_ID") if known else None),
+    )
+
+
+def _first_host(nodes: str) -> str:
+    """Of a list such as `rack[2-3]n[07,09-11],login`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
