@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-quick lint test-integration test-ray test-network test-compose soak bench
+.PHONY: setup demo test test-quick lint test-integration test-launchers test-ray test-network test-compose soak bench
 
 setup: .venv/.has-test
 
@@ -33,7 +33,11 @@ lint: setup hogwild/protocol hogwild/engine hogwild/server hogwild/worker
 	$(BIN)/lint-imports
 
 test-integration: setup .venv/.has-integration
-	$(BIN)/pytest -m integration
+	$(BIN)/pytest -m integration tests/integration
+
+# It starts SLURM's daemons on loopback, so it needs root, and Debian's slurmctld, slurmd, munge and openmpi-bin.
+test-launchers: setup
+	$(BIN)/pytest -m launchers
 
 test-ray: setup .venv/.has-ray
 	$(BIN)/pytest -m ray

@@ -43,6 +43,12 @@ def cli(*arguments, **options):
     return subprocess.run([*HOGWILD, *map(str, arguments)], capture_output=True, text=True, timeout=180, **options)
 
 
+def torchrun(*arguments, **options):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*launcher, f"--master-port={free_port()}", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
+
+
 def error_line(result):
     """The one line that a failed command printed."""
     assert result.returncode != 0

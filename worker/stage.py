@@ -33,6 +33,11 @@ def read(file: str | Path | None) -> str:
 may_have_joined_before = not _file or bool(read(_file))
 
 
+def scratch_folder() -> str | None:
+    """One that the launcher removes, even after a kill."""
+    return os.path.dirname(_file) if _file and os.path.exists(_file) else None
+
+
 def note(stage: str) -> None:
     if _file:
         with contextlib.suppress(OSError):  # the launcher is gone

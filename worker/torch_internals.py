@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import operator
+import types
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -185,6 +186,29 @@ def step_is_watched(optimizer: Optimizer) -> bool:
 def mark_stepped(optimizer: Optimizer) -> None:
     """Stops a scheduler from warning that it was stepped before its optimizer."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def replace_step(optimizer: Optimizer, step: Callable[..., Any]) -> Callable[[], None]:
+    """For this one optimizer, whose hooks, schedulers and `GradScaler` go on working. Returns what undoes it."""
+
+    def marked(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        mark_stepped(optimizer)
+        return call_uncompiled(step, closure)
+
+    hooked = with_step_hooks(marked)
+    hooked._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    # A fused optimizer would have `GradScaler` leave the unscaling to it.
+    replaced = {"step": types.MethodType(hooked, optimizer), "_step_supports_amp_scaling": False}
+    own = vars(optimizer)
+    before = {name: own[name] for name in replaced if name in own}
+    own.update(replaced)
+
+    def undo() -> None:
+        for name in replaced:
+            own.pop(name, None)
+        own.update(before)
+
+    return undo
 
 
 # Schedulers.

@@ -7,7 +7,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,9 @@ _WINDOW = "accumulation"  # its key in a state dict, which torch ignores
 
 
 class SharedOptimizer(Optimizer):
-    _rule: ClassVar[str]  # a key of RULES, and the name of its twin in torch.optim
+    _rule: str  # a key of RULES, and the name of its twin in torch.optim
+    _started_by = ""  # from `start_again`, if the caller has done that itself
+    _tells_of_resuming = True
 
     def __init__(
         self, params: Params, hyperparameters: Mapping[str, Any], options: Mapping[str, Any], **extras: Any
@@ -67,7 +69,7 @@ class SharedOptimizer(Optimizer):
         keywords.check_shards(len(endpoints))
         transports = functools.partial(candidates, keywords.transport, keywords.compress is not None)
         name = keywords.name or lifetime.default_name(endpoints, keywords.fresh)
-        started_by = afresh.start_again(endpoints, name, keywords.timeout) if keywords.fresh else ""
+        started_by = afresh.start_again(endpoints, name, keywords.timeout) if keywords.fresh else self._started_by
         client = ModelClient(endpoints, name, keywords.timeout, transports)
         client.shards[0].temporary = environment.is_private(endpoints)
         self._replica = Replica(client, structure.tensors, keywords.clamp_bounds, keywords.clip_norm)
@@ -75,7 +77,9 @@ class SharedOptimizer(Optimizer):
         tracker = Tracker(structure, self._replica)
         try:
             adopted = tracker.join(self.param_groups, keywords.staleness, started_by)
-            lifetime.tell_of_going_on(self._replica, adopted, has_state=bool(states), named=bool(keywords.name))
+            warned = lifetime.warn_of_inheriting(self._replica, adopted, bool(states), named=bool(keywords.name))
+            if self._tells_of_resuming and not warned:
+                lifetime.tell_of_resuming(client, adopted)
         except BaseException:
             tracker.close()
             raise

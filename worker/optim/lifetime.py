@@ -34,6 +34,10 @@ _clients: set[ModelClient] = set()
 _trained_before: dict[tuple[str, str], "weakref.ref[Tensor]"] = {}
 
 
+def open_names(endpoints: list[str]) -> set[str]:
+    return {replica.client.name for replica in _open_at(endpoints).values()}
+
+
 def _open_at(endpoints: list[str]) -> dict[Any, Replica]:
     replicas = ((optimizer, reference()) for optimizer, (at, reference) in list(_open.items()) if at == endpoints)
     return {optimizer: replica for optimizer, replica in replicas if replica and replica.usable}
@@ -59,8 +63,8 @@ def close_named(endpoints: list[str], name: str) -> None:
                 optimizer._close(asked=False, failed=True)  # noqa: SLF001 (ours, but hidden)
 
 
-def tell_of_going_on(replica: Replica, adopted: list[LocalTensor], has_state: bool, named: bool) -> None:
-    """Says so if this optimizer goes on from earlier work. `adopted` are the tensors whose own values it dropped."""
+def warn_of_inheriting(replica: Replica, adopted: list[LocalTensor], has_state: bool, named: bool) -> bool:
+    """Whether it goes on from this process's earlier work. `adopted` are the tensors whose own values it dropped."""
     client, discarded = replica.client, [local for local in adopted if local.group != READ]
     closed_one = _trained_before.get((client.server, client.name)) if client.version else None
     open_one = any(other.pushes for other in neighbours.of_the_same_model(replica))
@@ -73,7 +77,12 @@ def tell_of_going_on(replica: Replica, adopted: list[LocalTensor], has_state: bo
             " again, pass fresh=True. To keep both, give another name=",
             stacklevel=4,
         )
-    elif (client.version or adopted) and client.comes_after_all_have_left():
+        return True
+    return False
+
+
+def tell_of_resuming(client: ModelClient, adopted: list[LocalTensor]) -> None:
+    if (client.version or adopted) and client.comes_after_all_have_left():
         instead = f", in place of this worker's {listed(adopted)}" if adopted else ""
         log.warning(
             "hogwild: resuming %r from version %d%s. To start again, use a new folder, or fresh=True",

@@ -1,0 +1,1 @@
+"""What `hogwild.lightning` and `hogwild.transformers` are made of."""

@@ -1,0 +1,58 @@
+"""What training does to optimizers' groups: it changes their rates, adds to them, and unfreezes parameters."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+_MEMBERS = ("params", "param_names")
+
+
+class Groups:
+    def __init__(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._module, self._optimizers = module, optimizers
+        self._first_layout = self._layout()
+
+    def _layout(self) -> dict[str, Any]:
+        named = dict(self._module.named_parameters())
+        numbers = {id(parameter): number for number, parameter in enumerate(named.values())}
+        return {
+            "names": zlib.crc32(" ".join(named).encode()),
+            "trained": [parameter.requires_grad for parameter in named.values()],
+            "members": [
+                [[numbers.get(id(parameter), -1) for parameter in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self._optimizers
+            ],
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        layout = self._layout()
+        settings = [
+            [{key: value for key, value in group.items() if key not in _MEMBERS} for group in optimizer.param_groups]
+            for optimizer in self._optimizers
+        ]
+        return {"settings": settings, "layout": None if layout == self._first_layout else layout}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if (layout := saved["layout"]) and layout["names"] == self._layout()["names"]:
+            parameters = list(self._module.parameters())
+            for parameter, trained in zip(parameters, layout["trained"], strict=True):
+                parameter.requires_grad_(trained)
+            for optimizer, members in zip(self._optimizers, layout["members"], strict=False):
+                _add_missing_groups(optimizer, members, parameters)
+        for optimizer, settings in zip(self._optimizers, saved["settings"], strict=False):
+            for group, values in zip(optimizer.param_groups, settings, strict=False):
+                group.update(values)
+
+
+def _add_missing_groups(optimizer: Optimizer, members: list[list[int]], parameters: Sequence[Tensor]) -> None:
+    """A group that this process has added already may belong after those that its predecessor had."""
+    present = {tuple(map(id, group["params"])): group for group in optimizer.param_groups}
+    if any(-1 in numbers for numbers in members):  # some are outside the module, and cannot be found
+        return
+    wanted = [[parameters[number] for number in numbers] for numbers in members]
+    optimizer.param_groups[:] = [
+        present.get(tuple(map(id, group))) or {**optimizer.defaults, "params": group} for group in wanted
+    ]

@@ -1,0 +1,217 @@
+"""transformers' `Trainer`, with asynchronous workers. See docs/frameworks.md."""
+
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+try:
+    import accelerate
+    import transformers
+    from transformers.optimization import GreedyLR
+    from transformers.trainer import TRAINER_STATE_NAME
+    from transformers.trainer_callback import ExportableState, TrainerState
+except ModuleNotFoundError as error:
+    error.add_note('hogwild.transformers needs an extra: pip install "hogwild[transformers]"')
+    raise
+
+from hogwild._frameworks import transformers_ranks
+from hogwild._frameworks.bookmarks import Holders
+from hogwild._frameworks.groups import Groups
+from hogwild._frameworks.part import Options, Part
+from hogwild._frameworks.transformers_data import Split
+from hogwild.worker import job
+from hogwild.worker.optim.keywords import SharingOptions
+
+__all__ = ["Trainer"]
+
+_KEPT = ("epoch", "best_metric", "best_global_step", "best_model_checkpoint", "num_input_tokens_seen", "total_flos")
+
+
+class Trainer(transformers.Trainer):
+    """Each worker trains on its part of the data, and its torch optimizer steps through the server.
+
+    Beside transformers' arguments it takes the options of hogwild's optimizers, with `staleness="auto"` by default,
+    and `wait`.
+    """
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        ours = keywords.keys() & {"wait", *SharingOptions.__annotations__}
+        self._options, self._here = Options({name: keywords.pop(name) for name in ours}), job.current()
+        self._part: Part | None = None
+        self._split: Split | None = None
+        super().__init__(*args, **keywords)
+        if self._here.workers > 1:  # on the instance, so that it comes before a subclass's method too
+            seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+            self._split = Split(self.get_train_dataloader, self.accelerator, self._here, seed)
+            vars(self)["get_train_dataloader"] = self._split.make_loader
+
+    def create_accelerator_and_postprocess(self) -> None:
+        with transformers_ranks.as_one_of(self._here, self.args):
+            super().create_accelerator_and_postprocess()
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return int(super().get_total_train_batch_size(args)) * self._here.workers
+
+    # The start.
+
+    def _inner_training_loop(self, *args: Any, **keywords: Any) -> Any:
+        try:
+            return super()._inner_training_loop(*args, **keywords)
+        finally:
+            self._leave()
+
+    def _init_training_state(
+        self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
+    ) -> tuple[int, int]:
+        self._epoch, self._batch = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
+        self._last_save, self._ran_dry = str(checkpoint or ""), False
+        self._part = part = Part(self._options, 1, self._last_save)
+        if part.bookmark:
+            self.state.global_step = part.bookmark.steps
+            self._epoch, self._batch = part.bookmark.position["epoch"], part.bookmark.position["batch"]
+            self._batch *= not self.args.ignore_data_skip
+        elif checkpoint and abs((self.state.epoch or 0) - self.state.global_step / steps_per_epoch) > 0.01:
+            warnings.warn(
+                f"{checkpoint} was saved in epoch {self.state.epoch:.2f}, but with {self._here.workers} worker(s) its"
+                f" step is in epoch {self.state.global_step / steps_per_epoch:.2f}, and training goes on from there."
+                " Keep the number of workers and the batch size, or load the model alone, with from_pretrained()",
+                stacklevel=2,
+            )
+        is_over = part.stopped or (part.bookmark and self.state.global_step >= max_steps)
+        return epochs if is_over else self._epoch, self._batch
+
+    def _prepare_for_training(self, *args: Any, **keywords: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **keywords)
+        assert self._part
+        self._groups = Groups(self.model, [self._torch_optimizer])
+        if self._part.bookmark:
+            self._part.restore(self._holders())
+        self._part.join(self.model, [self._torch_optimizer])
+        self._refresh_wrapper()
+        return prepared
+
+    @property
+    def _torch_optimizer(self) -> torch.optim.Optimizer:
+        optimizer: Any = self.optimizer
+        while isinstance(optimizer, accelerate.optimizer.AcceleratedOptimizer):
+            optimizer = optimizer.optimizer
+        return optimizer
+
+    def _refresh_wrapper(self) -> None:
+        """With `fp16` it keeps the optimizer's `step`, and this has it look again."""
+        if isinstance(wrapper := self.optimizer, accelerate.optimizer.AcceleratedOptimizer):
+            wrapper.__setstate__({})
+
+    # Bookmarks.
+
+    def _run_epoch(self, **keywords: Any) -> None:
+        assert self._part
+        self._epoch, steps = keywords["epoch"], self.state.global_step
+        self._batch = keywords["steps_trained_in_current_epoch"] if self._epoch == keywords["epochs_trained"] else 0
+        if self._part.bookmark:
+            keywords["resume_from_checkpoint"] = ""  # only with None does it skip no batches
+        if self._split:
+            self._split.start_epoch(self._epoch)
+        super()._run_epoch(**keywords)
+        self._ran_dry = self.state.global_step == steps and not self._batch
+        if not self.control.should_training_stop or self._batch >= keywords["steps_in_epoch"]:
+            self._epoch, self._batch = self._epoch + 1, 0
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint or None)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        if part := self._part:
+            part.check_optimizers([self._torch_optimizer])
+            part.note(self.state.global_step, self._position, self._holders)
+            self.control.should_training_stop |= part.stopped
+        batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if part:
+            self._batch += len(batches)
+        return batches, items
+
+    def _position(self) -> dict[str, int]:
+        return {"epoch": self._epoch, "batch": self._batch}
+
+    def _holders(self) -> Holders:
+        kept = {"the optimizer's groups": self._groups, "the scheduler": self.lr_scheduler}
+        if self.accelerator.scaler:
+            kept["the gradient scaler"] = self.accelerator.scaler
+        holders = {name: (each.state_dict, each.load_state_dict) for name, each in kept.items()}
+        holders["the trainer"] = self._own_state, self._load_own_state
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, ExportableState):
+                holders[type(callback).__name__] = callback.state, functools.partial(_load_callback, callback)
+        return holders
+
+    def _own_state(self) -> dict[str, Any]:
+        return {name: getattr(self.state, name) for name in _KEPT} | {"last_save": self._last_save}
+
+    def _load_own_state(self, saved: dict[str, Any]) -> None:
+        self._last_save = saved.pop("last_save")
+        vars(self.state).update(saved)
+        if not os.path.isdir(self.state.best_model_checkpoint or "."):
+            self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
+        if self._last_save and os.path.isfile(file := os.path.join(self._last_save, TRAINER_STATE_NAME)):
+            self.state.log_history = TrainerState.load_from_json(file).log_history
+
+    # Evaluating and saving.
+
+    def _take_true_weights(self) -> None:
+        if self._part:
+            self._part.take_true_weights(last=self.state.global_step >= self.state.max_steps)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **keywords: Any) -> None:
+        if not self.args.should_save:
+            needs_metric = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau | GreedyLR)
+            self.control.should_evaluate &= needs_metric
+            self.control.should_save = False
+        if self.control.should_evaluate:
+            self._take_true_weights()
+        super()._maybe_log_save_evaluate(*args, **keywords)
+
+    def get_eval_dataloader(self, *args: Any, **keywords: Any) -> Any:
+        self._take_true_weights()  # a callback may evaluate when it likes
+        return super().get_eval_dataloader(*args, **keywords)
+
+    def get_test_dataloader(self, *args: Any, **keywords: Any) -> Any:
+        self._take_true_weights()
+        return super().get_test_dataloader(*args, **keywords)
+
+    def save_model(self, *args: Any, **keywords: Any) -> None:
+        self._take_true_weights()
+        super().save_model(*args, **keywords)
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        if self.args.should_save:
+            super()._save_checkpoint(model, trial)
+            self._last_save = os.path.join(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+
+    def _load_best_model(self) -> None:
+        if self.args.should_save:
+            super()._load_best_model()
+
+    # The end.
+
+    def _finalize_training(self, *args: Any, **keywords: Any) -> Any:
+        assert self._part
+        early = self.control.should_training_stop and self.state.global_step < self.state.max_steps
+        stopped = self._part.stopped or (early and not self._ran_dry)
+        self._part.finish(self.state.global_step, self._position(), self._holders(), stopped)
+        self._leave()
+        return super()._finalize_training(*args, **keywords)
+
+    def _leave(self) -> None:
+        if part := self._part:
+            self._part = None
+            part.abandon()
+            self._refresh_wrapper()
+
+
+def _load_callback(callback: ExportableState, saved: dict[str, Any]) -> None:
+    for name, value in saved.get("attributes", {}).items():
+        setattr(callback, name, value)

@@ -1,0 +1,101 @@
+"""A hogwild optimizer that takes the steps of a torch one, which a framework and its user go on holding."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.rules import RULES
+from hogwild.worker import torch_internals
+from hogwild.worker.optim.base import SharedOptimizer
+
+
+def rule_of(optimizer: Optimizer) -> str:
+    """A subclass will do, as long as it steps as torch's own class does."""
+    kind = type(optimizer)
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    if isinstance(optimizer, SharedOptimizer):
+        raise ValueError(
+            f"use torch.optim.{optimizer._rule} here, in place of hogwild's,"  # noqa: SLF001 (ours, but hidden)
+            " and give hogwild's options to the strategy or the trainer"
+        )
+    rule = next((base.__name__ for base in kind.__mro__ if base in [getattr(torch.optim, each) for each in RULES]), "")
+    if not rule:
+        raise ValueError(f"hogwild has no update rule for {name}. Use one of torch.optim's {', '.join(sorted(RULES))}")
+    if inspect.unwrap(optimizer.step) is not inspect.unwrap(getattr(torch.optim, rule).step):
+        raise ValueError(
+            f"this {name} has its own step(), which hogwild would leave out. Use a plain torch.optim.{rule},"
+            " with register_step_pre_hook() or register_step_post_hook() for anything more"
+        )
+    return rule
+
+
+class Twin(SharedOptimizer):
+    """The two have the same groups and the same state, so schedulers and `state_dict()` need not know."""
+
+    def __init__(
+        self, original: Optimizer, module: nn.Module, options: Mapping[str, Any], started_by: str, quiet: bool
+    ) -> None:
+        self.original, self._rule = original, rule_of(original)
+        self._started_by, self._tells_of_resuming = started_by, not quiet
+        self._stepped = True  # since it last took the true weights
+        accepted = inspect.signature(getattr(torch.optim, self._rule)).parameters
+        hyperparameters = {name: value for name, value in original.defaults.items() if name in accepted}
+        super().__init__(module, hyperparameters, {**options, "groups": original.param_groups})
+        try:
+            if original.state and not self.version:
+                with warnings.catch_warnings():  # another worker may just have offered the same, and stepped
+                    warnings.filterwarnings("ignore", "training has begun")
+                    self.load_state_dict(torch_internals.state_dict(original))
+        except BaseException:
+            self._close(asked=False, failed=True)
+            raise
+        original.state = self.state
+        self._undo = torch_internals.replace_step(original, self._step_for_original)
+
+    def _catch_up(self) -> None:
+        """With anything that has been assigned to the original, or loaded into it."""
+        self.param_groups = self.original.param_groups
+        if self.original.state is not self._state.dict:
+            self.state, self.original.state = self.original.state, self._state.dict
+
+    def _step_for_original(self, closure: Callable[[], Any] | None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._catch_up()
+        self._stepped = True
+        self._step()
+        return loss
+
+    def take_true_weights(self, alone: bool, again: bool) -> None:
+        """Unless `again`, only once after a step, so that weights that were then swapped for an average stay."""
+        if (self._stepped or again) and not (alone and self._replica.foreign_pushes <= 0):
+            self._catch_up()
+            self.pull()
+            self._replica.alarm.pulls -= 1  # it could only advise the user against our own call
+        self._stepped = False
+
+    def hand_back(self, failed: bool) -> None:
+        """Closes, and leaves the original as if it had taken all the steps itself."""
+        try:
+            with contextlib.suppress(HogwildError) if failed else contextlib.nullcontext():
+                self._catch_up()
+                if failed:
+                    self._replica.client.hurry()
+                try:
+                    saved = self.state_dict()
+                finally:
+                    self._close(asked=not failed, failed=failed)
+                groups = self.original.param_groups
+                torch_internals.load_state_dict(self.original, saved)
+                self.original.param_groups = groups
+        finally:
+            if self.original.state is self._state.dict:
+                self.original.state = self._state.dict.copy()
+            self._undo()
