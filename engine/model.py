@@ -31,6 +31,7 @@ class _Catalog(msgspec.Struct):
     segments: int = 0
     arrays: list[tuple[int, str, int, int]] = msgspec.field(default_factory=list)  # tensor, name, segment, offset
     live: list[int] = msgspec.field(default_factory=list)
+    rewritten: list[int] = msgspec.field(default_factory=list)  # by an edit or a store, while they were not live
 
 
 class SharedModel:
@@ -97,6 +98,7 @@ class SharedModel:
         # Another thread may be mid-push. It finds a tensor through `share`, so that is replaced last.
         self.addresses, self.arrays, self.tensor_words = addresses, arrays, tensor_words
         self.live, self._catalog, self.spec = frozenset(catalog.live), catalog, catalog.spec
+        self.rewritten = frozenset(catalog.rewritten)
         self.share = share
 
     def grow(
@@ -106,6 +108,7 @@ class SharedModel:
         live: Iterable[int] = (),
         spec: ModelSpec | None = None,
         fill: Fill | None = None,
+        rewritten: Iterable[int] = (),
     ) -> None:
         """Adds the arrays that are missing, all or none. `spec` may append tensors."""
         with self._growing:
@@ -133,6 +136,7 @@ class SharedModel:
                 segments=old.segments + bool(placed),
                 arrays=old.arrays + placed,
                 live=sorted(self.live.union(live)),
+                rewritten=sorted(self.rewritten.union(rewritten)),
             )
             replace_file(self.folder / at.CATALOG_FILE, msgspec.msgpack.encode(catalog))
             if placed:

@@ -236,9 +236,10 @@ def _as_tensors(sources: _Sources, scratch: Path) -> dict[str, "torch.Tensor"]:
 
 
 def _is_trained(source: tuple[WholeModel, int]) -> bool:
-    """Or kept up by training, as a running mean is. The model that the run began from has all the rest."""
+    """Or changed in any other way, as a running mean is. The model that the run began from has all the rest."""
     model, index = source
-    return any(index in entry.live or entry.steps[index] for entry in model.entries)
+    added = index >= len(model.entry.spec.tensors) - model.entry.spec.added
+    return added or any(index in entry.live or index in entry.rewritten for entry in model.entries)
 
 
 def export(
@@ -303,6 +304,7 @@ def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> tuple[chec
         spec=msgspec.structs.replace(old.spec, shards=servers if sharded else ()),
         shard=shard,
         arrays=model.shared_arrays(),
+        rewritten=tuple(sorted({index for each in model.entries for index in each.rewritten})),
         staleness=str(Policy()) if Policy.parse(old.staleness).conflict(sharded=sharded) else old.staleness,
         reports=old.reports if shard == 0 else Reports(),
         outline=old.outline if shard == 0 else Outline(),

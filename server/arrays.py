@@ -87,8 +87,14 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
     for index, _ in message.steps:
         model.share.check_index(index, "steps")
     sent = _unpack(model.share, model.spec.rule_record, message.arrays, payload)
-    if sent.keys() - model.arrays.keys():
-        model.grow(allocator, sent)
+    untouched = {index for index, name in sent if name == WEIGHTS} - model.live - model.rewritten
+    rewritten = [
+        index
+        for index in (() if message.initial else untouched)
+        if not np.array_equal(sent[index, WEIGHTS], model.arrays[index, WEIGHTS])
+    ]
+    if rewritten or sent.keys() - model.arrays.keys():
+        model.grow(allocator, sent, rewritten=rewritten)
     for index, step in message.steps:
         has_state = step or any((index, name) in sent for name in model.spec.rule_record.state_names)
         model.set_step(index, step, _UNKNOWN_BOUND if has_state else 0.0)
@@ -105,6 +111,8 @@ def edit(allocator: Allocator, model: SharedModel, message: Edit, payload: np.nd
     changes = list(edits.unpack(model.share, message, payload))
     if repeated := {change.tensor for change in changes if change.repeated} - model.live:
         model.grow(allocator, (), repeated)
+    if rewritten := {change.tensor for change in changes} - model.live - model.rewritten:
+        model.grow(allocator, (), rewritten=rewritten)
     for index, ids, mask, values, _ in changes:
         table = model.arrays[index, WEIGHTS].reshape(len(model.share.rows[index]), mask.shape[1])
         if ids is None:

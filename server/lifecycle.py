@@ -93,9 +93,8 @@ class Run:
             shared = SharedModel.create(
                 self.allocator, self.arena.new_model_folder(), model.name, model.spec, model.shard
             )
-            shared.grow(
-                self.allocator, model.arrays, model.live, fill=functools.partial(_copy, saved.arrays[model.name])
-            )
+            fill = functools.partial(_copy, saved.arrays[model.name])
+            shared.grow(self.allocator, model.arrays, model.live, fill=fill, rewritten=model.rewritten)
             self.host(shared).restore(model, saved.manifest.exact, self.allocator)
             log.info("restored model %r at version %d from %s", model.name, model.version, saved.path)
 

@@ -89,6 +89,7 @@ class ServedModel:
             version=shared.version,
             arrays=tuple(key for key in arrays if key[0] < count),
             live=sorted(index for index in live if index < count),
+            rewritten=tuple(sorted(index for index in shared.rewritten if index < count)),
             steps=shared.steps()[:count],
             moment_bounds=[bound if math.isfinite(bound) else -1.0 for bound in bounds],
             staleness=str(self.policy),

@@ -61,6 +61,7 @@ class SavedModel(msgspec.Struct, kw_only=True):
     reports: Reports = msgspec.field(name="board")  # its name in format 1
     workers: list[SavedWorker]  # saved only at a clean stop, so that they can carry on after the restart
     outline: Outline = Outline()
+    rewritten: tuple[Count, ...] = ()  # tensors that have changed, though they are not live
     sha256: str = ""
 
     def __post_init__(self) -> None:
@@ -69,7 +70,7 @@ class SavedModel(msgspec.Struct, kw_only=True):
         if (
             self.shard >= max(len(self.spec.shards), 1)
             or not len(self.steps) == len(self.moment_bounds) == count
-            or any(index >= count for index in (*self.live, *self.outline.places))
+            or any(index >= count for index in (*self.live, *self.rewritten, *self.outline.places))
             or any(index >= count or name not in names for index, name in self.arrays)
             or not {(index, WEIGHTS) for index in range(count)} <= set(self.arrays)
             or not all(series.recent for series in self.reports.metrics.values())
