@@ -27,8 +27,16 @@ def current() -> Job:
     """Where launchers are nested, the inner one counts: mpirun runs inside SLURM, and torchrun inside either."""
     if _has("HOGWILD_RANK") or _has("HOGWILD_WORKERS"):
         return _hogwild()
-    if _has("RANK") or _has("WORLD_SIZE"):
-        return _torchrun()
+    if not (_has("RANK") or _has("WORLD_SIZE")):
+        return _mpi_or_slurm()
+    inner = _torchrun()
+    # Job scripts and accelerate copy SLURM's or MPI's ranks to these, and only the original has the job's id.
+    if inner.launcher != "torchrun" and (outer := _mpi_or_slurm()).id and outer.workers == inner.workers > 1:
+        return dataclasses.replace(outer, rank=inner.rank) if _has("RANK") else outer
+    return inner
+
+
+def _mpi_or_slurm() -> Job:
     if _has("OMPI_COMM_WORLD_RANK"):
         return _open_mpi()
     if _has("PMI_RANK") and _has("MPI_LOCALNRANKS"):  # srun sets only the first
