@@ -47,7 +47,7 @@ class Trainer(transformers.Trainer):
         if self._here.workers > 1:  # on the instance, so that it comes before a subclass's method too
             seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
             self._split = Split(self.get_train_dataloader, self.accelerator, self._here, seed)
-            vars(self)["get_train_dataloader"] = self._split.make_loader
+            self.get_train_dataloader = self._split.make_loader
 
     def create_accelerator_and_postprocess(self) -> None:
         with transformers_ranks.as_one_of(self._here, self.args):
@@ -153,7 +153,8 @@ class Trainer(transformers.Trainer):
 
     def _load_own_state(self, saved: dict[str, Any]) -> None:
         self._last_save = saved.pop("last_save")
-        vars(self.state).update(saved)
+        for name, value in saved.items():
+            setattr(self.state, name, value)
         if not os.path.isdir(self.state.best_model_checkpoint or "."):
             self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
         if self._last_save and os.path.isfile(file := os.path.join(self._last_save, TRAINER_STATE_NAME)):

@@ -4,12 +4,13 @@ import secrets
 import shutil
 import signal
 import tempfile
+import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import ServerProcess
+from support import ServerProcess, wait_until
 
 import hogwild
 
@@ -93,6 +94,19 @@ def shm(monkeypatch):
     monkeypatch.setenv("HOGWILD_SHM_DIR", str(folder))
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def script(tmp_path, shm, monkeypatch):
+    """Writes one, in the current folder. Afterwards, checks that its servers have freed their memory."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(text):
+        (tmp_path / "my script.py").write_text(textwrap.dedent(text))
+        return tmp_path / "my script.py"
+
+    yield write
+    wait_until(lambda: not list(shm.iterdir()))
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
+import safetensors.torch
 import torch
 import zmq
 from forked import Forked
@@ -41,6 +42,13 @@ def wait_until(condition, seconds=60):
 
 def cli(*arguments, **options):
     return subprocess.run([*HOGWILD, *map(str, arguments)], capture_output=True, text=True, timeout=180, **options)
+
+
+def exported(directory, *flags):
+    with tempfile.TemporaryDirectory() as folder:
+        result = cli("export", directory, file := Path(folder, "out.safetensors"), *flags)
+        assert result.returncode == 0, result.stderr
+        return dict(sorted(safetensors.torch.load(file.read_bytes()).items()))
 
 
 def torchrun(*arguments, **options):

@@ -5,8 +5,8 @@ import time
 import warnings
 from pathlib import Path
 
-import faults
 import lightning as L
+import mishaps
 import pytest
 import torch
 from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint, WeightAveraging
@@ -185,7 +185,7 @@ class CrashAt(L.Callback):
 
     def on_train_batch_start(self, trainer, *_):
         if trainer.fit_loop.total_batch_idx == self.batch:
-            raise faults.Crash
+            raise mishaps.Crash
 
 
 @pytest.mark.parametrize("batch", [0, 3, 5, 8, 11])
@@ -193,7 +193,7 @@ class CrashAt(L.Callback):
 def test_a_restarted_worker_goes_on_from_its_place(name, batch, at, tmp_path, monkeypatch):
     monkeypatch.setattr(part, "_TRAINING_PER_BOOKMARK", 0)
     theirs = fit(RECIPES[name], tmp_path / "torch")
-    with pytest.raises(faults.Crash):
+    with pytest.raises(mishaps.Crash):
         fit(RECIPES[name], tmp_path, HogwildStrategy(**at), [CrashAt(batch)])
     monkeypatch.setenv("HOGWILD_RESTARTS", "1")
     ours = fit(RECIPES[name], tmp_path, HogwildStrategy(**at))
@@ -205,7 +205,7 @@ def test_a_restarted_worker_goes_on_from_its_place(name, batch, at, tmp_path, mo
 
 
 def test_what_a_restart_loses_is_named(at, tmp_path):
-    with pytest.raises(faults.Crash):
+    with pytest.raises(mishaps.Crash):
         fit(OTHERS["averaging"], tmp_path, HogwildStrategy(**at), [CrashAt(7)])
     told = fit(OTHERS["averaging"], tmp_path, HogwildStrategy(**at)).warnings
     assert any("WeightAveraging.on_save_checkpoint() is not kept" in each for each in told)
@@ -292,7 +292,7 @@ class Watched(Net):
 
     def training_step(self, batch, index):
         self.each_batch(self)
-        faults.record(self.folder, [self.current_epoch, batch[2].tolist()])
+        mishaps.record(self.folder, [self.current_epoch, batch[2].tolist()])
         return super().training_step(batch, index)
 
 
@@ -306,7 +306,7 @@ def test_two_workers_split_the_data_and_one_saves_and_neither_waits(shm, tmp_pat
         trainer = trainer_for(tmp_path, HogwildStrategy(), callbacks=[best], max_epochs=2)
         with warnings.catch_warnings(record=True) as caught:
             trainer.fit(module := Watched(tmp_path, hold_back), data(160, 1, shuffle=True), data(32, 2))
-        assert (tmp_path / "prepared").read_text() == "once"
+        assert hogwild.rank() or (tmp_path / "prepared").read_text() == "once"  # test() prepares again
         trainer.save_checkpoint(tmp_path / "own.ckpt")
         last = copy.deepcopy(module.state_dict())
         (tested,) = trainer.test(ckpt_path="best", dataloaders=data(32, 2), verbose=False)
@@ -317,7 +317,7 @@ def test_two_workers_split_the_data_and_one_saves_and_neither_waits(shm, tmp_pat
     (first, told), (last, also_told) = hogwild.launch(work, dir=tmp_path / "run", restarts=0)
     assert told == also_told == []
     orders = [
-        [n for rank in (0, 1) for when, numbers in faults.recorded(tmp_path, rank) if when == epoch for n in numbers]
+        [n for rank in (0, 1) for when, numbers in mishaps.recorded(tmp_path, rank) if when == epoch for n in numbers]
         for epoch in (0, 1)
     ]
     assert sorted(orders[0]) == sorted(orders[1]) == list(range(160))
@@ -363,11 +363,11 @@ def test_two_workers_match_one_process_though_a_worker_and_the_server_are_killed
         return trainer.test(ckpt_path="best", dataloaders=data(4096, 3, batch=4096), verbose=False)[0]["accuracy"]
 
     def kill(module):
-        faults.kill_at(module.global_step, tmp_path, victim, worker_step=150, server_step=100)
+        mishaps.kill_at(module.global_step, tmp_path, victim, worker_step=150, server_step=100)
 
     ours, _ = hogwild.launch(work, HogwildStrategy, kill, dir=tmp_path / "run")
     assert len(list(tmp_path.glob("killed-*"))) == 2
-    steps = [len(faults.recorded(tmp_path, rank)) for rank in (0, 1)]
+    steps = [len(mishaps.recorded(tmp_path, rank)) for rank in (0, 1)]
     assert steps[1 - victim] == 384 <= steps[victim] <= 384 + 22  # it repeats at most the part of one epoch
     theirs = work(lambda: "auto", lambda module: None)
     print(f"accuracy: {ours:.4f} with two workers, {theirs:.4f} with one process; steps {steps}")

@@ -5,7 +5,7 @@ import sys
 import time
 import warnings
 
-import faults
+import mishaps
 import peft
 import pytest
 import safetensors.torch
@@ -17,6 +17,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArgumen
 import hogwild
 from hogwild._frameworks import part
 from hogwild.transformers import Trainer
+from hogwild.worker.optim import lifetime
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(600)]
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
@@ -45,7 +46,7 @@ class SetsNumbersAside:
     def compute_loss(self, model, inputs, *args, **keywords):
         numbers = inputs.pop("number").tolist()
         if model.training and self.folder:
-            faults.record(self.folder, [int(self.state.epoch or 0), numbers])
+            mishaps.record(self.folder, [int(self.state.epoch or 0), numbers])
         return super().compute_loss(model, inputs, *args, **keywords)
 
 
@@ -118,7 +119,7 @@ class AtStep(TrainerCallback):
 def crash_at(step):
     def act(now):
         if now == step:
-            raise faults.Crash
+            raise mishaps.Crash
 
     return AtStep(act)
 
@@ -130,11 +131,12 @@ def test_a_restarted_worker_goes_on_from_its_place(name, step, at, tmp_path, mon
     theirs = train(make(transformers.Trainer, tmp_path / "theirs", **RECIPES[name]()))
     doomed = make(Trainer, tmp_path / "ours", options=at, **RECIPES[name]())
     doomed.add_callback(crash_at(step))
-    with pytest.raises(faults.Crash):
+    with pytest.raises(mishaps.Crash):
         doomed.train()
     monkeypatch.setenv("HOGWILD_RESTARTS", "1")
     monkeypatch.setenv("HOGWILD_WORKERS", "1")
     for _ in range(1 if name == "early stopping" else 2):  # the second time it has nothing left to do
+        lifetime._trained_before.clear()  # as in a new process
         ours = train(make(Trainer, tmp_path / "ours", options=at, **RECIPES[name]()))
         assert_same_training(ours, theirs)
         assert ours.warnings <= theirs.warnings
@@ -173,7 +175,7 @@ def test_every_order_is_split_with_nothing_left_out(order, at, tmp_path, monkeyp
         more = {"num_train_epochs": 2, "per_device_train_batch_size": 4, **settings}
         train(make(Trainer, tmp_path, callbacks=[draw], options=options, folder=tmp_path, **more))
     for batches in (slice(5), slice(5, None)):
-        seen = [n for rank in (0, 1) for _, numbers in faults.recorded(tmp_path, rank)[batches] for n in numbers]
+        seen = [n for rank in (0, 1) for _, numbers in mishaps.recorded(tmp_path, rank)[batches] for n in numbers]
         assert sorted(seen) == list(range(40))
 
 
@@ -237,7 +239,7 @@ def test_under_torchrun_it_is_not_ddp(use_cpu, shm, tmp_path, monkeypatch):
     monkeypatch.setenv("HOGWILD_DIR", str(tmp_path / "run"))
     result = torchrun("train.py", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    seen = [n for rank in (0, 1) for _, numbers in faults.recorded(tmp_path, rank) for n in numbers]
+    seen = [n for rank in (0, 1) for _, numbers in mishaps.recorded(tmp_path, rank) for n in numbers]
     assert sorted(seen) == sorted(3 * list(range(48)))
     assert "version 18" in cli("export", tmp_path / "run", tmp_path / "model.pt").stdout
 
@@ -250,11 +252,11 @@ def test_two_workers_match_one_process_though_a_worker_and_the_server_are_killed
         return train(trainer).evaluate()["eval_loss"]
 
     def kill(step):
-        faults.kill_at(step, tmp_path, victim, worker_step=150, server_step=100)
+        mishaps.kill_at(step, tmp_path, victim, worker_step=150, server_step=100)
 
     ours, _ = hogwild.launch(work, Trainer, tmp_path / "ours", kill, dir=tmp_path / "run")
     assert len(list(tmp_path.glob("killed-*"))) == 2
-    steps = [len(faults.recorded(tmp_path, rank)) for rank in (0, 1)]
+    steps = [len(mishaps.recorded(tmp_path, rank)) for rank in (0, 1)]
     assert steps[1 - victim] == 384 <= steps[victim] <= 384 + 22  # it repeats at most the part of one epoch
     theirs = work(transformers.Trainer, tmp_path / "theirs", lambda step: None)
     print(f"loss: {ours:.4f} with two workers, {theirs:.4f} with one process; steps {steps}")

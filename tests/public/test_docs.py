@@ -1,8 +1,10 @@
 """The docs against the product."""
 
 import re
+import shlex
 
 import pytest
+from released import surface
 from support import ROOT, cli
 
 import hogwild
@@ -26,3 +28,14 @@ def test_every_public_name_and_command_is_in_the_reference():
     assert "serve" in commands
     for name in (*hogwild.__all__, *(f"hogwild {command}" for command in commands)):
         assert re.search(rf"`(hogwild\.)?{name}\b", text)
+
+
+def test_help_explains_every_flag_and_gives_examples_that_parse():
+    parser = surface._parser()
+    (commands,) = parser._subparsers._group_actions
+    for name, command in commands.choices.items():
+        assert all(action.help for action in command._actions), name
+        examples = re.findall(rf"^ +hogwild ({name}\b[^>|#\n]*)", command.format_help(), re.MULTILINE)
+        assert examples, name
+        for example in examples:
+            parser.parse_args(shlex.split(example))

@@ -1,4 +1,4 @@
-"""`hogwild run`, the private server, the examples and torchrun, as whole processes."""
+"""`hogwild run`, the private server and the examples, as whole processes."""
 
 import json
 import os
@@ -7,30 +7,11 @@ import re
 import signal
 import subprocess
 import sys
-import textwrap
 
 import pytest
-import safetensors.torch
-from support import HOGWILD, ROOT, alive, cli, error_line, free_port, wait_until
+from support import HOGWILD, ROOT, alive, cli, error_line, exported, wait_until
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def script(tmp_path, shm, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def write(text):
-        (tmp_path / "my script.py").write_text(textwrap.dedent(text))
-        return tmp_path / "my script.py"
-
-    yield write
-    wait_until(lambda: not list(shm.iterdir()))
-
-
-def exported(directory, tmp_path):
-    assert cli("export", directory, tmp_path / "out.safetensors").returncode == 0
-    return safetensors.torch.load_file(tmp_path / "out.safetensors")
 
 
 def test_workers_get_their_environment_arguments_and_a_prefix(script, monkeypatch):
@@ -80,7 +61,7 @@ def test_a_killed_server_and_worker_are_restarted_and_the_folder_has_the_final_w
     assert result.returncode == 0, result.stderr
     assert "server was killed by signal 9" in result.stderr
     assert "worker 1 was killed by signal 9" in result.stderr
-    assert [w.item() for w in exported("my run", tmp_path).values()] == [-11, -5 - 11]
+    assert [w.item() for w in exported(tmp_path / "my run").values()] == [-11, -5 - 11]
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
@@ -148,12 +129,82 @@ def test_the_recommender_example_finds_tastes(script, tmp_path):
     assert ours > 0.35 > 0.1 > popularity
 
 
-def test_under_torchrun_rank_0_serves_until_all_are_done(script, tmp_path):
-    file = script((ROOT / "tests/torchrun_script.py").read_text())
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    environment = os.environ | {"HOGWILD_DIR": "run"}
-    result = subprocess.run(
-        [*torchrun, f"--master-port={free_port()}", file], env=environment, capture_output=True, timeout=180
+JOINING = """
+import hogwild, sys, torch
+model = torch.nn.ParameterList([torch.zeros(1)])
+def step():
+    model[0].grad = torch.ones(1)
+    optimizer.step()
+optimizer = hogwild.SGD(model, lr=1)
+"""
+
+
+def test_a_module_gets_its_arguments_and_each_worker_has_a_log(script, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/beside.py").write_text("WORD = 'found'")
+    (tmp_path / "project/train.py").write_text(
+        "import hogwild, sys\nfrom .beside import WORD\nprint(WORD, hogwild.rank(), sys.argv[1:])\n"
+        "for n in range(999): print(f'\\r{n}', end='', file=sys.stderr)"
     )
-    assert result.returncode == 0, result.stderr.decode()
-    assert [w.item() for w in exported("run", tmp_path).values()] == [-10, -20]
+    result = cli("run", "--dir", "run", "-m", "project.train", "-m", "x")
+    assert result.returncode == 0, result.stderr
+    assert "no worker joined the server" in result.stderr
+    for rank in (0, 1):
+        lines = (tmp_path / f"run/logs/worker-{rank}.log").read_text().splitlines()
+        assert {f"found {rank} ['-m', 'x']", "998"} <= set(lines)
+        assert len(lines) < 20  # a progress bar's other drawings are left out
+    assert "no module 'missing.train'" in error_line(cli("run", "-m", "missing.train"))
+
+
+def test_a_command_is_run_as_typed_and_a_worker_that_never_joins_is_named(script, tmp_path):
+    line = f'echo "$1"; [ $HOGWILD_RANK = 1 ] || exec "{sys.executable}" "$0"'
+    result = cli("run", "--dir", "run", "--", "sh", "-c", line, script(JOINING + "step()"), "$(two words)")
+    assert sorted(result.stdout.splitlines()) == ["[0] $(two words)", "[1] $(two words)"]
+    assert "worker(s) 1 made no hogwild optimizer" in result.stderr
+    assert exported(tmp_path / "run")["0"].item() == -1
+    assert "put -- before it" in error_line(cli("run", "sh"))
+    assert "no command or script" in error_line(cli("run", "--", "no-such-command"))
+
+
+@pytest.mark.parametrize(
+    ("ending", "restarted"),
+    [
+        ("for _ in range(3): step()\noptimizer.close()\nsys.exit(1)", False),
+        ("for _ in range(3): step()\nopen('no such folder/model.pt', 'w')", False),
+        ("for _ in range(3):\n    step()\n    assert optimizer.version < 3", True),
+        ("with optimizer:\n    while optimizer.version < 3: step(); assert optimizer.version < 3", True),
+    ],
+    ids=["closed", "below the loop", "in the loop", "in the loop, closing"],
+)
+def test_only_a_script_with_training_left_is_restarted(script, tmp_path, ending, restarted):
+    result = cli("run", "-n", 1, "--restarts", 1, "--dir", "run", script(JOINING + ending))
+    assert ("restarting it" in result.stderr) == restarted
+    if not restarted:
+        assert "after it had finished training" in result.stderr
+        assert (result.returncode, exported(tmp_path / "run")["0"].item()) == (1, -3)
+
+
+def test_fresh_starts_a_job_again_once_and_a_run_without_it_says_that_it_resumes(script, tmp_path):
+    file = script("""
+        import hogwild, os, sys, time, torch
+        from hogwild.worker.client.queries import status
+
+        def model_now():
+            return status(os.environ["HOGWILD_ADDRESS"])["models"].get("default", {})
+
+        fresh = len(sys.argv) > 1
+        while fresh and hogwild.rank() == 1 and not (model_now().get("started_by") and model_now()["version"]):
+            time.sleep(0.05)  # so that it comes after the other's first steps
+        model = torch.nn.ParameterList([torch.zeros(1), torch.zeros(1)])
+        optimizer = hogwild.SGD(model, lr=1, fresh=fresh)
+        for step in range(3):
+            model[hogwild.rank()].grad = torch.ones(1)
+            optimizer.step()
+            if fresh and hogwild.rank() == 1 and os.environ["HOGWILD_RESTARTS"] == "0":
+                os.kill(os.getpid(), 9)
+    """)
+    assert "resuming" not in cli("run", "-n", 1, "--dir", "run", file).stderr
+    assert "resuming 'default' from version 3" in cli("run", "-n", 1, "--dir", "run", file).stderr
+    result = cli("run", "--dir", "run", file, "fresh")
+    assert result.stderr.count("afresh, in place of the model at version 6") == 1
+    assert [w.item() for w in exported(tmp_path / "run").values()] == [-3, -1 - 3]

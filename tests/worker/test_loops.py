@@ -158,6 +158,7 @@ def test_a_followed_schedule_runs_on_the_global_version(at, schedule):
     workers = []
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", ".* go on from the shared weights")  # the two workers share a process
         for step in range(39):
             if step in (0, 12):
                 workers.append(hogwild.Adam(Flat(1), lr=0.01, **at))

@@ -430,7 +430,7 @@ def test_damped_momentum_switched_on_and_off(via, momenta):
 def test_a_new_module_that_would_take_over_an_earlier_trials_weights_is_warned(shards):
     with hogwild.SGD(mlp(), address=shards[2]) as optimizer:
         push(optimizer)
-    with pytest.warns(UserWarning, match="For a new phase or trial"):
+    with pytest.warns(UserWarning, match="fresh=True"):
         hogwild.SGD(mlp(), address=shards[2]).close()
 
 

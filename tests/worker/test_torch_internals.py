@@ -226,3 +226,20 @@ def test_a_transform_is_noticed_and_can_be_left():
         return x * internals.in_transform()
 
     assert (torch.func.grad(function)(torch.ones(())).item(), seen, internals.in_transform()) == (1, [[2]], False)
+
+
+def test_a_replaced_step_keeps_hooks_schedulers_and_the_scalers_unscaling():
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer, seen = torch.optim.Adam([weight], lr=1, fused=True), []
+    scheduler, scaler = lr_scheduler.StepLR(optimizer, 1), torch.amp.GradScaler("cpu")
+    optimizer.register_step_post_hook(lambda *_: seen.append("hook"))
+    undo = internals.replace_step(optimizer, lambda closure: seen.append(weight.grad.item()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        scaler.scale(3 * weight).backward()
+        scaler.step(optimizer)
+        scheduler.step()
+    assert (seen, weight.item()) == ([3, "hook"], 0)
+    undo()
+    optimizer.step()
+    assert weight.item() == pytest.approx(-0.1)
