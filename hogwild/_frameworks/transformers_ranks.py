@@ -24,9 +24,9 @@ def as_one_of(here: Job, args: TrainingArguments) -> Iterator[None]:
     with mock.patch.dict(os.environ):
         for name in _SIGNS_OF_DDP:
             os.environ.pop(name, None)
+        if torch.distributed.is_initialized():  # TrainingArguments starts it under torchrun, in any parallel mode
+            torch.distributed.destroy_process_group()
         if args.parallel_mode == ParallelMode.DISTRIBUTED:
-            if torch.distributed.is_initialized():
-                torch.distributed.destroy_process_group()
             args.ddp_backend = None
             vars(args).pop("_setup_devices", None)
         if args.device.type == "cuda" and here.workers > 1:  # or each would spread itself over every GPU
