@@ -10,7 +10,7 @@ from pathlib import Path
 
 from support import free_port, wait_until
 
-NODES = ["localhost", "second"]  # the first one's name must lead to it, as on a real cluster
+NODES = ["127.0.0.1", "127.0.0.2"]  # a name must lead to its node, as on a real cluster
 
 SETTINGS = """
 ClusterName=test
@@ -44,9 +44,7 @@ def two_nodes():
     """Gives the path for SLURM_CONF."""
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as daemons:
         folder, host = Path(name), socket.gethostname()
-        nodes = "\n".join(
-            f"NodeName={node} NodeHostname={node} NodeAddr=127.0.0.1 Port={free_port()} CPUs=2" for node in NODES
-        )
+        nodes = "\n".join(f"NodeName={node} NodeAddr=127.0.0.1 Port={free_port()} CPUs=2" for node in NODES)
         settings = folder / "slurm.conf"
         settings.write_text(SETTINGS.format(host=host, port=free_port(), folder=folder, nodes=nodes))
         environment = os.environ | {"SLURM_CONF": str(settings)}
