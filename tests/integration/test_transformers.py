@@ -247,9 +247,12 @@ def test_under_torchrun_it_is_not_ddp(use_cpu, shm, tmp_path, monkeypatch):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_two_workers_match_one_process_though_a_worker_and_the_server_are_killed(victim, shm, tmp_path):
     def work(kind, output, act):
-        settings = {"tests": 512, "per_device_eval_batch_size": 128, **BEST, "greater_is_better": False}
-        trainer = make(kind, output, False, [AtStep(act)], counting(2048, 1), folder=tmp_path, **settings)
-        return train(trainer).evaluate()["eval_loss"]
+        settings = {"num_train_epochs": 12, "per_device_train_batch_size": 32, "learning_rate": 1e-2}
+        options = {"wait": True} if kind is Trainer else {}
+        trainer = train(make(kind, output, False, [AtStep(act)], counting(2048, 1), options, tmp_path, **settings))
+        rows = torch.stack([each["input_ids"] for each in counting(512, 2)])
+        guesses = trainer.model(rows).logits.argmax(-1)
+        return (guesses[:, 1:-1] == rows[:, 2:]).float().mean().item()  # two tokens give the stride
 
     def kill(step):
         mishaps.kill_at(step, tmp_path, victim, worker_step=150, server_step=100)
@@ -259,5 +262,5 @@ def test_two_workers_match_one_process_though_a_worker_and_the_server_are_killed
     steps = [len(mishaps.recorded(tmp_path, rank)) for rank in (0, 1)]
     assert steps[1 - victim] == 384 <= steps[victim] <= 384 + 22  # it repeats at most the part of one epoch
     theirs = work(transformers.Trainer, tmp_path / "theirs", lambda step: None)
-    print(f"loss: {ours:.4f} with two workers, {theirs:.4f} with one process; steps {steps}")
-    assert ours < theirs + 0.03 < 0.3
+    print(f"accuracy: {ours:.4f} with two workers, {theirs:.4f} with one process; steps {steps}")
+    assert ours > theirs - 0.03 > 0.9
