@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -37,6 +37,8 @@ class Trainer(transformers.Trainer):
     Beside transformers' arguments it takes the options of hogwild's optimizers, with `staleness="auto"` by default,
     and `wait`.
     """
+
+    get_train_dataloader: Callable[[], Any]
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         ours = keywords.keys() & {"wait", *SharingOptions.__annotations__}
