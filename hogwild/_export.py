@@ -242,6 +242,15 @@ def _is_trained(source: tuple[WholeModel, int]) -> bool:
     return added or any(index in entry.live or index in entry.rewritten for entry in model.entries)
 
 
+def _warn_of_other_stages(saved: dict[str, list[_Part]], left_out: set[str]) -> None:
+    for name, ((entry, _), *_) in saved.items():
+        if trained := sorted(left_out & {entry.spec.tensors[index].name for index in entry.live}):
+            log.warning(
+                "--trained-only leaves out %s, which model %r trained. If this model began there, export it whole",
+                ", ".join(map(repr, trained[:4])), name,
+            )  # fmt: skip
+
+
 def export(
     directory: str | Path, file: Path, names: Sequence[str] = (), which: str | None = None, trained_only: bool = False
 ) -> list[WholeModel]:
@@ -258,7 +267,8 @@ def export(
     extras = _extras(models)
     sources = {name: source for name, source in _merge(models, saved).items() if name not in extras}
     if trained_only:
-        sources = {name: source for name, source in sources.items() if _is_trained(source)}
+        whole, sources = sources, {name: source for name, source in sources.items() if _is_trained(source)}
+        _warn_of_other_stages(saved, whole.keys() - sources.keys())
     try:
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".hogwild-export-") as scratch:
             draft = Path(scratch) / "weights"

@@ -71,7 +71,7 @@ class Trainer(transformers.Trainer):
     ) -> tuple[int, int]:
         self._epoch, self._batch = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
         self._last_save, self._ran_dry = str(checkpoint or ""), False
-        self._part = part = Part(self._options, 1, self._last_save)
+        self._part = part = Part(self._options, 1, self._last_save, self.state.global_step)
         if part.bookmark:
             self.state.global_step = part.bookmark.steps
             self._epoch, self._batch = part.bookmark.position["epoch"], part.bookmark.position["batch"]
@@ -205,8 +205,11 @@ class Trainer(transformers.Trainer):
         early = self.control.should_training_stop and self.state.global_step < self.state.max_steps
         stopped = self._part.stopped or (early and not self._ran_dry)
         self._part.finish(self.state.global_step, self._position(), self._holders(), stopped)
+        part = self._part
         self._leave()
-        return super()._finalize_training(*args, **keywords)
+        output = super()._finalize_training(*args, **keywords)
+        part.tell_of_last_changes()
+        return output
 
     def _leave(self) -> None:
         if part := self._part:

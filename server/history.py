@@ -49,17 +49,23 @@ def find(directory: Path, which: str, models: Sequence[str] = ()) -> checkpoint.
     if which.isdecimal():
         found = [path for path in paths if int(path.name) == int(which)]
     else:
-        named = sorted((tag for tag in tags if tag.name == which), key=lambda tag: tag.model not in models)
-        found = [tags[tag] for tag in named]
+        named = [tag for tag in tags if tag.name == which]
+        found = [tags[tag] for tag in named if tag.model in models] or [tags[tag] for tag in named]
+        owners = [tag for tag in named if tag.model]
+        if len(owners) > 1 and not any(tag.model in models for tag in named):
+            whose = ", ".join(f"{tag.model!r} (checkpoint {int(tags[tag].name)})" for tag in owners)
+            raise CheckpointError(
+                f"several models have the tag {which!r}: {whose}. Choose one with --name, or by number"
+            )
     if not found:
         choices = [*(str(int(path.name)) for path in reversed(paths)), *sorted({repr(tag.name) for tag in tags})]
         raise CheckpointError(f"{directory} has no checkpoint {which!r}; it has {', '.join(choices) or 'none'}")
     return checkpoint.Checkpoint(found[0])
 
 
-def roll_back(directories: Sequence[Path], which: str) -> None:
+def roll_back(directories: Sequence[Path], which: str, model: str | None = None) -> None:
     """Copies a checkpoint in each shard's folder, so that it is the newest."""
-    chosen = [find(directory, which) for directory in directories]
+    chosen = [find(directory, which, [model] if model else []) for directory in directories]
     _check_shards(chosen)
     with contextlib.ExitStack() as locks:
         for directory in directories:

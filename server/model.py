@@ -40,12 +40,13 @@ class ServedModel:
         self.reports = Reports()
         self._outline_path = shared.folder / "outline"
         self.outline = Outline()
+        self.inherited = False  # from an earlier server
         self.edits = 0  # since this server started
         self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
 
     def recover(self) -> None:
         """Makes the model whole after a crash of the server."""
-        shared, slots = self.shared, self.workers.slots
+        shared, slots, self.inherited = self.shared, self.workers.slots, True
         pushes, blocks = repair(shared, slots.values())
         for leftover in shared.folder.glob("buffer-*"):
             leftover.unlink()
@@ -64,7 +65,7 @@ class ServedModel:
 
     def restore(self, saved: checkpoint.SavedModel, exact: bool, allocator: Allocator) -> None:
         """Takes everything but the arrays from a checkpoint."""
-        words = self.shared.words
+        words, self.inherited = self.shared.words, True
         words[at.ORIGIN], words[at.EXACT], words[at.JOINS] = saved.version, exact, saved.joins
         self.set_policy(Policy.parse(saved.staleness), allocator)
         for name, word in _TOTALS.items():
@@ -192,6 +193,7 @@ class ServedModel:
             "stopped": self.stopped,
             "joins": shared.words[at.JOINS],
             "started_by": shared.spec.started_by,
+            "inherited": self.inherited,
             "rule": shared.spec.rule,
             "parameters": sum(n for n, tensor in zip(share.elements, share.tensors, strict=True) if not tensor.buffer),
             "bytes": sum(array.nbytes for array in shared.arrays.values()),

@@ -48,6 +48,16 @@ def _mpi_or_slurm() -> Job:
     return Job(restarted=_number("HOGWILD_RESTARTS") + _number("SLURM_RESTART_COUNT") > 0)
 
 
+def allocation() -> tuple[str, bool]:
+    """SLURM's id for the whole of its job, if there is one, and whether that has been requeued."""
+    return _text("SLURM_JOB_ID"), _number("SLURM_RESTART_COUNT") > 0
+
+
+def attempt() -> int:
+    """How often `hogwild run` or torchrun has restarted this worker."""
+    return _number("HOGWILD_RESTARTS") + _number("TORCHELASTIC_RESTART_COUNT")
+
+
 def rank() -> int:
     """This worker's number, from 0, under any launcher. Alone, 0."""
     return current().rank

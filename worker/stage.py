@@ -13,7 +13,6 @@ from types import CodeType
 
 VARIABLE = "HOGWILD_STAGE_FILE"
 TRAINING, FINISHED = "training", "finished"
-REQUEUED = "requeued"  # written by a launcher that has itself been restarted
 
 _Stack = list[tuple[CodeType, int]]  # with line numbers, outermost first
 
@@ -29,8 +28,14 @@ def read(file: str | Path | None) -> str:
     return ""
 
 
-# Whether a restarted worker's predecessor may have made an optimizer. With no file there is no telling.
-may_have_joined_before = not _file or bool(read(_file))
+def count(event: str) -> int:
+    """How often a line of text has been counted by this worker's processes, with this time. 0 with no launcher."""
+    if not scratch_folder():
+        return 0
+    with open(f"{_file}.events", "a+b") as file:
+        file.write(line := f"{event}\n".encode())
+        file.seek(0)
+        return file.readlines().count(line)
 
 
 def scratch_folder() -> str | None:

@@ -29,6 +29,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     rollback = add("rollback", "make a stopped run's next start resume from a checkpoint", "run best", _rollback)
     rollback.add_argument("dir", metavar="DIR", help=_FOLDERS)
     rollback.add_argument("which", metavar="WHICH", help=_WHICH)
+    rollback.add_argument("--name", help="whose tag is meant, if several models have it. All models go back")
 
     summary = "write a run's weights as a file that plain PyTorch loads"
     export = add("export", summary, "run model.pt --checkpoint best", _export)
@@ -96,7 +97,7 @@ def _rollback(args: argparse.Namespace) -> int:
     from hogwild._export import folders
     from hogwild.server.history import listing, roll_back
 
-    roll_back(folders(args.dir), args.which)
+    roll_back(folders(args.dir), args.which, args.name)
     for folder in folders(args.dir):
         *_, before, now = listing(folder)
         print(f"{folder} will resume from checkpoint {now['copy_of']}: {_versions(now['versions'])}")

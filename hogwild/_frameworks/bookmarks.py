@@ -16,6 +16,7 @@ from hogwild.protocol.errors import CheckpointError
 
 FORMAT = 1
 _PREFIX = "bookmark/"
+_START = "bookmark-start"  # where the job began, for its workers that come late
 _ROOM = limits.NOTE_LENGTH - 4096  # for the states, beside the rest
 
 # By a name that users would know: how to get a state, and how to load it.
@@ -33,8 +34,9 @@ class Bookmark(msgspec.Struct, kw_only=True):
     position: dict[str, int] = msgspec.field(default_factory=dict)  # in the framework's terms; empty before any step
     states: dict[str, str] = msgspec.field(default_factory=dict)  # empty text for one that could not be kept
 
-    def as_note(self, rank: int) -> dict[str, str]:
-        return {f"{_PREFIX}{rank}": msgspec.json.encode(self).decode()}
+    def as_note(self, rank: int, starts_job: bool = False) -> dict[str, str]:
+        names = [f"{_PREFIX}{rank}", *([_START] if starts_job else [])]
+        return dict.fromkeys(names, msgspec.json.encode(self).decode())
 
     def restore(self, holders: Holders) -> list[str]:
         """Returns the names of the states that are lost."""
@@ -53,13 +55,17 @@ class Bookmark(msgspec.Struct, kw_only=True):
 
 def read(notes: Mapping[str, str]) -> dict[int, Bookmark]:
     """By rank."""
-    found = {}
-    for name, text in notes.items():
-        if name.startswith(_PREFIX):
-            if not text.startswith(f'{{"format":{FORMAT},'):
-                raise CheckpointError(f"the model's note {name!r} is not of format {FORMAT}; upgrade hogwild")
-            found[int(name.removeprefix(_PREFIX))] = msgspec.json.decode(text, type=Bookmark)
-    return found
+    return {int(name.removeprefix(_PREFIX)): _decode(notes, name) for name in notes if name.startswith(_PREFIX)}
+
+
+def read_start(notes: Mapping[str, str]) -> Bookmark | None:
+    return _decode(notes, _START) if _START in notes else None
+
+
+def _decode(notes: Mapping[str, str], name: str) -> Bookmark:
+    if not notes[name].startswith(f'{{"format":{FORMAT},'):
+        raise CheckpointError(f"the model's note {name!r} is not of format {FORMAT}; upgrade hogwild")
+    return msgspec.json.decode(notes[name], type=Bookmark)
 
 
 class Packer:

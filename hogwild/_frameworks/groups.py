@@ -1,5 +1,6 @@
 """What training does to optimizers' groups: it changes their rates, adds to them, and unfreezes parameters."""
 
+import warnings
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -33,9 +34,20 @@ class Groups:
             [{key: value for key, value in group.items() if key not in _MEMBERS} for group in optimizer.param_groups]
             for optimizer in self._optimizers
         ]
-        return {"settings": settings, "layout": None if layout == self._first_layout else layout}
+        return {"settings": settings, "layout": None if layout == self._first_layout else layout, "made": self._made()}
+
+    def _made(self) -> list[dict[str, Any]]:
+        """The numbers that the script made each optimizer with."""
+        return [{k: v for k, v in each.defaults.items() if type(v) in (int, float)} for each in self._optimizers]
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for then, now in zip(saved.get("made", ()), self._made(), strict=False):
+            if changed := [f"{key}={now[key]}" for key in then if now.get(key, then[key]) != then[key]]:
+                warnings.warn(
+                    f"this run resumes with the settings that it had, so {', '.join(changed)} has no effect. To train"
+                    " its weights with other settings, load them, and use a new folder or fresh=True",
+                    stacklevel=2,
+                )
         if (layout := saved["layout"]) and layout["names"] == self._layout()["names"]:
             parameters = list(self._module.parameters())
             for parameter, trained in zip(parameters, layout["trained"], strict=True):

@@ -18,7 +18,7 @@ class Follower(Callback):
 
     def __init__(self, trainer: Trainer, options: Options, saves: Saves) -> None:
         self._trainer, self._saves, self._loop = trainer, saves, trainer.fit_loop.epoch_loop
-        self._part = Part(options, len(trainer.optimizers), str(trainer.ckpt_path or ""))
+        self._part = Part(options, len(trainer.optimizers), str(trainer.ckpt_path or ""), trainer.global_step)
         self._groups = Groups(trainer.lightning_module, trainer.optimizers)
         self._training = self._resuming = False
 
@@ -48,13 +48,14 @@ class Follower(Callback):
             if self._resuming:  # it has had no epoch to run
                 self._restore()
             self._part.finish(trainer.global_step, self._position(-1), self._holders(), trainer.should_stop)
-            self._saves.make_sure_of_a_best(trainer)
+            self._saves.make_sure_of_a_best(trainer, trainer.world_size > 1 and self._part.stopped)
 
     def leave(self) -> None:
         self._training = False
         vars(self._loop).pop("on_run_start", None)
         self._trainer.callbacks[:] = [each for each in self._trainer.callbacks if each is not self]
         self._part.abandon()
+        self._part.tell_of_last_changes()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._part.check_optimizers(trainer.optimizers)

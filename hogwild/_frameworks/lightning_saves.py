@@ -84,9 +84,9 @@ class Saves:
 
         return load
 
-    def make_sure_of_a_best(self, trainer: Trainer) -> None:
+    def make_sure_of_a_best(self, trainer: Trainer, stopped: bool) -> None:
         """A worker may have been stopped by another, or restarted, since it last validated."""
-        for callback in [] if self._is_first or trainer.fast_dev_run else _callbacks(trainer):
+        for callback in [] if (self._is_first and not stopped) or trainer.fast_dev_run else _callbacks(trainer):
             if callback.save_top_k and not callback.best_model_path:
                 callback.best_model_path = os.path.join(str(callback.dirpath), "final.ckpt")
                 trainer.save_checkpoint(callback.best_model_path, callback.save_weights_only)

@@ -1,6 +1,5 @@
 """One worker's part in one `fit()` or `train()`: which model it joins, where it resumes, and when it ends."""
 
-import collections
 import logging
 import time
 import warnings
@@ -11,24 +10,22 @@ import msgspec
 from torch import nn
 from torch.optim import Optimizer
 
-from hogwild._frameworks import bookmarks
+from hogwild._frameworks import bookmarks, stages
 from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild.protocol.errors import InUseError, MismatchError
 from hogwild.worker import job
 from hogwild.worker.client import queries
 from hogwild.worker.discovery import environment, hosting
-from hogwild.worker.optim import afresh, lifetime
+from hogwild.worker.optim import afresh
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.twin import Twin, rule_of
+from hogwild.worker.replica.baselines import fingerprint
 
 log = logging.getLogger("hogwild")
 
 _TRAINING_PER_BOOKMARK = 20  # times as long as writing it took
 _LACK_WORTH_TELLING = 0.05
 _POLL_SECONDS = 0.1
-
-_fits: collections.Counter[tuple[str, int]] = collections.Counter()  # with no name, by address and rank
-_last_names: dict[str, list[str]] = {}  # of the last of those, by address
 
 
 class Options:
@@ -45,17 +42,19 @@ class Options:
 
 
 class Part:
-    def __init__(self, options: Options, optimizers: int, origin: str) -> None:
-        """`origin` is the framework's checkpoint, if the user has had it load one."""
+    def __init__(self, options: Options, optimizers: int, origin: str, steps: int = 0) -> None:
+        """`origin` is the framework's checkpoint, if the user has had it load one, and `steps` is its count."""
         self._options, self._here, self._origin = options, job.current(), origin[-512:]
         self._timeout = options.keywords.timeout
         self._endpoints = environment.endpoints(options.keywords.address, self._timeout, start=True)
         self._address, self._job = ",".join(self._endpoints), hosting.job_id(self._here)
-        self._names = self._choose_names(optimizers)
+        self._names = stages.choose_names(self._endpoints, options.keywords, optimizers)
         self._started_by = dict.fromkeys(self._names, "")
         self._twins: list[Twin] = []
+        self._as_shared: dict[str, object] = {}
         self._waits = options.wait and self._here.rank == 0
         self._packer, self._due_at = bookmarks.Packer(), 0.0
+        stages.let_worker_0_begin(self._address, self._names[0], self._timeout)
         model = self._look()
         if options.keywords.fresh or (origin and not self._has_begun()):
             self._start_again()
@@ -65,23 +64,12 @@ class Part:
         own = self._all.get(self._here.rank)
         self.bookmark = own if own and own.position else None  # where this worker resumes
         self._tell_of_resuming(model)
-
-    def _choose_names(self, count: int) -> list[str]:
-        """Each fit has its own model, as it has its own optimizers. Workers agree on it by counting their fits."""
-        first, key = self._options.keywords.name, (self._address, self._here.rank)
-        replaces = self._options.keywords.fresh and self._here.workers == 1
-        _fits[key] += not (first or (replaces and _fits[key]))
-        while not first:
-            first = "default" if _fits[key] == 1 else f"default-{_fits[key]}"
-            if first in lifetime.open_names(self._endpoints):
-                first, _fits[key] = None, _fits[key] + 1
-        names = [first, *(f"{first}.{number}" for number in range(2, count + 1))]
-        if environment.is_private(self._endpoints) and not self._options.keywords.name:
-            for name in _last_names.get(self._address, []):  # nothing could ask for it again
-                if name not in lifetime.open_names(self._endpoints):
-                    queries.delete(self._address, name, self._timeout)
-            _last_names[self._address] = names
-        return names
+        self._starts_job = self._here.workers > 1 and not self.bookmark
+        start = bookmarks.read_start(model.get("notes", {}))
+        if self._starts_job and start and start.job == self._job:
+            self._starts_job = False
+            if start.steps != steps:  # "the last checkpoint" has become one that worker 0 saved in this very job
+                self.bookmark = start
 
     def _look(self) -> dict[str, Any]:
         model: dict[str, Any] = queries.status(self._address, self._timeout)["models"].get(self._names[0], {})
@@ -90,8 +78,10 @@ class Part:
 
     def _has_begun(self) -> bool:
         """Whether this job has already started from its checkpoint, or from none."""
+        if self._all and job.allocation()[1]:  # a requeued job may have another id
+            return True
         if self._here.workers == 1:
-            return self._here.restarted and bool(self._all)
+            return self._here.restarted and any(each.job == self._job for each in self._all.values())
         if self._job:
             return any(each.job == self._job for each in self._all.values())
         return any(each.origin == self._origin for each in self._all.values())
@@ -124,13 +114,14 @@ class Part:
     def _tell_of_resuming(self, model: dict[str, Any]) -> None:
         from_elsewhere = any(each.origin != self._origin for each in self._all.values())
         passed_over = self._origin and model.get("version") and (self.bookmark or from_elsewhere or not self._all)
-        if self.bookmark or passed_over or any(each.job != self._job for each in self._all.values()):
+        merely_late = self._job and self._all and all(each.job == self._job for each in self._all.values())
+        if self.bookmark or (not merely_late and (passed_over or any(e.job != self._job for e in self._all.values()))):
             log.warning(
                 "hogwild: worker %d resumes %r from version %d%s%s%s",
                 self._here.rank,
                 self._names[0],
                 model["version"],
-                f", after its step {self.bookmark.steps}" if self.bookmark else "",
+                f", after its step {self.bookmark.steps} and at the rates it had then" if self.bookmark else "",
                 f", and not from {self._origin}" if passed_over else "",
                 "" if self._here.restarted else ". To start again, use a new folder, or fresh=True",
             )
@@ -146,6 +137,7 @@ class Part:
             )
 
     def join(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._module = module
         for optimizer in optimizers:  # all, before any is changed
             rule_of(optimizer)
         for name, optimizer in zip(self._names, optimizers, strict=True):
@@ -173,18 +165,20 @@ class Part:
     def note(self, steps: int, position: Callable[[], dict[str, int]], holders: Callable[[], Holders]) -> None:
         """Between two steps. Where steps are quick it skips most calls, and a restart repeats those steps."""
         if (began := time.monotonic()) >= self._due_at:
-            self._write(Bookmark(steps=steps, position=position(), states=self._packer.pack(holders())))
+            bookmark = Bookmark(steps=steps, position=position(), states=self._packer.pack(holders()))
+            self._write(bookmark, self._starts_job)
+            self._starts_job = False
             self._due_at = began + (time.monotonic() - began) * (1 + _TRAINING_PER_BOOKMARK)
 
     def note_next_step(self) -> None:
         """After something that should not be repeated, such as a save."""
         self._due_at = 0.0
 
-    def _write(self, bookmark: Bookmark, **fields: bool) -> None:
+    def _write(self, bookmark: Bookmark, starts_job: bool = False, **fields: bool) -> None:
         own = msgspec.structs.replace(
             bookmark, job=self._job, workers=self._here.workers, origin=self._origin, **fields
         )
-        self._all = bookmarks.read(self._twins[0].report_progress(notes=own.as_note(self._here.rank)).notes)
+        self._all = bookmarks.read(self._twins[0].report_progress(notes=own.as_note(self._here.rank, starts_job)).notes)
 
     def take_true_weights(self, last: bool) -> None:
         """Before they are evaluated or saved. `last` if this worker has no steps left."""
@@ -213,16 +207,36 @@ class Part:
         )
         if self._here.rank == 0 and not self.stopped:
             self._tell_of_stragglers(steps)
+        if self.bookmark and self.bookmark.done and self.bookmark.steps == steps and not self._here.restarted:
+            log.warning(
+                "hogwild: worker %d had finished %r before, and has made no step", self._here.rank, self._names[0]
+            )
         while self._twins:
             self._twins.pop().hand_back(failed=False)
+        if self._here.rank == 0 and not environment.is_private(self._endpoints):
+            self._as_shared = self._fingerprints()
+
+    def _fingerprints(self) -> dict[str, object]:
+        return {name: fingerprint(each.data) for name, each in self._module.named_parameters()}
+
+    def tell_of_last_changes(self) -> None:
+        """Once the framework has done all that it does after training, such as swapping in averaged weights."""
+        if self._as_shared and (
+            changed := [n for n, now in self._fingerprints().items() if self._as_shared.get(n) != now]
+        ):
+            log.warning(
+                "hogwild: %s changed after the last step, as averaging or loading the best model does. `hogwild export`"
+                " gives the weights from before that; for the final model, use the framework's own save",
+                ", ".join(map(repr, changed[:3])) + " and more" * (len(changed) > 3),
+            )
 
     def _tell_of_stragglers(self, steps: int) -> None:
         others = (self._all.get(rank, Bookmark()) for rank in range(1, self._here.workers))
         lacking = sum(max(steps - each.steps, 0) for each in others if not each.done)
         if lacking > max(self._here.workers, _LACK_WORTH_TELLING * steps * self._here.workers):
             log.warning(
-                "hogwild: worker 0 has finished, and what it saves lacks the other workers' last %d steps, of %d in"
-                " all. `hogwild export` gives the weights with those; with wait=True, worker 0 waits for them",
+                "hogwild: worker 0 has finished, and what it saves or trains next lacks the other workers' last %d"
+                " steps, of %d in all. `hogwild export` has those; with wait=True, worker 0 waits for them",
                 lacking, steps * self._here.workers,
             )  # fmt: skip
 

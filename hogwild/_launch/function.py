@@ -39,7 +39,7 @@ def launch(
             "launch() ran while a worker was importing its module: put it under `if __name__ == '__main__':`"
         )
     try:
-        call = cloudpickle.dumps((function, args))
+        call = cloudpickle.dumps((function, args, _default_dtype()))
     except (TypeError, pickle.PicklingError, HogwildError) as error:
         raise HogwildError(
             f"cannot send the function, its arguments and the variables that it uses to the workers: {error}."
@@ -57,6 +57,12 @@ def launch(
             stacklevel=2,
         )
     return results
+
+
+def _default_dtype() -> Any:
+    """If it has been changed. Without it, the function would build another model in a worker than it does here."""
+    torch = sys.modules.get("torch")
+    return torch.get_default_dtype() if torch and torch.get_default_dtype() != torch.float32 else None
 
 
 def _results(folder: Path, workers: int, code: int) -> list[Any]:

@@ -21,8 +21,10 @@ def main() -> int:
     del sys.argv[1:]
     try:
         loading = True
-        function, args = pickle.loads((folder / CALL).read_bytes())
+        function, args, dtype = pickle.loads((folder / CALL).read_bytes())
         loading = False
+        if dtype:  # unpickling it has imported torch
+            sys.modules["torch"].set_default_dtype(dtype)
         result = function(*args)
         _close_optimizers(failed=False)  # first, so that a model in the result holds the true weights
         _leave(folder / f"{rank()}{RESULT}", cloudpickle.dumps(result))

@@ -157,8 +157,9 @@ def launch(
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # with a thread a core each, workers stall one another
         if threads or "OMP_NUM_THREADS" not in os.environ:
             environment[name] = str(threads or max(len(os.sched_getaffinity(0)) // workers, 1))
+    flags = [f"--job={environment['HOGWILD_JOB']}", *server_flags]
     with _signals_noted() as signals, contextlib.ExitStack() as cleanup:
-        server = None if address else cleanup.enter_context(Server(directory, _flags=server_flags))
+        server = None if address else cleanup.enter_context(Server(directory, _flags=flags))
         environment["HOGWILD_ADDRESS"] = address = server.address if server else str(address)
         if logs := directory and directory / "logs":
             logs.mkdir(parents=True, exist_ok=True)
@@ -171,7 +172,7 @@ def launch(
                 own = environment | {"HOGWILD_RANK": str(rank), "HOGWILD_LOCAL_RANK": str(number)}
                 if follows_stages:
                     own[stage.VARIABLE] = str(file := keeper.folder / str(rank))
-                    file.write_text(stage.REQUEUED if outer.restarted else "")
+                    file.touch()
                 running.append(_Worker(command, rank, own, keeper, Output(rank, logs)))
             started = list(running)
             code = _supervise(running, restarts, signals, server, lambda: watch(address) if watch else None)

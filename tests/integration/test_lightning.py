@@ -325,7 +325,7 @@ def test_two_workers_split_the_data_and_one_saves_and_neither_waits(shm, tmp_pat
     assert [each.name for each in (tmp_path / "lightning_logs").iterdir()] == ["version_0"]
     assert len(list(tmp_path.glob("lightning_logs/version_0/checkpoints/*"))) == 2
     torch.testing.assert_close(torch.load(tmp_path / "own.ckpt")["state_dict"], first, rtol=0, atol=0)
-    assert "what it saves lacks the other workers' last" in capfd.readouterr().err
+    assert "lacks the other workers' last" in capfd.readouterr().err
     assert "version 20" in cli("export", tmp_path / "run", tmp_path / "model.pt").stdout
     torch.testing.assert_close(torch.load(tmp_path / "model.pt"), dict(last), rtol=0, atol=0)
 
@@ -339,6 +339,64 @@ def test_with_wait_the_last_save_has_every_step(shm, tmp_path):
     saved, _ = hogwild.launch(work, dir=tmp_path / "run", restarts=0)
     assert "version 20" in cli("export", tmp_path / "run", tmp_path / "model.pt").stdout
     torch.testing.assert_close(dict(torch.load(saved)["state_dict"]), torch.load(tmp_path / "model.pt"), rtol=0, atol=0)
+
+
+class Counting(L.LightningModule):
+    """Each worker has a weight that counts its steps."""
+
+    def __init__(self, seconds=(0, 0)):
+        super().__init__()
+        self.counts, self.seconds = nn.ParameterList([torch.zeros(1), torch.zeros(1)]), seconds[hogwild.rank()]
+
+    def training_step(self, batch, index):
+        time.sleep(self.seconds)
+        return -self.counts[hogwild.rank()].sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1)
+
+
+@pytest.mark.parametrize("seconds", [(0.2, 0), (0, 0.2)])
+def test_a_later_fit_starts_from_worker_0s_weights(seconds, shm, tmp_path):
+    def work():
+        module = Counting(seconds)
+        for _ in range(2):
+            trainer_for(tmp_path, HogwildStrategy(wait=True, staleness="plain"), max_epochs=2).fit(module, data(160, 1))
+        return [count.item() for count in module.counts]
+
+    assert hogwild.launch(work, restarts=0)[0] == [20, 20]
+
+
+def test_a_late_worker_does_not_take_this_jobs_last_checkpoint_for_its_start(shm, tmp_path):
+    def work():
+        wait_until(lambda: hogwild.rank() == 0 or (tmp_path / "finished").exists(), 120)
+        saver, last = ModelCheckpoint(tmp_path, save_last=True), tmp_path / "last.ckpt"
+        trainer = trainer_for(tmp_path, HogwildStrategy(staleness="plain"), max_epochs=2, callbacks=[saver])
+        trainer.fit(module := Counting(), data(160, 1), ckpt_path=last if last.exists() else None)
+        (tmp_path / "finished").touch()
+        return [count.item() for count in module.counts]
+
+    assert hogwild.launch(work, restarts=0)[1] == [10, 10]
+
+
+def test_a_worker_0_that_was_stopped_before_it_began_has_a_best_checkpoint(shm, tmp_path):
+    def work():
+        wait_until(lambda: hogwild.rank() == 1 or (tmp_path / "finished").exists(), 120)
+        stopping = EarlyStopping("val_loss", min_delta=9, patience=1)
+        trainer = trainer_for(tmp_path, HogwildStrategy(), max_epochs=99, callbacks=[stopping])
+        trainer.fit(Net(), data(160, 1), data(32, 2))
+        (tmp_path / "finished").touch()
+        return trainer.test(ckpt_path="best", dataloaders=data(32, 2), verbose=False)
+
+    first, second = hogwild.launch(work, restarts=0)
+    assert first == second
+
+
+def test_an_export_is_said_to_lack_averaged_weights(at, tmp_path, caplog):
+    fit(RECIPES["adam"], tmp_path, HogwildStrategy(**at))
+    assert "changed after the last step" not in caplog.text
+    fit(RECIPES["adam"], tmp_path, HogwildStrategy(**at, fresh=True), [WeightAveraging()])
+    assert "changed after the last step" in caplog.text
 
 
 def test_an_early_stop_ends_every_worker(shm, tmp_path):

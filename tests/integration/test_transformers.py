@@ -218,6 +218,24 @@ def test_with_wait_the_last_save_has_every_step(shm, tmp_path):
     torch.testing.assert_close(dict(saved.state_dict()), torch.load(tmp_path / "model.pt"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("start", [0, 5])
+def test_a_late_worker_starts_where_the_job_did_whatever_checkpoint_it_finds(start, shm, tmp_path):
+    def work(epochs):
+        wait_until(lambda: hogwild.rank() == 0 or (tmp_path / f"finished-{epochs}").exists(), 120)
+        rates, last = [], transformers.trainer_utils.get_last_checkpoint(tmp_path)
+        note = AtStep(lambda step: rates.append((step, trainer.optimizer.param_groups[0]["lr"])))
+        trainer = make(Trainer, tmp_path, callbacks=[note], data=counting(80, 1), num_train_epochs=epochs)
+        train(trainer, resume_from_checkpoint=last)
+        (tmp_path / f"finished-{epochs}").touch()
+        return rates
+
+    if start:
+        hogwild.launch(work, 1, restarts=0)
+    first, second = hogwild.launch(work, 3, restarts=0)
+    assert [step for step, _ in first] == list(range(start, 15))
+    assert second == first
+
+
 def test_an_early_stop_ends_every_worker(shm, tmp_path):
     def work():
         trainer = make(Trainer, tmp_path, callbacks=[EarlyStoppingCallback(2, 99)], num_train_epochs=100_000, **BEST)

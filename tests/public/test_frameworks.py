@@ -14,15 +14,15 @@ from hogwild._frameworks.groups import Groups
 from hogwild._frameworks.part import Options, Part
 
 
-def parts(rule="Adam"):
+def parts(rule="Adam", lr=0.01):
     torch.manual_seed(0)
-    optimizer = getattr(torch.optim, rule)((model := mlp()).parameters(), lr=0.01)
+    optimizer = getattr(torch.optim, rule)((model := mlp()).parameters(), lr=lr)
     return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
 
 
-def fit(at, until, rule="Adam", crash=False):
+def fit(at, until, rule="Adam", crash=False, lr=0.01):
     """A framework's loop, in miniature."""
-    model, optimizer, scheduler = parts(rule)
+    model, optimizer, scheduler = parts(rule, lr)
     kept = {"groups": Groups(model, [optimizer]), "scheduler": scheduler}
     holders = {name: (each.state_dict, each.load_state_dict) for name, each in kept.items()}
     part = Part(Options(at), 1, "")
@@ -58,6 +58,13 @@ def test_another_number_of_workers_is_an_error(at, monkeypatch):
     monkeypatch.setenv("HOGWILD_WORKERS", "2")
     with pytest.raises(hogwild.MismatchError, match="trained by 1 worker"):
         fit(at, 2)
+
+
+def test_a_resumed_run_says_that_a_new_rate_has_no_effect_and_that_it_has_finished(at, caplog):
+    fit(at, 1)
+    with pytest.warns(UserWarning, match="lr=0.5 has no effect"):
+        fit(at, 1, lr=0.5)
+    assert "has made no step" in caplog.text
 
 
 class NeedsCode:

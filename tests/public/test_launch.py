@@ -58,3 +58,11 @@ def test_bad_arguments_are_errors_at_once(at):
         hogwild.launch(print, workers=0)
     with hogwild.SGD(Flat(1), **at) as optimizer, pytest.raises(hogwild.HogwildError, match="inside the function"):
         hogwild.launch(lambda: optimizer.step())
+
+
+def test_workers_have_the_callers_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert hogwild.launch(lambda: torch.zeros(1).dtype, workers=1) == [torch.float64]
+    finally:
+        torch.set_default_dtype(torch.float32)

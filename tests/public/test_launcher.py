@@ -208,3 +208,41 @@ def test_fresh_starts_a_job_again_once_and_a_run_without_it_says_that_it_resumes
     result = cli("run", "--dir", "run", file, "fresh")
     assert result.stderr.count("afresh, in place of the model at version 6") == 1
     assert [w.item() for w in exported(tmp_path / "run").values()] == [-3, -1 - 3]
+
+
+FOLDS = """
+    import hogwild, os, sys, torch
+
+    for name in "ab":
+        model = torch.nn.ParameterList([torch.tensor(float(sys.argv[1]))])
+        with hogwild.SGD(model, lr=1, name=name, fresh=True) as optimizer:
+            while optimizer.version < 2:
+                model[0].grad = torch.tensor(1.0)
+                optimizer.step()
+                if "crash" in sys.argv and os.environ["HOGWILD_RESTARTS"] == "0":
+                    os.kill(os.getpid(), 9)
+"""
+
+
+def test_fresh_holds_in_a_second_program_of_a_job_and_for_names_first_met_after_a_restart(script, tmp_path):
+    def weights(*command):
+        assert cli("run", "-n", 1, "--dir", "run", *command).returncode == 0
+        return [exported(tmp_path / "run", "--name", name)["0"].item() for name in "ab"]
+
+    program = f"{sys.executable} '{script(FOLDS)}'"
+    assert weights("--", "sh", "-c", f"{program} 200; {program} 100") == [98, 98]
+    assert weights(script(FOLDS), 0, "crash") == [-2, -2]
+
+
+def test_a_worker_that_is_merely_late_is_not_said_to_resume(script):
+    file = script("""
+        import hogwild, os, time, torch
+
+        while hogwild.rank() and not os.path.exists("gone"):
+            time.sleep(0.05)
+        with hogwild.SGD(torch.nn.Linear(1, 1)) as optimizer:
+            optimizer.step()
+        open("gone", "w")
+    """)
+    assert "resuming" not in cli("run", "--dir", "run", file).stderr
+    assert "resuming" in cli("run", "--dir", "run", file).stderr

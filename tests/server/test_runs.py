@@ -115,7 +115,10 @@ def test_a_tag_is_kept_until_its_own_model_uses_it_again(serve):
     assert "tagged '../by hand'" in cli("checkpoints", server.directory).stdout
     for name, which, expected in (("a", "best", -2), ("b", "best", -1), ("b", 2, 0)):
         assert exported(server.directory, "--name", name, "--checkpoint", which)["w"].item() == expected
+    assert "'b' (checkpoint 3), 'a' (checkpoint 2)" in error_line(cli("rollback", server.directory, "best"))
     assert "has no checkpoint '1'; it has 2, 3, 6" in error_line(cli("rollback", server.directory, 1))
+    server.stop()
+    assert "from checkpoint 2" in cli("rollback", server.directory, "best", "--name", "a").stdout
 
 
 @pytest.mark.parametrize("ending", ["stop", "kill"])

@@ -252,6 +252,11 @@ class ModelClient:
         number = self._first.number
         return number > 0 and not any(worker["number"] < number for worker in self._present())
 
+    def began_with_its_job(self) -> bool:
+        """Whether the server is a job's own, and the model is no older than it."""
+        info = self._first.connection.call(m.Status()).info
+        return bool(info["server"].get("job")) and not info["models"].get(self.name, {}).get("inherited")
+
     def checkpoint(self, tag: str | None) -> None:
         self._each(lambda shard: shard.connection.call(m.Checkpoint(tag=tag, model=None if tag is None else self.name)))
 

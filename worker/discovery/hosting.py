@@ -28,6 +28,7 @@ from hogwild.worker.job import Job
 log = logging.getLogger("hogwild")
 
 _LATE_JOINER_SECONDS = 60
+_SILENT_SECONDS = 30
 _PORT_KEY, _ID_KEY = "hogwild/port", "hogwild/id"
 _met: dict[Job, tuple[str, str]] = {}  # the address of a job's server, and the id that it has for the job
 
@@ -37,6 +38,12 @@ def job_id(here: Job) -> str:
     if here.launcher == "torchrun" and _store(os.getpid()):
         return str(_store(os.getpid()).compare_set(_ID_KEY, "", secrets.token_hex(8)).decode())
     return _met[here][1] if here in _met else here.id
+
+
+def count(here: Job, event: str) -> int:
+    """How often this job's processes have counted `event`, with this time. 0 if they have no way to."""
+    store = _store(os.getpid()) if here.launcher == "torchrun" else None
+    return int(store.add(f"hogwild/{event}", 1)) if store else 0
 
 
 def own_folder() -> Path:
@@ -126,7 +133,11 @@ _HOW_IT_STARTS = "it does so when it makes its first hogwild optimizer"
 def _wait_for(here: Job, name: str, address: str, patience: float) -> str:
     """Returns the server's id for the job."""
     deadline, found = time.monotonic() + patience, "nothing answers there"
+    tell_at = time.monotonic() + _SILENT_SECONDS
     while True:
+        if time.monotonic() > tell_at:
+            tell_at = deadline + _SILENT_SECONDS
+            log.warning("hogwild: worker %d is waiting for rank 0 to start a server; %s", here.rank, _HOW_IT_STARTS)
         with contextlib.suppress(UnreachableError):
             job = ask(address, Status(), min(patience, 5)).info["server"].get("job") or ""
             if job.startswith(name):

@@ -17,20 +17,24 @@ _starts: collections.Counter[tuple[job.Job, str, str]] = collections.Counter()  
 def start_again(endpoints: list[str], name: str, timeout: float) -> str:
     """Deletes the model, unless this job has done so already. Returns the `started_by` to register it with."""
     here, address = job.current(), ",".join(endpoints)
-    id_ = hosting.job_id(here)
-    if _starts[here, address, name] and here.workers > 1 and id_:
+    id_, (allocation, requeued) = hosting.job_id(here), job.allocation()
+    _starts[here, address, name] += 1
+    # A worker may be a shell script that runs several programs, so its launcher does the counting where it can.
+    event = repr((here.rank, job.attempt(), address, name))
+    starts = stage.count(event) or hosting.count(here, event) or _starts[here, address, name]
+    if starts > 1 and here.workers > 1 and id_:
         raise HogwildError(
             f"with several workers, fresh=True starts {name!r} again only once in a job, since the others may still be"
             " training it. Give each fold or trial its own name="
         )
     lifetime.close_named(endpoints, name)
-    _starts[here, address, name] += 1
-    mark = f"{id_}/{_starts[here, address, name]}" if id_ else ""
-    if here.restarted and stage.may_have_joined_before:
-        model = queries.status(address, timeout)["models"].get(name)
-        # A script that starts one name again for each fold has gone back to its first, and must not meet a later one.
-        if not (id_ and model and model["started_by"].startswith(f"{id_}/")):
-            return mark
+    mark = f"{id_}/{starts}@{allocation}" if id_ else ""
+    if here.restarted and not id_:
+        return mark
+    if requeued:  # the job's id may have changed
+        started_by = queries.status(address, timeout)["models"].get(name, {}).get("started_by", "")
+        if started_by.endswith(f"/{starts}@{allocation}"):
+            return str(started_by)
     try:
         version = queries.delete(address, name, timeout, unless_started_by=mark)
     except InUseError as error:

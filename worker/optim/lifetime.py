@@ -17,8 +17,9 @@ from torch import Tensor
 
 from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError
-from hogwild.worker import stage
+from hogwild.worker import job, stage
 from hogwild.worker.client.model import ModelClient
+from hogwild.worker.discovery import hosting
 from hogwild.worker.replica import neighbours
 from hogwild.worker.replica.edits import listed
 from hogwild.worker.replica.replica import Replica
@@ -82,12 +83,20 @@ def warn_of_inheriting(replica: Replica, adopted: list[LocalTensor], has_state: 
 
 
 def tell_of_resuming(client: ModelClient, adopted: list[LocalTensor]) -> None:
-    if (client.version or adopted) and client.comes_after_all_have_left():
+    if (client.version or adopted) and client.comes_after_all_have_left() and not _is_merely_late(client):
         instead = f", in place of this worker's {listed(adopted)}" if adopted else ""
         log.warning(
             "hogwild: resuming %r from version %d%s. To start again, use a new folder, or fresh=True",
             client.name, client.version, instead,
         )  # fmt: skip
+
+
+def _is_merely_late(client: ModelClient) -> bool:
+    """Whether the workers that have been and gone are of its own job."""
+    here = job.current()
+    if here.workers == 1:
+        return False
+    return client.spec.started_by.startswith(f"{hosting.job_id(here)}/") or client.began_with_its_job()
 
 
 def opened(optimizer: Any, endpoints: list[str], replica: Replica) -> None:
