@@ -53,7 +53,7 @@ STEP = 0
 MOMENT_BOUND = (
     1  # a float: the most that Adam's m²/v can be in a serial run; negative if unknown. SGD has its own use for it
 )
-DIRECT_WRITES = 2  # rises as each direct push starts and ends, so that a repair can tell it raced one
+# Word 2 is kept free: the first release's `direct` workers write to it.
 LAST_PUSHED = 3  # under pacing, the version that its last gradient made
 PUSH_INTERVAL = 4  # a float: the mean rise of the version from one of its gradients to the next, less one
 TENSOR_WORDS = 8
@@ -80,7 +80,7 @@ PACING_WORDS = HOT_ROWS + HOT_ROW_SLOTS * HOT_ROW_WORDS
 # A journal holds `MAX_LANES` lanes, then the step count that the open push claimed for each tensor.
 # A lane holds these words, then the open block's old weights and state.
 POSITION = 0  # gradient elements done * 2 + whether a block is open
-BLOCK_TENSOR, BLOCK_OFFSET, BLOCK_LENGTH, BLOCK_DIRECT_WRITES, BLOCK_ARRAYS = range(1, 6)
+BLOCK_TENSOR, BLOCK_OFFSET, BLOCK_LENGTH, BLOCK_ARRAYS = 1, 2, 3, 5
 MAX_LANES = 4
 BLOCK_BYTES = 512  # small enough that saving one block overlaps with computing the one before
 LANE_HEADER_BYTES = 64

@@ -1,7 +1,6 @@
 """Makes a model whole after its server was killed, before anything is served."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,21 +11,9 @@ from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.rules import WEIGHTS
 
 
-class _Block(NamedTuple):
-    lane: np.ndarray  # its bytes in the journal
-    words: np.ndarray
-    tensor: int
-    start: int  # bytes into the tensor
-    stop: int
-
-
 def repair(model: SharedModel, slots: Iterable[WorkerSlot]) -> tuple[int, int]:
-    """Undoes each open block, so that a retry can go on from there. Returns (open pushes, open blocks).
-
-    A block that raced another writer is left as it stands and counted as done: undoing it would erase
-    the other's writes, or apply its own twice. That loses no more than the race could have.
-    """
-    pushes, blocks = 0, []
+    """Closes each open block, so that a retry can go on from there. Returns (open pushes, open blocks)."""
+    pushes = blocks = 0
     for slot in slots:
         if slot.phase != at.PHASE_OPEN or not slot.journal_path.exists():
             continue
@@ -37,31 +24,30 @@ def repair(model: SharedModel, slots: Iterable[WorkerSlot]) -> tuple[int, int]:
                 words[at.STEP] = claim
         for number in range(slot.record[at.LANES]):
             lane = journal[number * at.LANE_BYTES :][: at.LANE_BYTES]
-            words = lane.view(np.int64)
-            if words[at.POSITION] & 1:
-                tensor, start = int(words[at.BLOCK_TENSOR]), int(words[at.BLOCK_OFFSET])
-                size = int(words[at.BLOCK_LENGTH]) * model.share.itemsizes[tensor]
-                blocks.append(_Block(lane, words, tensor, start, start + size))
-    for block in blocks:
-        if _raced(model, block, blocks):
-            block.words[at.POSITION] += 2 * block.words[at.BLOCK_LENGTH] - 1
-        else:
-            _undo(model, block)
-            block.words[at.POSITION] -= 1
-    return pushes, len(blocks)
+            if lane.view(np.int64)[at.POSITION] & 1:
+                _close_block(model, lane)
+                blocks += 1
+    return pushes, blocks
 
 
-def _raced(model: SharedModel, block: _Block, blocks: list[_Block]) -> bool:
-    if model.tensor_words[block.tensor][at.DIRECT_WRITES] != block.words[at.BLOCK_DIRECT_WRITES]:
-        return True
-    return any(
-        other is not block and other.tensor == block.tensor and other.start < block.stop and block.start < other.stop
-        for other in blocks
-    )
+def _close_block(model: SharedModel, lane: np.ndarray) -> None:
+    """Weights are stored in order, each after its state. So the block is done as far as its last changed weight.
 
+    If another push changed that weight, the two were racing, and this one loses the rest of the block. No weight is
+    ever put back, so no other push can be erased. Safe to repeat.
+    """
+    words = lane.view(np.int64)
+    tensor, start = int(words[at.BLOCK_TENSOR]), int(words[at.BLOCK_OFFSET])
+    itemsize = model.share.itemsizes[tensor]
+    size = int(words[at.BLOCK_LENGTH]) * itemsize
+    saved = lane[at.LANE_HEADER_BYTES :].reshape(-1, at.BLOCK_BYTES)[:, :size]
 
-def _undo(model: SharedModel, block: _Block) -> None:
-    for position, name in enumerate((WEIGHTS, *model.spec.rule_record.state_names)):
-        if block.words[at.BLOCK_ARRAYS] >> position & 1:
-            saved = block.lane[at.LANE_HEADER_BYTES + position * at.BLOCK_BYTES :][: block.stop - block.start]
-            model.arrays[block.tensor, name].view(np.uint8)[block.start : block.stop] = saved
+    def current(name: str) -> np.ndarray:
+        return model.arrays[tensor, name].view(np.uint8)[start : start + size]
+
+    changed = np.flatnonzero(current(WEIGHTS) != saved[0])
+    done = int(changed[-1]) // itemsize + 1 if len(changed) else 0
+    for position, name in enumerate(model.spec.rule_record.state_names, 1):
+        if words[at.BLOCK_ARRAYS] >> position & 1:
+            current(name)[done * itemsize :] = saved[position, done * itemsize :]
+    words[at.POSITION] += 2 * done - 1

@@ -122,8 +122,6 @@ def _begin(
         if entries[e, ACTION] >= 0:
             tensor = entries[e, TENSOR]
             claims[tensor] = fetch_add(addresses[tensor, at.WORDS_AT] + 8 * at.STEP, 1) + 1
-            if not journal:
-                fetch_add(addresses[tensor, at.WORDS_AT] + 8 * at.DIRECT_WRITES, 1)
     _note_staleness(control, record, staleness)
     return True
 
@@ -154,9 +152,7 @@ def _read(addresses: Any, entries: Any, source: int, target: int, everything: bo
 
 
 @helper
-def _commit(
-    addresses: Any, entries: Any, control: int, slot: int, seq: int, source: int, target: int, direct: bool
-) -> None:
+def _commit(addresses: Any, entries: Any, control: int, slot: int, seq: int, source: int, target: int) -> None:
     """Writes the buffers and closes the push. Safe to repeat from any point."""
     for e in range(len(entries)):
         entry = entries[e]
@@ -166,8 +162,6 @@ def _commit(
             copy_as(stored[at.WEIGHTS_AT], np.int64(STORED), values, entry[SOURCE_TYPE], size)
             if target != NO_TARGET and entry[TARGET] != NO_TARGET and target + entry[TARGET] != values:
                 copy_as(target + entry[TARGET], entry[TARGET_TYPE], values, entry[SOURCE_TYPE], size)
-        elif direct and entry[ACTION] >= 0:
-            fetch_add(stored[at.WORDS_AT] + 8 * at.DIRECT_WRITES, 1)
     record = words(_record(control, slot))
     in_order()
     words(control)[at.PUSHES + slot] = record[at.PUSHES_AFTER]
@@ -222,7 +216,7 @@ def push(
             first, pacing_at, slot,
         )  # fmt: skip
         run_lanes((lanes, split[1], split[2]), update.apply, job)
-        _commit(addresses, entries, control, slot, seq, source, written, not journal)
+        _commit(addresses, entries, control, slot, seq, source, written)
     latest = _version(control)
     if target != NO_TARGET:
         _read(addresses, entries, source, target, written == NO_TARGET, np.int64(0), np.int64(1))

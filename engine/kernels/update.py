@@ -58,7 +58,6 @@ def _open_block(lane_at: int, stored: Any, offset: int, size: int, arrays: int, 
     """Saves what the next block will overwrite."""
     lane = words(lane_at)
     lane[at.BLOCK_OFFSET], lane[at.BLOCK_LENGTH] = offset, n
-    lane[at.BLOCK_DIRECT_WRITES] = words(stored[at.WORDS_AT])[at.DIRECT_WRITES]
     for array in range(4):
         if arrays >> array & 1:
             saved = lane_at + at.LANE_HEADER_BYTES + array * at.BLOCK_BYTES

@@ -9,10 +9,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from hogwild.engine.llvm.vectors import LINE_BYTES, Line, emit_load, emit_store
+from hogwild.engine.llvm.vectors import CPU_FEATURES, LINE_BYTES, Line, emit_load, emit_store
 from hogwild.protocol.entries import BFLOAT16, FLOAT16
 
 _COUNT = LINE_BYTES // 4
@@ -54,7 +53,7 @@ def _to_float16(builder: Any, floats: Any) -> Any:
 
 CONVERSIONS = {BFLOAT16: (_from_bfloat16, _to_bfloat16)}
 # Without the CPU's instructions for float16, LLVM would call a function that numba does not provide.
-if platform.machine() == "aarch64" or "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]:
+if platform.machine() == "aarch64" or "+f16c" in CPU_FEATURES:
     CONVERSIONS[FLOAT16] = _from_float16, _to_float16
 
 

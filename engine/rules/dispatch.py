@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from hogwild.engine.llvm.compiler import helper
-from hogwild.engine.llvm.vectors import store
+from hogwild.engine.llvm.vectors import store_in_order
 from hogwild.engine.rules.common import STATE_BITS, Location, Step, column, larger, read
 from hogwild.protocol.rules import RULES, Options, Rule
 
@@ -89,5 +89,5 @@ def update(kernel: int, g: Any, where: Location, step: Step) -> Any:
     move, further = _move(kernel, (g, where, step))
     w = w - move
     reply = w - further if step.lean else w
-    store(where.weights, reply if step.weights_follow else w, where.size)
+    store_in_order(where.weights, reply if step.weights_follow else w, where.size)  # a repair counts on that
     return reply

@@ -130,32 +130,33 @@ def test_torchs_threads_are_borrowed_but_not_after_a_fork_where_they_would_hang(
     assert subprocess.run([sys.executable, "-c", code, at["address"], at["name"]], timeout=180).returncode == 0
 
 
-def leave_half_a_block(model, slot):
-    """As if killed while taking 1 from the first eight elements, four of them done."""
-    slot.record[at.STATE], slot.record[at.LANES] = 4 + at.PHASE_OPEN, 1
-    lane = slot.journal.bytes.view(np.int64)
-    lane[[at.POSITION, at.BLOCK_LENGTH, at.BLOCK_ARRAYS]] = 1, 8, 1
-    slot.journal.bytes[at.LANE_HEADER_BYTES :].view(np.float64)[:8] = model.arrays[0, "weights"][:8]
-    slot.journal.bytes[at.CLAIMS_AT :].view(np.int64)[0] = 1
-    model.arrays[0, "weights"][:4] -= 1
-    return lane
+def leave_half_a_block(root):
+    """As if killed while taking 1 from eight elements: four weights are stored, and six elements' momentum."""
+    model, slots = make_model(root, [(10,)], states=("momentum_buffer",))
+    slots[0].record[at.STATE], slots[0].record[at.LANES] = 4 + at.PHASE_OPEN, 1
+    lane = slots[0].journal.bytes.view(np.int64)
+    lane[[at.POSITION, at.BLOCK_LENGTH, at.BLOCK_ARRAYS]] = 1, 8, 0b11
+    lane[at.CLAIMS_AT // 8] = 1
+    model.arrays[0, "weights"][:4], model.arrays[0, "momentum_buffer"][:6] = -1, 1
+    return model, slots, lane
 
 
-def test_repair_undoes_an_open_block_and_finishes_claiming_its_step(tmp_path):
-    model, slots = make_model(tmp_path, [(10,)])
-    lane = leave_half_a_block(model, slots[0])
-    assert repair(model, slots) == (1, 1)
-    assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION], model.steps()) == ([0] * 10, 0, [1])
+def test_repair_closes_a_block_at_its_last_changed_weight_and_finishes_claiming_its_step(tmp_path):
+    model, slots, lane = leave_half_a_block(tmp_path)
+    assert [repair(model, slots), repair(model, slots)] == [(1, 1), (1, 0)]
+    assert (lane[at.POSITION], model.steps()) == (2 * 4, [1])
+    assert (-model.arrays[0, "weights"]).tolist() == model.arrays[0, "momentum_buffer"].tolist() == [1] * 4 + [0] * 6
 
 
-def test_repair_leaves_a_block_that_a_direct_worker_has_written_since(tmp_path):
-    model, slots = make_model(tmp_path, [(10,)])
-    lane = leave_half_a_block(model, slots[0])
-    gradient = np.full(10, 5.0)
+@pytest.mark.parametrize("journalled", [False, True])
+def test_repair_erases_no_push_that_passed_the_block(journalled, tmp_path):
+    model, slots, lane = leave_half_a_block(tmp_path)
+    gradient, other = np.full(10, 5.0), slots[1] if journalled else WorkerSlot(model, slots[1].index)
     entries = as_array([Entry(0, 0, -1, 10, source=gradient.ctypes.data, itemsize=8)])
-    WorkerSlot(model, slots[1].index).push(1, 0, entries, (Options(1.0),), 0, -1)
+    for seq in (1, 2):
+        other.push(seq, 0, entries, (Options(1.0),), 0, -1)
     repair(model, slots)
-    assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION]) == ([-6] * 4 + [-5] * 6, 2 * 8)
+    assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION]) == ([-11] * 4 + [-10] * 6, 2 * 8)
 
 
 @pytest.mark.parametrize("transport", ["wire", "shm"])
