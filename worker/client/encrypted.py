@@ -1,5 +1,6 @@
 """The channel to a server with a secret: a libzmq DEALER, with CURVE."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import Bytes, Scatter
 from hogwild.worker.client.channel import POLL_SECONDS, RECONNECT_SECONDS, ConnectionLost, Deadline
 
-_MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
+_MORE, _POLL_MS = int(zmq.SNDMORE), int(1000 * POLL_SECONDS)
 _COPY_BELOW = 256 << 10  # copying less than this is quicker than having pyzmq track it
 _MOST_FRAMES = 40
 _HANDSHAKE_EVENTS = (
@@ -27,7 +28,7 @@ class EncryptedChannel:
         context = zmq.Context()
         socket = context.socket(zmq.DEALER)
         socket.linger, socket.immediate = 0, 1  # or a queued message could reach a later server
-        socket.sndtimeo = socket.rcvtimeo = int(1000 * POLL_SECONDS)
+        socket.sndtimeo = socket.rcvtimeo = 0  # every signal would start them again, so we wait in `poll`
         socket.sndhwm = socket.rcvhwm = 16
         socket.reconnect_ivl = int(1000 * RECONNECT_SECONDS)
         socket.maxmsgsize = limits.FRAME_BYTES
@@ -41,6 +42,8 @@ class EncryptedChannel:
         self._monitor.connect(monitor_at)
         self._socket: Any = socket
         self._deadline = deadline
+        self._poller = zmq.Poller()
+        self._poller.register(socket, zmq.POLLIN)
         try:
             socket.connect(endpoint)
         except zmq.ZMQError as error:
@@ -64,7 +67,8 @@ class EncryptedChannel:
                 self._socket.send(header, _MORE if pieces else 0)
                 break
             except zmq.Again:
-                self._waited()
+                if not self._socket.poll(_POLL_MS, zmq.POLLOUT):
+                    self._waited()
         try:
             for number, piece in enumerate(pieces, 1):
                 self._socket.send(piece, _MORE if number < len(pieces) else 0, copy=len(piece) < _COPY_BELOW)
@@ -72,14 +76,12 @@ class EncryptedChannel:
             raise ConnectionLost from None
 
     def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
-        while True:
-            try:
-                header = self._socket.recv(copy=False)
-                return header.bytes, header.more
-            except zmq.Again:
-                self._waited()
-                if self._socket.poll(0, zmq.POLLOUT):
-                    self._socket.send(ping(), _NOW)
+        while not self._poller.poll(_POLL_MS):
+            self._waited()
+            with contextlib.suppress(zmq.Again):
+                self._socket.send(ping())
+        header = self._socket.recv(copy=False)
+        return header.bytes, header.more
 
     def receive_payload(self, into: Scatter | None) -> int:
         size, more = 0, True

@@ -18,7 +18,8 @@ _BUFFER_BYTES = 128 << 10  # a small reply takes one read; the rest of a larger 
 _HEADER_READ_BYTES = 4 << 10
 _MOST_PIECES = 1024  # that one system call takes
 _SURELY_UP_SECONDS = 0.1  # no server is back this soon after its death
-_NO_SIGNAL, _ALL = int(socket.MSG_NOSIGNAL), int(socket.MSG_WAITALL)
+_POLL_MS = int(1000 * POLL_SECONDS)
+_NOW, _ALL = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 _POLL_TIMEVAL = struct.pack("ll", 0, int(1e6 * POLL_SECONDS))
 
 
@@ -73,10 +74,11 @@ class PlainChannel:
             error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if error:
             raise OSError(error, os.strerror(error))
-        # The kernel's own timeouts, since Python's would add a poll to every call.
+        # Every signal starts the kernel's timeouts again, so a call may block only after a poll has promised it a byte.
+        self._readable = select.poll()
+        self._readable.register(sock, select.POLLIN)
         sock.setblocking(True)
-        for timeout in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-            sock.setsockopt(socket.SOL_SOCKET, timeout, _POLL_TIMEVAL)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _POLL_TIMEVAL)
 
     def _poll(self, events: int, seconds: float) -> bool:
         poller = select.poll()
@@ -110,17 +112,18 @@ class PlainChannel:
         while True:
             try:
                 if len(pieces) == 1:
-                    sent = self._socket.send(pieces[0], _NO_SIGNAL)
+                    sent = self._socket.send(pieces[0], _NOW)
                 else:
-                    sent = self._socket.sendmsg(pieces[:_MOST_PIECES], (), _NO_SIGNAL)
+                    sent = self._socket.sendmsg(pieces[:_MOST_PIECES], (), _NOW)
             except BlockingIOError:
-                self._deadline.waited()
-                continue
+                sent = 0
             except OSError:
                 raise ConnectionLost from None
             if not (size := size - sent):
                 return
             pieces = after(pieces, sent)
+            if not self._poll(select.POLLOUT, POLL_SECONDS):
+                self._deadline.waited()
 
     def _fill(self, ping: Callable[[], bytes] | None) -> None:
         """Reads at least one more byte into the buffer."""
@@ -129,17 +132,15 @@ class PlainChannel:
             buffer[:kept] = buffer[self._at : self._end]
             buffer = buffer[kept:]
         self._at, self._end = 0, kept
-        while True:
-            try:
-                count = self._socket.recv_into(buffer, min(self._read_size, len(buffer)))
-                break
-            except BlockingIOError:
-                self._deadline.waited()
-                if ping and self._poll(select.POLLOUT, 0):
-                    opening = zmtp.opening(ping(), 0)
-                    self._send([opening], len(opening))
-            except OSError:
-                raise ConnectionLost from None
+        while not self._readable.poll(_POLL_MS):
+            self._deadline.waited()
+            if ping and self._poll(select.POLLOUT, 0):
+                opening = zmtp.opening(ping(), 0)
+                self._send([opening], len(opening))
+        try:
+            count = self._socket.recv_into(buffer, min(self._read_size, len(buffer)))
+        except OSError:
+            raise ConnectionLost from None
         if not count:
             raise ConnectionLost
         self._end += count
@@ -174,11 +175,10 @@ class PlainChannel:
             self._at = at
             return
         while targets:
+            while not self._readable.poll(_POLL_MS):
+                self._deadline.waited()
             try:
                 count = self._socket.recvmsg_into(targets[:_MOST_PIECES], 0, _ALL)[0]
-            except BlockingIOError:
-                self._deadline.waited()
-                continue
             except OSError:
                 raise ConnectionLost from None
             if not count:
