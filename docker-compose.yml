@@ -21,7 +21,8 @@ services:
     volumes: [arena:/arena, data:/data]
     stop_grace_period: 2m  # for the last checkpoint
     healthcheck:
-      test: [CMD, python, -I, -S, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9100/health')"]
+      # With no proxy, since Compose passes the host's proxy variables in.
+      test: [CMD, python, -I, -S, -c, "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:9100/health')"]
       interval: 2s
       timeout: 6s
       start_period: 2m

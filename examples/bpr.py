@@ -23,6 +23,9 @@ def read_ratings(path: str) -> tuple[Tensor, Tensor]:
     except (OSError, KeyError, TypeError, ValueError) as error:
         print(f"{path} must be a UTF-8, comma-separated file with the columns userId and movieId: {error!r}")
         raise SystemExit(2) from None
+    if len(pairs[:, 1].unique()) < 10:
+        print(f"{path} needs ratings of at least 10 movies, to hold one rating out and to rank the best 10")
+        raise SystemExit(2)
     return pairs[:, 0].unique(return_inverse=True)[1], pairs[:, 1].unique(return_inverse=True)[1]
 
 

@@ -1,5 +1,6 @@
 """What a run can be told, and how defaults, presets, files and flags combine."""
 
+import contextlib
 import difflib
 import math
 import re
@@ -68,6 +69,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 _CHOICES = {"optimizer": OPTIMIZERS, "transport": TRANSPORTS, "activation": ("tanh", "relu")}
+_TEXT_ARGUMENTS = ("compress",)
 _NUMBER_WITH_UNDERSCORES = re.compile(r"[-+]?\d+(_\d+)+(\.\d*)?")
 
 
@@ -140,6 +142,8 @@ def _converted(key: str, value: Any) -> Any:
             if _NUMBER_WITH_UNDERSCORES.fullmatch(plain):
                 plain = plain.replace("_", "")
         result = msgspec.convert(plain, _TYPES[key], strict=False)
+        if key == "optimizer_args":
+            result = {name: _unquoted(name, each) for name, each in result.items()}
         if isinstance(result, dict):
             tomli_w.dumps(result)  # it must be possible to save them
     except (msgspec.ValidationError, TypeError) as error:
@@ -147,6 +151,21 @@ def _converted(key: str, value: Any) -> Any:
     if isinstance(result, float) and not math.isfinite(result):
         raise UsageError(f"{key} = {value!r}: expected a finite number")
     return result
+
+
+def _unquoted(name: str, value: Any) -> Any:
+    """An optimizer would fail on a quoted number without naming it, and would take "false" for true."""
+    if isinstance(value, list | tuple):
+        return [_unquoted(name, each) for each in value]
+    if not isinstance(value, str):
+        return value
+    with contextlib.suppress(ValueError):
+        return float(value) if not value.strip().isdecimal() else int(value)
+    if value.strip().lower() in ("true", "false"):
+        return value.strip().lower() == "true"
+    if name in _TEXT_ARGUMENTS:
+        return value
+    raise UsageError(f"optimizer_args: {name} = {value!r}: expected a number, true or false, or a list of numbers")
 
 
 def _from_numpy(value: Any) -> Any:

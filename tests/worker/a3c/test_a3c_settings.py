@@ -93,3 +93,12 @@ def test_a_missing_extra_is_named_without_loading_torch(tmp_path, env, module, e
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[3] / "docs" / "a3c.md").read_text()
     assert [field.name for field in msgspec.structs.fields(Settings) if f"`{field.name}`" not in manual] == []
+
+
+def test_an_optimizers_arguments_may_be_quoted():
+    given = {"eps": " 1e-5", "betas": ["0.5", 0.9], "amsgrad": "False"}
+    settings = resolve({"env": "CartPole-v1", "optimizer_args": given})
+    assert settings.optimizer_args.items() >= {"eps": 1e-5, "amsgrad": False}.items()
+    assert settings.optimizer_args["betas"] == [0.5, 0.9]
+    with pytest.raises(ValueError, match="eps = 'small'"):
+        resolve({"env": "CartPole-v1", "optimizer_args": {"eps": "small"}})
