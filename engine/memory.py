@@ -6,6 +6,7 @@ import errno
 import mmap
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -51,30 +52,51 @@ class Allocator:
     def __init__(self, root: Path, limit: int | None = None) -> None:
         self._root = root
         self._limit = limit
+        self._lock = threading.Lock()
+        self._claimed = 0  # as last counted, plus all that has been made since
+        self._count_in = 0  # allocations
 
-    def used(self) -> int:
-        total = 0
+    def _sizes(self) -> list[int]:
+        sizes = []
         for path in self._root.rglob("*"):
             with contextlib.suppress(FileNotFoundError):
-                total += path.stat().st_size
-        return total
+                sizes.append(path.stat().st_size)
+        return sizes
+
+    def used(self) -> int:
+        return sum(self._sizes())
+
+    def _check_limit(self, extra: int, needs: str) -> None:
+        """Counting walks every file, so it is done before a refusal, and otherwise more rarely as they grow."""
+        if self._limit is None:
+            return
+        self._count_in -= 1
+        if self._count_in < 0 or self._claimed + extra > self._limit:
+            sizes = self._sizes()
+            self._claimed, self._count_in = sum(sizes), len(sizes) // 8
+        if extra > (left := max(self._limit - self._claimed, 0)):
+            raise LimitError(f"{needs}, but the server's --max-memory leaves {left:,}; raise it")
+        self._claimed += extra
 
     def allocate(self, path: Path, size: int, purpose: str) -> Mapping:
         """Makes or extends a file. Its space is claimed now: a full tmpfs would be a SIGBUS later."""
         extra = size - (path.stat().st_size if path.exists() else 0)
         needs = f"{purpose} needs {extra:,} bytes of shared memory"
-        if self._limit is not None and extra > (left := max(self._limit - self.used(), 0)):
-            raise LimitError(f"{needs}, but the server's --max-memory leaves {left:,}; raise it")
         try:
             if extra > shutil.disk_usage(self._root).free:
                 raise OSError(errno.ENOSPC, "full")
             with open(path, "ab") as file:
+                with self._lock:  # until the file has its size, another thread's count would miss it
+                    self._check_limit(extra, needs)
+                    file.truncate(max(size, size - extra))
                 os.posix_fallocate(file.fileno(), 0, size)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.ENOMEM):
-                raise
+        except (OSError, LimitError) as error:
             if extra == size:
                 path.unlink(missing_ok=True)
+            elif extra > 0:
+                os.truncate(path, size - extra)
+            if not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.ENOMEM)):
+                raise
             raise LimitError(
                 f"{needs}, but {self._root.parent} has {shutil.disk_usage(self._root).free:,} free. Enlarge it"
                 " (in Docker, --shm-size), point HOGWILD_SHM_DIR at a larger tmpfs, or free what dead runs"
@@ -88,5 +110,10 @@ class Allocator:
 def replace_file(path: Path, content: bytes) -> None:
     """Atomic against a kill. Shared memory does not outlive the machine, so there is no fsync."""
     draft = path.with_name(f"{path.name}.new")
-    draft.write_bytes(content)
+    try:
+        draft.write_bytes(content)
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise LimitError(f"there is no room to write {path}; free some, or enlarge its filesystem") from None
     os.replace(draft, path)

@@ -1,6 +1,5 @@
 """One model in shared memory: its catalog of arrays, which only ever grows, and its control words."""
 
-import secrets
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,6 +13,7 @@ from hogwild.engine.kernels.validation import refused_in
 from hogwild.engine.memory import Allocator, Mapping, replace_file
 from hogwild.engine.rules import dispatch
 from hogwild.protocol.entries import Share
+from hogwild.protocol.epochs import new_epoch
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import ArrayKey, ModelSpec
 from hogwild.protocol.rules import WEIGHTS
@@ -51,13 +51,14 @@ class SharedModel:
 
     @classmethod
     def create(
-        cls, allocator: Allocator, folder: Path, name: str, spec: ModelSpec, shard: int, temporary: bool = False
-    ) -> "SharedModel":
+        cls, allocator: Allocator, folder: Path, name: str, spec: ModelSpec, shard: int, temporary: bool = False,
+        lineage: int = 0,
+    ) -> "SharedModel":  # fmt: skip
         """An empty model, which no restart will see before its first `grow`."""
         folder.mkdir()
         control = allocator.allocate(folder / "control", 8 * at.CONTROL_WORDS, f"model {name!r}")
         model = cls(folder, _Catalog(at.FORMAT, name, spec, shard, temporary), control)
-        model.words[at.EPOCH] = secrets.randbits(59) + 1
+        model.words[at.EPOCH] = new_epoch(lineage)
         return model
 
     @classmethod
@@ -159,6 +160,11 @@ class SharedModel:
         assert self._pacing
         figures = self._pacing.bytes.view(np.float64)
         return 1 + float(figures[at.OTHERS]), 1 - float(figures[at.RATE_CUT])
+
+    def pace_of(self, slot: int) -> np.ndarray:
+        """The floats that pace a slot's open push. Empty if the model has never been paced."""
+        figures = self._pacing.bytes.view(np.float64) if self._pacing else np.zeros(0)
+        return figures[at.PACES + slot * at.PACE_WORDS :][: at.PACE_WORDS]
 
     @property
     def version(self) -> int:

@@ -1,5 +1,6 @@
 """A worker's slot in a model, and the one path by which every transport's push is applied."""
 
+import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
@@ -25,6 +26,20 @@ def pull(model: SharedModel, entries: np.ndarray, source: int, target: int, spli
     if (fault := push_kernel.pull(model.addresses, entries, source, target, split)) >= 0:
         raise _refusal(model, entries, fault)
     return version
+
+
+class OpenPush(msgspec.Struct):
+    """How far a push had got when a kill cut it short, after the repair."""
+
+    positions: list[int]  # one for each lane
+    claims: list[int]
+    rate_factor: float
+    counted: bool  # in the version
+    pace: list[float]
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.positions) <= at.MAX_LANES or len(self.pace) not in (0, at.PACE_WORDS):
+            raise ValueError("an open push has too many lanes, or the wrong pace")
 
 
 class WorkerSlot:
@@ -74,6 +89,31 @@ class WorkerSlot:
         size = at.CLAIMS_AT + 8 * len(self.model.addresses)
         if self.journal is None or len(self.journal.bytes) < size:
             self.journal = allocator.allocate(self.journal_path, size, "a worker's journal")
+
+    def open_push(self) -> OpenPush | None:
+        """None too if no retry could finish it, as with a `direct` worker's."""
+        if self.phase != at.PHASE_OPEN or not self.journal_path.exists():
+            return None
+        journal = np.fromfile(self.journal_path, np.int64)
+        return OpenPush(
+            positions=journal[at.POSITION :: at.LANE_BYTES // 8][: self.record[at.LANES]].tolist(),
+            claims=journal[at.CLAIMS_AT // 8 :].tolist(),
+            rate_factor=float(np.asarray(self.record).view(np.float64)[at.RATE_FACTOR]),
+            counted=self.model.words[at.PUSHES + self.index] == self.record[at.PUSHES_AFTER],
+            pace=self.model.pace_of(self.index).tolist(),
+        )
+
+    def reopen(self, push: OpenPush, allocator: Allocator) -> None:
+        self.open_journal(allocator)
+        assert self.journal
+        journal = self.journal.bytes.view(np.int64)
+        journal[at.POSITION :: at.LANE_BYTES // 8][: len(push.positions)] = push.positions
+        journal[at.CLAIMS_AT // 8 :][: len(push.claims)] = push.claims
+        self.record[at.LANES] = len(push.positions)
+        np.asarray(self.record).view(np.float64)[at.RATE_FACTOR] = push.rate_factor
+        self.record[at.PUSHES_AFTER] = self.model.words[at.PUSHES + self.index] + (not push.counted)
+        if len(pace := self.model.pace_of(self.index)) == len(push.pace):
+            pace[:] = push.pace
 
     def push(
         self, seq: int, based_on: int, entries: np.ndarray, groups: tuple[Options, ...], source: int, target: int,

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError
-from hogwild.protocol.model import DType, TensorSpec
+from hogwild.protocol.model import ArrayKey, DType, TensorSpec
 from hogwild.protocol.outline import LEFT_OUT, Outline
 from hogwild.protocol.payload import Bytes, as_bytes, to_bfloat16
 from hogwild.protocol.rules import WEIGHTS
@@ -22,13 +22,16 @@ from hogwild.server import history
 from hogwild.server.reports import Reports
 from hogwild.server.storage import checkpoint
 from hogwild.server.storage.arena import read_pointer
+from hogwild.server.storage.files import StoredArray, chunks, safetensors_header, write_durably
+from hogwild.server.storage.layers import Source
+from hogwild.server.storage.manifest import SavedModel
 
 if TYPE_CHECKING:
     import torch
 
 log = logging.getLogger("hogwild")
 
-_Part = tuple[checkpoint.SavedModel, dict[checkpoint.ArrayKey, np.ndarray]]
+_Part = tuple[SavedModel, dict[ArrayKey, np.ndarray]]
 
 
 class WholeModel:
@@ -51,13 +54,13 @@ class WholeModel:
         self._too_large: dict[int, bool] = {}
         self._rows = [entry.rows() for entry, _ in self._parts]
 
-    def chunks(self, key: checkpoint.ArrayKey, rows: range | None = None) -> Iterator[np.ndarray]:
+    def chunks(self, key: ArrayKey, rows: range | None = None) -> Iterator[np.ndarray]:
         tensor = self.entry.spec.tensors[key[0]]
         wanted = range(tensor.rows) if rows is None else rows
         for (_, arrays), held in zip(self._parts, (rows[key[0]] for rows in self._rows), strict=True):
             start, stop = max(wanted.start, held.start) - held.start, min(wanted.stop, held.stop) - held.start
             if start < stop:
-                yield from checkpoint.chunks(arrays[key][start * tensor.row_length : stop * tensor.row_length])
+                yield from chunks(arrays[key][start * tensor.row_length : stop * tensor.row_length])
 
     def exported_spec(self, index: int) -> TensorSpec:
         """As registered, unless a worker has since widened a float16 tensor, and filled it beyond that range."""
@@ -67,7 +70,7 @@ class WholeModel:
             self._too_large[index] = any((size > np.finfo(np.float16).max).any() for size in sizes)
         return msgspec.structs.replace(spec, dtype="float32") if self._too_large.get(index) else spec
 
-    def shared_arrays(self) -> tuple[checkpoint.ArrayKey, ...]:
+    def shared_arrays(self) -> tuple[ArrayKey, ...]:
         return tuple(key for key in self.entry.arrays if all(key in arrays for _, arrays in self._parts))
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
@@ -196,10 +199,10 @@ def _content(source: tuple[WholeModel, int]) -> Iterator[Bytes]:
 
 def _as_safetensors(sources: _Sources, extras: dict[str, Any]) -> Iterator[Bytes]:
     """The format cannot tie tensors, so a tied one is written under each of its names."""
-    arrays: dict[checkpoint.StoredArray, Iterable[Bytes]] = {}
+    arrays: dict[StoredArray, Iterable[Bytes]] = {}
     for name, source in sources.items():
         spec = _spec(source)
-        arrays[checkpoint.StoredArray(name, spec.dtype, spec.shape, _nbytes(spec))] = _content(source)
+        arrays[StoredArray(name, spec.dtype, spec.shape, _nbytes(spec))] = _content(source)
     for name, value in extras.items():
         import torch
 
@@ -209,9 +212,9 @@ def _as_safetensors(sources: _Sources, extras: dict[str, Any]) -> Iterator[Bytes
             log.warning("the export lacks %r, which safetensors cannot hold: export to a .pt file", name)
             continue
         content = value.to_dense().reshape(-1).contiguous().view(torch.uint8).numpy()
-        arrays[checkpoint.StoredArray(name, dtype, tuple(value.shape), len(content))] = [as_bytes(content)]
+        arrays[StoredArray(name, dtype, tuple(value.shape), len(content))] = [as_bytes(content)]
     widest_first = sorted(arrays, key=lambda array: -np.dtype(array.dtype.replace("bf", "f")).itemsize)
-    yield checkpoint.safetensors_header(widest_first)
+    yield safetensors_header(widest_first)
     for array in widest_first:
         yield from arrays[array]
 
@@ -264,6 +267,10 @@ def export(
         log.warning(
             "the optimizer was given bare parameters, so they are named by position; give it the module instead"
         )
+    for entry in (entry for model in models for entry in model.entries if entry.spoilt):
+        if which is None:
+            raise CheckpointError(checkpoint.spoilage(folders(directory)[0], entry))
+        log.warning("%s", entry.spoilage())
     extras = _extras(models)
     sources = {name: source for name, source in _merge(models, saved).items() if name not in extras}
     if trained_only:
@@ -273,7 +280,7 @@ def export(
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".hogwild-export-") as scratch:
             draft = Path(scratch) / "weights"
             if file.suffix == ".safetensors":
-                checkpoint.write_durably(draft, _as_safetensors(sources, extras))
+                write_durably(draft, _as_safetensors(sources, extras))
             else:
                 import torch
 
@@ -307,10 +314,10 @@ def reshard(directory: str | Path, targets: Sequence[Path]) -> None:
         raise
 
 
-def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> tuple[checkpoint.SavedModel, checkpoint.Source]:
+def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> tuple[SavedModel, Source]:
     old, sharded = model.entry, len(servers) > 1
     entry = msgspec.structs.replace(
-        old,
+        old.without_workers(),
         spec=msgspec.structs.replace(old.spec, shards=servers if sharded else ()),
         shard=shard,
         arrays=model.shared_arrays(),
@@ -318,10 +325,9 @@ def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> tuple[chec
         staleness=str(Policy()) if Policy.parse(old.staleness).conflict(sharded=sharded) else old.staleness,
         reports=old.reports if shard == 0 else Reports(),
         outline=old.outline if shard == 0 else Outline(),
-        workers=[],
     )
     return entry, functools.partial(_rows_of, model, entry.rows())
 
 
-def _rows_of(model: WholeModel, rows: list[range], key: checkpoint.ArrayKey) -> Iterator[np.ndarray]:
+def _rows_of(model: WholeModel, rows: list[range], key: ArrayKey) -> Iterator[np.ndarray]:
     return model.chunks(key, rows[key[0]])

@@ -15,7 +15,7 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.worker.a3c import settings as _settings
 from hogwild.worker.a3c.progress import Result, Watcher
 from hogwild.worker.a3c.references import reference_to
-from hogwild.worker.client import secret
+from hogwild.worker.client import moves, secret
 from hogwild.worker.discovery.server_process import HANDOVER_SECONDS, Server
 
 try:
@@ -25,6 +25,8 @@ except ImportError as error:
     raise HogwildError('hogwild.ray needs Ray: from the checkout, run pip install ".[ray]"') from error
 
 __all__ = ["a3c", "run"]
+
+_ADDRESS_FILE = "address"
 
 
 def run(
@@ -132,12 +134,19 @@ def _run_workers(
 
 
 class _Shard:
-    def __init__(self, environment: Mapping[str, str], folder: str, address: str) -> None:
+    def __init__(self, environment: Mapping[str, str], folder: str, address: str, home: str, may_move: bool) -> None:
         os.environ.pop("HOGWILD_SECRET_FILE", None)
         os.environ.update(environment)
         with warnings.catch_warnings(action="ignore"):  # it calls a deprecated part of Ray itself
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        if ray.get_runtime_context().get_node_id() != home:
+            if not Path(folder, _ADDRESS_FILE).exists():
+                raise HogwildError(f"a shard's node was lost, and the one that Ray chose instead cannot see {folder}")
+            _, address = _reserve(folder)
         self._server = Server(folder, bind=address, _flags=[f"--handover={HANDOVER_SECONDS if restarted else 0}"])
+        if may_move:
+            Path(draft := f"{folder}/{_ADDRESS_FILE}.new").write_text(self._server.address)
+            os.replace(draft, Path(folder, _ADDRESS_FILE))
 
     def ready(self) -> None:
         pass
@@ -153,8 +162,30 @@ def _survey(directory: str | None) -> list[str]:
     return [path.name for path in Path(directory).glob("shard-*")] if directory else []
 
 
+def _leave_mark(directory: str) -> str:
+    Path(directory).mkdir(parents=True, exist_ok=True)
+    (mark := Path(directory, f".hogwild-{secrets.token_hex(8)}")).touch()
+    return str(mark)
+
+
+def _exists(path: str) -> bool:
+    return os.path.exists(path)
+
+
+def _remove(path: str) -> None:
+    os.unlink(path)
+
+
+def _is_shared(directory: str, nodes: list[str]) -> bool:
+    mark = ray.get(_on(nodes[0], _leave_mark).remote(directory))
+    try:
+        return all(ray.get([_on(node, _exists).remote(mark) for node in nodes]))
+    finally:
+        ray.get(_on(nodes[0], _remove).remote(mark))
+
+
 def _reserve(folder: str | None) -> tuple[str, str]:
-    """A folder and an address on this node, which a shard keeps through its restarts."""
+    """A folder and an address on this node, which a shard keeps through its restarts there."""
     host = ray.util.get_node_ip_address()
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
         probe.bind((host, 0))
@@ -162,8 +193,9 @@ def _reserve(folder: str | None) -> tuple[str, str]:
     return folder or tempfile.mkdtemp(prefix="hogwild-"), f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def _on(node: str, target: Any, **options: Any) -> Any:
-    pinned = NodeAffinitySchedulingStrategy(node, soft=False)
+def _on(node: str, target: Any, may_move: bool = False, **options: Any) -> Any:
+    """With `may_move`, it goes elsewhere if that node is dead, and only then."""
+    pinned = NodeAffinitySchedulingStrategy(node, soft=may_move)
     return ray.remote(target).options(num_cpus=0, scheduling_strategy=pinned, **options)
 
 
@@ -181,20 +213,22 @@ def _cluster(shards: int, directory: str | Path | None, restarts: int) -> Iterat
     if (found := {name for held in holds.values() for name in held}) and found != set(names):
         raise HogwildError(f"{root} holds {len(found)} shard(s) on this cluster, not {shards}; see `hogwild reshard`")
     environment = {"HOGWILD_SECRET": secret.read() or secret.generate(), "HOGWILD_JOB": secrets.token_hex(8)}
-    actors, addresses = [], []
+    actors, addresses, address_files = [], [], dict[str, str]()
+    shared = root is not None and _is_shared(root, nodes)
     try:
         for number, name in enumerate(names):
             candidates = [node for node in nodes if name in holds[node]] or nodes
             node = candidates[number % len(candidates)]
             folder, address = ray.get(_on(node, _reserve).remote(root and os.path.join(root, name)))
-            # Pinned, since its shared memory and folder are on that node.
-            actor = _on(node, _Shard, max_restarts=restarts, max_task_retries=restarts).remote(
-                environment, folder, address
+            # Pinned, since its shared memory is on that node.
+            actor = _on(node, _Shard, shared, max_restarts=restarts, max_task_retries=restarts).remote(
+                environment, folder, address, node, shared
             )
+            address_files |= {address: os.path.join(folder, _ADDRESS_FILE)} if shared else {}
             actors.append((actor, None if root else folder))
             addresses.append(address)
         ray.get([actor.ready.remote() for actor, _ in actors])
-        yield environment | {"HOGWILD_ADDRESS": ",".join(addresses)}
+        yield environment | {"HOGWILD_ADDRESS": ",".join(addresses)} | moves.environment(address_files)
     finally:
         closing = [actor.close.remote(discard) for actor, discard in actors]
         ray.wait(closing, num_returns=len(closing))

@@ -12,6 +12,7 @@ from hogwild.protocol.rules import Options
 
 VERSION = 1
 
+Growing = Annotated[int, Meta(ge=0, lt=limits.GROWING)]
 Transport = Literal["wire", "shm", "direct"]
 Groups = Annotated[tuple[Options, ...], Meta(max_length=limits.GROUPS)]
 # Each is a tensor's index, and "weights" or a state array's name.
@@ -73,6 +74,17 @@ class Register(Message, kw_only=True):
     spec: ModelSpec
     first: Count = 0  # the payload holds the tensors from this index on
     temporary: bool = False  # forget the model when its last worker leaves
+    heir_of: Count = 0  # the epoch of the lost model that it stands for
+
+
+class Offer(Message, kw_only=True):
+    """A worker's copy of the weights, for a model that has been restored to an older version."""
+
+    model: Name
+    epoch: Count
+    version: Growing
+    started_by: str = ""
+    tensors: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)]
 
 
 class Join(Message, kw_only=True):
@@ -89,7 +101,7 @@ class ModelRequest(Message, kw_only=True):
     model: Name
     worker: Count = 0
     epoch: Count = 0
-    seq: Count = 0
+    seq: Growing = 0
 
 
 class Leave(ModelRequest, kw_only=True):
@@ -124,7 +136,7 @@ class Fetch(ModelRequest, kw_only=True):
 class Store(ModelRequest, kw_only=True):
     arrays: Arrays
     # Each is a tensor's index and its step count. That tensor's state is reset, except for what is sent.
-    steps: Annotated[tuple[tuple[Count, Count], ...], Meta(max_length=limits.ARRAYS)] = ()
+    steps: Annotated[tuple[tuple[Count, Growing], ...], Meta(max_length=limits.ARRAYS)] = ()
     initial: bool = False  # only if nothing has been pushed yet
 
 
@@ -226,6 +238,6 @@ class Progress(Done, kw_only=True):
 
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
-    Store, Edit, Arrange, Inspect, Report, Delete,
+    Store, Edit, Arrange, Inspect, Report, Delete, Offer,
 )  # fmt: skip
 REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress)

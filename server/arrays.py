@@ -25,7 +25,7 @@ def payload_size(share: Share, keys: Iterable[ArrayKey]) -> int:
     return sum(padded(share.nbytes[index]) for index, _ in keys)
 
 
-def _unpack(share: Share, rule: Rule, keys: Sequence[ArrayKey], payload: np.ndarray) -> dict[ArrayKey, np.ndarray]:
+def unpack(share: Share, rule: Rule, keys: Sequence[ArrayKey], payload: np.ndarray) -> dict[ArrayKey, np.ndarray]:
     if len(payload) != (size := payload_size(share, keys)):
         raise ProtocolError(f"field 'size': the arrays named take {size} bytes, but {len(payload)} came")
     arrays, offset = {}, 0
@@ -46,7 +46,7 @@ def append(allocator: Allocator, model: SharedModel, spec: ModelSpec, first: int
     """Adds the tensors of `spec` from `first` on, with their initial weights."""
     share = Share(spec, model.shard)
     new = list(enumerate(spec.tensors))[first:]
-    sent = _unpack(share, spec.rule_record, [(index, WEIGHTS) for index, tensor in new if not tensor.init], payload)
+    sent = unpack(share, spec.rule_record, [(index, WEIGHTS) for index, tensor in new if not tensor.init], payload)
     trained = [index for index, tensor in new if tensor.trainable and not tensor.frozen]
     keys = [(index, WEIGHTS) for index, _ in new] + [(index, name) for index in trained for name in spec.states]
     model.grow(allocator, keys, trained, spec, functools.partial(_initialise, share, sent))
@@ -86,7 +86,7 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
     check_keys(model, message.arrays)
     for index, _ in message.steps:
         model.share.check_index(index, "steps")
-    sent = _unpack(model.share, model.spec.rule_record, message.arrays, payload)
+    sent = unpack(model.share, model.spec.rule_record, message.arrays, payload)
     untouched = {index for index, name in sent if name == WEIGHTS} - model.live - model.rewritten
     rewritten = [
         index

@@ -6,4 +6,7 @@ from typing import Any
 
 def free_in_thread(owner: list[Any]) -> None:
     """Empties a list that holds the last references to some memory."""
-    threading.Thread(target=owner.clear, name="hogwild-free", daemon=True).start()
+    try:
+        threading.Thread(target=owner.clear, name="hogwild-free", daemon=True).start()
+    except RuntimeError:  # no memory for a thread, so this is urgent
+        owner.clear()

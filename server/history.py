@@ -8,13 +8,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from hogwild.protocol.errors import CheckpointError, InUseError
+from hogwild.protocol.model import ArrayKey
 from hogwild.server.lifecycle import Run, lock_folder, take_arena
 from hogwild.server.settings import Settings
 from hogwild.server.storage import checkpoint
+from hogwild.server.storage.arena import note_clean_stop
+from hogwild.server.storage.files import chunks
+from hogwild.server.storage.manifest import DamagedError, read_manifest
 
 log = logging.getLogger("hogwild")
 
@@ -26,10 +29,11 @@ def listing(directory: Path) -> list[dict[str, Any]]:
     for path in reversed(checkpoint.existing(directory)):
         entry: dict[str, Any] = {"number": int(path.name), "damaged": None}
         try:
-            manifest = checkpoint.read_manifest(path)
-        except checkpoint.DamagedError as error:
+            manifest = read_manifest(path)
+        except DamagedError as error:
             entries += [entry | {"damaged": str(error)}] if path.exists() else []  # else it has just been pruned
             continue
+        entry["overflowed"] = [model.name for model in manifest.models if model.spoilt]
         tag = manifest.tag if manifest.tag and holders.get(manifest.tag) == path else None
         entry |= {"created": manifest.created, "versions": {model.name: model.version for model in manifest.models}}
         entry |= {"tag": tag and tag.name, "tagged_by": tag and tag.model, "copy_of": manifest.copy_of or None}
@@ -93,11 +97,12 @@ def _make_newest(directory: Path, saved: checkpoint.Checkpoint) -> None:
     if left := take_arena(directory.resolve()):  # a killed server's memory, which the next start would prefer
         Run.reattach(Settings(dir=directory, keep=None), *left).close()
     models = [
-        (msgspec.structs.replace(model, workers=[]), functools.partial(_chunks, saved.arrays[model.name]))
+        (model.without_workers(), functools.partial(_chunks, saved.arrays[model.name]))
         for model in saved.manifest.models
     ]
     checkpoint.save(directory, saved.manifest.server, False, models, None, copy_of=int(saved.path.name))
+    note_clean_stop(directory)
 
 
-def _chunks(arrays: dict[checkpoint.ArrayKey, np.ndarray], key: checkpoint.ArrayKey) -> Iterator[np.ndarray]:
-    return checkpoint.chunks(arrays[key])
+def _chunks(arrays: dict[ArrayKey, np.ndarray], key: ArrayKey) -> Iterator[np.ndarray]:
+    return chunks(arrays[key])

@@ -1,5 +1,6 @@
 """All that a server holds, from start (reattach, restore or begin afresh) to stop (save and free)."""
 
+import contextlib
 import functools
 import logging
 import secrets
@@ -13,12 +14,15 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
-from hogwild.protocol.errors import CheckpointError, HogwildError, InUseError
+from hogwild.protocol.errors import CheckpointError, HogwildError, InUseError, LimitError
+from hogwild.protocol.model import ArrayKey
+from hogwild.server.background import Failures
 from hogwild.server.locks import FileLock
 from hogwild.server.model import ServedModel
 from hogwild.server.settings import Settings
 from hogwild.server.storage import checkpoint
-from hogwild.server.storage.arena import Arena, read_owner, read_pointer
+from hogwild.server.storage.arena import Arena, note_clean_stop, read_owner, read_pointer, take_arena_of
+from hogwild.server.storage.manifest import SavedModel, Tag
 
 log = logging.getLogger("hogwild")
 
@@ -36,20 +40,25 @@ def lock_folder(directory: Path) -> FileLock:
     return lock
 
 
-def take_arena(directory: Path) -> tuple[Arena, str] | None:
+def take_arena(directory: Path, scratch: Path | None = None) -> tuple[Arena, str] | None:
     """The shared memory that this folder's last server left, and that server's id."""
-    pointer = read_pointer(directory)
-    if not (pointer and (arena := Arena.take(Path(pointer.arena)))):
+    if (arena := take_arena_of(directory)) is None:
         return None
-    owner = read_owner(arena.path)
-    if owner is None:
+    owner, emptied = read_owner(arena.path), read_pointer(directory) is None
+    if owner is None or (emptied and not arena.model_folders()):
         arena.destroy()
-    elif owner.dir and Path(owner.dir) != directory and read_pointer(Path(owner.dir)) == pointer:
-        arena.release()  # this folder is a copy, and the memory is the original's
-    else:
-        arena.mark_whole(owner.server, directory)
-        return arena, owner.server
-    return None
+        return None
+    if emptied and not (scratch and owner.scratch == str(scratch)):  # a launcher's restart means to go on
+        arena.release()
+        raise HogwildError(
+            f"{directory} has been emptied, but the run that it held is still in shared memory, at {arena.path}."
+            " Run `hogwild clean`, which saves that run under runs/, and then start again"
+        )
+    if emptied:
+        arena.point_from(directory, owner.server)
+    with contextlib.suppress(LimitError):  # shared memory that is full must not keep a run from coming back
+        arena.mark_whole(owner.server, directory, scratch)
+    return arena, owner.server
 
 
 class Run:
@@ -61,12 +70,16 @@ class Run:
         saved = checkpoint.existing(self.directory) if self.directory else []
         self.saved_at = saved[0].stat().st_mtime if saved else None
         self.save_error: str | None = None
+        self.failures = Failures()
+        self.overflows: list[str] = []  # as of the last save
+        self.lost_its_memory = False  # so its workers may hold models that it knows nothing of
+        self.deleted: set[str] = set()
 
     @classmethod
     def open(cls, settings: Settings) -> "Run":
         """The caller holds the folder's lock."""
         directory = settings.dir
-        if directory and (left := take_arena(directory)):
+        if directory and (left := take_arena(directory, settings.scratch)):
             return cls.reattach(settings, *left)
         pointer = read_pointer(directory) if directory else None
         saved = checkpoint.latest(directory, set_aside=True) if directory else None
@@ -75,10 +88,16 @@ class Run:
         try:
             if saved:
                 run._restore(saved)
+            run.arena.mark_whole(server, directory, settings.scratch)
         except BaseException:
             run.arena.destroy()
             raise
-        run.arena.mark_whole(server, directory)
+        run.lost_its_memory = pointer is not None and pointer.stopped is False
+        if run.lost_its_memory:
+            since = f"checkpoint {int(saved.path.name)}" if saved else "nothing, since there is no checkpoint"
+            log.warning(
+                "the last server of %s did not stop cleanly, and its memory is gone; starting from %s", directory, since
+            )
         return run
 
     @classmethod
@@ -91,12 +110,28 @@ class Run:
     def _restore(self, saved: checkpoint.Checkpoint) -> None:
         for model in saved.manifest.models:
             shared = SharedModel.create(
-                self.allocator, self.arena.new_model_folder(), model.name, model.spec, model.shard
+                self.allocator,
+                self.arena.new_model_folder(),
+                model.name,
+                model.spec,
+                model.shard,
+                lineage=model.lineage,
             )
             fill = functools.partial(_copy, saved.arrays[model.name])
             shared.grow(self.allocator, model.arrays, model.live, fill=fill, rewritten=model.rewritten)
             self.host(shared).restore(model, saved.manifest.exact, self.allocator)
             log.info("restored model %r at version %d from %s", model.name, model.version, saved.path)
+        self._tell_of_overflows(saved.manifest.models)
+
+    def _tell_of_overflows(self, models: list[SavedModel]) -> None:
+        assert self.directory
+        self.overflows = [checkpoint.spoilage(self.directory, model) for model in models if model.spoilt]
+        for text in self.overflows:
+            log.error("%s", text)
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return bool(self.directory and checkpoint.existing(self.directory))
 
     def host(self, shared: SharedModel) -> ServedModel:
         self.models[shared.name] = ServedModel(shared, self.settings)
@@ -108,7 +143,7 @@ class Run:
         (model.shared.folder / at.CATALOG_FILE).unlink()
         shutil.rmtree(model.shared.folder)
 
-    def prepare_save(self, exact: bool = False, tag: checkpoint.Tag | None = None) -> Callable[[], Path]:
+    def prepare_save(self, exact: bool = False, tag: Tag | None = None) -> Callable[[], Path]:
         """Notes the counts now, and returns the slow part, for any thread to run."""
         if (directory := self.directory) is None:
             raise CheckpointError("this server has no folder to save in: start it with --dir, or Server(dir=...)")
@@ -116,14 +151,28 @@ class Run:
 
         def save() -> Path:
             try:
+                self._check_folder(directory)
                 path = checkpoint.save(directory, self.server, exact, snapshots, self.settings.keep, tag=tag)
-            except CheckpointError as error:
-                self.save_error = str(error)
+            except Exception as error:
+                self.save_error = str(error) or repr(error)
                 raise
             self.saved_at, self.save_error = time.time(), None
+            self.failures.by_task.pop("saving", None)
+            self._tell_of_overflows([model for model, _ in snapshots])
             return path
 
         return save
+
+    def _check_folder(self, directory: Path) -> None:
+        """It may have been deleted, or taken over from another machine while this one was cut off."""
+        try:
+            if (pointer := read_pointer(directory)) is None:
+                directory.mkdir(parents=True, exist_ok=True)
+                self.arena.point_from(directory, self.server)
+            elif pointer.arena != str(self.arena.path):
+                raise CheckpointError(f"another server has taken over {directory}, so this one saves nothing there")
+        except (OSError, LimitError) as error:
+            raise CheckpointError(f"cannot write a checkpoint in {directory}: {error}") from None
 
     def close(self) -> Path | None:
         """Saves, then frees the shared memory. If the save fails the memory stays, for the next start."""
@@ -138,6 +187,8 @@ class Run:
                     f"{error}. Newer state is kept in {self.arena.path}: make room and start the server again"
                 ) from None
         self.arena.destroy()
+        if self.directory:
+            note_clean_stop(self.directory, self.arena.path)
         return path
 
     def _shut_out_direct_workers(self) -> None:
@@ -150,5 +201,5 @@ class Run:
             time.sleep(0.005)
 
 
-def _copy(arrays: dict[checkpoint.ArrayKey, np.ndarray], key: checkpoint.ArrayKey, into: np.ndarray) -> None:
+def _copy(arrays: dict[ArrayKey, np.ndarray], key: ArrayKey, into: np.ndarray) -> None:
     into[:] = arrays[key]

@@ -15,15 +15,17 @@ from typing import Any
 import uvloop
 
 from hogwild.engine import layout as at
-from hogwild.protocol.errors import CheckpointError, InUseError
+from hogwild.protocol.errors import InUseError
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import keep_freed_frames
+from hogwild.server.background import started_pool
 from hogwild.server.lifecycle import Run, lock_folder
 from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net import access, endpoint
 from hogwild.server.net.inbox import Inbox
 from hogwild.server.service import Service
 from hogwild.server.settings import Settings
+from hogwild.server.storage.arena import check_no_server_lingers
 
 log = logging.getLogger("hogwild")
 
@@ -61,9 +63,11 @@ async def _serve(settings: Settings, keys: Keys | None) -> None:
             http = prometheus.serve(
                 settings.metrics, settings.insecure, lambda: asyncio.run_coroutine_threadsafe(status(), loop).result(5)
             )
-            log.info("metrics at http://%s:%d/metrics", *http.server_address[:2])
+            log.info("metrics at %s/metrics", http.url)
+        loop.set_default_executor(started_pool(2, "hogwild-slow"))  # a save, and a registration
         run = Run.open(settings)
-        events = EventFiles(run.directory)
+        events = EventFiles(run.directory, run.failures)
+        events.start_over(run.models.values())
         service = Service(run, events, carrier.connected)
         memory = settings.max_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         socket = endpoint.Endpoint(carrier, Inbox(memory), service.handle)
@@ -94,6 +98,7 @@ async def _take_over(
             with contextlib.ExitStack() as attempt:
                 if settings.dir:
                     attempt.callback(lock_folder(settings.dir).release)
+                    check_no_server_lingers(settings.dir)
                 listening = access.listen(bind, keys, attempt)
                 cleanup.push(attempt.pop_all())
                 return listening
@@ -120,10 +125,13 @@ async def _keep_house(run: Run, socket: endpoint.Endpoint, events: EventFiles, s
     busy_at = asked_at = time.monotonic()
     while not await _stopped_within(stop, _TICK_SECONDS):
         models = list(run.models.values())
-        for model in models:
-            model.tick(_TICK_SECONDS, socket.connected)
-        socket.tick()
-        events.tick(models)
+        with run.failures.noted("tending workers"):
+            for model in models:
+                model.tick(_TICK_SECONDS, socket.connected)
+        with run.failures.noted("tending connections"):
+            socket.tick()
+        with run.failures.noted("sampling for TensorBoard"):
+            events.tick(models)
         if not any(model.stopped for model in models) or any(model.workers.sessions for model in models):
             busy_at = time.monotonic()
         if socket.messages != messages:
@@ -138,13 +146,11 @@ async def _save_periodically(run: Run, service: Service, stop: asyncio.Event) ->
     while run.directory and run.settings.checkpoint_every:
         if await _stopped_within(stop, run.settings.checkpoint_every):
             return
-        state = [
-            (model.shared.version, model.shared.words[at.REVISION], model.reports, model.outline, model.edits)
-            for model in run.models.values()
-        ]
-        if state and state != saved:
-            try:
+        with run.failures.noted("saving"):
+            state = [
+                (model.shared.version, model.shared.words[at.REVISION], model.reports, model.outline, model.edits)
+                for model in run.models.values()
+            ]
+            if state and (state != saved or not run.has_checkpoints):
                 await service.save()
                 saved = state
-            except CheckpointError as error:
-                log.error("%s", error)

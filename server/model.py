@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -14,15 +14,20 @@ from hogwild.engine.model import SharedModel
 from hogwild.engine.repair import repair
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
+from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import LimitError
 from hogwild.protocol.messages import Description, Done, Report
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy, lead
 from hogwild.server.net.endpoint import Peer, Request
+from hogwild.server.recovery import Recovery
 from hogwild.server.reports import Reports
 from hogwild.server.settings import Settings
 from hogwild.server.storage import checkpoint
+from hogwild.server.storage.files import chunks
+from hogwild.server.storage.layers import Layers
+from hogwild.server.storage.manifest import SavedModel, SavedWorker
 from hogwild.server.workers import Workers
 
 log = logging.getLogger("hogwild")
@@ -41,6 +46,8 @@ class ServedModel:
         self._outline_path = shared.folder / "outline"
         self.outline = Outline()
         self.inherited = False  # from an earlier server
+        self.recovery = Recovery(shared)
+        self._layers = Layers()
         self.edits = 0  # since this server started
         self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
 
@@ -63,7 +70,7 @@ class ServedModel:
             self.name, shared.version, pushes, blocks,
         )  # fmt: skip
 
-    def restore(self, saved: checkpoint.SavedModel, exact: bool, allocator: Allocator) -> None:
+    def restore(self, saved: SavedModel, exact: bool, allocator: Allocator) -> None:
         """Takes everything but the arrays from a checkpoint."""
         words, self.inherited = self.shared.words, True
         words[at.ORIGIN], words[at.EXACT], words[at.JOINS] = saved.version, exact, saved.joins
@@ -72,18 +79,25 @@ class ServedModel:
             words[word] = saved.totals.get(name, 0)
         for index, (step, bound) in enumerate(zip(saved.steps, saved.moment_bounds, strict=True)):
             self.shared.set_step(index, step, bound)
-        for worker in saved.workers:
-            self.workers.slot(worker.id, worker.number, worker.label, state=worker.state)
+        for worker in (*saved.workers, *saved.unfinished):
+            slot = self.workers.slot(worker.id, worker.number, worker.label, state=worker.state)
+            if worker.push:
+                slot.reopen(worker.push, allocator)
         self._keep(saved.reports)
         self.arrange(saved.outline, initial=False)
 
-    def snapshot(self, exact: bool) -> tuple[checkpoint.SavedModel, checkpoint.Source]:
+    def snapshot(self, exact: bool) -> checkpoint.Part:
         shared, workers = self.shared, self.workers
         spec, live, arrays = shared.spec, shared.live, shared.arrays
         count = len(spec.tensors)  # a thread may be appending more
         bounds = (float(words.view(np.float64)[at.MOMENT_BOUND]) for words in shared.tensor_words[:count])
-        unfinished = [slot for slot in workers.slots.values() if exact and slot.phase == at.PHASE_OPEN]
-        saved = checkpoint.SavedModel(
+        kept = [
+            SavedWorker(slot.worker, slot.record[at.STATE], slot.record[at.NUMBER], workers.label(slot), push)
+            for slot in workers.slots.values()
+            if exact and ((push := slot.open_push()) or slot.phase != at.PHASE_OPEN)
+        ]
+        partial = shared.words[at.ALL_PARTIAL] + len(workers.slots) - len(kept)
+        saved = SavedModel(
             name=self.name,
             spec=spec,
             shard=shared.shard,
@@ -95,20 +109,15 @@ class ServedModel:
             moment_bounds=[bound if math.isfinite(bound) else -1.0 for bound in bounds],
             staleness=str(self.policy),
             joins=shared.words[at.JOINS],
-            totals=self._totals() | ({"partial": shared.words[at.ALL_PARTIAL] + len(unfinished)} if exact else {}),
+            totals=self._totals() | ({"partial": partial} if exact else {}),
             reports=self.reports,
             outline=self.outline,
-            workers=[
-                checkpoint.SavedWorker(slot.worker, slot.record[at.STATE], slot.record[at.NUMBER], workers.label(slot))
-                for slot in workers.slots.values()
-                if exact and slot not in unfinished
-            ],
+            workers=[worker for worker in kept if not worker.push],
+            unfinished=tuple(worker for worker in kept if worker.push),
+            lineage=lineage_of(shared.words[at.EPOCH]),
         )
-
-        def source(key: checkpoint.ArrayKey) -> Iterable[np.ndarray]:
-            return checkpoint.chunks(arrays[key])
-
-        return saved, source
+        # A run's last checkpoint is written whole, to share no file with the others.
+        return saved, (lambda key: chunks(arrays[key])) if exact else checkpoint.Served(arrays, self._layers)
 
     @property
     def policy(self) -> Policy:
@@ -157,6 +166,7 @@ class ServedModel:
             partial = "; its last push is only partly applied" if slot.phase == at.PHASE_OPEN else ""
             log.warning("lost contact with worker %r of model %r%s", self.workers.label(slot), self.name, partial)
         self.workers.release(self.lead)
+        self.recovery.tick()
 
     def done(self, version: int | None = None, dropped: bool = False, size: int = 0) -> Done:
         words = self.shared.words

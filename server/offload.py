@@ -1,11 +1,11 @@
 """Keeps work that grows with a model's size off the event loop, where it would delay every other request."""
 
 import asyncio
-import concurrent.futures
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from hogwild.server.background import started_pool
 from hogwild.server.net.endpoint import Request
 from hogwild.server.workers import Session
 
@@ -21,7 +21,7 @@ def is_small(size: int, alone: bool = False) -> bool:
 class Pool:
     def __init__(self, threads: int, handle: Callable[[Request], None]) -> None:
         self._loop, self._handle = asyncio.get_running_loop(), handle
-        self._threads = concurrent.futures.ThreadPoolExecutor(threads, "hogwild-work")
+        self._threads = started_pool(threads, "hogwild-work")
         self.jobs = 0
 
     def run(

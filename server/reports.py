@@ -1,6 +1,7 @@
 """A model's counters, metrics and notes: all that the server offers for coordinating a run."""
 
 import math
+import statistics
 
 import msgspec
 
@@ -14,6 +15,12 @@ _WINDOW = 100
 class Series(msgspec.Struct):
     recent: list[float]
     count: int
+
+
+def mean(values: list[float]) -> float:
+    """Finite if they all are, though their sum may not be."""
+    total = sum(values)
+    return total / len(values) if math.isfinite(total) else statistics.mean(values)
 
 
 class Reports(msgspec.Struct):
@@ -43,6 +50,5 @@ class Reports(msgspec.Struct):
 
     def summary(self) -> dict[str, Metric]:
         return {
-            name: Metric(series.recent[-1], sum(series.recent) / len(series.recent), series.count)
-            for name, series in self.metrics.items()
+            name: Metric(series.recent[-1], mean(series.recent), series.count) for name, series in self.metrics.items()
         }

@@ -20,6 +20,7 @@ from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
 from hogwild.protocol import messages as m
+from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import (
     AbsentError,
     BusyError,
@@ -31,6 +32,7 @@ from hogwild.protocol.errors import (
 )
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes
+from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy
 from hogwild.server import arrays
 from hogwild.server.freeing import free_in_thread
@@ -40,7 +42,7 @@ from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.offload import Pool, is_small
 from hogwild.server.push import PushHandler
-from hogwild.server.storage.checkpoint import Tag
+from hogwild.server.storage.manifest import Tag
 from hogwild.server.workers import Session
 
 log = logging.getLogger("hogwild")
@@ -62,6 +64,7 @@ class Service:
             m.Checkpoint: lambda request, message: self._spawn(request, self._checkpoint(request, message)),
             m.Delete: lambda request, message: self._spawn(request, self._delete(request, message)),
             m.Register: lambda request, message: self._spawn(request, self._register(request, message)),
+            m.Offer: lambda request, message: self._spawn(request, self._offer(request, message)),
             m.Describe: self._describe,
             m.Join: self._join,
         }
@@ -131,11 +134,13 @@ class Service:
                 "id": run.server,
                 "pid": os.getpid(),
                 "job": run.settings.job,
+                "parent": run.settings.parent,
                 "uptime": time.time() - self._started_at,
                 "dir": str(run.directory) if run.directory else None,
                 "shared_memory": str(run.arena.path),
                 "checkpoint_age": max(time.time() - run.saved_at, 0.0) if run.saved_at else None,
                 "checkpoint_error": run.save_error,
+                "errors": [*run.failures.by_task.copy().values(), *run.overflows],
             },
             "models": {name: model.status() for name, model in run.models.items()},
         }
@@ -156,6 +161,8 @@ class Service:
                 raise InUseError(f"model {model.name!r} is in use by {len(users)} worker(s), such as {users[0]}")
             version, owner = model.shared.version, [model]
             self._run.forget(model)
+            self._run.deleted.add(message.model)
+            self._events.start_over(self._run.models.values())
             del model
             free_in_thread(owner)
             log.info("deleted model %r at version %d", message.model, version)
@@ -191,17 +198,32 @@ class Service:
         if spec.shards and run.server not in spec.shards:
             raise ProtocolError("field 'shards' does not list this server")
         folder, shard = run.arena.new_model_folder(), spec.shards.index(run.server) if spec.shards else 0
+        was_deleted = message.model in run.deleted
+        lineage = 0 if was_deleted else lineage_of(message.heir_of)
         try:
-            shared = SharedModel.create(run.allocator, folder, message.model, spec, shard, message.temporary)
+            shared = SharedModel.create(run.allocator, folder, message.model, spec, shard, message.temporary, lineage)
             await asyncio.to_thread(arrays.append, run.allocator, shared, spec, 0, payload)
         except Exception:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
             raise
-        run.host(shared)
+        run.host(shared).recovery.takes_any_lineage = run.lost_its_memory and not (lineage or was_deleted)
         log.info("registered model %r: %d tensors, %s", message.model, len(spec.tensors), spec.rule)
+
+    async def _offer(self, request: Request, message: m.Offer) -> None:
+        async with self._registering:
+            model, keys = self._model(message.model), [(index, WEIGHTS) for index in message.tensors]
+            arrays.check_keys(model.shared, keys)
+
+            def consider() -> bool:
+                copy = arrays.unpack(model.shared.share, model.shared.spec.rule_record, keys, request.content)
+                return model.recovery.consider(message, copy, self._run.allocator)
+
+            request.reply(m.Info(info={"taken": await asyncio.to_thread(consider)}))
 
     def _join(self, request: Request, message: m.Join) -> None:
         model = self._model(message.model)
+        if model.recovery.is_gathering:
+            raise BusyError("the model is being moved forward to its workers' copies")
         try:
             policy = Policy.parse(message.staleness) if message.staleness else model.policy
         except ValueError as error:

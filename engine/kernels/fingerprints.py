@@ -1,4 +1,6 @@
-"""Finds edits in a worker's parameters by their values, since `.data` hides an edit from torch's version counter."""
+"""Finds changes by their values: in a worker's parameters, where `.data` hides an edit from torch's version counter,
+and in a server's arrays since their last save.
+"""
 
 from typing import Any
 
@@ -62,6 +64,13 @@ def _sample(address: int, size: int, stride: int) -> int:
 @kernel("i8(i8, i8)")
 def of_memory(address: int, size: int) -> int:
     return int(_whole(address, size))
+
+
+@kernel("void(i8, i8, i8, i8[::1])")
+def of_stretches(address: int, size: int, stretch: int, prints: Any) -> None:
+    """One for every `stretch` bytes. The last stretch may be shorter."""
+    for number in range(len(prints)):
+        prints[number] = _whole(address + number * stretch, min(stretch, size - number * stretch))
 
 
 @kernel("void(i8, i8, b1, b1)")

@@ -84,6 +84,8 @@ def _describe(entry: dict[str, Any]) -> str:
     if entry["tag"]:
         whose = f" by {entry['tagged_by']!r}" if entry["tagged_by"] and len(entry["versions"]) > 1 else ""
         facts.append(f"tagged {entry['tag']!r}{whose}")
+    if entry["overflowed"]:
+        facts.append(f"{', '.join(map(repr, entry['overflowed']))} has overflowed")
     if entry["copy_of"]:
         facts.append(f"a rollback to {entry['copy_of']}")
     return "  ".join(facts)

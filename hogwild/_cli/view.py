@@ -35,8 +35,8 @@ def render(status: dict[str, Any], silence: float = 0.0) -> RenderableType:
             "not saving" if not server["dir"] else "no checkpoint yet" if age is None else f"checkpoint {_age(age)} ago"
         )
         parts.append(_text(f"{server['address']}  up {_age(server['uptime'])}  {saved}"))
-        if server["checkpoint_error"]:
-            parts.append(_text(server["checkpoint_error"], "bold red"))
+        errors = dict.fromkeys([server["checkpoint_error"], *server.get("errors", ())])
+        parts += [_text(error, "bold red") for error in errors if error]
     for name, model in status["models"].items():
         parts += ["", *_model(name, model)]
     if not status["models"]:

@@ -157,9 +157,8 @@ def launch(
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # with a thread a core each, workers stall one another
         if threads or "OMP_NUM_THREADS" not in os.environ:
             environment[name] = str(threads or max(len(os.sched_getaffinity(0)) // workers, 1))
-    flags = [f"--job={environment['HOGWILD_JOB']}", *server_flags]
     with _signals_noted() as signals, contextlib.ExitStack() as cleanup:
-        server = None if address else cleanup.enter_context(Server(directory, _flags=flags))
+        server = None if address else cleanup.enter_context(Server(directory, _flags=server_flags))
         environment["HOGWILD_ADDRESS"] = address = server.address if server else str(address)
         if logs := directory and directory / "logs":
             logs.mkdir(parents=True, exist_ok=True)

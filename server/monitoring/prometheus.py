@@ -1,7 +1,10 @@
 """Prometheus metrics at /metrics and a health check at /health, when asked for."""
 
+import contextlib
 import http.server
 import itertools
+import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +17,7 @@ from hogwild.protocol.errors import HogwildError
 
 Status = dict[str, Any]
 
+_MOST_CLIENTS = 8
 _COUNTERS = {
     "pushes": ("version", "Pushes applied."),
     "rejected": ("rejected", "Pushes refused as invalid."),
@@ -60,11 +64,34 @@ class _Collector:
         yield from (workers, partial, memory, staleness, pushing, share, rates, reported, counted)
         failing = self._server["checkpoint_error"] is not None
         yield GaugeMetricFamily("hogwild_checkpoint_failing", "Whether the last save failed.", failing)
+        yield GaugeMetricFamily("hogwild_errors", "Those that status shows.", len(self._server["errors"]))
         if (age := self._server["checkpoint_age"]) is not None:
             yield GaugeMetricFamily("hogwild_checkpoint_age_seconds", "Since the last checkpoint.", age)
 
 
-def serve(bind: str, insecure: bool, status: Callable[[], Status]) -> http.server.HTTPServer:
+class _Server(http.server.ThreadingHTTPServer):
+    """Serves only a few at once, so that its clients cannot take the descriptors and threads that training needs."""
+
+    def __init__(self, host: str, port: int, handler: type[http.server.BaseHTTPRequestHandler]) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), handler)
+        self._clients: list[Any] = []
+        bound = str(self.server_address[0])
+        self.url = f"http://{f'[{bound}]' if ':' in bound else bound}:{self.server_address[1]}"
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        self._clients = [*(client for client in self._clients if client.fileno() >= 0), request]
+        if len(self._clients) > _MOST_CLIENTS:
+            with contextlib.suppress(OSError):
+                self._clients.pop(0).shutdown(socket.SHUT_RDWR)
+        return True
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError):  # else its client has gone
+            super().handle_error(request, client_address)
+
+
+def serve(bind: str, insecure: bool, status: Callable[[], Status]) -> _Server:
     """`status` raises TimeoutError if the server's loop is stuck, which is what /health reports."""
     host, port = address.host_and_port(address.parse(f"127.0.0.1:{bind}" if bind.isdigit() else bind, binding=True))
     if not insecure and host != "localhost" and not address.is_local(f"tcp://{host}:{port}"):
@@ -100,7 +127,7 @@ def serve(bind: str, insecure: bool, status: Callable[[], Status]) -> http.serve
             pass
 
     try:
-        server = http.server.ThreadingHTTPServer((host.replace("*", ""), port), Handler)
+        server = _Server(host.replace("*", ""), port, Handler)
     except OSError as error:
         raise HogwildError(f"cannot serve metrics on {bind}: {error.strerror}") from None
     threading.Thread(target=server.serve_forever, name="hogwild-metrics", daemon=True).start()

@@ -1,9 +1,7 @@
 """TensorBoard event files, under `tensorboard/` in the run's folder."""
 
 import collections
-import concurrent.futures
 import contextlib
-import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -11,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hogwild.engine import layout as at
+from hogwild.server.background import Failures, started_pool
 from hogwild.server.model import ServedModel
-
-log = logging.getLogger("hogwild")
+from hogwild.server.reports import mean
 
 _POINTS_A_FLUSH = 200  # a metric; past that they are thinned
 _SAMPLE_SECONDS = 5
@@ -34,21 +32,33 @@ def _as_if_not_installed(modules: Iterable[str]) -> Iterator[None]:
             del sys.modules[name]
 
 
+def _step(model: ServedModel) -> int:
+    return model.reports.counters.get("steps") or model.shared.version
+
+
 class EventFiles:
-    def __init__(self, directory: Path | None) -> None:
-        self._directory = directory
+    def __init__(self, directory: Path | None, failures: Failures) -> None:
+        self._directory, self._failures = directory, failures
         self._points: dict[str, list[_Point]] = collections.defaultdict(list)
         self._sampled: dict[str, tuple[float, int, int]] = {}
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "hogwild-events")
+        self._thread = started_pool(1, "hogwild-events")
         self._writer: Any = None
+        self._path = Path()
+        self._start: int | None = None  # the writing thread's copy of the next
+        self._starts_at: int | None = None
+
+    def start_over(self, models: Iterable[ServedModel]) -> None:
+        """Has TensorBoard hide the steps that are about to be repeated. It would hide those of every model."""
+        self._flush()
+        self._starts_at = max((_step(model) + 1 for model in models), default=0)
 
     def note(self, model: ServedModel, metrics: dict[str, list[float]]) -> None:
         if self._directory and metrics:
-            step = model.reports.counters.get("steps") or model.shared.version
+            step = _step(model)
             prefix = "" if model.name == "default" else f"{model.name}/"
             for name, values in metrics.items():
                 if values:
-                    self._points[prefix + name].append((time.time(), step, sum(values) / len(values)))
+                    self._points[prefix + name].append((time.time(), step, mean(values)))
 
     def tick(self, models: Iterable[ServedModel], last: bool = False) -> None:
         for model in models:
@@ -62,33 +72,40 @@ class EventFiles:
                     if model.policy.paced:
                         rates["server/lr_factor"] = [model.shared.pace()[1]]
                     self.note(model, rates)
-        if self._points:
-            self._thread.submit(self._write, self._points)
-            self._points = collections.defaultdict(list)
+        self._flush()
 
-    def _write(self, points: dict[str, list[_Point]]) -> None:
-        if self._directory is None:
-            return
-        try:
+    def _flush(self) -> None:
+        if self._points:
+            self._thread.submit(self._write, self._points, self._starts_at)
+            self._points, self._starts_at = collections.defaultdict(list), None
+
+    def _write(self, points: dict[str, list[_Point]], start: int | None) -> None:
+        self._start = start if start is not None else self._start
+        with self._failures.noted("writing TensorBoard events"):
             # Imported here, so that it does not delay a restart. Its SummaryWriter would rewrite users' names.
             with _as_if_not_installed(_UNWANTED):
                 from tensorboardX import RecordWriter
-                from tensorboardX.proto.event_pb2 import Event
+                from tensorboardX.proto.event_pb2 import Event, SessionLog
                 from tensorboardX.proto.summary_pb2 import Summary
 
-            if self._writer is None:
-                folder = self._directory / "tensorboard"
-                folder.mkdir(exist_ok=True)
-                self._writer = RecordWriter(str(folder.absolute() / f"events.out.tfevents.{time.time():.6f}.hogwild"))
-                self._writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+            assert self._directory
+            writer, self._writer, events = self._writer, None, []  # after a failure, the next try has a new file
+            if writer is None or not self._path.exists():
+                self._path = self._directory.absolute() / f"tensorboard/events.out.tfevents.{time.time():.6f}.hogwild"
+                self._path.parent.mkdir(exist_ok=True)
+                writer = RecordWriter(str(self._path))
+                events.append(Event(wall_time=time.time(), file_version="brain.Event:2"))
+            if self._start is not None:
+                began = SessionLog(status=SessionLog.START)
+                events.append(Event(wall_time=time.time(), step=self._start, session_log=began))
             for tag, series in points.items():
                 for when, step, value in series[:: len(series) // _POINTS_A_FLUSH + 1]:
                     summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
-                    self._writer.write(Event(wall_time=when, step=step, summary=summary).SerializeToString())
-            self._writer.flush()
-        except Exception as error:  # training matters more than its charts
-            log.warning("stopped writing TensorBoard events: %s", error)
-            self._directory = None
+                    events.append(Event(wall_time=when, step=step, summary=summary))
+            for event in events:
+                writer.write(event.SerializeToString())
+            writer.flush()
+            self._writer, self._start = writer, None
 
     def close(self, models: Iterable[ServedModel]) -> None:
         self.tick(models, last=True)

@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import hmac
+import socket as sockets
 
 import zmq
 from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
 
 from hogwild.protocol import codec, limits
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.messages import Wait
 from hogwild.protocol.payload import Bytes
+from hogwild.server.net.crowd import Crowd
 from hogwild.server.net.endpoint import Endpoint
 
 # Plain integers: pyzmq's enums cost a microsecond an operation.
@@ -18,7 +21,7 @@ _NOW, _MORE_NOW = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
 _QUEUED_MESSAGES = 16  # a connection, each way
 _BATCH = 64
-_LINGER_MS = 500
+_LINGER_MS, _HANDSHAKE_MS = 500, 10_000
 
 
 class EncryptedCarrier:
@@ -38,6 +41,7 @@ class EncryptedCarrier:
         socket.router_mandatory = True  # else a full queue drops replies silently
         socket.sndhwm = socket.rcvhwm = _QUEUED_MESSAGES
         socket.maxmsgsize = limits.FRAME_BYTES
+        socket.handshake_ivl = _HANDSHAKE_MS
         socket.backlog = limits.WORKERS
         socket.tcp_keepalive = 1
         socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = limits.KEEPALIVE_SECONDS
@@ -46,6 +50,34 @@ class EncryptedCarrier:
         socket.zap_domain = b"hogwild"
         with contextlib.suppress(zmq.ZMQError):  # not in every libzmq, and not needed while our handler is bound
             socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+
+        # libzmq accepts until no descriptor is left, and then spins. So we hang up on the surplus for it.
+        self._crowd = Crowd[int]()
+        socket.monitor(monitor_at := "inproc://connections", zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._monitor = context.socket(zmq.PAIR)
+        self._monitor.rcvhwm = self._monitor.linger = 0  # a full queue would block libzmq's own thread
+        self._monitor.connect(monitor_at)
+        cleanup.callback(socket.disable_monitor)
+        self._loop.add_reader(self._monitor.fileno(), self._count_connections)
+        cleanup.callback(self._loop.remove_reader, self._monitor.fileno())
+        self._count_connections()
+
+    def _count_connections(self) -> None:
+        surplus = set()
+        while self._monitor.poll(0):
+            event = recv_monitor_message(self._monitor)
+            surplus.discard(descriptor := int(event["value"]))
+            if event["event"] == zmq.EVENT_DISCONNECTED:
+                self._crowd.remove(descriptor)
+            elif (oldest := self._crowd.admit(descriptor)) is not None:
+                surplus.add(oldest)
+        for descriptor in surplus:
+            with contextlib.suppress(OSError):
+                borrowed = sockets.socket(fileno=descriptor)
+                try:
+                    borrowed.shutdown(sockets.SHUT_RDWR)
+                finally:
+                    borrowed.detach()
 
     def _answer_handshakes(self) -> None:
         while self._handshakes.poll(0):
@@ -98,6 +130,8 @@ class EncryptedCarrier:
     def _receive(self) -> None:
         peer = self._socket.recv(_NOW)
         frame = header = self._socket.recv(_NOW, copy=False)
+        if self._crowd.silent:
+            self._crowd.silent.pop(header.get(zmq.SRCFD), None)  # type: ignore[call-overload]
         request = self._endpoint.begin(peer, header.bytes)
         while frame.more:
             frame = self._socket.recv(_NOW, copy=False)

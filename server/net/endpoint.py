@@ -13,7 +13,7 @@ from hogwild.protocol.errors import BusyError, HogwildError, ProtocolError
 from hogwild.protocol.limits import PART_BYTES
 from hogwild.protocol.messages import Error, Message, Part, Ping, Resend, Wait
 from hogwild.protocol.payload import Bytes, parts
-from hogwild.server.net.inbox import Inbox, Payload
+from hogwild.server.net.inbox import FREE_BYTES, Inbox, Payload
 
 log = logging.getLogger("hogwild")
 
@@ -112,7 +112,8 @@ class Endpoint:
         self._requests: dict[Peer, Request] = {}  # each peer's latest, until it is answered
         self._backlogs: dict[Peer, _Backlog] = {}
         self._moved_at: dict[Peer, int] = {}  # the tick of an upload's or a backlog's last progress
-        self._ticks = self.messages = 0
+        self._headers: dict[Peer, tuple[int, int, Callable[[], None]]] = {}  # size, tick of last progress, remedy
+        self._ticks = self._evicted_at = self.messages = 0
         self._closed = False
         self.connected = carrier.connected
         carrier.start(self)
@@ -140,13 +141,30 @@ class Endpoint:
             request = self._requests[peer] = Request(self, peer, message)
             self._moved_at[peer] = self._ticks
             if message.size:
-                if not self._inbox.has_room(message.size):
-                    self._evict(_STALLED_TICKS)
+                self._make_room(message.size)
                 request.payload = self._inbox.take(message.size)
             return request
         except Exception as error:
             (request or Request(self, peer, Message(id=getattr(error, "request_id", 0)))).fail(error)
             return None
+
+    def hold_header(self, peer: Peer, size: int, hang_up: Callable[[], None]) -> bool:
+        """Whether a carrier may gather a long header as it arrives. It calls again as that moves, and with 0 after."""
+        if peer in self._headers:
+            self._inbox.count(-self._headers.pop(peer)[0])
+        if size <= FREE_BYTES:
+            return True
+        if not self._make_room(size):
+            return False
+        self._inbox.count(size)
+        self._headers[peer] = size, self._ticks, hang_up
+        return True
+
+    def _make_room(self, size: int) -> bool:
+        if not self._inbox.has_room(size) and self._evicted_at != self._ticks:
+            self._evicted_at = self._ticks  # nothing more can count as stalled before the next tick
+            self._evict(_STALLED_TICKS)
+        return self._inbox.has_room(size)
 
     def end(self, request: Request, had_payload: bool) -> None:
         if not request.arriving:
@@ -238,6 +256,9 @@ class Endpoint:
         return silence > ticks or (silence > 1 and not self.connected(peer))
 
     def _evict(self, ticks: int) -> None:
+        for _, moved_at, hang_up in list(self._headers.values()):
+            if self._ticks - moved_at > ticks:
+                hang_up()
         for peer, request in list(self._requests.items()):
             if request.arriving and request.payload and self._is_stalled(peer, ticks):
                 request.fail(BusyError("the upload stalled, and its memory was taken back"))

@@ -5,8 +5,9 @@ import collections
 import numpy as np
 
 from hogwild.protocol.errors import BusyError, LimitError
-from hogwild.protocol.limits import PART_BYTES
 from hogwild.server.freeing import free_in_thread
+
+FREE_BYTES = 16 << 10  # a connection may always hold this much, so small requests never wait behind large ones
 
 
 class Payload:
@@ -21,12 +22,16 @@ class Inbox:
     def __init__(self, largest: int) -> None:
         self._largest = largest
         self._budget = largest // 4
-        self._held = 0
+        self._held = self._spared = 0
         self._spare: dict[int, list[Payload]] = collections.defaultdict(list)
         self._wanted: set[int] = set()
 
     def has_room(self, size: int) -> bool:
-        return size <= PART_BYTES or not self._held or self._held + size <= self._budget
+        return size <= FREE_BYTES or not self._held or self._held + size <= self._budget
+
+    def count(self, size: int) -> None:
+        """Memory that a carrier holds, or with a negative size has freed."""
+        self._held += size
 
     def take(self, size: int) -> Payload:
         if size > self._largest:
@@ -35,20 +40,31 @@ class Inbox:
             raise BusyError("the server is receiving as much as it has memory for")
         capacity = 1 << (size - 1).bit_length()  # pages that are never written cost nothing
         self._wanted.add(capacity)
-        try:
-            payload = self._spare[capacity].pop() if self._spare[capacity] else Payload(capacity)
-        except MemoryError:
-            raise LimitError(f"the server has no memory for a payload of {size:,} bytes") from None
+        if self._spare[capacity]:
+            payload = self._spare[capacity].pop()
+            self._spared -= payload.size
+        else:
+            if self._held + self._spared + size > self._budget:
+                self._free(set(self._spare))
+            try:
+                payload = Payload(capacity)
+            except MemoryError:
+                raise LimitError(f"the server has no memory for a payload of {size:,} bytes") from None
         payload.size = size
-        self._held += size
+        self._held += size if size > FREE_BYTES else 0
         return payload
 
     def give_back(self, payload: Payload) -> None:
-        self._held -= payload.size
+        self._held -= payload.size if payload.size > FREE_BYTES else 0
+        self._spared += payload.size
         self._spare[len(payload.array)].append(payload)
 
     def trim(self) -> None:
         """Frees the sizes that nobody has asked for since the last call."""
-        if unwanted := [self._spare.pop(capacity) for capacity in self._spare.keys() - self._wanted]:
-            free_in_thread(unwanted)
+        self._free(self._spare.keys() - self._wanted)
         self._wanted.clear()
+
+    def _free(self, capacities: set[int]) -> None:
+        if unwanted := [payload for capacity in capacities for payload in self._spare.pop(capacity)]:
+            self._spared -= sum(payload.size for payload in unwanted)
+            free_in_thread(unwanted)

@@ -9,6 +9,7 @@ import socket
 from hogwild.protocol import address as addresses
 from hogwild.protocol import limits, zmtp
 from hogwild.protocol.payload import Bytes, after
+from hogwild.server.net.crowd import Crowd
 from hogwild.server.net.endpoint import Endpoint, Request
 
 log = logging.getLogger("hogwild")
@@ -24,9 +25,9 @@ class PlainConnection:
     """One client's connection."""
 
     def __init__(
-        self, sock: socket.socket, endpoint: Endpoint, scratch: memoryview, connections: set["PlainConnection"]
+        self, sock: socket.socket, endpoint: Endpoint, scratch: memoryview, crowd: Crowd["PlainConnection"]
     ) -> None:
-        self._socket, self._endpoint, self._scratch, self._connections = sock, endpoint, scratch, connections
+        self._socket, self._endpoint, self._scratch, self._crowd = sock, endpoint, scratch, crowd
         self._loop = asyncio.get_running_loop()
         self.open, self.ready, self.age = True, False, 0
         self._greeted = False
@@ -35,8 +36,9 @@ class PlainConnection:
         self._left, self._more = 0, False  # bytes still to come of a payload frame, and whether another follows
         self._read_size = len(scratch)
         self._unsent = memoryview(b"")
-        connections.add(self)
         self._loop.add_reader(sock.fileno(), self._read)
+        if surplus := crowd.admit(self):
+            surplus.close()
         self._send_command(_HELLO)
 
     def close(self) -> None:
@@ -45,7 +47,9 @@ class PlainConnection:
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
-            self._connections.discard(self)
+            self._crowd.remove(self)
+            self._kept = bytearray()
+            self._endpoint.hold_header(self, 0, self.close)
             self._loop.call_soon(self._endpoint.lost, self)
 
     def _read(self) -> None:
@@ -66,9 +70,22 @@ class PlainConnection:
         elif not self._kept:
             self._parse(self._scratch, count)
         else:
+            self._gather(count)
+
+    def _gather(self, count: int) -> None:
+        try:
             self._kept += self._scratch[:count]
             if len(self._kept) >= self._wanted:
+                self._endpoint.hold_header(self, 0, self.close)
                 self._parse(memoryview(self._kept), len(self._kept))
+            else:
+                self._hold_header()
+        except MemoryError:  # its place in the stream is lost, and the client will send it all again
+            self.close()
+
+    def _hold_header(self) -> None:
+        if self.open and not self._endpoint.hold_header(self, self._wanted, self.close):
+            self.close()  # the client tries again shortly
 
     def _parse(self, data: memoryview, end: int) -> None:
         at = self._wanted = 0
@@ -100,17 +117,19 @@ class PlainConnection:
                     self._passed(0)
             elif start + size > end:
                 self._wanted = start + size - at
+                self._hold_header()
                 break
             else:
                 at = start + size
                 self._take(flags, data[start:at].tobytes())
-        if at < end or self._kept:
+        if self.open and (at < end or self._kept):
             self._kept = bytearray(data[at:end])
         return None
 
     def _take(self, flags: int, frame: bytes) -> None:
         if not self.ready:
             self.ready = bool(flags & zmtp.COMMAND) and zmtp.socket_type(frame) in (b"DEALER", b"REQ", b"ROUTER")
+            self._crowd.silent.pop(self, None)
             if not self.ready:
                 self.close()
         elif flags & zmtp.COMMAND:
@@ -166,7 +185,7 @@ class PlainConnection:
 class PlainCarrier:
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
         self._loop, self._cleanup = asyncio.get_running_loop(), cleanup
-        self._connections: set[PlainConnection] = set()
+        self._crowd = Crowd[PlainConnection]()
         self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
         self._accepting = False
 
@@ -193,20 +212,24 @@ class PlainCarrier:
         self.tick()
 
     def _accept(self) -> None:
+        if self._crowd.is_full:
+            return self._pause()
         try:
             sock, _ = self._socket.accept()
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:  # out of descriptors or memory, so trying again at once would only spin
             log.warning("cannot take a connection: %s", error.strerror)
-            self._accepting = False
-            self._loop.remove_reader(self._socket.fileno())
-            return
+            return self._pause()
         sock.setblocking(False)
         with contextlib.suppress(OSError):  # it has gone already, which its first read will show
             for option in addresses.socket_options(sock.family == socket.AF_UNIX):
                 sock.setsockopt(*option)
-        PlainConnection(sock, self._endpoint, self._scratch, self._connections)
+        PlainConnection(sock, self._endpoint, self._scratch, self._crowd)
+
+    def _pause(self) -> None:
+        self._accepting = False
+        self._loop.remove_reader(self._socket.fileno())
 
     def try_send(self, peer: PlainConnection, header: bytes, part: Bytes) -> bool:
         return peer.try_send(zmtp.opening(header, len(part)), part)
@@ -218,12 +241,12 @@ class PlainCarrier:
         if not self._accepting:
             self._accepting = True
             self._loop.add_reader(self._socket.fileno(), self._accept)
-        for connection in [connection for connection in self._connections if not connection.ready]:
+        for connection in list(self._crowd.silent):
             connection.age += 1
             if connection.age > _HANDSHAKE_TICKS:
                 connection.close()
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
-        for connection in list(self._connections):
+        for connection in list(self._crowd.all):
             connection.close()

@@ -1,16 +1,19 @@
 """A server's folder of shared memory, and the pointer to it that the run's folder keeps."""
 
+import contextlib
 import os
 import re
 import secrets
 import shutil
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from hogwild.engine.layout import CATALOG_FILE
-from hogwild.protocol.errors import HogwildError
+from hogwild.engine.memory import replace_file
+from hogwild.protocol.errors import HogwildError, InUseError
 from hogwild.server.locks import FileLock
 from hogwild.server.settings import shared_memory_folder
 
@@ -24,12 +27,15 @@ class Owner(msgspec.Struct):
     format: int
     server: str
     dir: str | None
+    host: str = ""  # containers may share memory, and each have a folder of its own at the same path
+    scratch: str | None = None  # the same for all the servers that one launcher starts
 
 
 class ArenaPointer(msgspec.Struct):
     format: int
     server: str
     arena: str
+    stopped: bool | None = None  # cleanly; the first release does not say
 
 
 def read_pointer(directory: Path) -> ArenaPointer | None:
@@ -50,9 +56,45 @@ def read_owner(path: Path) -> Owner | None:
 
 
 def _write_json(path: Path, value: msgspec.Struct) -> None:
-    draft = path.with_suffix(".new")
-    draft.write_bytes(msgspec.json.encode(value))
-    draft.replace(path)
+    replace_file(path, msgspec.json.encode(value))
+
+
+def note_clean_stop(directory: Path, arena: Path | None = None) -> None:
+    """So that the next server does not take its memory for lost. With `arena`, only if the folder points to that."""
+    with contextlib.suppress(OSError, HogwildError):
+        if (pointer := read_pointer(directory)) and (arena is None or pointer.arena == str(arena)):
+            _write_json(directory / "server.json", msgspec.structs.replace(pointer, stopped=True))
+
+
+def arena_of(directory: Path) -> Path | None:
+    """The shared memory of this folder's last server, if that is still there. The folder may have been emptied."""
+    if (pointer := read_pointer(directory)) is None:
+        for path in sorted(shared_memory_folder().glob("hogwild-*")):
+            with contextlib.suppress(OSError):  # another user's
+                if (owner := read_owner(path)) and (owner.dir, owner.host) == (str(directory), socket.gethostname()):
+                    return path
+        return None
+    if not (_NAME.fullmatch((path := Path(pointer.arena)).name) and path.is_dir()):
+        return None
+    if path.lstat().st_uid != os.geteuid():
+        raise HogwildError(f"{directory} may have newer state in {path}, which is another user's; start as that user")
+    owner = read_owner(path)
+    is_copy = owner and owner.dir and Path(owner.dir) != directory and read_pointer(Path(owner.dir)) == pointer
+    return None if is_copy else path
+
+
+def take_arena_of(directory: Path) -> "Arena | None":
+    """The folder's lock is not enough: people remove one that looks stale, or the whole folder."""
+    if (path := arena_of(directory)) is None:
+        return None
+    if (arena := Arena.take(path)) is None and path.exists():
+        raise InUseError(f"another server is already using {directory}, and holds its newest state in {path}")
+    return arena
+
+
+def check_no_server_lingers(directory: Path) -> None:
+    if arena := take_arena_of(directory):
+        arena.release()
 
 
 class Arena:
@@ -64,7 +106,7 @@ class Arena:
     def create(cls, server: str, directory: Path | None) -> "Arena":
         path = shared_memory_folder() / f"hogwild-{secrets.token_hex(8)}"
         if directory:
-            _write_json(directory / "server.json", ArenaPointer(_FORMAT, server, str(path)))
+            _write_json(directory / "server.json", ArenaPointer(_FORMAT, server, str(path), False))
         try:
             path.mkdir(mode=0o700)
             arena = cls.take(path)
@@ -90,8 +132,12 @@ class Arena:
             if (path / "lock").exists() and (arena := cls.take(path)):
                 yield arena
 
-    def mark_whole(self, server: str, directory: Path | None) -> None:
-        _write_json(self.path / "owner.json", Owner(_FORMAT, server, str(directory) if directory else None))
+    def mark_whole(self, server: str, directory: Path | None, scratch: Path | None) -> None:
+        folder, launcher = (str(path) if path else None for path in (directory, scratch))
+        _write_json(self.path / "owner.json", Owner(_FORMAT, server, folder, socket.gethostname(), launcher))
+
+    def point_from(self, directory: Path, server: str) -> None:
+        _write_json(directory / "server.json", ArenaPointer(_FORMAT, server, str(self.path), False))
 
     def new_model_folder(self) -> Path:
         return self.path / f"model-{secrets.token_hex(8)}"

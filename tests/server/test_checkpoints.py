@@ -117,15 +117,14 @@ def test_periodic_checkpoints_are_pruned_and_training_goes_on_during_one(serve):
             return file.seek(0, 2) < 4 * 20_000_000
 
     def step():
-        push(optimizer)
+        push(large)
         try:
             return stepped_during_a_save()
         except FileNotFoundError:
             return False
 
-    with hogwild.SGD(Flat(20_000_000), address=server.address, name="a large one"):
-        pass
-    with hogwild.SGD(Flat(3), address=server.address) as optimizer:
+    large = hogwild.SGD(Flat(20_000_000), address=server.address, name="a large one")
+    with large, hogwild.SGD(Flat(3), address=server.address) as optimizer:
         wait_until(step)
         wait_until(lambda: push(optimizer) or "000003" in checkpoints(server))
     server.stop()
@@ -166,7 +165,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_last_good_one(saved_twice, damage
 def test_with_no_good_checkpoint_or_a_newer_format_the_server_refuses_to_start(saved_twice, shm):
     serve = ("serve", "--bind", "127.0.0.1:0", "--dir", saved_twice.directory)
     newest = saved_twice.directory / "checkpoints/000002/manifest.json"
-    newest.write_text(json.dumps({"format": 2, "something": "new"}))
+    newest.write_text(json.dumps({"format": 3, "something": "new"}))
     assert "upgrade hogwild" in error_line(cli(*serve))
     for manifest in saved_twice.directory.rglob("manifest.json"):
         manifest.write_text("")

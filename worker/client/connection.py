@@ -1,5 +1,6 @@
 """A client's connection: one request at a time, sent again until it is answered or the timeout passes."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from hogwild.protocol import address, codec, errors, limits
 from hogwild.protocol.messages import Error, Message, Part, Ping, Resend, Wait
 from hogwild.protocol.payload import Bytes, Scatter, keep_freed_frames, parts, with_padding
-from hogwild.worker.client import secret
+from hogwild.worker.client import moves, secret
 from hogwild.worker.client.channel import RECONNECT_SECONDS, Channel, ConnectionLost
 from hogwild.worker.client.encrypted import EncryptedChannel
 from hogwild.worker.client.plain import PlainChannel
@@ -24,7 +25,8 @@ class _Reopen(Exception):
 
 class Connection:
     def __init__(self, endpoint: str, timeout: float) -> None:
-        self.endpoint, self.timeout = endpoint, timeout
+        self._first_endpoint, self.timeout = endpoint, timeout
+        self.endpoint = moves.current(endpoint)
         self.repeats = 0  # how many requests were sent again after a copy that may have arrived
         self.cancelled = False  # set from another thread, to end a call early
         self._keys = secret.from_environment()
@@ -37,6 +39,7 @@ class Connection:
 
     def _open(self) -> Channel:
         keep_freed_frames()
+        self.endpoint = moves.current(self._first_endpoint)
         self._channel = (
             EncryptedChannel(self.endpoint, self._keys, self) if self._keys else PlainChannel(self.endpoint, self)
         )
@@ -84,8 +87,14 @@ class Connection:
                 self.close()  # refused at its first part, with the rest perhaps still queued
             if reply.code != errors.BusyError.code:
                 raise errors.from_code(reply.code, reply.message)
+            self._check_cancelled()
             time.sleep(backoff)
             backoff = min(2 * backoff, 0.2)
+
+    def call_aside(self, message: Message, into: list[memoryview] | None = None) -> Any:
+        """On a connection of its own, and so without disturbing a request that is under way."""
+        with contextlib.closing(Connection(self._first_endpoint, self.timeout)) as other:
+            return other.call(message, into=into)
 
     def _send_parts(self, channel: Channel, message: Message, pieces: Pieces) -> None:
         for number, part in enumerate(parts(pieces())):
@@ -139,7 +148,7 @@ class Connection:
         self._check_deadline(refused)
         # Reconnect after a refusal, which libzmq would not, and after a long silence, in case the link is half-open.
         stuck = time.monotonic() - max(self._heard_at, self._opened_at) > self._patience
-        if refused or stuck:
+        if refused or stuck or moves.current(self._first_endpoint) != self.endpoint:
             self._patience *= 2 if stuck else 1
             raise _Reopen
 
@@ -156,8 +165,8 @@ class Connection:
         if (persistent and not self._ever_answered) or (refused and timed_out):
             cause = "the server has another secret, or none" if self._keys else "the server needs a secret"
             raise errors.AuthenticationError(
-                f"{self.endpoint} refused the handshake: {cause} (or it is not a hogwild server)."
-                " Give both sides the same HOGWILD_SECRET"
+                f"{self.endpoint} refused the handshake: {cause} (or it is not a hogwild server, or is out of"
+                " descriptors). Give both sides the same HOGWILD_SECRET"
             )
         if timed_out:
             raise errors.UnreachableError(
@@ -168,8 +177,4 @@ class Connection:
 
 def ask(endpoint: str, message: Message, timeout: float) -> Any:
     """One request, on a connection of its own."""
-    connection = Connection(address.parse(endpoint), timeout)
-    try:
-        return connection.call(message)
-    finally:
-        connection.close()
+    return Connection(address.parse(endpoint), timeout).call_aside(message)

@@ -1,6 +1,5 @@
 """A worker's requests about one model, to all of its shards. Tensors are named by their index on the server."""
 
-import concurrent.futures
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import padded
 from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import Policy
+from hogwild.worker.client.crew import Crew
 from hogwild.worker.client.portion import Portion
 from hogwild.worker.client.shard import ShardClient, Transport, Values, same_tensors
 
@@ -24,6 +24,10 @@ Result = TypeVar("Result")
 Arrays = Mapping[tuple[int, str], np.ndarray]  # whole and flat, by tensor index and array name
 
 _PARTING_SECONDS = 2.0
+FROM_A_HANDLER = (
+    "this call came while the optimizer was in the middle of another, as a signal handler's may. Have the handler set a"
+    " flag, and make the call from the training loop"
+)
 
 
 class ModelClient:
@@ -35,7 +39,9 @@ class ModelClient:
             ShardClient(endpoint, name, index, timeout, transports()) for index, endpoint in enumerate(endpoints)
         ]
         self._first = self.shards[0]
-        self._threads = concurrent.futures.ThreadPoolExecutor(len(endpoints), "hogwild-shard")
+        self._crew = Crew(len(endpoints), functools.partial(_cancel, self.shards)) if len(endpoints) > 1 else None
+        self.busy = False  # with a request. Whoever has the replica's lock and finds it so has interrupted that
+        self._has_stopped = False  # a reply that was already under way would not say so
         self._servers: tuple[str, ...] = ()  # their ids, if there are several
         self.server = ""  # the first one's
         self._divided: np.ndarray | None = None
@@ -47,29 +53,34 @@ class ModelClient:
 
     @property
     def stopped(self) -> bool:
-        return self._first.stopped
+        return self._first.stopped or self._has_stopped
 
     @property
     def policy(self) -> Policy:
         return self._first.policy
 
-    def _each(self, work: Callable[[ShardClient], Result]) -> list[Result]:
-        """On all shards at once."""
-        if len(self.shards) == 1:
-            return [work(self._first)]
+    def _each(self, work: Callable[[ShardClient], Result], writes: bool = False) -> list[Result]:
+        """On all shards at once. What `writes` reaches them all, even if the caller is interrupted."""
+        if self._crew is None:
+            return [self._on_first(work)]
+        self._check_idle()
+        self.busy = True
         try:
-            others = [self._threads.submit(work, shard) for shard in self.shards[1:]]
-        except RuntimeError:  # the interpreter is exiting, and starts no more threads
-            return [work(shard) for shard in self.shards]
+            return self._crew.run([functools.partial(work, shard) for shard in self.shards], writes)
+        finally:
+            self.busy = False
+
+    def _on_first(self, work: Callable[[ShardClient], Result]) -> Result:
+        self._check_idle()
+        self.busy = True
         try:
-            return [work(self._first), *(other.result() for other in others)]
-        except BaseException:
-            for shard in self.shards:
-                shard.connection.cancelled = True
-            concurrent.futures.wait(others)  # they hold pointers into the caller's tensors
-            for shard in self.shards:
-                shard.connection.cancelled = False
-            raise
+            return work(self._first)
+        finally:
+            self.busy = False
+
+    def _check_idle(self) -> None:
+        if self.busy:
+            raise HogwildError(FROM_A_HANDLER)
 
     def _describe(self) -> list[m.Description]:
         found = self._each(ShardClient.describe)
@@ -100,6 +111,10 @@ class ModelClient:
 
     def refresh(self) -> bool:
         """Returns whether anything but a push has changed the model, which no reply will now say."""
+        if self.busy:  # that request depends on all the rest
+            found = [shard.connection.call_aside(m.Describe(model=self.name)) for shard in self.shards]
+            self.states = set.intersection(*(set(description.states) for description in found))
+            return False
         known = [shard.known_revision for shard in self.shards]
         self._adopt(self._describe())
         return known != [shard.known_revision for shard in self.shards]
@@ -125,6 +140,7 @@ class ModelClient:
         Returns each tensor's index in the shared model.
         """
         found = self._describe()
+        self._check_none_is_empty(found)
         while True:
             for description in found:
                 if description.spec and (problems := differences(description.spec, own)):
@@ -149,6 +165,22 @@ class ModelClient:
             shard.values = _by_index(indices, values)
         return [index for index in indices if index is not None]
 
+    def _check_none_is_empty(self, found: Sequence[m.Description]) -> None:
+        """Shards lack a model while it is being registered, but nobody can have pushed by then."""
+        holders = [shard for shard, description in zip(self.shards, found, strict=True) if description.spec]
+        if not 0 < len(holders) < len(self.shards):
+            return
+        models = (shard.connection.call_aside(m.Status()).info["models"] for shard in holders)
+        if not (version := max(each.get(self.name, {}).get("version", 0) for each in models)):
+            return
+        for shard, description in zip(self.shards, self._describe(), strict=True):
+            if not description.spec:
+                raise MismatchError(
+                    f"shard {shard.index}, at {shard.connection.endpoint}, has lost its part of model {self.name!r},"
+                    f" which the others hold at version {version}. Start it on a folder that has its checkpoints, or"
+                    " start the model again with fresh=True"
+                )
+
     def join(self, staleness: str | None, pushed: Sequence[int]) -> None:
         self._each(lambda shard: shard.join(staleness, sum(padded(shard.share.nbytes[index]) for index in pushed)))
 
@@ -159,12 +191,18 @@ class ModelClient:
 
         What follows from an array of entries is kept, so one that comes again may differ only in its SOURCE column.
         """
-        if len(self.shards) == 1:
-            return self._first.transfer(entries, groups, clipping).dropped
+        if self._crew is None and not self.busy:  # as `_on_first`, whose calls would show in a small model's step
+            self.busy = True
+            try:
+                return self._first.transfer(entries, groups, clipping).dropped
+            finally:
+                self.busy = False
+        self._check_idle()
         if entries is not self._divided:
             self._portions, self._divided = [Portion(entries, shard.share) for shard in self.shards], entries
         portions = [portion.current() for portion in self._portions]
-        return self._each(lambda shard: shard.transfer(portions[shard.index], groups, clipping))[0].dropped
+        done = self._each(lambda shard: shard.transfer(portions[shard.index], groups, clipping), groups is not None)
+        return done[0].dropped
 
     @property
     def missed(self) -> int:
@@ -178,18 +216,23 @@ class ModelClient:
         """
         outdated = False
         for shard in self.shards:
-            shard.based_on = shard.version
+            shard.based_on, shard.holds_copy = shard.version, True
             outdated |= shard.revision != shard.known_revision
         return outdated
 
     def fetch(self, arrays: Arrays) -> tuple[int, ...]:
         """Fills the arrays, and returns every tensor's step count."""
 
-        def fetch(shard: ShardClient) -> m.Done:
+        def fetch(shard: ShardClient, aside: bool = False) -> m.Done:
             into = [shard.held(index, values) for (index, _), values in arrays.items()]
-            return shard.persist(lambda: shard.call(m.Fetch(model=self.name, arrays=tuple(arrays)), into=into))
+            message = m.Fetch(model=self.name, arrays=tuple(arrays))
+            return (
+                shard.connection.call_aside(message, into)
+                if aside
+                else shard.persist(lambda: shard.call(message, into=into))
+            )
 
-        return self._each(fetch)[0].steps
+        return ([fetch(shard, aside=True) for shard in self.shards] if self.busy else self._each(fetch))[0].steps
 
     def store(self, arrays: Arrays, steps: Mapping[int, int], initial: bool) -> bool:
         """Returns False if `initial` and something has been pushed already."""
@@ -202,9 +245,9 @@ class ModelClient:
             )
             return shard.persist(lambda: shard.call(message, lambda: pieces))
 
-        if store(self._first, initial).dropped:  # the first shard decides for all
+        if initial and self._on_first(lambda first: store(first, True)).dropped:  # the first shard decides for all
             return False
-        self._each(lambda shard: shard is self._first or store(shard, False))
+        self._each(lambda shard: (initial and shard is self._first) or store(shard, False), writes=True)
         return True
 
     def edit(self, changes: Sequence[Change]) -> None:
@@ -219,28 +262,40 @@ class ModelClient:
             message = m.Edit(model=self.name, edits=tuple(part.header() for part in parts), size=size)
             return shard.persist(lambda: shard.call(message, lambda: pieces))
 
-        self._each(edit)
+        self._each(edit, writes=True)
 
     def arrange(self, outline: Outline, initial: bool) -> None:
-        self._first.persist(lambda: self._first.call(m.Arrange(model=self.name, outline=outline, initial=initial)))
+        self._request(m.Arrange(model=self.name, outline=outline, initial=initial))
+
+    def _request(self, message: m.ModelRequest) -> Any:
+        return self._on_first(lambda first: first.persist(first.call, (message,)))
 
     def outline(self, extras: bool = False) -> Outline:
         try:
-            found: m.Outlined = self._first.persist(lambda: self._first.call(m.Inspect(model=self.name, extras=extras)))
+            found: m.Outlined = self._request(m.Inspect(model=self.name, extras=extras))
         except ProtocolError:  # a server of the first release keeps none
             return Outline()
         return found.outline
 
     def report(self, **fields: Any) -> m.Progress:
-        def report(shard: ShardClient, **fields: Any) -> m.Progress:
-            return shard.persist(lambda: shard.call(m.Report(model=self.name, **fields)))
+        progress: m.Progress = self._request(m.Report(model=self.name, **fields))
+        return progress
 
-        if fields.get("stop"):
-            return self._each(lambda shard: report(shard, stop=True))[0]
-        return report(self._first, **fields)
+    def progress_aside(self) -> m.Progress:
+        progress: m.Progress = self._first.connection.call_aside(m.Report(model=self.name))
+        self._first.stopped |= progress.stopped
+        return progress
+
+    def stop(self) -> None:
+        if self.busy:
+            for shard in self.shards:
+                shard.connection.call_aside(m.Report(model=self.name, stop=True))
+            self._has_stopped = True
+        else:
+            self._each(lambda shard: shard.persist(shard.call, (m.Report(model=self.name, stop=True),)), writes=True)
 
     def _present(self) -> list[dict[str, Any]]:
-        model = self._first.connection.call(m.Status()).info["models"].get(self.name)
+        model = self._on_first(lambda first: first.connection.call(m.Status())).info["models"].get(self.name)
         return [worker for worker in model["workers"] if worker.get("heard", True)] if model else []
 
     def pushing_workers(self) -> int:
@@ -253,12 +308,17 @@ class ModelClient:
         return number > 0 and not any(worker["number"] < number for worker in self._present())
 
     def began_with_its_job(self) -> bool:
-        """Whether the server is a job's own, and the model is no older than it."""
+        """Whether a launcher or a script started the server, and the model is no older than it."""
         info = self._first.connection.call(m.Status()).info
-        return bool(info["server"].get("job")) and not info["models"].get(self.name, {}).get("inherited")
+        return bool(info["server"].get("parent")) and not info["models"].get(self.name, {}).get("inherited")
 
     def checkpoint(self, tag: str | None) -> None:
-        self._each(lambda shard: shard.connection.call(m.Checkpoint(tag=tag, model=None if tag is None else self.name)))
+        message = functools.partial(m.Checkpoint, tag=tag, model=None if tag is None else self.name)
+        if self.busy:
+            for shard in self.shards:
+                shard.connection.call_aside(message())
+        else:
+            self._each(lambda shard: shard.connection.call(message()))
 
     def hurry(self) -> None:
         """On the way out, a dead server is not worth the full timeout."""
@@ -276,7 +336,13 @@ class ModelClient:
                 pass  # the server will notice by itself
             shard.transport.detach()
             shard.connection.close()
-        self._threads.shutdown(wait=False)
+        if self._crew:
+            self._crew.close()
+
+
+def _cancel(shards: Sequence[ShardClient], cancelled: bool) -> None:
+    for shard in shards:
+        shard.connection.cancelled = cancelled
 
 
 def _register(spec: ModelSpec, found: Sequence[m.Description], values: Values, shard: ShardClient) -> m.Description:

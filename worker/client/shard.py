@@ -1,5 +1,6 @@
 """A worker's requests to one server about one model. It rejoins after whatever happens to that server."""
 
+import contextlib
 import os
 import secrets
 import socket
@@ -12,12 +13,15 @@ import numpy as np
 
 from hogwild.protocol import messages as m
 from hogwild.protocol.entries import ACTION, READ, Clipping, PayloadLayout, Share, wire_table
+from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import (
     AbsentError,
     DetachedError,
     ExpiredError,
     HogwildError,
+    LimitError,
     MismatchError,
+    ProtocolError,
     RejectedError,
     RestoredError,
 )
@@ -68,6 +72,9 @@ class ShardClient:
         self.revision, self.stopped = -1, False
         self.known_revision: int | None = None  # the one that the worker has caught up with
         self.values: Values | None = None
+        # Its dense weights as of `based_on`, by index, if they are still that. It is told whether a push is under way.
+        self.own_copy: Callable[[bool], dict[int, np.ndarray]] = lambda pushing: {}
+        self.holds_copy = False  # of this epoch
         self.temporary = False
         self.policy = Policy()
         self._staleness: str | None = None
@@ -91,7 +98,7 @@ class ShardClient:
         start = self.share.rows[index].start * self.share.row_lengths[index]
         return as_bytes(values[start : start + self.share.elements[index]])
 
-    def register(self, spec: ModelSpec, found: m.Description, values: Values) -> m.Description:
+    def register(self, spec: ModelSpec, found: m.Description, values: Values, heir_of: int = 0) -> m.Description:
         """Offers whatever of `spec` the server lacks. Another worker's offer may win."""
         first = len(found.spec.tensors) if found.spec else 0
         if first >= len(spec.tensors):
@@ -100,7 +107,13 @@ class ShardClient:
         sent = [index for index in range(first, len(spec.tensors)) if not spec.tensors[index].init]
         size = sum(padded(self.share.nbytes[index]) for index in sent)
         message = m.Register(model=self.name, spec=spec, first=first, temporary=self.temporary, size=size)
-        description: m.Description = self.connection.call(message, lambda: (self.held(i, values(i)) for i in sent))
+        message.heir_of = heir_of
+        try:
+            description: m.Description = self.connection.call(message, lambda: (self.held(i, values(i)) for i in sent))
+        except ProtocolError:
+            if not heir_of:
+                raise
+            return self.register(spec, found, values)  # a server of the first release knows no heirs
         return description
 
     def join(self, staleness: str | None, push_bytes: int) -> None:
@@ -200,17 +213,38 @@ class ShardClient:
             self.epoch = found.epoch
             return True
         assert self.values
-        self.register(spec, found, self.values)
+        old_epoch, newest = self.epoch, self.version
+        if self.register(spec, found, self.values, heir_of=old_epoch).origin < self.based_on:
+            self._offer_copy(pushing)
+        self.holds_copy = False
         self._join()
-        self.version = self.based_on = found.origin
+        self.version = self.based_on = origin = self.describe().origin
+        goes_on = lineage_of(self.epoch) == lineage_of(old_epoch) and not repeated
         source = "was restored from a checkpoint" if found.origin or found.exact else "was started afresh"
         warnings.warn(
-            f"{where} {source} at version {found.origin}: at least {max(lost, 0)} pushes were lost"
-            + ("; this worker's pending push is dropped too" if pushing else "")
-            + ("" if found.spec else ". The server had no checkpoint, so it took this worker's weights"),
+            f"{where} {source}"
+            + (
+                f". Its dense weights have moved forward to a worker's copy, of version {origin}, but its optimizer"
+                " state and tables have not"
+                if origin >= newest > 0 and not found.exact and lineage_of(self.epoch) == lineage_of(old_epoch)
+                else f" at version {origin}: at least {max(newest - origin, 0)} pushes were lost"
+            )
+            + ("; this worker's pending push is dropped" if pushing and not goes_on else "")
+            + ("" if found.spec else ". The server had no checkpoint, so it took a worker's weights"),
             stacklevel=2,
         )
-        return False
+        return goes_on
+
+    def _offer_copy(self, pushing: bool) -> None:
+        if not self.holds_copy or not (copy := self.own_copy(pushing)):
+            return
+        pieces = [self.held(index, values) for index, values in copy.items()]
+        message = m.Offer(
+            model=self.name, epoch=self.epoch, version=self.based_on, started_by=self.spec.started_by,
+            tensors=tuple(copy), size=sum(padded(len(piece)) for piece in pieces),
+        )  # fmt: skip
+        with contextlib.suppress(ProtocolError, RejectedError, LimitError):  # an older server; a copy that overflowed
+            self.connection.call(message, lambda: pieces)
 
     def transfer(self, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None) -> m.Done:
         """A push, or with no groups a pull."""

@@ -19,7 +19,7 @@ from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.messages import check_tag
 from hogwild.protocol.rules import RULES, Options
 from hogwild.worker import torch_internals
-from hogwild.worker.client.model import ModelClient
+from hogwild.worker.client.model import FROM_A_HANDLER, ModelClient
 from hogwild.worker.discovery import environment
 from hogwild.worker.optim import afresh, lifetime
 from hogwild.worker.optim.accumulation import Window
@@ -58,6 +58,7 @@ class SharedOptimizer(Optimizer):
         self._reader = OptionReader(RULES[self._rule])
         self._followers: list[ScheduleFollower] = []
         self._dropped = 0
+        self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
         self._heard_at = time.monotonic()
         chosen: Any = params if module is None else module.parameters() if keywords.groups is None else keywords.groups
         super().__init__(chosen, defaults)
@@ -87,12 +88,29 @@ class SharedOptimizer(Optimizer):
         lifetime.opened(self, endpoints, self._replica)
 
     @contextlib.contextmanager
-    def _session(self) -> Iterator[Tracker]:
+    def _session(self, may_interrupt: bool = False) -> Iterator[Tracker]:
         assert self._tracker
         self._replica.check_usable()
         with self._replica.lock:
+            if self._interrupts:
+                if not may_interrupt:
+                    raise HogwildError(FROM_A_HANDLER)
+                yield self._tracker
+                return
+            self._run_postponed()
+            self._replica.check_usable()
             yield self._tracker
             self._after_reply()
+            self._run_postponed()
+
+    @property
+    def _interrupts(self) -> bool:
+        """With the lock held: whether this call has come in the middle of another, as a signal handler's does."""
+        return self._replica.stepping or self._replica.client.busy
+
+    def _run_postponed(self) -> None:
+        while self._postponed and self._replica.usable:
+            self._postponed.popleft()()
 
     def _after_reply(self) -> None:
         self._heard_at = time.monotonic()
@@ -136,26 +154,37 @@ class SharedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with replica.lock:
-            options = self._reader.read_all(self.param_groups, lr)
-            if self._state.pending or self.state is not self._state.dict:
-                self._follow()
-                if self._state.initialise(self.param_groups, options):
-                    return loss
-                self._state.before_step(tracker.begun)
-            tracker.before_step(self.param_groups)
-            gradients, window = [], self._window
-            for local in replica.trained:  # quicker than a comprehension, which shows in a small model's step
-                gradients.append(local.tensor.grad)
-            if (window.size > 1 or window.calls) and not self._accumulate(gradients):
-                return loss
-            if replica.push(window.close(replica.trained) if window.calls else gradients, options):
-                self._note_drop()
-            if tracker.works_after_push:
-                tracker.after_push()
-            self._heard_at = replica.watch.stepped_at  # spares reading the clock again
-            if self._followers:
-                self._after_reply()
+            if replica.stepping or replica.client.busy:
+                raise HogwildError(FROM_A_HANDLER)
+            replica.stepping = True
+            try:
+                self._push(replica, tracker, lr)
+            finally:
+                replica.stepping = False
+                if self._postponed:
+                    self._run_postponed()
         return loss
+
+    def _push(self, replica: Replica, tracker: Tracker, lr: float | None) -> None:
+        options = self._reader.read_all(self.param_groups, lr)
+        if self._state.pending or self.state is not self._state.dict:
+            self._follow()
+            if self._state.initialise(self.param_groups, options):
+                return
+            self._state.before_step(tracker.begun)
+        tracker.before_step(self.param_groups)
+        gradients, window = [], self._window
+        for local in replica.trained:  # quicker than a comprehension, which shows in a small model's step
+            gradients.append(local.tensor.grad)
+        if (window.size > 1 or window.calls) and not self._accumulate(gradients):
+            return
+        if replica.push(window.close(replica.trained) if window.calls else gradients, options):
+            self._note_drop()
+        if tracker.works_after_push:
+            tracker.after_push()
+        self._heard_at = replica.watch.stepped_at  # spares reading the clock again
+        if self._followers:
+            self._after_reply()
 
     _step_with_hooks = torch_internals.with_step_hooks(_step)
 
@@ -171,10 +200,13 @@ class SharedOptimizer(Optimizer):
     def _note_drop(self) -> None:
         self._dropped += 1
         if self._dropped == 1:
-            warnings.warn("a push was dropped as too stale; the optimizer's `dropped` counts them", stacklevel=4)
+            warnings.warn("a push was dropped as too stale; the optimizer's `dropped` counts them", stacklevel=5)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        torch_internals.zero_grad(self, set_to_none)
+        if set_to_none:  # a step in another thread keeps the gradients that it is sending
+            return torch_internals.zero_grad(self, True)
+        with self._replica.lock:
+            return torch_internals.zero_grad(self, False)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         torch_internals.add_param_group(self, param_group)
@@ -243,14 +275,17 @@ class SharedOptimizer(Optimizer):
     ) -> Progress:
         """Adds to counters, appends to metrics and replaces notes, exactly once. Returns all workers' together."""
         fields = checked_report(counts or {}, metrics or {}, notes or {})
-        with self._session():
-            reply = self._replica.client.report(**fields)
+        client = self._replica.client
+        with self._session(may_interrupt=True):
+            if client.busy:  # only this worker's own connection can report exactly once
+                self._postponed += [functools.partial(client.report, **fields)] if any(fields.values()) else []
+            reply = client.progress_aside() if client.busy else client.report(**fields)
         return Progress(reply.counters, reply.metrics, reply.notes, reply.stopped)
 
     def stop(self) -> None:
         """Ends the run: `stopped` becomes true for every worker of this model."""
-        with self._session():
-            self._replica.client.report(stop=True)
+        with self._session(may_interrupt=True):
+            self._replica.client.stop()
 
     @property
     def stopped(self) -> bool:
@@ -264,14 +299,16 @@ class SharedOptimizer(Optimizer):
         """Has the server save now, and returns once that is on disk. A tagged one is kept until its tag is reused."""
         if tag is not None:
             check_tag(tag)
-        with self._session() as tracker:
-            tracker.share_leftovers(asked=True)
+        with self._session(may_interrupt=True) as tracker:
+            if not self._interrupts:
+                tracker.share_leftovers(asked=True)
             self._replica.client.checkpoint(tag)
 
     def state_dict(self) -> dict[str, Any]:
         """The shared optimizer state, in torch's format."""
-        with self._session() as tracker:
-            self._follow()
+        with self._session(may_interrupt=True) as tracker:
+            if not self._interrupts:
+                self._follow()
             self.state = collections.defaultdict(dict, self._state.for_saving())
             try:
                 saved: dict[str, Any] = torch_internals.state_dict(self)
@@ -322,6 +359,13 @@ class SharedOptimizer(Optimizer):
         replica, tracker = self._replica, self._tracker
         if tracker is None or not replica.usable:
             return
+        with replica.lock:
+            if self._interrupts:
+                return self._postponed.append(functools.partial(self._close, asked, failed))
+            with contextlib.suppress(HogwildError):
+                self._run_postponed()
+            if not replica.usable:
+                return
         try:
             with self._session():
                 if not asked:

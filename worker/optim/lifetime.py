@@ -94,7 +94,7 @@ def tell_of_resuming(client: ModelClient, adopted: list[LocalTensor]) -> None:
 def _is_merely_late(client: ModelClient) -> bool:
     """Whether the workers that have been and gone are of its own job."""
     here = job.current()
-    if here.workers == 1:
+    if here.workers == 1 and not multiprocessing.parent_process():
         return False
     return client.spec.started_by.startswith(f"{hosting.job_id(here)}/") or client.began_with_its_job()
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ from hogwild.worker import stage
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.baselines import fingerprint
 from hogwild.worker.replica.edits import Editor
-from hogwild.worker.replica.plan import Gradients, PushPlan, put_rows
+from hogwild.worker.replica.plan import Gradients, PushPlan, Rows, put_rows
 from hogwild.worker.replica.row_baseline import RowBaseline
 from hogwild.worker.replica.staleness import StalenessAlarm, warn_of_edits_ahead
 from hogwild.worker.replica.tensors import LocalTensor, warn_of_aliases
@@ -64,6 +65,19 @@ class Replica:
         self._stale_tables: list[LocalTensor] = []  # to be fetched whole after the next push
         self._warned_of_rows = self._warned_of_momentum = self._stepped_since_pull = False
         self._plan: PushPlan | None = None
+        self.stepping = False
+        self._copying, own_copy = threading.Lock(), weakref.WeakMethod(self._own_copy)
+        for shard in client.shards:
+            shard.own_copy = lambda pushing: method(pushing) if (method := own_copy()) else {}
+
+    def _own_copy(self, pushing: bool) -> dict[int, np.ndarray]:
+        """For a server that has lost its weights. Outside a push, the script may have put others in their place."""
+        with self._copying, contextlib.suppress(HogwildError):  # each shard asks, from a thread of its own
+            if pushing or not self.watch.all_edited(self._followed):
+                buffers = (each for each in self.watch.buffers if each.index in self.client.live)
+                sound = (each for each in buffers if each.data.isfinite().all())
+                return {local.index: local.values() for local in (*self._followed, *sound)}
+        return {}
 
     def check_usable(self) -> None:
         if _process != self.pid:
@@ -125,22 +139,18 @@ class Replica:
             if self.client.spec.rule == "SGD":
                 self._warn_of_momentum(plan, groups)
         clipping = self._check_first(plan) if self._clips or self._sharded else None
-        rows, finished = plan.rows, False
+        rows = plan.rows
+        # Even half of a reply is not the user's edit. Here and below `finally` would not do: Ctrl-C may land inside it.
         try:
             dropped = self.client.transfer(plan.entries, groups, clipping)
             plan.finish()
-            finished = True
-        except RejectedError as error:
-            self._revert_buffers()
-            self.alarm.explain(error, self.pushes, self.foreign_pushes)
+            self._note_reply(plan, rows, True)
+        except BaseException as error:
+            self._note_reply(plan, rows, False)
+            if isinstance(error, RejectedError):
+                self._revert_buffers()
+                self.alarm.explain(error, self.pushes, self.foreign_pushes)
             raise
-        finally:  # even half of a reply is not the user's edit
-            for local, _, _, _, ids in rows:
-                if table := self.table(local):
-                    table.note_push(ids)
-            self.watch.after_step(plan if finished else None)
-            if plan.woken:
-                self.watch.accept(plan.woken)
         self.pushes += not dropped
         self._stepped_since_pull = True
         if self.client.caught_up() or self.outdated or self._stale_tables:
@@ -149,6 +159,14 @@ class Replica:
             stage.note_step()
             self.alarm.check(self.pushes, self.foreign_pushes, groups)
         return dropped
+
+    def _note_reply(self, plan: PushPlan, rows: list[Rows], finished: bool) -> None:
+        for local, _, _, _, ids in rows:
+            if table := self.table(local):
+                table.note_push(ids)
+        self.watch.after_step(plan if finished else None)
+        if plan.woken:
+            self.watch.accept(plan.woken)
 
     def _new_plan(self, gradients: Gradients) -> PushPlan:
         self._plan = None
@@ -259,11 +277,10 @@ class Replica:
                 put_rows(local.data, index, self.read_rows(local, index))
             else:
                 self._read_rows(local, index, None)
-        finally:
-            if forgets:
-                table.note_witnesses()
-            else:
-                table.note(ids)
+            table.note_witnesses() if forgets else table.note(ids)
+        except BaseException:
+            table.note_witnesses() if forgets else table.note(ids)
+            raise
 
     def refresh_table(self, local: LocalTensor) -> None:
         """All of its rows that hold no edits."""
@@ -291,8 +308,10 @@ class Replica:
                 self.client.transfer(as_array(local.whole_entry(READ) for local in self._followed))
                 for local in self._followed:
                     local.unstage()
-            finally:
                 self.watch.accept(self._followed)
+            except BaseException:
+                self.watch.accept(self._followed)
+                raise
             if not self.client.caught_up():
                 break
             self.client.refresh()
@@ -323,8 +342,10 @@ class Replica:
             for local in tensors:
                 if not local.private:
                     local.assign(arrays[local.index, WEIGHTS])
-        finally:
             self.watch.accept(tensors)
+        except BaseException:
+            self.watch.accept(tensors)
+            raise
         self.editor.fetched_at.update((local, self.foreign_pushes) for local in tensors if local.by_rows)
 
     @contextlib.contextmanager

@@ -1,0 +1,65 @@
+"""Writing safetensors files durably.
+
+They are streamed here because the safetensors library wants a second copy of what it writes, and
+cannot checksum arrays that are changing. The tests read them back with it.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hogwild.protocol.payload import Bytes
+
+CHUNK_BYTES = 4 << 20
+_CODES = {
+    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "int32": "I32",
+    "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL", "complex64": "C64",
+}  # fmt: skip
+
+
+class StoredArray(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+def safetensors_header(arrays: Iterable[StoredArray]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, dtype, shape, nbytes in arrays:
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (offset, offset + nbytes)}
+        offset += nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Copies of a flat array's successive parts: a checksum must see the same bytes as the file."""
+    step = CHUNK_BYTES // array.itemsize
+    return (array[start : start + step].copy() for start in range(0, len(array), step))
+
+
+def write_durably(path: Path, content: Iterable[Bytes]) -> str:
+    digest = hashlib.sha256()
+    with open(path, "wb") as file:
+        for piece in content:
+            digest.update(piece)
+            file.write(piece)
+        file.flush()
+        os.fsync(file.fileno())
+    return digest.hexdigest()
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,186 @@
+"""A model's files in a checkpoint: one with all its arrays, and any that hold what has changed since.
+
+A save links to the files of the save before, and adds one. So every checkpoint's folder is complete by itself.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from hogwild.engine.kernels import fingerprints
+from hogwild.protocol.model import ArrayKey
+from hogwild.protocol.payload import Bytes, as_bytes
+from hogwild.server.storage.files import CHUNK_BYTES, StoredArray, chunks, safetensors_header, write_durably
+from hogwild.server.storage.manifest import SavedModel
+
+Source = Callable[[ArrayKey], Iterable[np.ndarray]]
+_Prints = dict[ArrayKey, np.ndarray]
+
+_STRETCH = 256  # bytes that are saved together if any has changed. Their fingerprint takes 8
+_LEAST_BYTES = 4 << 20  # a smaller model is saved whole
+_MOST_FILES, _MOST_CHANGED = 64, 0.5  # and so is one whose changes would add up to more of its size than this
+
+
+def write_whole(folder: Path, number: int, model: SavedModel, source: Source) -> None:
+    def content() -> Iterator[Bytes]:
+        stored = model.stored_arrays()
+        yield safetensors_header(stored.values())
+        for key in stored:
+            for chunk in source(key):
+                model.check(key, chunk)
+                yield as_bytes(chunk)
+
+    model.changes, model.spoilt = (), ()
+    model.sha256 = write_durably(folder / model.file_names(number)[0], content())
+
+
+def _prints_of(values: np.ndarray) -> np.ndarray:
+    prints = np.empty(-(-values.nbytes // _STRETCH), np.int64)
+    fingerprints.of_stretches(values.ctypes.data, values.nbytes, _STRETCH, prints)
+    return prints
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    found = path.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+class _Saved(NamedTuple):
+    model: SavedModel
+    files: dict[Path, tuple[int, int, int]]  # each with its stamp, which shows if it has been touched
+    prints: _Prints
+
+
+class Layers:
+    """Saves one served model, again and again."""
+
+    def __init__(self) -> None:
+        self._last: _Saved | None = None
+        self._prints: _Prints = {}
+
+    def write(self, folder: Path, number: int, model: SavedModel, arrays: Mapping[ArrayKey, np.ndarray]) -> None:
+        last, self._last = self._last, None  # until this save is known to have worked
+        size, self._prints = sum(arrays[key].nbytes for key in model.arrays), {}
+        if size < _LEAST_BYTES:
+            return write_whole(folder, number, model, lambda key: chunks(arrays[key]))
+        if last and (changed := _changes(last, model, arrays, size)) is not None:
+            model.sha256, model.changes = last.model.sha256, last.model.changes + ("",) * bool(changed)
+            paths = [folder / name for name in model.file_names(number)]
+            if _link(last, paths[: len(last.files)]):
+                self._prints = last.prints
+                if changed:
+                    content = self._changed_content(model, arrays, changed)
+                    model.changes = (*last.model.changes, write_durably(paths[-1], content))
+                return None
+        return write_whole(folder, number, model, lambda key: self._noting_prints(key, arrays[key]))
+
+    def saved_in(self, folder: Path, number: int, model: SavedModel) -> None:
+        if self._prints and not model.spoilt:
+            paths = [folder / name for name in model.file_names(number)]
+            self._last = _Saved(model, {path: _stamp(path) for path in paths}, self._prints)
+
+    # Pushes go on meanwhile, so fingerprints are always taken of the copies that are written.
+
+    def _noting_prints(self, key: ArrayKey, array: np.ndarray) -> Iterator[np.ndarray]:
+        prints = self._prints[key] = np.empty(-(-array.nbytes // _STRETCH), np.int64)
+        for number, chunk in enumerate(chunks(array)):
+            prints[number * CHUNK_BYTES // _STRETCH :][: CHUNK_BYTES // _STRETCH] = _prints_of(chunk)
+            yield chunk
+
+    def _changed_content(
+        self, model: SavedModel, arrays: Mapping[ArrayKey, np.ndarray], changed: dict[ArrayKey, np.ndarray]
+    ) -> Iterator[Bytes]:
+        stored, listed = model.stored_arrays(), []
+        for key, ids in changed.items():
+            listed.append(StoredArray(f"at/{stored[key].name}", "int64", ids.shape, ids.nbytes))
+            listed.append(StoredArray(stored[key].name, "uint8", (len(ids), _STRETCH), len(ids) * _STRETCH))
+        yield safetensors_header(listed)
+        for key, ids in changed.items():
+            yield as_bytes(ids)
+            whole, tail = _stretches(arrays[key])
+            for start in range(0, len(ids), CHUNK_BYTES // _STRETCH):
+                some = ids[start : start + CHUNK_BYTES // _STRETCH]
+                values, inside = np.zeros((len(some), _STRETCH), np.uint8), some[some < len(whole)]
+                values[: len(inside)], values[len(inside) :, : len(tail)] = whole[inside], tail
+                used = values.reshape(-1)[: len(inside) * _STRETCH + (len(some) - len(inside)) * len(tail)]
+                self._prints[key][some] = _prints_of(used)
+                model.check(key, used.view(arrays[key].dtype))
+                yield as_bytes(values.reshape(-1))
+
+
+def _stretches(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An array's bytes: the whole stretches, and the rest."""
+    content, end = array.view(np.uint8), array.nbytes - array.nbytes % _STRETCH
+    return content[:end].reshape(-1, _STRETCH), content[end:]
+
+
+def _changes(
+    last: _Saved, model: SavedModel, arrays: Mapping[ArrayKey, np.ndarray], size: int
+) -> dict[ArrayKey, np.ndarray] | None:
+    """The numbers of the stretches that have changed, or None if the model is better saved whole."""
+    if set(model.arrays) != last.prints.keys() or len(last.files) >= _MOST_FILES:
+        return None
+    room, changed = _MOST_CHANGED * size - sum(stamp[1] for stamp in list(last.files.values())[1:]), {}
+    for key in model.arrays:
+        if len(ids := np.flatnonzero(_prints_of(arrays[key]) != last.prints[key])):
+            changed[key] = ids
+            if (room := room - len(ids) * _STRETCH) < 0:
+                return None
+    return changed
+
+
+def _link(last: _Saved, links: list[Path]) -> bool:
+    """False if the last save's files have been touched, or this filesystem has no hard links."""
+    try:
+        if all(_stamp(path) == stamp for path, stamp in last.files.items()):
+            for path, link in zip(last.files, links, strict=True):
+                os.link(path, link)
+            return True
+    except OSError:
+        for link in links:
+            link.unlink(missing_ok=True)
+    return False
+
+
+def read(folder: Path, number: int, model: SavedModel) -> dict[ArrayKey, np.ndarray]:
+    """The first file is mapped, and only the pages that later ones change take memory."""
+    first, *later = (folder / name for name in model.file_names(number))
+    stored, arrays, offset = model.stored_arrays(), {}, 0
+    _, content = _map(first, model.sha256, "c" if later else "r")
+    if sum(array.nbytes for array in stored.values()) != len(content):
+        raise ValueError(f"{first.name} does not hold what the manifest lists")
+    for key, array in stored.items():
+        arrays[key] = content[offset : offset + array.nbytes].view(array.dtype)
+        offset += array.nbytes
+    for path, sha256 in zip(later, model.changes, strict=True):
+        try:
+            _lay_over({stored[key].name: array for key, array in arrays.items()}, *_map(path, sha256, "r"))
+        except (LookupError, TypeError):
+            raise ValueError(f"{path.name} does not fit the arrays that the manifest lists") from None
+    return arrays
+
+
+def _lay_over(arrays: dict[str, np.ndarray], header: bytes, content: np.ndarray) -> None:
+    places = json.loads(header)
+    for name in places.keys() & arrays.keys():
+        ids, values = (content[slice(*places[each]["data_offsets"])] for each in (f"at/{name}", name))
+        ids, values = ids.view(np.int64), values.reshape(-1, _STRETCH)
+        whole, tail = _stretches(arrays[name])
+        if len(ids) and ids[-1] == len(whole):
+            tail[:], ids, values = values[-1, : len(tail)], ids[:-1], values[:-1]
+        whole[ids] = values
+
+
+def _map(path: Path, sha256: str, mode: Literal["r", "c"]) -> tuple[bytes, np.ndarray]:
+    """A safetensors file's header, and what follows it."""
+    with open(path, "rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
+            raise ValueError(f"{path.name} does not match its checksum")
+        content = np.memmap(file, np.uint8, mode).view(np.ndarray)
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    return content[8:start].tobytes(), content[start:]

@@ -1,0 +1,159 @@
+"""What a checkpoint holds beside its arrays, in a file that carries its own checksum and theirs."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from hogwild.engine.slot import OpenPush
+from hogwild.protocol.epochs import lineage_of, new_lineage
+from hogwild.protocol.errors import CheckpointError
+from hogwild.protocol.messages import Arrays
+from hogwild.protocol.model import ArrayKey, Count, ModelSpec, Name, row_ranges
+from hogwild.protocol.outline import Outline
+from hogwild.protocol.rules import WEIGHTS
+from hogwild.protocol.staleness import Policy
+from hogwild.server.reports import Reports
+from hogwild.server.storage.files import StoredArray, write_durably
+
+FORMAT = 2  # a checkpoint with no `changes` is written as format 1, which every release reads
+
+
+class SavedWorker(msgspec.Struct):
+    id: Count
+    state: Count
+    number: Count
+    label: str
+    push: OpenPush | None = None
+
+
+class SavedModel(msgspec.Struct, kw_only=True):
+    name: Name
+    spec: ModelSpec
+    shard: Count
+    version: Count
+    arrays: Arrays
+    live: list[Count]
+    steps: list[Count]
+    moment_bounds: list[float]
+    staleness: str
+    joins: Count
+    totals: dict[str, Count]
+    reports: Reports = msgspec.field(name="board")  # its name in format 1
+    workers: list[SavedWorker]  # saved only at a clean stop, so that they can carry on after the restart
+    outline: Outline = Outline()
+    rewritten: tuple[Count, ...] = ()  # tensors that have changed, though they are not live
+    unfinished: tuple[SavedWorker, ...] = ()  # likewise, but each with a push that its retry will finish
+    lineage: Count = 0
+    spoilt: tuple[Count, ...] = ()  # trained tensors whose weights or state are not finite
+    sha256: str = ""
+    changes: tuple[str, ...] = ()  # the checksums of the files that are laid over the first
+
+    def __post_init__(self) -> None:
+        count, names = len(self.spec.tensors), {WEIGHTS, *self.spec.rule_record.state_names}
+        Policy.parse(self.staleness)
+        if (
+            self.shard >= max(len(self.spec.shards), 1)
+            or not len(self.steps) == len(self.moment_bounds) == count
+            or any(index >= count for index in (*self.live, *self.rewritten, *self.spoilt, *self.outline.places))
+            or any(index >= count or name not in names for index, name in self.arrays)
+            or not {(index, WEIGHTS) for index in range(count)} <= set(self.arrays)
+            or not all(worker.push and len(worker.push.claims) <= count for worker in self.unfinished)
+            or self.lineage > lineage_of(1 << 59)
+            or not all(series.recent for series in self.reports.metrics.values())
+        ):
+            raise ValueError(f"the entry for model {self.name!r} contradicts itself")
+
+    def without_workers(self) -> "SavedModel":
+        """As the start of another history, which no worker's own copy may move forward."""
+        totals = self.totals | {"partial": self.totals.get("partial", 0) + len(self.unfinished)}
+        return msgspec.structs.replace(self, workers=[], unfinished=(), totals=totals, lineage=new_lineage())
+
+    def check(self, key: ArrayKey, values: np.ndarray) -> None:
+        """Notes whether some values that are being saved spoil their tensor."""
+        if self.steps[key[0]] and key[0] not in self.spoilt and not np.isfinite(values).all():
+            self.spoilt += (key[0],)
+
+    def spoilage(self) -> str:
+        names = ", ".join(repr(self.spec.tensors[index].name) for index in self.spoilt[:4])
+        return f"model {self.name!r} has overflowed: {names} holds a NaN or an infinity at version {self.version}"
+
+    def file_names(self, number: int) -> list[str]:
+        """A file that lacks later changes gets another name, so that nobody reads it for the whole."""
+        parts = [".base", *(f".changes-{n + 1}" for n in range(len(self.changes)))] if self.changes else [""]
+        return [f"model-{number}{part}.safetensors" for part in parts]
+
+    def rows(self) -> list[range]:
+        return row_ranges(self.spec.tensors, len(self.spec.shards) or 1)[self.shard]
+
+    def stored_arrays(self) -> dict[ArrayKey, StoredArray]:
+        """In file order, which is widest type first so that every array is aligned."""
+        found, rows = {}, self.rows()
+        for index, name in sorted(self.arrays, key=lambda key: (-self.spec.tensors[key[0]].stored.itemsize, key)):
+            tensor, held = self.spec.tensors[index], len(rows[index])
+            shape = tensor.shape if held == tensor.rows else (held, *tensor.shape[1:])
+            nbytes = held * tensor.row_length * tensor.stored.itemsize
+            found[index, name] = StoredArray(f"{name}/{tensor.name}", tensor.stored.name, shape, nbytes)
+        return found
+
+
+class Tag(msgspec.Struct, frozen=True):
+    """Each model has tags of its own, so that one trial's "best" does not replace another's."""
+
+    name: Name
+    model: Name | None = None
+
+
+class Manifest(msgspec.Struct, omit_defaults=True):
+    server: Name
+    created: float
+    exact: bool
+    models: list[SavedModel]
+    tag: Tag | None = None
+    copy_of: Count = 0  # the checkpoint that a rollback went back to
+
+
+class _Sealed(msgspec.Struct):
+    format: int
+    sha256: str = ""  # with defaults, so that the number of any later format can be read
+    content: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+
+
+class DamagedError(CheckpointError):
+    pass
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from None
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise DamagedError(f"checkpoint {path} is damaged: {error}") from None
+
+
+def read_manifest(path: Path) -> Manifest:
+    with reading(path):
+        sealed = msgspec.json.decode((path / "manifest.json").read_bytes(), type=_Sealed)
+        if sealed.format > FORMAT:
+            raise CheckpointError(
+                f"checkpoint {path} has format {sealed.format}, and this release reads up to {FORMAT}: upgrade hogwild"
+            )
+        if sealed.format < 1 or hashlib.sha256(sealed.content).hexdigest() != sealed.sha256:
+            raise ValueError("manifest.json does not match its checksum")
+        return msgspec.json.decode(sealed.content, type=Manifest)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = msgspec.json.encode(manifest)
+    try:
+        msgspec.json.decode(content, type=Manifest)
+    except msgspec.DecodeError as error:
+        raise CheckpointError(f"this checkpoint could not be read back ({error}), so it is not kept") from None
+    number = FORMAT if any(model.changes for model in manifest.models) else 1
+    sealed = _Sealed(number, hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
+    write_durably(folder / "manifest.json", [msgspec.json.encode(sealed)])

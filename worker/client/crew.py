@@ -1,0 +1,102 @@
+"""A thread for each shard, so that Ctrl-C cannot leave a push on some shards only.
+
+Python raises KeyboardInterrupt between any two calls of the main thread, which can leave the locks of
+`concurrent.futures` held for good. So the caller uses nothing but `SimpleQueue`, and may repeat any step.
+"""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+log = logging.getLogger("hogwild")
+
+_SILENT_SECONDS = 1.0
+
+
+class _Task:
+    def __init__(self, work: Callable[[], Any], finished: "queue.SimpleQueue[None]") -> None:
+        self.work: Callable[[], Any] | None = work  # until it is done
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._finished = finished
+
+    def run(self) -> None:
+        if self.work:
+            try:
+                self.result = self.work()
+            except BaseException as error:
+                self.error = error
+            self.work = None
+            self._finished.put(None)
+
+
+_Inbox = queue.SimpleQueue[_Task | None]
+
+
+def _serve(inbox: _Inbox) -> None:
+    while task := inbox.get():
+        task.run()
+        del task  # or it would keep its result alive
+
+
+def _dismiss(inboxes: list[_Inbox]) -> None:
+    for inbox in inboxes:
+        inbox.put(None)
+
+
+class Crew:
+    def __init__(self, size: int, cancel: Callable[[bool], None]) -> None:
+        """`cancel(True)` has all work end soon, until `cancel(False)`."""
+        self._cancel = cancel
+        self._inboxes = [_Inbox() for _ in range(size)]
+        self._threads = [
+            threading.Thread(target=_serve, args=(inbox,), name="hogwild-shard", daemon=True) for inbox in self._inboxes
+        ]
+        for thread in self._threads:
+            thread.start()
+        self.close = weakref.finalize(self, _dismiss, self._inboxes)
+        self.close.atexit = False  # optimizers still have their leave to take
+
+    def run(self, works: Sequence[Callable[[], Any]], finishes: bool) -> list[Any]:
+        """Returns only once all have ended, since they point into the caller's tensors.
+
+        If it `finishes`, the first interruption is raised once the work is done, and only a second cancels it.
+        """
+        if threading.current_thread() in self._threads or not self.close.alive:  # the collector may run anywhere
+            return [work() for work in works]
+        finished = queue.SimpleQueue[None]()
+        tasks = [_Task(work, finished) for work in works]
+        interruption, cancelled = None, False
+        self._cancel(False)
+        while True:
+            try:
+                for inbox, task in zip(self._inboxes, tasks, strict=True):
+                    inbox.put(task)
+                if cancelled:
+                    self._cancel(True)
+                _wait(tasks, finished, explain=interruption is not None and not cancelled)
+                break
+            except BaseException as error:
+                interruption, cancelled = interruption or error, interruption is not None or not finishes
+        self._cancel(False)
+        errors = [task.error for task in tasks if task.error]
+        if interruption and finishes and errors:
+            log.warning("hogwild: interrupted, so only some shards may have taken the last request")
+        if errors or interruption:
+            raise interruption or errors[0]
+        return [task.result for task in tasks]
+
+
+def _wait(tasks: list[_Task], finished: "queue.SimpleQueue[None]", explain: bool) -> None:
+    began = time.monotonic()
+    while any(task.work for task in tasks):
+        with contextlib.suppress(queue.Empty):
+            finished.get(timeout=_SILENT_SECONDS)
+        if explain and time.monotonic() - began >= _SILENT_SECONDS:
+            explain = False
+            log.warning("hogwild: waiting for every shard to take this request; interrupt again to abandon it")
