@@ -15,8 +15,9 @@ demo: setup
 	$(BIN)/hogwild a3c --env CartPole-v1 --workers 2
 
 # Two processes, a file at a time, since the tests of a file share a server.
+# Idle OpenMP threads spin, and two runs of tests on two cores would keep each other waiting.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Leaves out the tests that kill servers, launch workers or wait for timers.
 test-quick: setup
@@ -49,6 +50,8 @@ test-network: setup
 
 SOAK_MINUTES ?= 20
 soak: setup
+	$(BIN)/python tests/chaos.py --kills 800
+	$(BIN)/python tests/chaos.py --kills 200 --seed 1 --secret
 	$(BIN)/python tests/soak.py --minutes $(SOAK_MINUTES)
 
 test-compose:

@@ -1,6 +1,7 @@
 """Killing a server while a worker steps."""
 
 import concurrent.futures
+import contextlib
 import json
 import random
 import re
@@ -50,6 +51,17 @@ def wait_for_an_open_block(server):
     lane = Mapping(journal).bytes.view(np.int64)
     while not lane[layout.POSITION] & 1:
         assert time.monotonic() < deadline
+
+
+def wait_for_any_open_block(server, seconds):
+    """Or until the time is up."""
+    arena, lanes = Path(json.loads((server.directory / "server.json").read_text())["arena"]), []
+    for journal in arena.glob("*/journal-*"):
+        with contextlib.suppress(OSError):  # it is just coming or going
+            lanes.append(Mapping(journal).bytes.data.cast("q"))
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not any(lane[layout.POSITION] & 1 for lane in lanes):
+        pass
 
 
 def kills(server, at_random, blocks):

@@ -246,3 +246,9 @@ def test_a_worker_that_is_merely_late_is_not_said_to_resume(script):
     """)
     assert "resuming" not in cli("run", "--dir", "run", file).stderr
     assert "resuming" in cli("run", "--dir", "run", file).stderr
+
+
+def test_the_recommender_example_names_a_file_with_too_little_in_it(script, tmp_path):
+    (tmp_path / "few.csv").write_text("userId,movieId\n")
+    result = cli("run", "-n", 1, ROOT / "examples/bpr.py", "few.csv")
+    assert (result.returncode, "few.csv needs" in result.stdout) == (2, True)

@@ -1,12 +1,16 @@
 """On a real Ray cluster of two local nodes. `make test-ray` runs these."""
 
+import concurrent.futures
+import json
 import os
+import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
 import torch
-from support import cli
+from support import cli, exported, wait_until
 
 import hogwild
 
@@ -22,7 +26,7 @@ def cluster(_own_environment):
     cluster = Cluster(initialize_head=True, head_node_args={**small, "include_dashboard": False})
     cluster.add_node(**small)
     ray.init(address=cluster.address)
-    yield
+    yield cluster
     ray.shutdown()
     cluster.shutdown()
 
@@ -85,3 +89,46 @@ def test_a3c():
     result = hogwild.ray.a3c("CartPole-v1", workers=2, shards=2)
     assert result.solved
     assert "HOGWILD_SECRET" not in os.environ
+
+
+def test_a_shard_whose_node_is_lost_comes_back_on_another_with_the_newest_weights(cluster, tmp_path):
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    def train():
+        from hogwild.worker.client.queries import status
+
+        model = torch.nn.ParameterList([torch.zeros(10_000)])
+        optimizer = hogwild.SGD(model, lr=1, timeout=180)
+        for step in range(20):
+            model[0].grad = torch.ones(10_000)
+            optimizer.step()
+            if step == 4:
+                optimizer.checkpoint()
+            if step == 9:
+                (tmp_path / "draft").write_text(json.dumps(status(os.environ["HOGWILD_ADDRESS"], 120)["servers"]))
+                (tmp_path / "draft").rename(tmp_path / "servers")
+                while not (tmp_path / "lost").exists():
+                    time.sleep(0.1)
+
+    doomed = cluster.add_node(num_cpus=0, object_store_memory=100 << 20)
+    raylet = doomed.all_processes["raylet"][0].process.pid
+    on_head = {"scheduling_strategy": NodeAffinitySchedulingStrategy(cluster.head_node.node_id, soft=False)}
+    shards = sum(node["Alive"] for node in ray.nodes())
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        run = thread.submit(hogwild.ray.run, train, workers=1, shards=shards, dir=tmp_path / "run", options=on_head)
+        wait_until(lambda: (tmp_path / "servers").exists() or run.done(), 180)
+        servers = json.loads((tmp_path / "servers").read_text())
+        (server,) = (each for each in servers if parent_of(parent_of(each["pid"])) == raylet)
+        actor = parent_of(server["pid"])
+        for pid, number in ((raylet, signal.SIGSTOP), (actor, signal.SIGKILL), (server["pid"], signal.SIGKILL)):
+            os.kill(pid, number)
+        shutil.rmtree(server["shared_memory"])
+        cluster.remove_node(doomed, allow_graceful=False)
+        (tmp_path / "lost").touch()
+        run.result(400)
+    assert set(exported(tmp_path / "run")["0"].tolist()) <= {-19, -20}  # the pending push may be dropped there
+
+
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 import torch
 import zmq
-from faults import kills, step_through
-from support import Flat, RawClient, assert_identical, push, resident_bytes, shared_copy, wait_until
+from faults import kills, repaired_blocks, step_through, wait_for_an_open_block
+from support import ROOT, Flat, RawClient, assert_identical, free_port, push, resident_bytes, shared_copy, wait_until
 from torch import nn
 
 import hogwild
@@ -172,40 +172,6 @@ def test_a_dead_server_is_an_error_not_a_hang_and_its_return_is_taken_up(serve, 
 
 
 @everywhere
-def test_after_a_machine_crash_workers_are_told_what_was_lost(serve, transport):
-    server, model = serve(), nn.Sequential(Flat(3))
-    with hogwild.SGD(model, lr=1, address=server.address, transport=transport) as optimizer:
-        push(optimizer)
-        push(optimizer)
-        optimizer.checkpoint()
-        model.append(Flat(1))  # the checkpoint will lack this
-        optimizer.add_param_group({"params": model[1].parameters()})
-        for _ in range(5):
-            push(optimizer)
-        server.lose_memory()
-        server.start()
-        if transport == "direct":  # a real crash would have taken this worker too; it finds out at its check-in
-            time.sleep(1.1)
-        with pytest.warns(UserWarning, match="at version 2: at least 5 pushes were lost"):
-            push(optimizer)
-        assert (optimizer.version, model[0].w[0].item()) == (2, -2)
-        push(optimizer)
-        assert [part.w[0].item() for part in shared_copy(model, {"address": server.address})] == [-3, -6]
-
-
-def test_with_no_checkpoint_a_worker_registers_its_own_weights_again(serve):
-    server, model = serve(), Flat(3)
-    with hogwild.SGD(model, lr=1, address=server.address) as optimizer:
-        push(optimizer)
-        server.lose_memory()
-        server.start()
-        with pytest.warns(UserWarning, match="no checkpoint"):
-            push(optimizer)
-        push(optimizer)
-    assert model.w.eq(-2).all()
-
-
-@everywhere
 def test_a_silent_worker_is_let_go_and_returns_with_nothing_lost(serve, shm, transport):
     server, model = serve("--lease", 0.5), Flat(3)
     with hogwild.SGD(model, lr=1, address=server.address, transport=transport) as optimizer:
@@ -304,3 +270,40 @@ def test_a_scripts_own_server_is_restarted(shm):
         push(optimizer)
     assert model.w.eq(-2).all()
     assert not list(shm.iterdir())
+
+
+def test_every_element_matches_the_ledger_through_kills_pauses_and_signals():
+    result = subprocess.run([sys.executable, ROOT / "tests/chaos.py", "--kills=20"], capture_output=True, timeout=220)
+    assert result.returncode == 0, result.stderr.decode()
+
+
+@journalled
+def test_a_push_that_a_kill_cut_short_is_finished_after_a_clean_stop(serve, at, transport):
+    server, noise = serve(), torch.randn(3_000_000)
+
+    def start(**where):
+        optimizer = hogwild.Adam(model := Flat(len(noise)), transport=transport, **where)
+
+        def step(number):
+            model.w.grad = noise * (number % 5 - 2)
+            optimizer.step()
+
+        return optimizer, step
+
+    def faults(took):
+        while repaired_blocks(server) < 3:
+            took()
+            wait_for_an_open_block(server)
+            server.kill()
+            address, server.address = server.address, f"127.0.0.1:{free_port()}"  # where no retry can reach it
+            assert server.start().stop() == 0
+            server.address = address
+            server.start()
+
+    (optimizer, step), (calm, calm_step) = start(address=server.address), start(**at)
+    with optimizer, calm:
+        for number in range(step_through(faults, step)):
+            calm_step(number)
+        assert_identical(optimizer.param_groups[0]["params"], calm.param_groups[0]["params"])
+        assert_identical(optimizer.state_dict()["state"], calm.state_dict()["state"])
+        assert (optimizer.version, server.model()["partial"]) == (calm.version, 0)

@@ -100,6 +100,31 @@ def test_reports_become_tensorboard_events(serve):
     assert [(event.step, event.value) for event in events.Scalars("loss")] == [(n, 1 / 2**n) for n in range(1, 6)]
 
 
+def test_tensorboard_hides_the_steps_that_a_rollback_repeats(serve):
+    server = serve()
+    for loss in (1, 2):
+        with hogwild.SGD(Flat(3), address=server.address) as optimizer:
+            while optimizer.version < 6 - loss:
+                push(optimizer)
+                optimizer.report(loss=loss)
+                if optimizer.version == 2:
+                    optimizer.checkpoint("early")
+        server.stop()
+        assert cli("rollback", server.directory, "early").returncode == 0
+        server.start()
+    events = EventAccumulator(str(server.directory / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("loss")] == [(1, 1), (2, 1), (3, 2), (4, 2)]
+
+
+def test_the_mean_of_huge_metrics_is_a_number_over_ipv6_too(serve):
+    server = serve("--metrics", f"[::1]:{(port := free_port())}")
+    with hogwild.SGD(Flat(3), address=server.address) as optimizer:
+        optimizer.report_progress(metrics={"x": [sys.float_info.max] * 3})
+    assert server.model()["metrics"]["x"]["mean"] == sys.float_info.max
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://[::1]:{port}/metrics") as page:
+        assert b"1.797" in page.read()
+
+
 def test_events_keep_their_names_and_load_neither_torch_nor_tensorboard(serve, tmp_path):
     list_modules_at_exit = f"""if True:
         import atexit, pathlib, runpy, sys

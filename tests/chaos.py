@@ -1,0 +1,241 @@
+"""Kills, pauses and signals servers and workers in a seeded order, and checks every element against a ledger.
+
+Six workers train two models, one of them over two shards, on every transport. Each adds 1 a push to a *lane* of its
+own: a dense tensor, and rows that alternate with the other lanes' in one table. So races lose nothing, and each
+element must equal its lane's count of acknowledged pushes. A worker checks that after every step.
+
+A killed worker leaves one push in doubt. Its successor takes another lane, and whoever next has that lane settles it.
+"""
+
+import argparse
+import collections
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from faults import repaired_blocks, wait_for_any_open_block
+from support import ServerProcess, exported, free_port, wait_until
+
+import hogwild
+
+WORKERS = [(name, transport) for name in ("whole", "sharded") for transport in ("wire", "shm", "direct")]
+TURNS = 3  # lanes for each worker
+LANES, ELEMENTS, ROWS, WIDTH = 3 * TURNS, 30_001, 4000, 24
+processes = multiprocessing.get_context("forkserver")
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = torch.nn.ParameterList(torch.zeros(ELEMENTS) for _ in range(LANES))
+        self.table = hogwild.Embedding(LANES * ROWS, WIDTH, std=0.0)
+
+
+def work(name, transport, address, lane, ledger, finish):
+    """`ledger` holds the lane's acknowledged pushes, whether one more is in doubt, and a sign of life."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("error")  # any word of a lost push is a failure
+    model, ids, interruptible = Model(), torch.arange(lane, LANES * ROWS, LANES), []
+
+    def values():
+        with torch.no_grad():
+            return model.dense[lane].detach(), model.table(ids)
+
+    def add(dense, rows):
+        model.dense[lane].grad = -dense
+        model.table.weight.grad = torch.sparse_coo_tensor(
+            ids[None], -rows, model.table.weight.shape, is_coalesced=True, check_invariants=False
+        )
+        interruptible.append(True)
+        optimizer.step()
+        interruptible.clear()
+
+    def check(allowed):
+        found = {bound.item() for each in values() for bound in each.aminmax()}
+        assert found <= set(allowed), f"lane {lane} of {name}, over {transport}, holds {found}, not {allowed}"
+        return found
+
+    def interrupt(*_):
+        if interruptible:
+            interruptible.clear()
+            raise KeyboardInterrupt
+
+    def report(*_):
+        optimizer.report(signalled=1)
+        optimizer.checkpoint()
+
+    with hogwild.SGD(model, lr=1, address=address, name=name, transport=transport, timeout=120) as optimizer:
+        check([ledger[0], ledger[0] + ledger[1]])
+        ledger[1] = 1
+        add(*(ledger[0] + 1 - each for each in values()))
+        ledger[0] += 1
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGUSR1, report)
+        ones = [torch.ones_like(each) for each in values()]
+        while not finish.value:
+            try:
+                add(*ones)
+                ledger[0] += 1
+            except KeyboardInterrupt:  # that push is applied everywhere or nowhere
+                optimizer.pull()
+                (ledger[0],) = map(int, check([ledger[0], ledger[0] + 1]))
+            check([ledger[0]])
+            ledger[2] += 1
+        ledger[1] = 0
+
+
+class Worker:
+    def __init__(self, number, addresses, finish):
+        self.name, self.transport = WORKERS[number]
+        self.address, self.finish = ",".join(addresses[: 1 + (self.name == "sharded")]), finish
+        self.ledgers = {number % 3 * TURNS + turn: processes.RawArray("q", 3) for turn in range(TURNS)}
+        self.turns = collections.deque(self.ledgers)
+        self.start()
+
+    def start(self):
+        self.turns.rotate()
+        self.ledger = self.ledgers[self.turns[0]]
+        arguments = self.name, self.transport, self.address, self.turns[0], self.ledger, self.finish
+        self.process = processes.Process(target=work, args=arguments, daemon=True)
+        self.process.start()
+
+
+class Cluster:
+    def __init__(self, folder, seed):
+        self.chance, self.finish = random.Random(seed), processes.RawValue("b")
+        flags = "--checkpoint-every", 3, "--threads", 4
+        self.servers = [ServerProcess(*flags, directory=folder / f"shard-{number}").start() for number in range(2)]
+        addresses = [server.address for server in self.servers]
+        self.workers = [Worker(number, addresses, self.finish) for number in range(len(WORKERS))]
+
+    def wait_for_steps(self):
+        for worker in self.workers:
+            before = worker.ledger[2]
+            wait_until(lambda: worker.ledger[2] > before or not worker.process.is_alive(), 180)  # noqa: B023
+            assert worker.process.is_alive(), f"a worker failed; the first server said:\n{self.servers[0].log[-2000:]}"
+
+    def kill_a_server(self):
+        """Mostly while it is in the middle of a block, which chance alone would seldom hit."""
+        server = self.chance.choice(self.servers)
+        if self.chance.random() < 0.75:
+            wait_for_any_open_block(server, 0.3)
+        server.kill()
+        return server
+
+    # The faults. Each returns how many processes it killed.
+
+    def kill_server(self):
+        """Again and again at times, so that a kill may land in a retry."""
+        for _ in range(times := self.chance.choice([1, 1, 2, 3])):
+            server = self.kill_a_server()
+            server.start()
+            time.sleep(self.chance.uniform(0, 0.06))
+        return times
+
+    def kill_then_stop_server(self):
+        server = self.kill_a_server()
+        address, server.address = server.address, f"tcp://127.0.0.1:{free_port()}"  # where no retry can reach it
+        assert server.start().stop() == 0
+        server.address = address
+        server.start()
+        return 1
+
+    def stop_server(self):
+        server = self.chance.choice(self.servers)
+        assert server.stop() == 0
+        server.start()
+        return 0
+
+    def kill_worker(self):
+        (worker := self.chance.choice(self.workers)).process.kill()
+        worker.process.join(30)
+        worker.start()
+        return 1
+
+    def kill_both(self):
+        server = self.kill_a_server()
+        self.kill_worker()
+        server.start()
+        return 2
+
+    def pause(self):
+        """Perhaps through a kill of a server."""
+        paused = self.chance.choice([*self.servers, *self.workers])
+        os.kill(paused.process.pid, signal.SIGSTOP)
+        time.sleep(self.chance.uniform(0, 0.5))
+        kills = self.kill_server() if paused in self.workers and self.chance.random() < 0.5 else 0
+        os.kill(paused.process.pid, signal.SIGCONT)
+        return kills
+
+    def signal_workers(self):
+        for worker in self.workers:
+            os.kill(worker.process.pid, self.chance.choice([signal.SIGINT, signal.SIGINT, signal.SIGUSR1]))
+        return 0
+
+    def run(self, wanted):
+        kinds = [self.kill_then_stop_server, self.stop_server, self.kill_worker, self.kill_both, self.pause]
+        kinds += [self.kill_server] * 3 + [self.signal_workers] * 2
+        kills, faults = 0, collections.Counter()
+        while kills < wanted:
+            for fault in self.chance.sample(kinds, len(kinds)):
+                self.wait_for_steps()
+                time.sleep(self.chance.uniform(0, 0.02))
+                kills += fault()
+                faults[fault.__name__] += 1
+        self.wait_for_steps()
+        self.finish.value = True
+        for worker in self.workers:
+            worker.process.join(120)
+            assert worker.process.exitcode == 0
+        for server in self.servers:
+            assert server.stop() == 0
+            assert "Traceback" not in server.log, server.log
+        return f"{kills} kills, {sum(map(repaired_blocks, self.servers))} blocks repaired; {dict(faults)}"
+
+    def check_exports(self):
+        first, second = (str(server.directory) for server in self.servers)
+        saved = {"whole": exported(first, "--name=whole"), "sharded": exported(f"{first},{second}", "--name=sharded")}
+        for worker in self.workers:
+            for lane, (acknowledged, in_doubt, _) in worker.ledgers.items():
+                weights = saved[worker.name]
+                for values in (weights[f"dense.{lane}"], weights["table.weight"][lane::LANES]):
+                    assert acknowledged <= values.min() <= values.max() <= acknowledged + in_doubt
+        return sum(ledger[0] for worker in self.workers for ledger in worker.ledgers.values())
+
+    def discard(self):
+        for worker in self.workers:
+            worker.process.kill()
+        for server in self.servers:
+            server.discard()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--secret", action="store_true", help="use libzmq's sockets")
+    args = parser.parse_args()
+    processes.set_forkserver_preload(
+        ["chaos", "hogwild._cli", "hogwild.server.main", "hogwild.worker.optim.algorithms"]
+    )
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        os.environ |= {"HOGWILD_SHM_DIR": memory, "PYTHONPATH": os.pathsep.join(sys.path)}
+        os.environ |= {"HOGWILD_SECRET": os.urandom(32).hex()} if args.secret else {}
+        cluster = Cluster(Path(folder), args.seed)
+        try:
+            summary = cluster.run(args.kills)
+        finally:
+            cluster.discard()
+        print(f"passed: {cluster.check_exports()} pushes acknowledged, {summary}")
+        assert not os.listdir(memory)
+
+
+if __name__ == "__main__":
+    main()

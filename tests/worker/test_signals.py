@@ -1,0 +1,146 @@
+"""Signal handlers, Ctrl-C and other threads, in the middle of a step."""
+
+import concurrent.futures
+import contextlib
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from support import Flat, exported, push, shared_copy
+
+import hogwild
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(120, method="thread")]
+
+
+@contextlib.contextmanager
+def on_alarm(handler):
+    before = signal.signal(signal.SIGALRM, lambda *_: handler())
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def stall(server):
+    """Holds the next request until the alarm goes."""
+    server.process.send_signal(signal.SIGSTOP)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+
+
+def wake(server):
+    server.process.send_signal(signal.SIGCONT)
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("transport", ["wire", "shm"])
+def test_a_preempted_jobs_handler_may_report_save_stop_and_close(serve, count, transport):
+    servers, model, seen = [serve() for _ in range(count)], Flat(9000), []
+    at = {"address": ",".join(server.address for server in servers)}
+    optimizer = hogwild.SGD(model, lr=1, momentum=1e-9, transport=transport, **at)
+
+    def preempted():
+        wake(servers[-1])
+        optimizer.report_progress(counts={"signals": 1})
+        optimizer.checkpoint()
+        optimizer.stop()
+        seen.extend([optimizer.stopped, optimizer.state_dict()["state"][0]["momentum_buffer"].unique().tolist()])
+        for refused in (optimizer.step, optimizer.pull, optimizer.publish):
+            with pytest.raises(hogwild.HogwildError, match="set a flag"):
+                refused()
+        optimizer.close()
+
+    push(optimizer)
+    with on_alarm(preempted):
+        stall(servers[-1])
+        push(optimizer)
+    assert seen == [True, [1]]
+    assert model.w.eq(-2).all()
+    assert shared_copy(model, at).w.eq(-2).all()
+    assert exported(",".join(str(server.directory) for server in servers))["w"].le(-1).all()
+    assert [servers[0].model()[key] for key in ("counters", "workers")] == [{"signals": 1}, []]
+
+
+def test_reports_from_a_handler_at_any_moment_count_once_and_cost_no_push(via):
+    chance, fired = random.Random(0), []
+    with hogwild.SGD(model := Flat(100_000), lr=1, **via) as optimizer:
+        with on_alarm(lambda: fired.append(optimizer.report_progress(counts={"n": 1}))):
+            for step in range(1, 300):
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 3e-4))
+                push(optimizer)
+                assert model.w.eq(-step).all()
+        assert optimizer.report_progress().counters == {"n": len(fired)}
+
+
+@pytest.mark.usefixtures("any_carrier")
+@pytest.mark.parametrize("size", [1, 8_000_000])
+def test_a_frequent_signal_does_not_defeat_the_timeout(serve, size):
+    server = serve()
+    with hogwild.SGD(Flat(size), address=server.address, transport="wire", timeout=1) as optimizer:
+        server.process.send_signal(signal.SIGSTOP)
+        with on_alarm(lambda: None), pytest.raises(hogwild.UnreachableError):
+            signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+            push(optimizer)
+        wake(server)
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_ctrl_c_finishes_the_push_on_every_shard_and_a_second_abandons_it(serve, slow, caplog):
+    servers, model = [serve(), serve()], Flat(8_000_000)
+    at = {"address": ",".join(server.address for server in servers)}
+    with hogwild.SGD(model, lr=1, transport="wire", **at) as optimizer, on_alarm(interrupt):
+        stall(servers[slow])
+        threading.Timer(2, wake, [servers[slow]]).start()
+        with pytest.raises(KeyboardInterrupt):
+            push(optimizer)
+        assert shared_copy(model, at).w.eq(-1).all()
+        stall(servers[slow])
+        signal.setitimer(signal.ITIMER_REAL, 0.3, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            push(optimizer)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        wake(servers[slow])
+    assert "interrupt again" in caplog.text
+    assert "only some shards" in caplog.text
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_wherever_ctrl_c_lands_the_shards_agree_and_nobody_loses_a_push(shards, count):
+    chance, at = random.Random(0), {"address": ",".join(shards[:count]), "name": f"interrupted on {count}", "lr": 1}
+    model, other = Flat(9000), hogwild.SGD(Flat(9000), **at)
+    with other, hogwild.SGD(model, **at) as optimizer, on_alarm(interrupt):
+        for _ in range(1000):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 1e-3))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:  # the collector's callbacks may swallow it
+                    push(optimizer)
+                time.sleep(0.001)  # where its handler has yet to run
+            optimizer.report()  # so that an abandoned push has landed, and races nothing
+            push(other)
+            push(optimizer)
+            assert model.w.eq(-optimizer.version).all()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_zero_grad_in_another_thread_leaves_a_push_whole(serve, set_to_none):
+    server, model = serve(), Flat(8_000_000)
+    with hogwild.SGD(model, lr=1, address=server.address, transport="wire") as optimizer:
+        push(optimizer)
+        server.process.send_signal(signal.SIGSTOP)
+        threading.Timer(1, wake, [server]).start()
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            step = thread.submit(optimizer.step)
+            time.sleep(0.3)
+            optimizer.zero_grad(set_to_none)
+            reused = torch.full((8_000_000,), 99.0)
+            step.result()
+    assert model.w.eq(-2).all()
+    assert reused.eq(99).all()
