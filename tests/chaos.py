@@ -9,6 +9,7 @@ A killed worker leaves one push in doubt. Its successor takes another lane, and 
 
 import argparse
 import collections
+import logging
 import multiprocessing
 import os
 import random
@@ -41,6 +42,7 @@ class Model(torch.nn.Module):
 def work(name, transport, address, lane, ledger, finish):
     """`ledger` holds the lane's acknowledged pushes, whether one more is in doubt, and a sign of life."""
     torch.set_num_threads(1)
+    logging.getLogger("hogwild").addFilter(lambda record: "resuming" not in record.msg)
     warnings.simplefilter("error")  # any word of a lost push is a failure
     model, ids, interruptible = Model(), torch.arange(lane, LANES * ROWS, LANES), []
 
