@@ -26,6 +26,7 @@ CATALOG_FILE = "table"
 
 # The header.
 EPOCH, REVISION, CLOSED, STOPPED, POLICY, POLICY_LIMIT, ORIGIN, EXACT, SLOTS_USED, JOINS = range(10)
+PUBLISHED = 10  # since the epoch began, so no worker's older copy may move it forward
 ALL_REJECTED, ALL_DROPPED, ALL_PARTIAL, ALL_STALENESS = range(16, 20)
 HISTOGRAM, BUCKETS = 32, 16  # bucket b counts pushes of staleness below 2**b; the last takes the rest
 PUSHES = 64

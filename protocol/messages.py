@@ -83,6 +83,7 @@ class Offer(Message, kw_only=True):
     model: Name
     epoch: Count
     version: Growing
+    published: bool = False  # its worker changed the weights at that version, other than by a push
     started_by: str = ""
     tensors: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)]
 

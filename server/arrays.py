@@ -101,6 +101,8 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
         for name in model.spec.rule_record.state_names:
             if (index, name) in model.arrays and (index, name) not in sent:
                 model.arrays[index, name].fill(model.spec.first_value(name))
+    if model.version and any(name == WEIGHTS for _, name in sent):
+        model.words[at.PUBLISHED] = True
     for key, values in sent.items():
         model.arrays[key][:] = values
     model.add(at.REVISION)

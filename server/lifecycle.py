@@ -22,6 +22,7 @@ from hogwild.server.model import ServedModel
 from hogwild.server.settings import Settings
 from hogwild.server.storage import checkpoint
 from hogwild.server.storage.arena import Arena, note_clean_stop, read_owner, read_pointer, take_arena_of
+from hogwild.server.storage.deletions import Deletions
 from hogwild.server.storage.manifest import SavedModel, Tag
 
 log = logging.getLogger("hogwild")
@@ -73,7 +74,8 @@ class Run:
         self.failures = Failures()
         self.overflows: list[str] = []  # as of the last save
         self.lost_its_memory = False  # so its workers may hold models that it knows nothing of
-        self.deleted: set[str] = set()
+        self.deleted: set[str] = set()  # names, by this server
+        self.deletions = Deletions(self.directory)
 
     @classmethod
     def open(cls, settings: Settings) -> "Run":

@@ -15,7 +15,7 @@ from typing import Any
 import uvloop
 
 from hogwild.engine import layout as at
-from hogwild.protocol.errors import InUseError
+from hogwild.protocol.errors import HogwildError, InUseError
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import keep_freed_frames
 from hogwild.server.background import started_pool
@@ -40,12 +40,14 @@ def serve(settings: Settings, keys: Keys | None) -> None:
     with contextlib.suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    uvloop.run(_serve(settings, keys))
+    while address := uvloop.run(_serve(settings, keys)):
+        settings = dataclasses.replace(settings, bind=address)
     if settings.scratch:
         shutil.rmtree(settings.scratch, ignore_errors=True)
 
 
-async def _serve(settings: Settings, keys: Keys | None) -> None:
+async def _serve(settings: Settings, keys: Keys | None) -> str | None:
+    """Returns its address if it has stopped only to start again."""
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup, go on ignoring it
@@ -63,6 +65,8 @@ async def _serve(settings: Settings, keys: Keys | None) -> None:
             http = prometheus.serve(
                 settings.metrics, settings.insecure, lambda: asyncio.run_coroutine_threadsafe(status(), loop).result(5)
             )
+            cleanup.callback(http.server_close)
+            cleanup.callback(http.shutdown)
             log.info("metrics at %s/metrics", http.url)
         loop.set_default_executor(started_pool(2, "hogwild-slow"))  # a save, and a registration
         run = Run.open(settings)
@@ -78,14 +82,17 @@ async def _serve(settings: Settings, keys: Keys | None) -> None:
             log.warning("no --dir, so nothing will be saved")
         print(f"hogwild: ready at {address}", flush=True)
 
-        saver = loop.create_task(_save_periodically(run, service, stop))
+        saver_stop = asyncio.Event()
+        saver = loop.create_task(_save_periodically(run, service, saver_stop))
         await _keep_house(run, socket, events, stop)
+        saver_stop.set()
         await saver
         await service.settle()
         socket.close()
         events.close(run.models.values())
         if path := run.close():
             log.info("saved %s", path)
+        return None if await _stopped_within(stop, 0.01) else address
 
 
 async def _take_over(
@@ -132,6 +139,12 @@ async def _keep_house(run: Run, socket: endpoint.Endpoint, events: EventFiles, s
             socket.tick()
         with run.failures.noted("sampling for TensorBoard"):
             events.tick(models)
+        with run.failures.noted("checking shared memory"):
+            if run.arena.is_wiped:
+                problem = f"this server's shared memory, {run.arena.path}, has been deleted"
+                if not run.directory:
+                    raise HogwildError(f"{problem}, so no worker can join. Start it again, with a folder")
+                return log.warning("%s; saving what it held, and starting again", problem)
         if not any(model.stopped for model in models) or any(model.workers.sessions for model in models):
             busy_at = time.monotonic()
         if socket.messages != messages:

@@ -43,8 +43,8 @@ class Recovery:
         related = lineage_of(offer.epoch) == lineage_of(words[at.EPOCH])
         if not (related or (self.takes_any_lineage and offer.started_by == shared.spec.started_by)):
             return False
-        adds = bool(base) and min(lost, since) <= _MOST_ADDED
-        if offer.epoch == words[at.EPOCH] or lost <= (0 if adds else since):
+        adds = bool(base) and 0 <= min(lost, since) <= _MOST_ADDED
+        if offer.epoch == words[at.EPOCH] or words[at.PUBLISHED] or lost + offer.published <= (0 if adds else since):
             return False
         self.takes_any_lineage, self._base = False, {}
         shared.grow(allocator, (), {index for index, _ in copy})

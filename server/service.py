@@ -160,11 +160,13 @@ class Service:
             if users := model.workers.attached(self._connected):
                 raise InUseError(f"model {model.name!r} is in use by {len(users)} worker(s), such as {users[0]}")
             version, owner = model.shared.version, [model]
+            lineage = lineage_of(model.shared.words[at.EPOCH])
             self._run.forget(model)
             self._run.deleted.add(message.model)
             self._events.start_over(self._run.models.values())
             del model
             free_in_thread(owner)
+            await asyncio.to_thread(self._run.deletions.add, lineage)
             log.info("deleted model %r at version %d", message.model, version)
             if self._run.saved_at or self._saving.locked():  # or a restore would bring it back
                 await self.save()
@@ -198,15 +200,17 @@ class Service:
         if spec.shards and run.server not in spec.shards:
             raise ProtocolError("field 'shards' does not list this server")
         folder, shard = run.arena.new_model_folder(), spec.shards.index(run.server) if spec.shards else 0
-        was_deleted = message.model in run.deleted
-        lineage = 0 if was_deleted else lineage_of(message.heir_of)
+        if (lineage := lineage_of(message.heir_of)) in run.deletions.lineages:
+            raise MismatchError(f"model {message.model!r} was deleted, or started afresh, while this worker was away")
         try:
             shared = SharedModel.create(run.allocator, folder, message.model, spec, shard, message.temporary, lineage)
             await asyncio.to_thread(arrays.append, run.allocator, shared, spec, 0, payload)
         except Exception:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
             raise
-        run.host(shared).recovery.takes_any_lineage = run.lost_its_memory and not (lineage or was_deleted)
+        run.host(shared).recovery.takes_any_lineage = run.lost_its_memory and not (
+            lineage or message.model in run.deleted
+        )
         log.info("registered model %r: %d tensors, %s", message.model, len(spec.tensors), spec.rule)
 
     async def _offer(self, request: Request, message: m.Offer) -> None:
@@ -218,7 +222,8 @@ class Service:
                 copy = arrays.unpack(model.shared.share, model.shared.spec.rule_record, keys, request.content)
                 return model.recovery.consider(message, copy, self._run.allocator)
 
-            request.reply(m.Info(info={"taken": await asyncio.to_thread(consider)}))
+            deleted = lineage_of(message.epoch) in self._run.deletions.lineages
+            request.reply(m.Info(info={"taken": not deleted and await asyncio.to_thread(consider)}))
 
     def _join(self, request: Request, message: m.Join) -> None:
         model = self._model(message.model)

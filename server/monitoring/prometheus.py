@@ -130,5 +130,5 @@ def serve(bind: str, insecure: bool, status: Callable[[], Status]) -> _Server:
         server = _Server(host.replace("*", ""), port, Handler)
     except OSError as error:
         raise HogwildError(f"cannot serve metrics on {bind}: {error.strerror}") from None
-    threading.Thread(target=server.serve_forever, name="hogwild-metrics", daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(0.1,), name="hogwild-metrics", daemon=True).start()
     return server

@@ -149,10 +149,15 @@ class Arena:
                 shutil.rmtree(folder)
         return sorted(self.path.glob("model-*"))
 
+    @property
+    def is_wiped(self) -> bool:
+        """What is mapped is still there, but nothing can be added, and no later server would find it."""
+        return not (self.path / "owner.json").exists()
+
     def release(self) -> None:
         self._lock.release()
 
     def destroy(self) -> None:
         (self.path / "owner.json").unlink(missing_ok=True)
-        shutil.rmtree(self.path)
+        shutil.rmtree(self.path, ignore_errors=True)
         self.release()

@@ -8,10 +8,11 @@ import warnings
 
 import pytest
 import torch
-from support import Flat, cli, error_line, push, shared_copy, wait_until
+from support import Flat, cli, error_line, exported, free_port, push, shared_copy, wait_until
 from torch import nn
 
 import hogwild
+from hogwild.worker.client.queries import status
 
 pytestmark = pytest.mark.slow
 
@@ -94,7 +95,7 @@ def test_weights_buffers_and_the_version_move_forward_while_state_and_tables_go_
         steps(5)
         held = model[0].w[0].item(), model[2].w.item()
         crash(server)
-        with pytest.warns(UserWarning, match="moved forward to a worker's copy, of version 6"):
+        with pytest.warns(UserWarning, match="weights are those of version 6"):
             optimizer.report(loss=1)
         shared = shared_copy(model, {"address": server.address})
         assert (shared[0].w[0].item(), shared[2].w.item(), shared.seen.item(), optimizer.version) == (*held, 6, 6)
@@ -141,7 +142,7 @@ def test_a_rollback_is_never_overridden(serve, crashes_later):
         if crashes_later:
             assert cli("checkpoint", "--address", server.address).returncode == 0
             crash(server)
-        assert "at version 2: at least 9 pushes were lost" in pushes(sleeper, 1)
+        assert "rolled back or started afresh, at version 2" in pushes(sleeper, 1)
     assert counts(Flat(1), server) == [2]
 
 
@@ -155,7 +156,7 @@ def test_a_newcomers_weights_give_way_to_a_survivors_only_in_the_same_run(serve,
             shutil.rmtree(server.directory)
         with sgd(Flat(1), server.start()) as newcomer:
             pushes(newcomer, 2)
-            with pytest.warns(UserWarning, match="started afresh"):
+            with pytest.warns(UserWarning, match="restored" if same_folder else "started afresh"):
                 survivor.pull()
             time.sleep(0.15)
             pushes(newcomer, 2)
@@ -173,6 +174,80 @@ def test_weights_that_the_script_has_swapped_in_are_not_offered(serve):
         with pytest.warns(UserWarning, match="at least 3 pushes were lost"):
             optimizer.report(loss=1)
         assert counts(Flat(1), server) == [1]
+
+
+@pytest.mark.parametrize("ending", ["checkpoint", "close"])
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_worker_that_only_saves_or_leaves_moves_the_model_forward(serve, ending, shards):
+    servers = [serve() for _ in range(shards)]
+    with sgd(Flat(9000), *servers) as optimizer:
+        pushes(optimizer, 9)
+        crash(servers[-1])
+        with pytest.warns(UserWarning, match="restored"):
+            getattr(optimizer, ending)()
+        assert ending == "checkpoint" or [server.stop() for server in servers] == [0] * shards
+        assert exported(",".join(str(server.directory) for server in servers))["w"].eq(9).all()
+
+
+@pytest.mark.parametrize("reports", [False, True])
+def test_clipping_after_each_step_does_not_keep_a_copy_back(serve, reports):
+    server, model = serve(), Flat(2)
+    with sgd(model, server) as optimizer, warnings.catch_warnings(action="ignore"):
+        for step in range(20):
+            push(optimizer, -1)
+            model.w.data[0].clamp_(max=0.5)
+            if step == 15:
+                crash(server)
+            if reports:
+                optimizer.report(loss=1)
+    assert counts(Flat(2), server) == [0.5, 20]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_what_is_published_before_or_after_a_crash_stays(serve, when):
+    server, model = serve(), Flat(1)
+    with sgd(model, server) as publisher, sgd(Flat(1), server) as other:
+        pushes(publisher, 2)
+        publisher.checkpoint()
+        if when == "after":
+            pushes(other, 5)
+            crash(server)
+            pushes(publisher, 1)
+        model.load_state_dict({"w": torch.tensor([100.0])})
+        publisher.publish()
+        if when == "before":
+            crash(server)
+        for each in (publisher, other):
+            pushes(each, 1)
+    assert counts(Flat(1), server) == [102]
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_worker_that_was_away_does_not_bring_a_deleted_model_back(serve, crashes):
+    server = serve()
+    with sgd(Flat(1), server) as sleeper:
+        pushes(sleeper, 9)
+        server.stop()
+        assert cli("delete", "default", "--address", server.start().address).returncode == 0
+        if crashes:
+            crash(server)
+        with pytest.raises(hogwild.MismatchError, match="deleted"):
+            push(sleeper)
+    assert not status(server.address)["models"]
+
+
+@pytest.mark.parametrize("transport", ["wire", "shm", "direct"])
+def test_a_server_whose_memory_is_wiped_under_it_saves_and_starts_again(serve, shm, transport):
+    server = serve("--metrics", free_port())
+    with sgd(Flat(1), server, transport=transport) as optimizer:
+        pushes(optimizer, 3)
+        shutil.rmtree(next(shm.iterdir()))
+        wait_until(lambda: server.log.count("ready at") == 2)
+        assert pushes(optimizer, 1) == ""
+    with sgd(Flat(1), server) as newcomer:
+        pushes(newcomer, 1)
+    assert server.stop() == 0
+    assert exported(server.directory)["w"].item() == 5
 
 
 @pytest.mark.parametrize("emptied", [0, 1])

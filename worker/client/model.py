@@ -13,7 +13,7 @@ from hogwild.protocol.entries import Clipping
 from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError, ProtocolError
 from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
 from hogwild.protocol.outline import Outline
-from hogwild.protocol.payload import padded
+from hogwild.protocol.payload import Bytes, padded
 from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import Policy
 from hogwild.worker.client.crew import Crew
@@ -243,7 +243,7 @@ class ModelClient:
             message = m.Store(
                 model=self.name, arrays=tuple(arrays), steps=tuple(steps.items()), initial=initial, size=size
             )
-            return shard.persist(lambda: shard.call(message, lambda: pieces))
+            return _write(shard, message, pieces)
 
         if initial and self._on_first(lambda first: store(first, True)).dropped:  # the first shard decides for all
             return False
@@ -260,7 +260,7 @@ class ModelClient:
             pieces = [piece for part in parts for piece in part.pieces()]
             size = sum(padded(len(piece)) for piece in pieces)
             message = m.Edit(model=self.name, edits=tuple(part.header() for part in parts), size=size)
-            return shard.persist(lambda: shard.call(message, lambda: pieces))
+            return _write(shard, message, pieces)
 
         self._each(edit, writes=True)
 
@@ -312,6 +312,16 @@ class ModelClient:
         info = self._first.connection.call(m.Status()).info
         return bool(info["server"].get("parent")) and not info["models"].get(self.name, {}).get("inherited")
 
+    def check_in(self) -> None:
+        """Rejoins any server that has been restored, which moves that forward to this worker's weights."""
+        self._each(lambda shard: shard.persist(shard.call, (m.Report(model=self.name),)))
+
+    def is_restored_aside(self) -> bool:
+        """Whether a server has been restored, and this worker has yet to rejoin it."""
+        return any(
+            shard.connection.call_aside(m.Describe(model=self.name)).epoch != shard.epoch for shard in self.shards
+        )
+
     def checkpoint(self, tag: str | None) -> None:
         message = functools.partial(m.Checkpoint, tag=tag, model=None if tag is None else self.name)
         if self.busy:
@@ -338,6 +348,12 @@ class ModelClient:
             shard.connection.close()
         if self._crew:
             self._crew.close()
+
+
+def _write(shard: ShardClient, message: m.Store | m.Edit, pieces: Sequence[Bytes]) -> m.Done:
+    done: m.Done = shard.persist(lambda: shard.call(message, lambda: pieces))
+    shard.wrote_at = shard.wrote_at if done.dropped else done.version
+    return done
 
 
 def _cancel(shards: Sequence[ShardClient], cancelled: bool) -> None:

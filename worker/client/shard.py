@@ -75,6 +75,7 @@ class ShardClient:
         # Its dense weights as of `based_on`, by index, if they are still that. It is told whether a push is under way.
         self.own_copy: Callable[[bool], dict[int, np.ndarray]] = lambda pushing: {}
         self.holds_copy = False  # of this epoch
+        self.wrote_at = -1  # the version at which it last stored or edited weights
         self.temporary = False
         self.policy = Policy()
         self._staleness: str | None = None
@@ -214,21 +215,26 @@ class ShardClient:
             return True
         assert self.values
         old_epoch, newest = self.epoch, self.version
-        if self.register(spec, found, self.values, heir_of=old_epoch).origin < self.based_on:
+        if self.register(spec, found, self.values, heir_of=old_epoch).origin < self.based_on + self.has_published:
             self._offer_copy(pushing)
         self.holds_copy = False
         self._join()
         self.version = self.based_on = origin = self.describe().origin
-        goes_on = lineage_of(self.epoch) == lineage_of(old_epoch) and not repeated
-        source = "was restored from a checkpoint" if found.origin or found.exact else "was started afresh"
-        warnings.warn(
-            f"{where} {source}"
-            + (
-                f". Its dense weights have moved forward to a worker's copy, of version {origin}, but its optimizer"
-                " state and tables have not"
-                if origin >= newest > 0 and not found.exact and lineage_of(self.epoch) == lineage_of(old_epoch)
-                else f" at version {origin}: at least {max(newest - origin, 0)} pushes were lost"
+        related = lineage_of(self.epoch) == lineage_of(old_epoch)
+        if not related:
+            news = (
+                f"has been rolled back or started afresh, at version {origin}, and this worker leaves version {newest}"
             )
+        elif origin >= newest:
+            news = (
+                f"was restored after its server lost its memory. Its dense weights are those of version {origin}, from"
+                " the newest copy; optimizer state and tables may be older"
+            )
+        else:
+            news = f"was restored at version {origin}: at least {newest - origin} pushes were lost"
+        goes_on = related and not repeated
+        warnings.warn(
+            f"{where} {news}"
             + ("; this worker's pending push is dropped" if pushing and not goes_on else "")
             + ("" if found.spec else ". The server had no checkpoint, so it took a worker's weights"),
             stacklevel=2,
@@ -240,11 +246,16 @@ class ShardClient:
             return
         pieces = [self.held(index, values) for index, values in copy.items()]
         message = m.Offer(
-            model=self.name, epoch=self.epoch, version=self.based_on, started_by=self.spec.started_by,
-            tensors=tuple(copy), size=sum(padded(len(piece)) for piece in pieces),
+            model=self.name, epoch=self.epoch, version=self.based_on, published=self.has_published,
+            started_by=self.spec.started_by, tensors=tuple(copy), size=sum(padded(len(piece)) for piece in pieces),
         )  # fmt: skip
         with contextlib.suppress(ProtocolError, RejectedError, LimitError):  # an older server; a copy that overflowed
             self.connection.call(message, lambda: pieces)
+
+    @property
+    def has_published(self) -> bool:
+        """Whether its copy may be newer than others of the same version."""
+        return self.wrote_at == self.based_on
 
     def transfer(self, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None) -> m.Done:
         """A push, or with no groups a pull."""

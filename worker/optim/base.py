@@ -300,9 +300,14 @@ class SharedOptimizer(Optimizer):
         if tag is not None:
             check_tag(tag)
         with self._session(may_interrupt=True) as tracker:
+            client = self._replica.client
+            if not client.busy:
+                client.check_in()
+            elif client.is_restored_aside():  # it would save old weights
+                return self._postponed.append(functools.partial(self.checkpoint, tag))
             if not self._interrupts:
                 tracker.share_leftovers(asked=True)
-            self._replica.client.checkpoint(tag)
+            return client.checkpoint(tag)
 
     def state_dict(self) -> dict[str, Any]:
         """The shared optimizer state, in torch's format."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hogwild.protocol.entries import READ
-from hogwild.protocol.errors import HogwildError, UnreachableError
+from hogwild.protocol.errors import HogwildError, MismatchError, UnreachableError
 from hogwild.worker.optim.loads import Loads
 from hogwild.worker.optim.outliner import Outliner
 from hogwild.worker.optim.structure import Groups, Structure
@@ -278,6 +278,9 @@ class Tracker:
     def finish(self, asked: bool, failed: bool) -> None:
         """After a failure the weights may be in the middle of something, so they are not shared."""
         try:
+            if self._replica.pushes:
+                with contextlib.suppress(MismatchError, *(() if asked else (UnreachableError,))):
+                    self._replica.client.check_in()  # a model that has since been deleted needs nothing more
             if not failed:
                 self.share_leftovers(asked)
             if asked:  # no hook will refresh them after this

@@ -66,6 +66,7 @@ class Replica:
         self._warned_of_rows = self._warned_of_momentum = self._stepped_since_pull = False
         self._plan: PushPlan | None = None
         self.stepping = False
+        self._being_shared: Sequence[LocalTensor] = ()
         self._copying, own_copy = threading.Lock(), weakref.WeakMethod(self._own_copy)
         for shard in client.shards:
             shard.own_copy = lambda pushing: method(pushing) if (method := own_copy()) else {}
@@ -73,7 +74,8 @@ class Replica:
     def _own_copy(self, pushing: bool) -> dict[int, np.ndarray]:
         """For a server that has lost its weights. Outside a push, the script may have put others in their place."""
         with self._copying, contextlib.suppress(HogwildError):  # each shard asks, from a thread of its own
-            if pushing or not self.watch.all_edited(self._followed):
+            edited = [] if pushing else self.watch.all_edited(self._followed)
+            if all(local in self._being_shared or self.watch.baselines[local].habitual for local in edited):
                 buffers = (each for each in self.watch.buffers if each.index in self.client.live)
                 sound = (each for each in buffers if each.data.isfinite().all())
                 return {local.index: local.values() for local in (*self._followed, *sound)}
@@ -123,11 +125,14 @@ class Replica:
     def share_edits(self, tensors: Sequence[LocalTensor]) -> None:
         """Those that the watch has just found."""
         try:
+            self._being_shared = tensors
             self._stale_tables += self.editor.share(tensors, self.foreign_pushes)
         except RejectedError:
             self.fetch(tensors)
             self.note_refusal()
             raise
+        finally:
+            self._being_shared = ()
         self.editor.warn()
 
     def push(self, gradients: Gradients, groups: tuple[Options, ...]) -> bool:
