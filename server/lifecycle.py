@@ -14,7 +14,7 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
-from hogwild.protocol.errors import CheckpointError, HogwildError, InUseError, LimitError
+from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError, InUseError, LimitError
 from hogwild.protocol.model import ArrayKey
 from hogwild.server.background import Failures
 from hogwild.server.locks import FileLock
@@ -134,6 +134,11 @@ class Run:
     @property
     def has_checkpoints(self) -> bool:
         return bool(self.directory and checkpoint.existing(self.directory))
+
+    def model(self, name: str) -> ServedModel:
+        if name not in self.models:
+            raise AbsentError(f"the server has no model {name!r}; it has {sorted(self.models) or 'none'}")
+        return self.models[name]
 
     def host(self, shared: SharedModel) -> ServedModel:
         self.models[shared.name] = ServedModel(shared, self.settings)

@@ -6,33 +6,22 @@ import itertools
 import logging
 import os
 import secrets
-import shutil
 import time
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import numpy as np
-
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Mapping
-from hogwild.engine.model import SharedModel
-from hogwild.protocol import limits
 from hogwild.protocol import messages as m
-from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import (
-    AbsentError,
     BusyError,
-    InUseError,
-    LimitError,
     MismatchError,
     ProtocolError,
     RestoredError,
 )
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes
-from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy
 from hogwild.server import arrays
 from hogwild.server.freeing import free_in_thread
@@ -42,6 +31,7 @@ from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.offload import Pool, is_small
 from hogwild.server.push import PushHandler
+from hogwild.server.registry import Registry
 from hogwild.server.storage.manifest import Tag
 from hogwild.server.workers import Session
 
@@ -50,22 +40,23 @@ log = logging.getLogger("hogwild")
 
 class Service:
     def __init__(self, run: Run, events: EventFiles, connected: Callable[[Peer], bool]) -> None:
-        self._run, self._events, self._connected = run, events, connected
+        self._run, self._events = run, events
+        registry = Registry(run, events, connected, self._save_again)
         self._loop = asyncio.get_running_loop()
         self._pool = Pool(max(run.settings.threads, 2), self.handle)
         pushes = PushHandler(run.allocator, self._pool, run.settings.threads)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._registering, self._saving = asyncio.Lock(), asyncio.Lock()
+        self._saving = asyncio.Lock()
         self._buffer_ids = itertools.count(secrets.randbits(48) + 1)
         self._started_at = time.time()
         self._stopping = False
         self._server_handlers: dict[type, Callable[[Request, Any], None]] = {
             m.Status: lambda request, _: request.reply(m.Info(info=self.status())),
             m.Checkpoint: lambda request, message: self._spawn(request, self._checkpoint(request, message)),
-            m.Delete: lambda request, message: self._spawn(request, self._delete(request, message)),
-            m.Register: lambda request, message: self._spawn(request, self._register(request, message)),
-            m.Offer: lambda request, message: self._spawn(request, self._offer(request, message)),
-            m.Describe: self._describe,
+            m.Delete: lambda request, message: self._spawn(request, registry.delete(request, message)),
+            m.Register: lambda request, message: self._spawn(request, registry.register(request, message)),
+            m.Offer: lambda request, message: self._spawn(request, registry.offer(request, message)),
+            m.Describe: registry.describe,
             m.Join: self._join,
         }
         self._read_handlers: dict[type, Callable[[Request, Any, ServedModel, Session | None], None]] = {
@@ -82,7 +73,7 @@ class Service:
             raise BusyError("the server is stopping")
         if not isinstance(message, m.ModelRequest):
             return self._server_handlers[type(message)](request, message)
-        model = self._model(message.model)
+        model = self._run.model(message.model)
         if model.deferred is not None:
             return model.deferred.append(request)
         if not message.worker and type(message) in self._read_handlers:
@@ -102,11 +93,6 @@ class Service:
             session.held[0].forget()
             session.held = None
         return self._worker_handlers[type(message)](request, message, model, session)
-
-    def _model(self, name: str) -> ServedModel:
-        if name not in self._run.models:
-            raise AbsentError(f"the server has no model {name!r}; it has {sorted(self._run.models) or 'none'}")
-        return self._run.models[name]
 
     def _spawn(self, request: Request, work: Coroutine[Any, Any, None]) -> None:
         async def answer() -> None:
@@ -149,84 +135,15 @@ class Service:
         async with self._saving:
             return str(await asyncio.to_thread(self._run.prepare_save(tag=tag)))
 
+    async def _save_again(self) -> None:
+        if self._run.saved_at or self._saving.locked():
+            await self.save()
+
     async def _checkpoint(self, request: Request, message: m.Checkpoint) -> None:
         request.reply(m.Info(info={"path": await self.save(Tag(message.tag, message.model) if message.tag else None)}))
 
-    async def _delete(self, request: Request, message: m.Delete) -> None:
-        async with self._registering:
-            model = self._run.models.get(message.model)
-            if model is None or model.shared.spec.started_by == message.unless_started_by:
-                return request.reply(m.Info(info={"version": None}))
-            if users := model.workers.attached(self._connected):
-                raise InUseError(f"model {model.name!r} is in use by {len(users)} worker(s), such as {users[0]}")
-            version, owner = model.shared.version, [model]
-            lineage = lineage_of(model.shared.words[at.EPOCH])
-            self._run.forget(model)
-            self._run.deleted.add(message.model)
-            self._events.start_over(self._run.models.values())
-            del model
-            free_in_thread(owner)
-            await asyncio.to_thread(self._run.deletions.add, lineage)
-            log.info("deleted model %r at version %d", message.model, version)
-            if self._run.saved_at or self._saving.locked():  # or a restore would bring it back
-                await self.save()
-        request.reply(m.Info(info={"version": version}))
-
-    def _describe(self, request: Request, message: m.Describe | m.Register) -> None:
-        model, server = self._run.models.get(message.model), self._run.server
-        request.reply(model.description(server) if model else m.Description(server=server))
-
-    async def _register(self, request: Request, message: m.Register) -> None:
-        """The first to come wins. Everyone gets the winner's description, and checks it against its own."""
-        run, spec, first = self._run, message.spec, message.first
-        async with self._registering:
-            model = run.models.get(message.model)
-            if model is None and first == 0:
-                await self._create(message, request.content)
-            elif model and first == len(model.shared.spec.tensors) < len(spec.tensors):
-                old, new = model.shared.spec, spec.tensors[first:]
-                try:
-                    spec = msgspec.structs.replace(old, tensors=old.tensors + new, added=old.added + len(new))
-                    spec.__post_init__()
-                except ValueError as error:
-                    raise ProtocolError(str(error)) from None
-                await asyncio.to_thread(arrays.append, run.allocator, model.shared, spec, first, request.content)
-        self._describe(request, message)
-
-    async def _create(self, message: m.Register, payload: np.ndarray) -> None:
-        run, spec = self._run, message.spec
-        if len(run.models) >= limits.MODELS:
-            raise LimitError(f"the server already has its limit of {limits.MODELS} models")
-        if spec.shards and run.server not in spec.shards:
-            raise ProtocolError("field 'shards' does not list this server")
-        folder, shard = run.arena.new_model_folder(), spec.shards.index(run.server) if spec.shards else 0
-        if (lineage := lineage_of(message.heir_of)) in run.deletions.lineages:
-            raise MismatchError(f"model {message.model!r} was deleted, or started afresh, while this worker was away")
-        try:
-            shared = SharedModel.create(run.allocator, folder, message.model, spec, shard, message.temporary, lineage)
-            await asyncio.to_thread(arrays.append, run.allocator, shared, spec, 0, payload)
-        except Exception:
-            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
-            raise
-        run.host(shared).recovery.takes_any_lineage = run.lost_its_memory and not (
-            lineage or message.model in run.deleted
-        )
-        log.info("registered model %r: %d tensors, %s", message.model, len(spec.tensors), spec.rule)
-
-    async def _offer(self, request: Request, message: m.Offer) -> None:
-        async with self._registering:
-            model, keys = self._model(message.model), [(index, WEIGHTS) for index in message.tensors]
-            arrays.check_keys(model.shared, keys)
-
-            def consider() -> bool:
-                copy = arrays.unpack(model.shared.share, model.shared.spec.rule_record, keys, request.content)
-                return model.recovery.consider(message, copy, self._run.allocator)
-
-            deleted = lineage_of(message.epoch) in self._run.deletions.lineages
-            request.reply(m.Info(info={"taken": not deleted and await asyncio.to_thread(consider)}))
-
     def _join(self, request: Request, message: m.Join) -> None:
-        model = self._model(message.model)
+        model = self._run.model(message.model)
         if model.recovery.is_gathering:
             raise BusyError("the model is being moved forward to its workers' copies")
         try:

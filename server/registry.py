@@ -1,0 +1,109 @@
+"""The requests that make, extend, move forward and delete models, one at a time."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Awaitable, Callable
+
+import msgspec
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.model import SharedModel
+from hogwild.protocol import limits
+from hogwild.protocol import messages as m
+from hogwild.protocol.epochs import lineage_of
+from hogwild.protocol.errors import (
+    InUseError,
+    LimitError,
+    MismatchError,
+    ProtocolError,
+)
+from hogwild.protocol.rules import WEIGHTS
+from hogwild.server import arrays
+from hogwild.server.freeing import free_in_thread
+from hogwild.server.lifecycle import Run
+from hogwild.server.monitoring.tensorboard import EventFiles
+from hogwild.server.net.endpoint import Peer, Request
+
+log = logging.getLogger("hogwild")
+
+
+class Registry:
+    def __init__(
+        self, run: Run, events: EventFiles, connected: Callable[[Peer], bool], save_again: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._run, self._events, self._connected, self._save_again = run, events, connected, save_again
+        self._registering = asyncio.Lock()
+
+    async def delete(self, request: Request, message: m.Delete) -> None:
+        async with self._registering:
+            model = self._run.models.get(message.model)
+            if model is None or model.shared.spec.started_by == message.unless_started_by:
+                return request.reply(m.Info(info={"version": None}))
+            if users := model.workers.attached(self._connected):
+                raise InUseError(f"model {model.name!r} is in use by {len(users)} worker(s), such as {users[0]}")
+            version, owner = model.shared.version, [model]
+            lineage = lineage_of(model.shared.words[at.EPOCH])
+            self._run.forget(model)
+            self._run.deleted.add(message.model)
+            self._events.start_over(self._run.models.values())
+            del model
+            free_in_thread(owner)
+            await asyncio.to_thread(self._run.deletions.add, lineage)
+            log.info("deleted model %r at version %d", message.model, version)
+            await self._save_again()  # or a restore would bring it back
+        request.reply(m.Info(info={"version": version}))
+
+    def describe(self, request: Request, message: m.Describe | m.Register) -> None:
+        model, server = self._run.models.get(message.model), self._run.server
+        request.reply(model.description(server) if model else m.Description(server=server))
+
+    async def register(self, request: Request, message: m.Register) -> None:
+        """The first to come wins. Everyone gets the winner's description, and checks it against its own."""
+        run, spec, first = self._run, message.spec, message.first
+        async with self._registering:
+            model = run.models.get(message.model)
+            if model is None and first == 0:
+                await self._create(message, request.content)
+            elif model and first == len(model.shared.spec.tensors) < len(spec.tensors):
+                old, new = model.shared.spec, spec.tensors[first:]
+                try:
+                    spec = msgspec.structs.replace(old, tensors=old.tensors + new, added=old.added + len(new))
+                    spec.__post_init__()
+                except ValueError as error:
+                    raise ProtocolError(str(error)) from None
+                await asyncio.to_thread(arrays.append, run.allocator, model.shared, spec, first, request.content)
+        self.describe(request, message)
+
+    async def _create(self, message: m.Register, payload: np.ndarray) -> None:
+        run, spec = self._run, message.spec
+        if len(run.models) >= limits.MODELS:
+            raise LimitError(f"the server already has its limit of {limits.MODELS} models")
+        if spec.shards and run.server not in spec.shards:
+            raise ProtocolError("field 'shards' does not list this server")
+        folder, shard = run.arena.new_model_folder(), spec.shards.index(run.server) if spec.shards else 0
+        if (lineage := lineage_of(message.heir_of)) in run.deletions.lineages:
+            raise MismatchError(f"model {message.model!r} was deleted, or started afresh, while this worker was away")
+        try:
+            shared = SharedModel.create(run.allocator, folder, message.model, spec, shard, message.temporary, lineage)
+            await asyncio.to_thread(arrays.append, run.allocator, shared, spec, 0, payload)
+        except Exception:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+            raise
+        run.host(shared).recovery.takes_any_lineage = run.lost_its_memory and not (
+            lineage or message.model in run.deleted
+        )
+        log.info("registered model %r: %d tensors, %s", message.model, len(spec.tensors), spec.rule)
+
+    async def offer(self, request: Request, message: m.Offer) -> None:
+        async with self._registering:
+            model, keys = self._run.model(message.model), [(index, WEIGHTS) for index in message.tensors]
+            arrays.check_keys(model.shared, keys)
+
+            def consider() -> bool:
+                copy = arrays.unpack(model.shared.share, model.shared.spec.rule_record, keys, request.content)
+                return model.recovery.consider(message, copy, self._run.allocator)
+
+            deleted = lineage_of(message.epoch) in self._run.deletions.lineages
+            request.reply(m.Info(info={"taken": not deleted and await asyncio.to_thread(consider)}))
