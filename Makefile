@@ -37,7 +37,8 @@ test-integration: setup .venv/.has-integration
 	$(BIN)/pytest -m integration tests/integration
 
 # Needs root, and Debian's slurmctld, slurmd, munge and openmpi-bin. srun listens on every interface, so it gets a
-# network namespace; the second address is there because glibc resolves no name for a machine with only 127.0.0.1.
+# network namespace; the second address is there because glibc resolves no name for a machine with only 127.0.0.1. 
+# The process namespace keeps daemons from outliving the run.
 test-launchers: setup
 	unshare --net --pid --fork --mount-proc sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo && $(BIN)/pytest -m launchers'
 

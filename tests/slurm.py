@@ -6,6 +6,7 @@ import secrets
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from support import free_port, wait_until
@@ -73,6 +74,7 @@ def see_through(job):
     def is_over():
         state = ask("squeue", "--noheader", "--format=%r", "--job", job).strip()
         if state == "BeginTime":
+            time.sleep(3)  # a node refuses a job that starts in the second in which it was ended
             ask("scontrol", "update", f"JobId={job}", "StartTime=now")
         return not state
 

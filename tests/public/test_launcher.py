@@ -224,6 +224,7 @@ FOLDS = """
 """
 
 
+@pytest.mark.launchers
 def test_fresh_holds_in_a_second_program_of_a_job_and_for_names_first_met_after_a_restart(script, tmp_path):
     def weights(*command):
         assert cli("run", "-n", 1, "--dir", "run", *command).returncode == 0

@@ -87,7 +87,7 @@ def test_a_script_in_torchruns_own_interpreter(weights):
     assert weights(torchrun("--run-path", UNEVEN)) == [-10, -20]
 
 
-@pytest.mark.slow
+@pytest.mark.launchers
 def test_a_torchrun_restart_waits_for_the_old_server_to_save(script, weights):
     file = script("""
         import hogwild, os, signal, subprocess, time, torch
