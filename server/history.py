@@ -54,9 +54,9 @@ def find(directory: Path, which: str, models: Sequence[str] = ()) -> checkpoint.
         found = [path for path in paths if int(path.name) == int(which)]
     else:
         named = [tag for tag in tags if tag.name == which]
-        found = [tags[tag] for tag in named if tag.model in models] or [tags[tag] for tag in named]
-        owners = [tag for tag in named if tag.model]
-        if len(owners) > 1 and not any(tag.model in models for tag in named):
+        wanted, owners = [tag for tag in named if tag.model in models], [tag for tag in named if tag.model]
+        found = [tags[tag] for tag in wanted or named]
+        if len(owners) > 1 and not wanted:
             whose = ", ".join(f"{tag.model!r} (checkpoint {int(tags[tag].name)})" for tag in owners)
             raise CheckpointError(
                 f"several models have the tag {which!r}: {whose}. Choose one with --name, or by number"

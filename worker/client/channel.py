@@ -6,6 +6,7 @@ from typing import Protocol
 from hogwild.protocol.payload import Bytes, Scatter
 
 POLL_SECONDS = 0.2  # the longest that any one call blocks
+POLL_MS = int(1000 * POLL_SECONDS)
 RECONNECT_SECONDS = 0.05
 
 

@@ -93,8 +93,7 @@ class Connection:
 
     def call_aside(self, message: Message, into: list[memoryview] | None = None) -> Any:
         """On a connection of its own, and so without disturbing a request that is under way."""
-        with contextlib.closing(Connection(self._first_endpoint, self.timeout)) as other:
-            return other.call(message, into=into)
+        return ask(self._first_endpoint, message, self.timeout, into)
 
     def _send_parts(self, channel: Channel, message: Message, pieces: Pieces) -> None:
         for number, part in enumerate(parts(pieces())):
@@ -175,6 +174,7 @@ class Connection:
             )
 
 
-def ask(endpoint: str, message: Message, timeout: float) -> Any:
+def ask(endpoint: str, message: Message, timeout: float, into: list[memoryview] | None = None) -> Any:
     """One request, on a connection of its own."""
-    return Connection(address.parse(endpoint), timeout).call_aside(message)
+    with contextlib.closing(Connection(address.parse(endpoint), timeout)) as connection:
+        return connection.call(message, into=into)

@@ -10,9 +10,9 @@ from zmq.utils.monitor import recv_monitor_message
 from hogwild.protocol import limits
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import Bytes, Scatter
-from hogwild.worker.client.channel import POLL_SECONDS, RECONNECT_SECONDS, ConnectionLost, Deadline
+from hogwild.worker.client.channel import POLL_MS, RECONNECT_SECONDS, ConnectionLost, Deadline
 
-_MORE, _POLL_MS = int(zmq.SNDMORE), int(1000 * POLL_SECONDS)
+_MORE = int(zmq.SNDMORE)
 _COPY_BELOW = 256 << 10  # copying less than this is quicker than having pyzmq track it
 _MOST_FRAMES = 40
 _HANDSHAKE_EVENTS = (
@@ -67,7 +67,7 @@ class EncryptedChannel:
                 self._socket.send(header, _MORE if pieces else 0)
                 break
             except zmq.Again:
-                if not self._socket.poll(_POLL_MS, zmq.POLLOUT):
+                if not self._socket.poll(POLL_MS, zmq.POLLOUT):
                     self._waited()
         try:
             for number, piece in enumerate(pieces, 1):
@@ -76,7 +76,7 @@ class EncryptedChannel:
             raise ConnectionLost from None
 
     def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
-        while not self._poller.poll(_POLL_MS):
+        while not self._poller.poll(POLL_MS):
             self._waited()
             with contextlib.suppress(zmq.Again):
                 self._socket.send(ping())

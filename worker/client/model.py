@@ -113,7 +113,7 @@ class ModelClient:
         """Returns whether anything but a push has changed the model, which no reply will now say."""
         if self.busy:  # that request depends on all the rest
             found = [shard.connection.call_aside(m.Describe(model=self.name)) for shard in self.shards]
-            self.states = set.intersection(*(set(description.states) for description in found))
+            self.states = _states_on_all(found)
             return False
         known = [shard.known_revision for shard in self.shards]
         self._adopt(self._describe())
@@ -132,7 +132,7 @@ class ModelClient:
             shard.adopt(self.spec)
             shard.revision = shard.known_revision = description.revision
         self.live = {index for description in found for index in description.live}
-        self.states = set.intersection(*(set(description.states) for description in found))
+        self.states = _states_on_all(found)
 
     def agree(self, own: ModelSpec, values: Values) -> list[int]:
         """Registers what the servers lack of `own`, whose weights `values` gives by position.
@@ -294,8 +294,12 @@ class ModelClient:
         else:
             self._each(lambda shard: shard.persist(shard.call, (m.Report(model=self.name, stop=True),)), writes=True)
 
+    def _status(self) -> dict[str, Any]:
+        reply: m.Info = self._on_first(lambda first: first.connection.call(m.Status()))
+        return reply.info
+
     def _present(self) -> list[dict[str, Any]]:
-        model = self._on_first(lambda first: first.connection.call(m.Status())).info["models"].get(self.name)
+        model = self._status()["models"].get(self.name)
         return [worker for worker in model["workers"] if worker.get("heard", True)] if model else []
 
     def pushing_workers(self) -> int:
@@ -309,7 +313,7 @@ class ModelClient:
 
     def began_with_its_job(self) -> bool:
         """Whether a launcher or a script started the server, and the model is no older than it."""
-        info = self._first.connection.call(m.Status()).info
+        info = self._status()
         return bool(info["server"].get("parent")) and not info["models"].get(self.name, {}).get("inherited")
 
     def check_in(self) -> None:
@@ -348,6 +352,10 @@ class ModelClient:
             shard.connection.close()
         if self._crew:
             self._crew.close()
+
+
+def _states_on_all(found: Sequence[m.Description]) -> set[tuple[int, str]]:
+    return set.intersection(*(set(description.states) for description in found))
 
 
 def _write(shard: ShardClient, message: m.Store | m.Edit, pieces: Sequence[Bytes]) -> m.Done:

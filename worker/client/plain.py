@@ -12,13 +12,12 @@ from collections.abc import Callable
 
 from hogwild.protocol import address, limits, zmtp
 from hogwild.protocol.payload import Bytes, Scatter, after
-from hogwild.worker.client.channel import POLL_SECONDS, RECONNECT_SECONDS, ConnectionLost, Deadline
+from hogwild.worker.client.channel import POLL_MS, POLL_SECONDS, RECONNECT_SECONDS, ConnectionLost, Deadline
 
 _BUFFER_BYTES = 128 << 10  # a small reply takes one read; the rest of a larger goes straight to its place
 _HEADER_READ_BYTES = 4 << 10
 _MOST_PIECES = 1024  # that one system call takes
 _SURELY_UP_SECONDS = 0.1  # no server is back this soon after its death
-_POLL_MS = int(1000 * POLL_SECONDS)
 _NOW, _ALL = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 _POLL_TIMEVAL = struct.pack("ll", 0, int(1e6 * POLL_SECONDS))
 
@@ -132,7 +131,7 @@ class PlainChannel:
             buffer[:kept] = buffer[self._at : self._end]
             buffer = buffer[kept:]
         self._at, self._end = 0, kept
-        while not self._readable.poll(_POLL_MS):
+        while not self._readable.poll(POLL_MS):
             self._deadline.waited()
             if ping and self._poll(select.POLLOUT, 0):
                 opening = zmtp.opening(ping(), 0)
@@ -175,7 +174,7 @@ class PlainChannel:
             self._at = at
             return
         while targets:
-            while not self._readable.poll(_POLL_MS):
+            while not self._readable.poll(POLL_MS):
                 self._deadline.waited()
             try:
                 count = self._socket.recvmsg_into(targets[:_MOST_PIECES], 0, _ALL)[0]
