@@ -203,6 +203,45 @@ def test_clipping_after_each_step_does_not_keep_a_copy_back(serve, reports):
     assert counts(Flat(2), server) == [0.5, 20]
 
 
+def test_rows_that_max_norm_has_just_edited_do_not_keep_the_dense_weights_back(serve):
+    server, done, finish = serve(), [0, 0], threading.Event()
+    models = [nn.Sequential(Flat(1), Flat(1), nn.Embedding(50, 4, max_norm=0.5)) for _ in done]
+    optimizers = [sgd(model, server, transport="wire") for model in models]
+
+    def work(rank):
+        with optimizers[rank] as optimizer:
+            while not finish.is_set():
+                optimizer.zero_grad()
+                (models[rank][2](torch.arange(rank, 50, 2)).sum() - models[rank][rank].w.sum()).backward()
+                optimizer.step()
+                done[rank] += 1
+
+    with warnings.catch_warnings(action="ignore"), concurrent.futures.ThreadPoolExecutor(2) as threads:
+        workers = [threads.submit(work, rank) for rank in range(2)]
+        try:
+            wait_until(lambda: min(done) > 100)
+            crash(server)
+            least = max(done) + 20
+            wait_until(lambda: min(done) > least)
+        finally:
+            finish.set()
+        assert [worker.result() for worker in workers] == [None] * 2
+    for count, kept in zip(done, counts(models[0], server), strict=False):
+        assert count - 1 <= kept <= count
+
+
+def test_pull_claims_no_newer_version_than_the_weights_that_it_loaded(serve):
+    server, reader, finish = serve(), Flat(1), threading.Event()
+    with sgd(Flat(1), server, transport="wire") as optimizer, concurrent.futures.ThreadPoolExecutor(1) as thread:
+        writer = thread.submit(lambda: [push(optimizer, -1) for _ in iter(finish.is_set, True)])
+        try:
+            for _ in range(100):
+                assert hogwild.pull(reader, server.address) <= reader.w.item()
+        finally:
+            finish.set()
+        assert writer.result()
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_what_is_published_before_or_after_a_crash_stays(serve, when):
     server, model = serve(), Flat(1)

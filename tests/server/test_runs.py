@@ -159,6 +159,18 @@ def test_the_trained_tensors_and_the_first_model_make_the_whole(serve):
     assert_same(first, model, rtol=0, atol=0)
 
 
+def test_leaving_out_what_an_earlier_stage_trained_is_warned_of(serve, tmp_path):
+    server, model = serve(), mlp()
+    for name in ("whole", "head"):
+        with hogwild.SGD(model, lr=0.1, address=server.address, name=name) as optimizer:
+            train(model, optimizer)
+        model[0].requires_grad_(False)
+    server.stop()
+    result = cli("export", server.directory, tmp_path / "head.pt", "--name=head", "--trained-only")
+    assert "leaves out '0.bias', '0.weight', which model 'whole' trained" in result.stderr
+    assert list(torch.load(tmp_path / "head.pt")) == ["2.weight", "2.bias"]
+
+
 @pytest.mark.parametrize("change", ["edit", "load", "publish", "replace"])
 def test_a_frozen_tensor_that_was_changed_counts_as_trained(serve, change):
     server, model = serve(), mlp()

@@ -69,6 +69,27 @@ def test_a_preempted_jobs_handler_may_report_save_stop_and_close(serve, count, t
     assert [servers[0].model()[key] for key in ("counters", "workers")] == [{"signals": 1}, []]
 
 
+@pytest.mark.filterwarnings("ignore:model 'default' at")
+def test_a_handler_that_saves_while_its_step_waits_for_a_lost_server_saves_the_newest_weights(serve):
+    server = serve()
+    optimizer = hogwild.SGD(Flat(9000), lr=1, address=server.address, transport="wire")
+
+    def preempted():
+        server.start()
+        optimizer.checkpoint("last")
+        optimizer.close()
+
+    optimizer.checkpoint()
+    for _ in range(5):
+        push(optimizer)
+    server.lose_memory()
+    with on_alarm(preempted):
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        push(optimizer)
+    assert exported(server.directory, "--checkpoint=last")["w"].unique().tolist() in ([-5], [-6])
+    assert server.model()["workers"] == []
+
+
 def test_reports_from_a_handler_at_any_moment_count_once_and_cost_no_push(via):
     chance, fired = random.Random(0), []
     with hogwild.SGD(model := Flat(100_000), lr=1, **via) as optimizer:

@@ -110,7 +110,11 @@ class SharedOptimizer(Optimizer):
 
     def _run_postponed(self) -> None:
         while self._postponed and self._replica.usable:
-            self._postponed.popleft()()
+            (first, *rest), self._postponed = self._postponed, collections.deque()  # or `first` would run the rest
+            try:
+                first()
+            finally:
+                self._postponed.extendleft(reversed(rest))
 
     def _after_reply(self) -> None:
         self._heard_at = time.monotonic()

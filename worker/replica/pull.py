@@ -27,7 +27,7 @@ _readers: "weakref.WeakKeyDictionary[nn.Module, dict[str, Tables]]" = weakref.We
 def pull(
     model: nn.Module, address: str | None = None, name: str = "default", *, strict: bool = True, timeout: float = 60.0
 ) -> int:
-    """Loads the shared weights into `model`, with no optimizer, and returns their version.
+    """Loads the shared weights into `model`, with no optimizer, and returns a version that they are at least as new as.
 
     Raises if the server lacks any of the model's tensors, unless `strict` is false.
     """
@@ -60,9 +60,10 @@ def pull(
                 source.tensors.append(local)
         if problems:
             raise mismatch(name, problems, "With strict=False, tensors that the server lacks are left as they are")
+        client.fetch({})  # the version first, so that the weights are at least as new
+        version = client.version
         _fetch(list(replicas.values()))
         _load_extras(model, own_buffers.values(), extras, outline)
-        client.fetch({})
     except BaseException as error:
         for replica in replicas.values():
             replica.close()
@@ -71,7 +72,7 @@ def pull(
         raise
     for replica in replicas.values():
         _keep_for_tables(model, replica)
-    return client.version
+    return min(version, client.version)  # a restore may have come between
 
 
 def _locate(model: nn.Module, tensors: list[LocalTensor], client: ModelClient, outline: Outline) -> list[int | None]:
