@@ -14,6 +14,6 @@ RUN pip install --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}" \
 
 USER hogwild
 WORKDIR /home/hogwild
-# Compiles the kernels now, so that no container has to.
-RUN python -c "from hogwild.engine.kernels import buffers, clipping, copies, push, rows"
+# Compiles the kernels now, for every kind of CPU, so that no container has to.
+RUN python -m hogwild.engine.calls.everything
 CMD ["hogwild", "--help"]

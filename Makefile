@@ -53,6 +53,7 @@ SOAK_MINUTES ?= 20
 soak: setup
 	$(BIN)/python tests/chaos.py --kills 800
 	$(BIN)/python tests/chaos.py --kills 200 --seed 1 --secret
+	NUMBA_CPU_NAME=x86-64-v3 $(BIN)/python tests/chaos.py --kills 100 --seed 2
 	$(BIN)/python tests/chaos_launcher.py
 	$(BIN)/python tests/soak.py --minutes $(SOAK_MINUTES)
 

@@ -1,5 +1,6 @@
 """The update loop alone, over one flat array: no validation, journal or reply."""
 
+import functools
 import secrets
 from collections.abc import Callable
 from pathlib import Path
@@ -7,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from hogwild.engine.calls.loader import link
+from hogwild.engine.calls.push import scalars
+from hogwild.engine.calls.splits import split_for
 from hogwild.engine.kernels import update
 from hogwild.engine.kernels.spans import ARRAYS
+from hogwild.engine.llvm.build import object_code
 from hogwild.engine.llvm.compiler import kernel
-from hogwild.engine.llvm.lanes import SPLIT, run_lanes, split_for
+from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
-from hogwild.engine.rules.dispatch import scalars
 from hogwild.protocol.entries import NO_CLIPPING, NO_TARGET, WHOLE, Entry, as_array
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.rules import RULES, Options
@@ -30,6 +34,11 @@ def _apply(addresses: Any, entries: Any, groups: Any, rule: int, claims_at: int,
     )
 
 
+@functools.cache
+def _compiled() -> Any:
+    return link(object_code({"apply": _apply}))["apply"]
+
+
 def bare_kernel(rule: str, elements: int, folder: Path, threads: int) -> Callable[[], Any]:
     options = Options(1e-3, eps=1e-8, alpha=0.99, beta1=0.9, beta2=0.999)
     spec, allocator = (
@@ -42,4 +51,5 @@ def bare_kernel(rule: str, elements: int, folder: Path, threads: int) -> Callabl
     entries = as_array([Entry(0, 0, WHOLE, elements, source=gradient.ctypes.data)])
     split = split_for(elements, threads, openmp_pool())
     arguments = model.addresses, entries, scalars(RULES[rule], (options,)), model.kernel, claims.ctypes.data, split
-    return lambda alive=(model, gradient, claims): _apply(*arguments)
+    apply = _compiled()
+    return lambda alive=(model, gradient, claims): apply(*arguments)

@@ -7,13 +7,14 @@ A model is a folder of mapped files:
     segment-N    weights, optimizer state, and three words a tensor; never moved or resized
     journal-N    the push in progress of the worker in slot N
     buffer-N     gradients and replies of a `shm` worker
+    kept-N       a copy of the last push of the `journaled` worker in slot N, for the server to finish if it dies
     pacing       what `staleness="auto"` has measured; only in a model that has had that policy
     board        counters, metrics and notes; replaced whole, by the server alone
     outline      how the module's names differ from the catalog's, if they do; replaced whole, by the server alone
 
 Weights and optimizer state are written by every pusher at once, with no lock. A slot's count, record and
-journal have one writer at a time: the server thread applying that worker's push, or a `direct` worker
-itself. The model's version is the sum of the push counts, so committing a push is a single store.
+journal have one writer at a time: the server thread applying that worker's push, or a `direct` or
+`journaled` worker itself. The model's version is the sum of the push counts, so committing a push is a single store.
 Words that several writers add to are added to atomically.
 
 Moving anything here, or changing its meaning, changes `FORMAT`. Adding does not, if zero means "as before".
@@ -27,6 +28,7 @@ CATALOG_FILE = "table"
 # The header.
 EPOCH, REVISION, CLOSED, STOPPED, POLICY, POLICY_LIMIT, ORIGIN, EXACT, SLOTS_USED, JOINS = range(10)
 PUBLISHED = 10  # since the epoch began, so no worker's older copy may move it forward
+HELD = 11  # while this is above zero, `journaled` workers begin no push
 ALL_REJECTED, ALL_DROPPED, ALL_PARTIAL, ALL_STALENESS = range(16, 20)
 HISTOGRAM, BUCKETS = 32, 16  # bucket b counts pushes of staleness below 2**b; the last takes the rest
 PUSHES = 64
@@ -47,7 +49,15 @@ PRESENT, TRANSPORT, NUMBER, CLOCK_BASE, TOKEN = range(6, 11)
 STALENESS, STALENESS_SUM, STALENESS_MAX, REJECTED, DROPPED = range(11, 16)
 
 PHASE_DONE, PHASE_OPEN, PHASE_DROPPED = range(3)
-TRANSPORTS = ("wire", "shm", "direct")
+TRANSPORTS = ("wire", "shm", "direct", "journaled")
+DIRECT, JOURNALED = 2, 3
+
+# Bytes of the arena's `lock` file. A `journaled` worker locks the one at its id, and a server this one once it serves.
+LOCK_FILE, SERVING = "lock", 0
+
+# A kept push has these words, then its entries from `KEPT_TABLE`, its groups' scalars, and its values.
+KEPT_ENTRIES, KEPT_GROUPS, KEPT_CLIPPING = range(3)  # two counts, and the first of three floats
+KEPT_TABLE = 64
 
 # A tensor's own words.
 STEP = 0

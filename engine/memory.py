@@ -30,8 +30,8 @@ def use_huge_pages(address: int, size: int) -> None:
 class Mapping:
     """A whole file, mapped for as long as this object or any view of `bytes` lives."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, private: bool = False) -> None:
+        self.path, self.private = path, private
         with open(path, "r+b") as file:
             size = os.fstat(file.fileno()).st_size
             # Huge pages need an aligned address, so the file is laid over part of a larger reservation.
@@ -40,7 +40,10 @@ class Mapping:
             reserved = np.frombuffer(self._reservation, np.uint8)
             skipped = -reserved.ctypes.data % alignment
             self.address: int = reserved.ctypes.data + skipped
-            access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+            access, flags = (
+                mmap.PROT_READ | mmap.PROT_WRITE,
+                (mmap.MAP_PRIVATE if private else mmap.MAP_SHARED) | _MAP_FIXED,
+            )
             if _libc.mmap(self.address, size, access, flags, file.fileno(), 0) == -1:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
         self.bytes = reserved[skipped : skipped + size]

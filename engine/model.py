@@ -8,15 +8,16 @@ import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.kernels import push as push_kernel
-from hogwild.engine.kernels.validation import refused_in
+from hogwild.engine.calls import loader, push
+from hogwild.engine.calls.cache import Unit
+from hogwild.engine.calls.faults import refused_in
 from hogwild.engine.memory import Allocator, Mapping, replace_file
-from hogwild.engine.rules import dispatch
 from hogwild.protocol.entries import Share
 from hogwild.protocol.epochs import new_epoch
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import ArrayKey, ModelSpec
 from hogwild.protocol.rules import WEIGHTS
+from hogwild.protocol.staleness import is_paced
 
 Fill = Callable[[ArrayKey, np.ndarray], None]
 _WORDS = "words"
@@ -38,7 +39,7 @@ class SharedModel:
     def __init__(self, folder: Path, catalog: _Catalog, control: Mapping) -> None:
         self.folder = folder
         self.name, self.shard, self.temporary = catalog.name, catalog.shard, catalog.temporary
-        self.kernel = dispatch.KERNELS.index(catalog.spec.rule_record.kernel)
+        self.kernel = push.KERNELS.index(catalog.spec.rule_record.kernel)
         self.control = control
         self.words = control.bytes.data.cast("q")
         self._segments: list[Mapping] = []
@@ -62,8 +63,9 @@ class SharedModel:
         return model
 
     @classmethod
-    def open(cls, folder: Path) -> "SharedModel":
-        return cls(folder, cls._read_catalog(folder), Mapping(folder / "control"))
+    def open(cls, folder: Path, private: bool = False) -> "SharedModel":
+        """What is written to a `private` one stays in this process."""
+        return cls(folder, cls._read_catalog(folder), Mapping(folder / "control", private))
 
     @staticmethod
     def _read_catalog(folder: Path) -> _Catalog:
@@ -77,7 +79,8 @@ class SharedModel:
         self._adopt(self._read_catalog(self.folder))
 
     def _adopt(self, catalog: _Catalog) -> None:
-        self._segments += [Mapping(self.folder / f"segment-{n}") for n in range(len(self._segments), catalog.segments)]
+        for number in range(len(self._segments), catalog.segments):
+            self._segments.append(Mapping(self.folder / f"segment-{number}", self.control.private))
         if not self._pacing and (path := self.folder / at.PACING_FILE).exists():
             self._pacing = Mapping(path)
             self.pacing_at = self._pacing.address
@@ -97,6 +100,7 @@ class SharedModel:
             else:
                 arrays[index, name] = _view(segment, offset, share, index)
         # Another thread may be mid-push. It finds a tensor through `share`, so that is replaced last.
+        self._units = [push.unit_for(catalog.spec, paced) for paced in (False, True)]
         self.addresses, self.arrays, self.tensor_words = addresses, arrays, tensor_words
         self.live, self._catalog, self.spec = frozenset(catalog.live), catalog, catalog.spec
         self.rewritten = frozenset(catalog.rewritten)
@@ -168,10 +172,15 @@ class SharedModel:
 
     @property
     def version(self) -> int:
-        return int(push_kernel.version(self.control.address))
+        return self.words[at.ORIGIN] + sum(self.words[at.PUSHES : at.PUSHES + self.words[at.SLOTS_USED]])
+
+    @property
+    def unit(self) -> Unit:
+        """The kernels that its pushes need now."""
+        return self._units[is_paced(self.words[at.POLICY])]
 
     def add(self, word: int, amount: int = 1) -> None:
-        push_kernel.add(self.control.address + 8 * word, amount)
+        loader.fetch_add(self.control.address + 8 * word, amount)
 
     def set_step(self, index: int, step: int, moment_bound: float) -> None:
         self.tensor_words[index][at.STEP] = step

@@ -1,13 +1,15 @@
-"""Makes a model whole after its server was killed, before anything is served."""
+"""Makes a model whole after a process was killed in the middle of a push."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls.push import STATE_BITS
 from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot
+from hogwild.protocol.entries import COLUMNS, NO_TARGET
 from hogwild.protocol.rules import WEIGHTS
 
 
@@ -15,10 +17,10 @@ def repair(model: SharedModel, slots: Iterable[WorkerSlot]) -> tuple[int, int]:
     """Closes each open block, so that a retry can go on from there. Returns (open pushes, open blocks)."""
     pushes = blocks = 0
     for slot in slots:
-        if slot.phase != at.PHASE_OPEN or not slot.journal_path.exists():
+        if slot.phase != at.PHASE_OPEN or not (slot.journal or slot.journal_path.exists()):
             continue
         pushes += 1
-        journal = Mapping(slot.journal_path).bytes
+        journal = (slot.journal or Mapping(slot.journal_path)).bytes
         for words, claim in zip(model.tensor_words, journal[at.CLAIMS_AT :].view(np.int64), strict=False):
             if claim > words[at.STEP]:
                 words[at.STEP] = claim
@@ -28,6 +30,23 @@ def repair(model: SharedModel, slots: Iterable[WorkerSlot]) -> tuple[int, int]:
                 _close_block(model, lane)
                 blocks += 1
     return pushes, blocks
+
+
+def finish(slot: WorkerSlot) -> None:
+    """Applies the rest of a `journaled` worker's open push, from the copy that it kept. Safe to repeat."""
+    kept = Mapping(slot.kept_path)
+    slot.journal = Mapping(slot.journal_path, slot.model.control.private)
+    words, figures = kept.bytes.view(np.int64), kept.bytes.view(np.float64)
+    entries = kept_entries(kept, words[at.KEPT_ENTRIES])
+    groups = figures[at.KEPT_TABLE // 8 + entries.size :][: words[at.KEPT_GROUPS] * (STATE_BITS + 1)]
+    low, high, scale = figures[at.KEPT_CLIPPING :][:3].tolist()
+    repair(slot.model, [slot])
+    scalars = groups.reshape(-1, STATE_BITS + 1)
+    slot.push(slot.seq, 0, entries, scalars, kept.address, NO_TARGET, clipping=(low, high, scale), own=True)
+
+
+def kept_entries(kept: Mapping, count: int) -> np.ndarray:
+    return kept.bytes[at.KEPT_TABLE :].view(np.int64)[: count * COLUMNS].reshape(count, COLUMNS)
 
 
 def _close_block(model: SharedModel, lane: np.ndarray) -> None:

@@ -1,15 +1,15 @@
 """A worker's slot in a model, and the one path by which every transport's push is applied."""
 
+from collections.abc import Callable
+
 import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.kernels import push as push_kernel
-from hogwild.engine.kernels import validation
-from hogwild.engine.llvm.lanes import ALONE, Split
+from hogwild.engine.calls import faults, loader, push, reading
+from hogwild.engine.calls.splits import ALONE, Split
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
-from hogwild.engine.rules.dispatch import scalars
 from hogwild.protocol.entries import NO_CLIPPING, TENSOR, Clipping
 from hogwild.protocol.errors import ExpiredError, RejectedError
 from hogwild.protocol.rules import Options
@@ -17,13 +17,13 @@ from hogwild.protocol.rules import Options
 
 def _refusal(model: SharedModel, entries: np.ndarray, fault: int) -> RejectedError:
     entry, reason = divmod(fault, 4)
-    return validation.refusal(model.spec.tensors[entries[entry, TENSOR]].name, reason)
+    return faults.refusal(model.spec.tensors[entries[entry, TENSOR]].name, reason)
 
 
 def pull(model: SharedModel, entries: np.ndarray, source: int, target: int, split: Split = ALONE) -> int:
     """Returns a version that the weights are at least as new as."""
     version = model.version
-    if (fault := push_kernel.pull(model.addresses, entries, source, target, split)) >= 0:
+    if (fault := reading.pull(model.addresses, entries, source, target, split)) >= 0:
         raise _refusal(model, entries, fault)
     return version
 
@@ -51,10 +51,12 @@ class WorkerSlot:
         self.worker: int = self.record[at.ID]
         self.journal: Mapping | None = None
         self.journal_path = model.folder / f"journal-{index}"
+        self.kept_path = model.folder / f"kept-{index}"
         self._own_claims = np.zeros(0, np.int64)
         self._own_claims_at = 0
         self._groups: tuple[Options, ...] = ()
-        self._scalars = scalars(model.spec.rule_record, ())
+        self._scalars = push.scalars(model.spec.rule_record, ())
+        self._kernel: Callable[..., tuple[int, int]] = lambda *_: (push.WRONG_UNIT, 0)  # until it is needed
 
     @property
     def seq(self) -> int:
@@ -63,6 +65,10 @@ class WorkerSlot:
     @property
     def phase(self) -> int:
         return self.record[at.STATE] & 3
+
+    @property
+    def is_journaled(self) -> bool:
+        return self.record[at.TRANSPORT] == at.JOURNALED
 
     @property
     def pushes(self) -> int:
@@ -103,31 +109,38 @@ class WorkerSlot:
             pace=self.model.pace_of(self.index).tolist(),
         )
 
-    def reopen(self, push: OpenPush, allocator: Allocator) -> None:
+    def reopen(self, saved: OpenPush, allocator: Allocator) -> None:
         self.open_journal(allocator)
         assert self.journal
         journal = self.journal.bytes.view(np.int64)
-        journal[at.POSITION :: at.LANE_BYTES // 8][: len(push.positions)] = push.positions
-        journal[at.CLAIMS_AT // 8 :][: len(push.claims)] = push.claims
-        self.record[at.LANES] = len(push.positions)
-        np.asarray(self.record).view(np.float64)[at.RATE_FACTOR] = push.rate_factor
-        self.record[at.PUSHES_AFTER] = self.model.words[at.PUSHES + self.index] + (not push.counted)
-        if len(pace := self.model.pace_of(self.index)) == len(push.pace):
-            pace[:] = push.pace
+        journal[at.POSITION :: at.LANE_BYTES // 8][: len(saved.positions)] = saved.positions
+        journal[at.CLAIMS_AT // 8 :][: len(saved.claims)] = saved.claims
+        self.record[at.LANES] = len(saved.positions)
+        np.asarray(self.record).view(np.float64)[at.RATE_FACTOR] = saved.rate_factor
+        self.record[at.PUSHES_AFTER] = self.model.words[at.PUSHES + self.index] + (not saved.counted)
+        if len(pace := self.model.pace_of(self.index)) == len(saved.pace):
+            pace[:] = saved.pace
+
+    def scalars(self, groups: tuple[Options, ...]) -> np.ndarray:
+        if groups is not self._groups and groups != self._groups:
+            self._groups, self._scalars = groups, push.scalars(self.model.spec.rule_record, groups)
+        return self._scalars
+
+    def refuse(self, entries: np.ndarray, fault: int) -> RejectedError:
+        self.count_rejection()
+        return _refusal(self.model, entries, fault)
 
     def push(
-        self, seq: int, based_on: int, entries: np.ndarray, groups: tuple[Options, ...], source: int, target: int,
-        split: Split = ALONE, streamed: bool = False, clipping: Clipping | None = None,
+        self, seq: int, based_on: int, entries: np.ndarray, scalars: np.ndarray, source: int, target: int,
+        split: Split = ALONE, streamed: bool = False, clipping: Clipping | None = None, own: bool = False,
     ) -> tuple[int, bool]:  # fmt: skip
         """Applies a push, finishes it, or only answers it again. Returns the version, and if it was dropped.
 
-        The entries' state arrays must exist. Without a journal, this is a `direct` push.
-        A caller that gives `clipping` has checked the gradients, with `clipping.measure`.
+        The entries' state arrays must exist. A push is `own` if its worker applies it, or began to.
+        A caller that gives `clipping` has checked the gradients.
         """
         model = self.model
         addresses = model.addresses
-        if groups is not self._groups and groups != self._groups:
-            self._groups, self._scalars = groups, scalars(model.spec.rule_record, groups)
         if self.journal:
             journal = self.journal.address
             claims_at = journal + at.CLAIMS_AT
@@ -136,14 +149,16 @@ class WorkerSlot:
                 self._own_claims = np.zeros(len(addresses), np.int64)
                 self._own_claims_at = self._own_claims.ctypes.data
             journal, claims_at = 0, self._own_claims_at
-        outcome, number = push_kernel.push(
-            addresses, entries, self._scalars, model.kernel, model.control.address, self.index, self.worker, seq,
-            based_on, claims_at, journal, model.turn_at, model.pacing_at, source, target, streamed,
-            clipping is not None, clipping or NO_CLIPPING, split,
-        )  # fmt: skip
-        if outcome <= push_kernel.DROPPED:
-            return number, outcome == push_kernel.DROPPED
-        if outcome == push_kernel.GONE:
-            raise ExpiredError("the server has left this shared memory, or given away this worker's slot")
-        self.count_rejection()
-        raise _refusal(model, entries, number)
+        while True:
+            outcome, number = self._kernel(
+                addresses, entries, scalars, model.kernel, model.control.address, self.index, self.worker, seq,
+                based_on, claims_at, journal, model.turn_at, model.pacing_at, source, target, own, streamed,
+                clipping is not None, clipping or NO_CLIPPING, split,
+            )  # fmt: skip
+            if outcome <= push.DROPPED:
+                return number, outcome == push.DROPPED
+            if outcome == push.REFUSED:
+                raise self.refuse(entries, number)
+            if outcome != push.WRONG_UNIT:
+                raise ExpiredError("the server has left or holds this shared memory, or has given away this slot")
+            self._kernel = loader.load(model.unit)["push"]

@@ -13,7 +13,7 @@ from hogwild.protocol.rules import Options
 VERSION = 1
 
 Growing = Annotated[int, Meta(ge=0, lt=limits.GROWING)]
-Transport = Literal["wire", "shm", "direct"]
+Transport = Literal["wire", "shm", "direct", "journaled"]
 Groups = Annotated[tuple[Options, ...], Meta(max_length=limits.GROUPS)]
 # Each is a tensor's index, and "weights" or a state array's name.
 Arrays = Annotated[tuple[tuple[Count, Name], ...], Meta(max_length=limits.ARRAYS)]

@@ -80,8 +80,8 @@ class Policy(NamedTuple):
         kind = _KINDS[self.kind]
         if sharded and kind.not_with_shards:
             return f"staleness={_pattern(kind)!r} cannot work with shards: {kind.not_with_shards}"
-        if transport == "direct" and kind.not_with_direct:
-            return f"staleness={_pattern(kind)!r} cannot work with transport='direct': {kind.not_with_direct}"
+        if transport in ("direct", "journaled") and kind.not_with_direct:
+            return f"staleness={_pattern(kind)!r} cannot work with transport={transport!r}: {kind.not_with_direct}"
         return None
 
 

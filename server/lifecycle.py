@@ -14,6 +14,7 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
+from hogwild.engine.presence import Presence
 from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError, InUseError, LimitError
 from hogwild.protocol.model import ArrayKey
 from hogwild.server.background import Failures
@@ -27,7 +28,7 @@ from hogwild.server.storage.manifest import SavedModel, Tag
 
 log = logging.getLogger("hogwild")
 
-_DIRECT_GRACE_SECONDS = 3
+_GRACE_SECONDS = 3  # for the pushes that workers are applying themselves
 
 
 def lock_folder(directory: Path) -> FileLock:
@@ -67,6 +68,7 @@ class Run:
         self.settings, self.arena, self.server = settings, arena, server
         self.directory = None if settings.dir == settings.scratch else settings.dir
         self.allocator = Allocator(arena.path, settings.max_memory)
+        self.presence = Presence(arena.path)
         self.models: dict[str, ServedModel] = {}
         saved = checkpoint.existing(self.directory) if self.directory else []
         self.saved_at = saved[0].stat().st_mtime if saved else None
@@ -141,7 +143,7 @@ class Run:
         return self.models[name]
 
     def host(self, shared: SharedModel) -> ServedModel:
-        self.models[shared.name] = ServedModel(shared, self.settings)
+        self.models[shared.name] = ServedModel(shared, self.settings, self.presence)
         return self.models[shared.name]
 
     def forget(self, model: ServedModel) -> None:
@@ -183,9 +185,11 @@ class Run:
 
     def close(self) -> Path | None:
         """Saves, then frees the shared memory. If the save fails the memory stays, for the next start."""
-        self._shut_out_direct_workers()
+        self._shut_out_workers()
         path = None
         if self.directory and self.models:
+            with contextlib.suppress(FileNotFoundError):  # its memory has been wiped, so the push stays partial
+                self.models = {name: model.with_every_push_finished() for name, model in self.models.items()}
             try:
                 path = self.prepare_save(exact=True)()
             except CheckpointError as error:
@@ -198,13 +202,15 @@ class Run:
             note_clean_stop(self.directory, self.arena.path)
         return path
 
-    def _shut_out_direct_workers(self) -> None:
+    def _shut_out_workers(self) -> None:
         for model in self.models.values():
             model.shared.add(at.CLOSED)
         slots = [slot for model in self.models.values() for slot in model.workers.slots.values()]
-        direct = [slot for slot in slots if at.TRANSPORTS[slot.record[at.TRANSPORT]] == "direct"]
-        deadline = time.monotonic() + _DIRECT_GRACE_SECONDS
-        while any(slot.phase == at.PHASE_OPEN for slot in direct) and time.monotonic() < deadline:
+        own = [slot for slot in slots if slot.record[at.TRANSPORT] in (at.DIRECT, at.JOURNALED)]
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while any(slot.phase == at.PHASE_OPEN for slot in own) and time.monotonic() < deadline:
+            for model in self.models.values():
+                model.journaled.finish_for_the_dead()
             time.sleep(0.005)
 
 

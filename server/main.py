@@ -70,13 +70,16 @@ async def _serve(settings: Settings, keys: Keys | None) -> str | None:
             log.info("metrics at %s/metrics", http.url)
         loop.set_default_executor(started_pool(2, "hogwild-slow"))  # a save, and a registration
         run = Run.open(settings)
+        cleanup.callback(run.presence.close)
+        with contextlib.suppress(OSError):  # where there are no such locks, workers use another transport
+            run.presence.claim(at.SERVING)
         events = EventFiles(run.directory, run.failures)
         events.start_over(run.models.values())
         service = Service(run, events, carrier.connected)
         memory = settings.max_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         socket = endpoint.Endpoint(carrier, Inbox(memory), service.handle)
         keep_freed_frames()
-        gc.freeze()  # else full collections walk all of numba, in the middle of a push
+        gc.freeze()  # else full collections walk every module, in the middle of a push
         gc.enable()
         if not settings.dir:
             log.warning("no --dir, so nothing will be saved")

@@ -11,7 +11,8 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator, replace_file
 from hogwild.engine.model import SharedModel
-from hogwild.engine.repair import repair
+from hogwild.engine.presence import Presence
+from hogwild.engine.repair import finish, repair
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
 from hogwild.protocol.epochs import lineage_of
@@ -20,6 +21,7 @@ from hogwild.protocol.messages import Description, Done, Report
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy, lead
+from hogwild.server.journaled import JournaledWorkers
 from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.recovery import Recovery
 from hogwild.server.reports import Reports
@@ -37,10 +39,11 @@ _TOTALS = {"rejected": at.ALL_REJECTED, "dropped": at.ALL_DROPPED, "partial": at
 
 
 class ServedModel:
-    def __init__(self, shared: SharedModel, settings: Settings) -> None:
-        self.shared = shared
+    def __init__(self, shared: SharedModel, settings: Settings, presence: Presence) -> None:
+        self.shared, self._settings, self._presence = shared, settings, presence
         self.name = shared.name
         self.workers = Workers(shared, settings.lease, settings.patience)
+        self.journaled = JournaledWorkers(shared, self.workers, presence)
         self._reports_path = shared.folder / "board"
         self.reports = Reports()
         self._outline_path = shared.folder / "outline"
@@ -54,7 +57,8 @@ class ServedModel:
     def recover(self) -> None:
         """Makes the model whole after a crash of the server."""
         shared, slots, self.inherited = self.shared, self.workers.slots, True
-        pushes, blocks = repair(shared, slots.values())
+        served = [slot for slot in slots.values() if not slot.is_journaled]  # the others' pushes may be going on
+        pushes, blocks = repair(shared, served)
         for leftover in shared.folder.glob("buffer-*"):
             leftover.unlink()
         if self._reports_path.exists():
@@ -63,12 +67,25 @@ class ServedModel:
             self.outline = msgspec.msgpack.decode(self._outline_path.read_bytes(), type=Outline)
         if (reporter := slots.get(self.reports.worker)) and reporter.seq < self.reports.seq:
             reporter.settle(self.reports.seq)
-        shared.words[at.CLOSED] = 0
+        shared.words[at.CLOSED] = shared.words[at.HELD] = 0
         shared.add(at.REVISION)  # the kill may have come after a change, but before the revision rose
         log.info(
             "reattached model %r at version %d; open pushes: %d, repaired blocks: %d",
             self.name, shared.version, pushes, blocks,
         )  # fmt: skip
+
+    def with_every_push_finished(self) -> "ServedModel":
+        """For its last checkpoint. A paused worker may wake, so its push is finished in a copy that it cannot see."""
+        while paused := self.journaled.pushing():
+            journals = [slot.journal_path.read_bytes() for slot in paused]
+            copy = ServedModel(SharedModel.open(self.shared.folder, private=True), self._settings, self._presence)
+            copy.reports, copy.outline = self.reports, self.outline
+            for slot in paused:
+                if (same := copy.workers.slots[slot.worker]).phase == at.PHASE_OPEN:
+                    finish(same)
+            if journals == [slot.journal_path.read_bytes() for slot in paused]:
+                return copy
+        return self
 
     def restore(self, saved: SavedModel, exact: bool, allocator: Allocator) -> None:
         """Takes everything but the arrays from a checkpoint."""
@@ -88,6 +105,7 @@ class ServedModel:
 
     def snapshot(self, exact: bool) -> checkpoint.Part:
         shared, workers = self.shared, self.workers
+        self.journaled.finish_for_the_dead()
         spec, live, arrays = shared.spec, shared.live, shared.arrays
         count = len(spec.tensors)  # a thread may be appending more
         bounds = (float(words.view(np.float64)[at.MOMENT_BOUND]) for words in shared.tensor_words[:count])
@@ -162,9 +180,12 @@ class ServedModel:
         self.outline = outline
 
     def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> None:
+        self.journaled.finish_for_the_dead()
         for slot in self.workers.tick(seconds, connected):
-            partial = "; its last push is only partly applied" if slot.phase == at.PHASE_OPEN else ""
+            is_partial = slot.phase == at.PHASE_OPEN and not slot.is_journaled
+            partial = "; its last push is only partly applied" if is_partial else ""
             log.warning("lost contact with worker %r of model %r%s", self.workers.label(slot), self.name, partial)
+        self.journaled.free_what_the_dead_left()
         self.workers.release(self.lead)
         self.recovery.tick()
 
@@ -197,6 +218,7 @@ class ServedModel:
 
     def status(self) -> dict[str, Any]:
         shared, share = self.shared, self.shared.share
+        self.journaled.finish_for_the_dead()
         return {
             "version": shared.version,
             **self._totals(),

@@ -2,8 +2,7 @@
 
 import functools
 
-from hogwild.engine.llvm.lanes import ALONE, Split, split_for
-from hogwild.engine.llvm.vectors import STREAM_SHARED_BYTES
+from hogwild.engine.calls.splits import ALONE, STREAM_SHARED_BYTES, Split, split_for
 from hogwild.engine.memory import Allocator
 from hogwild.engine.slot import pull
 from hogwild.protocol.entries import NO_TARGET
@@ -44,9 +43,10 @@ class _Transfer:
         if target == NO_TARGET and self._model.policy.paced:  # a look-ahead cannot be read from the arrays later
             offsets, target, self._overwritten = layout.offsets_in_place, self.source, True
         streamed = message.buffer != 0 and layout.reply_size >= STREAM_SHARED_BYTES
+        scalars = session.slot.scalars(message.groups)
         try:
             return session.slot.push(
-                message.seq, message.based_on, offsets, message.groups, self.source, target, split, streamed
+                message.seq, message.based_on, offsets, scalars, self.source, target, split, streamed
             )
         except RejectedError as error:
             session.refusal = message.seq, RejectedError(str(error))  # without its traceback's payload

@@ -100,10 +100,12 @@ class Registry:
         async with self._registering:
             model, keys = self._run.model(message.model), [(index, WEIGHTS) for index in message.tensors]
             arrays.check_keys(model.shared, keys)
+            model.journaled.finish_for_the_dead()
 
             def consider() -> bool:
                 copy = arrays.unpack(model.shared.share, model.shared.spec.rule_record, keys, request.content)
-                return model.recovery.consider(message, copy, self._run.allocator)
+                with model.journaled.held():
+                    return model.recovery.consider(message, copy, self._run.allocator)
 
             deleted = lineage_of(message.epoch) in self._run.deletions.lineages
             request.reply(m.Info(info={"taken": not deleted and await asyncio.to_thread(consider)}))

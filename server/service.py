@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls import loader, reading
+from hogwild.engine.calls.cache import Unit
 from hogwild.engine.memory import Mapping
 from hogwild.protocol import messages as m
 from hogwild.protocol.errors import (
@@ -46,7 +48,7 @@ class Service:
         self._pool = Pool(max(run.settings.threads, 2), self.handle)
         pushes = PushHandler(run.allocator, self._pool, run.settings.threads)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._saving = asyncio.Lock()
+        self._saving, self._compiling = asyncio.Lock(), asyncio.Lock()
         self._buffer_ids = itertools.count(secrets.randbits(48) + 1)
         self._started_at = time.time()
         self._stopping = False
@@ -76,6 +78,12 @@ class Service:
         model = self._run.model(message.model)
         if model.deferred is not None:
             return model.deferred.append(request)
+        if model.journaled.exist and type(message) is not m.Report:
+            model.journaled.finish_for_the_dead()
+        if isinstance(message, m.Pull):
+            unit = model.shared.unit if type(message) is m.Push else reading.UNIT
+            if not loader.is_loaded(unit):
+                return self._spawn(request, self._handle_once_compiled(request, unit))
         if not message.worker and type(message) in self._read_handlers:
             return self._read_handlers[type(message)](request, message, model, None)
         if message.epoch != model.shared.words[at.EPOCH]:
@@ -93,6 +101,11 @@ class Service:
             session.held[0].forget()
             session.held = None
         return self._worker_handlers[type(message)](request, message, model, session)
+
+    async def _handle_once_compiled(self, request: Request, unit: Unit) -> None:
+        async with self._compiling:  # or the waiting requests would take the threads that saves need
+            await asyncio.to_thread(loader.load, unit)
+        self.handle(request)
 
     def _spawn(self, request: Request, work: Coroutine[Any, Any, None]) -> None:
         async def answer() -> None:
@@ -181,10 +194,12 @@ class Service:
         slot, allocator, reply = session.slot, self._run.allocator, m.Attached()
         if conflict := model.policy.conflict(transport=message.transport):
             raise MismatchError(conflict)
-        old_buffer = session.take_buffer()
-        if message.transport == "direct":
-            slot.journal = None
-            slot.journal_path.unlink(missing_ok=True)
+        old_buffer, journaled = session.take_buffer(), message.transport == "journaled"
+        if message.transport == "direct" or (slot.is_journaled and not journaled):
+            model.workers.free_files(slot)
+        if journaled:
+            slot.record[at.TRANSPORT], model.journaled.exist = at.JOURNALED, True  # so that its files are freed
+        if message.transport == "direct" or journaled:
             reply = m.Attached(path=str(model.shared.folder), slot=slot.index)
         elif message.transport == "shm":
             buffer_id = next(self._buffer_ids)  # a new file each time, since a live process may still map the old
@@ -195,6 +210,8 @@ class Service:
             old_buffer.clear()  # first, since the new one may need its room
             if message.transport != "direct":
                 slot.open_journal(allocator)
+            if journaled:
+                allocator.allocate(slot.kept_path, (message.bytes + 64) & ~63, "a worker's copy of its push")
             return allocator.allocate(Path(reply.path), size, "a worker's buffer") if size else None
 
         def answer(buffer: Mapping | None) -> None:
@@ -202,7 +219,7 @@ class Service:
             slot.record[at.TRANSPORT] = at.TRANSPORTS.index(message.transport)
             request.reply(reply)
 
-        if is_small(size + sum(len(buffer.bytes) for buffer in old_buffer)):
+        if is_small((message.bytes if journaled else size) + sum(len(buffer.bytes) for buffer in old_buffer)):
             answer(replace_buffer())
         else:
             self._pool.run(request, session, replace_buffer, answer, writes=False)
@@ -225,22 +242,28 @@ class Service:
             arrays.store(self._run.allocator, model.shared, message, request.content)
             slot.settle(message.seq)
 
+        def store_beside_others() -> None:
+            with model.journaled.held():
+                store()
+
         def store_alone() -> None:
             try:
                 store()
             finally:
+                model.journaled.release()
                 self._loop.call_soon_threadsafe(self._resume, model)
 
         if message.seq <= slot.seq:
-            answer()
-        elif not message.initial:
-            self._pool.run(request, session, store, answer, writes=True)
-        elif model.shared.version or model.workers.pushing():
+            return answer()
+        if not message.initial:
+            return self._pool.run(request, session, store_beside_others, answer, writes=True)
+        model.journaled.hold()  # with `deferred`, so that no push can slip in after the check
+        if model.workers.pushing() or model.shared.version:
+            model.journaled.release()
             slot.settle(message.seq, at.PHASE_DROPPED)
-            answer()
-        else:
-            model.deferred = []  # so that no push can slip in after the check
-            self._pool.run(request, session, store_alone, answer, writes=False)
+            return answer()
+        model.deferred = []
+        return self._pool.run(request, session, store_alone, answer, writes=False)
 
     def _resume(self, model: ServedModel) -> None:
         deferred, model.deferred = model.deferred or [], None
@@ -254,7 +277,13 @@ class Service:
                 session.slot.settle(message.seq)
                 model.edits += 1
 
-        if is_small(8 * message.size):  # a byte of its masks stands for eight elements
+        def edit_for_good() -> None:
+            with model.journaled.held():
+                edit()
+
+        if model.journaled.exist and not model.has_one_worker and not all(each.repeated for each in message.edits):
+            self._pool.run(request, session, edit_for_good, lambda _: request.reply(model.done()), writes=True)
+        elif is_small(8 * message.size):  # a byte of its masks stands for eight elements
             edit()
             request.reply(model.done())
         else:

@@ -8,6 +8,7 @@ request starts a new one.
 """
 
 import collections
+import contextlib
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -89,7 +90,8 @@ class Workers:
     def _free_slot(self) -> int:
         words = self._model.words
         if len(self.slots) == limits.WORKERS:
-            gone = next((slot for slot in self.slots.values() if slot.worker not in self.sessions), None)
+            away = (slot for slot in self.slots.values() if slot.worker not in self.sessions)
+            gone = next((slot for slot in away if not (slot.is_journaled and slot.phase == at.PHASE_OPEN)), None)
             if gone is None:
                 raise LimitError(f"model {self._model.name!r} already has its limit of {limits.WORKERS} workers")
             self.leave(gone)
@@ -123,13 +125,24 @@ class Workers:
                 session.held[0].forget()
         slot.record[at.PRESENT] = 0
         slot.journal = None
-        if slot.phase != at.PHASE_OPEN:
-            slot.journal_path.unlink(missing_ok=True)
+        if slot.phase != at.PHASE_OPEN and not slot.is_journaled:
+            self.free_files(slot)
         self.slots[slot.worker] = self.slots.pop(slot.worker)
+
+    @staticmethod
+    def free_files(slot: WorkerSlot) -> None:
+        slot.journal, slot.record[at.TRANSPORT] = None, 0 if slot.is_journaled else slot.record[at.TRANSPORT]
+        slot.journal_path.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            kept = [Mapping(slot.kept_path)] if slot.kept_path.stat().st_size > PART_BYTES else []
+            slot.kept_path.unlink()
+            if kept:
+                free_in_thread(kept)
 
     def leave(self, slot: WorkerSlot) -> None:
         slot.abandon()
         self.end_session(slot)
+        self.free_files(slot)
         slot.record[at.ID] = 0
         del self.slots[slot.worker]
         self._idle.pop(slot.worker, None)
@@ -170,7 +183,7 @@ class Workers:
 
     def partial_pushes(self) -> int:
         """Pushes that were begun, and whose workers are not here to finish them."""
-        orphans = (slot for slot in self.slots.values() if slot.worker not in self.sessions)
+        orphans = (slot for slot in self.slots.values() if slot.worker not in self.sessions and not slot.is_journaled)
         return self._model.words[at.ALL_PARTIAL] + sum(slot.phase == at.PHASE_OPEN for slot in orphans)
 
     # Holding the replies of workers that are too far ahead, for a staleness policy that has a `lead`.

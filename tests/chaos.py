@@ -1,6 +1,6 @@
 """Kills, pauses and signals servers and workers in a seeded order, and checks every element against a ledger.
 
-Six workers train two models, one of them over two shards, on every transport. Each adds 1 a push to a *lane* of its
+Eight workers train two models, one of them over two shards, on every transport. Each adds 1 a push to a *lane* of its
 own: a dense tensor, and rows that alternate with the other lanes' in one table. So races lose nothing, and each
 element must equal its lane's count of acknowledged pushes. A worker checks that after every step.
 
@@ -21,14 +21,15 @@ import warnings
 from pathlib import Path
 
 import torch
-from faults import repaired_blocks, wait_for_any_open_block
+from faults import repaired_blocks, stop_in_a_block, wait_for_any_open_block
 from support import ServerProcess, exported, free_port, wait_until
 
 import hogwild
 
-WORKERS = [(name, transport) for name in ("whole", "sharded") for transport in ("wire", "shm", "direct")]
+TRANSPORTS = "wire", "shm", "direct", "journaled"
+WORKERS = [(name, transport) for name in ("whole", "sharded") for transport in TRANSPORTS]
 TURNS = 3  # lanes for each worker
-LANES, ELEMENTS, ROWS, WIDTH = 3 * TURNS, 30_001, 4000, 24
+LANES, ELEMENTS, ROWS, WIDTH = len(TRANSPORTS) * TURNS, 30_001, 4000, 24
 processes = multiprocessing.get_context("forkserver")
 
 
@@ -74,7 +75,8 @@ def work(name, transport, address, lane, ledger, finish):
         optimizer.checkpoint()
 
     with hogwild.SGD(model, lr=1, address=address, name=name, transport=transport, timeout=120) as optimizer:
-        check([ledger[0], ledger[0] + ledger[1]])
+        found = check([ledger[0], ledger[0] + ledger[1]])
+        assert len(found) == 1 or (name, transport) != ("whole", "journaled"), "a dead worker's push is not whole"
         ledger[1] = 1
         add(*(ledger[0] + 1 - each for each in values()))
         ledger[0] += 1
@@ -97,7 +99,7 @@ class Worker:
     def __init__(self, number, addresses, finish):
         self.name, self.transport = WORKERS[number]
         self.address, self.finish = ",".join(addresses[: 1 + (self.name == "sharded")]), finish
-        self.ledgers = {number % 3 * TURNS + turn: processes.RawArray("q", 3) for turn in range(TURNS)}
+        self.ledgers = {number % len(TRANSPORTS) * TURNS + turn: processes.RawArray("q", 3) for turn in range(TURNS)}
         self.turns = collections.deque(self.ledgers)
         self.start()
 
@@ -131,6 +133,12 @@ class Cluster:
         server.kill()
         return server
 
+    def aim_at(self, worker):
+        if getattr(worker, "transport", "") == "journaled" and all(
+            each.process.poll() is None for each in self.servers
+        ):
+            stop_in_a_block(self.servers[0], worker.process.pid, 0.5)
+
     # The faults. Each returns how many processes it killed.
 
     def kill_server(self):
@@ -156,7 +164,10 @@ class Cluster:
         return 0
 
     def kill_worker(self):
-        (worker := self.chance.choice(self.workers)).process.kill()
+        """A `journaled` one more often, and in the middle of a block."""
+        worker = self.chance.choice([*self.workers, *(each for each in self.workers if each.transport == "journaled")])
+        self.aim_at(worker)
+        worker.process.kill()
         worker.process.join(30)
         worker.start()
         return 1
@@ -170,6 +181,7 @@ class Cluster:
     def pause(self):
         """Perhaps through a kill of a server."""
         paused = self.chance.choice([*self.servers, *self.workers])
+        self.aim_at(paused)
         os.kill(paused.process.pid, signal.SIGSTOP)
         time.sleep(self.chance.uniform(0, 0.5))
         kills = self.kill_server() if paused in self.workers and self.chance.random() < 0.5 else 0
@@ -199,7 +211,9 @@ class Cluster:
         for server in self.servers:
             assert server.stop() == 0
             assert "Traceback" not in server.log, server.log
-        return f"{kills} kills, {sum(map(repaired_blocks, self.servers))} blocks repaired; {dict(faults)}"
+        repaired = sum(map(repaired_blocks, self.servers))
+        finished = sum(server.log.count("finished the last push") for server in self.servers)
+        return f"{kills} kills, {repaired} blocks repaired, {finished} dead workers' pushes finished; {dict(faults)}"
 
     def check_exports(self):
         first, second = (str(server.directory) for server in self.servers)

@@ -63,6 +63,7 @@ def check_the_defaults():
     run(*COMPOSE, "up", "--build", "--detach")
     assert len(wait_for_the_end()[1]) == 2
     assert "Solved" in run(*COMPOSE, "logs", "worker")
+    assert "compiling" not in run(*COMPOSE, "logs")
     assert on_the_result("python", "-c", "import os, torch; print(os.getuid(), torch.version.cuda)").split() == [
         "1000",
         "None",
@@ -76,7 +77,7 @@ def check_faults():
     wait_until(lambda: model_with(2))
     run(*COMPOSE, "up", "--detach", "--no-recreate", "--scale", "worker=3")
     before = wait_until(lambda: model_with(3))
-    assert {worker["transport"] for worker in before["workers"]} == {"shm"}
+    assert {worker["transport"] for worker in before["workers"]} == {"journaled"}
     assert len({worker["number"] for worker in before["workers"]}) == 3  # which their seeds come from
     kill_main_process(containers("server")[0])
     wait_until(lambda: containers("server")[0]["RestartCount"] == 1)

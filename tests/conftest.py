@@ -13,6 +13,9 @@ from hypothesis import HealthCheck, settings
 from support import ServerProcess, wait_until
 
 import hogwild
+from hogwild.engine.calls import cpu, everything
+from hogwild.engine.calls.cache import Unit
+from hogwild.engine.calls.push import KERNELS
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -20,11 +23,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _numbers = itertools.count()
-TRANSPORTS = ["wire", "shm", "direct"]
+TRANSPORTS = ["wire", "shm", "direct", "journaled"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out slow tests, and use one transport for each case")
+
+
+def pytest_sessionstart(session):
+    """Compiling would show in what commands print, and in how long they take."""
+    flags = (True, True), (True, False), (False, False)
+    pushes = [Unit("push", rule, *pair) for pair in flags for rule in KERNELS]
+    everything.compile_all([*pushes, *everything.BESIDE_PUSH], [cpu.level()])
 
 
 def pytest_collection_modifyitems(config, items):

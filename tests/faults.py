@@ -3,15 +3,17 @@
 import concurrent.futures
 import contextlib
 import json
+import os
 import random
 import re
+import signal
 import threading
 import time
 import warnings
 from pathlib import Path
 
 import numpy as np
-from support import wait_until
+from support import process_state, wait_until
 
 from hogwild.engine import layout
 from hogwild.engine.memory import Mapping
@@ -62,6 +64,26 @@ def wait_for_any_open_block(server, seconds):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and not any(lane[layout.POSITION] & 1 for lane in lanes):
         pass
+
+
+def stop_in_a_block(server, pid, seconds=60):
+    """Pauses a `journaled` worker in the middle of a block. False, with it running, if the time is up first."""
+    arena, lanes = Path(json.loads((server.directory / "server.json").read_text())["arena"]), []
+    for control in arena.glob("*/control"):
+        labels = Mapping(control).bytes[8 * layout.LABELS :].reshape(-1, 8 * layout.LABEL_WORDS)
+        for journal in control.parent.glob("journal-*"):
+            if bytes(labels[int(journal.name.split("-")[1])]).rstrip(b"\0").endswith(b":%d" % pid):
+                with contextlib.suppress(OSError):  # it is just coming or going
+                    lanes.append(Mapping(journal).bytes.data.cast("q"))
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if any(lane[layout.POSITION] & 1 for lane in lanes):
+            os.kill(pid, signal.SIGSTOP)
+            wait_until(lambda: process_state(pid) == "T")
+            if any(lane[layout.POSITION] & 1 for lane in lanes):
+                return True
+            os.kill(pid, signal.SIGCONT)
+    return False
 
 
 def kills(server, at_random, blocks):

@@ -22,7 +22,7 @@ from support import ServerProcess, cli, resident_bytes
 
 import hogwild
 
-TRANSPORTS = ("wire", "wire", "shm", "direct")
+TRANSPORTS = ("wire", "wire", "shm", "direct", "journaled")
 ELEMENTS = 100_000
 
 
@@ -70,7 +70,7 @@ def soak(minutes, folder, hosts):
         end, most_memory = time.monotonic() + 60 * minutes, 0
         while time.monotonic() < end:
             time.sleep(chance.uniform(0.5, 4))
-            assert [process.poll() for process in (server.process, *workers)] == [None] * 5, server.log[-2000:]
+            assert [process.poll() for process in (server.process, *workers)] == [None] * 6, server.log[-2000:]
             most_memory = max(most_memory, resident_bytes(server.process.pid, "RssAnon"))
             kinds = ["kill server"] * 3 + ["stop server", "pause server", "kill worker", "pause worker", "cut link"]
             faults[fault := chance.choice(kinds)] += 1

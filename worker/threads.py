@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hogwild.engine.llvm.lanes import ALONE, ELEMENTS_A_POOL_THREAD, Split, split_for
+from hogwild.engine.calls.splits import ALONE, ELEMENTS_A_POOL_THREAD, Split, split_for
 from hogwild.protocol.entries import COUNT, ROWS, WHOLE, PayloadLayout
 from hogwild.worker import torch_internals
 

@@ -2,13 +2,11 @@
 
 from typing import Any
 
+from hogwild.engine.calls.buffers import ADDRESS, CHANGED, ITEMSIZE, LIVE, REFUSES, SIZE, SNAPSHOT, TYPE
 from hogwild.engine.kernels.conversion import size_as
 from hogwild.engine.kernels.validation import spoils
 from hogwild.engine.llvm.compiler import kernel
 from hogwild.engine.llvm.intrinsics import copy, same_bytes
-
-# A buffer's row. SIZE and ITEMSIZE are as on the server.
-ADDRESS, SNAPSHOT, SIZE, TYPE, ITEMSIZE, REFUSES, LIVE, CHANGED = range(8)
 
 
 @kernel("b1(i8[:, ::1])")

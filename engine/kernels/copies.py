@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from hogwild.engine.calls.splits import STREAM_OWN_BYTES, STREAM_SHARED_BYTES
 from hogwild.engine.kernels.conversion import CLIPPING, clips, convert, copy_as, size_as
 from hogwild.engine.kernels.spans import ROWS_AHEAD, lane_part, row_target
 from hogwild.engine.llvm.compiler import helper, kernel, stage
 from hogwild.engine.llvm.intrinsics import copy, drain, prefetch, words
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
-from hogwild.engine.llvm.vectors import LINE_BYTES, STREAM_OWN_BYTES, STREAM_SHARED_BYTES, load, stream
+from hogwild.engine.llvm.vectors import LINE_BYTES, load, stream
 from hogwild.protocol.entries import (
     ACTION,
     COUNT,

@@ -6,58 +6,57 @@ from typing import Any
 
 import numpy as np
 
-from hogwild.engine.kernels.spans import ROWS_AHEAD
+from hogwild.engine.calls.fingerprints import (
+    ADDRESS,
+    ALWAYS_WHOLE,
+    CHANGED,
+    COLUMNS,
+    FOLLOWED,
+    PRINTS,
+    SAMPLE,
+    SHADOW,
+    SIZE,
+    STRIDE,
+    WHOLE,
+    WHOLE_IS_KNOWN,
+)
 from hogwild.engine.llvm.compiler import helper, kernel, stage
 from hogwild.engine.llvm.hashing import digest, mix
-from hogwild.engine.llvm.intrinsics import copy, pointer, prefetch, same_bytes, words
+from hogwild.engine.llvm.intrinsics import copy, pointer, same_bytes, words
 from hogwild.engine.llvm.vectors import LINE_BYTES, load
-
-# A watched tensor's row. The rows come as an address, since unpacking an array would cost as much as the work.
-# It has a SHADOW, which is a copy of it, or else a sample of one line every STRIDE bytes.
-# PRINTS is the address of four words. FOLLOWED is zero for a tensor at rest, which no step overwrites.
-ADDRESS, SIZE, SHADOW, PRINTS, FOLLOWED, CHANGED, COLUMNS = range(7)
-STRIDE, SAMPLE, WHOLE, WHOLE_IS_KNOWN = range(4)
-AT_REST, SAMPLED, ALWAYS_WHOLE = range(3)
-
-UNKNOWN = 0  # in place of the fingerprint of a row that has been refreshed, and is about to be pushed
-# How rows are compared. An unknown one counts as changed only if DOUBTING. A glance reads only most rows' first line.
-TRUSTING, DOUBTING, GLANCE_AND_FORGET = range(3)
-_GLANCES_A_LOOK = 64
-
-_LOW = 0xFFFFFFFF
 
 
 @helper
-def _line(address: int, size: int) -> Any:
+def line_at(address: int, size: int) -> Any:
     return load(np.float64(0), address, size)
 
 
 @helper
-def _add(sums: Any, address: int, start: int, size: int) -> Any:
+def add_run(sums: Any, address: int, start: int, size: int) -> Any:
     """Adds a run's bytes from `start`, which begins a line."""
     whole = max(size & -LINE_BYTES, start)
     for offset in range(start, whole, LINE_BYTES):
-        sums = mix(sums, _line(address + offset, np.int64(LINE_BYTES)), offset >> 6)
+        sums = mix(sums, line_at(address + offset, np.int64(LINE_BYTES)), offset >> 6)
     if whole < size:
-        sums = mix(sums, _line(address + whole, size - whole & -8), whole >> 6)
+        sums = mix(sums, line_at(address + whole, size - whole & -8), whole >> 6)
         for offset in range(size & -8, size):  # less than a word
-            byte = _line(0, np.int64(0)) + np.float64(pointer(np.uint8(0), address)[offset])
+            byte = line_at(0, np.int64(0)) + np.float64(pointer(np.uint8(0), address)[offset])
             sums = mix(sums, byte, offset)
     return sums
 
 
 @stage
 def _whole(address: int, size: int) -> int:
-    return int(digest(_add(_line(0, np.int64(0)), address, np.int64(0), size)))
+    return int(digest(add_run(line_at(0, np.int64(0)), address, np.int64(0), size)))
 
 
 @stage
 def _sample(address: int, size: int, stride: int) -> int:
     """Always has the first and the last line, where padding rows lie."""
     last = max(size - LINE_BYTES, 0)
-    sums = _add(_line(0, np.int64(0)), address + last, np.int64(0), size - last)
+    sums = add_run(line_at(0, np.int64(0)), address + last, np.int64(0), size - last)
     for offset in range(0, last, stride):
-        sums = mix(sums, _line(address + offset, np.int64(LINE_BYTES)), offset + 1)
+        sums = mix(sums, line_at(address + offset, np.int64(LINE_BYTES)), offset + 1)
     return int(digest(sums))
 
 
@@ -106,79 +105,3 @@ def mark_changed(rows_at: int, count: int) -> bool:
         row[CHANGED] = changed
         found |= changed
     return found
-
-
-@helper
-def _half_digest(sums: Any) -> int:
-    total = digest(sums)
-    return int((total ^ total >> 32) & _LOW)
-
-
-@helper
-def _head(address: int, size: int) -> Any:
-    if size >= LINE_BYTES:
-        return mix(_line(0, np.int64(0)), _line(address, np.int64(LINE_BYTES)), np.int64(0))
-    return _add(_line(0, np.int64(0)), address, np.int64(0), size)
-
-
-@helper
-def _head_print(address: int, size: int) -> int:
-    return int(_half_digest(_head(address, size)) | 1)
-
-
-@helper
-def _row_print(address: int, size: int) -> int:
-    """Its low half stands for the row's first line alone, and is never UNKNOWN."""
-    head = _head(address, size)
-    return int(_half_digest(_add(head, address, np.int64(LINE_BYTES), size)) << 32 | _half_digest(head) | 1)
-
-
-@helper
-def _look_ahead(table: int, row_bytes: int, size: int, prints: Any, ids: Any, i: int) -> None:
-    later = ids[min(i + 2 * ROWS_AHEAD, len(ids) - 1)]
-    prefetch(prints.ctypes.data + 8 * later)
-    for line in range(0, min(size, 512), LINE_BYTES):
-        prefetch(table + later * row_bytes + line)
-
-
-# In these, an id that is out of range is left for the push to refuse.
-
-
-@kernel("void(i8, i8, i8[::1], i8[::1], b1, b1)")
-def note_rows(table: int, row_bytes: int, prints: Any, ids: Any, every_row: bool, only_unknown: bool) -> None:
-    ids = ids[::-1]  # the rows that a push wrote last are the likeliest to be in cache
-    for i in range(len(prints) if every_row else len(ids)):
-        row = i if every_row else ids[i]
-        if not (every_row or only_unknown):
-            _look_ahead(table, row_bytes, row_bytes, prints, ids, i)
-        if 0 <= row < len(prints) and not (only_unknown and prints[row] != UNKNOWN):
-            prints[row] = _row_print(table + row * row_bytes, row_bytes)
-
-
-@kernel("i8(i8, i8, i8[::1], i8[::1], b1, i8, i8[::1])")
-def changed_rows(table: int, row_bytes: int, prints: Any, ids: Any, every_row: bool, manner: int, found: Any) -> int:
-    """Returns how many differ from their fingerprints, and lists in `found` as many as fit."""
-    count = 0
-    for i in range(len(prints) if every_row else len(ids)):
-        row = i if every_row else ids[i]
-        if manner == GLANCE_AND_FORGET:
-            _look_ahead(table, row_bytes, np.int64(1), prints, ids, i)
-        if not 0 <= row < len(prints):
-            continue
-        address, known = table + row * row_bytes, prints[row]
-        if known == UNKNOWN:
-            changed = manner == DOUBTING
-        elif manner == GLANCE_AND_FORGET:
-            whole = i % _GLANCES_A_LOOK == 0
-            changed = (
-                known != _row_print(address, row_bytes) if whole else known & _LOW != _head_print(address, row_bytes)
-            )
-            if not changed:
-                prints[row] = UNKNOWN
-        else:
-            changed = known != _row_print(address, row_bytes)
-        if changed:
-            if count < len(found):
-                found[count] = row
-            count += 1
-    return count

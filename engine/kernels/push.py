@@ -1,4 +1,4 @@
-"""A push from end to end, in one kernel: check, begin, apply, commit. And a pull."""
+"""A push from end to end, in one kernel: check, begin, apply, commit."""
 
 import math
 from typing import Any
@@ -6,33 +6,30 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.kernels import pacing, update, validation
-from hogwild.engine.kernels.conversion import CLIPPING, copy_as, size_as
-from hogwild.engine.kernels.spans import ARRAYS, ROWS_AHEAD, row_offset, row_target
-from hogwild.engine.llvm.compiler import helper, kernel, stage
-from hogwild.engine.llvm.intrinsics import atomic_swap, fetch_add, floats, in_order, prefetch, words, yield_core
+from hogwild.engine.calls.push import APPLIED, DROPPED, GONE, REFUSED, WRONG_UNIT
+from hogwild.engine.kernels import pacing, reading, update, validation
+from hogwild.engine.kernels.conversion import CLIPPING, copy_as
+from hogwild.engine.kernels.spans import ARRAYS
+from hogwild.engine.llvm.compiler import helper, kernel
+from hogwild.engine.llvm.intrinsics import atomic_swap, fetch_add, floats, in_order, words, yield_core
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
+from hogwild.engine.llvm.variant import DOUBLES, PACED
 from hogwild.engine.rules import dispatch
 from hogwild.protocol.entries import (
     ACTION,
     COUNT,
-    IDS,
     NO_TARGET,
-    READ,
-    ROWS,
     SOURCE,
     SOURCE_TYPE,
     STORED,
     TARGET,
     TARGET_TYPE,
     TENSOR,
-    WHOLE,
     WRITE,
     Clipping,
 )
 from hogwild.protocol.staleness import is_paced, rate_factor
 
-APPLIED, DROPPED, REFUSED, GONE = range(4)
 _SCRAMBLE = 0x2545F4914F6CDD1D  # any large odd number with mixed bits
 
 
@@ -48,16 +45,6 @@ def _version(control: int) -> int:
     for slot in range(header[at.SLOTS_USED]):
         total += header[at.PUSHES + slot]
     return int(total)
-
-
-@kernel("i8(i8)", nogil=False)
-def version(control: int) -> int:
-    return int(_version(control))
-
-
-@kernel("i8(i8, i8)", nogil=False)
-def add(address: int, amount: int) -> int:
-    return int(fetch_add(address, amount))
 
 
 _rate_factor, _is_paced = helper(rate_factor), helper(is_paced)
@@ -76,14 +63,25 @@ def _note_staleness(control: int, record: Any, staleness: int) -> None:
 
 
 @helper
+def _is_kept_out(header: Any, journal: int) -> bool:
+    return bool(header[at.CLOSED] != 0) | ((journal != 0) & bool(header[at.HELD]))
+
+
+@helper
+def _is_beyond_this_unit(addresses: Any, entries: Any, is_paced: bool) -> bool:
+    if not DOUBLES:
+        for e in range(len(entries)):
+            if entries[e, ACTION] >= 0 and addresses[entries[e, TENSOR], at.ITEMSIZE] == 8:
+                return True
+    return is_paced and not PACED
+
+
+@helper
 def _begin(
     addresses: Any, entries: Any, groups: Any, kernel_index: int, control: int, slot: int, seq: int, based_on: int,
-    claims_at: int, journal: int, lanes: int, source: int, pacing_at: int,
+    claims_at: int, journal: int, lanes: int, source: int, pacing_at: int, own: bool,
 ) -> bool:  # fmt: skip
-    """Drops a push, or opens it and claims a step count for each of its tensors. False if the arena is closed.
-
-    A push with no journal is a `direct` one.
-    """
+    """Drops a push, or opens it and claims a step count for each of its tensors. False if it is kept out."""
     header, record_at, claims = words(control), _record(control, slot), words(claims_at)
     record = words(record_at)
     latest = _version(control)
@@ -96,7 +94,7 @@ def _begin(
         _note_staleness(control, record, staleness)
         return True
 
-    if pacing_at:
+    if PACED and pacing_at:
         pacing.measure(addresses, entries, source, kernel_index, pacing_at, slot, latest + 1, based_on)
     record[at.PUSHES_AFTER] = header[at.PUSHES + slot] + 1
     record[at.LANES] = lanes
@@ -113,9 +111,9 @@ def _begin(
             bounds[at.MOMENT_BOUND] = dispatch.next_bound(kernel_index, (bounds[at.MOMENT_BOUND], groups[group]))
     before = record[at.STATE]
     in_order()
-    # The fence pairs with the one in closing the arena: either we see it closed, or the server sees us open.
+    # The fence pairs with the one in closing or holding the arena: either we see that, or the server sees us open.
     fetch_add(record_at + 8 * at.STATE, 4 * seq + at.PHASE_OPEN - before)
-    if header[at.CLOSED] and not journal:
+    if own and _is_kept_out(header, journal):
         record[at.STATE] = before
         return False
     for e in range(len(entries)):
@@ -124,31 +122,6 @@ def _begin(
             claims[tensor] = fetch_add(addresses[tensor, at.WORDS_AT] + 8 * at.STEP, 1) + 1
     _note_staleness(control, record, staleness)
     return True
-
-
-@stage
-def _read(addresses: Any, entries: Any, source: int, target: int, everything: bool, lane: int, lanes: int) -> int:
-    """Copies to `target` a lane's share of the weights of the entries that only read, or of all."""
-    for e in range(len(entries)):
-        entry = entries[e]
-        if not (everything or entry[ACTION] == READ) or entry[TARGET] == NO_TARGET:
-            continue
-        stored, rows, own_type = addresses[entry[TENSOR]], entry[ROWS], entry[TARGET_TYPE]
-        if rows == WHOLE:
-            if e % lanes == lane:
-                size = entry[COUNT] * stored[at.ITEMSIZE]
-                copy_as(target + entry[TARGET], own_type, stored[at.WEIGHTS_AT], np.int64(STORED), size)
-            continue
-        ids, size = words(source + entry[IDS]), stored[at.ROW_LENGTH] * stored[at.ITEMSIZE]
-        own_size = size_as(size, own_type)
-        for row in range(rows * lane // lanes, rows * (lane + 1) // lanes):
-            later = min(row + ROWS_AHEAD, rows - 1)
-            for line in range(0, min(size, 512), 64):
-                prefetch(stored[at.WEIGHTS_AT] + row_offset(stored, ids[later]) + line)
-                prefetch(target + row_target(entry, ids, later, own_size) + line)
-            weights = stored[at.WEIGHTS_AT] + row_offset(stored, ids[row])
-            copy_as(target + row_target(entry, ids, row, own_size), own_type, weights, np.int64(STORED), size)
-    return -1
 
 
 @helper
@@ -169,17 +142,19 @@ def _commit(addresses: Any, entries: Any, control: int, slot: int, seq: int, sou
     record[at.STATE] = 4 * seq + at.PHASE_DONE
 
 
-@kernel(f"UniTuple(i8, 2)({ARRAYS}, f8[:, ::1], {'i8, ' * 12} b1, b1, {CLIPPING}, {SPLIT})")
+@kernel(f"UniTuple(i8, 2)({ARRAYS}, f8[:, ::1], {'i8, ' * 12} b1, b1, b1, {CLIPPING}, {SPLIT})")
 def push(
     addresses: Any, entries: Any, groups: Any, kernel_index: int, control: int, slot: int, worker: int, seq: int,
     based_on: int, claims_at: int, journal: int, turn_at: int, pacing_at: int, source: int, target: int,
-    streamed: bool, measured: bool, clipping: Clipping, split: Any,
+    own: bool, streamed: bool, measured: bool, clipping: Clipping, split: Any,
 ) -> tuple[int, int]:  # fmt: skip
     """Applies a push, finishes it, or only answers it again. Returns the outcome, and the version or the fault.
 
-    If `measured`, the gradients have just been through the same check, on the way to their `clipping`.
+    A push is `own` if its worker applies it, or began to. If `measured`, its gradients have been checked already.
     """
-    record = words(_record(control, slot))
+    record, is_paced = words(_record(control, slot)), _is_paced(words(control)[at.POLICY])
+    if _is_beyond_this_unit(addresses, entries, is_paced):
+        return WRONG_UNIT, 0
     fault = -1 if measured else run_lanes(split, validation.check_gradients, (entries, source, -math.inf, math.inf, 0))
     if fault < 0:
         fault = validation.check_rows_and_buffers(addresses, entries, source)
@@ -187,10 +162,12 @@ def push(
         return REFUSED, fault
     if record[at.ID] != worker:
         return GONE, 0
-    if not _is_paced(words(control)[at.POLICY]):
+    if not is_paced:
         pacing_at = 0
     fresh = seq > record[at.STATE] >> 2
     if fresh:
+        if own and _is_kept_out(words(control), journal):  # as `_begin` would find, but only after measuring the push
+            return GONE, 0
         if record[at.STATE] & 3 == at.PHASE_OPEN:  # the worker gave up on its last push
             record[at.STATE] += at.PHASE_DONE - at.PHASE_OPEN
             fetch_add(control + 8 * at.ALL_PARTIAL, 1)
@@ -199,7 +176,7 @@ def push(
             yield_core()
         begun = _begin(
             addresses, entries, groups, kernel_index, control, slot, seq, based_on, claims_at, journal, split[0],
-            source, pacing_at,
+            source, pacing_at, own,
         )  # fmt: skip
         atomic_swap(turn_at, 0)
         if not begun:
@@ -208,9 +185,9 @@ def push(
     if record[at.STATE] & 3 == at.PHASE_OPEN:
         lanes, factor = record[at.LANES], floats(_record(control, slot))[at.RATE_FACTOR]
         written = target if fresh else NO_TARGET
-        # Each direct push starts at a different tensor. Otherwise a worker just behind another would find
+        # A worker's own pushes each start at a different tensor. Otherwise one just behind another would find
         # everything in cache, catch up, and race it for every element from then on.
-        first = 0 if journal else ((worker + seq) * _SCRAMBLE >> 32 & 0xFFFFFF) % max(len(entries), 1)
+        first = ((worker + seq) * _SCRAMBLE >> 32 & 0xFFFFFF) % max(len(entries), 1) if own else 0
         job = (
             addresses, entries, groups, kernel_index, factor, clipping, claims_at, journal, source, written, streamed,
             first, pacing_at, slot,
@@ -219,16 +196,5 @@ def push(
         _commit(addresses, entries, control, slot, seq, source, written)
     latest = _version(control)
     if target != NO_TARGET:
-        _read(addresses, entries, source, target, written == NO_TARGET, np.int64(0), np.int64(1))
+        reading.read(addresses, entries, source, target, written == NO_TARGET, np.int64(0), np.int64(1))
     return DROPPED if record[at.STATE] & 3 == at.PHASE_DROPPED else APPLIED, latest
-
-
-@kernel(f"i8({ARRAYS}, i8, i8, {SPLIT})")
-def pull(addresses: Any, entries: Any, source: int, target: int, split: Any) -> int:
-    """Checks the row ids, and copies every entry's weights to any `target`. Returns the fault, or -1."""
-    for e in range(len(entries)):
-        if validation.bad_rows(addresses[entries[e, TENSOR]], entries[e], source):
-            return 4 * e + validation.BAD_ROWS
-    if target != NO_TARGET:
-        run_lanes(split, _read, (addresses, entries, source, target, True))
-    return -1

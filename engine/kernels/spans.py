@@ -8,8 +8,8 @@ and `validation` must come first.
 from typing import Any
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls.splits import STREAM_OWN_BYTES
 from hogwild.engine.llvm.compiler import helper
-from hogwild.engine.llvm.vectors import STREAM_OWN_BYTES
 from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, TARGET
 
 ARRAYS = "i8[:, ::1], i8[:, ::1]"  # `addresses` and `entries`, in a kernel's signature

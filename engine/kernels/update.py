@@ -28,6 +28,7 @@ from hogwild.engine.llvm.intrinsics import (
     swap_float_mode,
     words,
 )
+from hogwild.engine.llvm.variant import DOUBLES, PACED
 from hogwild.engine.llvm.vectors import LINE_BYTES, stream
 from hogwild.engine.rules import dispatch, paced
 from hogwild.engine.rules.common import NO_STEP, Location, Step
@@ -166,11 +167,12 @@ def _apply_entry(
             ahead = row_offset(stored, ids[later]) - offset
             reply_ahead = row_target(entry, ids, later, row_length * reply_size) - reply
             n, offset, reply = min(n, row_length - within), offset + within * itemsize, reply + within * reply_size
-            workers = pacing.row_workers(pacing_at, entry[TENSOR], ids[row]) if pace.workers > 1 else 1.0
-            if workers > 1:
-                step = paced.step_for(
-                    kernel, step, workers, pace.weight, pace.row_agreement, pace.row_brake, np.bool_(True)
-                )
+            if PACED and pace.workers > 1:
+                workers = pacing.row_workers(pacing_at, entry[TENSOR], ids[row])
+                if workers > 1:
+                    step = paced.step_for(
+                        kernel, step, workers, pace.weight, pace.row_agreement, pace.row_brake, np.bool_(True)
+                    )
         reply = 0 if target == NO_TARGET or entry[TARGET] == NO_TARGET else target + reply
         gradient = source + entry[SOURCE] + done * gradient_size
         streaming = streamed and entry[ROWS] == WHOLE and reply != 0 and reply_type == STORED
@@ -208,38 +210,40 @@ def apply(
 ) -> int:  # fmt: skip
     """Applies this lane's share from where its journal stands, writing the reply to `target` as it goes.
 
-    It starts at the entry `first` and wraps around. Under a journal, `first` must be 0.
+    It starts at the entry `first` and wraps around. The journal's position goes on rising when it does.
     """
     start, total = gradient_elements(entries[:first]), gradient_elements(entries)
-    sliced = total < CACHED_ELEMENTS and not journal  # a journal's position counts through one run
+    sliced, wrapped = total < CACHED_ELEMENTS, 0
     lane_at = journal + lane * at.LANE_BYTES if journal else 0
     resume_at = words(lane_at)[at.POSITION] >> 1 if journal else 0
     float_mode = swap_float_mode(FLUSH_DENORMALS)  # a dead unit's moments decay into denormals, which are slow
     made_for, step, pace = (READ, 0, 0.0, 0, 1.0), NO_STEP, pacing.pace_of(pacing_at, slot)
     for e in range(first, first + len(entries)):
         if e == len(entries):
-            start = 0
+            start, wrapped = 0, total
         entry = entries[e if e < len(entries) else e - len(entries)]
         if entry[ACTION] < 0:
             continue
         done, last = lane_part(entry[COUNT], start, total, sliced, lane, lanes)
-        done = max(done, resume_at - start)
+        done = max(done, resume_at - wrapped - start)
         if done < last:
             stored, t = addresses[entry[TENSOR]], words(claims_at)[entry[TENSOR]]
             bound = floats(stored[at.WORDS_AT])[at.MOMENT_BOUND]
-            workers = pacing.tensor_workers(pace.workers, stored[at.WORDS_AT]) if entry[ROWS] == WHOLE else 1.0
+            workers = 1.0
+            if PACED and entry[ROWS] == WHOLE:
+                workers = pacing.tensor_workers(pace.workers, stored[at.WORDS_AT])
             if (entry[ACTION], t, bound, stored[at.ITEMSIZE], workers) != made_for:  # neighbours are usually alike
                 made_for = entry[ACTION], t, bound, stored[at.ITEMSIZE], workers
                 step = dispatch.make_step(kernel, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
-                if workers > 1:
+                if PACED and workers > 1:
                     step = paced.step_for(
                         kernel, step, workers, pace.weight, pace.dense_agreement, pace.dense_brake, np.bool_(False)
                     )
-            span = (source, target, lane_at, start, done, last, streamed, pacing_at, pace)
-            if stored[at.ITEMSIZE] == 4:
-                _apply_entry(np.float32(0), 4, kernel, step, clipping, stored, entry, *span)
-            else:
+            span = (source, target, lane_at, wrapped + start, done, last, streamed, pacing_at, pace)
+            if DOUBLES and stored[at.ITEMSIZE] == 8:
                 _apply_entry(np.float64(0), 8, kernel, step, clipping, stored, entry, *span)
+            else:
+                _apply_entry(np.float32(0), 4, kernel, step, clipping, stored, entry, *span)
         start += entry[COUNT]
     drain()
     swap_float_mode(float_mode)

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls.faults import BAD_BUFFER, BAD_GRADIENT, BAD_ROWS, NOT_FINITE
 from hogwild.engine.kernels.conversion import clamps, size_as
 from hogwild.engine.kernels.spans import CACHED_ELEMENTS, gradient_elements, lane_part
 from hogwild.engine.llvm.compiler import helper, stage
-from hogwild.engine.llvm.halves import load_as
-from hogwild.engine.llvm.intrinsics import FLUSH_DENORMALS, floats, swap_float_mode, words
-from hogwild.engine.llvm.vectors import LINE_BYTES, add_up, any_nan, clamp, if_above, load, mul_add, only_first
+from hogwild.engine.llvm.halves import load_as, store_as
+from hogwild.engine.llvm.intrinsics import FLUSH_DENORMALS, floats, prefetch, swap_float_mode, words
+from hogwild.engine.llvm.variant import DOUBLES
+from hogwild.engine.llvm.vectors import LINE_BYTES, add_up, any_nan, clamp, if_above, load, mul_add, only_first, stream
 from hogwild.protocol.entries import (
     ACTION,
     BFLOAT16,
@@ -25,33 +27,22 @@ from hogwild.protocol.entries import (
     TENSOR,
     WRITE,
 )
-from hogwild.protocol.errors import RejectedError
-from hogwild.protocol.model import TensorSpec
 
-# A kernel reports a fault as 4 * the offending entry + one of these, and no fault as -1.
-BAD_GRADIENT, BAD_ROWS, BAD_BUFFER = range(3)
-_REASONS = {
-    BAD_GRADIENT: "its gradient holds a NaN, an infinity, or a value whose square overflows",
-    BAD_ROWS: "its row ids must be in range, in increasing order, and not repeated",
-    BAD_BUFFER: "the buffer would become NaN or infinite",
-}
-NOTHING, NAN, NOT_FINITE = range(3)  # what a buffer may not gain
 SHRINK = 2.0**-24  # values are summed as (SHRINK * value)², so that a sum of finite squares stays finite
+_BYTES_AHEAD = 1024
 _RUN_BYTES = 16 << 10  # summed in the values' own type; a longer run would lose digits
-
-
-def refusal(name: str, reason: int) -> RejectedError:
-    return RejectedError(f"tensor {name!r}: {_REASONS[reason]}; nothing was applied")
-
-
-def refused_in(buffer: TensorSpec) -> int:
-    return NOTHING if buffer.stored.kind != "f" else NOT_FINITE if buffer.is_statistic else NAN
 
 
 @helper
 def _add_squares(like: Any, values: Any, offset: int, size: int, sofar: Any) -> Any:
-    address, value_type, low, high = values
+    address, value_type, low, high, copy_at, streamed = values
     line = load_as(like, address + size_as(offset, value_type), size, value_type)
+    if streamed and size == LINE_BYTES:
+        stream(copy_at + offset, line)
+    elif copy_at:
+        prefetch(copy_at + size_as(offset, value_type) + _BYTES_AHEAD)
+        store_as(copy_at + size_as(offset, value_type), line, size, value_type)
+    prefetch(address + size_as(offset, value_type) + _BYTES_AHEAD)
     if clamps(low, high):
         sofar = mul_add(line * line, 0.0, sofar)  # NaN wherever a square is not finite, which clamping would hide
         line = only_first(clamp(line, low, high), size)
@@ -78,9 +69,22 @@ def _sum_squares(like: Any, values: Any, size: int) -> float:
     return total
 
 
-@stage
-def check_gradients(entries: Any, source: int, low: float, high: float, sums_at: int, lane: int, lanes: int) -> int:
-    """Checks a lane's share. With `sums_at`, leaves there the lane's sum of squares, after clamping."""
+@helper
+def check_lane(
+    entries: Any,
+    source: int,
+    low: float,
+    high: float,
+    copies: Any,
+    copy_base: int,
+    streamed: bool,
+    lane: int,
+    lanes: int,
+) -> tuple[int, float]:
+    """Returns the fault in a lane's share, and its sum of squares after clamping.
+
+    With `copy_base`, each value is copied too, to where the entries `copies` have it. Those must begin cache lines.
+    """
     float_mode = swap_float_mode(FLUSH_DENORMALS)
     start, total, squares, fault = 0, gradient_elements(entries), 0.0, -1
     for e in range(len(entries)):
@@ -88,26 +92,36 @@ def check_gradients(entries: Any, source: int, low: float, high: float, sums_at:
         if entry[ACTION] < 0:
             continue
         first, last = lane_part(entry[COUNT], start, total, total < CACHED_ELEMENTS, lane, lanes)
+        first, last = first & -16, last if last == entry[COUNT] else last & -16  # lanes part between lines
         start += entry[COUNT]
         if first >= last:
             continue
         itemsize, value_type = entry[ITEMSIZE], entry[SOURCE_TYPE]
-        address, size = source + entry[SOURCE] + size_as(first * itemsize, value_type), itemsize * (last - first)
-        if itemsize == 8:
-            squares += _sum_squares(np.float64(0), (address, value_type, low, high), size)
-        elif value_type == STORED and not clamps(low, high):  # the usual cases get loops with no branches
-            squares += _sum_squares(np.float32(0), (address, np.int64(STORED), -math.inf, math.inf), size)
+        skipped, size = size_as(first * itemsize, value_type), itemsize * (last - first)
+        address, to = source + entry[SOURCE] + skipped, copy_base + copies[e, SOURCE] + skipped if copy_base else 0
+        single, never, stored = np.float32(0), np.bool_(False), np.int64(STORED)
+        if DOUBLES and itemsize == 8:
+            squares += _sum_squares(np.float64(0), (address, value_type, low, high, to, streamed), size)
+        elif value_type == STORED and not clamps(low, high):  # the usual cases get loops with fewer branches
+            squares += _sum_squares(single, (address, stored, -math.inf, math.inf, to, streamed), size)
         elif value_type == BFLOAT16 and not clamps(low, high):
-            squares += _sum_squares(np.float32(0), (address, np.int64(BFLOAT16), -math.inf, math.inf), size)
+            squares += _sum_squares(single, (address, np.int64(BFLOAT16), -math.inf, math.inf, to, never), size)
         else:
-            squares += _sum_squares(np.float32(0), (address, value_type, low, high), size)
+            squares += _sum_squares(single, (address, value_type, low, high, to, never), size)
         if not squares < math.inf:
             fault = 4 * e + BAD_GRADIENT
             break
+    swap_float_mode(float_mode)
+    return fault, squares
+
+
+@stage
+def check_gradients(entries: Any, source: int, low: float, high: float, sums_at: int, lane: int, lanes: int) -> int:
+    """With `sums_at`, leaves there the lane's sum of squares."""
+    fault, squares = check_lane(entries, source, low, high, entries, np.int64(0), np.bool_(False), lane, lanes)
     if sums_at:
         floats(sums_at)[lane] = squares
-    swap_float_mode(float_mode)
-    return fault
+    return int(fault)
 
 
 @helper

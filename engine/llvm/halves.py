@@ -3,7 +3,6 @@
 Sizes are always those of the line, so half precision takes half as many bytes. A float64 line is never converted.
 """
 
-import platform
 from typing import Any
 
 from llvmlite import ir
@@ -11,7 +10,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hogwild.engine.llvm.vectors import CPU_FEATURES, LINE_BYTES, Line, emit_load, emit_store
+from hogwild.engine.calls.cpu import converts_float16
+from hogwild.engine.llvm.variant import LEVEL
+from hogwild.engine.llvm.vectors import LINE_BYTES, Line, emit_load, emit_store
 from hogwild.protocol.entries import BFLOAT16, FLOAT16
 
 _COUNT = LINE_BYTES // 4
@@ -52,8 +53,8 @@ def _to_float16(builder: Any, floats: Any) -> Any:
 
 
 CONVERSIONS = {BFLOAT16: (_from_bfloat16, _to_bfloat16)}
-# Without the CPU's instructions for float16, LLVM would call a function that numba does not provide.
-if platform.machine() == "aarch64" or "+f16c" in CPU_FEATURES:
+# Without the CPU's instructions for float16, LLVM would call a function that the process may not have.
+if converts_float16(LEVEL):
     CONVERSIONS[FLOAT16] = _from_float16, _to_float16
 
 

@@ -1,5 +1,6 @@
 """Raw pointers, atomics, the order of stores, and calls into the C library."""
 
+import fcntl
 import platform
 from typing import Any
 
@@ -123,6 +124,21 @@ def yield_core(_: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(), emit
+
+
+@intrinsic
+def is_locked(_: Any, descriptor: Any, byte: Any) -> Any:
+    """Whether a byte of a file is locked through any other opening of it. An error counts as locked."""
+
+    def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+        short, word, long = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+        fields = [short(fcntl.F_WRLCK), short(0), args[1], long(1), word(0)]  # struct flock
+        query = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, fields))
+        call = cgutils.get_or_insert_function(builder.module, ir.FunctionType(word, [word, word], True), "fcntl")
+        builder.call(call, [builder.trunc(args[0], word), word(fcntl.F_OFD_GETLK), query])
+        return builder.icmp_signed("!=", builder.load(cgutils.gep_inbounds(builder, query, 0, 0)), short(fcntl.F_UNLCK))
+
+    return types.boolean(types.int64, types.int64), emit
 
 
 @intrinsic

@@ -10,22 +10,8 @@ from numba.extending import intrinsic
 from hogwild.engine.layout import MAX_LANES
 from hogwild.engine.llvm.intrinsics import emit_call
 
-# How many lanes, how many threads, and the address of OpenMP's `GOMP_parallel` or zero to start threads afresh.
-# Numba takes a plain tuple in far less time than a named one.
-Split = tuple[int, int, int]
 SPLIT = "UniTuple(i8, 3)"  # in a kernel's signature
-ALONE = (1, 1, 0)
-# Below these sizes, waking a thread and moving the data to its core costs more than the thread saves.
-_ELEMENTS_A_NEW_THREAD, ELEMENTS_A_POOL_THREAD = 1 << 20, 1 << 16
 _WORD, _HALF_WORD, _POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()
-
-
-def split_for(elements: int, threads: int, pool: int = 0) -> Split:
-    """With a `pool` there may be more lanes than a journal has."""
-    if pool and (lanes := min(elements // ELEMENTS_A_POOL_THREAD, threads)) > 1:
-        return lanes, threads, pool  # all the threads: OpenMP ends those that a job leaves out
-    lanes = max(min(elements // _ELEMENTS_A_NEW_THREAD, threads, MAX_LANES), 1)
-    return lanes, lanes, 0
 
 
 def _emit_member(context: Any, module: Any, compiled: Any, job_type: Any) -> Any:

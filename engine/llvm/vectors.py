@@ -11,17 +11,13 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from hogwild.engine.llvm.intrinsics import emit_call
+from hogwild.engine.llvm.variant import LEVEL
 
 LINE_BYTES = 64
-# From these sizes up, stores bypass the cache. A process's own data would leave the cache before it was read again.
-# Data for another process is quicker to read from memory than from this core's cache.
-STREAM_OWN_BYTES, STREAM_SHARED_BYTES = 6 << 20, 32 << 10
-CPU_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-_REGISTER_BYTES = 64 if "+avx512f" in CPU_FEATURES else 32 if "+avx" in CPU_FEATURES else 16
+_REGISTER_BYTES = {"x86-64-v4": 64, "x86-64-v3": 32}.get(LEVEL, 16)
 
 
 class Line(types.Type):

@@ -7,9 +7,7 @@ from hogwild.engine.llvm.intrinsics import prefetch
 from hogwild.engine.llvm.vectors import if_above, load, mul_add
 from hogwild.protocol.rules import Options
 
-# A group's row of scalars has the fields of `Options`, and then a bit for each state array that they need.
-column = Options.__struct_fields__.index
-STATE_BITS = len(Options.__struct_fields__)
+column = Options.__struct_fields__.index  # in a group's row of scalars
 
 SLACK = 1.001  # keeps rounding from tripping a guard that only races should
 

@@ -1,16 +1,15 @@
 """Calls whichever rule a model has, and does the part that all rules share."""
 
 import importlib
-from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 
+from hogwild.engine.calls.push import KERNELS, STATE_BITS
 from hogwild.engine.llvm.compiler import helper
+from hogwild.engine.llvm.variant import RULE
 from hogwild.engine.llvm.vectors import store_in_order
-from hogwild.engine.rules.common import STATE_BITS, Location, Step, column, larger, read
-from hogwild.protocol.rules import RULES, Options, Rule
+from hogwild.engine.rules.common import Location, Step, column, larger, read
 
 _DECOUPLED = column("decoupled_weight_decay")
 _EPS_INSIDE_SQRT = column("eps_inside_sqrt")
@@ -18,19 +17,12 @@ _LR = column("lr")
 _MAXIMIZE = column("maximize")
 _WEIGHT_DECAY = column("weight_decay")
 
-KERNELS = sorted({rule.kernel for rule in RULES.values()})  # compiled code knows each by its index here
-_MODULES = [importlib.import_module(f"hogwild.engine.rules.{name}") for name in KERNELS]
-PACED_BY_ROOT = sum(module.PACED_BY_ROOT << index for index, module in enumerate(_MODULES))  # a bit for each kernel
-
-
-def scalars(rule: Rule, groups: Sequence[Options]) -> np.ndarray:
-    """A row for each group, as the kernels read it."""
-    rows = []
-    for options in groups:
-        needed = rule.states_needed(options)
-        bits = sum(1 << position for position, state in enumerate(rule.states) if state.name in needed)
-        rows.append((*msgspec.structs.astuple(options), bits))
-    return np.array(rows, np.float64).reshape(len(groups), STATE_BITS + 1)
+_MODULES = {
+    index: importlib.import_module(f"hogwild.engine.rules.{name}")
+    for index, name in enumerate(KERNELS)
+    if RULE in ("", name)
+}
+PACED_BY_ROOT = sum(module.PACED_BY_ROOT << index for index, module in _MODULES.items())  # a bit for each kernel
 
 
 def _switch(functions: dict[int, Any]) -> Any:
@@ -48,11 +40,14 @@ def _switch(functions: dict[int, Any]) -> Any:
 def copied_for_each_rule(function: Any) -> Any:
     """Makes `call(kernel, arguments)`, with a copy of `function(kernel, *arguments)` compiled for each rule."""
 
+    if len(_MODULES) == 1:
+        return helper(lambda kernel, arguments: function(kernel, *arguments))
+
     def copy_for(index: int) -> Any:
         return helper(lambda *arguments: function(np.int64(index), *arguments))
 
-    copies = {module.move: copy_for(index) for index, module in enumerate(_MODULES)}
-    return _switch({index: copies[module.move] for index, module in enumerate(_MODULES)})
+    copies = {module.move: copy_for(index) for index, module in _MODULES.items()}
+    return _switch({index: copies[module.move] for index, module in _MODULES.items()})
 
 
 @helper
@@ -60,9 +55,9 @@ def _same_bound(bound: float, options: Any) -> float:
     return bound
 
 
-_coefficients = _switch({index: module.coefficients for index, module in enumerate(_MODULES)})
-_move = _switch({index: module.move for index, module in enumerate(_MODULES)})
-next_bound = _switch({index: getattr(module, "next_bound", _same_bound) for index, module in enumerate(_MODULES)})
+_coefficients = _switch({index: module.coefficients for index, module in _MODULES.items()})
+_move = _switch({index: module.move for index, module in _MODULES.items()})
+next_bound = _switch({index: getattr(module, "next_bound", _same_bound) for index, module in _MODULES.items()})
 
 
 @helper

@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import logging
 import os
-import sys
 from pathlib import Path
 
 from hogwild._cli import values
@@ -58,10 +57,9 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    # These shorten start-up, and so recovery from a crash. The server multiplies no matrices, so numba need
-    # not load SciPy to look for BLAS. Importing makes no garbage worth collecting.
+    # These shorten start-up, and so recovery from a crash. The server multiplies no matrices, and importing
+    # makes no garbage worth collecting.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    sys.modules.setdefault("scipy", None)  # type: ignore[arg-type]
     gc.disable()
     from hogwild.server.main import serve
     from hogwild.worker.client import secret

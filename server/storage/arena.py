@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from hogwild.engine.layout import CATALOG_FILE
+from hogwild.engine.layout import CATALOG_FILE, LOCK_FILE
 from hogwild.engine.memory import replace_file
 from hogwild.protocol.errors import HogwildError, InUseError
 from hogwild.server.locks import FileLock
@@ -122,14 +122,14 @@ class Arena:
         """The arena at `path`, if there is one of this user's that no server is using."""
         if not _NAME.fullmatch(path.name) or not path.is_dir() or path.lstat().st_uid != os.geteuid():
             return None
-        lock = FileLock.try_acquire(path / "lock")
+        lock = FileLock.try_acquire(path / LOCK_FILE)
         return cls(path, lock) if lock else None
 
     @classmethod
     def abandoned(cls) -> Iterator["Arena"]:
         """Those that dead servers left, each locked until it is released or destroyed."""
         for path in sorted(shared_memory_folder().glob("hogwild-*")):
-            if (path / "lock").exists() and (arena := cls.take(path)):
+            if (path / LOCK_FILE).exists() and (arena := cls.take(path)):
                 yield arena
 
     def mark_whole(self, server: str, directory: Path | None, scratch: Path | None) -> None:

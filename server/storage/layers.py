@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from hogwild.engine.kernels import fingerprints
+from hogwild.engine.calls import fingerprints
 from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.payload import Bytes, as_bytes
 from hogwild.server.storage.files import CHUNK_BYTES, StoredArray, chunks, safetensors_header, write_durably

@@ -8,13 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hogwild.engine.kernels import clipping, copies
-from hogwild.engine.llvm.halves import CONVERSIONS
-from hogwild.engine.llvm.lanes import ALONE
+from hogwild.engine.calls import clipping, copies, cpu
+from hogwild.engine.calls.splits import ALONE
 from hogwild.protocol.entries import BFLOAT16, FLOAT16, NO_CLIPPING, STORED, WHOLE, Entry, as_array
 
 TYPES = {torch.float32: STORED, torch.float64: STORED, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
-TYPES = {dtype: code for dtype, code in TYPES.items() if code == STORED or code in CONVERSIONS}
+TYPES = {dtype: code for dtype, code in TYPES.items() if code != FLOAT16 or cpu.converts_float16(cpu.level())}
 HALVES = [dtype for dtype in TYPES if dtype.itemsize == 2]
 
 

@@ -49,7 +49,7 @@ def make_model(root, shapes, rule="SGD", states=(), dtype="float64"):
 def test_any_mix_of_dense_and_sparse_pushes_matches_a_plain_loop(tmp_path, shapes, data):
     model, slots = make_model(tmp_path, shapes, "Adam", ("exp_avg", "exp_avg_sq"))
     p, m, v = ([np.zeros(shape) for shape in shapes] for _ in range(3))
-    slots[1].journal = None  # a direct one, whose lanes are cut differently
+    slots[1].journal = None  # a direct one
     steps, random = [0] * len(shapes), np.random.default_rng(0)
     for seq in range(1, 5):
         entries, expected, alive = [], [], []
@@ -73,7 +73,8 @@ def test_any_mix_of_dense_and_sparse_pushes_matches_a_plain_loop(tmp_path, shape
         split = lanes, data.draw(st.integers(1, at.MAX_LANES)), data.draw(st.sampled_from([0, openmp_pool()]))
         for _ in range(data.draw(st.integers(1, 2))):  # a repeat changes nothing
             table = as_array(entries)
-            assert slots[seq % 2].push(seq, 0, table, groups, 0, 0, split) == (seq, False)
+            slot, own = slots[seq % 2], data.draw(st.booleans())
+            assert slot.push(seq, 0, table, slot.scalars(groups), 0, 0, split, own=own) == (seq, False)
         for reply, values in expected:
             np.testing.assert_allclose(reply, values, rtol=0, atol=1e-14)
     for index in range(len(shapes)):
@@ -105,9 +106,9 @@ def test_validation_sees_every_element_and_refuses_only_squares_that_overflow(tm
     for position, lanes in itertools.product(range(334), (1, 3)):
         gradient[position] = (np.nan, -np.inf, overflowing)[position % 3]
         with pytest.raises(hogwild.RejectedError):
-            slot.push(1, 0, entries, (Options(1.0),), 0, -1, (lanes, lanes, 0))
+            slot.push(1, 0, entries, slot.scalars((Options(1.0),)), 0, -1, (lanes, lanes, 0))
         gradient[position] = -np.nextafter(overflowing, 0)
-    assert slot.push(1, 0, entries, (Options(1.0),), 0, -1) == (1, False)
+    assert slot.push(1, 0, entries, slot.scalars((Options(1.0),)), 0, -1) == (1, False)
 
 
 @pytest.mark.slow
@@ -154,7 +155,7 @@ def test_repair_erases_no_push_that_passed_the_block(journalled, tmp_path):
     gradient, other = np.full(10, 5.0), slots[1] if journalled else WorkerSlot(model, slots[1].index)
     entries = as_array([Entry(0, 0, -1, 10, source=gradient.ctypes.data, itemsize=8)])
     for seq in (1, 2):
-        other.push(seq, 0, entries, (Options(1.0),), 0, -1)
+        other.push(seq, 0, entries, other.scalars((Options(1.0),)), 0, -1)
     repair(model, slots)
     assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION]) == ([-11] * 4 + [-10] * 6, 2 * 8)
 

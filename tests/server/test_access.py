@@ -186,13 +186,13 @@ def test_auto_falls_back_to_wire_when_the_memory_is_out_of_reach(serve, shm, whe
     else:
         server = serve()
         with hogwild.SGD(Flat(3), address=server.address) as optimizer:
-            assert optimizer.transport == "shm"
+            assert optimizer.transport == "journaled"
         os.chown(next(shm.glob("*/model-*")), 65534, 65534)
     model = Flat(3)
     with hogwild.SGD(model, lr=1, address=server.address) as optimizer:
         push(optimizer)
         assert optimizer.transport == server.model()["workers"][0]["transport"] == "wire"
     assert model.w.eq(-1).all()
-    for transport in ("shm", "direct"):
+    for transport in ("shm", "direct", "journaled"):
         with pytest.raises(hogwild.HogwildError, match="use transport='wire'"):
             hogwild.SGD(model, address=server.address, transport=transport)

@@ -25,7 +25,7 @@ from hogwild.worker.client.queries import status
 pytestmark = pytest.mark.slow
 
 journalled = pytest.mark.parametrize("transport", ["wire", "shm"])
-everywhere = pytest.mark.parametrize("transport", ["wire", "shm", "direct"])
+everywhere = pytest.mark.parametrize("transport", ["wire", "shm", "direct", "journaled"])
 
 
 @journalled
@@ -177,7 +177,7 @@ def test_a_silent_worker_is_let_go_and_returns_with_nothing_lost(serve, shm, tra
     with hogwild.SGD(model, lr=1, address=server.address, transport=transport) as optimizer:
         push(optimizer)
         wait_until(lambda: not server.model()["workers"])
-        assert not [*shm.rglob("buffer-*"), *shm.rglob("journal-*")]
+        assert transport == "journaled" or not [*shm.rglob("buffer-*"), *shm.rglob("journal-*")]
         push(optimizer)
     assert model.w.eq(-2).all()
 
@@ -212,15 +212,17 @@ def test_a_push_whose_worker_died_too_is_reported_as_partial(serve, shm):
 
 
 @pytest.mark.usefixtures("any_carrier")
-def test_a_killed_worker_is_noticed_and_its_buffer_freed(serve, shm):
+@pytest.mark.parametrize(("transport", "files"), [("shm", "buffer-*"), ("journaled", "kept-*")])
+def test_a_killed_worker_is_noticed_and_its_buffer_freed(serve, shm, transport, files):
     server = serve()
-    script = "import hogwild, sys, torch; o = hogwild.SGD(torch.nn.Linear(1, 1), address=sys.argv[1]); input('\\n')"
+    make = f"hogwild.SGD(torch.nn.Linear(1, 1), address=sys.argv[1], transport={transport!r})"
+    script = f"import hogwild, sys, torch; o = {make}; input('\\n')"
     with subprocess.Popen([sys.executable, "-c", script, server.address], stdin=-1, stdout=-1) as worker:
         worker.stdout.readline()
-        assert list(shm.rglob("buffer-*"))
+        assert list(shm.rglob(files))
         worker.kill()
     wait_until(lambda: not server.model()["workers"], 20)  # well within its lease
-    assert not list(shm.rglob("buffer-*"))
+    assert not [*shm.rglob(files), *shm.rglob("journal-*")]
 
 
 def test_thousands_of_short_lived_workers_leave_the_server_no_larger(serve, shm):

@@ -11,9 +11,10 @@ import torch
 from support import Flat, RawClient, free_port, push, shared_copy
 
 import hogwild
-from hogwild.engine.kernels import push as kernels
+from hogwild.engine.calls import reading
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
+from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import codec
 from hogwild.protocol.limits import PART_BYTES
 from hogwild.protocol.messages import Ping, Wait
@@ -89,8 +90,8 @@ def load(optimizer):
 
 
 WORK = {
-    "push": (kernels, "push", "wire", push),
-    "pull": (kernels, "pull", "shm", lambda optimizer: optimizer.pull()),
+    "push": (WorkerSlot, "push", "wire", push),
+    "pull": (reading, "pull", "shm", lambda optimizer: optimizer.pull()),
     "initial store": (arrays, "store", "wire", load),
     "publish": (arrays, "store", "wire", lambda optimizer: optimizer.publish()),
     "new state for a push": (SharedModel, "grow", "shm", with_momentum),
@@ -130,7 +131,7 @@ def test_a_push_waits_for_an_initial_store_and_is_applied_on_top_of_it(gated):
 
 
 def test_a_pull_under_way_does_not_make_an_initial_store_too_late(gated):
-    gate, address = gated(kernels, "pull")
+    gate, address = gated(reading, "pull")
     model, at = Flat(ELEMENTS), {"address": address, "name": "m"}
     with hogwild.SGD(model, transport="wire", **at), hogwild.SGD(Flat(ELEMENTS), transport="shm", **at) as other:
         with gate.stuck_in(other.pull):

@@ -46,7 +46,8 @@ def crash(server):
 def test_four_workers_lose_no_more_than_their_pushes_in_flight(serve, saved, shards):
     servers, done, finish = [serve() for _ in range(shards)], [0] * 4, threading.Event()
     models = [nn.Sequential(*(Flat(9000) for _ in range(4))) for _ in range(4)]
-    optimizers = [sgd(each, *servers, transport=via) for each, via in zip(models, ["wire", "shm"] * 2, strict=True)]
+    transports = "wire", "shm", "journaled", "journaled"
+    optimizers = [sgd(each, *servers, transport=via) for each, via in zip(models, transports, strict=True)]
 
     def work(rank):
         models[rank][rank].w.grad = torch.full((9000,), -1.0)
@@ -75,7 +76,7 @@ def test_four_workers_lose_no_more_than_their_pushes_in_flight(serve, saved, sha
         assert count - 1 <= part.w.min() <= part.w.max() <= count
 
 
-@pytest.mark.parametrize("transport", ["wire", "shm", "direct"])
+@pytest.mark.parametrize("transport", ["wire", "shm", "direct", "journaled"])
 def test_weights_buffers_and_the_version_move_forward_while_state_and_tables_go_back(serve, transport):
     server, model = serve(), nn.Sequential(Flat(3), hogwild.Embedding(1, 1, std=0.0))
     model.register_buffer("seen", torch.zeros(1))
@@ -275,7 +276,7 @@ def test_a_worker_that_was_away_does_not_bring_a_deleted_model_back(serve, crash
     assert not status(server.address)["models"]
 
 
-@pytest.mark.parametrize("transport", ["wire", "shm", "direct"])
+@pytest.mark.parametrize("transport", ["wire", "shm", "direct", "journaled"])
 def test_a_server_whose_memory_is_wiped_under_it_saves_and_starts_again(serve, shm, transport):
     server = serve("--metrics", free_port())
     with sgd(Flat(1), server, transport=transport) as optimizer:

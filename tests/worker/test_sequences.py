@@ -263,7 +263,7 @@ class Script(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     ("transport", "way"),
     [
-        ("shm", "shadows"),
+        ("journaled", "shadows"),
         ("direct", "fingerprints"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)

@@ -15,7 +15,7 @@ import tomli_w
 from msgspec import Meta
 
 OPTIMIZERS = ("SGD", "RMSprop", "Adam", "AdamW", "Adagrad", "SparseAdam")
-TRANSPORTS = ("auto", "wire", "shm", "direct")
+TRANSPORTS = ("auto", "wire", "shm", "direct", "journaled")
 UNBOUNDED_FROM = 1e6
 NEVER_A_BOUND = 1e30
 _WORKERS, _FEWEST_SHARED_ENVS = 2, 4

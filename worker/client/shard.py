@@ -37,7 +37,7 @@ Values = Callable[[int], np.ndarray]  # this worker's weights, flat, by their in
 
 
 class NoSharedMemoryError(HogwildError):
-    """The server's memory is out of reach or full, so only `wire` will do."""
+    """The server's memory is out of reach or full, or this transport cannot use it."""
 
 
 class Transport(Protocol):
@@ -139,8 +139,9 @@ class ShardClient:
     def _fall_back(self, error: NoSharedMemoryError) -> None:
         if not self._fallbacks:
             raise error.__cause__ or error from None
-        if error.__cause__:
+        if error.__cause__ and len(self._fallbacks) == 1:
             warnings.warn(f"using the slower wire transport: {error}", stacklevel=2)
+        self.transport.detach()
         self.transport = self._fallbacks.pop(0)
 
     def call(self, message: m.ModelRequest, pieces: Pieces | None = None, into: list[memoryview] | None = None) -> Any:

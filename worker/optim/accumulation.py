@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hogwild.engine.kernels.validation import BAD_GRADIENT, refusal
+from hogwild.engine.calls.faults import BAD_GRADIENT, refusal
 from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.sparse.rows import ids_and_values, sparse

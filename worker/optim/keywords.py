@@ -63,7 +63,7 @@ class Keywords:
             raise ValueError(f"clip_norm must be above 0, got {self.clip_norm!r}")
         if self.compress not in (None, "bfloat16"):
             raise ValueError(f"compress must be 'bfloat16' or None, got {self.compress!r}")
-        if self.compress and self.transport in ("shm", "direct"):
+        if self.compress and self.transport not in ("auto", "wire"):
             raise ValueError(f"compress is for the wire transport; {self.transport!r} sends no tensors")
         if conflict := self._policy.conflict(transport=self.transport):
             raise ValueError(conflict)

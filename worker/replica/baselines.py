@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.engine.kernels import fingerprints
-from hogwild.engine.kernels.fingerprints import (
+from hogwild.engine.calls import fingerprints
+from hogwild.engine.calls.fingerprints import (
     ALWAYS_WHOLE,
     AT_REST,
     STRIDE,

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.engine.kernels import buffers as buffer_kernels
-from hogwild.engine.kernels import clipping, validation
+from hogwild.engine.calls import buffers as buffer_kernels
+from hogwild.engine.calls import clipping, faults
 from hogwild.protocol.entries import ACTION, COLUMNS, COUNT, READ, SOURCE, WRITE, Clipping, Entry, as_array
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.replica.tensors import LocalTensor
@@ -174,16 +174,16 @@ class PushPlan:
         fault, norm = clipping.measure(self.entries, low, high, np.empty(split[0]), split)
         if fault >= 0:
             entry, reason = divmod(fault, 4)
-            raise validation.refusal(self._tensors[entry].spec.name, reason)
+            raise faults.refusal(self._tensors[entry].spec.name, reason)
         return low, high, clip_norm / norm if clip_norm is not None and norm > clip_norm else 1.0
 
     def check_rows_and_buffers(self) -> None:
         """Makes the rest of the server's checks here."""
         for local, *_, named in self.rows:
             if len(named) and (named[0] < 0 or named[-1] >= local.spec.rows or (named[1:] <= named[:-1]).any()):
-                raise validation.refusal(local.spec.name, validation.BAD_ROWS)
+                raise faults.refusal(local.spec.name, faults.BAD_ROWS)
         if self._buffers and (spoilt := buffer_kernels.first_spoilt(self._buffer_rows)) >= 0:
-            raise validation.refusal(self._buffers[spoilt].spec.name, validation.BAD_BUFFER)
+            raise faults.refusal(self._buffers[spoilt].spec.name, faults.BAD_BUFFER)
 
     def finish(self) -> None:
         """Takes the reply to wherever the kernels could not."""
@@ -204,6 +204,6 @@ def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
 
 
 def _buffer_row(local: LocalTensor, live: bool) -> tuple[int, ...]:
-    itemsize, refuses = local.stored.itemsize, validation.refused_in(local.spec)
+    itemsize, refuses = local.stored.itemsize, faults.refused_in(local.spec)
     snapshot = local.snapshot().data_ptr()
     return local.address, snapshot, local.count * itemsize, local.value_type, itemsize, refuses, live, False

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.engine.kernels import fingerprints
-from hogwild.engine.kernels.fingerprints import DOUBTING, GLANCE_AND_FORGET, TRUSTING
+from hogwild.engine.calls import row_prints
+from hogwild.engine.calls.row_prints import DOUBTING, GLANCE_AND_FORGET, TRUSTING
 from hogwild.engine.memory import use_huge_pages
 from hogwild.worker.replica.baselines import Baseline, copy_like
 from hogwild.worker.replica.tensors import LocalTensor, differing
@@ -48,10 +48,10 @@ class RowBaseline(Baseline):
     def _note(self, ids: np.ndarray | None) -> None:
         if self._in_reach:
             named = NO_ROWS if ids is None else ids
-            return fingerprints.note_rows(self._pointer, self._row_bytes, self._prints, named, ids is None, False)
+            return row_prints.note_rows(self._pointer, self._row_bytes, self._prints, named, ids is None, False)
         ids, rows = self._gathered(ids)
         prints = np.empty(len(ids), np.int64)
-        fingerprints.note_rows(rows.data_ptr(), self._row_bytes, prints, NO_ROWS, True, False)
+        row_prints.note_rows(rows.data_ptr(), self._row_bytes, prints, NO_ROWS, True, False)
         self._prints[ids] = prints
 
     def _compare(self, ids: np.ndarray | None, manner: int) -> np.ndarray:
@@ -60,9 +60,9 @@ class RowBaseline(Baseline):
         else:
             ids, rows = self._gathered(ids)
             job = rows.data_ptr(), self._row_bytes, self._prints[ids], NO_ROWS, True, manner
-        if not (count := fingerprints.changed_rows(*job, NO_ROWS)):
+        if not (count := row_prints.changed_rows(*job, NO_ROWS)):
             return NO_ROWS
-        fingerprints.changed_rows(*job, found := np.empty(count, np.int64))
+        row_prints.changed_rows(*job, found := np.empty(count, np.int64))
         return found if self._in_reach or ids is None else ids[found]
 
     def edited(self, ids: np.ndarray | None) -> np.ndarray:
@@ -94,17 +94,17 @@ class RowBaseline(Baseline):
     def note_witnesses(self) -> None:
         """After that refresh. A few of its rows will show an edit of them all, such as normalising them."""
         self._witnesses = self._forgotten[:: len(self._forgotten) // _SAMPLED_ROWS + 1].copy()
-        fingerprints.note_rows(self._pointer, self._row_bytes, self._prints, self._witnesses, False, False)
+        row_prints.note_rows(self._pointer, self._row_bytes, self._prints, self._witnesses, False, False)
 
     def check_witnesses(self) -> None:
         if self._witnesses is not NO_ROWS and self._still_has_its_memory():
             job = self._pointer, self._row_bytes, self._prints, self._witnesses
-            self.touched |= fingerprints.changed_rows(*job, False, TRUSTING, NO_ROWS) > 0
+            self.touched |= row_prints.changed_rows(*job, False, TRUSTING, NO_ROWS) > 0
             self._witnesses = NO_ROWS
 
     def note_forgotten(self) -> None:
         if len(self._forgotten):
-            fingerprints.note_rows(self._pointer, self._row_bytes, self._prints, self._forgotten, False, True)
+            row_prints.note_rows(self._pointer, self._row_bytes, self._prints, self._forgotten, False, True)
             self._forgotten = NO_ROWS
 
     def takes_push(self, ids: np.ndarray) -> np.ndarray:

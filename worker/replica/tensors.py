@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hogwild.engine.llvm.halves import CONVERSIONS
+from hogwild.engine.calls import cpu
 from hogwild.protocol.entries import BFLOAT16, FLOAT16, READ, STORED, WHOLE, Entry
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import DType, TensorSpec
 from hogwild.protocol.outline import Trainer
 from hogwild.worker.torch_internals import has_lost_its_memory
 
-_HALVES = {dtype: code for dtype, code in ((torch.bfloat16, BFLOAT16), (torch.float16, FLOAT16)) if code in CONVERSIONS}
+_HALVES = {torch.bfloat16: BFLOAT16} | ({torch.float16: FLOAT16} if cpu.converts_float16(cpu.level()) else {})
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from hogwild.engine.kernels import fingerprints
-from hogwild.engine.kernels.fingerprints import ALWAYS_WHOLE, AT_REST, SAMPLED
+from hogwild.engine.calls import fingerprints
+from hogwild.engine.calls.fingerprints import ALWAYS_WHOLE, AT_REST, SAMPLED
 from hogwild.worker.replica.baselines import Baseline, DenseBaseline
 from hogwild.worker.replica.row_baseline import RowBaseline
 from hogwild.worker.replica.tensors import LocalTensor

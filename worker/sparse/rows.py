@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.engine.kernels import rows
+from hogwild.engine.calls import rows
 from hogwild.worker.threads import split_updating
 from hogwild.worker.torch_internals import sparse_parts
 

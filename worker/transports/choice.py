@@ -1,18 +1,23 @@
 """Which transports a worker tries."""
 
+from collections.abc import Callable
+
 from hogwild.worker.client.shard import Transport
+from hogwild.worker.transports.direct import Direct
+from hogwild.worker.transports.journaled import Journaled
 from hogwild.worker.transports.shm import Shm
 from hogwild.worker.transports.wire import Wire
 
-NAMES = ("auto", "wire", "shm", "direct")
+_TRIED: dict[str, tuple[Callable[[], Transport], ...]] = {
+    "auto": (Journaled, Shm, Wire),
+    "wire": (Wire,),
+    "shm": (Shm,),
+    "direct": (Direct,),
+    "journaled": (Journaled,),
+}
+NAMES = tuple(_TRIED)
 
 
 def candidates(name: str = "wire", bfloat16: bool = False) -> list[Transport]:
-    """Best first. Each takes over if the one before cannot reach the server's memory."""
-    if name == "wire" or bfloat16:
-        return [Wire(bfloat16)]
-    if name == "direct":
-        from hogwild.worker.transports.direct import Direct  # loads the update kernels, which no other worker needs
-
-        return [Direct()]
-    return [Shm(), Wire()] if name == "auto" else [Shm()]
+    """Best first. Each takes over if the one before cannot be used."""
+    return [Wire(bfloat16)] if bfloat16 else [make() for make in _TRIED[name]]

@@ -5,10 +5,12 @@ import time
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.llvm.vectors import STREAM_OWN_BYTES
+from hogwild.engine.calls import fingerprints, loader, reading
+from hogwild.engine.calls.cache import Unit
+from hogwild.engine.calls.splits import STREAM_OWN_BYTES
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot, pull
-from hogwild.protocol.entries import Clipping
+from hogwild.protocol.entries import Clipping, PayloadLayout
 from hogwild.protocol.errors import DetachedError, ExpiredError
 from hogwild.protocol.messages import Attach, Done, Prepare, Report
 from hogwild.protocol.rules import Options
@@ -21,6 +23,7 @@ _CHECK_IN_SECONDS = 1.0
 
 class Direct:
     name = "direct"
+    units: tuple[Unit, ...] = reading.UNIT, fingerprints.UNIT  # that its first step needs, beside the model's own
 
     def __init__(self) -> None:
         self._slot: WorkerSlot | None = None
@@ -29,7 +32,7 @@ class Direct:
         self._done = Done()  # reused, since making one shows in a small model's step
 
     def attach(self, shard: ShardClient, size: int) -> None:
-        self._map(shard)
+        loader.load_together(self._map(shard).model.unit, *self.units)
 
     def detach(self) -> None:
         self._slot = None
@@ -60,14 +63,23 @@ class Direct:
                 model.reload()
                 self._revision = revision
             if groups is None:
-                version, dropped = pull(model, entries, 0, 0, split_reading(entries)), False
+                version, dropped = self._pull(shard, slot, entries), False
             else:
-                split, streamed = split_updating(layout.gradient_elements), layout.reply_size >= STREAM_OWN_BYTES
-                version, dropped = slot.push(
-                    shard.seq, shard.based_on, entries, groups, 0, 0, split, streamed, clipping
-                )
+                version, dropped = self._push(shard, slot, entries, layout, groups, clipping)
         except (ExpiredError, FileNotFoundError):
             raise DetachedError("the server has left this memory") from None
         done = self._done
         done.version, done.revision, done.stopped, done.dropped = version, revision, words[at.STOPPED] != 0, dropped
         return done
+
+    def _pull(self, shard: ShardClient, slot: WorkerSlot, entries: np.ndarray) -> int:
+        return pull(slot.model, entries, 0, 0, split_reading(entries))
+
+    def _push(
+        self, shard: ShardClient, slot: WorkerSlot, entries: np.ndarray, layout: PayloadLayout,
+        groups: tuple[Options, ...], clipping: Clipping | None,
+    ) -> tuple[int, bool]:  # fmt: skip
+        split, streamed = split_updating(layout.gradient_elements), layout.reply_size >= STREAM_OWN_BYTES
+        return slot.push(
+            shard.seq, shard.based_on, entries, slot.scalars(groups), 0, 0, split, streamed, clipping, True
+        )

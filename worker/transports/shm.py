@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hogwild.engine.kernels import copies
+from hogwild.engine.calls import copies
 from hogwild.engine.memory import Mapping
 from hogwild.protocol.entries import NO_CLIPPING, Clipping
 from hogwild.protocol.errors import DetachedError

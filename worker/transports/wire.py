@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from hogwild.engine.kernels import copies
+from hogwild.engine.calls import copies
 from hogwild.protocol.entries import COLUMNS, COUNT, IDS, NO_CLIPPING, READ, SOURCE, Clipping, PayloadLayout, from_array
 from hogwild.protocol.messages import Attach, Done
 from hogwild.protocol.payload import Bytes, memory

@@ -1,0 +1,117 @@
+"""Machine code on disk. What is missing is compiled by a child process, once, however many processes want it."""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from hogwild.engine.memory import replace_file
+from hogwild.protocol import entries, limits, rules, staleness
+from hogwild.protocol.errors import HogwildError
+
+log = logging.getLogger("hogwild")
+
+_COMPILING_SECONDS = 900
+_CHECKSUM_BYTES = 32
+
+
+class Unit(NamedTuple):
+    """The kernels of one module of `engine.kernels`. The other fields leave out what a model does not need."""
+
+    module: str
+    rule: str = ""  # a module of `engine.rules`, or all
+    paced: bool = True
+    doubles: bool = True
+
+    def __str__(self) -> str:
+        if not self.rule:
+            return self.module
+        return "-".join([self.module, self.rule, *["paced"] * self.paced, *["float64"] * self.doubles])
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Of every file whose code or constants can end up in a kernel."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources += [Path(str(module.__file__)) for module in (entries, limits, rules, staleness)]
+    interpreter = f"{sys.implementation.cache_tag}{sys.abiflags}".encode()
+    return hashlib.sha256(b"".join([interpreter, *(path.read_bytes() for path in sources)])).hexdigest()[:12]
+
+
+def _places(unit: Unit, level: str) -> list[Path]:
+    """In the folders that numba's own cache would use, best first."""
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        folders = [Path(chosen, "hogwild")]
+    else:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        folders = [Path(__file__).parent / "__pycache__", Path(home, "hogwild")]
+    return [folder / f"{unit}.{level}.{_source_digest()}.kernels" for folder in folders]
+
+
+def cached(unit: Unit, level: str) -> bytes | None:
+    """A unit that leaves nothing out serves for any other. Only `everything` makes one."""
+    for path in (*_places(unit, level), *_places(Unit(unit.module), level)):
+        with contextlib.suppress(OSError):
+            content = path.read_bytes()
+            if hashlib.sha256(code := content[_CHECKSUM_BYTES:]).digest() == content[:_CHECKSUM_BYTES]:
+                return code
+    return None
+
+
+@contextlib.contextmanager
+def _turn_to_write(unit: Unit, level: str) -> Iterator[Path | None]:
+    for path in _places(unit, level):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock = path.with_suffix(".lock").open("w")
+        except OSError:
+            continue
+        with lock:
+            with contextlib.suppress(OSError):  # a filesystem with no locks only costs a second compilation
+                fcntl.lockf(lock, fcntl.LOCK_EX)  # unlike flock, it stays out of forked children
+            yield path
+        return
+    yield None
+
+
+def machine_code(unit: Unit, level: str) -> bytes:
+    if code := cached(unit, level):
+        return code
+    with _turn_to_write(unit, level) as path:
+        if code := cached(unit, level):
+            return code
+        how_often = "once" if path else "at every start, until NUMBA_CACHE_DIR names a folder that can be written"
+        log.warning("compiling hogwild's %s kernels, which takes a few seconds, %s", unit, how_often)
+        code = _compile(unit, level)
+        if path:
+            with contextlib.suppress(OSError, HogwildError):
+                replace_file(path, hashlib.sha256(code).digest() + code)
+        return code
+
+
+def _compile(unit: Unit, level: str) -> bytes:
+    paths = [*filter(None, sys.path), str(Path(sys.modules["hogwild"].__path__[0]).parent)]
+    script = (
+        f"import sys; sys.path[:] = {list(map(str, paths))!a}; from hogwild.engine.llvm.build import main;"
+        f" main({level!r}, *{tuple(unit)!r})"
+    )
+    # numba's own settings, such as NUMBA_DISABLE_JIT, are meant for the user's code.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    try:
+        result = subprocess.run(
+            [sys.executable, "-P", "-c", script], env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+            stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMPILING_SECONDS, start_new_session=True,
+        )  # fmt: skip
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise HogwildError(f"cannot compile the {unit} kernels: {error}") from None
+    if result.returncode or b"\x7fELF" not in result.stdout:
+        why = result.stderr.decode(errors="replace")[-4000:]
+        raise HogwildError(f"compiling the {unit} kernels failed, with code {result.returncode}: {why}")
+    return result.stdout[result.stdout.index(b"\x7fELF") :]  # a site's start-up hooks may print

@@ -1,0 +1,20 @@
+"""Fills the cache ahead of time, as for an image: `python -m hogwild.engine.calls.everything`."""
+
+import concurrent.futures
+import itertools
+import os
+from collections.abc import Iterable
+
+from hogwild.engine.calls import buffers, cache, clipping, copies, cpu, fingerprints, keeping, reading, row_prints, rows
+from hogwild.engine.calls.cache import Unit
+
+BESIDE_PUSH = [part.UNIT for part in (buffers, clipping, copies, fingerprints, keeping, reading, row_prints, rows)]
+
+
+def compile_all(units: Iterable[Unit], levels: Iterable[str]) -> None:
+    with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        list(threads.map(lambda job: cache.machine_code(*job), itertools.product(units, levels)))
+
+
+if __name__ == "__main__":
+    compile_all([Unit("push"), *BESIDE_PUSH], cpu.LEVELS)  # it may run on another CPU than this one

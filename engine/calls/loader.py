@@ -1,0 +1,112 @@
+"""Makes machine code callable."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from hogwild.engine.calls import cache, cpu
+from hogwild.engine.calls.cache import Unit
+from hogwild.protocol.errors import HogwildError
+
+Kernels = dict[str, Any]
+NAMES = "kernel_names"  # a string that every unit has. Each kernel's own symbol is `symbol(name)`
+
+_FAST_CALL = 0x80
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+_FETCH_ADD = """
+define i64 @fetch_add(ptr %word, i64 %amount) {
+  %old = atomicrmw add ptr %word, i64 %amount seq_cst
+  ret i64 %old
+}
+"""
+
+_loaded: dict[Unit, Kernels] = {}
+_loading: dict[Unit, threading.RLock] = {}
+os.register_at_fork(after_in_child=_loading.clear)
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = [("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p)]
+
+
+def symbol(name: str) -> str:
+    return f"kernel_{name}"
+
+
+def _keep_for_good(thing: object) -> None:
+    """An optimizer may still close itself while the interpreter is clearing this module."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def _engine(source: str = "") -> llvm.ExecutionEngine:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), cpu.machine(cpu.level()))
+    _keep_for_good(engine)
+    return engine
+
+
+def link(code: bytes) -> Kernels:
+    engine, kernels = _engine(), {}
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    for name in ctypes.string_at(engine.get_global_value_address(NAMES)).decode().split():
+        _keep_for_good(method := _MethodDef(name.encode(), engine.get_function_address(symbol(name)), _FAST_CALL))
+        kernels[name] = _new_function(ctypes.addressof(method), None, None)
+    return kernels
+
+
+def load(unit: Unit) -> Kernels:
+    if unit not in _loaded:
+        with _loading.setdefault(unit, threading.RLock()):
+            if unit not in _loaded:
+                _loaded[unit] = link(cache.machine_code(unit, cpu.level()))
+    return _loaded[unit]
+
+
+def is_loaded(unit: Unit) -> bool:
+    return unit in _loaded
+
+
+def load_together(*units: Unit) -> None:
+    """Compiles those that need it on several cores."""
+
+    def try_to_load(unit: Unit) -> None:
+        with contextlib.suppress(HogwildError):  # the caller will meet it too
+            load(unit)
+
+    missing = [unit for unit in units if unit not in _loaded and not cache.cached(unit, cpu.level())]
+    for unit in missing[1:]:
+        threading.Thread(target=try_to_load, args=(unit,), name="hogwild-compile", daemon=True).start()
+    for unit in units:
+        load(unit)
+
+
+def on_first_use(module: str, unit: Unit) -> Callable[[str], Any]:
+    """A `__getattr__` that gives a module the unit's kernels."""
+
+    def find(name: str) -> Any:
+        if name.startswith("_") or name not in (kernels := load(unit)):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        setattr(sys.modules[module], name, kernels[name])
+        return kernels[name]
+
+    return find
+
+
+@functools.cache
+def _fetch_add() -> Callable[[int, int], int]:
+    (engine := _engine(_FETCH_ADD)).finalize_object()
+    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(engine.get_function_address("fetch_add"))
+
+
+def fetch_add(address: int, amount: int) -> int:
+    """Atomic, and a full fence. It is no kernel, so that a server which applies no push compiles nothing."""
+    return _fetch_add()(address, amount)

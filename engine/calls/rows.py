@@ -1,0 +1,43 @@
+"""`kernels.rows`, which put a worker's row ids in order and sum the rows that repeat."""
+
+import numpy as np
+
+from hogwild.engine.calls.cache import Unit
+from hogwild.engine.calls.loader import load
+from hogwild.engine.calls.splits import Split
+
+UNIT = Unit("rows")
+DIGIT_BITS = 10
+DIGITS = 1 << DIGIT_BITS
+
+_Grouping = tuple[np.ndarray, np.ndarray, np.ndarray]
+# A gradient usually names the very ids that a lookup has just sorted. They are kept by their first few.
+_recent: dict[bytes, tuple[bytes, _Grouping]] = {}
+_KEY_BYTES, _MOST_RECENT, _MOST_RECENT_BYTES = 64, 64, 256 << 10
+
+
+def distinct(ids: np.ndarray) -> np.ndarray:
+    """Each of some contiguous int64 ids once, in order. Any negative ones come last."""
+    if len(_recent) >= _MOST_RECENT:
+        _recent.clear()
+    grouping, named = _group(ids), ids.tobytes()
+    if len(named) <= _MOST_RECENT_BYTES:
+        _recent[named[:_KEY_BYTES]] = named, grouping
+    return grouping[0]
+
+
+def grouped(ids: np.ndarray) -> _Grouping:
+    """The distinct ids, and then what `sum_groups` needs."""
+    named, grouping = _recent.pop(ids[: _KEY_BYTES // 8].tobytes(), (None, None))
+    return grouping if grouping and named == ids.tobytes() else _group(ids)
+
+
+def sum_groups(grouping: _Grouping, values: int, sums: int, row_bytes: int, itemsize: int, split: Split) -> None:
+    """Writes the sum of each distinct id's rows to the address `sums`."""
+    load(UNIT)["sum_runs"](grouping[1], grouping[2], values, sums, row_bytes, itemsize, split)
+
+
+def _group(ids: np.ndarray) -> _Grouping:
+    work = np.empty((3, max(len(ids), DIGITS) + 1), np.int64)
+    count = load(UNIT)["sort"](ids, work)
+    return work[2, :count], work[0], work[1, : count + 1]

@@ -1,0 +1,63 @@
+"""Copying weights out of the arena."""
+
+from typing import Any
+
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.calls.faults import BAD_ROWS
+from hogwild.engine.kernels import validation
+from hogwild.engine.kernels.conversion import copy_as, size_as
+from hogwild.engine.kernels.spans import ARRAYS, ROWS_AHEAD, row_offset, row_target
+from hogwild.engine.llvm.compiler import kernel, stage
+from hogwild.engine.llvm.intrinsics import prefetch, words
+from hogwild.engine.llvm.lanes import SPLIT, run_lanes
+from hogwild.protocol.entries import (
+    ACTION,
+    COUNT,
+    IDS,
+    NO_TARGET,
+    READ,
+    ROWS,
+    STORED,
+    TARGET,
+    TARGET_TYPE,
+    TENSOR,
+    WHOLE,
+)
+
+
+@stage
+def read(addresses: Any, entries: Any, source: int, target: int, everything: bool, lane: int, lanes: int) -> int:
+    """Copies to `target` a lane's share of the weights of the entries that only read, or of all."""
+    for e in range(len(entries)):
+        entry = entries[e]
+        if not (everything or entry[ACTION] == READ) or entry[TARGET] == NO_TARGET:
+            continue
+        stored, rows, own_type = addresses[entry[TENSOR]], entry[ROWS], entry[TARGET_TYPE]
+        if rows == WHOLE:
+            if e % lanes == lane:
+                size = entry[COUNT] * stored[at.ITEMSIZE]
+                copy_as(target + entry[TARGET], own_type, stored[at.WEIGHTS_AT], np.int64(STORED), size)
+            continue
+        ids, size = words(source + entry[IDS]), stored[at.ROW_LENGTH] * stored[at.ITEMSIZE]
+        own_size = size_as(size, own_type)
+        for row in range(rows * lane // lanes, rows * (lane + 1) // lanes):
+            later = min(row + ROWS_AHEAD, rows - 1)
+            for line in range(0, min(size, 512), 64):
+                prefetch(stored[at.WEIGHTS_AT] + row_offset(stored, ids[later]) + line)
+                prefetch(target + row_target(entry, ids, later, own_size) + line)
+            weights = stored[at.WEIGHTS_AT] + row_offset(stored, ids[row])
+            copy_as(target + row_target(entry, ids, row, own_size), own_type, weights, np.int64(STORED), size)
+    return -1
+
+
+@kernel(f"i8({ARRAYS}, i8, i8, {SPLIT})")
+def pull(addresses: Any, entries: Any, source: int, target: int, split: Any) -> int:
+    """Checks the row ids, and copies every entry's weights to any `target`. Returns the fault, or -1."""
+    for e in range(len(entries)):
+        if validation.bad_rows(addresses[entries[e, TENSOR]], entries[e], source):
+            return 4 * e + BAD_ROWS
+    if target != NO_TARGET:
+        run_lanes(split, read, (addresses, entries, source, target, True))
+    return -1

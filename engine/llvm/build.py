@@ -1,0 +1,68 @@
+"""Compiles a module's kernels to an object file. `calls.cache` runs this in a process of its own."""
+
+import gc
+import importlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from hogwild.engine.calls import cpu, loader
+from hogwild.engine.llvm import variant
+
+
+def _reachable(library: Any, seen: set[Any]) -> Iterator[llvm.ModuleRef]:
+    if library in seen:
+        return
+    seen.add(library)
+    if not hasattr(library, "callees"):  # one of numba's own functions
+        yield library._get_module_for_linking().clone()  # noqa: SLF001
+        return
+    yield from (llvm.parse_assembly(str(module)) for module in library.modules)
+    for callee in library.callees:
+        yield from _reachable(callee, seen)
+
+
+def object_code(namespace: Mapping[str, Any]) -> bytes:
+    """Of all the kernels among some names."""
+    from numba.core.compiler_lock import global_compiler_lock
+
+    from hogwild.engine.llvm.compiler import Kernel
+    from hogwild.engine.llvm.wrappers import emit_wrapper
+
+    kernels = {name: each for name, each in namespace.items() if isinstance(each, Kernel)}
+    machine, front, parts, seen = cpu.machine(variant.LEVEL), ir.Module(), list[Any](), set[Any]()
+    front.triple, front.data_layout = machine.triple, str(machine.target_data)
+    for name, (function, signature) in kernels.items():
+        function.compile(signature)
+        (compiled,) = function.overloads.values()
+        emit_wrapper(front, loader.symbol(name), compiled)
+        with global_compiler_lock:
+            parts += _reachable(compiled.library, seen)
+    names = bytearray(" ".join(kernels).encode() + b"\0")
+    text = ir.ArrayType(ir.IntType(8), len(names))
+    ir.GlobalVariable(front, text, loader.NAMES).initializer = text(names)
+
+    whole, exported = llvm.parse_assembly(str(front)), {loader.NAMES, *map(loader.symbol, kernels)}
+    for part in parts:
+        whole.link_in(part)
+    for value in (*whole.functions, *whole.global_variables):
+        if not value.is_declaration and value.name not in exported:
+            value.linkage = "internal"
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.loop_unrolling = False  # the loops that matter are vectorised by hand
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(whole, passes)
+    return bytes(machine.emit_object(whole))
+
+
+def main(level: str, module: str, rule: str, paced: bool, doubles: bool) -> None:
+    gc.disable()
+    sys.modules["scipy"] = None  # type: ignore[assignment]  # numba would load it, to look for BLAS
+    variant.LEVEL, variant.RULE, variant.PACED, variant.DOUBLES = level, rule, paced, doubles
+    sys.stdout.buffer.write(object_code(vars(importlib.import_module(f"hogwild.engine.kernels.{module}"))))
+    sys.stdout.flush()
+    os._exit(0)  # freeing it all would take a tenth as long again

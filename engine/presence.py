@@ -1,0 +1,44 @@
+"""Who is alive, by locks that the operating system releases however their holder dies. A pause keeps them."""
+
+import fcntl
+import os
+import struct
+import weakref
+from pathlib import Path
+
+from hogwild.engine import layout as at
+
+_open: "weakref.WeakSet[Presence]" = weakref.WeakSet()
+
+
+class Presence:
+    """One opening of an arena's lock file. Its locks belong to it, and not to the whole process."""
+
+    def __init__(self, arena: Path) -> None:
+        self.descriptor = os.open(arena / at.LOCK_FILE, os.O_RDWR)
+        self.close = weakref.finalize(self, os.close, self.descriptor)
+        self.close.atexit = False  # optimizers may still push as they close
+        _open.add(self)
+
+    def _set(self, kind: int, who: int) -> None:
+        fcntl.fcntl(self.descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, who, 1, 0))
+
+    def claim(self, who: int) -> bool:
+        """False if it is claimed already."""
+        try:
+            self._set(fcntl.F_WRLCK, who)
+        except BlockingIOError:
+            return False
+        return True
+
+    def release(self, who: int) -> None:
+        self._set(fcntl.F_UNLCK, who)
+
+
+def _close_all() -> None:
+    """Or a loader's processes would keep a dead worker alive."""
+    for presence in list(_open):
+        presence.close()
+
+
+os.register_at_fork(after_in_child=_close_all)

@@ -1,0 +1,84 @@
+"""A server's part in the pushes that `journaled` workers apply themselves."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.model import SharedModel
+from hogwild.engine.presence import Presence
+from hogwild.engine.repair import finish
+from hogwild.engine.slot import WorkerSlot
+from hogwild.protocol.errors import RejectedError
+from hogwild.server.workers import Workers
+
+log = logging.getLogger("hogwild")
+
+_LONGEST_WAIT_SECONDS = 1.0  # for the pushes under way, whose workers may be paused
+
+
+class JournaledWorkers:
+    def __init__(self, shared: SharedModel, workers: Workers, presence: Presence) -> None:
+        self._shared, self._workers, self._presence = shared, workers, presence
+        self._records = np.asarray(shared.words[at.RECORDS : at.LABELS]).reshape(-1, at.RECORD_WORDS)
+        self.exist = any(slot.is_journaled for slot in workers.slots.values())  # or may
+
+    def pushing(self) -> list[WorkerSlot]:
+        records = self._records[: self._shared.words[at.SLOTS_USED]]
+        found = (records[:, at.STATE] & 3 == at.PHASE_OPEN) & (records[:, at.TRANSPORT] == at.JOURNALED)
+        return [slot for worker in records[found, at.ID].tolist() if (slot := self._workers.slots.get(worker))]
+
+    @contextlib.contextmanager
+    def _if_gone(self, slot: WorkerSlot) -> Iterator[bool]:
+        """One that has only let go of the memory cannot come back meanwhile."""
+        gone = self._presence.claim(slot.worker)
+        try:
+            yield gone
+        finally:
+            if gone:
+                self._presence.release(slot.worker)
+
+    def finish_for_the_dead(self) -> None:
+        for slot in self.pushing() if self.exist else ():
+            with self._if_gone(slot) as gone:
+                if gone and slot.phase == at.PHASE_OPEN:
+                    self._finish(slot)
+
+    def _finish(self, slot: WorkerSlot) -> None:
+        label, name = self._workers.label(slot), self._shared.name
+        try:
+            finish(slot)
+        except (FileNotFoundError, RejectedError) as error:
+            slot.abandon()
+            log.warning("worker %r of model %r died, and its last push is only partly applied: %s", label, name, error)
+        else:
+            log.info("finished the last push of worker %r of model %r", label, name)
+
+    def free_what_the_dead_left(self) -> None:
+        """A silent worker that is alive still maps its files, and may push through them at any time."""
+        for slot in self._workers.slots.values() if self.exist else ():
+            if slot.is_journaled and slot.worker not in self._workers.sessions:
+                with self._if_gone(slot) as gone:
+                    if gone and slot.phase != at.PHASE_OPEN:
+                        self._workers.free_files(slot)
+
+    def hold(self) -> None:
+        self._shared.add(at.HELD)
+
+    def release(self) -> None:
+        self._shared.add(at.HELD, -1)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """For a thread that overwrites weights. A worker that lost its core in mid-push would write old ones back."""
+        self.hold()
+        try:
+            deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+            while self.pushing() and time.monotonic() < deadline:
+                time.sleep(0.001)
+            yield
+        finally:
+            self.release()

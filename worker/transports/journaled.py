@@ -1,0 +1,116 @@
+"""The `journaled` transport: as `direct`, but from a copy in shared memory and under the journal.
+
+So the server can finish the push of a worker that dies. And the worker waits whenever its server is dead.
+"""
+
+import time
+from pathlib import Path
+
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.calls import keeping
+from hogwild.engine.calls.splits import STREAM_OWN_BYTES
+from hogwild.engine.memory import Mapping
+from hogwild.engine.model import SharedModel
+from hogwild.engine.presence import Presence
+from hogwild.engine.repair import kept_entries
+from hogwild.engine.slot import WorkerSlot
+from hogwild.protocol.entries import NO_CLIPPING, Clipping, PayloadLayout
+from hogwild.protocol.errors import DetachedError, MismatchError, ProtocolError
+from hogwild.protocol.messages import Attach, Done, Fetch
+from hogwild.protocol.rules import Options
+from hogwild.worker.client.shard import NoSharedMemoryError, ShardClient
+from hogwild.worker.threads import split_updating
+from hogwild.worker.transports.attach import attach_to_arena
+from hogwild.worker.transports.direct import Direct
+
+_WAIT_SECONDS = 0.001
+
+
+class Journaled(Direct):
+    name = "journaled"
+    units = *Direct.units, keeping.UNIT
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._presence: Presence | None = None
+        self._kept: Mapping | None = None
+        self._room = 0  # that it has asked for
+        self._fitted: tuple[PayloadLayout | None, int] = None, 0  # what that is known to hold: entries, and groups
+
+    def attach(self, shard: ShardClient, size: int) -> None:
+        super().attach(shard, size)  # with no room yet, to find out cheaply whether the memory is in reach
+        self._room = keeping.room_for(size, len(shard.spec.tensors), 1)
+        self._map(shard)
+
+    def detach(self) -> None:
+        if self._presence:
+            self._presence.close()
+        self._slot = self._presence = self._kept = None
+
+    def _map(self, shard: ShardClient) -> WorkerSlot:
+        self.detach()
+        try:
+            reply, folder = attach_to_arena(shard, Attach(model=shard.name, transport="journaled", bytes=self._room))
+        except (MismatchError, ProtocolError) as error:  # a policy that needs the server; an older server
+            raise NoSharedMemoryError(str(error)) from error
+        try:
+            self._claim(folder.parent, shard.worker)
+            slot = WorkerSlot(SharedModel.open(folder), reply.slot)
+            slot.journal, self._kept = Mapping(slot.journal_path), Mapping(slot.kept_path)
+        except FileNotFoundError:
+            raise DetachedError("the server stopped") from None
+        self._policy, self._fitted = slot.model.words[at.POLICY], (None, 0)
+        self._slot, self._revision = slot, -1
+        return slot
+
+    def _claim(self, arena: Path, worker: int) -> None:
+        self._presence = Presence(arena)
+        try:
+            claimed = self._presence.claim(worker)
+        except OSError as error:
+            raise NoSharedMemoryError(f"transport='journaled' needs locks on {arena}: {error.strerror}") from None
+        if not claimed:
+            time.sleep(_WAIT_SECONDS)
+            raise DetachedError("the server is looking at this worker's slot")
+        self._locks = self._presence.descriptor
+
+    def transfer(
+        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
+    ) -> Done:
+        slot, waited = self._slot or self._map(shard), False
+        model = slot.model
+        while not keeping.is_clear(model.control.address, slot.index, self._locks):
+            time.sleep(_WAIT_SECONDS * waited)
+            shard.call(Fetch(model=shard.name, arrays=()))  # the server finishes dead workers' pushes before it answers
+            waited = True
+        if model.words[at.EPOCH] != shard.epoch or model.words[at.POLICY] != self._policy:
+            raise DetachedError("the model has changed")
+        return Direct.transfer(self, shard, entries, groups, clipping)
+
+    def _fit(self, slot: WorkerSlot, layout: PayloadLayout, groups: int) -> None:
+        assert self._kept and slot.journal
+        needed = keeping.room_for(layout.request_size, len(layout.entries), groups)
+        if needed > len(self._kept.bytes):
+            self._room = needed + (layout.request_size // 4 if layout.has_rows else 0)  # sparse pushes vary in size
+        if needed > len(self._kept.bytes) or len(slot.journal.bytes) < at.CLAIMS_AT + 8 * len(slot.model.addresses):
+            raise DetachedError("the push needs more room")
+        self._copies, self._kept_at = kept_entries(self._kept, len(layout.entries)), self._kept.address
+        self._fitted = layout, groups
+
+    def _push(
+        self, shard: ShardClient, slot: WorkerSlot, entries: np.ndarray, layout: PayloadLayout,
+        groups: tuple[Options, ...], clipping: Clipping | None,
+    ) -> tuple[int, bool]:  # fmt: skip
+        if (layout, len(groups)) != self._fitted:
+            self._fit(slot, layout, len(groups))
+        split, streamed = split_updating(layout.gradient_elements), layout.reply_size >= STREAM_OWN_BYTES
+        scalars, clipping = slot.scalars(groups), clipping or NO_CLIPPING
+        if (fault := keeping.keep(entries, self._copies, scalars, clipping, self._kept_at, streamed, split)) >= 0:
+            raise slot.refuse(entries, fault)
+        if split[0] > at.MAX_LANES:
+            split = at.MAX_LANES, *split[1:]
+        return slot.push(
+            shard.seq, shard.based_on, self._copies, scalars, self._kept_at, 0, split, streamed, clipping, True
+        )
