@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-quick lint test-integration test-launchers test-ray test-network test-compose soak bench
+.PHONY: setup demo test test-quick lint test-integration test-launchers test-ray test-network test-compose test-gpu soak bench
 
 setup: .venv/.has-test
 
@@ -60,9 +60,19 @@ soak: setup
 test-compose:
 	$(PYTHON) tests/compose.py
 
+# It fails, rather than skipping everything, where torch finds no GPU.
+test-gpu: setup
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device')"
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu.py
+
+FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 bench: .venv/.has-bench
+	$(BIN)/python benchmarks/whole_job.py "$(FASHION_MNIST)"
 	$(BIN)/python benchmarks/step_time.py
+	$(BIN)/python benchmarks/growth.py clients
+	$(BIN)/python benchmarks/starts.py
 	$(BIN)/python benchmarks/real_models.py
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/bare_kernels.py
 	$(BIN)/python benchmarks/staleness_cost.py
 	$(BIN)/python benchmarks/step_profile.py

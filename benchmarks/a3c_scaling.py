@@ -10,8 +10,8 @@ from statistics import median
 
 from a3c_common import HOGWILD, OURS, new_figure, print_header, print_row, read_curve, save
 
-TRANSPORTS = ("direct", "shm", "wire")
-WARM_UP_SECONDS = 1.0
+TRANSPORTS = ("auto", "wire")
+WARM_UP_SECONDS = 2.0
 
 
 def steps_per_second(env: str, transport: str, workers: int, seconds: float) -> float:
@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", default="CartPole-v1")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=3.5, help="length of each measurement")
+    parser.add_argument("--seconds", type=float, default=30, help="length of each measurement")
     args = parser.parse_args()
 
     rates: dict[tuple[str, int], list[float]] = {(way, workers): [] for way in TRANSPORTS for workers in (1, 2)}

@@ -1,6 +1,7 @@
 """The models, the clock and the table format that the benchmarks share."""
 
 import contextlib
+import importlib
 import multiprocessing
 import subprocess
 import sys
@@ -23,8 +24,17 @@ LAYERS = {
 }
 
 
+# 26M parameters in 161 tensors, with 159 buffers; and 82M in 76. A step's time does not depend on their values.
+ARCHITECTURES = {
+    "ResNet-50": lambda hub: hub.ResNetForImageClassification(hub.ResNetConfig(num_labels=1000)),
+    "distilgpt2": lambda hub: hub.GPT2LMHeadModel(hub.GPT2Config(n_layer=6)),
+}
+
+
 def make_model(size: str) -> nn.Module:
     torch.manual_seed(0)
+    if size in ARCHITECTURES:
+        return ARCHITECTURES[size](importlib.import_module("transformers"))
     return nn.Sequential(*(nn.Linear(*layer) for layer in LAYERS[size]))
 
 

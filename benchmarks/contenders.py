@@ -200,6 +200,7 @@ def header_floor() -> Maker:
 CONTENDERS = {
     "Ray actor": ray_actor,
     "torch RPC": functools.partial(torch_rpc, False),
+    "default": functools.partial(ours, "auto"),
     "shm": functools.partial(ours, "shm"),
     "torch RPC, TCP only": functools.partial(torch_rpc, True),
     "wire": functools.partial(ours, "wire"),

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 from statistics import median
@@ -14,7 +13,7 @@ from common import duration, in_processes, make_model, memory, print_table, serv
 from torch import nn
 
 import hogwild
-import hogwild.worker.transports.direct  # once, rather than in every fork
+import hogwild.worker.optim.algorithms  # once, rather than in every fork
 from hogwild.worker.client.queries import status
 
 ANY_PORT = ("--bind", "127.0.0.1:0")
@@ -78,7 +77,7 @@ def clients() -> None:
             "server's CPU a push",
             "client's",
         ],
-        [_clients_row(transport, count) for transport in ("shm", "wire") for count in (1, 8, 64, 256)],
+        [_clients_row(transport, count) for transport in ("auto", "wire") for count in (1, 2, 8, 64, 256)],
     )
 
 
@@ -95,7 +94,7 @@ def _size_row(transport: str, size: str) -> list[Any]:
 
 
 def parameters() -> None:
-    cases = [(transport, size) for transport in ("direct", "shm", "wire") for size in ("large", "huge")]
+    cases = [(transport, size) for transport in ("auto", "direct", "shm", "wire") for size in ("large", "huge")]
     rows = [in_processes(1, lambda *_, case=case: _size_row(*case))[0] for case in cases]
     print_table(["transport", "parameters", "time a parameter", "server memory / model"], rows)
 
@@ -129,7 +128,7 @@ def endurance() -> None:
 def races() -> None:
     """With gradients of 1 under SGD at rate 1, what the weights fall short of the version was lost."""
     rows = []
-    for transport in ("direct", "shm", "wire"):
+    for transport in ("auto", "direct", "shm", "wire"):
         rows.append([f"`{transport}`"])
         for size in ("tiny", "mid", "large"):
             with serving(*ANY_PORT) as (address, _):
@@ -151,27 +150,8 @@ def races() -> None:
     print_table(["element updates lost", "tiny", "mid", "large"], rows)
 
 
-def restart() -> None:
-    rows = []
-    for label, make in (("17k", lambda: make_model("tiny")), ("250M", lambda: hogwild.Embedding(250_000, 1000, std=0))):
-        with tempfile.TemporaryDirectory() as folder:
-            flags, seconds = (*ANY_PORT, "--dir", folder, "--scratch", folder, "--checkpoint-every", 0), []
-            for attempt in range(5):
-                start = time.monotonic()
-                with serving(*flags) as (address, server):
-                    if attempt:
-                        seconds.append(time.monotonic() - start)
-                        assert status(address)["models"]
-                    else:
-                        hogwild.Adam(make(), address=address, transport="wire").close()
-                    if attempt < 4:
-                        server.kill()
-            rows.append([label, duration(median(seconds)), duration(max(seconds))])
-    print_table(["parameters", "restart to ready, median", "slowest"], rows)
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (clients, parameters, races, endurance, restart)}
+    parts = {part.__name__: part for part in (clients, parameters, races, endurance)}
     for name in sys.argv[1:] or parts:
         parts[name]()

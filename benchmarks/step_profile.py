@@ -13,11 +13,12 @@ import torch
 from common import duration, make_model, print_table, time_steps
 
 import hogwild
-from hogwild.engine.kernels import copies, push
+from hogwild.engine.calls import copies, keeping
+from hogwild.engine.slot import WorkerSlot
 from hogwild.server.main import serve
 from hogwild.server.settings import Settings
 
-STEPS = {"tiny": 2000, "mid": 200, "large": 16}  # the first quarter is warm-up
+STEPS = {"tiny": 2000, "mid": 200, "large": 40}  # the first quarter is warm-up
 KERNEL, COPIES = range(2)
 spent = multiprocessing.RawArray("d", 2)  # seconds, added to by worker and server
 
@@ -51,7 +52,8 @@ def profile(address: str, transport: str, size: str) -> list[str]:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    clock(push, "push", KERNEL)
+    clock(WorkerSlot, "push", KERNEL)
+    clock(keeping, "keep", COPIES)
     clock(copies, "copy_payload", COPIES)
     with contextlib.ExitStack() as cleanup:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -62,6 +64,6 @@ if __name__ == "__main__":
             server.start()
             cleanup.callback(server.join)
             cleanup.callback(server.terminate)
-        addresses = {"direct": ipc, "shm": ipc, "wire": tcp}
+        addresses = {"journaled": ipc, "direct": ipc, "shm": ipc, "wire": tcp}
         rows = [profile(address, transport, size) for transport, address in addresses.items() for size in STEPS]
-    print_table(["", "a step", "kernel", "copies to and from the buffer", "Python, sockets and waking up"], rows)
+    print_table(["", "a step", "kernel", "copies", "Python, sockets and waking up"], rows)

@@ -285,23 +285,3 @@ def test_a_copy_or_pickle_of_the_model_is_on_its_own(at):
 def test_tensors_that_cannot_be_shared_are_named(at, model, words):
     with pytest.raises(ValueError, match=words):
         hogwild.SGD(model, **at)
-
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@needs_gpu
-def test_cuda_worker(via):
-    model = nn.Sequential(nn.Embedding(50, 4, sparse=True), nn.BatchNorm1d(4), nn.Linear(4, 1)).cuda()
-    train_beside_torch(model, "SGD", via, lambda m, _: m(torch.randint(50, (16,)).cuda()).square().mean(), lr=0.1)
-
-
-@needs_gpu
-def test_moving_to_cuda_after_the_optimizer_exists(via):
-    model = Flat(3)
-    with hogwild.SGD(model, lr=1, clip_norm=100, **via) as optimizer:
-        push(optimizer)
-        model.cuda()
-        push(optimizer)
-    assert model.w.is_cuda
-    assert model.w.tolist() == shared_copy(Flat(3), via).w.tolist() == [-2] * 3
