@@ -1,8 +1,10 @@
 """How the server holds up as clients, parameters and pushes grow. Name parts to run only those."""
 
+import multiprocessing
 import os
 import sys
 import time
+import warnings
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,6 +19,8 @@ import hogwild.worker.optim.algorithms  # once, rather than in every fork
 from hogwild.worker.client.queries import status
 
 ANY_PORT = ("--bind", "127.0.0.1:0")
+SECONDS = 6
+_start = multiprocessing.RawValue("d")
 
 
 def busy(optimizer: torch.optim.Optimizer, barrier: Any, seconds: float) -> list[tuple[float, float]]:
@@ -24,9 +28,11 @@ def busy(optimizer: torch.optim.Optimizer, barrier: Any, seconds: float) -> list
     for parameter in optimizer.param_groups[0]["params"]:
         parameter.grad = torch.ones_like(parameter)
     optimizer.step()
+    if barrier.wait() == 0:  # a barrier alone lets the first run while the last still queue to leave it
+        _start.value = time.monotonic() + 0.01 * barrier.parties
     barrier.wait()
-    steps, now = [], time.monotonic()
-    end = now + seconds
+    time.sleep(max(_start.value - time.monotonic(), 0))
+    steps, now, end = [], time.monotonic(), _start.value + seconds
     while now < end:
         optimizer.step()
         steps.append((after := time.monotonic(), after - now))
@@ -43,18 +49,22 @@ def _clients_row(transport: str, count: int) -> list[Any]:
     with serving(*ANY_PORT) as (address, server):
 
         def work(_: int, barrier: Any) -> Any:
-            optimizer = hogwild.Adam(make_model("tiny"), address=address, transport=transport)
-            busy(optimizer, barrier, 0)
+            warnings.filterwarnings("ignore", "other workers push")
+            optimizer = hogwild.Adam(model := make_model("tiny"), address=address, transport=transport)
+            time_steps(model, optimizer.step, 10)
+            barrier.wait()
             before = np.array([_cpu_seconds(server.pid), _cpu_seconds("self")])
-            return np.array(busy(optimizer, barrier, 6)), [_cpu_seconds(server.pid), _cpu_seconds("self")] - before
+            return np.array(busy(optimizer, barrier, SECONDS)), [
+                _cpu_seconds(server.pid),
+                _cpu_seconds("self"),
+            ] - before
 
         logs, cpu = zip(*in_processes(count, work), strict=True)
     pushes = sum(map(len, logs))
     server_cpu, client_cpu = cpu[0][0] / pushes, sum(own for _, own in cpu) / pushes
-    start, end = max(log[0, 0] for log in logs), min(log[-1, 0] for log in logs)  # while all were running
-    latencies = [log[(start < log[:, 0]) & (log[:, 0] <= end), 1] for log in logs]
+    latencies = [log[log[:, 0] <= _start.value + SECONDS, 1] for log in logs]
     counts, p99 = np.array(list(map(len, latencies))), np.percentile(np.concatenate(latencies), 99)
-    rate, fairness = counts.sum() / (end - start), counts.min() / counts.mean()
+    rate, fairness = counts.sum() / SECONDS, counts.min() / counts.mean()
     return [
         f"`{transport}`",
         count,

@@ -31,7 +31,7 @@ def first_start(keywords: str) -> list[str]:
 
 
 def restart(label: str, table_rows: int) -> list[str]:
-    model = torch.nn.Sequential(make_model("tiny"), *[hogwild.Embedding(table_rows, 1000, std=0)] * bool(table_rows))
+    model = torch.nn.Sequential(make_model("tiny"), hogwild.Embedding(table_rows, 1000, std=0))
     for parameter in model[0].parameters():
         parameter.grad = torch.ones_like(parameter)
     with tempfile.TemporaryDirectory() as folder:
@@ -53,5 +53,5 @@ if __name__ == "__main__":
     print_table(["keywords", "to the first step, with nothing compiled", "from then on"], map(first_start, cases))
     print_table(
         ["parameters", "from the restart to the next step, median", "slowest"],
-        [restart("17k", 0), restart("250M", 250_000)],
+        [restart("17k", 1), restart("250M", 250_000)],
     )

@@ -24,7 +24,9 @@ import hogwild
 
 BATCH, WORKERS = 32, 2
 PEERS = {"one process, fused Adam, one thread": 1, "one process, fused Adam, two threads": 2}
-OURS = {"two workers, every default": "auto", "two workers, `shm`": "shm", "two workers, `direct`": "direct"}
+# Dead units' moments decay into denormals, which slow torch's Adam. Our kernels flush them, and torch can be told to.
+FLUSHING = {f"{name}, `set_flush_denormal`": threads for name, threads in PEERS.items()}
+OURS = {"two workers, every default": "auto", "two workers, `shm`": "shm"}
 
 
 def read(folder: Path, part: str) -> tuple[Tensor, Tensor]:
@@ -34,8 +36,9 @@ def read(folder: Path, part: str) -> tuple[Tensor, Tensor]:
     return pixels.div(255), torch.tensor(np.frombuffer(labels, np.uint8, offset=8)).long()
 
 
-def train(data: Path, epochs: int, transport: str, results: Path) -> None:
+def train(data: Path, epochs: int, transport: str, flush: bool, results: Path) -> None:
     """With no transport, this is the script that a newcomer had."""
+    torch.set_flush_denormal(flush)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
     images, labels = read(data, "train")
@@ -59,7 +62,8 @@ def run(name: str, data: Path, epochs: int) -> tuple[float, float, float]:
     with tempfile.TemporaryDirectory() as folder:
         script = [__file__, str(data), f"--epochs={epochs}", f"--into={folder}", f"--transport={OURS.get(name, '')}"]
         launcher = ["-m", "hogwild", "run", "-n", str(WORKERS), "--dir", f"{folder}/run"] if name in OURS else []
-        threads = {"OMP_NUM_THREADS": str(PEERS[name])} if name in PEERS else {}
+        script += ["--flush"] * (name in FLUSHING)
+        threads = {} if name in OURS else {"OMP_NUM_THREADS": str((PEERS | FLUSHING)[name])}
         began = time.monotonic()
         subprocess.run([sys.executable, *launcher, *script], env=os.environ | threads, capture_output=True, check=True)
         seconds = time.monotonic() - began
@@ -69,19 +73,18 @@ def run(name: str, data: Path, epochs: int) -> tuple[float, float, float]:
 
 
 def compare(data: Path, epochs: int, rounds: int) -> None:
-    names = [*PEERS, *OURS]
+    names = [*PEERS, *FLUSHING, *OURS]
     runs: dict[str, list[tuple[float, float, float]]] = {name: [] for name in names}
     for number in range(rounds):
         for name in names[:: -1 if number % 2 else 1]:
             runs[name].append(run(name, data, epochs))
     middles = {name: [median(column) for column in zip(*runs[name], strict=True)] for name in names}
 
-    def cell(name: str, column: int) -> str:
-        ratios = [f"{middles[peer][column] / middles[name][column]:.2f}×" for peer in PEERS if name in OURS]
-        return duration(middles[name][column]) + (f": {' and '.join(ratios)}" if ratios else "")
-
-    rows = [[name, cell(name, 0), cell(name, 1), f"{middles[name][2]:.1%}"] for name in names]
+    rows = [[name, *map(duration, middles[name][:2]), f"{middles[name][2]:.1%}"] for name in names]
     print_table(["", "training", "the whole command", "test accuracy"], rows)
+    ours = middles[next(iter(OURS))]
+    rows = [[peer, *(f"{middles[peer][n] / ours[n]:.2f}×" for n in range(2))] for peer in (*PEERS, *FLUSHING)]
+    print_table(["its time over ours, with every default", "training", "the whole command"], rows)
 
 
 if __name__ == "__main__":
@@ -90,13 +93,14 @@ if __name__ == "__main__":
         "data", type=Path, help="the folder of its four .gz files, as in Debian's dataset-fashion-mnist"
     )
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--transport", help=argparse.SUPPRESS)
+    parser.add_argument("--flush", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--into", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not (args.data / "train-images-idx3-ubyte.gz").exists():
         parser.error(f"{args.data} does not hold Fashion-MNIST; install dataset-fashion-mnist, or set FASHION_MNIST")
     if args.into:
-        train(args.data, args.epochs, args.transport, args.into)
+        train(args.data, args.epochs, args.transport, args.flush, args.into)
     else:
         compare(args.data, args.epochs, args.rounds)

@@ -180,6 +180,7 @@ class ServedModel:
         self.outline = outline
 
     def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> None:
+        self.shared.words[at.TICKS] += 1
         self.journaled.finish_for_the_dead()
         for slot in self.workers.tick(seconds, connected):
             is_partial = slot.phase == at.PHASE_OPEN and not slot.is_journaled

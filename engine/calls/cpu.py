@@ -30,6 +30,11 @@ def level() -> str:
     return best
 
 
+def has_slow_shared_cache() -> bool:
+    """As Intel's server CPUs do: one core reads their last level hardly faster than it reads memory."""
+    return level() == "x86-64-v4" and not llvm.get_host_cpu_name().startswith("znver")
+
+
 def converts_float16(level: str) -> bool:
     return level != "x86-64" and (IS_X86 or platform.machine() == "aarch64")
 

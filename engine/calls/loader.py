@@ -75,17 +75,17 @@ def is_loaded(unit: Unit) -> bool:
     return unit in _loaded
 
 
-def load_together(*units: Unit) -> None:
-    """Compiles those that need it on several cores."""
+def load_together(first: Unit, *others: Unit) -> None:
+    """Another core compiles the others meanwhile. Together they take less time than a rule does."""
 
-    def try_to_load(unit: Unit) -> None:
+    def load_others() -> None:
         with contextlib.suppress(HogwildError):  # the caller will meet it too
-            load(unit)
+            for unit in others:
+                load(unit)
 
-    missing = [unit for unit in units if unit not in _loaded and not cache.cached(unit, cpu.level())]
-    for unit in missing[1:]:
-        threading.Thread(target=try_to_load, args=(unit,), name="hogwild-compile", daemon=True).start()
-    for unit in units:
+    if first not in _loaded and not cache.cached(first, cpu.level()):
+        threading.Thread(target=load_others, name="hogwild-compile", daemon=True).start()
+    for unit in (first, *reversed(others)):
         load(unit)
 
 

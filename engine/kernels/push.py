@@ -9,7 +9,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.calls.push import APPLIED, DROPPED, GONE, REFUSED, WRONG_UNIT
 from hogwild.engine.kernels import pacing, reading, update, validation
 from hogwild.engine.kernels.conversion import CLIPPING, copy_as
-from hogwild.engine.kernels.spans import ARRAYS
+from hogwild.engine.kernels.spans import ARRAYS, gradient_elements
 from hogwild.engine.llvm.compiler import helper, kernel
 from hogwild.engine.llvm.intrinsics import atomic_swap, fetch_add, floats, in_order, words, yield_core
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
@@ -30,6 +30,8 @@ from hogwild.protocol.entries import (
 )
 from hogwild.protocol.staleness import is_paced, rate_factor
 
+# Two small pushes at once would race for most of their elements, and waiting for one takes microseconds.
+_SMALL_ELEMENTS, _TRIES_FOR_A_TURN = 1 << 16, 20_000
 _SCRAMBLE = 0x2545F4914F6CDD1D  # any large odd number with mixed bits
 
 
@@ -164,13 +166,17 @@ def push(
         return GONE, 0
     if not is_paced:
         pacing_at = 0
-    fresh = seq > record[at.STATE] >> 2
+    fresh, turn = seq > record[at.STATE] >> 2, control + 8 * at.TURN
+    in_turn = journal != 0 and gradient_elements(entries) <= _SMALL_ELEMENTS
     if fresh:
         if own and _is_kept_out(words(control), journal):  # as `_begin` would find, but only after measuring the push
             return GONE, 0
         if record[at.STATE] & 3 == at.PHASE_OPEN:  # the worker gave up on its last push
             record[at.STATE] += at.PHASE_DONE - at.PHASE_OPEN
             fetch_add(control + 8 * at.ALL_PARTIAL, 1)
+        for _ in range(_TRIES_FOR_A_TURN if in_turn else 0):
+            if not atomic_swap(turn, 1):
+                break
         # A process's threads take turns here. If two were killed while claiming step counts, one could be lost.
         while atomic_swap(turn_at, 1):
             yield_core()
@@ -195,6 +201,8 @@ def push(
         run_lanes((lanes, split[1], split[2]), update.apply, job)
         _commit(addresses, entries, control, slot, seq, source, written)
     latest = _version(control)
+    if in_turn:
+        atomic_swap(turn, 0)  # even if it never had the turn, whose holder may be dead
     if target != NO_TARGET:
         reading.read(addresses, entries, source, target, written == NO_TARGET, np.int64(0), np.int64(1))
     return DROPPED if record[at.STATE] & 3 == at.PHASE_DROPPED else APPLIED, latest

@@ -39,9 +39,22 @@ class Unlinked(JITCodeLibrary):
         pass
 
 
+# They serve features of Python that no kernel uses, and take a fifth of the time.
+_IDLE_PASSES = {
+    "AnnotateTypes", "InlineClosureLikes", "InlineInlinables", "InlineOverloads", "LiteralPropagationSubPipelinePass",
+    "LiteralUnroll", "FindLiterallyCalls", "WithLifting", "MakeFunctionToJitFunction", "RewriteDynamicRaises",
+}  # fmt: skip
+
+
 class _Compiler(Compiler):
     def __init__(self, typing_context: Any, target_context: Any, _: Any, *rest: Any) -> None:
         super().__init__(typing_context, target_context, Unlinked(target_context.codegen()), *rest)
+
+    def define_pipelines(self) -> Any:
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes[:] = [each for each in pipeline.passes if each[0].__name__ not in _IDLE_PASSES]
+        pipeline.finalize()
+        return [pipeline]
 
 
 # No fastmath: it deletes NaN checks.

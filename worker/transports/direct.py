@@ -7,7 +7,7 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.calls import fingerprints, loader, reading
 from hogwild.engine.calls.cache import Unit
-from hogwild.engine.calls.splits import STREAM_OWN_BYTES
+from hogwild.engine.calls.splits import STREAM_REPLY_BYTES
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot, pull
 from hogwild.protocol.entries import Clipping, PayloadLayout
@@ -51,8 +51,7 @@ class Direct:
         slot = self._slot or self._map(shard)
         model, words = slot.model, slot.model.words
         if (now := time.monotonic()) > self._check_in_at or words[at.CLOSED] or slot.record[at.ID] != shard.worker:
-            # Renews the lease. If the server is dead this waits for it, and if it has left this memory it says so.
-            shard.call(Report(model=shard.name))
+            self._check_in(shard, slot)
             self._check_in_at = now + _CHECK_IN_SECONDS
         if groups is not None and groups is not (layout := shard.layout(entries)).prepared.groups:
             if not layout.prepared.covers(model.spec.rule_record, groups):
@@ -72,6 +71,10 @@ class Direct:
         done.version, done.revision, done.stopped, done.dropped = version, revision, words[at.STOPPED] != 0, dropped
         return done
 
+    def _check_in(self, shard: ShardClient, slot: WorkerSlot) -> None:
+        """Renews the lease. If the server is dead this waits for it, and if it has left this memory it says so."""
+        shard.call(Report(model=shard.name))
+
     def _pull(self, shard: ShardClient, slot: WorkerSlot, entries: np.ndarray) -> int:
         return pull(slot.model, entries, 0, 0, split_reading(entries))
 
@@ -79,7 +82,7 @@ class Direct:
         self, shard: ShardClient, slot: WorkerSlot, entries: np.ndarray, layout: PayloadLayout,
         groups: tuple[Options, ...], clipping: Clipping | None,
     ) -> tuple[int, bool]:  # fmt: skip
-        split, streamed = split_updating(layout.gradient_elements), layout.reply_size >= STREAM_OWN_BYTES
+        split, streamed = split_updating(layout.gradient_elements), layout.reply_size >= STREAM_REPLY_BYTES
         return slot.push(
             shard.seq, shard.based_on, entries, slot.scalars(groups), 0, 0, split, streamed, clipping, True
         )

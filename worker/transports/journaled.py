@@ -10,7 +10,7 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls import keeping
-from hogwild.engine.calls.splits import STREAM_OWN_BYTES
+from hogwild.engine.calls.splits import STREAM_OWN_BYTES, STREAM_REPLY_BYTES
 from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.presence import Presence
@@ -36,6 +36,7 @@ class Journaled(Direct):
         super().__init__()
         self._presence: Presence | None = None
         self._kept: Mapping | None = None
+        self._last_seen = 0, -1  # the server's ticks, and the revision
         self._room = 0  # that it has asked for
         self._fitted: tuple[PayloadLayout | None, int] = None, 0  # what that is known to hold: entries, and groups
 
@@ -89,6 +90,15 @@ class Journaled(Direct):
             raise DetachedError("the model has changed")
         return Direct.transfer(self, shard, entries, groups, clipping)
 
+    def _check_in(self, shard: ShardClient, slot: WorkerSlot) -> None:
+        """Not while all is plainly well. With hundreds of workers to a core, the server's answer could take seconds."""
+        words, record, (ticks, revision) = slot.model.words, slot.record, self._last_seen
+        seen = words[at.TICKS], words[at.REVISION]  # a restart raises the latter
+        is_known = record[at.PRESENT] and record[at.ID] == shard.worker and not words[at.CLOSED]
+        if not (is_known and seen[0] != ticks and seen[1] == revision):
+            super()._check_in(shard, slot)
+        self._last_seen = seen
+
     def _fit(self, slot: WorkerSlot, layout: PayloadLayout, groups: int) -> None:
         assert self._kept and slot.journal
         needed = keeping.room_for(layout.request_size, len(layout.entries), groups)
@@ -105,12 +115,14 @@ class Journaled(Direct):
     ) -> tuple[int, bool]:  # fmt: skip
         if (layout, len(groups)) != self._fitted:
             self._fit(slot, layout, len(groups))
-        split, streamed = split_updating(layout.gradient_elements), layout.reply_size >= STREAM_OWN_BYTES
+        split, size = split_updating(layout.gradient_elements), layout.reply_size
         scalars, clipping = slot.scalars(groups), clipping or NO_CLIPPING
-        if (fault := keeping.keep(entries, self._copies, scalars, clipping, self._kept_at, streamed, split)) >= 0:
+        fault = keeping.keep(entries, self._copies, scalars, clipping, self._kept_at, size >= STREAM_OWN_BYTES, split)
+        if fault >= 0:
             raise slot.refuse(entries, fault)
         if split[0] > at.MAX_LANES:
             split = at.MAX_LANES, *split[1:]
+        streamed = size >= STREAM_REPLY_BYTES
         return slot.push(
             shard.seq, shard.based_on, self._copies, scalars, self._kept_at, 0, split, streamed, clipping, True
         )
