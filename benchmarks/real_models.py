@@ -16,7 +16,7 @@ from torch import nn
 
 import hogwild
 
-TRANSPORTS = ("direct", "shm", "wire")
+TRANSPORTS = ("auto", "direct", "wire")
 STEPS = 60  # a round; the first quarter is warm-up
 
 

@@ -61,5 +61,5 @@ def ratio(size: str, transport: str) -> float:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "other workers push")
-    rows = ([f"`{way}`", *(f"{ratio(size, way):.2f}" for size in STEPS)] for way in ("direct", "shm", "wire"))
+    rows = ([f"`{way}`", *(f"{ratio(size, way):.2f}" for size in STEPS)] for way in ("journaled", "wire"))
     print_table(["", *STEPS], rows)

@@ -14,27 +14,31 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from common import ROOT, duration, make_model, print_table, time_steps
+from common import ARCHITECTURES, ROOT, duration, make_model, print_table, time_steps
 from contenders import CONTENDERS
 
 STEPS = {"tiny": 1000, "mid": 120, "large": 18, "ResNet-50": 18, "distilgpt2": 15}
 WARM_UP_STEPS = 10  # or the first quarter, if that is more. Our first eight read every weight, to look for edits
 COMPARISONS = [
     ("default", ("Ray actor", "torch RPC")),
-    ("shm", ("Ray actor", "torch RPC")),
     ("wire", ("torch RPC, TCP only",)),
     ("direct", ("shared tensors, fused Adam",)),
-    ("direct", ("shared tensors, default Adam",)),
 ]
+COMPARED = {name for ours, peers in COMPARISONS for name in (ours, *peers)}
 THREADS = sorted({1, len(os.sched_getaffinity(0))})
 
 Times = dict[tuple[str, str], list[float]]  # by contender and size, a median for each round
 
 
+def sizes_for(name: str, sizes: list[str]) -> list[str]:
+    """The real architectures take minutes, so they go only to the contenders whose ratios are given."""
+    return [size for size in sizes if size not in ARCHITECTURES or name in COMPARED]
+
+
 def measure(name: str, sizes: list[str], file: Path) -> None:
     results = {}
     with CONTENDERS[name]() as make:
-        for size in sizes:
+        for size in sizes_for(name, sizes):
             for threads in THREADS:
                 torch.set_num_threads(threads)
                 model = make_model(size)
@@ -64,16 +68,18 @@ def run_rounds(names: list[str], sizes: list[str], rounds: int) -> tuple[Times, 
                 *(f"{s}/{t} {duration(r[0])}," for (s, t), r in results.items()),
                 file=sys.stderr,
             )
-    cases = [(name, size) for name in names for size in sizes]
+    cases = [(name, size) for name in names for size in sizes_for(name, sizes)]
     best = {case: min((times[*case, threads] for threads in THREADS), key=median) for case in cases}
     return best, {case: times[*case, 1] for case in cases}
 
 
 def report_times(times: Times, names: list[str], sizes: list[str]) -> None:
-    def cell(rounds: list[float]) -> str:
+    def cell(rounds: list[float] | None) -> str:
+        if not rounds:
+            return ""
         return f"{duration(median(rounds))} ±{(max(rounds) - min(rounds)) / 2 / median(rounds):.0%}"
 
-    print_table(["", *sizes], ([name, *(cell(times[name, size]) for size in sizes)] for name in names))
+    print_table(["", *sizes], ([name, *(cell(times.get((name, size))) for size in sizes)] for name in names))
 
 
 def report_ratios(times: Times, names: list[str], sizes: list[str]) -> None:
@@ -90,7 +96,7 @@ def report_ratios(times: Times, names: list[str], sizes: list[str]) -> None:
 def draw(times: Times, names: list[str], sizes: list[str], file: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(14, 4), layout="constrained")
+    figure = Figure(figsize=(11, 4), layout="constrained")
     colours = [
         "#bbbbbb" if "floor" in n else "#d95f02" if n.startswith(("default", "shm", "wire", "direct")) else "#4c78a8"
         for n in names
@@ -121,5 +127,7 @@ if __name__ == "__main__":
         print("With one torch thread each, as when every core has a worker:\n")
         report_ratios(one_thread, args.only, args.sizes)
         print("Every contender ended with the same weights.")
-        if len(times) == len(CONTENDERS) * len(STEPS):
-            draw(times, args.only, args.sizes, ROOT / "docs/img/step-time.png")
+        if args.only == list(CONTENDERS) and args.sizes == list(STEPS):
+            draw(
+                times, args.only, [size for size in STEPS if size not in ARCHITECTURES], ROOT / "docs/img/step-time.png"
+            )

@@ -94,6 +94,7 @@ PACING_WORDS = HOT_ROWS + HOT_ROW_SLOTS * HOT_ROW_WORDS
 # A lane holds these words, then the open block's old weights and state.
 POSITION = 0  # gradient elements done * 2 + whether a block is open
 BLOCK_TENSOR, BLOCK_OFFSET, BLOCK_LENGTH, BLOCK_ARRAYS = 1, 2, 3, 5
+UNCHECKED = 6  # in the first lane: how many steps a `journaled` worker may take before it looks for dead ones
 MAX_LANES = 4
 BLOCK_BYTES = 512  # small enough that saving one block overlaps with computing the one before
 LANE_HEADER_BYTES = 64

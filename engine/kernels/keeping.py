@@ -12,15 +12,20 @@ from hogwild.engine.llvm.intrinsics import copy, drain, floats, is_locked, words
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.protocol.entries import ACTION, COUNT, IDS, ITEMSIZE, READ, ROWS, SOURCE, SOURCE_TYPE, WRITE, Clipping
 
-_MOST_PROBES = 2  # each is a system call. With more pushes open than this, a new one races them anyway
+# Each probe is a system call. Among so many open pushes a new one races some anyway, so the next few do not look.
+_MOST_PROBES, _PUSHES_UNCHECKED = 4, 15
 
 
-@kernel("b1(i8, i8, i8)")
-def is_clear(control: int, slot: int, locks: int) -> bool:
+@kernel("b1(i8, i8, i8, i8)")
+def is_clear(control: int, slot: int, locks: int, journal: int) -> bool:
     """Whether the server is alive and holds nobody back, and no dead worker's push waits to be finished."""
     header = words(control)
     if header[at.HELD] or not is_locked(locks, at.SERVING):
         return False
+    own = words(journal)
+    if own[at.UNCHECKED]:
+        own[at.UNCHECKED] -= 1
+        return True
     used, probes = header[at.SLOTS_USED], 0
     for distance in range(1, used):
         other = slot + distance if slot + distance < used else slot + distance - used
@@ -30,6 +35,7 @@ def is_clear(control: int, slot: int, locks: int) -> bool:
                 return False
             probes += 1
             if probes == _MOST_PROBES:
+                own[at.UNCHECKED] = _PUSHES_UNCHECKED
                 break
     return True
 

@@ -13,7 +13,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.kernels.conversion import size_as
 from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.halves import load_as
-from hogwild.engine.llvm.intrinsics import floats, pointer, words
+from hogwild.engine.llvm.intrinsics import floats, pointer, scramble, words
 from hogwild.engine.llvm.vectors import add_up
 from hogwild.engine.rules import paced
 from hogwild.engine.rules.dispatch import PACED_BY_ROOT
@@ -37,7 +37,6 @@ _ALONE = 0.02  # fewer other workers than this are none, so that the mean comes 
 _STEADY = 0.25  # a tensor that misses fewer pushes than this for each that it gets is in all of them
 _HOT = 1.5  # pushes in a round
 _MOST_SAMPLES, _LEAST_SPACING, _SAMPLES_A_ROW = 1024, 32, 4
-_SCRAMBLE = 0x2545F4914F6CDD1D
 
 
 class Pace(NamedTuple):
@@ -52,7 +51,7 @@ class Pace(NamedTuple):
 @helper
 def _hash(key: int) -> int:
     """A product's low bits owe nothing to the key's high ones, which name the tensor, so those are folded down."""
-    return (key ^ (key >> 44) * _SCRAMBLE) * _SCRAMBLE >> 32 & 0x7FFFFFFF
+    return int(scramble(key ^ scramble(key >> 44)) >> 32 & 0x7FFFFFFF)
 
 
 @helper

@@ -11,7 +11,7 @@ from hogwild.engine.kernels import pacing, reading, update, validation
 from hogwild.engine.kernels.conversion import CLIPPING, copy_as
 from hogwild.engine.kernels.spans import ARRAYS, gradient_elements
 from hogwild.engine.llvm.compiler import helper, kernel
-from hogwild.engine.llvm.intrinsics import atomic_swap, fetch_add, floats, in_order, words, yield_core
+from hogwild.engine.llvm.intrinsics import atomic_swap, fetch_add, floats, in_order, scramble, words, yield_core
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.engine.llvm.variant import DOUBLES, PACED
 from hogwild.engine.rules import dispatch
@@ -32,7 +32,6 @@ from hogwild.protocol.staleness import is_paced, rate_factor
 
 # Two small pushes at once would race for most of their elements, and waiting for one takes microseconds.
 _SMALL_ELEMENTS, _TRIES_FOR_A_TURN = 1 << 16, 20_000
-_SCRAMBLE = 0x2545F4914F6CDD1D  # any large odd number with mixed bits
 
 
 @helper
@@ -193,7 +192,7 @@ def push(
         written = target if fresh else NO_TARGET
         # A worker's own pushes each start at a different tensor. Otherwise one just behind another would find
         # everything in cache, catch up, and race it for every element from then on.
-        first = ((worker + seq) * _SCRAMBLE >> 32 & 0xFFFFFF) % max(len(entries), 1) if own else 0
+        first = (scramble(worker + seq) >> 32 & 0xFFFFFF) % max(len(entries), 1) if own else 0
         job = (
             addresses, entries, groups, kernel_index, factor, clipping, claims_at, journal, source, written, streamed,
             first, pacing_at, slot,

@@ -94,6 +94,16 @@ def fetch_add(_: Any, address: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def scramble(_: Any, number: Any) -> Any:
+    """Times a large odd number, wrapping around. With `*`, LLVM may assume that a product never overflows."""
+
+    def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.mul(args[0], ir.IntType(64)(0x2545F4914F6CDD1D))
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
 def in_order(_: Any) -> Any:
     """Keeps earlier stores before later ones, so that a kill leaves a prefix of them."""
 

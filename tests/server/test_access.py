@@ -125,8 +125,9 @@ def test_too_little_shared_memory_is_reported_before_training(serve, shm):
         hogwild.Adam(Flat(2_000_000), address=server.address)
     with pytest.raises(hogwild.LimitError, match="buffer needs"):
         hogwild.Adam(Flat(1_000_000), address=server.address, transport="shm")
-    with pytest.warns(UserWarning, match="slower wire"):
-        optimizer = hogwild.Adam(Flat(1_000_000), address=server.address)
+    with hogwild.Adam(Flat(1_000_000), address=server.address) as first, pytest.warns(UserWarning, match="slower wire"):
+        assert first.transport == "journaled"  # which needs half as much
+        optimizer = hogwild.Adam(Flat(1_000_000), address=server.address, name="default")
     push(optimizer)
     assert (optimizer.transport, optimizer.version) == ("wire", 1)
     rows = shutil.disk_usage(shm).total // 4000 + 1

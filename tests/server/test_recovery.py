@@ -57,8 +57,8 @@ def test_four_workers_lose_no_more_than_their_pushes_in_flight(serve, saved, sha
                 done[rank] += 1
 
     def wait_for_steps():
-        least = max(done) + 50
-        wait_until(lambda: min(done) > least or any(worker.done() for worker in workers))
+        before = torch.tensor(done)
+        wait_until(lambda: (torch.tensor(done) - before).min() > 50 or any(worker.done() for worker in workers))
 
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         workers = [threads.submit(work, rank) for rank in range(4)]

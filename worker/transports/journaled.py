@@ -62,6 +62,7 @@ class Journaled(Direct):
             slot.journal, self._kept = Mapping(slot.journal_path), Mapping(slot.kept_path)
         except FileNotFoundError:
             raise DetachedError("the server stopped") from None
+        self._journal_at = slot.journal.address
         self._policy, self._fitted = slot.model.words[at.POLICY], (None, 0)
         self._slot, self._revision = slot, -1
         return slot
@@ -82,7 +83,7 @@ class Journaled(Direct):
     ) -> Done:
         slot, waited = self._slot or self._map(shard), False
         model = slot.model
-        while not keeping.is_clear(model.control.address, slot.index, self._locks):
+        while not keeping.is_clear(model.control.address, slot.index, self._locks, self._journal_at):
             time.sleep(_WAIT_SECONDS * waited)
             shard.call(Fetch(model=shard.name, arrays=()))  # the server finishes dead workers' pushes before it answers
             waited = True
