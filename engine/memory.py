@@ -1,6 +1,7 @@
 """Files mapped as shared memory."""
 
 import contextlib
+import copy
 import ctypes
 import errno
 import mmap
@@ -31,7 +32,7 @@ class Mapping:
     """A whole file, mapped for as long as this object or any view of `bytes` lives."""
 
     def __init__(self, path: Path, private: bool = False) -> None:
-        self.path, self.private = path, private
+        self.path = path
         with open(path, "r+b") as file:
             size = os.fstat(file.fileno()).st_size
             # Huge pages need an aligned address, so the file is laid over part of a larger reservation.
@@ -47,6 +48,16 @@ class Mapping:
             if _libc.mmap(self.address, size, access, flags, file.fileno(), 0) == -1:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
         self.bytes = reserved[skipped : skipped + size]
+
+    def private(self) -> "Mapping":
+        """What is written to this stays in this process."""
+        try:
+            return Mapping(self.path, private=True)
+        except FileNotFoundError:  # it has been wiped, and lives on only here
+            twin = copy.copy(self)
+            twin.bytes = self.bytes.copy()
+            twin.address = twin.bytes.ctypes.data
+            return twin
 
 
 class Allocator:

@@ -36,18 +36,24 @@ class _Catalog(msgspec.Struct):
 
 
 class SharedModel:
-    def __init__(self, folder: Path, catalog: _Catalog, control: Mapping) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        catalog: _Catalog,
+        control: Mapping,
+        segments: Iterable[Mapping] = (),
+        pacing: Mapping | None = None,
+    ) -> None:
         self.folder = folder
         self.name, self.shard, self.temporary = catalog.name, catalog.shard, catalog.temporary
         self.kernel = push.KERNELS.index(catalog.spec.rule_record.kernel)
         self.control = control
         self.words = control.bytes.data.cast("q")
-        self._segments: list[Mapping] = []
+        self._segments = list(segments)
         self._turn = np.zeros(1, np.int64)  # taken by a thread of this process while it claims step counts
         self.turn_at: int = self._turn.ctypes.data
         self._growing = threading.Lock()
-        self._pacing: Mapping | None = None
-        self.pacing_at = 0
+        self._pacing, self.pacing_at = pacing, pacing.address if pacing else 0
         self._adopt(catalog)
 
     @classmethod
@@ -63,9 +69,13 @@ class SharedModel:
         return model
 
     @classmethod
-    def open(cls, folder: Path, private: bool = False) -> "SharedModel":
-        """What is written to a `private` one stays in this process."""
-        return cls(folder, cls._read_catalog(folder), Mapping(folder / "control", private))
+    def open(cls, folder: Path) -> "SharedModel":
+        return cls(folder, cls._read_catalog(folder), Mapping(folder / "control"))
+
+    def private(self) -> "SharedModel":
+        """What a push writes to this stays in this process."""
+        segments = [segment.private() for segment in self._segments]
+        return SharedModel(self.folder, self._catalog, self.control.private(), segments, self._pacing)
 
     @staticmethod
     def _read_catalog(folder: Path) -> _Catalog:
@@ -80,7 +90,7 @@ class SharedModel:
 
     def _adopt(self, catalog: _Catalog) -> None:
         for number in range(len(self._segments), catalog.segments):
-            self._segments.append(Mapping(self.folder / f"segment-{number}", self.control.private))
+            self._segments.append(Mapping(self.folder / f"segment-{number}"))
         if not self._pacing and (path := self.folder / at.PACING_FILE).exists():
             self._pacing = Mapping(path)
             self.pacing_at = self._pacing.address

@@ -20,19 +20,23 @@ class Presence:
         self.close.atexit = False  # optimizers may still push as they close
         _open.add(self)
 
-    def _set(self, kind: int, who: int) -> None:
-        fcntl.fcntl(self.descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, who, 1, 0))
+    def _call(self, command: int, kind: int, who: int) -> bytes:
+        return fcntl.fcntl(self.descriptor, command, struct.pack("hhqqi4x", kind, os.SEEK_SET, who, 1, 0))
 
     def claim(self, who: int) -> bool:
         """False if it is claimed already."""
         try:
-            self._set(fcntl.F_WRLCK, who)
+            self._call(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, who)
         except BlockingIOError:
             return False
         return True
 
+    def is_claimed(self, who: int) -> bool:
+        """By any other opening."""
+        return bool(struct.unpack_from("h", self._call(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, who))[0] != fcntl.F_UNLCK)
+
     def release(self, who: int) -> None:
-        self._set(fcntl.F_UNLCK, who)
+        self._call(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, who)
 
 
 def _close_all() -> None:

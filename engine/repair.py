@@ -34,8 +34,8 @@ def repair(model: SharedModel, slots: Iterable[WorkerSlot]) -> tuple[int, int]:
 
 def finish(slot: WorkerSlot) -> None:
     """Applies the rest of a `journaled` worker's open push, from the copy that it kept. Safe to repeat."""
-    kept = Mapping(slot.kept_path)
-    slot.journal = Mapping(slot.journal_path, slot.model.control.private)
+    kept = slot.kept
+    assert kept and slot.journal
     words, figures = kept.bytes.view(np.int64), kept.bytes.view(np.float64)
     entries = kept_entries(kept, words[at.KEPT_ENTRIES])
     groups = figures[at.KEPT_TABLE // 8 + entries.size :][: words[at.KEPT_GROUPS] * (STATE_BITS + 1)]

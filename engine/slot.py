@@ -51,6 +51,7 @@ class WorkerSlot:
         self.worker: int = self.record[at.ID]
         self.journal: Mapping | None = None
         self.journal_path = model.folder / f"journal-{index}"
+        self.kept: Mapping | None = None
         self.kept_path = model.folder / f"kept-{index}"
         self._own_claims = np.zeros(0, np.int64)
         self._own_claims_at = 0

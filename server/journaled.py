@@ -8,6 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls import loader
+from hogwild.engine.calls.cache import Unit
+from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.presence import Presence
 from hogwild.engine.repair import finish
@@ -25,6 +28,7 @@ class JournaledWorkers:
         self._shared, self._workers, self._presence = shared, workers, presence
         self._records = np.asarray(shared.words[at.RECORDS : at.LABELS]).reshape(-1, at.RECORD_WORDS)
         self.exist = any(slot.is_journaled for slot in workers.slots.values())  # or may
+        self._ready_for: Unit | None = None
 
     def pushing(self) -> list[WorkerSlot]:
         records = self._records[: self._shared.words[at.SLOTS_USED]]
@@ -45,17 +49,29 @@ class JournaledWorkers:
         for slot in self.pushing() if self.exist else ():
             with self._if_gone(slot) as gone:
                 if gone and slot.phase == at.PHASE_OPEN:
-                    self._finish(slot)
+                    self.finish(slot)
 
-    def _finish(self, slot: WorkerSlot) -> None:
-        label, name = self._workers.label(slot), self._shared.name
-        try:
-            finish(slot)
-        except (FileNotFoundError, RejectedError) as error:
-            slot.abandon()
-            log.warning("worker %r of model %r died, and its last push is only partly applied: %s", label, name, error)
+    def finish(self, slot: WorkerSlot) -> None:
+        whose = f"worker {self._workers.label(slot)!r} of model {self._shared.name!r}"
+        with contextlib.suppress(RejectedError):  # one of its buffers has since become finite
+            if slot.journal and slot.kept:
+                finish(slot)
+        if slot.abandon():
+            log.warning("the last push of %s cannot be finished, and is only partly applied", whose)
         else:
-            log.info("finished the last push of worker %r of model %r", label, name)
+            log.info("finished the last push of %s", whose)
+
+    def map_files(self) -> None:
+        """After a restart. What is mapped outlasts a wipe."""
+        for slot in self._workers.slots.values():
+            if slot.is_journaled and slot.kept_path.exists() and slot.kept_path.stat().st_size:
+                slot.journal, slot.kept = Mapping(slot.journal_path), Mapping(slot.kept_path)
+
+    def get_ready(self) -> None:
+        """Compiling only once a worker has died would keep all the others waiting."""
+        if self.exist and (unit := self._shared.unit) != self._ready_for:
+            self._ready_for = unit
+            loader.load_meanwhile(unit)
 
     def free_what_the_dead_left(self) -> None:
         """A silent worker that is alive still maps its files, and may push through them at any time."""
@@ -73,7 +89,7 @@ class JournaledWorkers:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """For a thread that overwrites weights. A worker that lost its core in mid-push would write old ones back."""
+        """For a thread that overwrites weights. A push that raced it could undo a part of that."""
         self.hold()
         try:
             deadline = time.monotonic() + _LONGEST_WAIT_SECONDS

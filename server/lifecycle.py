@@ -188,8 +188,7 @@ class Run:
         self._shut_out_workers()
         path = None
         if self.directory and self.models:
-            with contextlib.suppress(FileNotFoundError):  # its memory has been wiped, so the push stays partial
-                self.models = {name: model.with_every_push_finished() for name, model in self.models.items()}
+            self.models = {name: model.with_every_push_finished() for name, model in self.models.items()}
             try:
                 path = self.prepare_save(exact=True)()
             except CheckpointError as error:

@@ -12,7 +12,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator, replace_file
 from hogwild.engine.model import SharedModel
 from hogwild.engine.presence import Presence
-from hogwild.engine.repair import finish, repair
+from hogwild.engine.repair import repair
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
 from hogwild.protocol.epochs import lineage_of
@@ -59,6 +59,7 @@ class ServedModel:
         shared, slots, self.inherited = self.shared, self.workers.slots, True
         served = [slot for slot in slots.values() if not slot.is_journaled]  # the others' pushes may be going on
         pushes, blocks = repair(shared, served)
+        self.journaled.map_files()
         for leftover in shared.folder.glob("buffer-*"):
             leftover.unlink()
         if self._reports_path.exists():
@@ -77,13 +78,15 @@ class ServedModel:
     def with_every_push_finished(self) -> "ServedModel":
         """For its last checkpoint. A paused worker may wake, so its push is finished in a copy that it cannot see."""
         while paused := self.journaled.pushing():
-            journals = [slot.journal_path.read_bytes() for slot in paused]
-            copy = ServedModel(SharedModel.open(self.shared.folder, private=True), self._settings, self._presence)
+            journals = [slot.journal for slot in paused if slot.journal]
+            before = [journal.bytes.tobytes() for journal in journals]
+            copy = ServedModel(self.shared.private(), self._settings, self._presence)
             copy.reports, copy.outline = self.reports, self.outline
             for slot in paused:
                 if (same := copy.workers.slots[slot.worker]).phase == at.PHASE_OPEN:
-                    finish(same)
-            if journals == [slot.journal_path.read_bytes() for slot in paused]:
+                    same.journal, same.kept = slot.journal and slot.journal.private(), slot.kept
+                    copy.journaled.finish(same)
+            if before == [journal.bytes.tobytes() for journal in journals]:
                 return copy
         return self
 
@@ -187,6 +190,7 @@ class ServedModel:
             partial = "; its last push is only partly applied" if is_partial else ""
             log.warning("lost contact with worker %r of model %r%s", self.workers.label(slot), self.name, partial)
         self.journaled.free_what_the_dead_left()
+        self.journaled.get_ready()
         self.workers.release(self.lead)
         self.recovery.tick()
 

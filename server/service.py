@@ -211,7 +211,8 @@ class Service:
             if message.transport != "direct":
                 slot.open_journal(allocator)
             if journaled:
-                allocator.allocate(slot.kept_path, (message.bytes + 64) & ~63, "a worker's copy of its push")
+                room = (message.bytes + 64) & ~63
+                slot.kept = allocator.allocate(slot.kept_path, room, "a worker's copy of its push")
             return allocator.allocate(Path(reply.path), size, "a worker's buffer") if size else None
 
         def answer(buffer: Mapping | None) -> None:

@@ -8,7 +8,6 @@ request starts a new one.
 """
 
 import collections
-import contextlib
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -124,20 +123,22 @@ class Workers:
             if session.held:
                 session.held[0].forget()
         slot.record[at.PRESENT] = 0
-        slot.journal = None
-        if slot.phase != at.PHASE_OPEN and not slot.is_journaled:
-            self.free_files(slot)
+        if not slot.is_journaled:  # whose worker may go on pushing
+            slot.journal = None
+            if slot.phase != at.PHASE_OPEN:
+                self.free_files(slot)
         self.slots[slot.worker] = self.slots.pop(slot.worker)
 
     @staticmethod
     def free_files(slot: WorkerSlot) -> None:
-        slot.journal, slot.record[at.TRANSPORT] = None, 0 if slot.is_journaled else slot.record[at.TRANSPORT]
+        if slot.is_journaled:
+            slot.record[at.TRANSPORT] = 0
         slot.journal_path.unlink(missing_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            kept = [Mapping(slot.kept_path)] if slot.kept_path.stat().st_size > PART_BYTES else []
-            slot.kept_path.unlink()
-            if kept:
-                free_in_thread(kept)
+        slot.kept_path.unlink(missing_ok=True)
+        large = [slot.kept] if slot.kept and len(slot.kept.bytes) > PART_BYTES else []
+        slot.journal = slot.kept = None
+        if large:
+            free_in_thread(large)
 
     def leave(self, slot: WorkerSlot) -> None:
         slot.abandon()

@@ -8,9 +8,10 @@ import logging
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from hogwild.engine.memory import replace_file
 from hogwild.protocol import entries, limits, rules, staleness
@@ -18,7 +19,7 @@ from hogwild.protocol.errors import HogwildError
 
 log = logging.getLogger("hogwild")
 
-_COMPILING_SECONDS = 900
+_COMPILING_SECONDS, _WAITING_SECONDS = 900, 120
 _CHECKSUM_BYTES = 32
 
 
@@ -65,6 +66,16 @@ def cached(unit: Unit, level: str) -> bytes | None:
     return None
 
 
+def _wait_for(lock: IO[str]) -> None:
+    """Not for ever, since its holder may be paused. Going without it costs only a second compilation."""
+    deadline = time.monotonic() + _WAITING_SECONDS
+    with contextlib.suppress(OSError):
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                return fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, it stays out of forks
+            time.sleep(0.05)
+
+
 @contextlib.contextmanager
 def _turn_to_write(unit: Unit, level: str) -> Iterator[Path | None]:
     for path in _places(unit, level):
@@ -74,8 +85,7 @@ def _turn_to_write(unit: Unit, level: str) -> Iterator[Path | None]:
         except OSError:
             continue
         with lock:
-            with contextlib.suppress(OSError):  # a filesystem with no locks only costs a second compilation
-                fcntl.lockf(lock, fcntl.LOCK_EX)  # unlike flock, it stays out of forked children
+            _wait_for(lock)
             yield path
         return
     yield None
@@ -111,6 +121,8 @@ def _compile(unit: Unit, level: str) -> bytes:
         )  # fmt: skip
     except (OSError, subprocess.TimeoutExpired) as error:
         raise HogwildError(f"cannot compile the {unit} kernels: {error}") from None
+    if (signal := -result.returncode) > 0:
+        raise HogwildError(f"signal {signal} ended the compiling of {unit}, perhaps for lack of memory; try again")
     if result.returncode or b"\x7fELF" not in result.stdout:
         why = result.stderr.decode(errors="replace")[-4000:]
         raise HogwildError(f"compiling the {unit} kernels failed, with code {result.returncode}: {why}")

@@ -17,6 +17,7 @@ from hogwild.protocol.errors import HogwildError
 
 Kernels = dict[str, Any]
 NAMES = "kernel_names"  # a string that every unit has. Each kernel's own symbol is `symbol(name)`
+SEQUENCE_AT = "sequence_at"  # a word that every unit has: see `_sequence_at`
 
 _FAST_CALL = 0x80
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(
@@ -53,10 +54,19 @@ def _engine(source: str = "") -> llvm.ExecutionEngine:
     return engine
 
 
+def _sequence_at() -> int:
+    """How far from a thread's own pointer it notes its restartable sequence. Zero before glibc 2.35 and Linux 4.18."""
+    libc = ctypes.CDLL(None)
+    if not (hasattr(libc, "__rseq_size") and ctypes.c_uint.in_dll(libc, "__rseq_size").value):
+        return 0
+    return ctypes.c_ssize_t.in_dll(libc, "__rseq_offset").value + 8
+
+
 def link(code: bytes) -> Kernels:
     engine, kernels = _engine(), {}
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
+    ctypes.c_int64.from_address(engine.get_global_value_address(SEQUENCE_AT)).value = _sequence_at()
     for name in ctypes.string_at(engine.get_global_value_address(NAMES)).decode().split():
         _keep_for_good(method := _MethodDef(name.encode(), engine.get_function_address(symbol(name)), _FAST_CALL))
         kernels[name] = _new_function(ctypes.addressof(method), None, None)
@@ -75,16 +85,19 @@ def is_loaded(unit: Unit) -> bool:
     return unit in _loaded
 
 
-def load_together(first: Unit, *others: Unit) -> None:
-    """Another core compiles the others meanwhile. Together they take less time than a rule does."""
-
-    def load_others() -> None:
-        with contextlib.suppress(HogwildError):  # the caller will meet it too
-            for unit in others:
+def load_meanwhile(*units: Unit) -> None:
+    def load_all() -> None:
+        with contextlib.suppress(HogwildError):  # whoever needs one will meet it too
+            for unit in units:
                 load(unit)
 
+    threading.Thread(target=load_all, name="hogwild-compile", daemon=True).start()
+
+
+def load_together(first: Unit, *others: Unit) -> None:
+    """Another core compiles the others. Together they take less time than a rule does."""
     if first not in _loaded and not cache.cached(first, cpu.level()):
-        threading.Thread(target=load_others, name="hogwild-compile", daemon=True).start()
+        load_meanwhile(*others)
     for unit in (first, *reversed(others)):
         load(unit)
 

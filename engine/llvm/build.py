@@ -45,8 +45,10 @@ def object_code(namespace: Mapping[str, Any]) -> bytes:
     names = bytearray(" ".join(kernels).encode() + b"\0")
     text = ir.ArrayType(ir.IntType(8), len(names))
     ir.GlobalVariable(front, text, loader.NAMES).initializer = text(names)
+    ir.GlobalVariable(front, ir.IntType(64), loader.SEQUENCE_AT).initializer = ir.IntType(64)(0)
 
-    whole, exported = llvm.parse_assembly(str(front)), {loader.NAMES, *map(loader.symbol, kernels)}
+    llvm.initialize_native_asmparser()
+    whole, exported = llvm.parse_assembly(str(front)), {loader.NAMES, loader.SEQUENCE_AT, *map(loader.symbol, kernels)}
     for part in parts:
         whole.link_in(part)
     for value in (*whole.functions, *whole.global_variables):

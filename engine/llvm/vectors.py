@@ -14,10 +14,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from hogwild.engine.llvm.intrinsics import emit_call
-from hogwild.engine.llvm.variant import LEVEL
 
 LINE_BYTES = 64
-_REGISTER_BYTES = {"x86-64-v4": 64, "x86-64-v3": 32}.get(LEVEL, 16)
 
 
 class Line(types.Type):
@@ -175,26 +173,6 @@ def load(_: Any, like: Any, address: Any, size: Any) -> Any:
 def store(_: Any, address: Any, line: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         emit_store(builder, args[1], args[0], args[2])
-        return context.get_dummy_value()
-
-    return types.void(types.int64, line, types.int64), emit
-
-
-@intrinsic
-def store_in_order(_: Any, address: Any, line: Any, size: Any) -> Any:
-    """After all earlier stores, and from the lowest address up. LLVM would store a line's registers in any order."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        address, values, size = args
-        count, word = values.type.count * _REGISTER_BYTES // LINE_BYTES, ir.IntType(32)
-        wanted = _mask(builder, values.type, size)
-        for first in range(0, values.type.count, count):
-            pick = ir.VectorType(word, count)(list(range(first, first + count)))
-            part, mask = (builder.shuffle_vector(each, each, pick) for each in (values, wanted))
-            start = builder.add(address, address.type(first * LINE_BYTES // values.type.count))
-            builder.fence("acq_rel", "singlethread")  # binds only the compiler: a kill comes between instructions
-            where = [builder.inttoptr(start, part.type.as_pointer()), word(1), mask]
-            _call(builder, "llvm.masked.store.{}.p0", part.type, ir.VoidType(), [part, *where])
         return context.get_dummy_value()
 
     return types.void(types.int64, line, types.int64), emit

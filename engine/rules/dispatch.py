@@ -7,8 +7,8 @@ import numpy as np
 
 from hogwild.engine.calls.push import KERNELS, STATE_BITS
 from hogwild.engine.llvm.compiler import helper
+from hogwild.engine.llvm.restartable import shrink_and_move
 from hogwild.engine.llvm.variant import RULE
-from hogwild.engine.llvm.vectors import store_in_order
 from hogwild.engine.rules.common import Location, Step, column, larger, read
 
 _DECOUPLED = column("decoupled_weight_decay")
@@ -80,9 +80,8 @@ def update(kernel: int, g: Any, where: Location, step: Step) -> Any:
     """Applies one line of a gradient, and returns the weights for the reply."""
     w = read(where, where.weights)
     if step.adjusted:
-        g, w = step.sign * g + step.decay * w, step.keep * w
+        g = step.sign * g + step.decay * w
     move, further = _move(kernel, (g, where, step))
-    w = w - move
-    reply = w - further if step.lean else w
-    store_in_order(where.weights, reply if step.weights_follow else w, where.size)  # a repair counts on that
-    return reply
+    follows = step.weights_follow and step.lean != 0
+    w = shrink_and_move(where.weights, step.keep, move + further if follows else move, where.size)
+    return w - further if step.lean and not follows else w

@@ -3,10 +3,12 @@
 import concurrent.futures
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from support import ROOT, Flat, assert_identical, exported, push, shared_copy, w
 from torch import nn
 
 import hogwild
+from hogwild.engine.calls import cpu, loader
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +76,14 @@ def count_for_ever(address):
             print(optimizer.version, model.w.min().item(), model.w.max().item(), flush=True)
 
 
+def count_in_silence(address):
+    with hogwild.SGD(model := Flat(17_000), lr=1, address=address) as optimizer:
+        model.w.grad = -torch.ones(17_000)
+        print(flush=True)
+        while True:
+            optimizer.step()
+
+
 @contextlib.contextmanager
 def worker(function, server):
     """Paused in the middle of a push."""
@@ -113,8 +124,8 @@ def test_a_dead_workers_push_is_finished_before_anyone_goes_on(serve, at, then):
     assert_as_if_undisturbed(survivor, at)
 
 
-@pytest.mark.parametrize("meanwhile", ["its lease ends", "the server is killed", "the server is stopped"])
-def test_a_paused_workers_push_is_applied_once(serve, meanwhile):
+@pytest.mark.parametrize("meanwhile", ["its lease ends", "the server is killed", "the server is stopped", "a wipe"])
+def test_a_paused_workers_push_is_applied_once(serve, shm, meanwhile):
     server = serve("--lease", 0.5)
     with worker(count_for_ever, server) as sleeper:
         begun = server.model()["version"] + 1
@@ -123,6 +134,9 @@ def test_a_paused_workers_push_is_applied_once(serve, meanwhile):
         elif meanwhile == "the server is killed":
             server.kill()
             server.start()
+        elif meanwhile == "a wipe":
+            shutil.rmtree(next(shm.iterdir()))
+            wait_until(lambda: server.log.count("ready at") == 2)
         else:
             assert server.stop() == 0
             assert exported(server.directory)["w"].eq(begun).all()
@@ -147,6 +161,27 @@ def test_publishing_waits_for_a_push_that_is_under_way(serve):
         assert value >= 1e6
 
 
+@pytest.mark.skipif(not loader._sequence_at() or "-v" not in cpu.level(), reason="needs restartable sequences")
+def test_a_paused_worker_never_writes_back_a_weight_from_before_the_pause(serve):
+    server, model = serve(), Flat(17_000)
+    with hogwild.SGD(model, lr=1, address=server.address) as optimizer, worker(count_in_silence, server) as other:
+        for _ in range(300):
+            push(optimizer, -1000)
+            least = model.w.min().item()
+            other.send_signal(signal.SIGCONT)
+            time.sleep(0.001)
+            assert stop_in_a_block(server, other.pid)
+            optimizer.pull()
+            assert model.w.min() >= least
+
+
+def test_a_closed_optimizer_maps_no_shared_memory(serve, shm):
+    with hogwild.SGD(Flat(3), address=serve().address) as optimizer:
+        push(optimizer)
+        assert str(shm) in Path("/proc/self/maps").read_text()
+    assert str(shm) not in Path("/proc/self/maps").read_text()
+
+
 def test_no_step_returns_while_the_server_is_dead(serve):
     server, model = serve(), Flat(3)
     with hogwild.SGD(model, lr=1, address=server.address, timeout=1) as optimizer:
@@ -157,6 +192,17 @@ def test_no_step_returns_while_the_server_is_dead(serve):
         server.start()
         push(optimizer)
         assert (optimizer.transport, model.w.tolist()) == ("journaled", [-2] * 3)
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_lock_file_that_was_tidied_away_has_auto_choose_shm(serve, shm, replaced):
+    server = serve()
+    (lock := next(shm.glob("*/lock"))).unlink()
+    if replaced:
+        lock.touch()
+    with hogwild.SGD(model := Flat(1), lr=1, address=server.address) as optimizer:
+        push(optimizer)
+        assert (optimizer.transport, model.w.item()) == ("shm", -1)
 
 
 def test_a_policy_that_needs_the_server_has_auto_choose_shm(at, recwarn):

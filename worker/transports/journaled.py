@@ -25,7 +25,7 @@ from hogwild.worker.threads import split_updating
 from hogwild.worker.transports.attach import attach_to_arena
 from hogwild.worker.transports.direct import Direct
 
-_WAIT_SECONDS = 0.001
+_WAIT_SECONDS, _MOST_STUMBLES = 0.001, 300
 
 
 class Journaled(Direct):
@@ -35,8 +35,9 @@ class Journaled(Direct):
     def __init__(self) -> None:
         super().__init__()
         self._presence: Presence | None = None
-        self._kept: Mapping | None = None
+        self._copies: np.ndarray | None = None  # the entries of the kept push
         self._last_seen = 0, -1  # the server's ticks, and the revision
+        self._stumbles = 0
         self._room = 0  # that it has asked for
         self._fitted: tuple[PayloadLayout | None, int] = None, 0  # what that is known to hold: entries, and groups
 
@@ -48,7 +49,7 @@ class Journaled(Direct):
     def detach(self) -> None:
         if self._presence:
             self._presence.close()
-        self._slot = self._presence = self._kept = None
+        self._slot = self._presence = self._copies = None
 
     def _map(self, shard: ShardClient) -> WorkerSlot:
         self.detach()
@@ -59,8 +60,9 @@ class Journaled(Direct):
         try:
             self._claim(folder.parent, shard.worker)
             slot = WorkerSlot(SharedModel.open(folder), reply.slot)
-            slot.journal, self._kept = Mapping(slot.journal_path), Mapping(slot.kept_path)
-        except FileNotFoundError:
+            slot.journal, slot.kept = Mapping(slot.journal_path), Mapping(slot.kept_path)
+        except FileNotFoundError as error:
+            self._stumble(f"{error.filename} is gone")
             raise DetachedError("the server stopped") from None
         self._journal_at = slot.journal.address
         self._policy, self._fitted = slot.model.words[at.POLICY], (None, 0)
@@ -74,9 +76,16 @@ class Journaled(Direct):
         except OSError as error:
             raise NoSharedMemoryError(f"transport='journaled' needs locks on {arena}: {error.strerror}") from None
         if not claimed:
-            time.sleep(_WAIT_SECONDS)
+            self._stumble("another process holds this worker's lock")
             raise DetachedError("the server is looking at this worker's slot")
         self._locks = self._presence.descriptor
+
+    def _stumble(self, reason: str) -> None:
+        """Such things pass while a server stops or starts. If one lasts, trying again would never end."""
+        self._stumbles += 1
+        if self._stumbles > _MOST_STUMBLES:
+            raise NoSharedMemoryError(f"transport='journaled' cannot go on, since {reason}; restart the server")
+        time.sleep(10 * _WAIT_SECONDS)
 
     def transfer(
         self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
@@ -87,6 +96,9 @@ class Journaled(Direct):
             time.sleep(_WAIT_SECONDS * waited)
             shard.call(Fetch(model=shard.name, arrays=()))  # the server finishes dead workers' pushes before it answers
             waited = True
+            if self._presence and not self._presence.is_claimed(at.SERVING):
+                self._stumble("the server's lock file has been replaced")
+        self._stumbles = 0
         if model.words[at.EPOCH] != shard.epoch or model.words[at.POLICY] != self._policy:
             raise DetachedError("the model has changed")
         return Direct.transfer(self, shard, entries, groups, clipping)
@@ -101,13 +113,13 @@ class Journaled(Direct):
         self._last_seen = seen
 
     def _fit(self, slot: WorkerSlot, layout: PayloadLayout, groups: int) -> None:
-        assert self._kept and slot.journal
+        assert slot.kept and slot.journal
         needed = keeping.room_for(layout.request_size, len(layout.entries), groups)
-        if needed > len(self._kept.bytes):
+        if needed > len(slot.kept.bytes):
             self._room = needed + (layout.request_size // 4 if layout.has_rows else 0)  # sparse pushes vary in size
-        if needed > len(self._kept.bytes) or len(slot.journal.bytes) < at.CLAIMS_AT + 8 * len(slot.model.addresses):
+        if needed > len(slot.kept.bytes) or len(slot.journal.bytes) < at.CLAIMS_AT + 8 * len(slot.model.addresses):
             raise DetachedError("the push needs more room")
-        self._copies, self._kept_at = kept_entries(self._kept, len(layout.entries)), self._kept.address
+        self._copies, self._kept_at = kept_entries(slot.kept, len(layout.entries)), slot.kept.address
         self._fitted = layout, groups
 
     def _push(
@@ -116,6 +128,7 @@ class Journaled(Direct):
     ) -> tuple[int, bool]:  # fmt: skip
         if (layout, len(groups)) != self._fitted:
             self._fit(slot, layout, len(groups))
+        assert self._copies is not None
         split, size = split_updating(layout.gradient_elements), layout.reply_size
         scalars, clipping = slot.scalars(groups), clipping or NO_CLIPPING
         fault = keeping.keep(entries, self._copies, scalars, clipping, self._kept_at, size >= STREAM_OWN_BYTES, split)
