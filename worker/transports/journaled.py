@@ -55,8 +55,10 @@ class Journaled(Direct):
         self.detach()
         try:
             reply, folder = attach_to_arena(shard, Attach(model=shard.name, transport="journaled", bytes=self._room))
-        except (MismatchError, ProtocolError) as error:  # a policy that needs the server; an older server
+        except MismatchError as error:  # its policy needs the server to see each push
             raise NoSharedMemoryError(str(error)) from error
+        except ProtocolError:
+            raise NoSharedMemoryError("the server is too old for transport='journaled'; use 'auto'") from None
         try:
             self._claim(folder.parent, shard.worker)
             slot = WorkerSlot(SharedModel.open(folder), reply.slot)
