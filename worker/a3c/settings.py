@@ -53,7 +53,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     gamma: Annotated[float, Meta(ge=0, le=1, description="discount")] = 0.99
     gae_lambda: Annotated[float, Meta(ge=0, le=1, description="GAE's lambda; 1 gives n-step returns")] = 0.95
     entropy_weight: Annotated[float, Meta(ge=0, description="weight of the entropy bonus")] = 0.001
-    anneal_entropy: Annotated[bool, Meta(description="lower that weight linearly to 0 over the step budget")] = False
     value_weight: Annotated[float, Meta(ge=0, description="weight of the value loss")] = 0.5
 
     optimizer: Annotated[str, Meta(description=", ".join(OPTIMIZERS))] = "Adam"

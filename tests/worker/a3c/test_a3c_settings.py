@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from hogwild import a3c
-from hogwild.worker.a3c import training
 from hogwild.worker.a3c.settings import Settings, read_file, resolve, to_toml
 
 
@@ -103,13 +102,3 @@ def test_an_optimizers_arguments_may_be_quoted():
     assert settings.optimizer_args["betas"] == [0.5, 0.9]
     with pytest.raises(ValueError, match="eps = 'small'"):
         resolve({"env": "CartPole-v1", "optimizer_args": {"eps": "small"}})
-
-
-@pytest.mark.parametrize(("annealed", "expected"), [(True, [1, 0.75, 0.5, 0.25]), (False, [1] * 4)])
-def test_the_entropy_bonus_may_fall_with_the_steps(at, monkeypatch, annealed, expected):
-    bonuses, loss = [], training.a3c_loss
-    monkeypatch.setattr(training, "a3c_loss", lambda *given: bonuses.append(given[-1]) or loss(*given))
-    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
-    sizes = {"env": "Pendulum-v1", "envs": 2, "rollout": 5, "steps": 40, "name": at["name"]}
-    training.work(resolve(sizes | {"entropy_weight": 1, "anneal_entropy": annealed}), at["address"])
-    assert bonuses == expected
