@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", default="CartPole-v1")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=30, help="length of each measurement")
+    parser.add_argument("--seconds", type=float, default=20, help="length of each measurement")
     args = parser.parse_args()
 
     rates: dict[tuple[str, int], list[float]] = {(way, workers): [] for way in TRANSPORTS for workers in (1, 2)}

@@ -112,7 +112,7 @@ def parameters() -> None:
 def endurance() -> None:
     with serving(*ANY_PORT) as (address, server):
         model, rows = make_model("tiny"), []
-        with hogwild.Adam(model, address=address) as optimizer:
+        with hogwild.Adam(model, address=address, transport="shm") as optimizer:
             for _ in range(4):
                 seconds = time_steps(model, optimizer.step, 25_000)
                 latencies = map(duration, np.percentile(seconds, [50, 99]))
