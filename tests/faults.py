@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import json
 import os
 import random
 import re
@@ -10,7 +9,6 @@ import signal
 import threading
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 from support import process_state, wait_until
@@ -48,7 +46,7 @@ def step_through(faults, step):
 
 
 def wait_for_an_open_block(server):
-    arena, deadline = Path(json.loads((server.directory / "server.json").read_text())["arena"]), time.monotonic() + 60
+    arena, deadline = server.arena, time.monotonic() + 60
     journal = min(wait_until(lambda: list(arena.glob("*/journal-*"))))
     lane = Mapping(journal).bytes.view(np.int64)
     while not lane[layout.POSITION] & 1:
@@ -57,7 +55,7 @@ def wait_for_an_open_block(server):
 
 def wait_for_any_open_block(server, seconds):
     """Or until the time is up."""
-    arena, lanes = Path(json.loads((server.directory / "server.json").read_text())["arena"]), []
+    arena, lanes = server.arena, []
     for journal in arena.glob("*/journal-*"):
         with contextlib.suppress(OSError):  # it is just coming or going
             lanes.append(Mapping(journal).bytes.data.cast("q"))
@@ -68,7 +66,7 @@ def wait_for_any_open_block(server, seconds):
 
 def stop_in_a_block(server, pid, seconds=60):
     """Pauses a `journaled` worker in the middle of a block. False, with it running, if the time is up first."""
-    arena, lanes = Path(json.loads((server.directory / "server.json").read_text())["arena"]), []
+    arena, lanes = server.arena, []
     for control in arena.glob("*/control"):
         labels = Mapping(control).bytes[8 * layout.LABELS :].reshape(-1, 8 * layout.LABEL_WORDS)
         for journal in control.parent.glob("journal-*"):

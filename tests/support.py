@@ -103,6 +103,10 @@ class ServerProcess:
     def log(self):
         return Path(self._log.name).read_text()
 
+    @property
+    def arena(self):
+        return Path(json.loads((self.directory / "server.json").read_text())["arena"])
+
     def start(self):
         before = self.log.count("ready at")
         folder = ["--dir", str(self.directory)] if self.directory else []
@@ -127,8 +131,7 @@ class ServerProcess:
     def lose_memory(self):
         """What a machine crash does."""
         self.kill()
-        pointer = json.loads((self.directory / "server.json").read_text())
-        shutil.rmtree(pointer["arena"])
+        shutil.rmtree(self.arena)
 
     def discard(self):
         if self.process:

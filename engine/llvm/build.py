@@ -67,4 +67,4 @@ def main(level: str, module: str, rule: str, paced: bool, doubles: bool) -> None
     variant.LEVEL, variant.RULE, variant.PACED, variant.DOUBLES = level, rule, paced, doubles
     sys.stdout.buffer.write(object_code(vars(importlib.import_module(f"hogwild.engine.kernels.{module}"))))
     sys.stdout.flush()
-    os._exit(0)  # freeing it all would take a tenth as long again
+    os._exit(0)  # there is no need to free it all

@@ -39,7 +39,7 @@ class Unlinked(JITCodeLibrary):
         pass
 
 
-# They serve features of Python that no kernel uses, and take a fifth of the time.
+# They serve features of Python that no kernel uses, and only take time.
 _IDLE_PASSES = {
     "AnnotateTypes", "InlineClosureLikes", "InlineInlinables", "InlineOverloads", "LiteralPropagationSubPipelinePass",
     "LiteralUnroll", "FindLiterallyCalls", "WithLifting", "MakeFunctionToJitFunction", "RewriteDynamicRaises",

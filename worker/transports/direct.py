@@ -62,7 +62,7 @@ class Direct:
                 model.reload()
                 self._revision = revision
             if groups is None:
-                version, dropped = self._pull(shard, slot, entries), False
+                version, dropped = pull(model, entries, 0, 0, split_reading(entries)), False
             else:
                 version, dropped = self._push(shard, slot, entries, layout, groups, clipping)
         except (ExpiredError, FileNotFoundError):
@@ -74,9 +74,6 @@ class Direct:
     def _check_in(self, shard: ShardClient, slot: WorkerSlot) -> None:
         """Renews the lease. If the server is dead this waits for it, and if it has left this memory it says so."""
         shard.call(Report(model=shard.name))
-
-    def _pull(self, shard: ShardClient, slot: WorkerSlot, entries: np.ndarray) -> int:
-        return pull(slot.model, entries, 0, 0, split_reading(entries))
 
     def _push(
         self, shard: ShardClient, slot: WorkerSlot, entries: np.ndarray, layout: PayloadLayout,
