@@ -16,6 +16,7 @@ from hogwild.engine.presence import Presence
 from hogwild.engine.repair import finish
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.errors import RejectedError
+from hogwild.server.compiling import loaded
 from hogwild.server.workers import Workers
 
 log = logging.getLogger("hogwild")
@@ -45,11 +46,20 @@ class JournaledWorkers:
             if gone:
                 self._presence.release(slot.worker)
 
-    def finish_for_the_dead(self) -> None:
+    def finish_for_the_dead(self, may_compile: bool = False) -> bool:
+        """False if a push stays open because the rule is not yet compiled, which would hold up the loop for seconds."""
         for slot in self.pushing() if self.exist else ():
             with self._if_gone(slot) as gone:
                 if gone and slot.phase == at.PHASE_OPEN:
+                    if not (may_compile or loader.is_compiled(self._shared.unit)):
+                        return False
                     self.finish(slot)
+        return True
+
+    async def catch_up(self) -> None:
+        """Finishes the pushes of the dead, however long that takes to compile."""
+        while not self.finish_for_the_dead():
+            await loaded(self._shared.unit)
 
     def finish(self, slot: WorkerSlot) -> None:
         whose = f"worker {self._workers.label(slot)!r} of model {self._shared.name!r}"

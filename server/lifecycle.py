@@ -209,7 +209,7 @@ class Run:
         deadline = time.monotonic() + _GRACE_SECONDS
         while any(slot.phase == at.PHASE_OPEN for slot in own) and time.monotonic() < deadline:
             for model in self.models.values():
-                model.journaled.finish_for_the_dead()
+                model.journaled.finish_for_the_dead(may_compile=True)
             time.sleep(0.005)
 
 

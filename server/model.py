@@ -108,7 +108,7 @@ class ServedModel:
 
     def snapshot(self, exact: bool) -> checkpoint.Part:
         shared, workers = self.shared, self.workers
-        self.journaled.finish_for_the_dead()
+        self.journaled.finish_for_the_dead(may_compile=True)
         spec, live, arrays = shared.spec, shared.live, shared.arrays
         count = len(spec.tensors)  # a thread may be appending more
         bounds = (float(words.view(np.float64)[at.MOMENT_BOUND]) for words in shared.tensor_words[:count])

@@ -100,7 +100,7 @@ class Registry:
         async with self._registering:
             model, keys = self._run.model(message.model), [(index, WEIGHTS) for index in message.tensors]
             arrays.check_keys(model.shared, keys)
-            model.journaled.finish_for_the_dead()
+            await model.journaled.catch_up()
 
             def consider() -> bool:
                 copy = arrays.unpack(model.shared.share, model.shared.spec.rule_record, keys, request.content)

@@ -26,6 +26,7 @@ from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.staleness import Policy
 from hogwild.server import arrays
+from hogwild.server.compiling import loaded
 from hogwild.server.freeing import free_in_thread
 from hogwild.server.lifecycle import Run
 from hogwild.server.model import ServedModel
@@ -48,7 +49,7 @@ class Service:
         self._pool = Pool(max(run.settings.threads, 2), self.handle)
         pushes = PushHandler(run.allocator, self._pool, run.settings.threads)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._saving, self._compiling = asyncio.Lock(), asyncio.Lock()
+        self._saving = asyncio.Lock()
         self._buffer_ids = itertools.count(secrets.randbits(48) + 1)
         self._started_at = time.time()
         self._stopping = False
@@ -78,8 +79,8 @@ class Service:
         model = self._run.model(message.model)
         if model.deferred is not None:
             return model.deferred.append(request)
-        if model.journaled.exist and type(message) is not m.Report:
-            model.journaled.finish_for_the_dead()
+        if model.journaled.exist and type(message) is not m.Report and not model.journaled.finish_for_the_dead():
+            return self._spawn(request, self._handle_once_compiled(request, model.shared.unit))
         if isinstance(message, m.Pull):
             unit = model.shared.unit if type(message) is m.Push else reading.UNIT
             if not loader.is_loaded(unit):
@@ -103,8 +104,7 @@ class Service:
         return self._worker_handlers[type(message)](request, message, model, session)
 
     async def _handle_once_compiled(self, request: Request, unit: Unit) -> None:
-        async with self._compiling:  # or the waiting requests would take the threads that saves need
-            await asyncio.to_thread(loader.load, unit)
+        await loaded(unit)
         self.handle(request)
 
     def _spawn(self, request: Request, work: Coroutine[Any, Any, None]) -> None:
@@ -146,6 +146,8 @@ class Service:
 
     async def save(self, tag: Tag | None = None) -> str:
         async with self._saving:
+            for model in list(self._run.models.values()):
+                await model.journaled.catch_up()
             return str(await asyncio.to_thread(self._run.prepare_save(tag=tag)))
 
     async def _save_again(self) -> None:

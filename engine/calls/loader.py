@@ -85,6 +85,11 @@ def is_loaded(unit: Unit) -> bool:
     return unit in _loaded
 
 
+def is_compiled(unit: Unit) -> bool:
+    """Whether `load` would take only a moment."""
+    return unit in _loaded or cache.cached(unit, cpu.level()) is not None
+
+
 def load_meanwhile(*units: Unit) -> None:
     def load_all() -> None:
         with contextlib.suppress(HogwildError):  # whoever needs one will meet it too
@@ -96,7 +101,7 @@ def load_meanwhile(*units: Unit) -> None:
 
 def load_together(first: Unit, *others: Unit) -> None:
     """Another core compiles the others. Together they take less time than a rule does."""
-    if first not in _loaded and not cache.cached(first, cpu.level()):
+    if not is_compiled(first):
         load_meanwhile(*others)
     for unit in (first, *reversed(others)):
         load(unit)

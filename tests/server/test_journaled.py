@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import fcntl
 import os
 import shutil
 import signal
@@ -17,7 +18,10 @@ from support import ROOT, Flat, assert_identical, exported, push, shared_copy, w
 from torch import nn
 
 import hogwild
-from hogwild.engine.calls import cpu, loader
+from hogwild.engine.calls import cache, cpu, loader
+from hogwild.engine.calls.cache import Unit
+from hogwild.protocol.messages import Checkpoint
+from hogwild.worker.client.connection import ask
 
 pytestmark = pytest.mark.slow
 
@@ -122,6 +126,27 @@ def test_a_dead_workers_push_is_finished_before_anyone_goes_on(serve, at, then):
         assert survivor.outcome()[2] == begun + ("push" in then)
     assert server.model()["partial"] == 0
     assert_as_if_undisturbed(survivor, at)
+
+
+def test_a_server_that_is_still_compiling_answers_while_a_dead_workers_push_waits(serve, tmp_path):
+    server, model = serve(prefix=["env", f"NUMBA_CACHE_DIR={tmp_path}"]), Flat(3_000_000)
+    # The server's compiling waits for as long as we hold this.
+    place = tmp_path / "hogwild" / cache._places(Unit("push", "sgd", False, False), cpu.level())[0].name
+    place.parent.mkdir()
+    with place.with_suffix(".lock").open("w") as lock, concurrent.futures.ThreadPoolExecutor(2) as threads:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        with hogwild.SGD(model, lr=1, address=server.address, timeout=2) as survivor:
+            with worker(count_for_ever, server) as victim:
+                begun = server.model()["version"] + 1
+                kill(victim)
+            waiting = threads.submit(push, survivor, -1), threads.submit(ask, server.address, Checkpoint(), 2)
+            assert not concurrent.futures.wait(waiting, 3).done
+            assert server.model()["version"] == begun - 1
+            fcntl.lockf(lock, fcntl.LOCK_UN)
+            for each in waiting:
+                each.result(120)
+    assert model.w.unique().tolist() == [begun + 1]
+    assert server.model()["partial"] == 0
 
 
 @pytest.mark.parametrize("meanwhile", ["its lease ends", "the server is killed", "the server is stopped", "a wipe"])
