@@ -53,6 +53,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     gamma: Annotated[float, Meta(ge=0, le=1, description="discount")] = 0.99
     gae_lambda: Annotated[float, Meta(ge=0, le=1, description="GAE's lambda; 1 gives n-step returns")] = 0.95
     entropy_weight: Annotated[float, Meta(ge=0, description="weight of the entropy bonus")] = 0.001
+    entropy_half_life: Annotated[int, Meta(ge=0, description="steps in which that weight halves; 0 for never")] = 0
     value_weight: Annotated[float, Meta(ge=0, description="weight of the value loss")] = 0.5
 
     optimizer: Annotated[str, Meta(description=", ".join(OPTIMIZERS))] = "Adam"

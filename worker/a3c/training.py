@@ -1,6 +1,7 @@
 """One A3C worker: play a few steps, compute one gradient, push it, and go on with the shared weights."""
 
 import contextlib
+import math
 from typing import Any
 
 import numpy as np
@@ -52,9 +53,10 @@ def _train(player: Player, optimizer: Any, settings: Settings) -> None:
             skips.note_no_rewards(rollout.rewards[skipped][0])
         else:
             lr = settings.lr * (max(0.0, 1 - tally.steps / settings.steps) if settings.anneal else 1.0)
+            bonus = settings.entropy_weight * 0.5 ** (tally.steps / (settings.entropy_half_life or math.inf))
             agent.train()
             agent.zero_grad()
-            loss, diagnostics = a3c_loss(agent, rollout, rewards, skipped, settings)
+            loss, diagnostics = a3c_loss(agent, rollout, rewards, skipped, settings, bonus)
             loss.backward()
             try:
                 optimizer.step(lr=lr)
@@ -85,9 +87,9 @@ def _rewards_to_learn(rollout: Rollout, settings: Settings, skips: Skips) -> tup
 
 
 def a3c_loss(
-    agent: Agent, rollout: Rollout, rewards: np.ndarray, skipped: np.ndarray, settings: Settings
+    agent: Agent, rollout: Rollout, rewards: np.ndarray, skipped: np.ndarray, settings: Settings, bonus: float
 ) -> tuple[Tensor, dict[str, float]]:
-    """The loss of a whole rollout from one batched pass, and figures worth watching."""
+    """The loss of a whole rollout from one batched pass, and figures worth watching. `bonus` weights the entropy."""
     outputs, values = agent(rollout.observed, rollout.first, rollout.memory)
     log_probs, entropies = agent.policy.score(outputs[:-1], torch.from_numpy(rollout.actions), rollout.allowed)
 
@@ -106,7 +108,7 @@ def a3c_loss(
     policy_loss = -(log_probs * torch.from_numpy(weights * gains)).sum()
     value_loss = ((values[:-1] - targets).square() * torch.from_numpy(weights)).sum()
     entropy = (entropies * torch.from_numpy(weights)).sum()
-    loss = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
+    loss = policy_loss + settings.value_weight * value_loss - bonus * entropy
     return loss, {"value_loss": value_loss.item(), "entropy": entropy.item()}
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from hogwild import a3c
+from hogwild.worker.a3c import training
 from hogwild.worker.a3c.settings import Settings, read_file, resolve, to_toml
 
 
@@ -102,3 +103,13 @@ def test_an_optimizers_arguments_may_be_quoted():
     assert settings.optimizer_args["betas"] == [0.5, 0.9]
     with pytest.raises(ValueError, match="eps = 'small'"):
         resolve({"env": "CartPole-v1", "optimizer_args": {"eps": "small"}})
+
+
+@pytest.mark.parametrize(("half_life", "expected"), [(10, [1, 0.5, 0.25, 0.125]), (0, [1] * 4)])
+def test_the_entropy_bonus_may_fall_with_the_steps(at, monkeypatch, half_life, expected):
+    bonuses, loss = [], training.a3c_loss
+    monkeypatch.setattr(training, "a3c_loss", lambda *given: bonuses.append(given[-1]) or loss(*given))
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    sizes = {"env": "Pendulum-v1", "envs": 2, "rollout": 5, "steps": 40, "name": at["name"]}
+    training.work(resolve(sizes | {"entropy_weight": 1, "entropy_half_life": half_life}), at["address"])
+    assert bonuses == expected
