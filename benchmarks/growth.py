@@ -19,7 +19,7 @@ import hogwild.worker.optim.algorithms  # once, rather than in every fork
 from hogwild.worker.client.queries import status
 
 ANY_PORT = ("--bind", "127.0.0.1:0")
-SECONDS = 6
+SECONDS, ROUNDS = 6, 3
 _start = multiprocessing.RawValue("d")
 
 
@@ -45,7 +45,7 @@ def _cpu_seconds(pid: int | str) -> float:
     return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
 
 
-def _clients_row(transport: str, count: int) -> list[Any]:
+def _clients_figures(transport: str, count: int) -> list[float]:
     with serving(*ANY_PORT) as (address, server):
 
         def work(_: int, barrier: Any) -> Any:
@@ -64,30 +64,20 @@ def _clients_row(transport: str, count: int) -> list[Any]:
     server_cpu, client_cpu = cpu[0][0] / pushes, sum(own for _, own in cpu) / pushes
     latencies = [log[log[:, 0] <= _start.value + SECONDS, 1] for log in logs]
     counts, p99 = np.array(list(map(len, latencies))), np.percentile(np.concatenate(latencies), 99)
-    rate, fairness = counts.sum() / SECONDS, counts.min() / counts.mean()
-    return [
-        f"`{transport}`",
-        count,
-        f"{rate:,.0f}",
-        duration(p99),
-        f"{fairness:.2f}",
-        *map(duration, (server_cpu, client_cpu)),
-    ]
+    return [counts.sum() / SECONDS, p99, counts.min() / counts.mean(), server_cpu, client_cpu]
 
 
 def clients() -> None:
     """Each is a process with a real optimizer and the tiny model, sharing the cores with the server."""
+    cases = [(transport, count) for transport in ("auto", "wire") for count in (1, 2, 8, 64, 256)]
+    medians = np.median([[_clients_figures(*case) for case in cases] for _ in range(ROUNDS)], axis=0)
+    figures = ["pushes a second", "p99 latency", "slowest client / mean", "server's CPU a push", "client's"]
     print_table(
+        ["transport", "clients", *figures],
         [
-            "transport",
-            "clients",
-            "pushes a second",
-            "p99 latency",
-            "slowest client / mean",
-            "server's CPU a push",
-            "client's",
+            [f"`{transport}`", count, f"{rate:,.0f}", duration(p99), f"{fairness:.2f}", *map(duration, cpu)]
+            for (transport, count), (rate, p99, fairness, *cpu) in zip(cases, medians, strict=True)
         ],
-        [_clients_row(transport, count) for transport in ("auto", "wire") for count in (1, 2, 8, 64, 256)],
     )
 
 

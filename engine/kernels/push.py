@@ -31,7 +31,8 @@ from hogwild.protocol.entries import (
 from hogwild.protocol.staleness import is_paced, rate_factor
 
 # Two small pushes at once would race for most of their elements, and waiting for one takes microseconds.
-_SMALL_ELEMENTS, _TRIES_FOR_A_TURN = 1 << 16, 20_000
+# The wait is for about three such pushes. A holder that takes longer has lost its core.
+_SMALL_ELEMENTS, _ELEMENTS_A_TRY, _FEWEST_TRIES = 1 << 16, 4, 1000
 
 
 @helper
@@ -166,14 +167,15 @@ def push(
     if not is_paced:
         pacing_at = 0
     fresh, turn = seq > record[at.STATE] >> 2, control + 8 * at.TURN
-    in_turn = journal != 0 and gradient_elements(entries) <= _SMALL_ELEMENTS
+    elements = gradient_elements(entries)
+    in_turn = journal != 0 and elements <= _SMALL_ELEMENTS
     if fresh:
         if own and _is_kept_out(words(control), journal):  # as `_begin` would find, but only after measuring the push
             return GONE, 0
         if record[at.STATE] & 3 == at.PHASE_OPEN:  # the worker gave up on its last push
             record[at.STATE] += at.PHASE_DONE - at.PHASE_OPEN
             fetch_add(control + 8 * at.ALL_PARTIAL, 1)
-        for _ in range(_TRIES_FOR_A_TURN if in_turn else 0):
+        for _ in range(_FEWEST_TRIES + elements // _ELEMENTS_A_TRY if in_turn else 0):
             if not atomic_swap(turn, 1):
                 break
         # A process's threads take turns here. If two were killed while claiming step counts, one could be lost.

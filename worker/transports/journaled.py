@@ -69,6 +69,7 @@ class Journaled(Direct):
         self._journal_at = slot.journal.address
         self._policy, self._fitted = slot.model.words[at.POLICY], (None, 0)
         self._slot, self._revision = slot, -1
+        self._last_seen = slot.model.words[at.TICKS], slot.model.words[at.REVISION]  # the server has just answered
         return slot
 
     def _claim(self, arena: Path, worker: int) -> None:
