@@ -61,9 +61,9 @@ test-compose:
 	$(PYTHON) tests/compose.py
 
 # It fails, rather than skipping everything, where torch finds no GPU.
-test-gpu: setup
+test-gpu: setup .venv/.has-integration
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device')"
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu tests/worker/test_cuda.py tests/integration
 	$(BIN)/python benchmarks/gpu.py
 
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist

@@ -145,7 +145,11 @@ class PlaceholderModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._like = fn(self._like)
+        self._follow_device()
         return self
+
+    def _follow_device(self) -> None:
+        """After `.to()` or the like."""
 
     def _save_to_state_dict(self, *args: Any) -> None:
         pass

@@ -179,6 +179,27 @@ def test_precisions(precision, at, tmp_path):
     assert_same(ours.lightning_module, theirs.lightning_module, rtol=0, atol=2e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("name", ["accumulation", "two optimizers", "unfreezing"])
+def test_on_a_gpu(name, precision, at, tmp_path):
+    settings = {"accelerator": "cuda", "devices": 1, "precision": precision}
+
+    def recipe():
+        module, own = RECIPES[name]()
+        if name == "accumulation":  # Lightning cannot clip for a fused optimizer in mixed precision
+            module.make = adam
+        return module, own | settings
+
+    theirs, ours = fit(recipe, tmp_path / "torch"), fit(recipe, tmp_path / "ours", HogwildStrategy(**at))
+    tolerance = CLOSE if precision == "32-true" else {"rtol": 0, "atol": 5e-3}
+    assert ours.strategy.root_device.type == "cuda"
+    assert ours.warnings <= theirs.warnings
+    assert_same(ours.lightning_module, theirs.lightning_module, **tolerance)
+    assert_same(shared_copy(recipe()[0], at), theirs.lightning_module, **tolerance)
+
+
 class CrashAt(L.Callback):
     def __init__(self, batch):
         self.batch = batch

@@ -108,6 +108,19 @@ def test_one_worker_ends_where_transformers_ends(name, at, tmp_path):
         assert_same(shared_copy(tiny(), at), theirs.model, **CLOSE)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("precision", [{}, {"fp16": True}, {"bf16": True}], ids=str)
+@pytest.mark.parametrize("name", ["accumulation", "lora"])
+def test_on_a_gpu(name, precision, at, tmp_path):
+    theirs = train(make(transformers.Trainer, tmp_path / "theirs", **RECIPES[name](), **precision))
+    ours = train(make(Trainer, tmp_path / "ours", options=at, **RECIPES[name](), **precision))
+    assert ours.model.device.type == "cuda"
+    assert ours.state.global_step == theirs.state.global_step
+    assert ours.warnings <= theirs.warnings
+    assert_same(ours.model, theirs.model, **{"rtol": 0, "atol": 2e-3} if precision else CLOSE)
+
+
 class AtStep(TrainerCallback):
     def __init__(self, act):
         self.act = act

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError, MismatchError, UnreachableError
@@ -67,6 +68,11 @@ class Tracker:
     def before_step(self, groups: Groups) -> None:
         replica, self._groups = self._replica, groups
         watch = replica.watch
+        if watch.on_gpu and torch.cuda.is_current_stream_capturing():
+            raise HogwildError(
+                "a CUDA graph cannot hold a step, which runs on the CPU. Capture the forward and backward passes, and"
+                " call step() after graph.replay()"
+            )
         if replica.neighbours_changed or not self.structure.holds(groups, watch.looks_around):
             self._rearrange()
         if not self.begun:

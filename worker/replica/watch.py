@@ -113,6 +113,7 @@ class Watch:
         self.moved = False  # set here when a tensor moves; for the owner to clear
         self.unshared = False  # likewise, when a buffer becomes private
         self.may_overlap = False  # likewise, when one may have moved into another's memory
+        self.on_gpu = False  # some parameter is
         self.has_sampled = False  # some step has read less than all
         self.stepped_at = self._period = self._affordable_period = 0.0
         self._storages: set[int] = set()  # of the parameters
@@ -146,7 +147,7 @@ class Watch:
         """After a tensor has moved, or a baseline has changed its kind."""
         self.note_touched()
         self.buffers = [local for local in self.buffers if not local.private]
-        self._regroup = False
+        self._regroup, self.on_gpu = False, any(local.data.is_cuda for local in self.baselines)
         shadows = _COPIED_BYTES if self.steps < _WARM_UP_STEPS else self._budget.shadows
         spent = spent_on_whole = 0
         for baseline in sorted(self.baselines.values(), key=lambda each: each.local.data.nbytes):

@@ -19,12 +19,12 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-        ctx.ids, ctx.shape = ids, weight.shape
+        ctx.ids, ctx.shape = ids.to(weight.device), weight.shape
         return rows.view_as(rows)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return sparse(ctx.ids, gradient.to("cpu", torch.float32), ctx.shape, True), None, None
+        return sparse(ctx.ids, gradient, ctx.shape, True), None, None
 
 
 class _Table(PlaceholderModule):
@@ -42,8 +42,11 @@ class _Table(PlaceholderModule):
         self._make_placeholder(requires_grad=True)
 
     def _make_placeholder(self, requires_grad: bool) -> None:
-        self.weight = Placeholder.of_shape(self.num_embeddings, self.embedding_dim, requires_grad)
+        self.weight = Placeholder.of_shape(self.num_embeddings, self.embedding_dim, requires_grad, self._like.device)
         vars(self.weight)["_hogwild_init"] = self._init
+
+    def _follow_device(self) -> None:
+        self.weight.move_to(self._like.device)
 
     def _fetch(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:
         """The rows that `input` names, `input` as positions among them, and the padding row's position."""
@@ -61,7 +64,7 @@ class _Table(PlaceholderModule):
                 " optimizer, or to hogwild.pull, and keep that optimizer open"
             )
         padding = (ids == self.padding_idx).nonzero().flatten().tolist() if self.padding_idx is not None else []
-        rows = _Lookup.apply(self.weight, ids, read(ids)).to(self._like)
+        rows = _Lookup.apply(self.weight, ids, read(ids).to(self.weight.device)).to(self._like)
         return rows, positions.to(input.dtype), padding[0] if padding else None
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -58,6 +58,17 @@ class Placeholder(_Valueless, nn.Parameter):
     """One NaN, expanded to the table's shape. It carries the gradient, and reading it is an error."""
 
     @classmethod
-    def of_shape(cls, rows: int, columns: int, requires_grad: bool) -> "Placeholder":
-        value = torch.full((1, 1), math.nan, dtype=torch.float32, device="cpu")
-        return cls(value.expand(rows, columns), requires_grad)
+    def of_shape(cls, rows: int, columns: int, requires_grad: bool, device: torch.device) -> "Placeholder":
+        return cls(_nans((rows, columns), device), requires_grad)
+
+    def move_to(self, device: torch.device) -> None:
+        """With its gradient. `GradScaler` would unscale one on the CPU before a GPU's scale had arrived there."""
+        if (values := _nans(self.shape, device)).device != self.device:
+            gradient, self.grad = self.grad, None
+            self.data = values
+            self.grad = None if gradient is None else gradient.to(values.device)
+
+
+def _nans(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    place = device if device.type == "cuda" else "cpu"
+    return torch.full((1, 1), math.nan, dtype=torch.float32, device=place).expand(shape)
