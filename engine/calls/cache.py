@@ -19,7 +19,7 @@ from hogwild.protocol.errors import HogwildError
 
 log = logging.getLogger("hogwild")
 
-_COMPILING_SECONDS, _WAITING_SECONDS = 900, 120
+_COMPILING_SECONDS, _SILENT_SECONDS, _WAITING_SECONDS = 900, 10, 20
 _CHECKSUM_BYTES = 32
 
 
@@ -66,14 +66,17 @@ def cached(unit: Unit, level: str) -> bytes | None:
     return None
 
 
-def _wait_for(lock: IO[str]) -> None:
-    """Not for ever, since its holder may be paused. Going without it costs only a second compilation."""
-    deadline = time.monotonic() + _WAITING_SECONDS
+def _wait_for(lock: IO[str], seconds: float) -> bool:
+    """False if its holder, who may be paused, has it still. Going without it costs only a second compilation."""
+    deadline = time.monotonic() + seconds
     with contextlib.suppress(OSError):
         while time.monotonic() < deadline:
             with contextlib.suppress(BlockingIOError, PermissionError):
-                return fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, it stays out of forks
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, it stays out of forks
+                return True
             time.sleep(0.05)
+        return False
+    return True  # this file system has no locks
 
 
 @contextlib.contextmanager
@@ -85,7 +88,11 @@ def _turn_to_write(unit: Unit, level: str) -> Iterator[Path | None]:
         except OSError:
             continue
         with lock:
-            _wait_for(lock)
+            if not _wait_for(lock, _SILENT_SECONDS):
+                log.warning(
+                    "waiting up to %d s more for another process to compile hogwild's kernels", _WAITING_SECONDS
+                )
+                _wait_for(lock, _WAITING_SECONDS)
             yield path
         return
     yield None
