@@ -1,4 +1,4 @@
-"""bfloat16 and shards, with each server behind its own 200 Mbit/s link. Makes network namespaces, so needs root."""
+"""Compression and shards, with each server behind its own 200 Mbit/s link. Makes network namespaces, so needs root."""
 
 import contextlib
 import ctypes
@@ -53,7 +53,7 @@ if __name__ == "__main__":
                 stack.enter_context(serving("--bind", f"{host.ip}:5555", "--insecure", prefix=host.prefix))[0]
             )
         rows = []
-        for compress in (None, "bfloat16"):
+        for compress in (None, "bfloat16", "int8"):
             before = servers[0].bytes_moved()
             runs = [
                 in_processes(1, functools.partial(train, workers, addresses[0], compress, seed))[0] for seed in range(3)

@@ -6,7 +6,8 @@ A model is a folder of mapped files:
     control      a header, then `WORKERS` push counts, then as many records, then as many labels
     segment-N    weights, optimizer state, and three words a tensor; never moved or resized
     journal-N    the push in progress of the worker in slot N
-    buffer-N     gradients and replies of a `shm` worker
+    buffer-N     gradients and replies of a `shm` worker; `buffer-view-N` is the view of an int8 worker
+    redo-N       the store or edit that the server is applying for the worker in slot N
     kept-N       a copy of the last push of the `journaled` worker in slot N, for the server to finish if it dies
     pacing       what `staleness="auto"` has measured; only in a model that has had that policy
     board        counters, metrics and notes; replaced whole, by the server alone

@@ -118,6 +118,8 @@ class Pull(ModelRequest, kw_only=True):
     table: bytes
     buffer: Count = 0
     bfloat16: bool = False
+    int8: bool = False
+    view: Count = 0  # with `int8`, the one that the worker holds
 
 
 class Push(Pull, kw_only=True):
@@ -159,6 +161,10 @@ class Arrange(ModelRequest, kw_only=True):
 
 class Inspect(ModelRequest, kw_only=True):
     extras: bool = False
+
+
+class Census(ModelRequest, kw_only=True):
+    pass
 
 
 class Report(ModelRequest, kw_only=True):
@@ -219,6 +225,12 @@ class Done(Message, kw_only=True):
     stopped: bool = False
     dropped: bool = False  # a push that was too stale, or an initial store that came too late
     steps: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
+    int8: bool = False  # the payload is packed, and is to be added to the worker's view
+    view: Count = 0  # names the view that results
+
+
+class Counted(Done, kw_only=True):
+    pushes: tuple[tuple[Count, Count], ...] = ()  # each worker that is there: its id, and how many it has made
 
 
 class Outlined(Message, kw_only=True):
@@ -239,6 +251,6 @@ class Progress(Done, kw_only=True):
 
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
-    Store, Edit, Arrange, Inspect, Report, Delete, Offer,
+    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census,
 )  # fmt: skip
-REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress)
+REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 WEIGHTS = "weights"  # the array that every tensor has, beside its state arrays
+OUTER_RULE = "LocalSteps"  # its gradients are changes in the weights
 _SIZES = ("lr", "weight_decay", "eps", "momentum", "lr_decay")
 _sizes_of = operator.attrgetter(*_SIZES)
 
@@ -29,6 +30,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     nesterov: bool = False
     centered: bool = False
     amsgrad: bool = False
+    delay: int = 0
 
     def __post_init__(self) -> None:
         for value in _sizes_of(self):
@@ -39,6 +41,8 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
             raise ValueError(f"beta1 and beta2 must be in [0, 1), got {self.beta1} and {self.beta2}")
         if not 0 <= self.alpha <= 1:
             raise ValueError(f"alpha must be in [0, 1], got {self.alpha}")
+        if not 0 <= self.delay < 1 << 31:
+            raise ValueError(f"delay must be a count of pushes, got {self.delay}")
         if not math.isfinite(self.dampening):
             raise ValueError(f"dampening must be finite, got {self.dampening}")
 
@@ -110,4 +114,10 @@ RULES = {
         states=_ADAM.states,
         saved_step="int",
     ),
+    OUTER_RULE: Rule(
+        kernel="delayed_nesterov",
+        hyperparameters=("momentum", "delay"),
+        states=(State("momentum_buffer", only_with="momentum"), State("round_sum", only_with="momentum")),
+    ),
 }
+TORCH_RULES = [name for name in RULES if name != OUTER_RULE]  # those with a namesake in `torch.optim`

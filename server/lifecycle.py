@@ -108,7 +108,7 @@ class Run:
     def reattach(cls, settings: Settings, arena: Arena, server: str) -> "Run":
         run = cls(settings, arena, server)
         for folder in arena.model_folders():
-            run.host(SharedModel.open(folder)).recover()
+            run.host(SharedModel.open(folder)).recover(run.allocator)
         return run
 
     def _restore(self, saved: checkpoint.Checkpoint) -> None:

@@ -21,6 +21,7 @@ from hogwild.protocol.messages import Description, Done, Report
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy, lead
+from hogwild.server import redo
 from hogwild.server.journaled import JournaledWorkers
 from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.recovery import Recovery
@@ -54,12 +55,13 @@ class ServedModel:
         self.edits = 0  # since this server started
         self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
 
-    def recover(self) -> None:
+    def recover(self, allocator: Allocator) -> None:
         """Makes the model whole after a crash of the server."""
         shared, slots, self.inherited = self.shared, self.workers.slots, True
         served = [slot for slot in slots.values() if not slot.is_journaled]  # the others' pushes may be going on
         pushes, blocks = repair(shared, served)
         self.journaled.map_files()
+        redo.finish(allocator, shared, slots)
         for leftover in shared.folder.glob("buffer-*"):
             leftover.unlink()
         if self._reports_path.exists():

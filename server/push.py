@@ -2,13 +2,16 @@
 
 import functools
 
+import numpy as np
+
 from hogwild.engine.calls.splits import ALONE, STREAM_SHARED_BYTES, Split, split_for
 from hogwild.engine.memory import Allocator
 from hogwild.engine.slot import pull
 from hogwild.protocol.entries import NO_TARGET
-from hogwild.protocol.errors import DetachedError, ProtocolError, RejectedError
+from hogwild.protocol.errors import DetachedError, LimitError, ProtocolError, RejectedError
+from hogwild.protocol.int8 import PackedLayout
 from hogwild.protocol.messages import Prepare, Pull, Push
-from hogwild.server import arrays
+from hogwild.server import arrays, views
 from hogwild.server.model import ServedModel
 from hogwild.server.net.endpoint import Request
 from hogwild.server.offload import Pool, is_small
@@ -67,12 +70,70 @@ class _Transfer:
             self.request.reply(done, pieces, keeps_payload=self._overwritten)
 
 
+class _Int8Transfer(_Transfer):
+    """Its values are unpacked into memory of its own, and go on from there as any others do."""
+
+    def __init__(
+        self, request: Request, message: Pull, model: ServedModel, session: Session | None, allocator: Allocator
+    ) -> None:
+        if session is None or message.buffer or message.bfloat16:
+            raise ProtocolError("field 'int8': it needs a worker, and cannot go with 'buffer' or 'bfloat16'")
+        self.request, self._model, self._session, self._allocator = request, model, session, allocator
+        self.layout = model.shared.share.layout(message.table, False)
+        self._packing, self._held = PackedLayout(model.shared.share, self.layout), message.view
+        if message.size != (size := self._packing.request.size):
+            raise ProtocolError(f"field 'size': the table takes {size} bytes, not {message.size}")
+        try:
+            self._request = np.zeros(self.layout.request_size + 8, np.uint8)
+            self._reply = self._request if self.layout.mirrored else np.zeros(self.layout.reply_size + 8, np.uint8)
+        except MemoryError:
+            raise LimitError(f"the server has no memory to unpack {self.layout.largest_size:,} bytes") from None
+        self.source, self.target = self._request.ctypes.data, self._reply.ctypes.data
+        self._unpacked = self._is_ready = False
+
+    def _unpack(self) -> None:
+        if not self._unpacked:
+            views.make_room(self._allocator, self._session, self._packing)
+            views.unpack_request(self._packing, self.request.content, self._request)
+            self._unpacked = True
+
+    def _pack(self) -> None:
+        self._packed = views.pack_reply(self._session, self._packing, self._reply, self._held)
+        self._is_ready = True
+
+    def apply(self, message: Push, session: Session, split: Split) -> tuple[int, bool]:
+        self._unpack()
+        outcome = super().apply(message, session, split)
+        if self._model.lead is None:  # else the weights are read again when its wait is over
+            self._pack()
+        return outcome
+
+    def read(self) -> int:
+        self._unpack()
+        version = super().read()
+        self._pack()
+        return version
+
+    def answer(self, version: int, dropped: bool = False) -> None:
+        if not self._is_ready:
+            self._pack()
+        payload = self._reply[: self.layout.reply_size] if self._packed is None else self._packed
+        done = self._model.done(version, dropped, len(payload))
+        done.int8, done.view = self._packed is not None, self._session.view
+        self.request.reply(done, [payload.data])
+
+
 class PushHandler:
     def __init__(self, allocator: Allocator, pool: Pool, threads: int) -> None:
         self._allocator, self._pool, self._threads = allocator, pool, threads
 
+    def _transfer(self, request: Request, message: Pull, model: ServedModel, session: Session | None) -> _Transfer:
+        if message.int8:
+            return _Int8Transfer(request, message, model, session, self._allocator)
+        return _Transfer(request, message, model, session)
+
     def pull(self, request: Request, message: Pull, model: ServedModel, session: Session | None) -> None:
-        transfer = _Transfer(request, message, model, session)
+        transfer = self._transfer(request, message, model, session)
         if not transfer.layout.only_reads:
             raise ProtocolError("field 'table': a pull may only read")
         self._answer_afresh(transfer, model, session)
@@ -100,7 +161,7 @@ class PushHandler:
         if session.refusal and session.refusal[0] == message.seq:
             raise session.refusal[1]
         try:
-            transfer = _Transfer(request, message, model, session)
+            transfer = self._transfer(request, message, model, session)
             layout = transfer.layout
             prepared = arrays.is_prepared(model.shared, layout, message.groups)
         except ProtocolError as error:

@@ -25,7 +25,7 @@ from hogwild.protocol.errors import (
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.staleness import Policy
-from hogwild.server import arrays
+from hogwild.server import arrays, redo
 from hogwild.server.compiling import loaded
 from hogwild.server.freeing import free_in_thread
 from hogwild.server.lifecycle import Run
@@ -67,7 +67,8 @@ class Service:
         }  # fmt: skip
         self._worker_handlers: dict[type, Callable[[Request, Any, ServedModel, Session], None]] = {
             m.Push: pushes.push, m.Prepare: pushes.prepare, m.Store: self._store, m.Attach: self._attach,
-            m.Edit: self._edit, m.Arrange: self._arrange, m.Leave: self._leave, **self._read_handlers,
+            m.Edit: self._edit, m.Arrange: self._arrange, m.Leave: self._leave, m.Census: self._census,
+            **self._read_handlers,
         }  # fmt: skip
 
     def handle(self, request: Request) -> None:
@@ -242,8 +243,7 @@ class Service:
             request.reply(model.done(dropped=slot.phase == at.PHASE_DROPPED))
 
         def store() -> None:
-            arrays.store(self._run.allocator, model.shared, message, request.content)
-            slot.settle(message.seq)
+            redo.write(self._run.allocator, slot, message, request.content)
 
         def store_beside_others() -> None:
             with model.journaled.held():
@@ -276,8 +276,7 @@ class Service:
     def _edit(self, request: Request, message: m.Edit, model: ServedModel, session: Session) -> None:
         def edit() -> None:
             if message.seq > session.slot.seq:
-                arrays.edit(self._run.allocator, model.shared, message, request.content)
-                session.slot.settle(message.seq)
+                redo.write(self._run.allocator, session.slot, message, request.content)
                 model.edits += 1
 
         def edit_for_good() -> None:
@@ -300,6 +299,11 @@ class Service:
 
     def _inspect(self, request: Request, message: m.Inspect, model: ServedModel, session: Session | None) -> None:
         request.reply(m.Outlined(outline=model.outline if message.extras else Outline(model.outline.places)))
+
+    def _census(self, request: Request, message: m.Census, model: ServedModel, session: Session) -> None:
+        pushes = tuple((worker, each.slot.pushes) for worker, each in model.workers.sessions.items())
+        done = model.done()
+        request.reply(m.Counted(version=done.version, revision=done.revision, stopped=done.stopped, pushes=pushes))
 
     def _report(self, request: Request, message: m.Report, model: ServedModel, session: Session | None) -> None:
         if message.counts or message.metrics or message.notes or message.rejected:

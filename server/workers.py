@@ -33,6 +33,8 @@ class Session:
         self.seq = slot.seq
         self.buffer: Mapping | None = None
         self.buffer_id = 0
+        self.view = 0  # the name of the one in its buffer, under int8
+        self.viewed: tuple[int, ...] | None = None  # the tensors that it has room for
         self.refusal: tuple[int, HogwildError] | None = None  # a repeat must get the same answer
         self.busy = False  # a thread is working on its request
         self.writing = False  # and may be changing the weights
@@ -52,6 +54,7 @@ class Session:
     def take_buffer(self) -> list[Mapping]:
         """Removes its file, if it has one. The memory is freed with the list."""
         taken, self.buffer, self.buffer_id = [self.buffer] if self.buffer else [], None, 0
+        self.view, self.viewed = 0, None
         for buffer in taken:
             buffer.path.unlink(missing_ok=True)
         return taken

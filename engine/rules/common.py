@@ -21,7 +21,7 @@ class Coefficients(NamedTuple):
     first_gain: float  # the share of a gradient that its own step follows
     second_decay: float  # α or β₂
     floor: float  # v is at least floor·m²
-    variant: bool  # nesterov, centered or amsgrad
+    variant: bool  # nesterov, centered, amsgrad, or the end of a round
 
 
 class Step(NamedTuple):

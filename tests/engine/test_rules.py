@@ -9,9 +9,9 @@ import torch
 from support import Flat, assert_same, give_gradients, mlp, push
 
 import hogwild
-from hogwild.protocol.rules import RULES
+from hogwild.protocol.rules import TORCH_RULES
 
-DENSE_RULES = [rule for rule in RULES if rule != "SparseAdam"]  # torch's takes only sparse gradients
+DENSE_RULES = [rule for rule in TORCH_RULES if rule != "SparseAdam"]  # torch's takes only sparse gradients
 SETTINGS = [
     *((rule, {}) for rule in DENSE_RULES),
     ("SGD", {"lr": 0.01, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.01}),
@@ -73,7 +73,7 @@ def test_a_push_split_over_threads_and_frames_matches_torch(via):
     assert_same(model, twin)
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", TORCH_RULES)
 def test_arguments_and_defaults_are_torchs(rule):
     ours = inspect.signature(getattr(hogwild, rule)).parameters
     for position, (name, theirs) in enumerate(inspect.signature(getattr(torch.optim, rule)).parameters.items()):

@@ -281,6 +281,11 @@ class ModelClient:
         progress: m.Progress = self._request(m.Report(model=self.name, **fields))
         return progress
 
+    def census(self) -> dict[int, int]:
+        """The pushes of each worker that is there, by its id."""
+        counted: m.Counted = self._request(m.Census(model=self.name))
+        return dict(counted.pushes)
+
     def progress_aside(self) -> m.Progress:
         progress: m.Progress = self._first.connection.call_aside(m.Report(model=self.name))
         self._first.stopped |= progress.stopped

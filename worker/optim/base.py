@@ -54,7 +54,7 @@ class SharedOptimizer(Optimizer):
         module = params if isinstance(params, nn.Module) else None
         if module is None and keywords.groups is not None:
             raise ValueError("groups= goes with a module; with none, pass the groups as the first argument")
-        defaults = torch_defaults(self._rule, hyperparameters) | extras
+        defaults = self._defaults(hyperparameters) | extras
         self._reader = OptionReader(RULES[self._rule])
         self._followers: list[ScheduleFollower] = []
         self._dropped = 0
@@ -68,7 +68,7 @@ class SharedOptimizer(Optimizer):
 
         endpoints = environment.endpoints(keywords.address, keywords.timeout, start=True)
         keywords.check_shards(len(endpoints))
-        transports = functools.partial(candidates, keywords.transport, keywords.compress is not None)
+        transports = functools.partial(candidates, keywords.transport, keywords.compress)
         name = keywords.name or lifetime.default_name(endpoints, keywords.fresh)
         started_by = afresh.start_again(endpoints, name, keywords.timeout) if keywords.fresh else self._started_by
         client = ModelClient(endpoints, name, keywords.timeout, transports)
@@ -86,6 +86,9 @@ class SharedOptimizer(Optimizer):
             raise
         self._tracker, self.state = tracker, self._state.dict
         lifetime.opened(self, endpoints, self._replica)
+
+    def _defaults(self, hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
+        return torch_defaults(self._rule, hyperparameters)
 
     @contextlib.contextmanager
     def _session(self, may_interrupt: bool = False) -> Iterator[Tracker]:

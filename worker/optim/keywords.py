@@ -21,7 +21,7 @@ class SharingOptions(TypedDict, total=False):
     clamp: tuple[float | None, float | None] | None
     clip_norm: float | None
     staleness: str | None
-    compress: Literal["bfloat16"] | None
+    compress: Literal["bfloat16", "int8"] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +61,8 @@ class Keywords:
             raise ValueError(f"clamp must be (low, high) with low <= high, got {self.clamp!r}")
         if self.clip_norm is not None and not self.clip_norm > 0:
             raise ValueError(f"clip_norm must be above 0, got {self.clip_norm!r}")
-        if self.compress not in (None, "bfloat16"):
-            raise ValueError(f"compress must be 'bfloat16' or None, got {self.compress!r}")
+        if self.compress not in (None, *choice.COMPRESSED):
+            raise ValueError(f"compress must be 'int8', 'bfloat16' or None, got {self.compress!r}")
         if self.compress and self.transport not in ("auto", "wire"):
             raise ValueError(f"compress is for the wire transport; {self.transport!r} sends no tensors")
         if conflict := self._policy.conflict(transport=self.transport):

@@ -11,9 +11,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.rules import RULES
+from hogwild.protocol.rules import TORCH_RULES
 from hogwild.worker import torch_internals
 from hogwild.worker.optim.base import SharedOptimizer
+from hogwild.worker.optim.progress import Progress
+
+_OR_LOCAL_STEPS = "Or give the strategy or the trainer local_steps=25, and hogwild.LocalSteps will wrap any optimizer"
 
 
 def rule_of(optimizer: Optimizer) -> str:
@@ -25,13 +28,15 @@ def rule_of(optimizer: Optimizer) -> str:
             f"use torch.optim.{optimizer._rule} here, in place of hogwild's,"  # noqa: SLF001 (ours, but hidden)
             " and give hogwild's options to the strategy or the trainer"
         )
-    rule = next((base.__name__ for base in kind.__mro__ if base in [getattr(torch.optim, each) for each in RULES]), "")
+    known = [getattr(torch.optim, each) for each in TORCH_RULES]
+    rule = next((base.__name__ for base in kind.__mro__ if base in known), "")
     if not rule:
-        raise ValueError(f"hogwild has no update rule for {name}. Use one of torch.optim's {', '.join(sorted(RULES))}")
+        rules = ", ".join(sorted(TORCH_RULES))
+        raise ValueError(f"hogwild has no update rule for {name}. Use one of torch.optim's {rules}. {_OR_LOCAL_STEPS}")
     if inspect.unwrap(optimizer.step) is not inspect.unwrap(getattr(torch.optim, rule).step):
         raise ValueError(
             f"this {name} has its own step(), which hogwild would leave out. Use a plain torch.optim.{rule},"
-            " with register_step_pre_hook() or register_step_post_hook() for anything more"
+            " with register_step_pre_hook() or register_step_post_hook() for anything more. " + _OR_LOCAL_STEPS
         )
     return rule
 
@@ -72,6 +77,11 @@ class Twin(SharedOptimizer):
         self._stepped = True
         self._step()
         return loss
+
+    has_unsent_steps = False
+
+    def post_notes(self, notes: Mapping[str, str], then: Callable[[Progress], object]) -> None:
+        then(self.report_progress(notes=notes))
 
     def take_true_weights(self, alone: bool, again: bool) -> None:
         """Unless `again`, only once after a step, so that weights that were then swapped for an average stay."""

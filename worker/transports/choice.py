@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from hogwild.worker.client.shard import Transport
 from hogwild.worker.transports.direct import Direct
+from hogwild.worker.transports.int8 import Int8Wire
 from hogwild.worker.transports.journaled import Journaled
 from hogwild.worker.transports.shm import Shm
 from hogwild.worker.transports.wire import Wire
@@ -16,8 +17,9 @@ _TRIED: dict[str, tuple[Callable[[], Transport], ...]] = {
     "journaled": (Journaled,),
 }
 NAMES = tuple(_TRIED)
+COMPRESSED: dict[str, Callable[[], Transport]] = {"bfloat16": lambda: Wire(bfloat16=True), "int8": Int8Wire}
 
 
-def candidates(name: str = "wire", bfloat16: bool = False) -> list[Transport]:
+def candidates(name: str = "wire", compress: str | None = None) -> list[Transport]:
     """Best first. Each takes over if the one before cannot be used."""
-    return [Wire(bfloat16)] if bfloat16 else [make() for make in _TRIED[name]]
+    return [COMPRESSED[compress]()] if compress else [make() for make in _TRIED[name]]
