@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from hogwild._launch.function import launch
     from hogwild.worker.discovery.server_process import Server
     from hogwild.worker.job import rank, workers
+    from hogwild.worker.local.steps import LocalSteps
     from hogwild.worker.optim.algorithms import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
     from hogwild.worker.replica.pull import pull
     from hogwild.worker.sparse.embedding import Embedding, EmbeddingBag
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "SGD", "Adagrad", "Adam", "AdamW", "AuthenticationError", "CheckpointError", "Embedding", "EmbeddingBag",
-    "HogwildError", "LimitError", "MismatchError", "RMSprop", "RejectedError", "Server", "SparseAdam",
+    "HogwildError", "LimitError", "LocalSteps", "MismatchError", "RMSprop", "RejectedError", "Server", "SparseAdam",
     "UnreachableError", "launch", "pull", "rank", "workers",
 ]  # fmt: skip
 
@@ -42,8 +43,10 @@ _HOMES = {
     "worker.job": ("rank", "workers"),
     "worker.discovery.server_process": ("Server",),
     "worker.optim.algorithms": ("SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"),
+    "worker.local.steps": ("LocalSteps",),
     "worker.replica.pull": ("pull",),
 }
+_ONLY_IN_TORCH = "ASGD", "Adadelta", "Adafactor", "Adamax", "LBFGS", "Muon", "NAdam", "RAdam", "Rprop"
 
 
 def __getattr__(name: str) -> Any:
@@ -54,7 +57,8 @@ def __getattr__(name: str) -> Any:
             found = globals()[name] = getattr(importlib.import_module(f"hogwild.{home}"), name)
             found.__module__ = __name__  # users' pickles then hold the public name, which will not move
             return found
-    raise AttributeError(f"module 'hogwild' has no attribute {name!r}")
+    remedy = f". Wrap torch's own: hogwild.LocalSteps(model, torch.optim.{name}(...))" if name in _ONLY_IN_TORCH else ""
+    raise AttributeError(f"module 'hogwild' has no attribute {name!r}{remedy}")
 
 
 def __dir__() -> list[str]:

@@ -7,12 +7,14 @@ import itertools
 import linecache
 import os
 import sys
+import threading
 import traceback
 from pathlib import Path
 from types import CodeType
 
 VARIABLE = "HOGWILD_STAGE_FILE"
 TRAINING, FINISHED = "training", "finished"
+OWN_THREAD = "hogwild-courier"  # whose stack says nothing of the script
 
 _Stack = list[tuple[CodeType, int]]  # with line numbers, outermost first
 
@@ -52,7 +54,7 @@ def note(stage: str) -> None:
 
 def note_step() -> None:
     """Remembers, now and then, where the script calls `step()`."""
-    if _file and ((sample := next(_samples)) < 16 or not sample % 16):
+    if _file and threading.current_thread().name != OWN_THREAD and ((sample := next(_samples)) < 16 or not sample % 16):
         _last_step[:] = reversed([(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())])  # noqa: SLF001
 
 

@@ -289,6 +289,19 @@ def test_a_copy_on_the_gpu_moves_a_wiped_server_forward_and_exports_without_one(
     assert optimizer.version >= 8  # the push in flight may be lost
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_local_steps_alone_are_torchs_and_follow_another_worker(overlap, at):
+    theirs = copy.deepcopy(ours := convolutions())
+    train(theirs, torch.optim.NAdam(theirs.parameters()), steps=range(10), inputs=on_gpu)
+    with hogwild.LocalSteps(ours, optimizer := torch.optim.NAdam(ours.parameters()), 4, overlap, **at) as local:
+        train(ours, optimizer, steps=range(10), inputs=on_gpu)
+        local.sync()
+        assert_same(ours, theirs, rtol=0, atol=0)
+        with hogwild.LocalSteps(theirs, other := torch.optim.SGD(theirs.parameters(), lr=0.1), **at):
+            train(theirs, other, inputs=on_gpu)
+    assert_same(ours, theirs)
+
+
 def test_launched_workers_share_a_gpu_that_their_parent_has_used(shm):
     def work(model):
         with hogwild.SGD(model, lr=1) as optimizer:

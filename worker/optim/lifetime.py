@@ -113,6 +113,12 @@ def opened(optimizer: Any, endpoints: list[str], replica: Replica) -> None:
         multiprocessing.util.Finalize(None, close_all, exitpriority=10)
 
 
+def hand_over(old: Any, new: Any) -> None:
+    """To another object with a `_close`."""
+    if entry := _open.pop(old, None):
+        _open[new] = entry
+
+
 def closed(optimizer: Any, replica: Replica, done: bool) -> None:
     """`done` if the script has said that it is, by closing with no error on its way."""
     _open.pop(optimizer, None)

@@ -86,6 +86,10 @@ class Tracker:
         if watch.unshared:
             self._send_outline()
 
+    def begin(self) -> None:
+        """For an optimizer whose steps begin long before its first push."""
+        self.begun, self._refused = True, {}
+
     def after_push(self) -> None:
         replica = self._replica
         if not self.begun:  # some scripts step once with no gradients, before they set up their weights

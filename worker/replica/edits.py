@@ -127,7 +127,8 @@ _FOUND_LATE = (
 )
 _OVERWRITES = (
     "edits keep changing most of {}, and each overwrites what other workers have just learned there. If a second"
-    " optimizer trains it, give it to one hogwild optimizer alone. For weight decay, use weight_decay="
+    " optimizer trains it, give it to one hogwild optimizer alone, or wrap torch's in hogwild.LocalSteps. For weight"
+    " decay, use weight_decay="
 )
 _STALE_ROWS = (
     "an edit of most rows of {} overwrote other workers' updates, since this worker's copy of those rows was old. Call"

@@ -58,9 +58,9 @@ def shareable(found: list[Member], trained: set[int]) -> Iterator[LocalTensor]:
 class Snapshot:
     """The objects that a module and its parts held at one time."""
 
-    def __init__(self, module: nn.Module) -> None:
-        parts = list(module.modules())
-        self._holders = [holder for part in parts for holder in (own_parameters(part), own_buffers(part))]
+    def __init__(self, module: nn.Module, buffers: bool = True) -> None:
+        parts, kinds = list(module.modules()), (own_parameters, own_buffers) if buffers else (own_parameters,)
+        self._holders = [holder_of(part) for part in parts for holder_of in kinds]
         self._views = [holder.values() for holder in self._holders + list(map(own_children, parts))] + [_END]
         self._held: list[Any] = list(itertools.chain.from_iterable(self._views))
         self._positions: dict[int, list[int]] | None = None  # in `_held`, by id

@@ -21,6 +21,10 @@ class StalenessAlarm:
         self._pushes = self._foreign = self._stale_windows = 0
         self._windows_needed, self._warned = 2, False
 
+    def silence(self) -> None:
+        """For an optimizer that makes up for staleness by itself."""
+        self._warned = True
+
     def check(self, pushes: int, foreign: int, groups: tuple[Options, ...]) -> None:
         """Given this worker's pushes so far, and the others' since it joined."""
         if pushes - self._pushes < _WINDOW or self._warned:

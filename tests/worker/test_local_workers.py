@@ -1,0 +1,377 @@
+"""`LocalSteps` beside other workers and faults. With SGD at a rate of 1, each step moves a weight by exactly 1."""
+
+import contextlib
+import copy
+import os
+import re
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from faults import step_through
+from support import (
+    Flat,
+    assert_identical,
+    batch,
+    cli,
+    exported,
+    mlp,
+    model_status,
+    push,
+    shared_copy,
+    train,
+    wait_until,
+)
+from torch import nn
+
+import hogwild
+from hogwild.worker.local.peers import Peers
+from hogwild.worker.local.rounds import Rounds
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*go on from the shared weights")  # its workers share a process
+
+
+class Worker:
+    def __init__(self, at, size=1, **options):
+        self.model = Flat(size)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1)
+        self.local = hogwild.LocalSteps(self.model, self.optimizer, **{"every": 2} | options | at)
+
+    def step(self, count=2, gradient=-1.0):
+        for _ in range(count):
+            push(self.optimizer, gradient)
+
+    @property
+    def w(self):
+        return self.model.w[0].item()
+
+
+@pytest.fixture
+def worker():
+    with contextlib.ExitStack() as stack:
+
+        def make(at, **options):
+            stack.enter_context((made := Worker(at, **options)).local)
+            return made
+
+        yield make
+
+
+def shared(at, size=1):
+    return shared_copy(Flat(size), at).w[0].item()
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_equal_workers_are_averaged(count, via, worker):
+    workers = [worker(via) for _ in range(count)]
+    for turn in range(1, 5):
+        for rank, each in enumerate(workers):
+            each.step(gradient=-rank)
+        assert shared(via) == pytest.approx(turn * (count - 1))
+    for each in workers:
+        each.local.pull()
+        assert each.w == shared(via)
+    assert workers[0].local.version == 4 * count
+
+
+def test_a_slow_workers_steps_count_as_much_as_a_fast_ones(at, worker):
+    *fast, slow = (worker(at) for _ in range(4))
+    gains = {each: [] for each in (*fast, slow)}
+    for turn in range(40):
+        for each in (*fast, slow) if turn % 4 == 3 else fast:
+            before = shared(at)
+            each.step()
+            gains[each].append(shared(at) - before)
+    for each in gains.values():
+        assert sum(each[-4:]) / 4 == pytest.approx(2 / 3.25, rel=0.02)
+
+
+def test_workers_come_go_idle_and_return(at, worker):
+    first = worker(at)
+    first.step()
+    second = worker(at)
+    assert second.w == 2
+    first.step()
+    assert shared(at) == 3
+    for _ in range(20):  # the second does nothing, and fades
+        before = shared(at)
+        first.step()
+    assert shared(at) - before == pytest.approx(2)
+    before = shared(at)
+    second.step()  # 21 pushes late
+    assert shared(at) - before == pytest.approx(2 * 4 / 22, rel=1e-4)
+    second.local.close()
+    before = shared(at)
+    first.step()
+    assert shared(at) - before == pytest.approx(2)
+    assert first.w == shared(at)
+
+
+def test_a_pause_that_all_make_and_a_restarted_count_change_no_weight():
+    peers = Peers()
+    for total in (5, 6, 7):
+        peers.note({1: total, 2: total})
+        assert peers.weight(2) == pytest.approx(1 / 3)
+    peers.note({1: 0, 3: 0})
+    assert 1 / 3 < peers.weight(2) < 1 / 2
+
+
+@pytest.mark.parametrize(
+    ("order", "every", "ends"),
+    [("abababab", 2, [3, 7]), ("aabaabaab", 2, [2, 5, 8]), ("aaaaaaa", 2, [2, 4, 6]), ("abbbbbb", 1, [1, 3, 4, 5, 6])],
+)
+def test_a_round_ends_when_every_optimizer_has_made_its_step(order, every, ends):
+    rounds, found = Rounds(every, 2), []
+    for position, name in enumerate(order):
+        if rounds.note("ab".index(name)):
+            found.append(position)
+            rounds.start_next()
+    assert found == ends
+
+
+def test_delayed_nesterov_adds_its_momentum_once_a_round(via, worker):
+    workers = [worker(via, outer_lr=0.5, outer_momentum=0.75) for _ in range(3)]
+    oracle = torch.optim.SGD((expected := Flat(1)).parameters(), lr=0.5, momentum=0.75, nesterov=True)
+    for turn in range(5):
+        before = shared(via)
+        for rank, each in enumerate(workers):
+            each.step(gradient=float(turn - rank))
+            if not rank:
+                assert shared(via) - before == pytest.approx(-0.5 * 2 * turn / 3, abs=1e-5)
+        push(oracle, 2.0 * (turn - 1))
+        assert shared(via) == pytest.approx(expected.w.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_gan_whose_graph_outlives_a_step(overlap, at):
+    def make():
+        model = nn.ModuleDict({"maker": mlp(), "judge": nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))})
+        optimizers = [torch.optim.Adam(model[part].parameters()) for part in ("judge", "maker")]
+        return model, optimizers, hogwild.LocalSteps(model, optimizers, every=2, overlap=overlap, **at)
+
+    workers = [make(), make()]
+    for step in range(25):
+        for model, (judges, makes), _ in workers:
+            fake = model.maker(batch(step))
+            for _ in range(3):
+                judges.zero_grad()
+                model.judge(fake.detach()).mean().backward()
+                judges.step()
+            makes.zero_grad()
+            (-model.judge(fake)).mean().backward()
+            makes.step()
+    for *_, local in workers:
+        local.close()
+    assert model_status(at)["version"] >= 50
+    assert_identical(model.state_dict(), shared_copy(model, at).state_dict())
+
+
+def test_buffers_and_frozen_tensors_go_to_the_others(at):
+    first = nn.Sequential(nn.BatchNorm1d(5), mlp())
+    first[0].requires_grad_(False)
+    second = copy.deepcopy(first).eval()
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (first, second)]
+    with hogwild.LocalSteps(first, optimizers[0], 3, **at), hogwild.LocalSteps(second, optimizers[1], 3, **at):
+        train(second, optimizers[1], steps=[0])
+        train(first, optimizers[0], steps=[0])
+        first[0].bias.data.fill_(7)
+        train(first, optimizers[0], steps=[1, 2])
+        train(second, optimizers[1], steps=[1, 2])
+        assert (second[0].bias[0], second[0].num_batches_tracked) == (7, 3)
+        assert_identical(first[0].state_dict(), second[0].state_dict())
+
+
+def test_a_load_rewinds_nobody_unless_it_is_published(at, worker):
+    first, second = worker(at), worker(at)
+    first.model.load_state_dict({"w": torch.tensor([10.0])})  # before any step, so it is the initial state
+    second.step()
+    assert shared(at) == 11
+    late = worker(at)
+    with pytest.warns(UserWarning, match="'w' gave way"):
+        late.model.load_state_dict({"w": torch.zeros(1)})
+    assert late.w == 11
+    late.local.close()
+    second.step(1)
+    second.model.load_state_dict({"w": torch.zeros(1)})
+    with pytest.warns(UserWarning, match="'w' gave way.*publish"):
+        second.step(1)
+    assert shared(at) > 11.9
+    second.model.load_state_dict({"w": torch.tensor([-5.0])})
+    second.local.publish()
+    first.local.pull()
+    assert first.w == second.w == shared(at) == -5
+
+
+def test_beside_others_an_edit_after_the_last_step_is_not_averaged_in(at, worker):
+    first, _ = worker(at), worker(at)
+    first.step(3)
+    first.model.w.data.fill_(1000)
+    with pytest.warns(UserWarning, match="'w' changed after the last step.*last steps there"):
+        first.local.close()
+    assert (first.w, shared(at)) == (1000, 1)
+
+
+def test_one_workers_nan_reaches_nobody(at, worker):
+    sound, spoilt = worker(at), worker(at)
+    sound.step()
+    with pytest.warns(UserWarning, match="refused: tensor 'w'"):
+        spoilt.step(gradient=torch.inf)
+    assert spoilt.w == shared(at) == 1
+    spoilt.step()
+    assert 2 <= shared(at) < 3
+
+
+@pytest.mark.parametrize("compress", [None, "int8"])
+def test_with_overlap_a_paused_server_holds_up_nothing_for_a_round(compress, serve, worker, any_carrier):
+    server = serve()
+    ours = worker(at := {"address": server.address, "name": "default"}, every=5, overlap=True, compress=compress)
+    ours.step(4)
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        for step in range(5):
+            ours.step(1)
+            ours.local.report(loss=step)
+            assert not ours.local.stopped
+        assert ours.w == 9
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    ours.local.sync()
+    assert (shared(at), ours.local.version) == (pytest.approx(9), 2)
+    assert server.model()["metrics"]["loss"] == {"last": 4, "mean": 2, "count": 5}
+    worker(at).local.stop()
+    wait_until(lambda: ours.local.stopped)
+
+
+@pytest.mark.parametrize("options", [{"transport": "auto"}, {"transport": "wire"}, {"compress": "int8"}], ids=str)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_every_step_counts_once_through_kills_of_the_server(overlap, options, serve, worker):
+    server = serve()
+    at = {"address": server.address, "name": "default"}
+    ours = worker(at, size=400_000, overlap=overlap, **options)
+
+    def kills(took):
+        for number in range(3):
+            took()
+            time.sleep(0.013 * number)
+            server.kill()
+            server.start()
+
+    steps = step_through(kills, lambda _: ours.step(1))
+    ours.local.close()
+    torch.testing.assert_close(shared_copy(ours.model, at).w.data, torch.full((400_000,), float(steps)))
+    assert server.model()["version"] == (steps + 1) // 2
+
+
+def test_a_wiped_server_is_moved_forward_and_a_rollback_is_followed(serve, worker):
+    server = serve()
+    ours = worker(at := {"address": server.address, "name": "default"})
+    ours.step()
+    ours.local.checkpoint("early")
+    ours.step(5)
+    server.lose_memory()
+    server.start()
+    with pytest.warns(UserWarning, match="restored"):
+        ours.step(1)
+    assert ours.w == shared(at) == 8
+    ours.step(1)
+    server.stop()
+    assert cli("rollback", server.directory, "early").returncode == 0
+    server.start()
+    with pytest.warns(UserWarning, match="rolled back"):
+        ours.step(1)
+    assert ours.w == shared(at) == 2
+
+
+def test_steps_that_could_not_be_sent_are_sent_later(serve, worker):
+    server = serve()
+    ours = worker(at := {"address": server.address, "name": "default"}, timeout=0.5)
+    ours.step(3)
+    server.kill()
+    with pytest.raises(hogwild.UnreachableError):
+        ours.step(1)
+    server.start()
+    ours.local.close()
+    assert ours.w == shared(at) == 4
+
+
+def test_a_round_may_outlast_the_lease(serve, worker):
+    server = serve("--lease", 3)
+    ours = worker({"address": server.address}, every=1000)
+    for _ in range(45):
+        ours.step(1)
+        time.sleep(0.1)
+    assert "lost contact" not in server.log
+    assert len(server.model()["workers"]) == 1
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_signal_handler_may_save_at_any_moment(overlap, serve, worker):
+    ours = worker(at := {"address": serve().address, "name": "default"}, overlap=overlap)
+    saves, steps, ready = [], 0, threading.Semaphore(0)
+
+    def handler(*_):
+        saves.append(ours.local.checkpoint())
+        ready.release()
+
+    def signal_often():
+        for _ in range(15):
+            time.sleep(0.011)
+            os.kill(os.getpid(), signal.SIGUSR1)
+            assert ready.acquire(timeout=60)
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        (thread := threading.Thread(target=signal_often)).start()
+        while thread.is_alive():
+            ours.step(1)
+            steps += 1
+    finally:
+        thread.join(90)
+        signal.signal(signal.SIGUSR1, before)
+    ours.local.close()
+    assert (ours.w, shared(at), len(saves)) == (steps, steps, 15)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_ctrl_c_at_any_moment_neither_loses_nor_repeats_a_step(overlap, at, worker):
+    ours, stepped = worker(at, overlap=overlap), []
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for number in range(150):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.001 + number % 37 * 0.0001)
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    ours.step(1)
+                time.sleep(0.001)
+            stepped.append(ours.w)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    ours.local.close()
+    assert stepped == sorted(stepped)
+    assert shared(at) == ours.w == stepped[-1] > 20
+
+
+@pytest.mark.slow
+def test_a_job_with_a_killed_worker_learns_and_nobody_closes(script):
+    path = script(
+        """
+        import os, torch, hogwild
+        torch.manual_seed(hogwild.rank())
+        model = torch.nn.Linear(8, 1, bias=False)
+        optimizer = torch.optim.NAdam(model.parameters(), lr=0.05)
+        hogwild.LocalSteps(model, optimizer, every=10, overlap=True, compress="int8")
+        for step in range(805):
+            if step == 55 and hogwild.rank() and os.environ["HOGWILD_RESTARTS"] == "0":
+                os.kill(os.getpid(), 9)
+            optimizer.zero_grad()
+            x = torch.randn(32, 8)
+            (model(x)[:, 0] - x @ torch.arange(8.0)).square().mean().backward()
+            optimizer.step()
+        """
+    )
+    result = cli("run", "-n", 2, "--dir", "run", path)
+    assert result.returncode == 0, result.stderr
+    torch.testing.assert_close(exported("run")["weight"][0], torch.arange(8.0), rtol=0, atol=0.05)
+    assert re.search(r"version 16[67]\b", cli("export", "run", "model.pt").stdout)  # a push was under way at the kill
