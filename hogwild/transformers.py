@@ -21,10 +21,9 @@ except ModuleNotFoundError as error:
 from hogwild._frameworks import transformers_ranks
 from hogwild._frameworks.bookmarks import Holders
 from hogwild._frameworks.groups import Groups
-from hogwild._frameworks.part import Options, Part
+from hogwild._frameworks.part import OPTION_NAMES, Options, Part
 from hogwild._frameworks.transformers_data import Split
 from hogwild.worker import job
-from hogwild.worker.optim.keywords import SharingOptions
 
 __all__ = ["Trainer"]
 
@@ -35,13 +34,13 @@ class Trainer(transformers.Trainer):
     """Each worker trains on its part of the data, and its torch optimizer steps through the server.
 
     Beside transformers' arguments it takes the options of hogwild's optimizers, with `staleness="auto"` by default,
-    and `wait`.
+    and `wait`. With `local_steps=N` the optimizer, of any kind, steps in the worker under `LocalSteps`.
     """
 
     get_train_dataloader: Callable[[], Any]
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
-        ours = keywords.keys() & {"wait", *SharingOptions.__annotations__}
+        ours = keywords.keys() & OPTION_NAMES
         self._options, self._here = Options({name: keywords.pop(name) for name in ours}), job.current()
         self._part: Part | None = None
         self._split: Split | None = None

@@ -12,12 +12,15 @@ from torch.optim import Optimizer
 
 from hogwild._frameworks import bookmarks, stages
 from hogwild._frameworks.bookmarks import Bookmark, Holders
+from hogwild._frameworks.local import LocalTwin
 from hogwild.protocol.errors import InUseError, MismatchError
 from hogwild.worker import job
 from hogwild.worker.client import queries
 from hogwild.worker.discovery import environment, hosting
+from hogwild.worker.local.settings import Settings, check_options
 from hogwild.worker.optim import afresh
-from hogwild.worker.optim.keywords import Keywords
+from hogwild.worker.optim.keywords import Keywords, SharingOptions
+from hogwild.worker.optim.progress import Progress
 from hogwild.worker.optim.twin import Twin, rule_of
 from hogwild.worker.replica.baselines import fingerprint
 
@@ -26,18 +29,29 @@ log = logging.getLogger("hogwild")
 _TRAINING_PER_BOOKMARK = 20  # times as long as writing it took
 _LACK_WORTH_TELLING = 0.05
 _POLL_SECONDS = 0.1
+_WITH_LOCAL_STEPS = "overlap", "outer_lr", "outer_momentum"
+OPTION_NAMES = {"wait", "local_steps", *_WITH_LOCAL_STEPS, *SharingOptions.__annotations__}
 
 
 class Options:
     """Checked when they are given, since training may start much later."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self.sharing = {"staleness": "auto", **given}
+        self.sharing = dict(given)
+        every = self.sharing.pop("local_steps", None)
+        outer = {name: self.sharing.pop(name) for name in _WITH_LOCAL_STEPS if name in given}
+        if outer and every is None:
+            raise ValueError(f"{next(iter(outer))}= goes with local_steps=, as in local_steps=25")
+        self.local = None if every is None else Settings(every, **outer)
         self.wait = self.sharing.pop("wait", False)
         if not isinstance(self.wait, bool):
             raise ValueError(f"wait must be True or False, got {self.wait!r}")
         if "groups" in given:
             raise ValueError("groups= is not an option here: the torch optimizer's own groups are used")
+        if self.local:
+            check_options(self.sharing)
+        else:
+            self.sharing.setdefault("staleness", "auto")
         self.keywords = Keywords.from_keywords(self.sharing)
 
 
@@ -48,9 +62,9 @@ class Part:
         self._timeout = options.keywords.timeout
         self._endpoints = environment.endpoints(options.keywords.address, self._timeout, start=True)
         self._address, self._job = ",".join(self._endpoints), hosting.job_id(self._here)
-        self._names = stages.choose_names(self._endpoints, options.keywords, optimizers)
+        self._names = stages.choose_names(self._endpoints, options.keywords, 1 if options.local else optimizers)
         self._started_by = dict.fromkeys(self._names, "")
-        self._twins: list[Twin] = []
+        self._twins: list[Twin | LocalTwin] = []
         self._as_shared: dict[str, object] = {}
         self._waits = options.wait and self._here.rank == 0
         self._packer, self._due_at = bookmarks.Packer(), 0.0
@@ -129,7 +143,8 @@ class Part:
     def restore(self, holders: Holders, unkept: Sequence[str] = ()) -> None:
         """`unkept` names those with a state that no bookmark holds."""
         assert self.bookmark
-        if lost := [*self.bookmark.restore(holders), *unkept]:
+        own = ["the optimizers"] if self._options.local and not self.bookmark.done else []
+        if lost := [*own, *self.bookmark.restore(holders), *unkept]:
             warnings.warn(
                 f"the state of {', '.join(lost)} is not kept on the server, so it starts again in this worker."
                 " To have it back, resume from one of the framework's checkpoints",
@@ -137,16 +152,18 @@ class Part:
             )
 
     def join(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        self._module = module
-        for optimizer in optimizers:  # all, before any is changed
+        self._module, self._optimizers, local = module, list(optimizers), self._options.local
+        for optimizer in () if local else optimizers:  # all, before any is changed
             rule_of(optimizer)
-        for name, optimizer in zip(self._names, optimizers, strict=True):
+        for name, optimizer in zip(self._names, optimizers, strict=False):
             sharing = self._options.sharing | {"name": name, "fresh": False, "address": self._address}
-            self._twins.append(Twin(optimizer, module, sharing, self._started_by[name], quiet=bool(self._all)))
+            joining = sharing, self._started_by[name], bool(self._all)
+            twin = LocalTwin(optimizers, module, local, *joining) if local else Twin(optimizer, module, *joining)
+            self._twins.append(twin)
         self._write(self.bookmark or Bookmark(), done=False, stopped=self.stopped)
 
     def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
-        if list(map(id, optimizers)) != [id(twin.original) for twin in self._twins]:
+        if list(map(id, optimizers)) != list(map(id, self._optimizers)):
             raise MismatchError(
                 "the optimizers were replaced during training, and the new ones would train this worker alone."
                 " Change the first ones' param_groups instead, or train in two calls"
@@ -164,9 +181,9 @@ class Part:
 
     def note(self, steps: int, position: Callable[[], dict[str, int]], holders: Callable[[], Holders]) -> None:
         """Between two steps. Where steps are quick it skips most calls, and a restart repeats those steps."""
-        if (began := time.monotonic()) >= self._due_at:
+        if (began := time.monotonic()) >= self._due_at and not self._twins[0].has_unsent_steps:
             bookmark = Bookmark(steps=steps, position=position(), states=self._packer.pack(holders()))
-            self._write(bookmark, self._starts_job)
+            self._twins[0].post_notes(self._as_notes(bookmark, self._starts_job), self._hear)
             self._starts_job = False
             self._due_at = began + (time.monotonic() - began) * (1 + _TRAINING_PER_BOOKMARK)
 
@@ -174,11 +191,17 @@ class Part:
         """After something that should not be repeated, such as a save."""
         self._due_at = 0.0
 
-    def _write(self, bookmark: Bookmark, starts_job: bool = False, **fields: bool) -> None:
+    def _as_notes(self, bookmark: Bookmark, starts_job: bool = False, **fields: bool) -> dict[str, str]:
         own = msgspec.structs.replace(
             bookmark, job=self._job, workers=self._here.workers, origin=self._origin, **fields
         )
-        self._all = bookmarks.read(self._twins[0].report_progress(notes=own.as_note(self._here.rank, starts_job)).notes)
+        return own.as_note(self._here.rank, starts_job)
+
+    def _hear(self, progress: Progress) -> None:
+        self._all = bookmarks.read(progress.notes)
+
+    def _write(self, bookmark: Bookmark, **fields: bool) -> None:
+        self._hear(self._twins[0].report_progress(notes=self._as_notes(bookmark, **fields)))
 
     def take_true_weights(self, last: bool) -> None:
         """Before they are evaluated or saved. `last` if this worker has no steps left."""
@@ -192,7 +215,7 @@ class Part:
     def _wait_for_others(self) -> None:
         version, moved_at = -1, time.monotonic()
         while not self.stopped:
-            self._all = bookmarks.read(self._twins[0].report_progress().notes)
+            self._hear(self._twins[0].report_progress())
             done = {rank for rank, each in self._of_this_job().items() if each.done}
             if done >= set(range(1, self._here.workers)) or time.monotonic() - moved_at > self._timeout:
                 break

@@ -1,6 +1,7 @@
 """`HogwildStrategy` beside Lightning's own single device, which is the oracle."""
 
 import copy
+import os
 import time
 import warnings
 from pathlib import Path
@@ -170,6 +171,21 @@ def test_one_worker_ends_where_lightning_ends(name, at, tmp_path):
         assert_same(shared_copy(recipe()[0], at), theirs.lightning_module, **CLOSE)
 
 
+LOCAL = {"lbfgs": lambda: (Net(lambda module: torch.optim.LBFGS(module.parameters(), lr=0.1, max_iter=2)), {})}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("name", RECIPES | OTHERS | LOCAL)
+def test_with_local_steps_one_worker_is_lightning_exactly(name, overlap, at, tmp_path):
+    recipe, strategy = (RECIPES | OTHERS | LOCAL)[name], HogwildStrategy(local_steps=3, overlap=overlap, **at)
+    theirs, ours = fit(recipe, tmp_path / "torch"), fit(recipe, tmp_path / "ours", strategy)
+    assert_same(ours.lightning_module, theirs.lightning_module, rtol=0, atol=0)
+    assert ours.warnings <= theirs.warnings
+    assert 0 < model_status(at)["version"] < ours.global_step
+    if name != "averaging":
+        assert_same(shared_copy(recipe()[0], at), theirs.lightning_module)
+
+
 @pytest.mark.parametrize("precision", ["bf16-mixed", "64-true"])
 def test_precisions(precision, at, tmp_path):
     def recipe():
@@ -261,8 +277,8 @@ class OwnStep(torch.optim.Adam):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda module: torch.optim.NAdam(module.parameters()), "no update rule for .*NAdam. Use one of .*AdamW"),
-        (lambda module: OwnStep(module.parameters()), "OwnStep has its own step"),
+        (lambda module: torch.optim.NAdam(module.parameters()), "no update rule for .*NAdam. Use .*AdamW.*LocalSteps"),
+        (lambda module: OwnStep(module.parameters()), "OwnStep has its own step.*local_steps="),
         (lambda module: None, "returned no optimizer"),
     ],
 )
@@ -274,6 +290,10 @@ def test_an_optimizer_that_we_lack_is_an_error(make, words, at, tmp_path):
 def test_bad_options_are_errors_at_once(tmp_path):
     with pytest.raises(TypeError, match="stalenes"):
         HogwildStrategy(stalenes="auto")
+    with pytest.raises(ValueError, match="overlap= goes with local_steps="):
+        HogwildStrategy(overlap=True)
+    with pytest.raises(ValueError, match="staleness= is not an option of LocalSteps"):
+        HogwildStrategy(local_steps=5, staleness="auto")
     with pytest.raises(ValueError, match="hogwild run -n 2"):
         fit(RECIPES["adam"], tmp_path, HogwildStrategy(), devices=2)
 
@@ -351,14 +371,15 @@ def test_two_workers_split_the_data_and_one_saves_and_neither_waits(shm, tmp_pat
     torch.testing.assert_close(torch.load(tmp_path / "model.pt"), dict(last), rtol=0, atol=0)
 
 
-def test_with_wait_the_last_save_has_every_step(shm, tmp_path):
+@pytest.mark.parametrize(("options", "version"), [({}, 20), ({"local_steps": 2, "overlap": True}, 12)], ids=str)
+def test_with_wait_the_last_save_has_every_step(options, version, shm, tmp_path):
     def work():
-        trainer = trainer_for(tmp_path, HogwildStrategy(wait=True), max_epochs=2)
+        trainer = trainer_for(tmp_path, HogwildStrategy(wait=True, **options), max_epochs=2)
         trainer.fit(Watched(tmp_path, lambda _: time.sleep(0.3 * hogwild.rank())), data(160, 1), data(32, 2))
         return trainer.checkpoint_callback.best_model_path
 
     saved, _ = hogwild.launch(work, dir=tmp_path / "run", restarts=0)
-    assert "version 20" in cli("export", tmp_path / "run", tmp_path / "model.pt").stdout
+    assert f"version {version}" in cli("export", tmp_path / "run", tmp_path / "model.pt").stdout
     torch.testing.assert_close(dict(torch.load(saved)["state_dict"]), torch.load(tmp_path / "model.pt"), rtol=0, atol=0)
 
 
@@ -375,6 +396,22 @@ class Counting(L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 1)
+
+
+def test_with_local_steps_a_restarted_worker_repeats_what_it_had_not_sent(shm, tmp_path):
+    class Dies(L.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 6 and os.environ["HOGWILD_RESTARTS"] == "0":
+                os.kill(os.getpid(), 9)
+
+    def work():
+        part._TRAINING_PER_BOOKMARK = 0
+        trainer = trainer_for(tmp_path, HogwildStrategy(local_steps=4), max_epochs=1, callbacks=[Dies()])
+        with pytest.warns(UserWarning, match="the state of the optimizers is not kept"):
+            trainer.fit(module := Counting(), data(160, 1))
+        return module.counts[0].item()
+
+    assert hogwild.launch(work, workers=1) == [10]
 
 
 @pytest.mark.parametrize("seconds", [(0.2, 0), (0, 0.2)])

@@ -108,6 +108,18 @@ def test_one_worker_ends_where_transformers_ends(name, at, tmp_path):
         assert_same(shared_copy(tiny(), at), theirs.model, **CLOSE)
 
 
+@pytest.mark.parametrize("name", [*RECIPES, "adafactor"])
+def test_with_local_steps_one_worker_is_transformers_exactly(name, at, tmp_path):
+    recipe, options = RECIPES.get(name, lambda: {"optim": name}), {"local_steps": 3, "overlap": True, **at}
+    theirs = train(make(transformers.Trainer, tmp_path / "theirs", **recipe()))
+    ours = train(make(Trainer, tmp_path / "ours", options=options, **recipe()))
+    assert_same(ours.model, theirs.model, rtol=0, atol=0)
+    assert ours.warnings <= theirs.warnings
+    assert 0 < model_status(at)["version"] < ours.state.global_step
+    if not ours.args.load_best_model_at_end:
+        assert_same(shared_copy(tiny(), at), theirs.model)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("precision", [{}, {"fp16": True}, {"bf16": True}], ids=str)
@@ -173,7 +185,7 @@ def test_a_checkpoint_of_another_number_of_workers_is_said_to_be(at, tmp_path, m
 
 
 def test_an_optimizer_that_we_lack_is_an_error(at, tmp_path):
-    with pytest.raises(ValueError, match=r"no update rule for .*Adafactor. Use one of .*AdamW"):
+    with pytest.raises(ValueError, match=r"no update rule for .*Adafactor. Use one of .*AdamW.*LocalSteps"):
         make(Trainer, tmp_path, options=at, optim="adafactor").train()
 
 
