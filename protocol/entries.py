@@ -130,6 +130,7 @@ class Share:
     """The part of a model that one server holds: all of its tensors, some rows of each."""
 
     def __init__(self, spec: ModelSpec, shard: int) -> None:
+        self.rule = spec.rule_record
         self.tensors = tensors = spec.tensors
         self.rows = rows = row_ranges(tensors, len(spec.shards) or 1)[shard]
         self.itemsizes = [tensor.stored.itemsize for tensor in tensors]

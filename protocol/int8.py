@@ -2,6 +2,9 @@
 
 A request carries gradients. A reply carries the difference between the weights and the worker's *view* of them, which
 both ends keep. So whatever rounding leaves out of one reply is in the next.
+
+A rule such as Adam's gives a tiny gradient as large a step as any other. Its gradients are *wide*: a byte is the
+fourth root of its value, so that one a million times smaller than its block's largest is not rounded to zero.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,6 +27,7 @@ class Coded(NamedTuple):
     elements: int
     plain_at: int
     packed_at: int  # its scales, then its codes
+    is_wide: bool
 
     @property
     def blocks(self) -> int:
@@ -50,20 +54,25 @@ class Coded(NamedTuple):
         """A block with a NaN or an infinity gets such a scale, and so is refused like any other."""
         for some, codes, scales in self._chunks(values, packed):
             work = np.abs(some)
-            np.divide(work.max(axis=1, keepdims=True), _LARGEST, out=scales)
-            np.divide(some, np.maximum(scales, np.finfo(np.float32).tiny), out=work)
-            np.copyto(codes, np.rint(work, out=work), casting="unsafe")
+            np.divide(work.max(axis=1, keepdims=True), _LARGEST**4 if self.is_wide else _LARGEST, out=scales)
+            work /= np.maximum(scales, np.finfo(np.float32).tiny)
+            if self.is_wide:
+                np.sqrt(np.sqrt(work, out=work), out=work)
+            np.copyto(codes, np.copysign(np.rint(work, out=work), some, out=work), casting="unsafe")
 
     @np.errstate(all="ignore")
     def add_to(self, values: np.ndarray, packed: np.ndarray, sign: int = 1) -> None:
         for some, codes, scales in self._chunks(values, packed):
-            some += codes * (sign * scales)
+            work = codes.astype(np.float32)
+            if self.is_wide:
+                work = np.copysign(np.square(np.square(work)), work)
+            some += np.multiply(work, sign * scales, out=work)
 
 
 class Packing:
     """Where the pieces of a plain payload lie once it is packed."""
 
-    def __init__(self, pieces: Sequence[tuple[int, int, int | None]]) -> None:
+    def __init__(self, pieces: Sequence[tuple[int, int, int | None]], is_wide: bool = False) -> None:
         """Each piece is its offset, its bytes, and its tensor if it is to be coded."""
         self.coded: list[Coded] = []
         self._others: list[tuple[slice, slice]] = []  # plain, and packed
@@ -73,7 +82,7 @@ class Packing:
                 self._others.append((slice(offset, offset + size), slice(self.size, self.size + size)))
                 self.size += padded(size)
             else:
-                self.coded.append(coded := Coded(tensor, size // 4, offset, self.size))
+                self.coded.append(coded := Coded(tensor, size // 4, offset, self.size, is_wide))
                 self.size += padded(4 * coded.blocks) + padded(coded.elements)
 
     def start(self, plain: np.ndarray) -> np.ndarray:
@@ -99,7 +108,7 @@ class PackedLayout:
             if entry.action != READ:
                 request.append((entry.source, entry.nbytes, tensor))
             reply.append((entry.target, entry.nbytes, tensor))
-        self.request, self.reply = Packing(request), Packing(reply)
+        self.request, self.reply = Packing(request, share.rule.is_adaptive), Packing(reply)
         # A view holds the reply's coded tensors in the order of their indices.
         self._in_view = sorted(self.reply.coded)
         self.viewed = tuple(coded.tensor for coded in self._in_view)

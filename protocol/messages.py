@@ -164,7 +164,9 @@ class Inspect(ModelRequest, kw_only=True):
 
 
 class Census(ModelRequest, kw_only=True):
-    pass
+    made: Count = 0  # this worker's local steps, up to those that it is about to push
+    every: Count = 0  # how many it makes in a round
+    since: Count = 0  # the `clock` of the last reply that it took note of
 
 
 class Report(ModelRequest, kw_only=True):
@@ -229,8 +231,16 @@ class Done(Message, kw_only=True):
     view: Count = 0  # names the view that results
 
 
+class Tally(Record, frozen=True, array_like=True):
+    worker: Count
+    made: Count  # since its first census with this server
+    every: Count  # zero if it has had none
+    present: bool
+
+
 class Counted(Done, kw_only=True):
-    pushes: tuple[tuple[Count, Count], ...] = ()  # each worker that is there: its id, and how many it has made
+    clock: Count = 0
+    others: tuple[Tally, ...] = ()
 
 
 class Outlined(Message, kw_only=True):

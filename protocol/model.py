@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from hogwild.protocol import limits
 from hogwild.protocol.errors import MismatchError
-from hogwild.protocol.rules import RULES, Rule
+from hogwild.protocol.rules import OUTER_RULE, RULES, Rule
 
 Name = Annotated[str, Meta(min_length=1, max_length=limits.NAME_LENGTH)]
 Count = Annotated[int, Meta(ge=0, lt=1 << 60)]
@@ -148,9 +148,10 @@ def differences(shared: ModelSpec, own: ModelSpec) -> list[str]:
     if own.rule != shared.rule:
         found.append(f"the rule is {own.rule} here but {shared.rule} on the server")
     elif set(own.states) != set(shared.states):
+        deciding = "outer_momentum decides" if own.rule == OUTER_RULE else "momentum, centered and amsgrad decide"
         found.append(
             f"the optimizer state is {sorted(own.states)} here but {sorted(shared.states)} on the server"
-            " (momentum, centered and amsgrad decide it)"
+            f" ({deciding} it)"
         )
     by_name = not (own.positional or shared.positional)
     indices = locate(shared, own.tensors, own.positional)

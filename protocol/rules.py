@@ -68,6 +68,11 @@ class Rule(NamedTuple):
     def state_names(self) -> tuple[str, ...]:
         return tuple(state.name for state in self.states)
 
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether it divides each gradient by that element's usual size."""
+        return any(state.never_negative for state in self.states)
+
     def state(self, name: str) -> State | None:
         return next((state for state in self.states if state.name == name), None)
 

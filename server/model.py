@@ -22,6 +22,7 @@ from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy, lead
 from hogwild.server import redo
+from hogwild.server.census import Tallies
 from hogwild.server.journaled import JournaledWorkers
 from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.recovery import Recovery
@@ -47,6 +48,7 @@ class ServedModel:
         self.journaled = JournaledWorkers(shared, self.workers, presence)
         self._reports_path = shared.folder / "board"
         self.reports = Reports()
+        self.tallies = Tallies()
         self._outline_path = shared.folder / "outline"
         self.outline = Outline()
         self.inherited = False  # from an earlier server

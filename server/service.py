@@ -301,9 +301,10 @@ class Service:
         request.reply(m.Outlined(outline=model.outline if message.extras else Outline(model.outline.places)))
 
     def _census(self, request: Request, message: m.Census, model: ServedModel, session: Session) -> None:
-        pushes = tuple((worker, each.slot.pushes) for worker, each in model.workers.sessions.items())
-        done = model.done()
-        request.reply(m.Counted(version=done.version, revision=done.revision, stopped=done.stopped, pushes=pushes))
+        (clock, others), done = model.tallies.note(message, model.workers.sessions), model.done()
+        request.reply(
+            m.Counted(version=done.version, revision=done.revision, stopped=done.stopped, clock=clock, others=others)
+        )
 
     def _report(self, request: Request, message: m.Report, model: ServedModel, session: Session | None) -> None:
         if message.counts or message.metrics or message.notes or message.rejected:

@@ -38,6 +38,14 @@ class Hook:
         return functools.partial, (sys.audit, "hogwild.hook")
 
 
+class KeepingHook(Hook):
+    """One that does keep its object alive."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        super().__init__(method)
+        self._kept = method
+
+
 class SaveHook(Hook):
     """For `state_dict()`. It also runs when its module is pickled or copied, and is then given deepcopy's memo."""
 

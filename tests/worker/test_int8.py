@@ -59,6 +59,17 @@ def test_adagrad_with_buffers_rows_and_doubles_ends_near_torch(staleness, at):
     assert_same(shared_copy(model, at), twin, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("rule", ["Adam", "RMSprop", "Adagrad"])
+def test_adaptive_rules_train_elements_whose_gradients_are_far_smaller_than_their_neighbours(rule, at):
+    ours, theirs, sizes = Flat(6), Flat(6), torch.logspace(2, -3, 6)
+    plain = getattr(torch.optim, rule)(theirs.parameters(), lr=0.01)
+    with getattr(hogwild, rule)(ours, lr=0.01, compress="int8", **at) as packed:
+        for _ in range(50):
+            step_with(packed, ours, gradient := sizes * (1 + torch.randn(6) / 2))
+            step_with(plain, theirs, gradient)
+    assert_same(ours, theirs, rtol=0.2, atol=0)
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -1e30])
 def test_a_bad_gradient_is_refused_and_leaves_no_trace(bad, at):
     model, gradient = Flat(300), torch.ones(300)

@@ -35,7 +35,7 @@ def same_as_without(script, at, **options):
         for tensor in (*expected.parameters(), *expected.buffers()):
             tensor.zero_()
     hogwild.pull(expected, at["address"], at["name"])
-    assert_same(expected, model)
+    assert_identical(expected.state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -294,7 +294,7 @@ def test_an_adapter_merged_after_the_last_step_is_not_shared(at):
     torch.testing.assert_close(shared[0].weight, model[0].weight)
 
 
-def test_it_lasts_as_long_as_its_optimizer_and_then_sends_the_last_steps(at):
+def test_it_lasts_as_long_as_its_model_and_then_sends_the_last_steps(at):
     optimizer = torch.optim.SGD((model := Flat(1)).parameters(), lr=1)
     hogwild.LocalSteps(model, optimizer, every=2, overlap=True, **at)
     for _ in range(5):
@@ -303,15 +303,39 @@ def test_it_lasts_as_long_as_its_optimizer_and_then_sends_the_last_steps(at):
     pickle.dumps((model, optimizer))
     del optimizer
     gc.collect()
-    assert (model.w.item(), shared_copy(model, at).w.item(), model_status(at)["workers"]) == (-5, -5, [])
+    assert len(model_status(at)["workers"]) == 1
+    del model
+    gc.collect()
+    assert (shared_copy(Flat(1), at).w.item(), model_status(at)["workers"]) == (-5, [])
+
+
+def test_a_new_one_for_the_same_tensors_takes_over(at):
+    def script(wrap):
+        model = mlp()
+        for stage in range(3):
+            wrap(model, optimizer := sgd(model, lr=0.1 / (1 + stage)))
+            train(model, optimizer, steps=range(6))
+        return model
+
+    same_as_without(script, at)
+
+
+def test_publishing_drops_the_outer_momentum(at):
+    optimizer = torch.optim.SGD((model := Flat(1)).parameters(), lr=1)
+    with hogwild.LocalSteps(model, optimizer, every=1, outer_momentum=0.9, **at) as local:
+        push(optimizer)
+        model.w.data.zero_()
+        local.publish()
+        push(optimizer, 0.0)
+        with pytest.raises(hogwild.MismatchError, match="outer_momentum decides"):
+            hogwild.LocalSteps(other := Flat(1), sgd(other), **at)
+    assert model.w.item() == 0
 
 
 def test_after_closing_the_optimizer_is_plain_and_can_be_wrapped_again(at):
     optimizer = torch.optim.SGD((model := Flat(1)).parameters(), lr=1)
     with hogwild.LocalSteps(model, optimizer, every=1, **at) as local:
         push(optimizer)
-        with pytest.raises(ValueError, match="wraps this SGD already"):
-            hogwild.LocalSteps(model, optimizer, **at)
     push(optimizer)
     assert (model.w.item(), shared_copy(model, at).w.item()) == (-2, -1)
     with pytest.raises(hogwild.HogwildError, match="closed"):
@@ -343,20 +367,20 @@ def test_optimizers_that_it_cannot_see_are_named(at):
     first, second = sgd(model[0]), sgd(model[2])
     with hogwild.LocalSteps(model, first, **at), pytest.warns(UserWarning, match="'2.*LocalSteps was not given"):
         train(model, first, second)
-    with pytest.warns(UserWarning, match="made no step"):
-        with hogwild.LocalSteps(model, sgd(model), fresh=True, **at):
+    with pytest.warns(UserWarning, match="made no step"), hogwild.LocalSteps(model, sgd(model), fresh=True, **at):
+        with pytest.warns(UserWarning, match="a SGD that LocalSteps was not given has stepped '2.weight'"):
             train(model, second)
 
 
 @pytest.mark.parametrize(
     ("options", "text"),
     [
-        ({"every": 0}, "every=0"), ({"every": 2.5}, "every=2.5"), ({"overlap": 1}, "overlap"),
+        ({"every": 0}, "every.* got 0"), ({"every": 2.5}, "every.* got 2.5"), ({"overlap": 1}, "overlap"),
         ({"compress": "int4"}, "int4"), ({"compress": "bfloat16"}, "use 'int8'"), ({"outer_lr": 0}, "outer_lr"),
         ({"outer_momentum": 1}, "outer_momentum"), ({"staleness": "auto"}, "by itself"),
         ({"clip_norm": 1}, "clip_grad_norm_"), ({"compress": "int8", "transport": "shm"}, "wire"),
         ({"optimizers": []}, "at least one"), ({"optimizers": torch.optim.SGD}, "got a type"),
-        ({"model": []}, "nn.Module"),
+        ({"model": []}, "nn.ModuleDict"), ({"model": Flat(1)}, "none of the optimizers' parameters"),
     ],
 )  # fmt: skip
 def test_bad_arguments(options, text, at):

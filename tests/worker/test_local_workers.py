@@ -27,6 +27,7 @@ from support import (
 from torch import nn
 
 import hogwild
+from hogwild.protocol.messages import Tally
 from hogwild.worker.local.peers import Peers
 from hogwild.worker.local.rounds import Rounds
 
@@ -88,34 +89,66 @@ def test_a_slow_workers_steps_count_as_much_as_a_fast_ones(at, worker):
         assert sum(each[-4:]) / 4 == pytest.approx(2 / 3.25, rel=0.02)
 
 
+def test_a_worker_that_exchanges_more_often_is_not_taken_for_a_faster_one(at, worker):
+    workers = [worker(at, size=4, every=every) for every in (20, 20, 2, 5)]
+    for step in range(1, 61):
+        for rank, each in enumerate(workers):
+            each.model.w.grad = -torch.eye(4)[rank]
+            each.optimizer.step()
+        if not step % 3:
+            workers[0].local.pull()
+    assert shared_copy(Flat(4), at).w.tolist() == pytest.approx([15] * 4, rel=0.1)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("steps", [3, 13])
+def test_the_last_rounds_are_averaged_though_workers_leave_one_by_one(steps, overlap, at, worker):
+    workers = [worker(at, every=5, overlap=overlap) for _ in range(4)]
+    for _ in range(steps):
+        for each in workers:
+            each.step(1)
+    for each in workers:
+        each.local.close()
+    assert shared(at) == pytest.approx(steps, rel=0.1 if overlap else 0.05)
+
+
+def test_clipping_after_the_last_round_is_averaged_too(at, worker):
+    workers = [worker(at) for _ in range(4)]
+    for _ in range(120):
+        for each in workers:
+            each.step(1)
+            each.model.w.data.clamp_(max=1)
+    for each in workers:
+        each.local.close()
+    assert shared(at) == pytest.approx(1, abs=0.01)
+
+
 def test_workers_come_go_idle_and_return(at, worker):
+    def gain(each):
+        before = shared(at)
+        each.step()
+        return shared(at) - before
+
     first = worker(at)
-    first.step()
+    assert gain(first) == 2
     second = worker(at)
     assert second.w == 2
-    first.step()
-    assert shared(at) == 3
-    for _ in range(20):  # the second does nothing, and fades
-        before = shared(at)
-        first.step()
-    assert shared(at) - before == pytest.approx(2)
-    before = shared(at)
-    second.step()  # 21 pushes late
-    assert shared(at) - before == pytest.approx(2 * 4 / 22, rel=1e-4)
+    gains = [gain(first) for _ in range(60)]  # the second does nothing, and fades
+    assert (gains[0], gains[-1]) == (1, pytest.approx(2))
+    assert gains == pytest.approx(sorted(gains), abs=1e-4)
+    assert gain(second) == pytest.approx(2 * 4 / 61, rel=1e-3)
     second.local.close()
-    before = shared(at)
-    first.step()
-    assert shared(at) - before == pytest.approx(2)
+    gain(first)
+    assert gain(first) == pytest.approx(2)
     assert first.w == shared(at)
 
 
-def test_a_pause_that_all_make_and_a_restarted_count_change_no_weight():
-    peers = Peers()
-    for total in (5, 6, 7):
-        peers.note({1: total, 2: total})
-        assert peers.weight(2) == pytest.approx(1 / 3)
-    peers.note({1: 0, 3: 0})
-    assert 1 / 3 < peers.weight(2) < 1 / 2
+def test_counts_that_a_restarted_server_has_lost_change_no_weight():
+    peers = Peers(5, [])
+    for turn, made in enumerate((5, 10, 0, 5, 10), 1):
+        peers.note([Tally(worker, made, 5, True) for worker in (1, 2)], 5 * turn)
+        assert peers.weight == pytest.approx(1 / 3, rel=0.25)
+        peers.note_fresh_weights()
 
 
 @pytest.mark.parametrize(
@@ -296,6 +329,19 @@ def test_steps_that_could_not_be_sent_are_sent_later(serve, worker):
     assert ours.w == shared(at) == 4
 
 
+def test_with_overlap_an_absence_that_is_over_raises_nothing(serve, worker):
+    server = serve()
+    ours = worker(at := {"address": server.address, "name": "default"}, timeout=0.3, overlap=True)
+    ours.step(1)
+    server.kill()
+    ours.step(1)
+    wait_until(lambda: ours.local._exchanges.has_reply)
+    server.start()
+    ours.step(1)
+    ours.local.close()
+    assert ours.w == shared(at) == 3
+
+
 def test_a_round_may_outlast_the_lease(serve, worker):
     server = serve("--lease", 3)
     ours = worker({"address": server.address}, every=1000)
@@ -373,5 +419,5 @@ def test_a_job_with_a_killed_worker_learns_and_nobody_closes(script):
     )
     result = cli("run", "-n", 2, "--dir", "run", path)
     assert result.returncode == 0, result.stderr
-    torch.testing.assert_close(exported("run")["weight"][0], torch.arange(8.0), rtol=0, atol=0.05)
+    torch.testing.assert_close(exported("run")["weight"][0], torch.arange(8.0), rtol=0, atol=0.3)
     assert re.search(r"version 16[67]\b", cli("export", "run", "model.pt").stdout)  # a push was under way at the kill

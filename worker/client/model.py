@@ -281,10 +281,9 @@ class ModelClient:
         progress: m.Progress = self._request(m.Report(model=self.name, **fields))
         return progress
 
-    def census(self) -> dict[int, int]:
-        """The pushes of each worker that is there, by its id."""
-        counted: m.Counted = self._request(m.Census(model=self.name))
-        return dict(counted.pushes)
+    def census(self, made: int, every: int, since: int) -> m.Counted:
+        counted: m.Counted = self._request(m.Census(model=self.name, made=made, every=every, since=since))
+        return counted
 
     def progress_aside(self) -> m.Progress:
         progress: m.Progress = self._first.connection.call_aside(m.Report(model=self.name))

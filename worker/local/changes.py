@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from hogwild.worker.hooks import Hook
+from hogwild.worker.hooks import Hook, KeepingHook
 from hogwild.worker.local.exchanges import Exchanges
 from hogwild.worker.local.mirror import Mirror, names
 from hogwild.worker.local.outer import Outer
@@ -24,7 +24,7 @@ class Changes:
         self, model: nn.Module, mirror: Mirror, outer: Outer, exchanges: Exchanges, after_load: Callable[..., None]
     ) -> None:
         self._model, self._mirror, self._outer, self._exchanges = model, mirror, outer, exchanges
-        self._after_whole_load = Hook(after_load)
+        self._after_whole_load = KeepingHook(after_load)  # so its owner lasts as long as the model
         self.begun = False  # it has made a step
         self.steps = 0  # by any of the optimizers
         self._loading: set[Pair] = set()  # the trained ones that may hold loaded values
@@ -138,6 +138,12 @@ class Changes:
         for pair in self._mirror.pairs:
             if pair not in left_alone:
                 pair.take_pulled() if pair.is_trained else pair.take_news()
+
+    def make_exact(self, spared: Iterable[Pair]) -> None:
+        """As a lone worker leaves. The outer optimizer takes it for an edit, of the few elements that were rounded."""
+        rounded = {pair for pair in self._mirror.trained if pair.is_rounded_on_the_server}.difference(spared)
+        if rounded and self._outer.is_alone():
+            self._mirror.give(rounded, always=True)
 
     def publish(self) -> None:
         self.follow()

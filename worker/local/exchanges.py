@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hogwild.protocol.errors import RejectedError
+from hogwild.protocol.errors import RejectedError, UnreachableError
 from hogwild.worker.local.courier import Courier, Errand
 from hogwild.worker.local.mirror import Mirror
 from hogwild.worker.local.outer import Outer, Shipment
@@ -47,7 +47,7 @@ class Exchanges:
         mirror = self._mirror
         mirror.give(pair for pair in mirror.frozen + mirror.buffers if pair not in held_back)
         measured = {pair: pair.measure() for pair in mirror.trained if pair not in held_back}
-        shipment = Shipment({pair: change for pair, (_, change) in measured.items()})
+        shipment = Shipment({pair: change for pair, (_, change) in measured.items()}, self._rounds.steps)
         errand = Errand(functools.partial(self._outer.ship, shipment))
 
         def dispatch() -> None:
@@ -68,12 +68,15 @@ class Exchanges:
         if not self._under_way:
             return
         errand, shipment = self._under_way
+        is_old_news = errand.done
         self._courier.finish(errand)
         if errand.error:
             self._under_way = None
             if not shipment.weight:  # otherwise it may have been applied, and must never be twice
                 for pair, change in shipment.changes.items():
                     pair.unsend(change)
+                if is_old_news and isinstance(errand.error, UnreachableError):
+                    return self._outer.check_in()  # the server may be back, and nothing is lost
             raise errand.error
         if not shipment.is_void:
             self._refusals = 0

@@ -24,7 +24,7 @@ def names(pairs: Sequence[Pair]) -> str:
     return ", ".join(repr(pair.name) for pair in pairs[:4]) + (f" and {len(pairs) - 4} more" if len(pairs) > 4 else "")
 
 
-def _trained_by(optimizer: Optimizer) -> list[Tensor]:
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
     groups = optimizer.param_groups
     return [each for group in groups for each in group["params"] if each.requires_grad or each.grad is not None]
 
@@ -55,14 +55,14 @@ class Mirror:
 
     def holds(self, optimizer: int) -> bool:
         """Whether the model has the same parameters, and that optimizer trains the same ones."""
-        return self.is_model_alike() and _same(_trained_by(self._optimizers[optimizer]), self._listed[optimizer])
+        return self.is_model_alike() and _same(trained_by(self._optimizers[optimizer]), self._listed[optimizer])
 
     def is_model_alike(self) -> bool:
         return self._snapshot.holds()
 
     def follow(self) -> list[Pair]:
         """Catches up with the model and the groups, while no exchange is under way. Returns the new pairs."""
-        listed = list(map(_trained_by, self._optimizers))
+        listed = list(map(trained_by, self._optimizers))
         trained = {id(each): each for some in listed for each in some}
         found = members(self._model)
         held = {id(member.tensor) for member in found}

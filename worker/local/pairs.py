@@ -12,7 +12,7 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.worker.replica.baselines import fingerprint
 from hogwild.worker.torch_internals import mark_edited, version_of
 
-_KEPT = 0.5  # of the part of its change that the server did not take. The others are about to push much the same
+_KEPT = 0.25  # of the part of its change that the server did not take. The others are about to push much the same
 
 
 def _on_cpu(values: Tensor) -> Tensor:
@@ -213,6 +213,12 @@ class Pair:
             self._start, self._target = start, None
 
         _surely(move)
+
+    @property
+    def is_rounded_on_the_server(self) -> bool:
+        return (
+            self._differs_by_rounding and self.before_load is None and not torch.equal(_on_cpu(self.own), self.shared)
+        )
 
     def take_pulled(self) -> None:
         """When all its steps have been sent."""

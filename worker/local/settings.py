@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from torch.optim import Optimizer
 
+from hogwild.worker.local.pairs import Pair
 from hogwild.worker.optim.base import SharedOptimizer
 from hogwild.worker.optim.keywords import Keywords
 
@@ -39,8 +40,8 @@ class Settings:
     outer_momentum: float = 0.0
 
     def __post_init__(self) -> None:
-        if isinstance(self.every, bool) or not isinstance(self.every, int) or self.every < 1:
-            raise ValueError(f"the steps in a round must be a whole number of at least 1, got every={self.every!r}")
+        if isinstance(self.every, bool) or not isinstance(self.every, int) or not 1 <= self.every < 1 << 60:
+            raise ValueError(f"every, or local_steps, must be a whole number of at least 1, got {self.every!r}")
         if not isinstance(self.overlap, bool):
             raise ValueError(f"overlap must be True or False, got {self.overlap!r}")
         if not (_is_number(self.outer_lr) and 0 < self.outer_lr < math.inf):
@@ -57,6 +58,11 @@ def check_options(options: Mapping[str, Any]) -> None:
     if options.get("compress") == "bfloat16":
         raise ValueError("compress='bfloat16' would round away the weights that local steps go on from; use 'int8'")
     Keywords.from_keywords(options)
+
+
+def check_model(trained: Sequence[Pair]) -> None:
+    if trained and not any(pair.paths for pair in trained):
+        raise ValueError("none of the optimizers' parameters is in this model; give LocalSteps the one that they train")
 
 
 def optimizers_in(given: Optimizer | Iterable[Optimizer]) -> list[Optimizer]:

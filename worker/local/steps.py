@@ -23,18 +23,19 @@ from hogwild.worker.local.changes import Changes
 from hogwild.worker.local.courier import Courier
 from hogwild.worker.local.dispatches import Dispatches
 from hogwild.worker.local.exchanges import Exchanges
-from hogwild.worker.local.mirror import Mirror
+from hogwild.worker.local.mirror import Mirror, trained_by
 from hogwild.worker.local.outer import Outer
 from hogwild.worker.local.pairs import Pair
 from hogwild.worker.local.rounds import Rounds
-from hogwild.worker.local.settings import ServerOptions, Settings, check_options, optimizers_in
+from hogwild.worker.local.settings import ServerOptions, Settings, check_model, check_options, optimizers_in
+from hogwild.worker.local.strangers import Strangers
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.progress import checked_report
 from hogwild.worker.torch_internals import call_uncompiled
 
 _STOP_POLL_SECONDS, _STOP_PATIENCE_SECONDS = 0.5, 0.01
 
-_wrappers: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[LocalSteps]]" = weakref.WeakKeyDictionary()
+_open: "weakref.WeakSet[LocalSteps]" = weakref.WeakSet()
 
 
 class LocalSteps:
@@ -53,7 +54,8 @@ class LocalSteps:
     ) -> None:  # fmt: skip
         self._is_open = False
         if not isinstance(model, nn.Module):
-            raise ValueError(f"LocalSteps takes the model itself, an nn.Module; got a {type(model).__name__}")
+            kind = type(model).__name__
+            raise ValueError(f"LocalSteps takes an nn.Module, not a {kind}; put several in an nn.ModuleDict")
         self._settings = Settings(every, overlap, outer_lr, outer_momentum)
         check_options(sharing := {**options, "compress": compress})
         self._optimizers = optimizers_in(optimizers)
@@ -62,12 +64,12 @@ class LocalSteps:
         self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
         self._rounds = Rounds(every, len(self._optimizers))
         self._in_mid_step: set[int] = set()
-        self._waited = 0.0
+        self._is_in_hook, self._waited = False, 0.0
         with torch.inference_mode(False):
             self._mirror = mirror = Mirror(model, self._optimizers)
-            self._outer = outer = Outer(
-                mirror.module, mirror.trained, outer_lr, outer_momentum, sharing, self._started_by, self._is_quiet
-            )
+            check_model(mirror.trained)
+            outer = Outer(mirror.module, mirror.trained, self._settings, sharing, self._started_by, self._is_quiet)
+            self._outer = outer
             self._courier = Courier()
             self._dispatches = Dispatches(outer, self._courier)
             self._exchanges = Exchanges(mirror, outer, self._courier, self._optimizers, self._rounds)
@@ -75,25 +77,26 @@ class LocalSteps:
             for pair in mirror.pairs:
                 pair.take_all()
         self._handles = []
-        for number, optimizer in enumerate(self._optimizers):  # they keep it alive, so the script need not
+        for number, optimizer in enumerate(self._optimizers):
             self._handles += [
-                optimizer.register_step_pre_hook(functools.partial(call_uncompiled, self._before_step, number)),
-                optimizer.register_step_post_hook(functools.partial(call_uncompiled, self._after_step, number)),
+                optimizer.register_step_pre_hook(functools.partial(self._hook, self._before_step, number)),
+                optimizer.register_step_post_hook(functools.partial(self._hook, self._after_step, number)),
             ]
-            _wrappers[optimizer] = weakref.ref(self)
+        self._strangers = Strangers(mirror, self._is_wrapped_or_inside)
+        _open.add(self)
         self._is_open = True
         lifetime.hand_over(outer, self)
 
+    def _is_wrapped_or_inside(self, optimizer: Optimizer) -> bool:
+        return bool(self._in_mid_step) or any(optimizer is each for each in self._optimizers)
+
     def _take_over(self, fresh: bool) -> None:
-        for optimizer in self._optimizers:
-            if (reference := _wrappers.get(optimizer)) and (earlier := reference()):
-                if not fresh:
-                    raise ValueError(
-                        f"another LocalSteps wraps this {type(optimizer).__name__} already. Close that first, or start"
-                        " again with fresh=True"
-                    )
-                with contextlib.suppress(HogwildError):
-                    earlier._close(asked=False, failed=True)  # noqa: SLF001 (its own class)
+        """From any other that trains the same tensors, as when a cell is run again."""
+        ours = {id(each) for optimizer in self._optimizers for each in trained_by(optimizer)}
+        for earlier in list(_open):
+            if any(id(pair.own) in ours for pair in earlier._mirror.trained):  # noqa: SLF001 (its own class)
+                with contextlib.suppress(HogwildError) if fresh else contextlib.nullcontext():
+                    earlier._close(asked=not fresh, failed=fresh)  # noqa: SLF001
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[None]:
@@ -118,12 +121,20 @@ class LocalSteps:
 
     # The hooks.
 
-    def _before_step(self, optimizer: int, *_: Any) -> None:
+    def _hook(self, method: Callable[[int], None], optimizer: int, *_: Any) -> None:
+        if self._is_open:
+            try:
+                self._is_in_hook = True
+                call_uncompiled(method, optimizer)
+            finally:
+                self._is_in_hook = False
+
+    def _before_step(self, optimizer: int) -> None:
         with self._session():
             self._changes.before_step(optimizer)
             self._in_mid_step.add(optimizer)
 
-    def _after_step(self, optimizer: int, *_: Any) -> None:
+    def _after_step(self, optimizer: int) -> None:
         """A tensor moves only just after its own optimizer's step, when no backward pass can still need it."""
         if optimizer not in self._in_mid_step:  # a subclass has called its parent's step(), which was counted
             return
@@ -272,6 +283,7 @@ class LocalSteps:
                 if asked:
                     self._outer.pull()
                     self._changes.take_shared(held_back)
+                    self._changes.make_exact(held_back)
             except UnreachableError as error:
                 if asked:
                     raise
@@ -282,10 +294,10 @@ class LocalSteps:
     def _leave(self, asked: bool, failed: bool) -> None:
         self._is_open = False
         self._postponed.clear()
-        for handle in self._handles:
+        _open.discard(self)
+        self._strangers.remove(surely_outside_a_step=asked and not self._is_in_hook)
+        for handle in () if self._is_in_hook else self._handles:  # torch fails if they change while it calls them
             handle.remove()
-        for optimizer in self._optimizers:
-            _wrappers.pop(optimizer, None)
         self._changes.remove_hooks()
         try:
             self._outer.hurry()
