@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-quick lint test-integration test-launchers test-ray test-network test-compose test-gpu soak bench
+.PHONY: setup demo test test-quick lint test-integration test-launchers test-ray test-network test-compose test-gpu soak bench bench-local-steps
 
 setup: .venv/.has-test
 
@@ -76,3 +76,7 @@ bench: .venv/.has-bench
 	$(BIN)/python benchmarks/bare_kernels.py
 	$(BIN)/python benchmarks/staleness_cost.py
 	$(BIN)/python benchmarks/step_profile.py
+
+# Makes network namespaces, so needs root. SHAKESPEARE is the path of Tiny Shakespeare's input.txt.
+bench-local-steps: .venv/.has-bench
+	$(BIN)/python benchmarks/local_steps.py "$(SHAKESPEARE)"
