@@ -77,7 +77,7 @@ def ours(
     seed: int,
     slow: bool = False,
     kept: float = 0.25,
-    lateness: float = 2,
+    lateness: float = 4,
 ) -> Iterator[Tensor]:
     """A worker keeps `kept` of what the server did not take of its change. One over `lateness` rounds old counts less.
 

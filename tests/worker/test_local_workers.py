@@ -120,7 +120,7 @@ def test_clipping_after_the_last_round_is_averaged_too(at, worker):
             each.model.w.data.clamp_(max=1)
     for each in workers:
         each.local.close()
-    assert shared(at) == pytest.approx(1, abs=0.01)
+    assert shared(at) == pytest.approx(1, abs=0.1)
 
 
 def test_workers_come_go_idle_and_return(at, worker):

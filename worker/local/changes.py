@@ -16,7 +16,8 @@ from hogwild.worker.torch_internals import hook_loads, own_buffers, own_paramete
 
 log = logging.getLogger("hogwild")
 
-_WARM_UP_STEPS = 8  # in which frozen tensors are read whole, since most loops that edit them do so by then
+_WARM_UP_STEPS = 8  # in which every tensor is read whole, since most loops that edit do so by then
+_WHOLE_EVERY = 7  # steps, for trained ones after that; a prime, so that it meets edits of most periods
 
 
 class Changes:
@@ -104,10 +105,11 @@ class Changes:
             self.follow()
         self.settle_loads()
         self.steps += 1
+        is_early = self.steps <= _WARM_UP_STEPS
         for pair in mirror.of_optimizer[optimizer]:
-            pair.habitual = pair.habitual or pair.is_edited()
+            pair.habitual = pair.habitual or pair.is_edited(thorough=is_early or self.steps % _WHOLE_EVERY == 0)
         for pair in mirror.frozen + mirror.of_none:
-            if not pair.habitual and pair.is_edited(by_value=self.steps <= _WARM_UP_STEPS):
+            if not pair.habitual and pair.is_edited(thorough=is_early):
                 pair.habitual = True
                 if not pair.is_trained and pair.own.grad is not None:
                     warnings.warn(

@@ -72,12 +72,13 @@ class Pair:
         if not self.is_buffer:
             self._noted = version_of(self.own), fingerprint(self.own) if self.own.is_cpu else None
 
-    def is_edited(self, by_value: bool = True) -> bool:
-        """Since `note_values`. On a GPU, reading the values in every step would stall it."""
+    def is_edited(self, thorough: bool = True) -> bool:
+        """Since `note_values`. Only a `thorough` look sees an edit through `.data`, and on a GPU it would stall."""
         version, digest = self._noted
-        if by_value and digest is not None and self.own.is_cpu:
+        is_touched = version_of(self.own) != version
+        if (is_touched or thorough) and digest is not None and self.own.is_cpu:
             return fingerprint(self.own) != digest
-        return version_of(self.own) != version
+        return is_touched
 
     def note_load(self) -> None:
         if self.before_load is None:

@@ -123,11 +123,13 @@ class LocalSteps:
 
     def _hook(self, method: Callable[[int], None], optimizer: int, *_: Any) -> None:
         if self._is_open:
+            began = time.monotonic()
             try:
                 self._is_in_hook = True
                 call_uncompiled(method, optimizer)
             finally:
                 self._is_in_hook = False
+                self._waited += time.monotonic() - began
 
     def _before_step(self, optimizer: int) -> None:
         with self._session():
@@ -139,7 +141,6 @@ class LocalSteps:
         if optimizer not in self._in_mid_step:  # a subclass has called its parent's step(), which was counted
             return
         with self._session():
-            began = time.monotonic()
             for pair in self._mirror.of_optimizer[optimizer]:
                 pair.note_values()
             self._in_mid_step.discard(optimizer)
@@ -155,7 +156,6 @@ class LocalSteps:
             self._move(optimizer)
             if not self._exchanges.is_under_way:
                 self._dispatches.keep_in_touch()
-            self._waited += time.monotonic() - began
 
     def _move(self, optimizer: int) -> None:
         for pair in self._mirror.of_optimizer[optimizer] + self._mirror.of_none:
@@ -220,7 +220,7 @@ class LocalSteps:
 
     @property
     def waited(self) -> float:
-        """The seconds that exchanges have added to this worker's steps."""
+        """The seconds that it has added to this worker's steps, mostly in exchanges."""
         return self._waited
 
     def report(self, **values: float | Tensor) -> None:
