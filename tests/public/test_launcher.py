@@ -113,6 +113,16 @@ def test_the_classifier_example_learns(script):
     assert max(int(pushes) for _, pushes in finals) == 2 * 5 * 157
 
 
+def test_the_gpt_example_learns(script, tmp_path):
+    (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 200)
+    flags = "--steps", 60, "--optimizer", "adamw", "--overlap", "--compress", "int8"
+    result = cli("run", "-n", 2, ROOT / "examples/gpt.py", "text.txt", *flags)
+    finals = re.findall(r"held-out loss ([\d.]+) after (\d+)", result.stdout)
+    assert (result.returncode, len(finals)) == (0, 2)
+    assert min(float(loss) for loss, _ in finals) < 1  # from 3.3
+    assert max(int(pushes) for _, pushes in finals) == 2 * 3
+
+
 def test_the_example_that_starts_its_own_processes_learns(script):
     result = subprocess.run(
         [sys.executable, ROOT / "examples/own_processes.py"], capture_output=True, text=True, timeout=120

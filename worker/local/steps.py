@@ -295,7 +295,7 @@ class LocalSteps:
         self._is_open = False
         self._postponed.clear()
         _open.discard(self)
-        self._strangers.remove(surely_outside_a_step=asked and not self._is_in_hook)
+        self._strangers.remove(surely_outside_a_step=(asked or failed) and not self._is_in_hook)
         for handle in () if self._is_in_hook else self._handles:  # torch fails if they change while it calls them
             handle.remove()
         self._changes.remove_hooks()
