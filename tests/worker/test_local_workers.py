@@ -394,6 +394,7 @@ def test_ctrl_c_at_any_moment_neither_loses_nor_repeats_a_step(overlap, at, work
             stepped.append(ours.w)
     finally:
         signal.signal(signal.SIGALRM, before)
+        torch.set_grad_enabled(True)  # torch's own step leaves it off, if it is interrupted as it ends
     ours.local.close()
     assert stepped == sorted(stepped)
     assert shared(at) == ours.w == stepped[-1] > 20
