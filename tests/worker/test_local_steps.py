@@ -8,11 +8,24 @@ import warnings
 
 import pytest
 import torch
-from support import Flat, assert_identical, assert_same, batch, exported, mlp, model_status, push, shared_copy, train
+from support import (
+    Flat,
+    assert_identical,
+    assert_same,
+    batch,
+    exported,
+    mlp,
+    model_status,
+    push,
+    shared_copy,
+    train,
+    wait_until,
+)
 from torch import nn
 from torch.nn.utils.prune import l1_unstructured
 
 import hogwild
+from hogwild.worker.torch_internals import step_is_watched
 
 OPTIMIZERS = sorted(name for name in torch.optim.__all__ if name[0].isupper() and name != "Optimizer")
 
@@ -305,8 +318,10 @@ def test_it_lasts_as_long_as_its_model_and_then_sends_the_last_steps(at):
     gc.collect()
     assert len(model_status(at)["workers"]) == 1
     del model
-    gc.collect()
-    assert (shared_copy(Flat(1), at).w.item(), model_status(at)["workers"]) == (-5, [])
+    wait_until(lambda: (gc.collect(), model_status(at)["workers"])[1] == [])  # another thread may be collecting
+    assert shared_copy(Flat(1), at).w.item() == -5
+    hogwild.LocalSteps(other := Flat(1), sgd(other), fresh=True, **at).close()
+    assert not step_is_watched(sgd(other))  # no global hook is left
 
 
 def test_a_new_one_for_the_same_tensors_takes_over(at):

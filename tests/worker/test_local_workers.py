@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 import re
 import signal
@@ -327,6 +328,21 @@ def test_steps_that_could_not_be_sent_are_sent_later(serve, worker):
     server.start()
     ours.local.close()
     assert ours.w == shared(at) == 4
+
+
+def test_an_exchange_under_way_when_the_model_is_collected_is_applied_once(serve):
+    server = serve()
+    ours = Worker(at := {"address": server.address, "name": "default"}, overlap=True)
+    ours.step(1)
+    server.process.send_signal(signal.SIGSTOP)
+    (waking := threading.Timer(1, server.process.send_signal, [signal.SIGCONT])).start()
+    ours.step(2)
+    del ours
+    gc.collect()
+    waking.join(30)
+    wait_until(lambda: not server.model()["workers"])
+    assert (shared(at), server.model()["version"]) == (3, 2)
+    Worker(at).local.close()  # which removes the global hook that the collector could not
 
 
 def test_with_overlap_an_absence_that_is_over_raises_nothing(serve, worker):

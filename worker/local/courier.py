@@ -15,6 +15,7 @@ _POLL_SECONDS = 0.5
 class Errand:
     def __init__(self, work: Callable[[], Any]) -> None:
         self._work: Callable[[], Any] | None = work
+        self._claim = threading.Lock()  # never released: whichever thread gets it does the work
         self._finished = queue.SimpleQueue[None]()
         self.result: Any = None
         self.error: BaseException | None = None
@@ -24,7 +25,7 @@ class Errand:
         return self._work is None
 
     def run(self) -> None:
-        if self._work:
+        if self._work and self._claim.acquire(blocking=False):
             try:
                 self.result = self._work()
             except BaseException as error:
@@ -60,9 +61,9 @@ class Courier:
         self._inbox.put(errand)
 
     def finish(self, errand: Errand) -> None:
-        if not self.close.alive:  # the collector has been to it first
-            return errand.run()
-        self.send(errand)  # in case an interruption came just before it was sent; it runs only once
+        if self.close.alive:
+            self.send(errand)  # in case an interruption came just before it was sent
+        else:  # the collector has been to it first, so its thread is ending
+            errand.run()
         while not errand.done:
             errand.wait_for(_POLL_SECONDS)
-        return None

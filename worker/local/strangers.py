@@ -11,17 +11,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from hogwild.worker.hooks import Hook
 from hogwild.worker.local.mirror import Mirror, names
 
-_spent: list[Any] = []  # the handles of hooks that do nothing now, but that could not be removed at the time
+_handles: dict[Hook, Any] = {}  # kept here, since a handle that the collector has been to can remove nothing
 
 
 class Strangers:
     def __init__(self, mirror: Mirror, is_excused: Callable[[Optimizer], bool]) -> None:
         self._mirror, self._is_excused = mirror, is_excused
         self._named = weakref.WeakSet[Optimizer]()
-        self._handle = register_optimizer_step_post_hook(Hook(self._after_any_step))
+        self._hook: Hook | None = Hook(self._after_any_step)
+        _handles[self._hook] = register_optimizer_step_post_hook(self._hook)
 
     def _after_any_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._handle in _spent or optimizer in self._named or self._is_excused(optimizer):
+        if not self._hook or optimizer in self._named or self._is_excused(optimizer):
             return
         pairs = (self._mirror.by_id.get(id(each)) for group in optimizer.param_groups for each in group["params"])
         if stepped := [pair for pair in pairs if pair and pair.is_trained and pair.is_edited()]:
@@ -33,7 +34,8 @@ class Strangers:
             )
 
     def remove(self, surely_outside_a_step: bool) -> None:
-        """torch fails if its hooks change while it is calling them."""
-        _spent.append(self._handle)
-        while _spent and surely_outside_a_step:
-            _spent.pop().remove()
+        """torch fails if its hooks change while it is calling them. One that must stay goes with a later one."""
+        own, self._hook = self._hook, None
+        for hook in list(_handles) if surely_outside_a_step else ():
+            if hook is own or not hook.alive:
+                _handles.pop(hook).remove()
