@@ -233,8 +233,8 @@ class Done(Message, kw_only=True):
 
 class Tally(Record, frozen=True, array_like=True):
     worker: Count
-    made: Count  # since its first census with this server
-    every: Count  # zero if it has had none
+    made: Count
+    every: Count  # zero if this server has had no census from it
     present: bool
 
 

@@ -9,7 +9,6 @@ from hogwild.protocol.messages import Census, Tally
 
 
 class _Told(NamedTuple):
-    first: int  # its count at its first census
     made: int
     every: int
     clock: int
@@ -21,12 +20,12 @@ class Tallies:
 
     def note(self, message: Census, present: Collection[int]) -> tuple[int, tuple[Tally, ...]]:
         """Returns the clock, and the others: those that are there, and those heard from since it last asked."""
-        clock, earlier = time.monotonic_ns() // 1000, self._told.pop(message.worker, None)
-        first = min(earlier.first, message.made) if earlier else message.made
-        self._told[message.worker] = _Told(first, message.made - first, message.every, clock)
+        clock = time.time_ns() // 1000  # so that it goes on through a restart
+        self._told.pop(message.worker, None)
+        self._told[message.worker] = _Told(message.made, message.every, clock)
         if len(self._told) > 2 * limits.WORKERS:
             del self._told[next(iter(self._told))]
-        heard = dict.fromkeys(present, _Told(0, 0, 0, 0)) | self._told
+        heard = dict.fromkeys(present, _Told(0, 0, 0)) | self._told
         return clock, tuple(
             Tally(worker, told.made, told.every, worker in present)
             for worker, told in heard.items()

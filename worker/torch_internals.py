@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import operator
+import traceback
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -185,6 +186,14 @@ def step_is_watched(optimizer: Optimizer) -> bool:
         or _global_optimizer_post_hooks
         or profiler._is_profiler_enabled
     )
+
+
+_STEP_WRAPPER = with_step_hooks(len).__code__
+
+
+def is_inside_a_step() -> bool:
+    """Of any optimizer that has hooks, as a signal handler or the collector may be."""
+    return any(frame.f_code is _STEP_WRAPPER for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

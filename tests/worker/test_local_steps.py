@@ -328,6 +328,8 @@ def test_a_new_one_for_the_same_tensors_takes_over(at):
     def script(wrap):
         model = mlp()
         for stage in range(3):
+            if stage == 2:
+                model.load_state_dict(mlp().state_dict())
             wrap(model, optimizer := sgd(model, lr=0.1 / (1 + stage)))
             train(model, optimizer, steps=range(6))
         return model

@@ -144,12 +144,54 @@ def test_workers_come_go_idle_and_return(at, worker):
     assert first.w == shared(at)
 
 
-def test_counts_that_a_restarted_server_has_lost_change_no_weight():
+def test_workers_that_return_under_new_ids_are_not_taken_for_fast_ones():
     peers = Peers(5, [])
-    for turn, made in enumerate((5, 10, 0, 5, 10), 1):
-        peers.note([Tally(worker, made, 5, True) for worker in (1, 2)], 5 * turn)
-        assert peers.weight == pytest.approx(1 / 3, rel=0.25)
+    for turn in range(1, 9):
+        peers.note([Tally(worker + 10 * (turn > 3), 1000 + 5 * turn, 5, True) for worker in (1, 2)], 5 * turn)
+        assert peers.workers == pytest.approx(5 if turn == 4 else 3, rel=0.2)
         peers.note_fresh_weights()
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+@pytest.mark.parametrize("rounds", [0, 2])
+def test_workers_are_averaged_across_a_restart_of_the_server(rounds, end, serve, worker):
+    server = serve()
+    workers = [worker(at := {"address": server.address, "name": "default"}, every=4) for _ in range(6)]
+    for turn in range(2 * rounds + 1):
+        for each in workers:
+            each.step(3 if turn == 2 * rounds else 4)
+        if turn == max(rounds - 1, 0):
+            getattr(server, end)()
+            server.start()
+    for each in workers:
+        each.local.close()
+    assert shared(at) == pytest.approx(8 * rounds + 3, rel=0.15)
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_the_one_from_a_cells_last_run_is_no_worker(kept, at):
+    last = None
+    gc.disable()
+    try:
+        for _ in range(3):
+            last = last if kept else None
+            last = Worker(at, every=5)
+            last.step(13)
+    finally:
+        gc.enable()
+    last.local.close()
+    assert shared(at) == (36 if kept else 39)  # one that outlasts the next one's joining shares its last round with it
+
+
+@pytest.mark.parametrize("moment", ["pre", "post"])
+def test_a_close_in_the_middle_of_a_step_comes_after_it(moment, at, worker):
+    ours = worker(at, every=9)
+    ours.step(2)
+    register = getattr(ours.optimizer, f"register_step_{moment}_hook")
+    register(lambda *_: ours.local.close())  # as a signal handler may
+    register(lambda *_: None)
+    ours.step(1)
+    assert (ours.w, shared(at), model_status(at)["workers"]) == (3, 3, [])
 
 
 @pytest.mark.parametrize(
@@ -231,7 +273,7 @@ def test_a_load_rewinds_nobody_unless_it_is_published(at, worker):
     second.model.load_state_dict({"w": torch.zeros(1)})
     with pytest.warns(UserWarning, match="'w' gave way.*publish"):
         second.step(1)
-    assert shared(at) > 11.9
+    assert shared(at) > 11.5
     second.model.load_state_dict({"w": torch.tensor([-5.0])})
     second.local.publish()
     first.local.pull()

@@ -243,3 +243,10 @@ def test_a_replaced_step_keeps_hooks_schedulers_and_the_scalers_unscaling():
     undo()
     optimizer.step()
     assert weight.item() == pytest.approx(-0.1)
+
+
+def test_a_hook_is_told_to_be_inside_a_step():
+    optimizer, seen = torch.optim.SGD([nn.Parameter(torch.zeros(1))]), []
+    optimizer.register_step_pre_hook(lambda *_: seen.append(internals.is_inside_a_step()))
+    optimizer.step()
+    assert (seen, internals.is_inside_a_step()) == ([True], False)

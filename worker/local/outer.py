@@ -85,7 +85,7 @@ class Outer(SharedOptimizer):
 
     def begin(self) -> bool:
         """At the first local step. Returns whether another worker has replaced the weights that this one joined."""
-        self._census()
+        self.check_in()
         assert self._tracker
         self._tracker.begin()
         first = self._replica.client.shards[0]
@@ -96,15 +96,17 @@ class Outer(SharedOptimizer):
             return self._replica.client.census(self._made, self._every, self._noted_at)
 
     def _count_the_others(self) -> None:
-        counted = self._census()
-        self._peers.note(counted.others, self._made)
-        self._noted_at = counted.clock
+        with self._session():
+            counted = self._census()
+            self._peers.note(counted.others, self._made)
+            self._noted_at = counted.clock
 
     def is_alone(self) -> bool:
         return not any(each.present for each in self._census().others) and self._replica.foreign_pushes <= 0
 
     def check_in(self) -> None:
-        self._census()
+        with self._session():
+            self._peers.meet(self._census().others)
 
     def pull(self) -> None:
         self._count_the_others()
@@ -121,7 +123,8 @@ class Outer(SharedOptimizer):
                 self._replica.client.store({}, {local.index: 0 for local in self._replica.trained}, initial=False)
 
     def _note_fresh_weights(self) -> None:
-        self._peers.note_fresh_weights()
+        with self._replica.lock:
+            self._peers.note_fresh_weights()
         self._known_lineage = self._lineage
 
     def ship(self, shipment: Shipment) -> None:

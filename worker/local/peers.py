@@ -13,7 +13,7 @@ _IDLE = 0.02  # a worker this slow, beside the fastest, is not counted
 
 @dataclasses.dataclass
 class _Peer:
-    made: int  # its steps, as last heard
+    made: int | None  # its steps, as last heard
     every: int
     moved_at: int  # our own steps when that count last rose
     theirs: float  # its steps lately, beside so many of ours. A newcomer is taken to be as fast as we are
@@ -32,37 +32,57 @@ class Peers:
 
     def __init__(self, every: int, found: Iterable[Tally]) -> None:
         self._every, self._now = every, 0
-        self._peers = {each.worker: self._newcomer(each.made) for each in found}
+        self._peers: dict[int, _Peer] = {}
+        self._gone: dict[int, int] = {}  # the last count of each, since it may return
+        for each in found:
+            self._peer(each.worker).made = each.made if each.every else None
 
-    def _newcomer(self, made: int) -> _Peer:
-        return _Peer(made, self._every, self._now, self._every, self._every)
+    def _peer(self, worker: int) -> _Peer:
+        if worker not in self._peers:
+            made = self._gone.pop(worker, None)
+            self._peers[worker] = _Peer(made, self._every, self._now, self._every, self._every)
+        return self._peers[worker]
+
+    def meet(self, others: Iterable[Tally]) -> None:
+        """Between rounds. A restarted server knows a worker only once it returns, so we must remember who is there."""
+        for each in others:
+            if each.present:
+                self._peer(each.worker)
 
     def note(self, others: Iterable[Tally], now: int) -> None:
         for peer in self._peers.values():
             peer.present = False
-        for worker, made, every, present in ((each.worker, each.made, each.every, each.present) for each in others):
-            peer = self._peers.setdefault(worker, self._newcomer(0))
-            peer.present, peer.every = present, every or peer.every
-            if (new := made - peer.made) > 0:
-                elapsed = now - peer.moved_at
-                if not peer.has_pushed:  # we may have asked just too soon to hear of it a round ago
-                    elapsed -= min(max(elapsed - new, 0), self._every)
-                kept = _MEMORY ** min(elapsed / max(self._every, peer.every), 16)
-                peer.theirs, peer.ours = kept * peer.theirs + new, kept * peer.ours + elapsed
-                peer.moved_at, peer.missed, peer.has_pushed = now, peer.missed + new, True
-            peer.made = made  # lower, if the server has restarted
+        for each in others:
+            (peer := self._peer(each.worker)).present = each.present
+            if each.every:
+                self._count(peer, each, now)
         self._now = now
 
+    def _count(self, peer: _Peer, told: Tally, now: int) -> None:
+        peer.every = told.every
+        if (new := told.made - (peer.made or 0)) > 0:
+            elapsed = now - peer.moved_at
+            peer.missed += new
+            if not peer.has_pushed:  # we may have asked just too soon to hear of it a round ago
+                elapsed -= min(max(elapsed - new, 0), self._every)
+            if peer.made is None:  # it may have made them long ago, under another id
+                new = min(new, elapsed)
+            kept = _MEMORY ** min(elapsed / max(self._every, peer.every), 16)
+            peer.theirs, peer.ours = kept * peer.theirs + new, kept * peer.ours + elapsed
+            peer.moved_at, peer.has_pushed = now, True
+        peer.made = told.made
+
     def note_fresh_weights(self) -> None:
-        """Until then, one that pushed and left still counts. Or the last to leave would push with the whole weight."""
-        self._peers = {worker: peer for worker, peer in self._peers.items() if peer.present}
-        for peer in self._peers.values():
+        """Until then, one that has left still counts. Or the last to leave would push with the whole weight."""
+        for worker, peer in list(self._peers.items()):
             peer.missed = 0
+            if not peer.present and (made := self._peers.pop(worker).made) is not None:
+                self._gone[worker] = made
 
     @property
     def workers(self) -> float:
         """As many of the fastest would step as often as all of them do."""
-        rates = [1.0, *(peer.rate(self._now) for peer in self._peers.values() if peer.present or peer.missed)]
+        rates = [1.0, *(peer.rate(self._now) for peer in self._peers.values())]
         fastest = max(rates)
         return sum(rate / fastest for rate in rates if rate >= _IDLE * fastest)
 

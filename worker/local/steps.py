@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import sys
 import threading
 import time
@@ -31,11 +32,18 @@ from hogwild.worker.local.settings import ServerOptions, Settings, check_model, 
 from hogwild.worker.local.strangers import Strangers
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.progress import checked_report
-from hogwild.worker.torch_internals import call_uncompiled
+from hogwild.worker.torch_internals import call_uncompiled, is_inside_a_step
 
 _STOP_POLL_SECONDS, _STOP_PATIENCE_SECONDS = 0.5, 0.01
 
 _open: "weakref.WeakSet[LocalSteps]" = weakref.WeakSet()
+
+
+def _collect_abandoned(besides: int) -> bool:
+    """One from a cell's last run would go on counting as a worker. Returns whether there was one."""
+    if (before := len(_open)) > besides:
+        gc.collect()
+    return len(_open) < before
 
 
 class LocalSteps:
@@ -64,7 +72,7 @@ class LocalSteps:
         self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
         self._rounds = Rounds(every, len(self._optimizers))
         self._in_mid_step: set[int] = set()
-        self._is_in_hook, self._waited = False, 0.0
+        self._waited, self._closes_after_step = 0.0, False
         with torch.inference_mode(False):
             self._mirror = mirror = Mirror(model, self._optimizers)
             check_model(mirror.trained)
@@ -92,10 +100,13 @@ class LocalSteps:
 
     def _take_over(self, fresh: bool) -> None:
         """From any other that trains the same tensors, as when a cell is run again."""
+        _collect_abandoned(besides=0)
         ours = {id(each) for optimizer in self._optimizers for each in trained_by(optimizer)}
         for earlier in list(_open):
             if any(id(pair.own) in ours for pair in earlier._mirror.trained):  # noqa: SLF001 (its own class)
                 with contextlib.suppress(HogwildError) if fresh else contextlib.nullcontext():
+                    if not fresh and earlier._outer.usable:  # noqa: SLF001
+                        earlier._changes.settle_loads()  # noqa: SLF001
                     earlier._close(asked=not fresh, failed=fresh)  # noqa: SLF001
 
     @contextlib.contextmanager
@@ -124,15 +135,15 @@ class LocalSteps:
     def _hook(self, method: Callable[[int], None], optimizer: int, *_: Any) -> None:
         if self._is_open:
             began = time.monotonic()
-            try:
-                self._is_in_hook = True
-                call_uncompiled(method, optimizer)
-            finally:
-                self._is_in_hook = False
-                self._waited += time.monotonic() - began
+            call_uncompiled(method, optimizer)
+            self._waited += time.monotonic() - began
 
     def _before_step(self, optimizer: int) -> None:
         with self._session():
+            if not self._changes.begun and _collect_abandoned(besides=1):  # this one has since taken its variable
+                self._changes.offer()
+                self._outer.pull()
+                self._changes.take_shared()
             self._changes.before_step(optimizer)
             self._in_mid_step.add(optimizer)
 
@@ -156,6 +167,8 @@ class LocalSteps:
             self._move(optimizer)
             if not self._exchanges.is_under_way:
                 self._dispatches.keep_in_touch()
+        if self._closes_after_step:
+            self.close()
 
     def _move(self, optimizer: int) -> None:
         for pair in self._mirror.of_optimizer[optimizer] + self._mirror.of_none:
@@ -267,7 +280,12 @@ class LocalSteps:
 
     def close(self) -> None:
         """Sends the last steps, takes the exact shared weights, and leaves. The optimizers are then plain again."""
-        self._close(asked=True, failed=False)
+        if not self._postpones(self.close):
+            self._closes_after_step = (
+                bool(self._in_mid_step) and is_inside_a_step()
+            )  # as a signal handler's call may be
+            if not self._closes_after_step:
+                self._close(asked=True, failed=False)
 
     def _close(self, asked: bool, failed: bool) -> None:
         """Unless it is `asked` to, it leaves the model as it is: the script may be long done with this object."""
@@ -295,9 +313,11 @@ class LocalSteps:
         self._is_open = False
         self._postponed.clear()
         _open.discard(self)
-        self._strangers.remove(surely_outside_a_step=(asked or failed) and not self._is_in_hook)
-        for handle in () if self._is_in_hook else self._handles:  # torch fails if they change while it calls them
-            handle.remove()
+        self._strangers.stop()
+        if not is_inside_a_step():  # torch fails if its hooks change while it calls them. Until then they do nothing
+            self._strangers.remove_spent_hooks()
+            for handle in self._handles:
+                handle.remove()
         self._changes.remove_hooks()
         try:
             self._outer.hurry()

@@ -18,11 +18,11 @@ class Strangers:
     def __init__(self, mirror: Mirror, is_excused: Callable[[Optimizer], bool]) -> None:
         self._mirror, self._is_excused = mirror, is_excused
         self._named = weakref.WeakSet[Optimizer]()
-        self._hook: Hook | None = Hook(self._after_any_step)
+        self._hook, self._has_stopped = Hook(self._after_any_step), False
         _handles[self._hook] = register_optimizer_step_post_hook(self._hook)
 
     def _after_any_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not self._hook or optimizer in self._named or self._is_excused(optimizer):
+        if self._has_stopped or optimizer in self._named or self._is_excused(optimizer):
             return
         pairs = (self._mirror.by_id.get(id(each)) for group in optimizer.param_groups for each in group["params"])
         if stepped := [pair for pair in pairs if pair and pair.is_trained and pair.is_edited()]:
@@ -33,9 +33,11 @@ class Strangers:
                 stacklevel=2,
             )
 
-    def remove(self, surely_outside_a_step: bool) -> None:
-        """torch fails if its hooks change while it is calling them. One that must stay goes with a later one."""
-        own, self._hook = self._hook, None
-        for hook in list(_handles) if surely_outside_a_step else ():
-            if hook is own or not hook.alive:
+    def stop(self) -> None:
+        self._has_stopped = True
+
+    def remove_spent_hooks(self) -> None:
+        """Its own, and any of those that were closed when none could be removed."""
+        for hook in list(_handles):
+            if hook is self._hook or not hook.alive:
                 _handles.pop(hook).remove()
