@@ -1,8 +1,4 @@
-"""A thread for each shard, so that Ctrl-C cannot leave a push on some shards only.
-
-Python raises KeyboardInterrupt between any two calls of the main thread, which can leave the locks of
-`concurrent.futures` held for good. So the caller uses nothing but `SimpleQueue`, and may repeat any step.
-"""
+"""A thread for each shard, so that Ctrl-C cannot leave a push on some shards only."""
 
 import contextlib
 import logging
@@ -13,38 +9,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hogwild.worker.client.errands import Errand, Inbox, serve
+
 log = logging.getLogger("hogwild")
 
 _SILENT_SECONDS = 1.0
 
 
-class _Task:
-    def __init__(self, work: Callable[[], Any], finished: "queue.SimpleQueue[None]") -> None:
-        self.work: Callable[[], Any] | None = work  # until it is done
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self._finished = finished
-
-    def run(self) -> None:
-        if self.work:
-            try:
-                self.result = self.work()
-            except BaseException as error:
-                self.error = error
-            self.work = None
-            self._finished.put(None)
-
-
-_Inbox = queue.SimpleQueue[_Task | None]
-
-
-def _serve(inbox: _Inbox) -> None:
-    while task := inbox.get():
-        task.run()
-        del task  # or it would keep its result alive
-
-
-def _dismiss(inboxes: list[_Inbox]) -> None:
+def _dismiss(inboxes: list[Inbox]) -> None:
     for inbox in inboxes:
         inbox.put(None)
 
@@ -53,9 +25,9 @@ class Crew:
     def __init__(self, size: int, cancel: Callable[[bool], None]) -> None:
         """`cancel(True)` has all work end soon, until `cancel(False)`."""
         self._cancel = cancel
-        self._inboxes = [_Inbox() for _ in range(size)]
+        self._inboxes = [Inbox() for _ in range(size)]
         self._threads = [
-            threading.Thread(target=_serve, args=(inbox,), name="hogwild-shard", daemon=True) for inbox in self._inboxes
+            threading.Thread(target=serve, args=(inbox,), name="hogwild-shard", daemon=True) for inbox in self._inboxes
         ]
         for thread in self._threads:
             thread.start()
@@ -70,7 +42,7 @@ class Crew:
         if threading.current_thread() in self._threads or not self.close.alive:  # the collector may run anywhere
             return [work() for work in works]
         finished = queue.SimpleQueue[None]()
-        tasks = [_Task(work, finished) for work in works]
+        tasks = [Errand(work, finished) for work in works]
         interruption, cancelled = None, False
         self._cancel(False)
         while True:
@@ -92,9 +64,9 @@ class Crew:
         return [task.result for task in tasks]
 
 
-def _wait(tasks: list[_Task], finished: "queue.SimpleQueue[None]", explain: bool) -> None:
+def _wait(tasks: list[Errand], finished: "queue.SimpleQueue[None]", explain: bool) -> None:
     began = time.monotonic()
-    while any(task.work for task in tasks):
+    while not all(task.done for task in tasks):
         with contextlib.suppress(queue.Empty):
             finished.get(timeout=_SILENT_SECONDS)
         if explain and time.monotonic() - began >= _SILENT_SECONDS:

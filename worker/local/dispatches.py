@@ -8,7 +8,8 @@ from typing import Any
 
 from hogwild.protocol import limits
 from hogwild.protocol.errors import UnreachableError
-from hogwild.worker.local.courier import Courier, Errand
+from hogwild.worker.client.errands import Errand
+from hogwild.worker.local.courier import Courier
 from hogwild.worker.local.outer import Outer
 from hogwild.worker.optim.progress import Progress
 

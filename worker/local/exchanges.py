@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hogwild.protocol.errors import RejectedError, UnreachableError
-from hogwild.worker.local.courier import Courier, Errand
+from hogwild.worker.client.errands import Errand
+from hogwild.worker.local.courier import Courier
 from hogwild.worker.local.mirror import Mirror
 from hogwild.worker.local.outer import Outer, Shipment
-from hogwild.worker.local.pairs import Pair
+from hogwild.worker.local.pairs import Pair, surely
 from hogwild.worker.local.rounds import Rounds
 
 _MOST_REFUSALS = 10  # in a row
@@ -57,11 +58,7 @@ class Exchanges:
             self._rounds.start_next()
             self._courier.send(errand)
 
-        try:
-            dispatch()
-        except BaseException:  # after Ctrl-C, no change may be both forgotten and unsent
-            dispatch()
-            raise
+        surely(dispatch)  # after Ctrl-C, no change may be both forgotten and unsent
 
     def land(self, touch_model: bool = True) -> None:
         """Waits for the reply. Trained tensors take it in when they `move`."""

@@ -15,13 +15,14 @@ from hogwild.protocol.entries import READ
 from hogwild.protocol.model import TensorSpec
 from hogwild.worker.local.pairs import Pair
 from hogwild.worker.replica import state_dicts
+from hogwild.worker.replica.edits import listed_names
 from hogwild.worker.replica.members import Member, Snapshot, members
 from hogwild.worker.replica.tensors import LocalTensor, describe, warn_of_aliases
 from hogwild.worker.torch_internals import own_buffers, own_parameters
 
 
 def names(pairs: Sequence[Pair]) -> str:
-    return ", ".join(repr(pair.name) for pair in pairs[:4]) + (f" and {len(pairs) - 4} more" if len(pairs) > 4 else "")
+    return listed_names([pair.name for pair in pairs])
 
 
 def trained_by(optimizer: Optimizer) -> list[Tensor]:

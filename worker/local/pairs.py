@@ -34,7 +34,7 @@ def _digest(values: Tensor) -> int:
     return int(bits.sum())
 
 
-def _surely(change: Callable[[], None]) -> None:
+def surely(change: Callable[[], None]) -> None:
     """For one that may be repeated, and must not be left half made by Ctrl-C."""
     try:
         change()
@@ -144,7 +144,7 @@ class Pair:
             self._agreed = _digest(self.own), fingerprint(shared)
             self.before_load, self._differs_by_rounding = None, False
 
-        _surely(take)
+        surely(take)
 
     def take_all_under_load(self) -> None:
         """The loaded values stay."""
@@ -213,7 +213,7 @@ class Pair:
             self._write(values)
             self._start, self._target = start, None
 
-        _surely(move)
+        surely(move)
 
     @property
     def is_rounded_on_the_server(self) -> bool:

@@ -10,7 +10,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NoReturn, Self, Unpack
+from typing import Any, Literal, NoReturn, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +46,7 @@ def _collect_abandoned(besides: int) -> bool:
     return len(_open) < before
 
 
-class LocalSteps:
+class LocalSteps(lifetime.Closable):
     """Lets torch optimizers step in this worker, and exchanges the change in the weights after every `every` steps.
 
     It hooks the optimizers, so the loop stays as it is. See docs/local-steps.md.
@@ -182,9 +182,9 @@ class LocalSteps:
     def _send_the_rest(self, held_back: Iterable[Pair] = (), touch_model: bool = True) -> bool:
         """With no exchange under way. Returns whether there was anything to push."""
         mirror, spared = self._mirror, set(held_back)
-        edited = [pair for pair in mirror.trained if pair not in spared and pair.is_unsent]
-        edited += [pair for pair in mirror.frozen if pair not in spared and pair.has_news]
-        if pushes := bool(self._rounds.steps or edited):
+        parameters = (pair for pair in mirror.trained + mirror.frozen if pair not in spared)
+        edits = (pair.is_unsent if pair.is_trained else pair.has_news for pair in parameters)
+        if pushes := self._rounds.steps > 0 or any(edits):
             self._exchanges.send(spared)
             self._exchanges.land(touch_model)
         else:
@@ -281,9 +281,8 @@ class LocalSteps:
     def close(self) -> None:
         """Sends the last steps, takes the exact shared weights, and leaves. The optimizers are then plain again."""
         if not self._postpones(self.close):
-            self._closes_after_step = (
-                bool(self._in_mid_step) and is_inside_a_step()
-            )  # as a signal handler's call may be
+            # A signal handler's call may come inside a step.
+            self._closes_after_step = bool(self._in_mid_step) and is_inside_a_step()
             if not self._closes_after_step:
                 self._close(asked=True, failed=False)
 
@@ -332,13 +331,6 @@ class LocalSteps:
             return threading.Thread(target=self.__del__).start()
         with contextlib.suppress(HogwildError):
             return self._close(asked=False, failed=False)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with contextlib.suppress(HogwildError) if kind else contextlib.nullcontext():
-            self._close(asked=kind is None, failed=kind is not None)
 
     def __getstate__(self) -> NoReturn:
         raise HogwildError(

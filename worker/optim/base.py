@@ -7,7 +7,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ _STOP_POLL_SECONDS = 0.5
 _WINDOW = "accumulation"  # its key in a state dict, which torch ignores
 
 
-class SharedOptimizer(Optimizer):
+class SharedOptimizer(Optimizer, lifetime.Closable):
     _rule: str  # a key of RULES, and the name of its twin in torch.optim
     _started_by = ""  # from `start_again`, if the caller has done that itself
     _tells_of_resuming = True
@@ -400,13 +400,6 @@ class SharedOptimizer(Optimizer):
         if getattr(self, "_tracker", None) is not None and not sys.is_finalizing():
             with contextlib.suppress(HogwildError):
                 self._close(asked=False, failed=False)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with contextlib.suppress(HogwildError) if kind else contextlib.nullcontext():
-            self._close(asked=kind is None, failed=kind is not None)
 
     def __getstate__(self) -> NoReturn:
         raise HogwildError(

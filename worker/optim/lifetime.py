@@ -11,7 +11,7 @@ import os
 import sys
 import warnings
 import weakref
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -33,6 +33,18 @@ _watched_children: set[int] = set()
 _clients: set[ModelClient] = set()
 # By server and name: the first parameter of an optimizer that trained that model, and has closed.
 _trained_before: dict[tuple[str, str], "weakref.ref[Tensor]"] = {}
+
+
+class Closable:
+    def _close(self, asked: bool, failed: bool) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with contextlib.suppress(HogwildError) if kind else contextlib.nullcontext():
+            self._close(asked=kind is None, failed=kind is not None)
 
 
 def open_names(endpoints: list[str]) -> set[str]:

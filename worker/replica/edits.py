@@ -19,8 +19,11 @@ _LONG_ABSENCE = 100  # pushes by others: more than a step's usual staleness, and
 
 
 def listed(tensors: Sequence[LocalTensor]) -> str:
-    names = ", ".join(repr((local.paths or (local.spec.name,))[0]) for local in tensors[:4])
-    return names + (f" and {len(tensors) - 4} more" if len(tensors) > 4 else "")
+    return listed_names([(local.paths or (local.spec.name,))[0] for local in tensors])
+
+
+def listed_names(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:4])) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 class Editor:
