@@ -9,6 +9,10 @@ A model is a folder of mapped files:
     buffer-N     gradients and replies of a `shm` worker; `buffer-view-N` is the view of an int8 worker
     redo-N       the store or edit that the server is applying for the worker in slot N
     kept-N       a copy of the last push of the `journaled` worker in slot N, for the server to finish if it dies
+    keyed-T-*    the keyed table T: its `header`, `ids`, `uses`, `index-ORDER`, weights and state. They grow in place
+    waiting-T-*  likewise, its ids that have yet to be seen `min_count` times. Only the server maps these
+    pins         for each slot and lane, the keyed row that it is updating; only in a model that may evict rows
+    undrawn-T    while table T is being drawn, a byte for each stretch of its rows: whether that has been
     pacing       what `staleness="auto"` has measured; only in a model that has had that policy
     board        counters, metrics and notes; replaced whole, by the server alone
     outline      how the module's names differ from the catalog's, if they do; replaced whole, by the server alone
@@ -31,6 +35,8 @@ EPOCH, REVISION, CLOSED, STOPPED, POLICY, POLICY_LIMIT, ORIGIN, EXACT, SLOTS_USE
 PUBLISHED = 10  # since the epoch began, so no worker's older copy may move it forward
 HELD = 11  # while this is above zero, `journaled` workers begin no push
 TICKS = 12  # rises twice a second while a server tends the model
+REMAPS = 13  # rises when a keyed table outgrows its mappings, before it gains another row
+DRAWING = 14  # while set, a fixed table's rows may have no values, and no memory, until the server has seen their ids
 ALL_REJECTED, ALL_DROPPED, ALL_PARTIAL, ALL_STALENESS = range(16, 20)
 TURN = 24  # set during a small push under a journal. Others give way to it, but only for a moment
 HISTOGRAM, BUCKETS = 32, 16  # bucket b counts pushes of staleness below 2**b; the last takes the rest
@@ -102,6 +108,19 @@ LANE_HEADER_BYTES = 64
 LANE_BYTES = LANE_HEADER_BYTES + 4 * BLOCK_BYTES
 CLAIMS_AT = MAX_LANES * LANE_BYTES
 
+# A keyed table's header. The server alone writes it, and `kernels/index.py` says how others read the table meanwhile.
+KEYED_ROWS, INDEX_ORDER = range(2)  # the rows fill the first slots of each array; the index has 2**order cells
+VICTIM = 2  # the slot that is about to be given to another id, plus one
+NEWCOMER, REPLACING = 3, 4  # that id; whether it is too late to go back
+INDEX_MOVES = 5  # rises whenever a cell of the index is moved
+EVICTED, USES_FLOOR = 6, 7  # how many rows have been; the uses of the most used among them
+ROW_LIMIT = 8
+SEED, STD, FIRST_SUM = range(9, 12)  # how a new row starts. The last two are floats
+ACCUMULATORS, BY_ROW = 12, 13  # a bit for each state array that starts at that sum; for each with one value a row
+HEADER_WORDS = 16
+PINS_FILE, PIN_BYTES = "pins", 64
+
 # Not shared: each process's own addresses, a row for each tensor. A missing state array is zero.
 WEIGHTS_AT, STATE_0, STATE_1, STATE_2, WORDS_AT, ITEMSIZE, REFUSES, ROW_LENGTH, FIRST_ROW, ROW_COUNT = range(10)
-ADDRESS_COLUMNS = 10
+HEADER_AT, IDS_AT, USES_AT, INDEX_AT, ORDER, PINS_AT = range(10, 16)  # of a keyed table. Only one that evicts has uses
+ADDRESS_COLUMNS = 16

@@ -8,6 +8,7 @@ import mmap
 import os
 import shutil
 import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from hogwild.protocol.errors import LimitError
 
 _HUGE_PAGE = 2 << 20
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
@@ -28,34 +29,49 @@ def use_huge_pages(address: int, size: int) -> None:
         _libc.madvise(start, _HUGE_PAGE, _MADV_COLLAPSE)  # one at a time, since a failure ends the call
 
 
+def _reserve(size: int) -> np.ndarray:
+    """Addresses that take no memory until they are written. They are aligned for huge pages."""
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
+    reserved = np.frombuffer(mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+    return reserved[-reserved.ctypes.data % alignment :][:size]
+
+
+def _lay_over(space: np.ndarray, path: Path, offset: int, private: bool) -> None:
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    flags = (mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED) | _MAP_FIXED
+    with open(path, "rb" if private else "r+b") as file:
+        if _libc.mmap(space.ctypes.data, len(space), access, flags, file.fileno(), offset) == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+
+
+def with_room(path: Path, start: int, end: int, size: int) -> np.ndarray:
+    """`size` bytes, of which the first are part of a file. Only the pages that are written take memory."""
+    skipped = start % mmap.PAGESIZE
+    space = _reserve(skipped + size)
+    if end > start:
+        _lay_over(space[: skipped + end - start], path, start - skipped, private=True)
+    return space[skipped:]
+
+
 class Mapping:
-    """A whole file, mapped for as long as this object or any view of `bytes` lives."""
+    """A whole file, mapped for as long as this object or any view of `bytes` lives.
 
-    def __init__(self, path: Path, private: bool = False) -> None:
+    With `room`, the file may grow to that size. What lies beyond its end must not be touched.
+    """
+
+    def __init__(self, path: Path, private: bool = False, room: int = 0) -> None:
         self.path = path
-        with open(path, "r+b") as file:
-            size = os.fstat(file.fileno()).st_size
-            # Huge pages need an aligned address, so the file is laid over part of a larger reservation.
-            alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
-            self._reservation = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE)
-            reserved = np.frombuffer(self._reservation, np.uint8)
-            skipped = -reserved.ctypes.data % alignment
-            self.address: int = reserved.ctypes.data + skipped
-            access, flags = (
-                mmap.PROT_READ | mmap.PROT_WRITE,
-                (mmap.MAP_PRIVATE if private else mmap.MAP_SHARED) | _MAP_FIXED,
-            )
-            if _libc.mmap(self.address, size, access, flags, file.fileno(), 0) == -1:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
-        self.bytes = reserved[skipped : skipped + size]
+        self.bytes = _reserve(max(path.stat().st_size, room))
+        self.address: int = self.bytes.ctypes.data
+        _lay_over(self.bytes, path, 0, private)
 
-    def private(self) -> "Mapping":
-        """What is written to this stays in this process."""
+    def private(self, used: int | None = None) -> "Mapping":
+        """What is written to this stays in this process. One with room must be told how many bytes are `used`."""
         try:
-            return Mapping(self.path, private=True)
+            return Mapping(self.path, private=True, room=len(self.bytes))
         except FileNotFoundError:  # it has been wiped, and lives on only here
             twin = copy.copy(self)
-            twin.bytes = self.bytes.copy()
+            twin.bytes = self.bytes[:used].copy()
             twin.address = twin.bytes.ctypes.data
             return twin
 
@@ -69,6 +85,7 @@ class Allocator:
         self._lock = threading.Lock()
         self._claimed = 0  # as last counted, plus all that has been made since
         self._count_in = 0  # allocations
+        self._has_promised = False  # space that it has not claimed
 
     def _sizes(self) -> list[int]:
         sizes = []
@@ -92,33 +109,83 @@ class Allocator:
             raise LimitError(f"{needs}, but the server's --max-memory leaves {left:,}; raise it")
         self._claimed += extra
 
-    def allocate(self, path: Path, size: int, purpose: str) -> Mapping:
-        """Makes or extends a file. Its space is claimed now: a full tmpfs would be a SIGBUS later."""
-        extra = size - (path.stat().st_size if path.exists() else 0)
-        needs = f"{purpose} needs {extra:,} bytes of shared memory"
+    def _free(self) -> int:
+        promised = 0
+        for path in self._root.glob("*/segment-*") if self._has_promised else ():
+            with contextlib.suppress(FileNotFoundError):
+                found = path.stat()
+                promised += max(found.st_size - 512 * found.st_blocks, 0)
+        return max(shutil.disk_usage(self._root).free - promised, 0)
+
+    @contextlib.contextmanager
+    def _told_if_full(self, purpose: str, size: int) -> Iterator[str]:
+        needs = f"{purpose} needs {size:,} bytes of shared memory"
         try:
-            if extra > shutil.disk_usage(self._root).free:
-                raise OSError(errno.ENOSPC, "full")
-            with open(path, "ab") as file:
-                with self._lock:  # until the file has its size, another thread's count would miss it
-                    self._check_limit(extra, needs)
-                    file.truncate(max(size, size - extra))
-                os.posix_fallocate(file.fileno(), 0, size)
-        except (OSError, LimitError) as error:
-            if extra == size:
-                path.unlink(missing_ok=True)
-            elif extra > 0:
-                os.truncate(path, size - extra)
-            if not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.ENOMEM)):
+            yield needs
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.ENOMEM):
                 raise
             raise LimitError(
-                f"{needs}, but {self._root.parent} has {shutil.disk_usage(self._root).free:,} free. Enlarge it"
-                " (in Docker, --shm-size), point HOGWILD_SHM_DIR at a larger tmpfs, or free what dead runs"
-                " left with `hogwild clean`"
+                f"{needs}, but {self._root.parent} has {self._free():,} free. Enlarge it (in Docker, --shm-size),"
+                " point HOGWILD_SHM_DIR at a larger tmpfs, or free what dead runs left with `hogwild clean`"
             ) from None
-        mapping = Mapping(path)
-        use_huge_pages(mapping.address, size)
+
+    @contextlib.contextmanager
+    def _lengthened(self, path: Path, before: int, size: int, purpose: str) -> Iterator[None]:
+        """Undone if it, or what follows, fails."""
+        with self._told_if_full(purpose, size - before) as needs:
+            try:
+                if size - before > self._free():
+                    raise OSError(errno.ENOSPC, "full")
+                with self._lock:  # until the file has its size, another thread's count would miss it
+                    self._check_limit(size - before, needs)
+                    os.truncate(path, max(size, before))
+                yield
+            except (OSError, LimitError):
+                if before:
+                    os.truncate(path, before)
+                else:
+                    path.unlink(missing_ok=True)
+                raise
+
+    def allocate(self, path: Path, size: int, purpose: str, claimed: bool = True) -> Mapping:
+        """Makes or extends a file. Its space must be claimed before it is used: a full tmpfs would be a SIGBUS."""
+        with self._told_if_full(purpose, size):
+            path.touch()
+        self._has_promised |= not claimed
+        with self._lengthened(path, path.stat().st_size, size, purpose):
+            mapping = Mapping(path)
+            if claimed:
+                _claim(mapping, [range(size)])
         return mapping
+
+    def check_room(self, size: int, purpose: str) -> None:
+        """Before several files grow, so that the first do not take memory in vain."""
+        with self._told_if_full(purpose, size) as needs, self._lock:
+            if size > self._free():
+                raise OSError(errno.ENOSPC, "full")
+            self._check_limit(size, needs)
+            self._claimed -= size
+
+    def extend(self, mapping: Mapping, size: int, purpose: str) -> None:
+        """Within its room."""
+        if size > (before := mapping.path.stat().st_size):
+            with self._lengthened(mapping.path, before, size, purpose):
+                _claim(mapping, [range(before, size)])
+
+    def claim(self, mapping: Mapping, stretches: list[range], purpose: str) -> None:
+        """It changes no value, so may be repeated."""
+        with self._told_if_full(purpose, sum(map(len, stretches))):
+            _claim(mapping, stretches)
+
+
+def _claim(mapping: Mapping, stretches: Iterable[range]) -> None:
+    with open(mapping.path, "r+b", buffering=0) as file:
+        for stretch in stretches:
+            for page in range(stretch.start - stretch.start % _HUGE_PAGE, stretch.stop - _HUGE_PAGE + 1, _HUGE_PAGE):
+                os.posix_fallocate(file.fileno(), page, 1)  # a huge page is made far sooner from one small one than 512
+                use_huge_pages(mapping.address + page, _HUGE_PAGE)
+            os.posix_fallocate(file.fileno(), stretch.start, len(stretch))
 
 
 def replace_file(path: Path, content: bytes) -> None:

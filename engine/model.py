@@ -1,7 +1,7 @@
 """One model in shared memory: its catalog of arrays, which only ever grows, and its control words."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 import msgspec
@@ -11,7 +11,9 @@ from hogwild.engine import layout as at
 from hogwild.engine.calls import loader, push
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.calls.faults import refused_in
+from hogwild.engine.keyed import ID_COLUMN, IDS, USES, USES_COLUMN, Column, KeyedRows
 from hogwild.engine.memory import Allocator, Mapping, replace_file
+from hogwild.protocol import limits
 from hogwild.protocol.entries import Share
 from hogwild.protocol.epochs import new_epoch
 from hogwild.protocol.errors import HogwildError
@@ -35,6 +37,10 @@ class _Catalog(msgspec.Struct):
     rewritten: list[int] = msgspec.field(default_factory=list)  # by an edit or a store, while they were not live
 
 
+class _Addresses(np.ndarray):
+    keyed: dict[int, KeyedRows]  # which stay mapped for whoever is still using it
+
+
 class SharedModel:
     def __init__(
         self,
@@ -43,6 +49,8 @@ class SharedModel:
         control: Mapping,
         segments: Iterable[Mapping] = (),
         pacing: Mapping | None = None,
+        keyed: dict[int, KeyedRows] | None = None,
+        pins: Mapping | None = None,
     ) -> None:
         self.folder = folder
         self.name, self.shard, self.temporary = catalog.name, catalog.shard, catalog.temporary
@@ -52,7 +60,8 @@ class SharedModel:
         self._segments = list(segments)
         self._turn = np.zeros(1, np.int64)  # taken by a thread of this process while it claims step counts
         self.turn_at: int = self._turn.ctypes.data
-        self._growing = threading.Lock()
+        self.growing = threading.RLock()  # held while it gains arrays, or a keyed table gains or loses rows
+        self.keyed, self._pins = keyed or {}, pins
         self._pacing, self.pacing_at = pacing, pacing.address if pacing else 0
         self._adopt(catalog)
 
@@ -75,7 +84,8 @@ class SharedModel:
     def private(self) -> "SharedModel":
         """What a push writes to this stays in this process."""
         segments = [segment.private() for segment in self._segments]
-        return SharedModel(self.folder, self._catalog, self.control.private(), segments, self._pacing)
+        keyed, pins = {index: rows.private() for index, rows in self.keyed.items()}, self._pins and self._pins.private()
+        return SharedModel(self.folder, self._catalog, self.control.private(), segments, self._pacing, keyed, pins)
 
     @staticmethod
     def _read_catalog(folder: Path) -> _Catalog:
@@ -88,6 +98,11 @@ class SharedModel:
         """Catches up with growth by another process."""
         self._adopt(self._read_catalog(self.folder))
 
+    def remap(self) -> None:
+        """After a keyed table has switched to a larger index."""
+        self._adopt(self._catalog)
+        self.add(at.REMAPS)
+
     def _adopt(self, catalog: _Catalog) -> None:
         for number in range(len(self._segments), catalog.segments):
             self._segments.append(Mapping(self.folder / f"segment-{number}"))
@@ -95,12 +110,12 @@ class SharedModel:
             self._pacing = Mapping(path)
             self.pacing_at = self._pacing.address
         share = Share(catalog.spec, self.shard)
-        columns = {WEIGHTS: at.WEIGHTS_AT, _WORDS: at.WORDS_AT}
-        columns |= {name: at.STATE_0 + i for i, name in enumerate(catalog.spec.rule_record.state_names)}
+        columns = _address_columns(share)
         addresses = np.zeros((len(share.tensors), at.ADDRESS_COLUMNS), np.int64)
         for index, (tensor, rows) in enumerate(zip(share.tensors, share.rows, strict=True)):
             refuses = refused_in(tensor)
-            addresses[index, at.ITEMSIZE :] = tensor.stored.itemsize, refuses, tensor.row_length, rows.start, len(rows)
+            figures = tensor.stored.itemsize, refuses, tensor.row_length, rows.start, len(rows)
+            addresses[index, at.ITEMSIZE : at.ROW_COUNT + 1] = figures
         arrays, tensor_words = {}, []
         for index, name, number, offset in catalog.arrays:
             segment = self._segments[number]
@@ -108,13 +123,30 @@ class SharedModel:
             if name == _WORDS:
                 tensor_words.append(segment.bytes[offset : offset + 8 * at.TENSOR_WORDS].view(np.int64))
             else:
-                arrays[index, name] = _view(segment, offset, share, index)
+                arrays[index, name] = _view(segment, offset, share, (index, name))
+        if any(tensor.keyed for tensor in share.tensors):
+            addresses = self._map_keyed(share, arrays, addresses)
         # Another thread may be mid-push. It finds a tensor through `share`, so that is replaced last.
         self._units = [push.unit_for(catalog.spec, paced) for paced in (False, True)]
         self.addresses, self.arrays, self.tensor_words = addresses, arrays, tensor_words
         self.live, self._catalog, self.spec = frozenset(catalog.live), catalog, catalog.spec
         self.rewritten = frozenset(catalog.rewritten)
         self.share = share
+
+    def _map_keyed(self, share: Share, keys: Collection[ArrayKey], addresses: np.ndarray) -> np.ndarray:
+        """In the catalog their arrays are empty."""
+        keyed = {}
+        for index, tensor in enumerate(share.tensors):
+            if tensor.keyed and (index, WEIGHTS) in keys:
+                columns = _keyed_columns(share, index, keys)
+                keyed[index] = KeyedRows(self.folder / f"keyed-{index}", columns, self.keyed.get(index))
+                keyed[index].write_addresses(addresses[index])
+                if tensor.keyed.max_rows:
+                    self._pins = self._pins or Mapping(self.folder / at.PINS_FILE)
+                    addresses[index, at.PINS_AT] = self._pins.address
+        holding = addresses.view(_Addresses)
+        self.keyed = holding.keyed = keyed
+        return holding
 
     def grow(
         self,
@@ -124,40 +156,80 @@ class SharedModel:
         spec: ModelSpec | None = None,
         fill: Fill | None = None,
         rewritten: Iterable[int] = (),
+        fill_keyed: Callable[[int, KeyedRows], None] | None = None,
+        unclaimed: Collection[int] = (),
     ) -> None:
-        """Adds the arrays that are missing, all or none. `spec` may append tensors."""
-        with self._growing:
+        """Adds the arrays that are missing, all or none. `spec` may append tensors.
+
+        The arrays of the tensors that are left `unclaimed` have neither memory nor values until they are drawn.
+        """
+        with self.growing:
             old, spec = self._catalog, spec or self.spec
             share = Share(spec, self.shard)
-            wanted = [(index, _WORDS) for index in range(len(self.tensor_words), len(spec.tensors))]
             # Like arrays lie together, so that reading the weights alone is one stream.
-            wanted += sorted(set(keys) - self.arrays.keys(), key=lambda key: key[::-1])
-            placed, size = [], 0
-            for index, name in wanted:
-                placed.append((index, name, old.segments, size))
-                size += 8 * at.TENSOR_WORDS if name == _WORDS else (share.nbytes[index] + 63) & ~63
-            if placed:
-                path = self.folder / f"segment-{old.segments}"
-                path.unlink(missing_ok=True)  # left by a kill part-way through here
-                segment = allocator.allocate(path, max(size, 64), f"model {self.name!r}")
-                for index, name, _, offset in placed:
-                    if value := spec.first_value(name):
-                        _view(segment, offset, share, index).fill(value)
-                    if fill and name != _WORDS:
-                        fill((index, name), _view(segment, offset, share, index))
+            missing = sorted(set(keys) - self.arrays.keys(), key=lambda key: key[::-1])
+            now = [(index, _WORDS) for index in range(len(self.tensor_words), len(spec.tensors))]
+            now += [key for key in missing if key[0] not in unclaimed]
+            later = [key for key in missing if key[0] in unclaimed]
+            placed, segments = list[tuple[int, str, int, int]](), list[Mapping]()
+            for wanted in filter(None, (now, later)):
+                number = old.segments + len(segments)
+                segment, offsets = self._new_segment(allocator, number, share, wanted, claimed=wanted is now)
+                segments.append(segment)
+                placed += [(*key, number, offset) for key, offset in offsets.items()]
+                for key, offset in offsets.items() if wanted is now else ():
+                    if key[1] != _WORDS and not spec.tensors[key[0]].keyed:
+                        if value := spec.first_value(key[1]):
+                            _view(segment, offset, share, key).fill(value)
+                        if fill:
+                            fill(key, _view(segment, offset, share, key))
+            for index in {index for index, _ in missing if spec.tensors[index].keyed}:
+                if (made := self._grow_keyed(allocator, spec, share, index, missing)) is not None and fill_keyed:
+                    fill_keyed(index, made)
             catalog = msgspec.structs.replace(
                 old,
                 spec=spec,
-                segments=old.segments + bool(placed),
+                segments=old.segments + len(segments),
                 arrays=old.arrays + placed,
                 live=sorted(self.live.union(live)),
                 rewritten=sorted(self.rewritten.union(rewritten)),
             )
             replace_file(self.folder / at.CATALOG_FILE, msgspec.msgpack.encode(catalog))
-            if placed:
-                self._segments.append(segment)
+            self._segments += segments
             self._adopt(catalog)
             self.add(at.REVISION)
+
+    def _new_segment(
+        self, allocator: Allocator, number: int, share: Share, keys: list[ArrayKey], claimed: bool
+    ) -> tuple[Mapping, dict[ArrayKey, int]]:
+        offsets, size = {}, 0
+        for key in keys:
+            offsets[key] = size
+            size += 8 * at.TENSOR_WORDS if key[1] == _WORDS else (share.nbytes_of(key) + 63) & ~63
+        path = self.folder / f"segment-{number}"
+        path.unlink(missing_ok=True)  # left by a kill part-way through growing
+        return allocator.allocate(path, max(size, 64), f"model {self.name!r}", claimed), offsets
+
+    def _grow_keyed(
+        self, allocator: Allocator, spec: ModelSpec, share: Share, index: int, keys: list[ArrayKey]
+    ) -> KeyedRows | None:
+        """Returns the table if it is new."""
+        columns, purpose = _keyed_columns(share, index, keys), f"table {spec.tensors[index].name!r}"
+        if index in self.keyed:
+            for name in columns.keys() - self.keyed[index].columns.keys():
+                self.keyed[index].add_array(allocator, name, columns[name], spec.first_value(name), purpose)
+            return None
+        if USES in columns:
+            allocator.allocate(self.folder / at.PINS_FILE, limits.WORKERS * at.MAX_LANES * at.PIN_BYTES, purpose)
+        return KeyedRows.create(allocator, self.folder / f"keyed-{index}", columns, purpose)
+
+    def claim(self, allocator: Allocator, index: int, rows: list[range]) -> None:
+        """Gives memory to some rows of a tensor that was left unclaimed."""
+        for tensor, name, number, offset in self._catalog.arrays:
+            if tensor == index and name != _WORDS:
+                size = self.share.row_length_of((index, name)) * self.share.itemsizes[index]
+                stretches = [range(offset + each.start * size, offset + each.stop * size) for each in rows]
+                allocator.claim(self._segments[number], stretches, f"table {self.spec.tensors[index].name!r}")
 
     def start_pacing(self, allocator: Allocator) -> None:
         """For a worker that has the model to itself: it owes nothing to the number of workers there once were."""
@@ -200,5 +272,19 @@ class SharedModel:
         return [int(words[at.STEP]) for words in self.tensor_words]
 
 
-def _view(segment: Mapping, offset: int, share: Share, index: int) -> np.ndarray:
-    return segment.bytes[offset : offset + share.nbytes[index]].view(share.tensors[index].stored)
+def _view(segment: Mapping, offset: int, share: Share, key: ArrayKey) -> np.ndarray:
+    return segment.bytes[offset : offset + share.nbytes_of(key)].view(share.tensors[key[0]].stored)
+
+
+def _address_columns(share: Share) -> dict[str, int]:
+    states = {name: at.STATE_0 + position for position, name in enumerate(share.rule.state_names)}
+    return {WEIGHTS: at.WEIGHTS_AT, _WORDS: at.WORDS_AT} | states
+
+
+def _keyed_columns(share: Share, index: int, keys: Collection[ArrayKey]) -> dict[str, Column]:
+    tensor = share.tensors[index]
+    columns = {IDS: ID_COLUMN} | ({USES: USES_COLUMN} if tensor.keyed and tensor.keyed.max_rows else {})
+    for name, address_column in _address_columns(share).items():
+        if name != _WORDS and (index, name) in keys:
+            columns[name] = Column(address_column, tensor.stored, share.row_length_of((index, name)))
+    return columns

@@ -61,12 +61,20 @@ def _close_block(model: SharedModel, lane: np.ndarray) -> None:
     size = int(words[at.BLOCK_LENGTH]) * itemsize
     saved = lane[at.LANE_HEADER_BYTES :].reshape(-1, at.BLOCK_BYTES)[:, :size]
 
+    def whole(name: str) -> np.ndarray:
+        return (model.keyed[tensor].array(name) if tensor in model.keyed else model.arrays[tensor, name]).view(np.uint8)
+
     def current(name: str) -> np.ndarray:
-        return model.arrays[tensor, name].view(np.uint8)[start : start + size]
+        return whole(name)[start : start + size]
 
     changed = np.flatnonzero(current(WEIGHTS) != saved[0])
     done = int(changed[-1]) // itemsize + 1 if len(changed) else 0
-    for position, name in enumerate(model.spec.rule_record.state_names, 1):
-        if words[at.BLOCK_ARRAYS] >> position & 1:
-            current(name)[done * itemsize :] = saved[position, done * itemsize :]
+    row, within = divmod(start, model.share.row_lengths[tensor] * itemsize)
+    for position, state in enumerate(model.spec.rule_record.states, 1):
+        if not words[at.BLOCK_ARRAYS] >> position & 1:
+            continue
+        if not state.by_row:
+            current(state.name)[done * itemsize :] = saved[position, done * itemsize :]
+        elif not (done or within):
+            whole(state.name)[row * itemsize :][:itemsize] = saved[position, :itemsize]
     words[at.POSITION] += 2 * done - 1

@@ -1,17 +1,20 @@
 """A worker's slot in a model, and the one path by which every transport's push is applied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine import lookups
 from hogwild.engine.calls import faults, loader, push, reading
 from hogwild.engine.calls.splits import ALONE, Split
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
+from hogwild.protocol import limits
 from hogwild.protocol.entries import NO_CLIPPING, TENSOR, Clipping
-from hogwild.protocol.errors import ExpiredError, RejectedError
+from hogwild.protocol.errors import ExpiredError, LimitError, RejectedError
+from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.rules import Options
 
 
@@ -55,6 +58,7 @@ class WorkerSlot:
         self.kept_path = model.folder / f"kept-{index}"
         self._own_claims = np.zeros(0, np.int64)
         self._own_claims_at = 0
+        self._spread, self._spread_at = np.empty(0, np.uint8), 0  # the rows of its last push's lookups, unless kept
         self._groups: tuple[Options, ...] = ()
         self._scalars = push.scalars(model.spec.rule_record, ())
         self._kernel: Callable[..., tuple[int, int]] = lambda *_: (push.WRONG_UNIT, 0)  # until it is needed
@@ -130,6 +134,28 @@ class WorkerSlot:
     def refuse(self, entries: np.ndarray, fault: int) -> RejectedError:
         self.count_rejection()
         return _refusal(self.model, entries, fault)
+
+    def spread_into(self, entries: np.ndarray, source: int, gradients: Sequence[Lookup], start: int, room: int) -> int:
+        """Gives the entries their lookups' rows, and returns the bytes that those take, which may be over `room`."""
+        fault, end = lookups.spread(self.model.addresses, entries, source, gradients, start, start + room)
+        if fault >= 0:
+            raise self.refuse(entries, fault)
+        if end - start > limits.LOOKUP_BYTES:
+            raise LimitError(f"a push may update {limits.LOOKUP_BYTES:,} bytes of tables, not {end - start:,}")
+        return end - start
+
+    def spread(self, entries: np.ndarray, source: int, gradients: Sequence[Lookup]) -> np.ndarray:
+        """As `spread_into`, but for a copy of the entries, and in this process's own memory."""
+        copies = entries.copy()
+        while (size := self.spread_into(copies, source, gradients, self._spread_at, len(self._spread))) > len(
+            self._spread
+        ):
+            self._spread = np.empty(size + size // 4 + 64, np.uint8)
+            self._spread_at = self._spread.ctypes.data
+        return copies
+
+    def forget_rows(self) -> None:
+        self._spread, self._spread_at = np.empty(0, np.uint8), 0
 
     def push(
         self, seq: int, based_on: int, entries: np.ndarray, scalars: np.ndarray, source: int, target: int,

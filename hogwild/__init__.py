@@ -28,18 +28,18 @@ if TYPE_CHECKING:
     from hogwild.worker.local.steps import LocalSteps
     from hogwild.worker.optim.algorithms import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
     from hogwild.worker.replica.pull import pull
-    from hogwild.worker.sparse.embedding import Embedding, EmbeddingBag
+    from hogwild.worker.sparse.embedding import Embedding, EmbeddingBag, KeyedEmbedding, KeyedEmbeddingBag, hash_ids
 
 __version__ = "0.1.0"
 __all__ = [
     "SGD", "Adagrad", "Adam", "AdamW", "AuthenticationError", "CheckpointError", "Embedding", "EmbeddingBag",
-    "HogwildError", "LimitError", "LocalSteps", "MismatchError", "RMSprop", "RejectedError", "Server", "SparseAdam",
-    "UnreachableError", "launch", "pull", "rank", "workers",
+    "HogwildError", "KeyedEmbedding", "KeyedEmbeddingBag", "LimitError", "LocalSteps", "MismatchError", "RMSprop",
+    "RejectedError", "Server", "SparseAdam", "UnreachableError", "hash_ids", "launch", "pull", "rank", "workers",
 ]  # fmt: skip
 
 _HOMES = {
     "_launch.function": ("launch",),
-    "worker.sparse.embedding": ("Embedding", "EmbeddingBag"),
+    "worker.sparse.embedding": ("Embedding", "EmbeddingBag", "KeyedEmbedding", "KeyedEmbeddingBag", "hash_ids"),
     "worker.job": ("rank", "workers"),
     "worker.discovery.server_process": ("Server",),
     "worker.optim.algorithms": ("SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"),

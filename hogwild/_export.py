@@ -1,6 +1,5 @@
 """Saved models as wholes, whatever shards they were on: for export, resharding and evaluation."""
 
-import functools
 import logging
 import secrets
 import shutil
@@ -23,6 +22,7 @@ from hogwild.server.reports import Reports
 from hogwild.server.storage import checkpoint
 from hogwild.server.storage.arena import read_pointer
 from hogwild.server.storage.files import StoredArray, chunks, safetensors_header, write_durably
+from hogwild.server.storage.keyed import WholeKeyed
 from hogwild.server.storage.layers import Source
 from hogwild.server.storage.manifest import SavedModel
 
@@ -53,18 +53,27 @@ class WholeModel:
         self.version, self.notes, self.counters = first.version, first.reports.notes, first.reports.counters
         self._too_large: dict[int, bool] = {}
         self._rows = [entry.rows() for entry, _ in self._parts]
+        self.keyed = {index: WholeKeyed(self._parts, index) for index in first.keyed}
 
     def chunks(self, key: ArrayKey, rows: range | None = None) -> Iterator[np.ndarray]:
         tensor = self.entry.spec.tensors[key[0]]
-        wanted = range(tensor.rows) if rows is None else rows
+        if tensor.keyed:
+            yield from self.keyed[key[0]].chunks(key[1], self.keyed[key[0]].by_id)
+            return
+        wanted, length = (
+            range(tensor.rows) if rows is None else rows,
+            self.entry.spec.rule_record.row_length(key[1], tensor.row_length),
+        )
         for (_, arrays), held in zip(self._parts, (rows[key[0]] for rows in self._rows), strict=True):
             start, stop = max(wanted.start, held.start) - held.start, min(wanted.stop, held.stop) - held.start
             if start < stop:
-                yield from chunks(arrays[key][start * tensor.row_length : stop * tensor.row_length])
+                yield from chunks(arrays[key][start * length : stop * length])
 
     def exported_spec(self, index: int) -> TensorSpec:
         """As registered, unless a worker has since widened a float16 tensor, and filled it beyond that range."""
         spec = self.entry.spec.tensors[index]
+        if spec.keyed:
+            return TensorSpec(spec.name, (len(self.keyed[index].ids), spec.row_length))
         if spec.dtype == "float16" and index not in self._too_large:
             sizes = (np.abs(chunk[np.isfinite(chunk)]) for chunk in self.chunks((index, WEIGHTS)))
             self._too_large[index] = any((size > np.finfo(np.float16).max).any() for size in sizes)
@@ -75,8 +84,8 @@ class WholeModel:
 
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         with tempfile.TemporaryDirectory() as folder:
-            tensors = _as_tensors(_merge([self], {}), Path(folder))
-            return {name: tensor.clone() for name, tensor in tensors.items()} | _extras([self])
+            tensors = _as_tensors(sources := _merge([self], {}), Path(folder))
+            return {name: tensor.clone() for name, tensor in tensors.items()} | _ids(sources) | _extras([self])
 
 
 def folders(directory: str | Path) -> list[Path]:
@@ -147,12 +156,13 @@ def _merge(models: Sequence[WholeModel], saved: dict[str, list[_Part]]) -> _Sour
 
 
 def _same_shape(source: tuple[WholeModel, int], other: WholeModel, index: int) -> bool:
-    return index < len(other.entry.spec.tensors) and _spec((other, index)).shape == _spec(source).shape
+    tensors = other.entry.spec.tensors
+    return index < len(tensors) and tensors[index].shape == source[0].entry.spec.tensors[source[1]].shape
 
 
 def _better(name: str, first: tuple[WholeModel, int], second: tuple[WholeModel, int]) -> tuple[WholeModel, int]:
     trained = [bool(model.entry.steps[index]) for model, index in (first, second)]
-    if first != second and (all(trained) or _spec(first).shape != _spec(second).shape):
+    if first != second and (all(trained) or not _same_shape(first, *second)):
         raise HogwildError(
             f"models {first[0].entry.name!r} and {second[0].entry.name!r} each have their own {name!r}:"
             " export them to separate files"
@@ -176,6 +186,18 @@ def _extras(models: Sequence[WholeModel]) -> dict[str, Any]:
                     _listed(list(sent)), extras.version,
                 )  # fmt: skip
     return entries
+
+
+def _ids(sources: _Sources) -> dict[str, Any]:
+    """Of the keyed tables, each beside its weight."""
+    found = {}
+    for name, (model, index) in sources.items():
+        if table := model.keyed.get(index):
+            import torch
+
+            key = f"{name.removesuffix('weight')}ids" if name.rpartition(".")[2] == "weight" else f"{name}.ids"
+            found[key] = torch.from_numpy(table.ids[table.by_id])
+    return found
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -276,6 +298,7 @@ def export(
     if trained_only:
         whole, sources = sources, {name: source for name, source in sources.items() if _is_trained(source)}
         _warn_of_other_stages(saved, whole.keys() - sources.keys())
+    extras |= _ids(sources)
     try:
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".hogwild-export-") as scratch:
             draft = Path(scratch) / "weights"
@@ -316,6 +339,7 @@ def reshard(directory: str | Path, targets: Sequence[Path]) -> None:
 
 def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> tuple[SavedModel, Source]:
     old, sharded = model.entry, len(servers) > 1
+    keyed = {index: table.part(shard, len(servers)) for index, table in model.keyed.items()}
     entry = msgspec.structs.replace(
         old.without_workers(),
         spec=msgspec.structs.replace(old.spec, shards=servers if sharded else ()),
@@ -325,9 +349,7 @@ def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> tuple[Save
         staleness=str(Policy()) if Policy.parse(old.staleness).conflict(sharded=sharded) else old.staleness,
         reports=old.reports if shard == 0 else Reports(),
         outline=old.outline if shard == 0 else Outline(),
+        keyed={index: figures for index, (figures, _) in keyed.items()},
     )
-    return entry, functools.partial(_rows_of, model, entry.rows())
-
-
-def _rows_of(model: WholeModel, rows: list[range], key: ArrayKey) -> Iterator[np.ndarray]:
-    return model.chunks(key, rows[key[0]])
+    rows = entry.rows()
+    return entry, lambda key: keyed[key[0]][1](key[1]) if key[0] in keyed else model.chunks(key, rows[key[0]])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hogwild.protocol.errors import ProtocolError
-from hogwild.protocol.model import ModelSpec, row_ranges
+from hogwild.protocol.model import ArrayKey, ModelSpec, row_ranges
 from hogwild.protocol.payload import padded
 from hogwild.protocol.rules import Options, Rule
 
@@ -21,6 +21,7 @@ TENSOR, ACTION, ROWS, COUNT, IDS, SOURCE, TARGET, HEIGHT, ITEMSIZE, SOURCE_TYPE,
 WIRE_COLUMNS, COLUMNS = 4, 11
 WRITE, READ = -1, -2  # actions. One of zero or more is a gradient, and the index of its group
 WHOLE = -1  # in ROWS: a dense entry
+SPREAD_ROWS = -1  # in HEIGHT: its ids and values come from a lookup, and have been checked, but are in no order
 NO_TARGET = -1  # in TARGET, or in place of the address that all targets are relative to
 STORED, BFLOAT16, FLOAT16 = range(3)  # how values lie: in the server's type, or as halves of its float32
 
@@ -112,6 +113,8 @@ class PayloadLayout:
             self.only_reads &= action == READ
         self.largest_size = max(self.request_size, self.reply_size)
         self.mirrored = self.request_size == self.reply_size and not self.has_rows  # each value comes back in its place
+        # The tensors whose gradients may come as lookups.
+        self.open_to_lookups = {entry.tensor for entry in self.entries if entry.action >= 0 and entry.rows == 0}
         self.prepared = share.prepared(tuple(actions.items()))
 
     @functools.cached_property
@@ -132,7 +135,8 @@ class Share:
     def __init__(self, spec: ModelSpec, shard: int) -> None:
         self.rule = spec.rule_record
         self.tensors = tensors = spec.tensors
-        self.rows = rows = row_ranges(tensors, len(spec.shards) or 1)[shard]
+        self.shard, self.shards = shard, len(spec.shards) or 1
+        self.rows = rows = row_ranges(tensors, self.shards)[shard]
         self.itemsizes = [tensor.stored.itemsize for tensor in tensors]
         self.row_lengths = [tensor.row_length for tensor in tensors]
         self.elements = [len(held) * length for held, length in zip(rows, self.row_lengths, strict=True)]
@@ -142,6 +146,12 @@ class Share:
         self.layout = functools.lru_cache(maxsize=16)(functools.partial(PayloadLayout, self))
         # Keyed by each tensor's action, so that pushes which differ only in their numbers of rows share one.
         self.prepared = functools.lru_cache(maxsize=16)(lambda _: PreparedGroups())
+
+    def row_length_of(self, key: ArrayKey) -> int:
+        return self.rule.row_length(key[1], self.row_lengths[key[0]])
+
+    def nbytes_of(self, key: ArrayKey) -> int:
+        return len(self.rows[key[0]]) * self.row_length_of(key) * self.itemsizes[key[0]]
 
     def check_index(self, index: int, field: str) -> None:
         if not 0 <= index < len(self.tensors):

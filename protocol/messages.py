@@ -112,6 +112,18 @@ class Leave(ModelRequest, kw_only=True):
 class Attach(ModelRequest, kw_only=True):
     transport: Transport
     bytes: Count = 0
+    lookups: bool = False  # it reaches tables by lookups alone, and knows that their rows may not all be drawn yet
+
+
+class LookedUp(Record, frozen=True, array_like=True):
+    """The sizes of a `lookups.Lookup`."""
+
+    tensor: Count
+    kind: Literal[0, 1, 2]
+    pooling: Literal[0, 1, 2]
+    ids: Count
+    bags: Count
+    weighted: bool
 
 
 class Pull(ModelRequest, kw_only=True):
@@ -120,6 +132,7 @@ class Pull(ModelRequest, kw_only=True):
     bfloat16: bool = False
     int8: bool = False
     view: Count = 0  # with `int8`, the one that the worker holds
+    lookups: Annotated[tuple[LookedUp, ...], Meta(max_length=limits.ARRAYS)] = ()
 
 
 class Push(Pull, kw_only=True):
@@ -134,6 +147,12 @@ class Prepare(ModelRequest, kw_only=True):
 
 class Fetch(ModelRequest, kw_only=True):
     arrays: Arrays
+
+
+class TopK(ModelRequest, kw_only=True):
+    tensor: Count
+    queries: Count
+    k: Count
 
 
 class Store(ModelRequest, kw_only=True):
@@ -229,6 +248,8 @@ class Done(Message, kw_only=True):
     steps: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
     int8: bool = False  # the payload is packed, and is to be added to the worker's view
     view: Count = 0  # names the view that results
+    unread: bool = False  # a push's lookups that read have no answer here, and must be asked for again
+    rows: Count = 0  # how many the table of a `topk` has
 
 
 class Tally(Record, frozen=True, array_like=True):
@@ -261,6 +282,6 @@ class Progress(Done, kw_only=True):
 
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
-    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census,
+    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK,
 )  # fmt: skip
 REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted)

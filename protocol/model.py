@@ -37,6 +37,14 @@ class NormalInit(Record, frozen=True):
     std: Annotated[float, Meta(ge=0, le=1e12)]
     seed: Count
     zero_row: Count | None = None
+    given: Count = 0  # how many rows its first worker sends instead
+
+
+class Keyed(Record, frozen=True):
+    """Makes a table's rows go by any int64 id. Its shape has no rows: they come, and may go, as it is used."""
+
+    max_rows: Annotated[int, Meta(ge=1, lt=1 << 60)] | None = None
+    min_count: Annotated[int, Meta(ge=1, lt=1 << 30)] = 1
 
 
 class TensorSpec(Record, frozen=True):
@@ -47,12 +55,24 @@ class TensorSpec(Record, frozen=True):
     frozen: bool = False  # gets no optimizer state until its first gradient
     aliases: tuple[Name, ...] = ()  # the other names of a tied tensor
     init: NormalInit | None = None
+    keyed: Keyed | None = None
 
     def __post_init__(self) -> None:
         if math.prod(max(size, 1) for size in self.shape) > limits.ELEMENTS:
             raise ValueError(f"tensor {self.name!r} has more than {limits.ELEMENTS} elements")
         if self.init and not self.trainable:
             raise ValueError(f"tensor {self.name!r} has an init but is not a floating-point parameter")
+        if self.keyed and not (self.init and self.takes_lookups and not self.rows):
+            raise ValueError(f"tensor {self.name!r} is keyed, so it needs an init, float32 and the shape [0, columns]")
+
+    @property
+    def takes_lookups(self) -> bool:
+        return self.trainable and self.dtype == "float32" and len(self.shape) == 2 and self.shape[1] > 0
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether it is registered with no values."""
+        return self.init is not None and not self.init.given
 
     @property
     def trainable(self) -> bool:
@@ -62,6 +82,14 @@ class TensorSpec(Record, frozen=True):
     def is_statistic(self) -> bool:
         """Whether its name says so, as `running_var` does. An infinity there is an overflow; in a mask it is meant."""
         return not _STATISTICS.isdisjoint(self.name.rpartition(".")[2].split("_"))
+
+    def is_like(self, other: "TensorSpec") -> bool:
+        return (self.shape, self.dtype, self.buffer, self.keyed) == (
+            other.shape,
+            other.dtype,
+            other.buffer,
+            other.keyed,
+        )
 
     @property
     def stored(self) -> np.dtype:
@@ -77,6 +105,9 @@ class TensorSpec(Record, frozen=True):
         return math.prod(self.shape[1:])
 
     def __str__(self) -> str:
+        if self.keyed:
+            options = f"max_rows={self.keyed.max_rows} and min_count={self.keyed.min_count}"
+            return f"a keyed table of {self.row_length} columns, with {options}"
         tied = f", tied to {', '.join(self.aliases)}" if self.aliases else ""
         return f"{'buffer' if self.buffer else 'parameter'} {self.dtype} {list(self.shape)}{tied}"
 
@@ -148,7 +179,8 @@ def differences(shared: ModelSpec, own: ModelSpec) -> list[str]:
     if own.rule != shared.rule:
         found.append(f"the rule is {own.rule} here but {shared.rule} on the server")
     elif set(own.states) != set(shared.states):
-        deciding = "outer_momentum decides" if own.rule == OUTER_RULE else "momentum, centered and amsgrad decide"
+        deciders = {OUTER_RULE: "outer_momentum decides", "Adagrad": "row_wise decides"}
+        deciding = deciders.get(own.rule, "momentum, centered and amsgrad decide")
         found.append(
             f"the optimizer state is {sorted(own.states)} here but {sorted(shared.states)} on the server"
             f" ({deciding} it)"
@@ -162,7 +194,7 @@ def differences(shared: ModelSpec, own: ModelSpec) -> list[str]:
             continue
         other = shared.tensors[index]
         same_ties = not by_name or {tensor.name, *tensor.aliases} == {other.name, *other.aliases}
-        if (tensor.shape, tensor.dtype, tensor.buffer) != (other.shape, other.dtype, other.buffer) or not same_ties:
+        if not (tensor.is_like(other) and same_ties):
             found.append(f"{tensor.name!r} is {tensor} here but {other} on the server")
     matched = set(indices)
     for index, other in enumerate(shared.tensors[: len(shared.tensors) - shared.added]):

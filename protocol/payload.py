@@ -110,6 +110,10 @@ class Scatter:
             target[:], frame = frame[: len(target)], frame[len(target) :]
 
 
+def from_bfloat16(halves: np.ndarray) -> np.ndarray:
+    return (halves.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
 def to_bfloat16(values: Bytes) -> memoryview:
     """Rounds float32 values to the nearest bfloat16, ties to even."""
     bits = np.frombuffer(values, np.uint32)

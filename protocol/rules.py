@@ -31,6 +31,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     centered: bool = False
     amsgrad: bool = False
     delay: int = 0
+    row_wise: bool = False
 
     def __post_init__(self) -> None:
         for value in _sizes_of(self):
@@ -54,6 +55,17 @@ class State(NamedTuple):
     only_with: str | None = None  # the hyperparameter that turns it on
     never_negative: bool = False
     accumulator: bool = False  # starts at the model's `initial_accumulator` instead of zero
+    unless: str | None = None  # the hyperparameter that turns it off
+    mean_of: str = ""  # it has one value a row, the mean of that array's, and goes by that name in a state dict
+
+    @property
+    def by_row(self) -> bool:
+        return bool(self.mean_of)
+
+    def is_needed(self, options: Options) -> bool:
+        return bool(not self.only_with or getattr(options, self.only_with)) and not (
+            self.unless and getattr(options, self.unless)
+        )
 
 
 class Rule(NamedTuple):
@@ -77,7 +89,11 @@ class Rule(NamedTuple):
         return next((state for state in self.states if state.name == name), None)
 
     def states_needed(self, options: Options) -> tuple[str, ...]:
-        return tuple(state.name for state in self.states if not state.only_with or getattr(options, state.only_with))
+        return tuple(state.name for state in self.states if state.is_needed(options))
+
+    def row_length(self, array: str, of_weights: int) -> int:
+        """How many values an array has in each row."""
+        return 1 if (state := self.state(array)) and state.by_row else of_weights
 
 
 _ADAM = Rule(
@@ -107,8 +123,11 @@ RULES = {
     ),
     "Adagrad": Rule(
         kernel="adagrad",
-        hyperparameters=("lr_decay", "eps", "eps_inside_sqrt", "weight_decay", "maximize"),
-        states=(State("sum", never_negative=True, accumulator=True),),
+        hyperparameters=("lr_decay", "eps", "eps_inside_sqrt", "weight_decay", "maximize", "row_wise"),
+        states=(
+            State("sum", unless="row_wise", never_negative=True, accumulator=True),
+            State("row_sum", only_with="row_wise", never_negative=True, accumulator=True, mean_of="sum"),
+        ),
         saved_before_first_step=True,
     ),
     "Adam": _ADAM,

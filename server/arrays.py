@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.keyed import IDS
+from hogwild.engine.lookups import grouped
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import edits
@@ -13,16 +15,17 @@ from hogwild.protocol.entries import BFLOAT16, READ, WHOLE, PayloadLayout, Share
 from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.limits import PART_BYTES
 from hogwild.protocol.messages import Edit, Store
-from hogwild.protocol.model import ArrayKey, ModelSpec, NormalInit
+from hogwild.protocol.model import ArrayKey, ModelSpec, TensorSpec
 from hogwild.protocol.payload import Bytes, as_bytes, padded, to_bfloat16
 from hogwild.protocol.rules import WEIGHTS, Options, Rule
+from hogwild.server.tables import drawing
+from hogwild.server.tables.tables import start_keyed
 
-_DRAW = 1 << 20
 _UNKNOWN_BOUND = -1.0
 
 
 def payload_size(share: Share, keys: Iterable[ArrayKey]) -> int:
-    return sum(padded(share.nbytes[index]) for index, _ in keys)
+    return sum(padded(share.nbytes_of(key)) for key in keys)
 
 
 def unpack(share: Share, rule: Rule, keys: Sequence[ArrayKey], payload: np.ndarray) -> dict[ArrayKey, np.ndarray]:
@@ -30,48 +33,60 @@ def unpack(share: Share, rule: Rule, keys: Sequence[ArrayKey], payload: np.ndarr
         raise ProtocolError(f"field 'size': the arrays named take {size} bytes, but {len(payload)} came")
     arrays, offset = {}, 0
     for index, name in keys:
-        tensor = share.tensors[index]
-        values = arrays[index, name] = payload[offset : offset + share.nbytes[index]].view(tensor.stored)
-        offset += padded(share.nbytes[index])
-        if tensor.trainable and len(values) and (name != WEIGHTS or not tensor.frozen):
-            least, most = values.min(), values.max()
-            if not (np.isfinite(least) and np.isfinite(most)):
-                raise RejectedError(f"tensor {tensor.name!r}: a NaN or an infinity in its {name}; nothing was stored")
-            if least < 0 and (state := rule.state(name)) and state.never_negative:
-                raise RejectedError(f"tensor {tensor.name!r}: a negative value in its {name}; nothing was stored")
+        tensor, size = share.tensors[index], share.nbytes_of((index, name))
+        arrays[index, name] = payload[offset : offset + size].view(tensor.stored)
+        offset += padded(size)
+        _check_values(tensor, rule, name, arrays[index, name])
     return arrays
+
+
+def _check_values(tensor: TensorSpec, rule: Rule, name: str, values: np.ndarray) -> None:
+    if tensor.trainable and len(values) and (name != WEIGHTS or not tensor.frozen):
+        least, most = values.min(), values.max()
+        if not (np.isfinite(least) and np.isfinite(most)):
+            raise RejectedError(f"tensor {tensor.name!r}: a NaN or an infinity in its {name}; nothing was stored")
+        if least < 0 and (state := rule.state(name)) and state.never_negative:
+            raise RejectedError(f"tensor {tensor.name!r}: a negative value in its {name}; nothing was stored")
+
+
+def _unpack_keyed(spec: ModelSpec, first: int, payload: np.ndarray) -> tuple[dict[ArrayKey, np.ndarray], np.ndarray]:
+    """The first ids and rows of keyed tables, with which a registration's payload begins, and the rest of that."""
+    arrays = {}
+    for index, tensor in list(enumerate(spec.tensors))[first:]:
+        if tensor.keyed and tensor.init and (count := tensor.init.given):
+            ids_size, size = 8 * count, 4 * count * tensor.row_length
+            if len(payload) < ids_size + size:
+                raise ProtocolError(f"field 'size': too few bytes came for the {count} rows of {tensor.name!r}")
+            ids = arrays[index, IDS] = payload[:ids_size].view(np.int64)
+            arrays[index, WEIGHTS] = payload[ids_size:][:size].view(np.float32)
+            _check_values(tensor, spec.rule_record, WEIGHTS, arrays[index, WEIGHTS])
+            if len(grouped(ids)[0]) < count or count > (tensor.keyed.max_rows or count):
+                raise RejectedError(f"tensor {tensor.name!r}: its first ids repeat, or are more than max_rows")
+            payload = payload[padded(ids_size + size) :]
+    return arrays, payload
 
 
 def append(allocator: Allocator, model: SharedModel, spec: ModelSpec, first: int, payload: np.ndarray) -> None:
     """Adds the tensors of `spec` from `first` on, with their initial weights."""
     share = Share(spec, model.shard)
     new = list(enumerate(spec.tensors))[first:]
-    sent = unpack(share, spec.rule_record, [(index, WEIGHTS) for index, tensor in new if not tensor.init], payload)
+    sent, payload = _unpack_keyed(spec, first, payload)
+    whole = [(index, WEIGHTS) for index, tensor in new if not (tensor.is_drawn or tensor.keyed)]
+    sent |= unpack(share, spec.rule_record, whole, payload)
     trained = [index for index, tensor in new if tensor.trainable and not tensor.frozen]
     keys = [(index, WEIGHTS) for index, _ in new] + [(index, name) for index in trained for name in spec.states]
-    model.grow(allocator, keys, trained, spec, functools.partial(_initialise, share, sent))
+    later = {index for index, _ in new if drawing.is_drawn_later(share, index)}
 
+    def fill(key: ArrayKey, into: np.ndarray) -> None:
+        if key in sent:
+            into[:] = sent[key]
+        elif key[1] == WEIGHTS:
+            drawing.draw(share, key[0], 0, into)
 
-def _initialise(share: Share, sent: dict[ArrayKey, np.ndarray], key: ArrayKey, into: np.ndarray) -> None:
-    index, name = key
-    if key in sent:
-        into[:] = sent[key]
-    elif name == WEIGHTS and (init := share.tensors[index].init):
-        rows, length = share.rows[index], share.row_lengths[index]
-        _draw(init, rows.start * length, into)
-        if init.zero_row is not None and init.zero_row in rows:
-            into[(init.zero_row - rows.start) * length :][:length] = 0
-
-
-def _draw(init: NormalInit, first: int, into: np.ndarray) -> None:
-    """Each stretch of the whole tensor has its own stream, so that sharding does not change the values."""
-    if not init.std:
-        return
-    for start in range(first - first % _DRAW, first + len(into), _DRAW):
-        count = min(_DRAW, first + len(into) - start)
-        values = np.random.default_rng([init.seed, start // _DRAW]).standard_normal(count, np.float32)
-        skipped = max(first - start, 0)
-        np.multiply(values[skipped:], init.std, out=into[start + skipped - first :][: count - skipped])
+    with model.growing:
+        drawing.mark_undrawn(allocator, model, share, [index for index, _ in new], later)
+        fill_keyed = functools.partial(start_keyed, allocator, spec, model.shard, sent)
+        model.grow(allocator, keys, trained, spec, fill, fill_keyed=fill_keyed, unclaimed=later)
 
 
 def check_keys(model: SharedModel, keys: Iterable[ArrayKey]) -> None:

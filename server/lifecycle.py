@@ -25,6 +25,7 @@ from hogwild.server.storage import checkpoint
 from hogwild.server.storage.arena import Arena, note_clean_stop, read_owner, read_pointer, take_arena_of
 from hogwild.server.storage.deletions import Deletions
 from hogwild.server.storage.manifest import SavedModel, Tag
+from hogwild.server.tables.tables import restore_keyed
 
 log = logging.getLogger("hogwild")
 
@@ -108,7 +109,7 @@ class Run:
     def reattach(cls, settings: Settings, arena: Arena, server: str) -> "Run":
         run = cls(settings, arena, server)
         for folder in arena.model_folders():
-            run.host(SharedModel.open(folder)).recover(run.allocator)
+            run.host(SharedModel.open(folder)).recover()
         return run
 
     def _restore(self, saved: checkpoint.Checkpoint) -> None:
@@ -122,8 +123,10 @@ class Run:
                 lineage=model.lineage,
             )
             fill = functools.partial(_copy, saved.arrays[model.name])
-            shared.grow(self.allocator, model.arrays, model.live, fill=fill, rewritten=model.rewritten)
-            self.host(shared).restore(model, saved.manifest.exact, self.allocator)
+            fill_keyed = functools.partial(restore_keyed, self.allocator, model, saved.arrays[model.name])
+            shared.grow(self.allocator, model.weights_and_state(), model.live, None, fill, model.rewritten, fill_keyed)
+            (served := self.host(shared)).restore(model, saved.manifest.exact)
+            served.tables.restore(saved.arrays[model.name])
             log.info("restored model %r at version %d from %s", model.name, model.version, saved.path)
         self._tell_of_overflows(saved.manifest.models)
 
@@ -143,11 +146,12 @@ class Run:
         return self.models[name]
 
     def host(self, shared: SharedModel) -> ServedModel:
-        self.models[shared.name] = ServedModel(shared, self.settings, self.presence)
+        self.models[shared.name] = ServedModel(shared, self.settings, self.presence, self.allocator)
         return self.models[shared.name]
 
     def forget(self, model: ServedModel) -> None:
         del self.models[model.name]
+        model.tables.drawing.stop()
         model.shared.add(at.CLOSED)  # for a `direct` worker that has been away, and still maps it
         (model.shared.folder / at.CATALOG_FILE).unlink()
         shutil.rmtree(model.shared.folder)
@@ -188,14 +192,18 @@ class Run:
         self._shut_out_workers()
         path = None
         if self.directory and self.models:
-            self.models = {name: model.with_every_push_finished() for name, model in self.models.items()}
             try:
+                for model in self.models.values():
+                    model.tables.drawing.finish()
+                self.models = {name: model.with_every_push_finished() for name, model in self.models.items()}
                 path = self.prepare_save(exact=True)()
-            except CheckpointError as error:
+            except (CheckpointError, LimitError) as error:
                 self.arena.release()
                 raise CheckpointError(
                     f"{error}. Newer state is kept in {self.arena.path}: make room and start the server again"
                 ) from None
+        for model in self.models.values():
+            model.tables.drawing.stop()
         self.arena.destroy()
         if self.directory:
             note_clean_stop(self.directory, self.arena.path)

@@ -164,7 +164,14 @@ async def _save_periodically(run: Run, service: Service, stop: asyncio.Event) ->
             return
         with run.failures.noted("saving"):
             state = [
-                (model.shared.version, model.shared.words[at.REVISION], model.reports, model.outline, model.edits)
+                (
+                    model.shared.version,
+                    model.shared.words[at.REVISION],
+                    model.reports,
+                    model.outline,
+                    model.edits,
+                    model.tables.sightings,
+                )
                 for model in run.models.values()
             ]
             if state and (state != saved or not run.has_checkpoints):

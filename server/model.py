@@ -32,6 +32,7 @@ from hogwild.server.storage import checkpoint
 from hogwild.server.storage.files import chunks
 from hogwild.server.storage.layers import Layers
 from hogwild.server.storage.manifest import SavedModel, SavedWorker
+from hogwild.server.tables.tables import Tables
 from hogwild.server.workers import Workers
 
 log = logging.getLogger("hogwild")
@@ -41,9 +42,10 @@ _TOTALS = {"rejected": at.ALL_REJECTED, "dropped": at.ALL_DROPPED, "partial": at
 
 
 class ServedModel:
-    def __init__(self, shared: SharedModel, settings: Settings, presence: Presence) -> None:
+    def __init__(self, shared: SharedModel, settings: Settings, presence: Presence, allocator: Allocator) -> None:
         self.shared, self._settings, self._presence = shared, settings, presence
-        self.name = shared.name
+        self._allocator, self.name = allocator, shared.name
+        self.tables = Tables(allocator, shared)
         self.workers = Workers(shared, settings.lease, settings.patience)
         self.journaled = JournaledWorkers(shared, self.workers, presence)
         self._reports_path = shared.folder / "board"
@@ -57,13 +59,14 @@ class ServedModel:
         self.edits = 0  # since this server started
         self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
 
-    def recover(self, allocator: Allocator) -> None:
+    def recover(self) -> None:
         """Makes the model whole after a crash of the server."""
         shared, slots, self.inherited = self.shared, self.workers.slots, True
+        self.tables.mend()
         served = [slot for slot in slots.values() if not slot.is_journaled]  # the others' pushes may be going on
         pushes, blocks = repair(shared, served)
         self.journaled.map_files()
-        redo.finish(allocator, shared, slots)
+        redo.finish(self._allocator, shared, slots)
         for leftover in shared.folder.glob("buffer-*"):
             leftover.unlink()
         if self._reports_path.exists():
@@ -84,7 +87,7 @@ class ServedModel:
         while paused := self.journaled.pushing():
             journals = [slot.journal for slot in paused if slot.journal]
             before = [journal.bytes.tobytes() for journal in journals]
-            copy = ServedModel(self.shared.private(), self._settings, self._presence)
+            copy = ServedModel(self.shared.private(), self._settings, self._presence, self._allocator)
             copy.reports, copy.outline = self.reports, self.outline
             for slot in paused:
                 if (same := copy.workers.slots[slot.worker]).phase == at.PHASE_OPEN:
@@ -94,11 +97,11 @@ class ServedModel:
                 return copy
         return self
 
-    def restore(self, saved: SavedModel, exact: bool, allocator: Allocator) -> None:
+    def restore(self, saved: SavedModel, exact: bool) -> None:
         """Takes everything but the arrays from a checkpoint."""
         words, self.inherited = self.shared.words, True
         words[at.ORIGIN], words[at.EXACT], words[at.JOINS] = saved.version, exact, saved.joins
-        self.set_policy(Policy.parse(saved.staleness), allocator)
+        self.set_policy(Policy.parse(saved.staleness))
         for name, word in _TOTALS.items():
             words[word] = saved.totals.get(name, 0)
         for index, (step, bound) in enumerate(zip(saved.steps, saved.moment_bounds, strict=True)):
@@ -106,7 +109,7 @@ class ServedModel:
         for worker in (*saved.workers, *saved.unfinished):
             slot = self.workers.slot(worker.id, worker.number, worker.label, state=worker.state)
             if worker.push:
-                slot.reopen(worker.push, allocator)
+                slot.reopen(worker.push, self._allocator)
         self._keep(saved.reports)
         self.arrange(saved.outline, initial=False)
 
@@ -115,6 +118,9 @@ class ServedModel:
         self.journaled.finish_for_the_dead(may_compile=True)
         spec, live, arrays = shared.spec, shared.live, shared.arrays
         count = len(spec.tensors)  # a thread may be appending more
+        self.tables.drawing.finish()
+        keyed, keyed_arrays = self.tables.snapshot(count)
+        arrays = arrays | keyed_arrays
         bounds = (float(words.view(np.float64)[at.MOMENT_BOUND]) for words in shared.tensor_words[:count])
         kept = [
             SavedWorker(slot.worker, slot.record[at.STATE], slot.record[at.NUMBER], workers.label(slot), push)
@@ -140,18 +146,21 @@ class ServedModel:
             workers=[worker for worker in kept if not worker.push],
             unfinished=tuple(worker for worker in kept if worker.push),
             lineage=lineage_of(shared.words[at.EPOCH]),
+            keyed=keyed,
         )
         # A run's last checkpoint is written whole, to share no file with the others.
-        return saved, (lambda key: chunks(arrays[key])) if exact else checkpoint.Served(arrays, self._layers)
+        if exact:
+            return saved, lambda key: chunks(arrays[key])
+        return saved, checkpoint.Served(arrays, self._layers, self.tables.replaced)
 
     @property
     def policy(self) -> Policy:
         return Policy(self.shared.words[at.POLICY], self.shared.words[at.POLICY_LIMIT])
 
-    def set_policy(self, policy: Policy, allocator: Allocator) -> None:
+    def set_policy(self, policy: Policy) -> None:
         """While no worker is there."""
         if policy.paced:
-            self.shared.start_pacing(allocator)
+            self.shared.start_pacing(self._allocator)
         self.shared.words[at.POLICY], self.shared.words[at.POLICY_LIMIT] = policy
 
     @property
@@ -197,6 +206,7 @@ class ServedModel:
         self.journaled.get_ready()
         self.workers.release(self.lead)
         self.recovery.tick()
+        self.tables.drawing.go_on()
 
     def done(self, version: int | None = None, dropped: bool = False, size: int = 0) -> Done:
         words = self.shared.words
@@ -228,6 +238,9 @@ class ServedModel:
     def status(self) -> dict[str, Any]:
         shared, share = self.shared, self.shared.share
         self.journaled.finish_for_the_dead()
+        tables = self.tables.status()
+        keyed = [table for table in tables.values() if table["keyed"]]
+        fixed = sum(n for n, tensor in zip(share.elements, share.tensors, strict=True) if not tensor.buffer)
         return {
             "version": shared.version,
             **self._totals(),
@@ -236,8 +249,9 @@ class ServedModel:
             "started_by": shared.spec.started_by,
             "inherited": self.inherited,
             "rule": shared.spec.rule,
-            "parameters": sum(n for n, tensor in zip(share.elements, share.tensors, strict=True) if not tensor.buffer),
-            "bytes": sum(array.nbytes for array in shared.arrays.values()),
+            "parameters": fixed + sum(table["rows"] * table["columns"] for table in keyed),
+            "bytes": sum(array.nbytes for array in shared.arrays.values()) + sum(table["bytes"] for table in keyed),
+            "tables": tables,
             "shard": shared.shard,
             "shards": list(shared.spec.shards),
             "staleness": {

@@ -25,7 +25,13 @@ class Pool:
         self.jobs = 0
 
     def run(
-        self, request: Request, session: Session, work: Callable[[], Any], then: Callable[[Any], None], *, writes: bool
+        self,
+        request: Request,
+        session: Session | None,
+        work: Callable[[], Any],
+        then: Callable[[Any], None],
+        *,
+        writes: bool,
     ) -> None:
         """Runs `work` in a thread and `then` back on the loop. The worker's other requests wait until it is done."""
 
@@ -37,13 +43,16 @@ class Pool:
 
         def finish(answer: Callable[[], None]) -> None:
             self.jobs -= 1
-            session.busy = session.writing = False
-            queued, session.queued = session.queued, None
+            queued = None
+            if session:
+                session.busy = session.writing = False
+                queued, session.queued = session.queued, None
             request.guard(answer)
             if queued:
                 queued.guard(functools.partial(self._handle, queued))
 
-        session.busy, session.writing = True, writes
+        if session:
+            session.busy, session.writing = True, writes
         self.jobs += 1
         self._threads.submit(in_thread)
 

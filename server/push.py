@@ -1,6 +1,8 @@
 """Pushes and pulls: where their values lie, which thread works on them, and how they are answered."""
 
 import functools
+import itertools
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -10,8 +12,10 @@ from hogwild.engine.slot import pull
 from hogwild.protocol.entries import NO_TARGET
 from hogwild.protocol.errors import DetachedError, LimitError, ProtocolError, RejectedError
 from hogwild.protocol.int8 import PackedLayout
-from hogwild.protocol.messages import Prepare, Pull, Push
+from hogwild.protocol.messages import Done, Prepare, Pull, Push
+from hogwild.protocol.payload import Bytes
 from hogwild.server import arrays, views
+from hogwild.server.lookups import RequestLookups
 from hogwild.server.model import ServedModel
 from hogwild.server.net.endpoint import Request
 from hogwild.server.offload import Pool, is_small
@@ -21,25 +25,44 @@ from hogwild.server.workers import Session
 class _Transfer:
     """One push or pull. Its values lie in its payload, or in its worker's shared buffer."""
 
-    __slots__ = ("_buffer", "_model", "_overwritten", "layout", "request", "source", "target")
+    __slots__ = ("_buffer", "_model", "_overwritten", "layout", "lookups", "request", "source", "target")
 
     def __init__(self, request: Request, message: Pull, model: ServedModel, session: Session | None) -> None:
         self.request, self._model, self._overwritten = request, model, False
         self.layout = model.shared.share.layout(message.table, message.bfloat16 and not message.buffer)
+        self.lookups = RequestLookups(message, model, session, self.layout) if message.lookups else None
         if message.buffer:
             if session is None or session.buffer is None or message.buffer != session.buffer_id:
                 raise DetachedError("field 'buffer': this is not the worker's current buffer")
             self._buffer = session.buffer  # stays mapped while we point into it
             half = len(self._buffer.bytes) // 2
-            if (needed := self.layout.largest_size) > half:
+            needed, layout = self.layout.largest_size, self.layout
+            if lookups := self.lookups:
+                needed = max(layout.request_size + lookups.layout.request_size, layout.reply_size + lookups.reply_size)
+            if needed > half:
                 raise ProtocolError(f"field 'buffer': the table needs {needed} bytes, but the buffer has {half}")
             self.source, self.target = self._buffer.address, self._buffer.address + half
+            if lookups:
+                lookups.unpack(
+                    self._buffer.bytes[layout.request_size :], self._buffer.bytes[half + layout.reply_size :]
+                )
             return
-        if message.size != self.layout.request_size:
-            raise ProtocolError(f"field 'size': the table takes {self.layout.request_size} bytes, not {message.size}")
+        self._take_payload(self.layout.request_size)
         self.source, self.target = request.payload.address if request.payload else 0, NO_TARGET
         if request.payload and self.layout.mirrored:  # each gradient is still in cache when its weights are ready
             self.target = self.source
+
+    def _take_payload(self, entries_size: int) -> None:
+        size, sent = entries_size + (self.lookups.layout.request_size if self.lookups else 0), self.request.message.size
+        if sent != size:
+            raise ProtocolError(f"field 'size': the table takes {size} bytes, not {sent}")
+        if self.lookups:
+            self.lookups.unpack(self.request.content[entries_size:], None)
+
+    def is_small(self, alone: bool = False) -> bool:
+        if lookups := self.lookups:
+            return not lookups.may_take_long and is_small(self.layout.reply_size + lookups.layout.row_bytes, alone)
+        return is_small(self.layout.reply_size, alone)
 
     def apply(self, message: Push, session: Session, split: Split) -> tuple[int, bool]:
         layout, offsets, target = self.layout, self.layout.offsets, self.target
@@ -48,26 +71,49 @@ class _Transfer:
         streamed = message.buffer != 0 and layout.reply_size >= STREAM_SHARED_BYTES
         scalars = session.slot.scalars(message.groups)
         try:
-            return session.slot.push(
+            if self.lookups:
+                self.lookups.before_push()
+                offsets = session.slot.spread(offsets, self.source, self.lookups.gradients)
+            outcome = session.slot.push(
                 message.seq, message.based_on, offsets, scalars, self.source, target, split, streamed
             )
         except RejectedError as error:
             session.refusal = message.seq, RejectedError(str(error))  # without its traceback's payload
             raise
+        if self.lookups and self._model.lead is None:  # else they are read when its wait is over
+            self.lookups.read()
+        return outcome
 
     def read(self) -> int:
         """Writes the weights to the target, if there is one, and returns their version."""
-        return pull(self._model.shared, self.layout.offsets, self.source, self.target)
+        version = pull(self._model.shared, self.layout.offsets, self.source, self.target)
+        if self.lookups:
+            self.lookups.read()
+        return version
 
     def answer(self, version: int, dropped: bool = False) -> None:
+        done = self._model.done(version, dropped, self.layout.reply_size)
+        if self.lookups:
+            done.unread = self.lookups.unread
         if self.target == self.source:
-            self.request.reply_in_place(self._model.done(version, dropped, self.layout.reply_size))
+            if self.lookups and self.lookups.reply_size:
+                self._send(done, [self.request.content[: done.size].data], keeps_payload=True)
+            else:
+                self.request.reply_in_place(done)
         elif self.target != NO_TARGET:  # the shared buffer already holds the weights
-            self.request.reply(self._model.done(version, dropped))
+            done.size = 0
+            self.request.reply(done)
         else:
             pieces = arrays.reply_pieces(self._model.shared, self.layout, self.request.content, self._overwritten)
-            done = self._model.done(version, dropped, self.layout.reply_size)
-            self.request.reply(done, pieces, keeps_payload=self._overwritten)
+            self._send(done, pieces, self._overwritten)
+
+    def _send(self, done: Done, pieces: Iterable[Bytes], keeps_payload: bool = False) -> None:
+        if self.lookups:
+            done.size, pieces = (
+                done.size + self.lookups.reply_size,
+                itertools.chain(pieces, self.lookups.reply_pieces()),
+            )
+        self.request.reply(done, pieces, keeps_payload)
 
 
 class _Int8Transfer(_Transfer):
@@ -81,8 +127,8 @@ class _Int8Transfer(_Transfer):
         self.request, self._model, self._session, self._allocator = request, model, session, allocator
         self.layout = model.shared.share.layout(message.table, False)
         self._packing, self._held = PackedLayout(model.shared.share, self.layout), message.view
-        if message.size != (size := self._packing.request.size):
-            raise ProtocolError(f"field 'size': the table takes {size} bytes, not {message.size}")
+        self.lookups = RequestLookups(message, model, session, self.layout) if message.lookups else None
+        self._take_payload(self._packing.request.size)
         try:
             self._request = np.zeros(self.layout.request_size + 8, np.uint8)
             self._reply = self._request if self.layout.mirrored else np.zeros(self.layout.reply_size + 8, np.uint8)
@@ -120,7 +166,8 @@ class _Int8Transfer(_Transfer):
         payload = self._reply[: self.layout.reply_size] if self._packed is None else self._packed
         done = self._model.done(version, dropped, len(payload))
         done.int8, done.view = self._packed is not None, self._session.view
-        self.request.reply(done, [payload.data])
+        done.unread = bool(self.lookups and self.lookups.unread)
+        self._send(done, [payload.data])
 
 
 class PushHandler:
@@ -140,11 +187,8 @@ class PushHandler:
 
     def _answer_afresh(self, transfer: _Transfer, model: ServedModel, session: Session | None) -> None:
         # With no target nothing is copied now: the reply is read part by part, as the client takes it.
-        if (
-            session is None
-            or transfer.target == NO_TARGET
-            or is_small(transfer.layout.reply_size, model.has_one_worker)
-        ):
+        copies_nothing = transfer.target == NO_TARGET and not transfer.lookups
+        if copies_nothing or (session is None and not transfer.lookups) or transfer.is_small(model.has_one_worker):
             transfer.answer(transfer.read())
         else:
             self._pool.run(transfer.request, session, transfer.read, transfer.answer, writes=False)
@@ -170,9 +214,9 @@ class PushHandler:
             raise
         session.slot.open_journal(self._allocator)
         model.workers.note_push(session)
-        small = is_small(layout.reply_size)
+        small = transfer.is_small()
         split = ALONE if small else split_for(layout.gradient_elements, self._threads // (self._pool.jobs + 1))
-        if prepared and (small or is_small(layout.reply_size, model.has_one_worker)):
+        if prepared and (small or transfer.is_small(model.has_one_worker)):
             return self._answer_push(transfer, model, session, transfer.apply(message, session, split))
 
         def work() -> tuple[int, bool]:

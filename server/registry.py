@@ -28,6 +28,8 @@ from hogwild.server.net.endpoint import Peer, Request
 
 log = logging.getLogger("hogwild")
 
+_DRAWING_SECONDS = 2.0  # steps are slow while a table is being drawn, so its first worker waits this long for that
+
 
 class Registry:
     def __init__(
@@ -74,6 +76,8 @@ class Registry:
                 except ValueError as error:
                     raise ProtocolError(str(error)) from None
                 await asyncio.to_thread(arrays.append, run.allocator, model.shared, spec, first, request.content)
+        if model := run.models.get(message.model):
+            await model.tables.drawing.wait(_DRAWING_SECONDS)
         self.describe(request, message)
 
     async def _create(self, message: m.Register, payload: np.ndarray) -> None:
@@ -101,6 +105,8 @@ class Registry:
             model, keys = self._run.model(message.model), [(index, WEIGHTS) for index in message.tensors]
             arrays.check_keys(model.shared, keys)
             await model.journaled.catch_up()
+            if model.tables.drawing.undrawn() & set(message.tensors):
+                await model.tables.drawing.wait()
 
             def consider() -> bool:
                 copy = arrays.unpack(model.shared.share, model.shared.spec.rule_record, keys, request.content)

@@ -11,8 +11,10 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hogwild.engine import layout as at
-from hogwild.engine.calls import loader, reading
+from hogwild.engine.calls import bags, loader, reading
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.memory import Mapping
 from hogwild.protocol import messages as m
@@ -23,7 +25,7 @@ from hogwild.protocol.errors import (
     RestoredError,
 )
 from hogwild.protocol.outline import Outline
-from hogwild.protocol.payload import as_bytes
+from hogwild.protocol.payload import as_bytes, padded
 from hogwild.protocol.staleness import Policy
 from hogwild.server import arrays, redo
 from hogwild.server.compiling import loaded
@@ -36,9 +38,31 @@ from hogwild.server.offload import Pool, is_small
 from hogwild.server.push import PushHandler
 from hogwild.server.registry import Registry
 from hogwild.server.storage.manifest import Tag
+from hogwild.server.tables import search
 from hogwild.server.workers import Session
 
 log = logging.getLogger("hogwild")
+
+
+def _needs_whole(message: m.ModelRequest, model: ServedModel) -> bool:
+    """Whether it may reach rows of a table that is still being drawn, other than by a lookup."""
+    undrawn, named = model.tables.drawing.undrawn(), list[int]()
+    match message:
+        case m.Attach():
+            named = list(undrawn) if message.transport in ("direct", "journaled") and not message.lookups else []
+        case m.Pull():
+            named = [
+                entry.tensor for entry in model.shared.share.layout(message.table, False).entries if entry.elements
+            ]
+        case m.Fetch():
+            named = [index for index, _ in message.arrays]
+        case m.Store():
+            named = [index for index, _ in (*message.arrays, *message.steps)]
+        case m.Edit():
+            named = [edit.tensor for edit in message.edits]
+        case m.TopK():
+            named = [message.tensor]
+    return not undrawn.isdisjoint(named)
 
 
 class Service:
@@ -64,6 +88,7 @@ class Service:
         }
         self._read_handlers: dict[type, Callable[[Request, Any, ServedModel, Session | None], None]] = {
             m.Pull: pushes.pull, m.Fetch: self._fetch, m.Report: self._report, m.Inspect: self._inspect,
+            m.TopK: self._top_k,
         }  # fmt: skip
         self._worker_handlers: dict[type, Callable[[Request, Any, ServedModel, Session], None]] = {
             m.Push: pushes.push, m.Prepare: pushes.prepare, m.Store: self._store, m.Attach: self._attach,
@@ -84,8 +109,12 @@ class Service:
             return self._spawn(request, self._handle_once_compiled(request, model.shared.unit))
         if isinstance(message, m.Pull):
             unit = model.shared.unit if type(message) is m.Push else reading.UNIT
+            if message.lookups and loader.is_loaded(unit):
+                unit = bags.UNIT
             if not loader.is_loaded(unit):
                 return self._spawn(request, self._handle_once_compiled(request, unit))
+        if model.tables.drawing.is_under_way and _needs_whole(message, model):
+            return self._spawn(request, self._handle_once_drawn(request, model))
         if not message.worker and type(message) in self._read_handlers:
             return self._read_handlers[type(message)](request, message, model, None)
         if message.epoch != model.shared.words[at.EPOCH]:
@@ -106,6 +135,10 @@ class Service:
 
     async def _handle_once_compiled(self, request: Request, unit: Unit) -> None:
         await loaded(unit)
+        self.handle(request)
+
+    async def _handle_once_drawn(self, request: Request, model: ServedModel) -> None:
+        await model.tables.drawing.wait()
         self.handle(request)
 
     def _spawn(self, request: Request, work: Coroutine[Any, Any, None]) -> None:
@@ -148,6 +181,7 @@ class Service:
     async def save(self, tag: Tag | None = None) -> str:
         async with self._saving:
             for model in list(self._run.models.values()):
+                await model.tables.drawing.wait()
                 await model.journaled.catch_up()
             return str(await asyncio.to_thread(self._run.prepare_save(tag=tag)))
 
@@ -179,7 +213,7 @@ class Service:
                 " If it cannot, upgrade its hogwild"
             )
         if not model.workers.sessions:
-            model.set_policy(policy, self._run.allocator)
+            model.set_policy(policy)
         session = model.workers.join(message.token, message.label)
         session.peer, slot = request.peer, session.slot
         epoch = model.shared.words[at.EPOCH]
@@ -235,6 +269,17 @@ class Service:
         reply = model.done(size=arrays.payload_size(shared.share, message.arrays))
         reply.steps = tuple(shared.steps())
         request.reply(reply, (as_bytes(shared.arrays[key]) for key in message.arrays))
+
+    def _top_k(self, request: Request, message: m.TopK, model: ServedModel, session: Session | None) -> None:
+        queries = search.queries_of(model.shared, message, request.content)
+
+        def answer(found: tuple[np.ndarray, np.ndarray, int]) -> None:
+            reply = model.done(size=found[0].nbytes + padded(found[1].nbytes))
+            reply.rows = found[2]
+            request.reply(reply, map(as_bytes, found[:2]))
+
+        work = functools.partial(search.best_rows, model.shared, message.tensor, queries, message.k)
+        self._pool.run(request, session, work, answer, writes=False)
 
     def _store(self, request: Request, message: m.Store, model: ServedModel, session: Session) -> None:
         slot = session.slot

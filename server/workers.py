@@ -126,6 +126,7 @@ class Workers:
             if session.held:
                 session.held[0].forget()
         slot.record[at.PRESENT] = 0
+        slot.forget_rows()
         if not slot.is_journaled:  # whose worker may go on pushing
             slot.journal = None
             if slot.phase != at.PHASE_OPEN:

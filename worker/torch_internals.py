@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import operator
+import sys
 import traceback
 import types
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd import profiler
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree
 
 LIBRARY = torch._C.__file__  # links the OpenMP that torch uses
 COMPILED_WRAPPER = "_orig_mod"  # what torch.compile adds to the names inside a module
@@ -51,6 +53,9 @@ def has_lost_its_memory(tensor: Tensor) -> bool:
     return bool(tensor.numel()) and (tensor.is_meta or not tensor.untyped_storage().nbytes())
 
 
+leaves = _pytree.tree_leaves  # of nested lists, tuples and dicts
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """A COO tensor's indices and values, whether or not it is coalesced."""
     return tensor._indices(), tensor._values()
@@ -61,7 +66,41 @@ def without_subclasses() -> contextlib.AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def without_dispatch() -> contextlib.AbstractContextManager[None]:
+    """Inside it, torch does not call tensors' `__torch_dispatch__`."""
+    return torch._C._DisableTorchDispatch()
+
+
+def swap_tensors(first: Tensor, second: Tensor) -> None:
+    """Each object becomes the other. The public function refuses tensors that autograd holds."""
+    first.__class__, second.__class__ = type(second), type(first)
+    torch._C._swap_tensor_impl(first, second)
+
+
+_GRAD: Any = vars(torch._C.TensorBase)["grad"]
+
+
+def own_gradient(tensor: Tensor) -> Tensor | None:
+    """What autograd holds, whatever a subclass calls `grad`."""
+    with torch._C.DisableTorchFunctionSubclass():
+        gradient: Tensor | None = _GRAD.__get__(tensor)
+    return gradient
+
+
+def set_own_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        _GRAD.__set__(tensor, gradient)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():
+        return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 # Autograd.
+
+fills_every_grad = torch.autograd._is_checkpoint_valid  # in a backward pass: that it has no `inputs`
+will_run = torch._C._will_engine_execute_node  # raises for a leaf whose gradient `torch.autograd.grad` is to return
 
 
 def in_backward() -> bool:
@@ -159,7 +198,8 @@ class PlaceholderModule(nn.Module):
         if f"{prefix}weight" in state_dict:
             errors = args[-1]
             errors.append(
-                f"cannot load {prefix}weight: its rows live on the servers, and resume from their checkpoints"
+                f"cannot load {prefix}weight: its rows live on the servers, and resume from their checkpoints."
+                " To start a table from given rows, make it with from_pretrained"
             )
 
 
@@ -170,6 +210,13 @@ zero_grad = inspect.unwrap(Optimizer.zero_grad)
 state_dict = inspect.unwrap(Optimizer.state_dict)
 load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
 with_step_hooks = Optimizer.profile_hook_step
+_ZERO_GRADS = zero_grad.__code__, nn.Module.zero_grad.__code__
+
+
+def is_being_dropped() -> bool:
+    """For a `grad` property: whether `zero_grad` is reading it, only to set it to None."""
+    frame = sys._getframe(2)
+    return (frame.f_code is _ZERO_GRADS[0] or frame.f_code is _ZERO_GRADS[1]) and bool(frame.f_locals["set_to_none"])
 
 
 def leave_unwrapped(step: Callable[..., Any]) -> None:

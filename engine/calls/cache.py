@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from hogwild.engine.memory import replace_file
-from hogwild.protocol import entries, limits, rules, staleness
+from hogwild.protocol import entries, limits, lookups, rules, staleness
 from hogwild.protocol.errors import HogwildError
 
 log = logging.getLogger("hogwild")
@@ -41,7 +41,7 @@ class Unit(NamedTuple):
 def _source_digest() -> str:
     """Of every file whose code or constants can end up in a kernel."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    sources += [Path(str(module.__file__)) for module in (entries, limits, rules, staleness)]
+    sources += [Path(str(module.__file__)) for module in (entries, limits, lookups, rules, staleness)]
     interpreter = f"{sys.implementation.cache_tag}{sys.abiflags}".encode()
     return hashlib.sha256(b"".join([interpreter, *(path.read_bytes() for path in sources)])).hexdigest()[:12]
 

@@ -5,10 +5,25 @@ import itertools
 import os
 from collections.abc import Iterable
 
-from hogwild.engine.calls import buffers, cache, clipping, copies, cpu, fingerprints, keeping, reading, row_prints, rows
+from hogwild.engine.calls import (
+    admission,
+    bags,
+    buffers,
+    cache,
+    clipping,
+    copies,
+    cpu,
+    drawing,
+    fingerprints,
+    keeping,
+    reading,
+    row_prints,
+    rows,
+)
 from hogwild.engine.calls.cache import Unit
 
-BESIDE_PUSH = [part.UNIT for part in (buffers, clipping, copies, fingerprints, keeping, reading, row_prints, rows)]
+_PARTS = admission, bags, buffers, clipping, copies, drawing, fingerprints, keeping, reading, row_prints, rows
+BESIDE_PUSH = [part.UNIT for part in _PARTS]
 
 
 def compile_all(units: Iterable[Unit], levels: Iterable[str]) -> None:

@@ -11,11 +11,13 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.kernels.conversion import size_as
+from hogwild.engine.kernels.spans import origin_of
 from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.halves import load_as
-from hogwild.engine.llvm.intrinsics import floats, pointer, scramble, words
+from hogwild.engine.llvm.intrinsics import floats, mix, pointer, scramble, words
 from hogwild.engine.llvm.vectors import add_up
 from hogwild.engine.rules import paced
+from hogwild.engine.rules.common import Step
 from hogwild.engine.rules.dispatch import PACED_BY_ROOT
 from hogwild.protocol.entries import ACTION, COUNT, IDS, ITEMSIZE, ROWS, SOURCE, SOURCE_TYPE, STORED, TENSOR, WHOLE
 from hogwild.protocol.limits import WORKERS
@@ -60,6 +62,12 @@ def _key(tensor: int, position: int) -> int:
 
 
 @helper
+def _row_key(tensor: int, row: int, length: int) -> int:
+    """For the first of a row's `length` positions. A keyed table's ids are too long to be positions."""
+    return int(_key(tensor, (row if 0 <= row < 1 << 32 else mix(row) >> 32 & 0xFFFFFFFF) * length))
+
+
+@helper
 def _hot_row(pacing: int, key: int) -> int:
     return pacing + 8 * (at.HOT_ROWS + (_hash(key) & at.HOT_ROW_SLOTS - 1) * at.HOT_ROW_WORDS)
 
@@ -67,9 +75,17 @@ def _hot_row(pacing: int, key: int) -> int:
 @helper
 def row_workers(pacing: int, tensor: int, row: int) -> float:
     """How many workers contend for a row. For most it is 1."""
-    key = _key(tensor, row)
+    key = _row_key(tensor, row, np.int64(1))
     address = _hot_row(pacing, key)
     return float(max(floats(address)[at.ROW_WORKERS], 1.0)) if words(address)[at.ROW_KEY] == key else 1.0
+
+
+@helper
+def row_step(kernel: int, step: Step, pacing: int, pace: Pace, tensor: int, row: int) -> Any:
+    workers = row_workers(pacing, tensor, row)
+    if workers == 1:
+        return step
+    return paced.step_for(kernel, step, workers, pace.weight, pace.row_agreement, pace.row_brake, np.bool_(True))
 
 
 @helper
@@ -216,8 +232,9 @@ def _sample(addresses: Any, entries: Any, source: int, pacing: int, number: int)
             row_spacing *= 2
         for row in range(entry[ROWS]):
             if rows_left and row_workers(pacing, tensor, ids[row]) > _HOT:
-                key, rows_left = _key(tensor, ids[row] * length), rows_left - 1
-                row_sums = _compare(table, key, entry, source, row * length, length, row_spacing, row_sums)
+                key, rows_left = _row_key(tensor, ids[row], length), rows_left - 1
+                start = origin_of(entry, source, row) * length
+                row_sums = _compare(table, key, entry, source, start, length, row_spacing, row_sums)
     return dense_sums, row_sums
 
 
@@ -268,7 +285,7 @@ def measure(
         elif entry[ACTION] >= 0:
             ids = words(source + entry[IDS])
             for row in range(entry[ROWS]):
-                contenders = _note_row(pacing, _key(tensor, ids[row]), version, based_on, workers)
+                contenders = _note_row(pacing, _row_key(tensor, ids[row], np.int64(1)), version, based_on, workers)
                 most_for_a_row = max(most_for_a_row, contenders)
     with_last = with_snapshot = ((0.0, 0.0, 0.0), (0.0, 0.0, 0.0))
     if workers > 1 and weight == 1:

@@ -10,7 +10,8 @@ from typing import Any
 from hogwild.engine import layout as at
 from hogwild.engine.calls.splits import STREAM_OWN_BYTES
 from hogwild.engine.llvm.compiler import helper
-from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, TARGET
+from hogwild.engine.llvm.intrinsics import words
+from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, IDS, ROWS, SPREAD_ROWS, TARGET
 
 ARRAYS = "i8[:, ::1], i8[:, ::1]"  # `addresses` and `entries`, in a kernel's signature
 CACHED_ELEMENTS = STREAM_OWN_BYTES // 4
@@ -40,6 +41,18 @@ def lane_part(count: int, start: int, total: int, sliced: bool, lane: int, lanes
 
 
 @helper
+def slots_of(stored: Any, entry: Any, source: int) -> Any:
+    """The rows that an entry names. A keyed table's slots follow its ids."""
+    return words(source + entry[IDS] + (8 * entry[ROWS] if stored[at.HEADER_AT] else 0))
+
+
+@helper
+def origin_of(entry: Any, source: int, position: int) -> int:
+    """Which row of an entry's values is for the id at `position`. The ids of one bag may share one."""
+    return int(words(source + entry[IDS])[2 * entry[ROWS] + position]) if entry[HEIGHT] == SPREAD_ROWS else position
+
+
+@helper
 def row_offset(stored: Any, row: int) -> int:
     """In bytes. A worker that shares the ids' memory could change them after the check, hence the clamp."""
     local = min(max(row - stored[at.FIRST_ROW], 0), stored[at.ROW_COUNT] - 1)
@@ -49,5 +62,5 @@ def row_offset(stored: Any, row: int) -> int:
 @helper
 def row_target(entry: Any, ids: Any, position: int, row_bytes: int) -> int:
     """Where the row that an entry names at `position` is returned."""
-    row = min(max(ids[position], 0), entry[HEIGHT] - 1) if entry[HEIGHT] else position
+    row = min(max(ids[position], 0), entry[HEIGHT] - 1) if entry[HEIGHT] > 0 else position
     return int(entry[TARGET] + row * row_bytes)

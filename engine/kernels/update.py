@@ -6,24 +6,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.kernels import pacing
+from hogwild.engine.kernels import index, journal, pacing, row_wise
 from hogwild.engine.kernels.conversion import clamps, clip, size_as
 from hogwild.engine.kernels.spans import (
     CACHED_ELEMENTS,
     ROWS_AHEAD,
     gradient_elements,
     lane_part,
+    origin_of,
     row_offset,
     row_target,
+    slots_of,
 )
 from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.halves import load_as, store_as
 from hogwild.engine.llvm.intrinsics import (
     FLUSH_DENORMALS,
-    copy,
     drain,
     floats,
-    in_order,
     prefetch,
     swap_float_mode,
     words,
@@ -52,23 +52,6 @@ from hogwild.protocol.entries import (
 )
 
 _BYTES_AHEAD = 1024
-
-
-@helper
-def _open_block(lane_at: int, stored: Any, offset: int, size: int, arrays: int, position: int, n: int) -> None:
-    """Saves what the next block will overwrite."""
-    lane = words(lane_at)
-    lane[at.BLOCK_OFFSET], lane[at.BLOCK_LENGTH] = offset, n
-    for array in range(4):
-        if arrays >> array & 1:
-            saved = lane_at + at.LANE_HEADER_BYTES + array * at.BLOCK_BYTES
-            if size == at.BLOCK_BYTES:
-                copy(saved, stored[array] + offset, at.BLOCK_BYTES)  # unrolled
-            else:
-                copy(saved, stored[array] + offset, size)
-    in_order()
-    lane[at.POSITION] = 2 * position + 1
-    in_order()
 
 
 class _Run(NamedTuple):
@@ -150,38 +133,40 @@ def _update_run(
 def _apply_entry(
     like: Any, itemsize: int, kernel: int, entry_step: Step, clipping: Clipping, stored: Any, entry: Any, source: int,
     target: int, lane_at: int, start: int, done: int, last: int, streamed: bool, pacing_at: int, pace: pacing.Pace,
+    pin: int,
 ) -> None:  # fmt: skip
     """Applies an entry's elements from `done` to `last`. The journal numbers them from `start`."""
     ids, row_length, arrays = words(source + entry[IDS]), stored[at.ROW_LENGTH], 1 | entry_step.arrays << 1
+    slots = slots_of(stored, entry, source)
     gradient_type, reply_type = entry[SOURCE_TYPE], entry[TARGET_TYPE]
     gradient_size, reply_size = size_as(itemsize, gradient_type), size_as(itemsize, reply_type)
     if lane_at:
         words(lane_at)[at.BLOCK_TENSOR], words(lane_at)[at.BLOCK_ARRAYS] = entry[TENSOR], arrays
     while done < last:
         n, offset, reply = last - done, done * itemsize, entry[TARGET] + done * reply_size
-        ahead, reply_ahead, step = _BYTES_AHEAD, _BYTES_AHEAD, entry_step
+        ahead, reply_ahead, step, element = _BYTES_AHEAD, _BYTES_AHEAD, entry_step, done
         if entry[ROWS] != WHOLE:
             row, within = divmod(done, row_length)
             later = min(row + ROWS_AHEAD, entry[ROWS] - 1)
-            offset, reply = row_offset(stored, ids[row]), row_target(entry, ids, row, row_length * reply_size)
-            ahead = row_offset(stored, ids[later]) - offset
+            if stored[at.HEADER_AT] and not index.may_update(stored, pin, entry[TENSOR], slots[row], ids[row]):
+                done += min(n, row_length - within)
+                continue
+            offset, reply = row_offset(stored, slots[row]), row_target(entry, ids, row, row_length * reply_size)
+            ahead = row_offset(stored, slots[later]) - offset
             reply_ahead = row_target(entry, ids, later, row_length * reply_size) - reply
             n, offset, reply = min(n, row_length - within), offset + within * itemsize, reply + within * reply_size
+            element = origin_of(entry, source, row) * row_length + within
             if PACED and pace.workers > 1:
-                workers = pacing.row_workers(pacing_at, entry[TENSOR], ids[row])
-                if workers > 1:
-                    step = paced.step_for(
-                        kernel, step, workers, pace.weight, pace.row_agreement, pace.row_brake, np.bool_(True)
-                    )
+                step = pacing.row_step(kernel, step, pacing_at, pace, entry[TENSOR], ids[row])
         reply = 0 if target == NO_TARGET or entry[TARGET] == NO_TARGET else target + reply
-        gradient = source + entry[SOURCE] + done * gradient_size
+        gradient = source + entry[SOURCE] + element * gradient_size
         streaming = streamed and entry[ROWS] == WHOLE and reply != 0 and reply_type == STORED
         skew = (reply if streaming else offset) % LINE_BYTES
         if skew and entry[ROWS] == WHOLE:  # a short first block brings the rest onto whole cache lines
             n, streaming = min(n, (LINE_BYTES - skew + itemsize - 1) // itemsize), False
         if lane_at:
             n = min(n, at.BLOCK_BYTES // itemsize)
-            _open_block(lane_at, stored, offset, n * itemsize, arrays, start + done, n)
+            journal.open_block(lane_at, stored, offset, n * itemsize, arrays, start + done, n)
         where = Location(
             like, stored[0] + offset, stored[1] + offset, stored[2] + offset, stored[3] + offset, n * itemsize, ahead
         )
@@ -197,15 +182,13 @@ def _apply_entry(
         )
         done += n
         if lane_at:
-            in_order()
-            words(lane_at)[at.POSITION] = 2 * (start + done)
-            in_order()
+            journal.close_block(lane_at, start + done)
 
 
 @stage
 def apply(
     addresses: Any, entries: Any, groups: Any, kernel: int, rate_factor: float, clipping: Clipping, claims_at: int,
-    journal: int, source: int, target: int, streamed: bool, first: int, pacing_at: int, slot: int, lane: int,
+    journal_at: int, source: int, target: int, streamed: bool, first: int, pacing_at: int, slot: int, lane: int,
     lanes: int,
 ) -> int:  # fmt: skip
     """Applies this lane's share from where its journal stands, writing the reply to `target` as it goes.
@@ -214,8 +197,8 @@ def apply(
     """
     start, total = gradient_elements(entries[:first]), gradient_elements(entries)
     sliced, wrapped = total < CACHED_ELEMENTS, 0
-    lane_at = journal + lane * at.LANE_BYTES if journal else 0
-    resume_at = words(lane_at)[at.POSITION] >> 1 if journal else 0
+    lane_at = journal_at + lane * at.LANE_BYTES if journal_at else 0
+    resume_at = words(lane_at)[at.POSITION] >> 1 if journal_at else 0
     float_mode = swap_float_mode(FLUSH_DENORMALS)  # a dead unit's moments decay into denormals, which are slow
     made_for, step, pace = (READ, 0, 0.0, 0, 1.0), NO_STEP, pacing.pace_of(pacing_at, slot)
     for e in range(first, first + len(entries)):
@@ -225,6 +208,10 @@ def apply(
         if entry[ACTION] < 0:
             continue
         done, last = lane_part(entry[COUNT], start, total, sliced, lane, lanes)
+        by_row = row_wise.IS_COMPILED and groups[entry[ACTION], row_wise.OPTION] != 0 and entry[COUNT] > 0
+        if by_row:  # each row belongs to the lane that has its first element
+            length = addresses[entry[TENSOR], at.ROW_LENGTH]
+            done, last = -(-done // length) * length, -(-last // length) * length
         done = max(done, resume_at - wrapped - start)
         if done < last:
             stored, t = addresses[entry[TENSOR]], words(claims_at)[entry[TENSOR]]
@@ -239,8 +226,11 @@ def apply(
                     step = paced.step_for(
                         kernel, step, workers, pace.weight, pace.dense_agreement, pace.dense_brake, np.bool_(False)
                     )
-            span = (source, target, lane_at, wrapped + start, done, last, streamed, pacing_at, pace)
-            if DOUBLES and stored[at.ITEMSIZE] == 8:
+            pin = index.pin_at(stored, slot, lane)
+            span = (source, target, lane_at, wrapped + start, done, last, streamed, pacing_at, pace, pin)
+            if row_wise.IS_COMPILED and by_row:
+                row_wise.apply_entry(kernel, step, clipping, stored, entry, *span)
+            elif DOUBLES and stored[at.ITEMSIZE] == 8:
                 _apply_entry(np.float64(0), 8, kernel, step, clipping, stored, entry, *span)
             else:
                 _apply_entry(np.float32(0), 4, kernel, step, clipping, stored, entry, *span)

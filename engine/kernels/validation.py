@@ -18,11 +18,13 @@ from hogwild.protocol.entries import (
     ACTION,
     BFLOAT16,
     COUNT,
+    HEIGHT,
     IDS,
     ITEMSIZE,
     ROWS,
     SOURCE,
     SOURCE_TYPE,
+    SPREAD_ROWS,
     STORED,
     TENSOR,
     WRITE,
@@ -94,7 +96,7 @@ def check_lane(
         first, last = lane_part(entry[COUNT], start, total, total < CACHED_ELEMENTS, lane, lanes)
         first, last = first & -16, last if last == entry[COUNT] else last & -16  # lanes part between lines
         start += entry[COUNT]
-        if first >= last:
+        if first >= last or entry[HEIGHT] == SPREAD_ROWS:
             continue
         itemsize, value_type = entry[ITEMSIZE], entry[SOURCE_TYPE]
         skipped, size = size_as(first * itemsize, value_type), itemsize * (last - first)
@@ -148,7 +150,7 @@ def spoils(new: int, new_type: int, old: int, old_type: int, size: int, itemsize
 @helper
 def bad_rows(stored: Any, entry: Any, source: int) -> bool:
     ids, least = words(source + entry[IDS]), stored[at.FIRST_ROW]
-    for i in range(entry[ROWS]):
+    for i in range(0 if entry[HEIGHT] == SPREAD_ROWS else entry[ROWS]):
         if not least <= ids[i] < stored[at.FIRST_ROW] + stored[at.ROW_COUNT]:
             return True
         least = ids[i] + 1

@@ -103,6 +103,13 @@ def scramble(_: Any, number: Any) -> Any:
     return types.int64(types.int64), emit
 
 
+@helper
+def mix(number: int) -> int:
+    """Each bit of the result depends on all of the number's, and no two numbers give the same."""
+    number = scramble(number ^ (number >> 32 & 0xFFFFFFFF))
+    return int(scramble(number ^ (number >> 32 & 0xFFFFFFFF)))
+
+
 @intrinsic
 def in_order(_: Any) -> Any:
     """Keeps earlier stores before later ones, so that a kill leaves a prefix of them."""

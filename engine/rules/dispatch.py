@@ -76,12 +76,20 @@ def make_step(kernel: int, options: Any, t: int, bound: float, rate_factor: floa
 
 
 @helper
+def adjusted(g: Any, w: Any, step: Step) -> Any:
+    return step.sign * g + step.decay * w if step.adjusted else g
+
+
+@helper
+def take(move: Any, further: Any, weights_at: int, size: int, step: Step) -> Any:
+    """Moves a line of weights, and returns them for the reply."""
+    follows = step.weights_follow and step.lean != 0
+    w = shrink_and_move(weights_at, step.keep, move + further if follows else move, size)
+    return w - further if step.lean and not follows else w
+
+
+@helper
 def update(kernel: int, g: Any, where: Location, step: Step) -> Any:
     """Applies one line of a gradient, and returns the weights for the reply."""
-    w = read(where, where.weights)
-    if step.adjusted:
-        g = step.sign * g + step.decay * w
-    move, further = _move(kernel, (g, where, step))
-    follows = step.weights_follow and step.lean != 0
-    w = shrink_and_move(where.weights, step.keep, move + further if follows else move, where.size)
-    return w - further if step.lean and not follows else w
+    move, further = _move(kernel, (adjusted(g, read(where, where.weights), step), where, step))
+    return take(move, further, where.weights, where.size, step)

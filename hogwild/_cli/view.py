@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rich import box
+from rich import box, filesize
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -59,12 +59,21 @@ def _model(name: str, model: dict[str, Any]) -> list[RenderableType]:
     parts: list[RenderableType] = [Text.assemble(_text(name, "bold"), "  ", ", ".join(facts))]
     if missing := model["missing_shards"]:
         parts.append(_text(f"shards {missing} are not among these addresses", "bold red"))
+    parts += [_table(*item) for item in model.get("tables", {}).items()]
     if model["counters"]:
         parts.append(_text("  ".join(f"{key} {count:,}" for key, count in model["counters"].items())))
     for key, metric in model["metrics"].items():
         window = min(metric["count"], 100)
         parts.append(_text(f"{key} {metric['last']:.5g}  (mean of the last {window}: {metric['mean']:.5g})"))
     return [*parts, _workers(model["workers"]) if model["workers"] else "no workers"]
+
+
+def _table(name: str, table: dict[str, Any]) -> Text:
+    most = f" of {table['max_rows']:,}" if table["max_rows"] else ""
+    facts = [f"{table['rows']:,}{most} rows", filesize.decimal(table["bytes"])]
+    facts += [f"{table['evictions']:,} evictions"] if table["max_rows"] else []
+    facts += [f"{table['waiting']:,} ids waiting"] if table["waiting"] else []
+    return _text(f"table {name}  {', '.join(facts)}")
 
 
 def _workers(workers: list[dict[str, Any]]) -> Table:

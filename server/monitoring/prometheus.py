@@ -23,6 +23,11 @@ _COUNTERS = {
     "rejected": ("rejected", "Pushes refused as invalid."),
     "dropped": ("dropped", "Pushes dropped as too stale."),
 }
+_TABLE_FIGURES: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str]] = {
+    "rows": (GaugeMetricFamily, "Rows of a table on this server."),
+    "bytes": (GaugeMetricFamily, "Its weights, optimizer state and index."),
+    "evictions": (CounterMetricFamily, "Rows evicted from it."),
+}
 
 
 class _Collector:
@@ -62,11 +67,20 @@ class _Collector:
             for name, count in info["counters"].items():
                 counted.add_metric([model, name], count)
         yield from (workers, partial, memory, staleness, pushing, share, rates, reported, counted)
+        yield from self._tables()
         failing = self._server["checkpoint_error"] is not None
         yield GaugeMetricFamily("hogwild_checkpoint_failing", "Whether the last save failed.", failing)
         yield GaugeMetricFamily("hogwild_errors", "Those that status shows.", len(self._server["errors"]))
         if (age := self._server["checkpoint_age"]) is not None:
             yield GaugeMetricFamily("hogwild_checkpoint_age_seconds", "Since the last checkpoint.", age)
+
+    def _tables(self) -> Iterator[Metric]:
+        for key, (kind, text) in _TABLE_FIGURES.items():
+            family = kind(f"hogwild_table_{key}", text, labels=["model", "table"])
+            for model, info in self._models.items():
+                for table, figures in info["tables"].items():
+                    family.add_metric([model, table], figures[key])
+            yield family
 
 
 class _Server(http.server.ThreadingHTTPServer):

@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +35,8 @@ class Served(NamedTuple):
 
     arrays: Mapping[ArrayKey, np.ndarray]
     layers: layers.Layers
+    # By keyed table, the slots that have changed hands since its arrays were taken. No more do while it is open.
+    replaced: Callable[[], contextlib.AbstractContextManager[dict[int, np.ndarray]]]
 
 
 Part = tuple[SavedModel, layers.Source | Served]
@@ -60,6 +62,9 @@ def save(
         for number, (model, source) in enumerate(models):
             if isinstance(source, Served):
                 source.layers.write(draft, number, model, source.arrays)
+                with source.replaced() as slots:
+                    content = source.layers.rows_again(model, source.arrays, slots)
+                layers.add_layer(draft, number, model, content)
             else:
                 layers.write_whole(draft, number, model, source)
             if tag and model.spoilt and tag.model in (None, model.name):

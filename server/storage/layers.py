@@ -3,6 +3,7 @@
 A save links to the files of the save before, and adds one. So every checkpoint's folder is complete by itself.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -13,10 +14,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from hogwild.engine.calls import fingerprints
+from hogwild.engine.memory import with_room
 from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.payload import Bytes, as_bytes
 from hogwild.server.storage.files import CHUNK_BYTES, StoredArray, chunks, safetensors_header, write_durably
-from hogwild.server.storage.manifest import SavedModel
+from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedModel
 
 Source = Callable[[ArrayKey], Iterable[np.ndarray]]
 _Prints = dict[ArrayKey, np.ndarray]
@@ -39,10 +41,25 @@ def write_whole(folder: Path, number: int, model: SavedModel, source: Source) ->
     model.sha256 = write_durably(folder / model.file_names(number)[0], content())
 
 
+def add_layer(folder: Path, number: int, model: SavedModel, content: list[Bytes]) -> None:
+    """Over the files that have just been written."""
+    if content:
+        first, earlier = model.file_names(number)[0], model.changes
+        model.changes += ("",)
+        names = model.file_names(number)
+        (folder / first).rename(folder / names[0])
+        model.changes = (*earlier, write_durably(folder / names[-1], content))
+
+
 def _prints_of(values: np.ndarray) -> np.ndarray:
     prints = np.empty(-(-values.nbytes // _STRETCH), np.int64)
     fingerprints.of_stretches(values.ctypes.data, values.nbytes, _STRETCH, prints)
     return prints
+
+
+def _lengthened(prints: np.ndarray, array: np.ndarray) -> np.ndarray:
+    missing = -(-array.nbytes // _STRETCH) - len(prints)
+    return np.pad(prints, (0, missing)) if missing else prints
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:
@@ -72,7 +89,7 @@ class Layers:
             model.sha256, model.changes = last.model.sha256, last.model.changes + ("",) * bool(changed)
             paths = [folder / name for name in model.file_names(number)]
             if _link(last, paths[: len(last.files)]):
-                self._prints = last.prints
+                self._prints = {key: _lengthened(prints, arrays[key]) for key, prints in last.prints.items()}
                 if changed:
                     content = self._changed_content(model, arrays, changed)
                     model.changes = (*last.model.changes, write_durably(paths[-1], content))
@@ -83,6 +100,19 @@ class Layers:
         if self._prints and not model.spoilt:
             paths = [folder / name for name in model.file_names(number)]
             self._last = _Saved(model, {path: _stamp(path) for path in paths}, self._prints)
+
+    def rows_again(
+        self, model: SavedModel, arrays: Mapping[ArrayKey, np.ndarray], slots: Mapping[int, np.ndarray]
+    ) -> list[Bytes]:
+        """The content of a layer with some rows of keyed tables, which may have been saved under other rows' ids."""
+        changed = {}
+        for index, name in model.arrays:
+            if index in slots and name not in (WAITING_IDS, WAITING_COUNTS):
+                size = arrays[index, name].nbytes // model.keyed[index].rows
+                starts, ends = slots[index] * size // _STRETCH, ((slots[index] + 1) * size - 1) // _STRETCH
+                every = np.minimum(starts[:, None] + np.arange(size // _STRETCH + 2), ends[:, None])
+                changed[index, name] = np.unique(every)
+        return list(self._changed_content(model, arrays, changed)) if changed else []
 
     # Pushes go on meanwhile, so fingerprints are always taken of the copies that are written.
 
@@ -108,7 +138,8 @@ class Layers:
                 values, inside = np.zeros((len(some), _STRETCH), np.uint8), some[some < len(whole)]
                 values[: len(inside)], values[len(inside) :, : len(tail)] = whole[inside], tail
                 used = values.reshape(-1)[: len(inside) * _STRETCH + (len(some) - len(inside)) * len(tail)]
-                self._prints[key][some] = _prints_of(used)
+                if self._prints:
+                    self._prints[key][some] = _prints_of(used)
                 model.check(key, used.view(arrays[key].dtype))
                 yield as_bytes(values.reshape(-1))
 
@@ -126,8 +157,13 @@ def _changes(
     if set(model.arrays) != last.prints.keys() or len(last.files) >= _MOST_FILES:
         return None
     room, changed = _MOST_CHANGED * size - sum(stamp[1] for stamp in list(last.files.values())[1:]), {}
-    for key in model.arrays:
-        if len(ids := np.flatnonzero(_prints_of(arrays[key]) != last.prints[key])):
+    for key, before in last.model.stored_arrays().items():
+        if arrays[key].nbytes < before.nbytes:
+            return None
+        differs = _prints_of(arrays[key]) != _lengthened(last.prints[key], arrays[key])
+        if arrays[key].nbytes > before.nbytes:  # a keyed table has grown
+            differs[before.nbytes // _STRETCH :] = True
+        if len(ids := np.flatnonzero(differs)):
             changed[key] = ids
             if (room := room - len(ids) * _STRETCH) < 0:
                 return None
@@ -151,12 +187,20 @@ def read(folder: Path, number: int, model: SavedModel) -> dict[ArrayKey, np.ndar
     """The first file is mapped, and only the pages that later ones change take memory."""
     first, *later = (folder / name for name in model.file_names(number))
     stored, arrays, offset = model.stored_arrays(), {}, 0
-    _, content = _map(first, model.sha256, "c" if later else "r")
-    if sum(array.nbytes for array in stored.values()) != len(content):
+    header, content = _map(first, model.sha256, "c" if later else "r")
+    sizes = {key: array.nbytes for key, array in stored.items()}
+    if later and model.keyed:  # whose arrays may have grown since
+        with contextlib.suppress(LookupError, TypeError):
+            places = json.loads(header)
+            spans = {key: places[array.name]["data_offsets"] for key, array in stored.items() if key[0] in model.keyed}
+            sizes |= {key: min(end - start, sizes[key]) for key, (start, end) in spans.items()}
+    if sum(sizes.values()) != len(content):
         raise ValueError(f"{first.name} does not hold what the manifest lists")
     for key, array in stored.items():
-        arrays[key] = content[offset : offset + array.nbytes].view(array.dtype)
-        offset += array.nbytes
+        values, start = content[offset : offset + sizes[key]], 8 + len(header) + offset
+        if sizes[key] < array.nbytes:
+            values = with_room(first, start, start + sizes[key], array.nbytes)
+        arrays[key], offset = values.view(array.dtype), offset + sizes[key]
     for path, sha256 in zip(later, model.changes, strict=True):
         try:
             _lay_over({stored[key].name: array for key, array in arrays.items()}, *_map(path, sha256, "r"))

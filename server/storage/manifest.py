@@ -2,12 +2,14 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from hogwild.engine.keyed import IDS, USES
 from hogwild.engine.slot import OpenPush
 from hogwild.protocol.epochs import lineage_of, new_lineage
 from hogwild.protocol.errors import CheckpointError
@@ -19,7 +21,9 @@ from hogwild.protocol.staleness import Policy
 from hogwild.server.reports import Reports
 from hogwild.server.storage.files import StoredArray, write_durably
 
-FORMAT = 2  # a checkpoint with no `changes` is written as format 1, which every release reads
+FORMAT = 3  # each checkpoint is written in the earliest format that can hold it
+WAITING_IDS, WAITING_COUNTS = "waiting_ids", "waiting_counts"
+_KEYED_TYPES = {IDS: "int64", USES: "int32", WAITING_IDS: "int64", WAITING_COUNTS: "int32"}  # beside weights and state
 
 
 class SavedWorker(msgspec.Struct):
@@ -28,6 +32,14 @@ class SavedWorker(msgspec.Struct):
     number: Count
     label: str
     push: OpenPush | None = None
+
+
+class SavedKeyed(msgspec.Struct):
+    rows: Count
+    limit: Count  # this shard's part of `max_rows`
+    waiting: Count = 0
+    evicted: Count = 0
+    floor: Count = 0
 
 
 class SavedModel(msgspec.Struct, kw_only=True):
@@ -51,6 +63,7 @@ class SavedModel(msgspec.Struct, kw_only=True):
     spoilt: tuple[Count, ...] = ()  # trained tensors whose weights or state are not finite
     sha256: str = ""
     changes: tuple[str, ...] = ()  # the checksums of the files that are laid over the first
+    keyed: dict[Count, SavedKeyed] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         count, names = len(self.spec.tensors), {WEIGHTS, *self.spec.rule_record.state_names}
@@ -59,13 +72,27 @@ class SavedModel(msgspec.Struct, kw_only=True):
             self.shard >= max(len(self.spec.shards), 1)
             or not len(self.steps) == len(self.moment_bounds) == count
             or any(index >= count for index in (*self.live, *self.rewritten, *self.spoilt, *self.outline.places))
-            or any(index >= count or name not in names for index, name in self.arrays)
+            or self.keyed.keys() != {index for index, tensor in enumerate(self.spec.tensors) if tensor.keyed}
+            or any(index >= count or name not in names for index, name in self.weights_and_state())
+            or not {(index, IDS) for index in self.keyed} <= set(self.arrays)
             or not {(index, WEIGHTS) for index in range(count)} <= set(self.arrays)
             or not all(worker.push and len(worker.push.claims) <= count for worker in self.unfinished)
             or self.lineage > lineage_of(1 << 59)
             or not all(series.recent for series in self.reports.metrics.values())
         ):
             raise ValueError(f"the entry for model {self.name!r} contradicts itself")
+
+    @property
+    def format(self) -> int:
+        has_given_rows = any(tensor.init and tensor.init.given for tensor in self.spec.tensors)
+        is_row_wise = any(
+            state.by_row and state.name in {name for _, name in self.arrays} | set(self.spec.states)
+            for state in self.spec.rule_record.states
+        )
+        return 3 if self.keyed or has_given_rows or is_row_wise else 2 if self.changes else 1
+
+    def weights_and_state(self) -> list[ArrayKey]:
+        return [key for key in self.arrays if not (key[0] in self.keyed and key[1] in _KEYED_TYPES)]
 
     def without_workers(self) -> "SavedModel":
         """As the start of another history, which no worker's own copy may move forward."""
@@ -91,13 +118,18 @@ class SavedModel(msgspec.Struct, kw_only=True):
 
     def stored_arrays(self) -> dict[ArrayKey, StoredArray]:
         """In file order, which is widest type first so that every array is aligned."""
-        found, rows = {}, self.rows()
-        for index, name in sorted(self.arrays, key=lambda key: (-self.spec.tensors[key[0]].stored.itemsize, key)):
-            tensor, held = self.spec.tensors[index], len(rows[index])
-            shape = tensor.shape if held == tensor.rows else (held, *tensor.shape[1:])
-            nbytes = held * tensor.row_length * tensor.stored.itemsize
-            found[index, name] = StoredArray(f"{name}/{tensor.name}", tensor.stored.name, shape, nbytes)
-        return found
+        rows = self.rows()
+        found = {key: self._stored_array(*key, len(rows[key[0]])) for key in self.arrays}
+        return dict(sorted(found.items(), key=lambda item: (-np.dtype(item[1].dtype).itemsize, item[0])))
+
+    def _stored_array(self, index: int, name: str, rows: int) -> StoredArray:
+        tensor, keyed = self.spec.tensors[index], self.keyed.get(index)
+        if keyed:
+            rows = keyed.waiting if name in (WAITING_IDS, WAITING_COUNTS) else keyed.rows
+        dtype, shape = tensor.stored.name, tensor.shape if rows == tensor.rows else (rows, *tensor.shape[1:])
+        if name in _KEYED_TYPES or ((state := self.spec.rule_record.state(name)) and state.by_row):
+            dtype, shape = _KEYED_TYPES.get(name, dtype), (rows,)
+        return StoredArray(f"{name}/{tensor.name}", dtype, shape, math.prod(shape) * np.dtype(dtype).itemsize)
 
 
 class Tag(msgspec.Struct, frozen=True):
@@ -154,6 +186,6 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         msgspec.json.decode(content, type=Manifest)
     except msgspec.DecodeError as error:
         raise CheckpointError(f"this checkpoint could not be read back ({error}), so it is not kept") from None
-    number = FORMAT if any(model.changes for model in manifest.models) else 1
+    number = max((model.format for model in manifest.models), default=1)
     sealed = _Sealed(number, hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
     write_durably(folder / "manifest.json", [msgspec.json.encode(sealed)])

@@ -11,13 +11,14 @@ from hogwild.protocol import messages as m
 from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import Clipping
 from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError, ProtocolError
+from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
 from hogwild.protocol.outline import Outline
-from hogwild.protocol.payload import Bytes, padded
+from hogwild.protocol.payload import Bytes, as_bytes, padded
 from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import Policy
 from hogwild.worker.client.crew import Crew
-from hogwild.worker.client.portion import Portion
+from hogwild.worker.client.portion import DividedLookups, Portion
 from hogwild.worker.client.shard import ShardClient, Transport, Values, same_tensors
 
 Result = TypeVar("Result")
@@ -161,8 +162,10 @@ class ModelClient:
             else:
                 found = self._each(functools.partial(_register, target, found, by_index))
         self._adopt(found)
+        tables = {index for index, tensor in enumerate(self.spec.tensors) if tensor.init}
+        remote = {index for index, tensor in zip(indices, own.tensors, strict=True) if tensor.init}
         for shard in self.shards:
-            shard.values = _by_index(indices, values)
+            shard.values, shard.looks_up = _by_index(indices, values), bool(tables) and tables <= remote
         return [index for index in indices if index is not None]
 
     def _check_none_is_empty(self, found: Sequence[m.Description]) -> None:
@@ -185,24 +188,71 @@ class ModelClient:
         self._each(lambda shard: shard.join(staleness, sum(padded(shard.share.nbytes[index]) for index in pushed)))
 
     def transfer(
-        self, entries: np.ndarray, groups: tuple[Options, ...] | None = None, clipping: Clipping | None = None
-    ) -> bool:
-        """Pushes, or with no groups pulls. Returns whether the push was dropped as stale.
+        self, entries: np.ndarray, groups: tuple[Options, ...] | None = None, clipping: Clipping | None = None,
+        lookups: Sequence[Lookup] = (),
+    ) -> m.Done:  # fmt: skip
+        """Pushes, or with no groups pulls. The reply says if a push was dropped, or left its lookups unread.
 
         What follows from an array of entries is kept, so one that comes again may differ only in its SOURCE column.
         """
         if self._crew is None and not self.busy:  # as `_on_first`, whose calls would show in a small model's step
             self.busy = True
             try:
-                return self._first.transfer(entries, groups, clipping).dropped
+                return self._first.transfer(entries, groups, clipping, lookups)
             finally:
                 self.busy = False
         self._check_idle()
         if entries is not self._divided:
             self._portions, self._divided = [Portion(entries, shard.share) for shard in self.shards], entries
         portions = [portion.current() for portion in self._portions]
-        done = self._each(lambda shard: shard.transfer(portions[shard.index], groups, clipping), groups is not None)
-        return done[0].dropped
+        divided = DividedLookups(lookups, [shard.share for shard in self.shards])
+        done = self._each(
+            lambda shard: shard.transfer(portions[shard.index], groups, clipping, divided.parts[shard.index]),
+            writes=groups is not None,
+        )
+        if not (unread := any(each.unread for each in done)):
+            divided.gather()
+        return msgspec.structs.replace(done[0], unread=unread)
+
+    @property
+    def maps_the_model(self) -> bool:
+        """Or any shard of it."""
+        return (
+            self._first.transport.maps_the_model
+            if self._crew is None
+            else any(shard.transport.maps_the_model for shard in self.shards)
+        )
+
+    def look_up_here(self, lookup: Lookup) -> bool:
+        """False if that would take a message, or a thread."""
+        if self._crew or self.busy or not self._first.transport.maps_the_model:
+            return False
+        self.busy = True
+        try:
+            return self._first.look_up_here(lookup)
+        finally:
+            self.busy = False
+
+    def top_k(self, index: int, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each query, up to `k` scores from each shard, and their ids. They are in no order."""
+
+        def search(shard: ShardClient) -> tuple[np.ndarray, np.ndarray]:
+            ids, scores = np.empty((len(queries), k), np.int64), np.empty((len(queries), k), np.float32)
+            message = m.TopK(model=self.name, tensor=index, queries=len(queries), k=k, size=padded(queries.nbytes))
+            done = shard.persist(shard.call, (message, lambda: [as_bytes(queries)], [as_bytes(ids), as_bytes(scores)]))
+            return scores[:, : done.rows], ids[:, : done.rows]
+
+        scores, ids = zip(*self._each(search), strict=True)
+        return np.concatenate(scores, axis=1), np.concatenate(ids, axis=1)
+
+    def rows(self, index: int) -> int:
+        """Of a table."""
+
+        def count(shard: ShardClient) -> int:
+            message = m.TopK(model=self.name, tensor=index, queries=0, k=0)
+            return int(shard.persist(shard.call, (message,)).rows)
+
+        return sum(self._each(count))
 
     @property
     def missed(self) -> int:
@@ -224,7 +274,7 @@ class ModelClient:
         """Fills the arrays, and returns every tensor's step count."""
 
         def fetch(shard: ShardClient, aside: bool = False) -> m.Done:
-            into = [shard.held(index, values) for (index, _), values in arrays.items()]
+            into = [shard.held(key, values) for key, values in arrays.items()]
             message = m.Fetch(model=self.name, arrays=tuple(arrays))
             return (
                 shard.connection.call_aside(message, into)
@@ -238,7 +288,7 @@ class ModelClient:
         """Returns False if `initial` and something has been pushed already."""
 
         def store(shard: ShardClient, initial: bool) -> m.Done:
-            pieces = [shard.held(index, values) for (index, _), values in arrays.items()]
+            pieces = [shard.held(key, values) for key, values in arrays.items()]
             size = sum(padded(len(piece)) for piece in pieces)
             message = m.Store(
                 model=self.name, arrays=tuple(arrays), steps=tuple(steps.items()), initial=initial, size=size

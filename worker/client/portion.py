@@ -1,8 +1,11 @@
 """Dividing a push or pull among shards."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hogwild.protocol.entries import SOURCE, WHOLE, Entry, Share, as_array, from_array, size_as
+from hogwild.protocol.lookups import GRADIENT, MEAN, Lookup, shard_of
 from hogwild.protocol.payload import memory
 
 
@@ -19,6 +22,35 @@ class Portion:
         """The entries, with their sources following the whole's."""
         np.add(self._whole_sources, self._skipped, out=self._sources)
         return self._entries
+
+
+class DividedLookups:
+    """Each shard's part of some lookups. Each pools its own rows, and the sums are added here."""
+
+    def __init__(self, lookups: Sequence[Lookup], shares: Sequence[Share]) -> None:
+        self._lookups, self._owners = lookups, [_owners(each, shares) for each in lookups]
+        self.parts: list[list[Lookup]] = [[] for _ in shares]
+        for whole, owners in zip(lookups, self._owners, strict=True):
+            divisible = whole.as_sum() if whole.pooling == MEAN else whole
+            for shard, parts in enumerate(self.parts):
+                parts.append(part := divisible.only(owners == shard))
+                if part.kind != GRADIENT:
+                    part.values = np.empty((part.bags, whole.values.shape[1]), np.float32)
+
+    def gather(self) -> None:
+        for whole, owners, parts in zip(self._lookups, self._owners, zip(*self.parts, strict=True), strict=True):
+            if whole.kind == GRADIENT:
+                continue
+            if whole.pooling:
+                np.sum([part.values for part in parts], axis=0, out=whole.values)
+            for shard, part in enumerate(() if whole.pooling else parts):
+                whole.values[owners == shard] = part.values
+
+
+def _owners(lookup: Lookup, shares: Sequence[Share]) -> np.ndarray:
+    if shares[0].tensors[lookup.tensor].keyed:
+        return shard_of(lookup.ids, len(shares))
+    return np.searchsorted([share.rows[lookup.tensor].stop for share in shares], lookup.ids, "right")
 
 
 def _part(entry: Entry, share: Share) -> Entry:

@@ -22,6 +22,9 @@ def status(address: str, timeout: float = 5.0) -> dict[str, Any]:
         if (model := whole["models"].setdefault(name, part)) is not part:
             for key in ("parameters", "bytes"):
                 model[key] += part[key]
+            for table, figures in part.get("tables", {}).items():
+                for key in ("rows", "bytes", "evictions", "waiting") if table in model["tables"] else ():
+                    model["tables"][table][key] += figures[key]
             for key in ("rejected", "partial"):
                 model[key] = max(model[key], part[key])
     listed = {server["id"] for server in whole["servers"]}

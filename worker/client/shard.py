@@ -5,8 +5,8 @@ import os
 import secrets
 import socket
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -25,9 +25,10 @@ from hogwild.protocol.errors import (
     RejectedError,
     RestoredError,
 )
-from hogwild.protocol.model import ModelSpec, TensorSpec
+from hogwild.protocol.lookups import Lookup
+from hogwild.protocol.model import ArrayKey, ModelSpec, TensorSpec
 from hogwild.protocol.payload import as_bytes, padded
-from hogwild.protocol.rules import Options
+from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.protocol.staleness import AUTO, Policy
 from hogwild.worker import job
 from hogwild.worker.client.connection import Connection, Pieces
@@ -44,6 +45,7 @@ class Transport(Protocol):
     """How tensors get to one server and back."""
 
     name: str
+    maps_the_model: bool  # if so, it is a `Mapped` too
 
     def attach(self, shard: "ShardClient", size: int) -> None:
         """Gets ready for pushes of about `size` bytes."""
@@ -52,14 +54,20 @@ class Transport(Protocol):
         """Lets go of the server's memory. The next transfer attaches again."""
 
     def transfer(
-        self, shard: "ShardClient", entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
-    ) -> m.Done:
+        self, shard: "ShardClient", entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
+        lookups: Sequence[Lookup],
+    ) -> m.Done:  # fmt: skip
         """Pushes, or with no groups pulls. An array that comes again may differ only in its SOURCE column."""
+
+
+class Mapped(Transport, Protocol):
+    def look_up(self, shard: "ShardClient", lookup: Lookup) -> bool:
+        """False if only the server can answer it."""
 
 
 def same_tensors(some: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> bool:
     """Whether the shorter list begins the longer."""
-    return all((a.shape, a.dtype, a.buffer) == (b.shape, b.dtype, b.buffer) for a, b in zip(some, others, strict=False))
+    return all(a.is_like(b) for a, b in zip(some, others, strict=False))
 
 
 class ShardClient:
@@ -77,6 +85,7 @@ class ShardClient:
         self.holds_copy = False  # of this epoch
         self.wrote_at = -1  # the version at which it last stored or edited weights
         self.temporary = False
+        self.looks_up = False  # it has tables on the servers, and holds a copy of none of them
         self.policy = Policy()
         self._staleness: str | None = None
 
@@ -94,10 +103,10 @@ class ShardClient:
             self._layout, self._laid_out = self.share.layout(wire_table(entries), False), entries
         return self._layout
 
-    def held(self, index: int, values: np.ndarray) -> memoryview:
-        """The bytes of a whole flat tensor that belong on this shard."""
-        start = self.share.rows[index].start * self.share.row_lengths[index]
-        return as_bytes(values[start : start + self.share.elements[index]])
+    def held(self, key: ArrayKey, values: np.ndarray) -> memoryview:
+        """The bytes of a whole flat array that belong on this shard."""
+        rows, length = self.share.rows[key[0]], self.share.row_length_of(key)
+        return as_bytes(values[rows.start * length : rows.stop * length])
 
     def register(self, spec: ModelSpec, found: m.Description, values: Values, heir_of: int = 0) -> m.Description:
         """Offers whatever of `spec` the server lacks. Another worker's offer may win."""
@@ -105,12 +114,21 @@ class ShardClient:
         if first >= len(spec.tensors):
             return found
         self.adopt(spec)
-        sent = [index for index in range(first, len(spec.tensors)) if not spec.tensors[index].init]
-        size = sum(padded(self.share.nbytes[index]) for index in sent)
+        sent = [index for index in range(first, len(spec.tensors)) if not spec.tensors[index].is_drawn]
+        keyed, whole = (
+            [as_bytes(values(i)) for i in sent if spec.tensors[i].keyed],
+            [i for i in sent if not spec.tensors[i].keyed],
+        )
+        size = sum(padded(len(piece)) for piece in keyed) + sum(padded(self.share.nbytes[index]) for index in whole)
+
+        def pieces() -> Iterator[memoryview]:
+            yield from keyed
+            yield from (self.held((index, WEIGHTS), values(index)) for index in whole)
+
         message = m.Register(model=self.name, spec=spec, first=first, temporary=self.temporary, size=size)
         message.heir_of = heir_of
         try:
-            description: m.Description = self.connection.call(message, lambda: (self.held(i, values(i)) for i in sent))
+            description: m.Description = self.connection.call(message, pieces)
         except ProtocolError:
             if not heir_of:
                 raise
@@ -245,7 +263,7 @@ class ShardClient:
     def _offer_copy(self, pushing: bool) -> None:
         if not self.holds_copy or not (copy := self.own_copy(pushing)):
             return
-        pieces = [self.held(index, values) for index, values in copy.items()]
+        pieces = [self.held((index, WEIGHTS), values) for index, values in copy.items()]
         message = m.Offer(
             model=self.name, epoch=self.epoch, version=self.based_on, published=self.has_published,
             started_by=self.spec.started_by, tensors=tuple(copy), size=sum(padded(len(piece)) for piece in pieces),
@@ -258,18 +276,37 @@ class ShardClient:
         """Whether its copy may be newer than others of the same version."""
         return self.wrote_at == self.based_on
 
-    def transfer(self, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None) -> m.Done:
+    def transfer(
+        self, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
+        lookups: Sequence[Lookup] = (),
+    ) -> m.Done:  # fmt: skip
         """A push, or with no groups a pull."""
-        return self.persist(_transfer, (self, entries, groups, clipping), None if groups is None else _only_read)
+        try:
+            return self.persist(
+                _transfer, (self, entries, groups, clipping, lookups), None if groups is None else _only_read
+            )
+        except ProtocolError as error:
+            if lookups and "unknown field" in str(error):
+                error.add_note("This server is too old for this worker's tables: upgrade its hogwild.")
+            raise
+
+    def look_up_here(self, lookup: Lookup) -> bool:
+        """False if only the server can answer it."""
+        return self.persist(_look_up_here, (self, lookup))
+
+
+def _look_up_here(shard: ShardClient, lookup: Lookup) -> bool:
+    return shard.transport.maps_the_model and cast(Mapped, shard.transport).look_up(shard, lookup)
 
 
 def _transfer(
-    shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
-) -> m.Done:
-    return shard.transport.transfer(shard, entries, groups, clipping)  # a retry may find another transport here
+    shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
+    lookups: Sequence[Lookup],
+) -> m.Done:  # fmt: skip
+    return shard.transport.transfer(shard, entries, groups, clipping, lookups)  # a retry may find another transport
 
 
 def _only_read(shard: ShardClient, entries: np.ndarray, *_: object) -> m.Done:
     reads = entries.copy()
     reads[:, ACTION] = READ
-    return _transfer(shard, reads, None, None)
+    return msgspec.structs.replace(_transfer(shard, reads, None, None, ()), unread=True)

@@ -47,7 +47,10 @@ class RMSprop(SharedOptimizer):
 
 
 class Adagrad(SharedOptimizer):
-    """Adagrad with shared sums. `eps_inside_sqrt` divides by √(s + ε)."""
+    """Adagrad with shared sums. `eps_inside_sqrt` divides by √(s + ε).
+
+    With `row_wise`, a tensor has one sum a row, which gains the mean of that row's squared gradient.
+    """
 
     _rule = "Adagrad"
 
@@ -55,13 +58,13 @@ class Adagrad(SharedOptimizer):
         self, params: Params, lr: float | Tensor = 1e-2, lr_decay: float = 0, weight_decay: float = 0,
         initial_accumulator_value: float = 0, eps: float = 1e-10, foreach: bool | None = None, *,
         maximize: bool = False, differentiable: bool = False, fused: bool | None = None,
-        eps_inside_sqrt: bool = False, **sharing: Unpack[SharingOptions],
+        eps_inside_sqrt: bool = False, row_wise: bool = False, **sharing: Unpack[SharingOptions],
     ) -> None:  # fmt: skip
         hyperparameters = {
             "lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps, "maximize": maximize,
             "initial_accumulator_value": initial_accumulator_value, "differentiable": differentiable,
         }  # fmt: skip
-        super().__init__(params, hyperparameters, sharing, eps_inside_sqrt=eps_inside_sqrt)
+        super().__init__(params, hyperparameters, sharing, eps_inside_sqrt=eps_inside_sqrt, row_wise=row_wise)
 
 
 class Adam(SharedOptimizer):

@@ -182,7 +182,7 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         tracker.before_step(self.param_groups)
         gradients, window = [], self._window
         for local in replica.trained:  # quicker than a comprehension, which shows in a small model's step
-            gradients.append(local.tensor.grad)
+            gradients.append(local.placeholder.gradient(local.spec.name) if local.remote else local.tensor.grad)
         if (window.size > 1 or window.calls) and not self._accumulate(gradients):
             return
         if replica.push(window.close(replica.trained) if window.calls else gradients, options):
@@ -210,10 +210,14 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
             warnings.warn("a push was dropped as too stale; the optimizer's `dropped` counts them", stacklevel=5)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if set_to_none:  # a step in another thread keeps the gradients that it is sending
-            return torch_internals.zero_grad(self, True)
-        with self._replica.lock:
-            return torch_internals.zero_grad(self, False)
+        if not set_to_none:
+            with self._replica.lock:
+                return torch_internals.zero_grad(self, False)
+        # With no lock, since a step in another thread keeps the gradients that it is sending. torch's own loop would
+        # spend 40 µs on telling the profiler.
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         torch_internals.add_param_group(self, param_group)
@@ -328,10 +332,7 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
                 self.state = self._state.dict
             if self._window.calls:
                 numbers = tracker.structure.numbered(saved["param_groups"])
-                sums = {
-                    n: self._window.sums[local].clone() for n, local in numbers.items() if local in self._window.sums
-                }
-                saved[_WINDOW] = {"calls": self._window.calls, "sums": sums}
+                saved[_WINDOW] = self._window.saved(numbers)
             return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -359,9 +360,7 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
                 self.param_groups, self.state = before, self._state.dict
                 raise
             self._follow()
-            window = loaded.get(_WINDOW, {"calls": 0, "sums": {}})
-            self._window.calls = window["calls"]
-            self._window.sums = {numbers[n]: total.clone() for n, total in window["sums"].items()}
+            self._window.load(loaded.get(_WINDOW, {"calls": 0, "sums": {}}), numbers)
 
     def close(self) -> None:
         """Pushes any open accumulation window, takes the true weights and fresh embedding rows, and leaves."""

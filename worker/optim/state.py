@@ -25,12 +25,13 @@ def fetch(replica: Replica, groups: Sequence[Options]) -> dict[LocalTensor, dict
     state: dict[LocalTensor, dict[str, Any]] = {}
     arrays: dict[tuple[int, str], np.ndarray] = {}
     for local in replica.trained:
-        if not local.remote:
-            state[local] = {
-                name: torch.full(local.spec.shape, spec.first_value(name), dtype=local.stored, device="cpu")
-                for name in rule.states_needed(groups[local.group])
-            }
-            arrays |= {(local.index, name): values.view(-1).numpy() for name, values in state[local].items()}
+        if local.remote:
+            continue
+        state[local] = {}
+        for each in (each for each in rule.states if each.is_needed(groups[local.group])):
+            shape = local.spec.shape[:1] if each.by_row else local.spec.shape
+            values = torch.full(shape, spec.first_value(each.name), dtype=local.stored, device="cpu")
+            state[local][each.mean_of or each.name], arrays[local.index, each.name] = values, values.view(-1).numpy()
     steps = client.fetch({key: values for key, values in arrays.items() if key in client.states})
     for local, entry in state.items():
         if rule.saved_step != "none":
@@ -41,7 +42,7 @@ def fetch(replica: Replica, groups: Sequence[Options]) -> dict[LocalTensor, dict
     }
 
 
-def to_upload(rule: str, saved: Mapping[LocalTensor, Mapping[str, Any]]) -> Upload:
+def to_upload(rule: str, saved: Mapping[LocalTensor, Mapping[str, Any]], groups: Sequence[Options]) -> Upload:
     upload, names = Upload({}, {}), RULES[rule].state_names
     for local, entry in saved.items():
         if not local.spec.trainable:
@@ -50,12 +51,18 @@ def to_upload(rule: str, saved: Mapping[LocalTensor, Mapping[str, Any]]) -> Uplo
             raise ValueError(f"the loaded state has {sorted(unknown)}, which {rule} does not keep")
         arrays = {name: entry[name] for name in names if entry.get(name) is not None}
         for name, values in arrays.items():
-            if values.shape != local.spec.shape:
+            shape, kept = local.spec.shape, name
+            for state in RULES[rule].states if local.group >= 0 else ():
+                if state.mean_of == name and state.is_needed(groups[local.group]):
+                    if values.shape == shape and len(shape) > 1:  # as plain Adagrad saved it
+                        values = values.to_dense().flatten(1).mean(1)
+                    shape, kept = shape[:1], state.name
+            if values.shape != shape:
                 raise ValueError(
                     f"the loaded {name} of {local.spec.name!r} has shape {list(values.shape)}, not {local.spec}"
                 )
             flat = values.detach().to_dense().to("cpu", local.stored).contiguous().view(-1)
-            upload.arrays[local.index, name] = flat.numpy()
+            upload.arrays[local.index, kept] = flat.numpy()
         upload.steps[local.index] = int(entry.get("step", bool(arrays)))  # SGD keeps no count
     return upload
 

@@ -155,7 +155,7 @@ class StateView:
 
     def load(self, entries: Entries, begun: bool) -> None:
         entries = {local: _copied(entry) for local, entry in entries.items() if not local.remote}
-        state.to_upload(self._rule, entries)  # refuses bad state before anything changes
+        state.to_upload(self._rule, entries, self._options())  # refuses bad state before anything changes
         self._collect()
         self._edited, self.pending = {}, True
         if begun:
@@ -192,10 +192,10 @@ class StateView:
         self._refused, self._edited, self._loaded = {}, {}, {}
 
     def _store(self, entries: Entries, initial: bool) -> bool:
-        client, upload = self._replica.client, state.to_upload(self._rule, entries)
+        client, groups = self._replica.client, self._options()
+        upload = state.to_upload(self._rule, entries, groups)
         if (initial and client.version) or not client.store(upload.arrays, upload.steps, initial):
             return False
-        groups = self._options()
         trained = (local for local in entries if local.group >= 0)
         if capped := [local for local in trained if state.would_be_capped(entries[local], groups[local.group])]:
             warnings.warn(

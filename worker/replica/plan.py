@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +10,15 @@ from torch import Tensor
 
 from hogwild.engine.calls import buffers as buffer_kernels
 from hogwild.engine.calls import clipping, faults
-from hogwild.protocol.entries import ACTION, COLUMNS, COUNT, READ, SOURCE, WRITE, Clipping, Entry, as_array
-from hogwild.protocol.errors import HogwildError
+from hogwild.engine.lookups import summed
+from hogwild.protocol.entries import ACTION, COLUMNS, COUNT, READ, SOURCE, TENSOR, WRITE, Clipping, Entry, as_array
+from hogwild.protocol.lookups import Lookup
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.sparse.rows import ids_and_values
 from hogwild.worker.threads import split_updating
 from hogwild.worker.torch_internals import mark_edited
 
-Gradients = Sequence[Tensor | None]  # one for each trained tensor
+Gradients = Sequence[Any]  # for each trained tensor: None, a tensor, or for a table on the servers a `Lookup`
 
 
 class Rows(NamedTuple):
@@ -50,14 +51,16 @@ class PushPlan:
         self._single: list[int] = []  # those of the above that have one element
         self._staged: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its SOURCE cell
         self._sparse: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its entry's number
+        self._remote: list[tuple[int, LocalTensor]] = []
         self._updated: list[Tensor] = []
+        self.lookups: list[Lookup] = []  # the gradients of the tables on the servers
         self.rows: list[Rows] = []
 
         for position, (local, gradient) in enumerate(zip(trained, gradients, strict=True)):
             self._add_gradient(position, local, gradient)
         pushed = set(self._tensors)
         # What the reply overwrites whole, though steps do not usually: a table, or a tensor with its first gradient.
-        by_rows = {local for _, local, _ in self._sparse}
+        by_rows = {local for _, local, *_ in (*self._sparse, *self._remote)}
         self.woken = list(pushed - by_rows - set(followed))
         for local in followed:
             if local not in pushed:
@@ -76,11 +79,12 @@ class PushPlan:
         number = len(self._planned)
         if gradient is None:
             self._absent.append(position)
+        elif local.remote:
+            self._remote.append((position, local))
+            self._add(local, Entry(local.index, local.group, 0, 0))
         elif gradient.layout is not torch.strided:
             self._sparse.append((position, local, number))
             self._add(local, Entry(local.index, local.group, 0, 0))
-        elif local.remote:
-            raise HogwildError(f"{local.spec.name!r} lives on the servers, so only its module's forward can use it")
         else:
             value_type, cell = local.value_type_of(gradient), COLUMNS * number + SOURCE
             if value_type is None or gradient.shape != local.spec.shape:
@@ -123,6 +127,13 @@ class PushPlan:
                 return False
         if self._sparse and not self._load_rows(gradients):
             return False
+        if self._remote:
+            self.lookups = []
+            for position, local in self._remote:
+                if (lookup := gradients[position]) is None:
+                    return False
+                lookup.tensor = local.index
+                self.lookups.append(lookup)
         for position in self._single:  # a longer view that torch negates lazily is never contiguous
             if (gradient := gradients[position]) is not None and gradient.is_neg():
                 return False
@@ -159,7 +170,7 @@ class PushPlan:
                 raise local.wrong_shape(gradient)
             ids, values = ids_and_values(gradient, local.stored)
             ids, values = ids.cpu().contiguous(), values.cpu().contiguous()
-            into = torch.empty_like(values) if local.staged or local.remote else None
+            into = torch.empty_like(values) if local.staged else None
             entries[number] = local.rows_entry(local.group, ids, values.data_ptr(), into)
             self.rows.append(Rows(local, ids, values, into, ids.numpy()))
         self._use(entries)
@@ -169,9 +180,17 @@ class PushPlan:
         """Makes the server's check of the gradients here, and works out how they are to be clipped."""
         if self._gradient_elements is None:
             self._gradient_elements = int(self.entries[self.entries[:, ACTION] >= 0, COUNT].sum())
-        low, high = clamp or (-math.inf, math.inf)
+        (low, high), entries = clamp or (-math.inf, math.inf), self.entries
+        sums = {each.tensor: summed(each) for each in self.lookups}
+        if sums:
+            entries = entries.copy()
+            for entry in entries:
+                if rows := sums.get(entry[TENSOR]):
+                    entry[COUNT], entry[SOURCE] = rows.values.size, rows.values.ctypes.data
+            if clamp or clip_norm is not None:  # which apply to each row's sum
+                self.lookups = list(sums.values())
         split = split_updating(self._gradient_elements)
-        fault, norm = clipping.measure(self.entries, low, high, np.empty(split[0]), split)
+        fault, norm = clipping.measure(entries, low, high, np.empty(split[0]), split)
         if fault >= 0:
             entry, reason = divmod(fault, 4)
             raise faults.refusal(self._tensors[entry].spec.name, reason)
@@ -191,7 +210,7 @@ class PushPlan:
             local.unstage()
         if self.rows:
             for local, ids, _, into, _ in self.rows:
-                if into is not None and not local.remote:
+                if into is not None:
                     put_rows(local.data, ids, into)
             self.rows = []
         if self._buffers:

@@ -53,7 +53,9 @@ def pull(
                     source, index = (connect(trainer.model), trainer.tensor) if trainer != Trainer() else (source, None)
             if index is None or index >= len(source.client.spec.tensors):
                 problems += [f"{local.spec.name!r} ({local.spec}) {lack}"] if strict else []
-            elif (shared := source.client.spec.tensors[index]).shape != local.spec.shape:
+            elif (shared := source.client.spec.tensors[index]).shape != local.spec.shape or bool(shared.keyed) != bool(
+                local.spec.keyed
+            ):
                 problems.append(f"{local.spec.name!r} is {local.spec} here but {shared} on the server")
             else:
                 local.share_as(shared, index)
@@ -131,8 +133,10 @@ def _load_extras(
 def _keep_for_tables(model: nn.Module, replica: Replica) -> None:
     """Tables that live on the servers need a connection for as long as the model is used."""
     if remote := [local for local in replica.tensors if local.remote]:
-        tables = _readers.setdefault(model, {})[replica.client.name] = Tables(replica)
-        tables.find(None, remote)
+        if earlier := _readers.setdefault(model, {}).get(replica.client.name):
+            earlier.remove()
+        tables = _readers[model][replica.client.name] = Tables(replica)
+        tables.find(model, remote)
         weakref.finalize(tables, replica.close)
     else:
         replica.close()

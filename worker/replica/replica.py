@@ -17,6 +17,7 @@ from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.worker import stage
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.baselines import fingerprint
+from hogwild.worker.replica.batching import Batcher
 from hogwild.worker.replica.edits import Editor
 from hogwild.worker.replica.plan import Gradients, PushPlan, Rows, put_rows
 from hogwild.worker.replica.row_baseline import RowBaseline
@@ -57,6 +58,7 @@ class Replica:
         self.superseded_at = -1  # its count of pushes when a newer optimizer began to train the same tensors
         self.left_by_trainers: dict[LocalTensor, int] = {}  # the fingerprint of each when its own optimizer closed
         self.watch = Watch()
+        self.batcher = Batcher(client)
         self.editor = Editor(client, self.watch)
         self.alarm = StalenessAlarm(client)
         self.trained: list[LocalTensor] = []
@@ -144,10 +146,15 @@ class Replica:
             if self.client.spec.rule == "SGD":
                 self._warn_of_momentum(plan, groups)
         clipping = self._check_first(plan) if self._clips or self._sharded else None
-        rows = plan.rows
+        rows, ahead = plan.rows, self.batcher.before_push() if self.batcher.has_work else ()
         # Even half of a reply is not the user's edit. Here and below `finally` would not do: Ctrl-C may land inside it.
         try:
-            dropped = self.client.transfer(plan.entries, groups, clipping)
+            done = self.client.transfer(
+                plan.entries, groups, clipping, [*plan.lookups, *ahead] if ahead else plan.lookups
+            )
+            dropped = done.dropped
+            if ahead and not done.unread:
+                self.batcher.after_push()
             plan.finish()
             self._note_reply(plan, rows, True)
         except BaseException as error:
@@ -177,7 +184,7 @@ class Replica:
         self._plan = None
         self.watch.follow_moves()
         for local, gradient in zip(self.trained, gradients, strict=True):
-            if gradient is not None and gradient.layout is not torch.strided and not (local.by_rows or local.remote):
+            if not (gradient is None or local.by_rows or local.remote) and gradient.layout is not torch.strided:
                 self._refresh_by_rows(local)
         plan = PushPlan(self.trained, gradients, self._followed, self.watch.buffers, self.client.live)
         if not plan.load(gradients):
@@ -201,7 +208,7 @@ class Replica:
 
     def _warn_of_momentum(self, plan: PushPlan, groups: tuple[Options, ...]) -> None:
         for local, *_ in plan.rows:
-            if groups[local.group].momentum and not (local.remote or self._warned_of_momentum):
+            if groups[local.group].momentum and not self._warned_of_momentum:
                 self._warned_of_momentum = True
                 warnings.warn(
                     f"momentum moves only the rows of {local.spec.name!r} that a gradient names, where torch.optim.SGD"
@@ -299,8 +306,12 @@ class Replica:
         with self.lock:
             self.check_usable()
             self.client.transfer(as_array([local.rows_entry(READ, ids, 0, into)]))
-            if not self._followed:
-                self.client.caught_up()
+            self.note_lookup()
+
+    def note_lookup(self) -> None:
+        """A model of nothing but tables is as fresh as the rows that it has just read."""
+        if not self._followed:
+            self.client.caught_up()
 
     def pull(self, tables: bool = True) -> None:
         """Takes everything, over any edits. Without `tables`, it leaves those to be refreshed row by row."""

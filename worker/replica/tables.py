@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from hogwild.engine.memory import use_huge_pages
 from hogwild.protocol.entries import READ
 from hogwild.worker import torch_internals
 from hogwild.worker.hooks import CallWrapper, Hook, SaveHook
+from hogwild.worker.replica.remote import RemoteTable
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.row_baseline import NO_ROWS, merged
 from hogwild.worker.replica.tensors import LocalTensor
@@ -25,38 +27,12 @@ from hogwild.worker.sparse.rows import distinct_ids, ids_and_values
 _PLAIN_FORWARDS = (nn.Embedding.forward, nn.EmbeddingBag.forward)
 
 
-class _Table:
+class _LocalTable:
     """Rows read under activation checkpointing are *pinned* until the next step, since they will be read again."""
 
     def __init__(self, replica: Replica, local: LocalTensor) -> None:
         self._replica, self._local = replica, local
         self.pinned = NO_ROWS
-
-    def _pins(self) -> bool:
-        return torch_internals.may_be_recomputed() and bool(self._replica.trained)
-
-    def after_step(self) -> None:
-        self.pinned = NO_ROWS
-
-
-class _RemoteTable(_Table):
-    _pinned_rows: Tensor
-
-    def read(self, ids: Tensor) -> Tensor:
-        rows, wanted = self._replica.read_rows(self._local, ids), ids.numpy()
-        if len(self.pinned):
-            _, here, there = map(torch.from_numpy, np.intersect1d(wanted, self.pinned, True, return_indices=True))
-            rows[here] = self._pinned_rows[there]
-        if self._pins():
-            every = torch.cat([self._pinned_rows, rows]) if len(self.pinned) else rows
-            self.pinned, first = np.unique(np.concatenate([self.pinned, wanted]), return_index=True)
-            self._pinned_rows = every[torch.from_numpy(first)]
-        return rows
-
-
-class _LocalTable(_Table):
-    def __init__(self, replica: Replica, local: LocalTensor) -> None:
-        super().__init__(replica, local)
         self.paused = False  # it holds loaded values, or we are calling `state_dict()` ourselves
         self._read: list[np.ndarray] | None = []  # the rows refreshed since the last step; None for all
         self._read_before: list[np.ndarray] | None = None
@@ -99,7 +75,7 @@ class _LocalTable(_Table):
             if renorms and (baseline := replica.table(self._local)):
                 baseline.renormed = True
                 baseline.suspect(ids)
-            if pins := module.training and self._pins():
+            if pins := module.training and torch_internals.may_be_recomputed() and bool(replica.trained):
                 self.pinned = np.union1d(self.pinned, ids)
             if (trains or pins) and self._read is not None:
                 self._read = merged([*self._read, ids]) if self._read else [ids]
@@ -117,11 +93,14 @@ class _LocalTable(_Table):
         if (duplicate := memo.get(id(local.tensor))) is not None:  # deepcopy has been to the weight already
             duplicate.data.copy_(local.data)
 
+    def unpin(self) -> None:
+        self.pinned = NO_ROWS
+
     def note_whole_refresh(self) -> None:
         self._read = None
 
     def after_step(self) -> None:
-        super().after_step()
+        self.unpin()
         read, before = self._read, self._read_before
         self._read, self._read_before = [], read
         if (
@@ -168,7 +147,7 @@ class Tables:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._handles: list[Any] = []
-        self.all: dict[LocalTensor, _Table] = {}
+        self.all: dict[LocalTensor, _LocalTable | RemoteTable] = {}
         self.renormed: set[LocalTensor] = set()  # by `max_norm`, whether sparse or not
 
     def find(self, module: nn.Module | None, tensors: list[LocalTensor]) -> None:
@@ -190,17 +169,38 @@ class Tables:
                 self._hook_local(local, known.get(local), parts)
             elif local in known:  # a weight that is tied to any other kind of layer is read whole
                 local.by_rows = False
+        if module is not None:
+            self._hook_holders(module, {id(local.tensor) for local in tensors if local.remote})
 
-    def _hook_remote(self, local: LocalTensor, known: _Table | None) -> None:
+    def _hook_holders(self, module: nn.Module, remote: set[int]) -> None:
+        """Inside a call of a module that holds several tables on the servers, their lookups wait for one another."""
+        for part in module.modules() if len(remote) > 1 else ():
+            if len(remote.intersection(map(id, part.parameters()))) > 1 and not isinstance(
+                part, torch.jit.ScriptModule
+            ):
+                self._handles.append(part.register_forward_pre_hook(Hook(self._enter)))
+                self._handles.append(part.register_forward_hook(Hook(self._leave), always_call=True))
+
+    def _enter(self, *_: object) -> None:
+        self._replica.batcher.depth += 1
+
+    def _leave(self, *_: object) -> None:
+        replica = self._replica
+        replica.batcher.depth = max(replica.batcher.depth - 1, 0)
+        if not replica.batcher.depth and replica.usable:
+            with replica.lock:
+                replica.batcher.send()
+
+    def _hook_remote(self, local: LocalTensor, known: object) -> None:
         local.by_rows = True
-        self.all[local] = table = known if isinstance(known, _RemoteTable) else _RemoteTable(self._replica, local)
+        self.all[local] = table = known if isinstance(known, RemoteTable) else RemoteTable(self._replica, local)
         if table is not known:
             # Whoever trains the table reads it, in preference to any other optimizer or reader.
-            readers = vars(local.tensor).setdefault("_hogwild_readers", [])
-            readers[:] = [reader for reader in readers if reader.alive]
-            readers.insert(len(readers) if local.group == READ else 0, Hook(table.read))
+            readers = local.placeholder.readers
+            readers[:] = [reader for reader in readers if reader()]
+            readers.insert(len(readers) if local.group == READ else 0, weakref.ref(table))
 
-    def _hook_local(self, local: LocalTensor, known: _Table | None, parts: list[nn.Module]) -> None:
+    def _hook_local(self, local: LocalTensor, known: object, parts: list[nn.Module]) -> None:
         local.by_rows = True
         self.all[local] = table = known if isinstance(known, _LocalTable) else _LocalTable(self._replica, local)
         if table is not known and not local.staged:
@@ -232,8 +232,9 @@ class Tables:
                 table.paused = paused
 
     def after_pull(self) -> None:
+        self._replica.batcher.outdate()
         for table in self.all.values():
-            table.pinned = NO_ROWS
+            table.unpin()
         for table in self._local():
             table.note_whole_refresh()
 

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from hogwild.engine.calls import cpu
 from hogwild.protocol.entries import BFLOAT16, FLOAT16, READ, STORED, WHOLE, Entry
-from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.errors import HogwildError, MismatchError
 from hogwild.protocol.model import DType, TensorSpec
 from hogwild.protocol.outline import Trainer
+from hogwild.worker.sparse.placeholder import Placeholder
 from hogwild.worker.torch_internals import has_lost_its_memory
 
 _HALVES = {torch.bfloat16: BFLOAT16} | ({torch.float16: FLOAT16} if cpu.converts_float16(cpu.level()) else {})
@@ -46,6 +47,11 @@ class LocalTensor:
         self._snapshot: Tensor | None = None
         self._gradient_staging: Tensor | None = None
         self.bind(tensor)
+
+    @property
+    def placeholder(self) -> Placeholder:
+        """Of one that is remote."""
+        return cast(Placeholder, self.tensor)
 
     def follow(self, tensor: Tensor) -> bool:
         """Catches up with `.to()`, `resize_()` or an assignment. Returns whether there was one."""
@@ -151,6 +157,10 @@ class LocalTensor:
 
     def values(self) -> np.ndarray:
         """All of it, flat and in the server's type: its own memory if that is so already, or else a copy."""
+        if self.remote:
+            if self.placeholder.given is None:
+                raise MismatchError(f"a server lacks {self.spec.name!r}, whose first rows only another worker had")
+            return self.placeholder.given.values()
         # Memory that numpy has seen can never be resized, as quantization's observers resize their buffers.
         return self.data.to("cpu", self.stored, copy=self.spec.buffer).contiguous().view(-1).numpy()
 
@@ -218,7 +228,8 @@ def describe(
         buffer=buffer,
         frozen=not buffer and (frozen or not tensor.requires_grad),
         aliases=tuple(aliases),
-        init=getattr(tensor, "_hogwild_init", None),
+        init=tensor.init if isinstance(tensor, Placeholder) else None,
+        keyed=tensor.keyed if isinstance(tensor, Placeholder) else None,
     )
 
 

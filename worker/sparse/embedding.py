@@ -1,97 +1,58 @@
 """Embedding tables whose rows live only on the servers."""
 
-import math
-from typing import Any
+import hashlib
+import operator
+from collections.abc import Iterable
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.model import NormalInit
-from hogwild.worker.sparse.placeholder import Placeholder
-from hogwild.worker.sparse.rows import sparse
-from hogwild.worker.torch_internals import PlaceholderModule
+from hogwild.protocol.model import Keyed
+from hogwild.worker.sparse.placeholder import GivenRows
+from hogwild.worker.sparse.table import BagsTable, RowsTable, Table
 
 
-class _Lookup(torch.autograd.Function):
-    """Gives fetched rows a sparse gradient on the table, as `nn.Embedding(sparse=True)` would have."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-        ctx.ids, ctx.shape = ids.to(weight.device), weight.shape
-        return rows.view_as(rows)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return sparse(ctx.ids, gradient, ctx.shape, True), None, None
+def _given_weight(embeddings: Tensor) -> Tensor:
+    if not isinstance(embeddings, Tensor) or embeddings.dim() != 2 or not embeddings.is_floating_point():
+        raise ValueError("from_pretrained takes a floating-point tensor of two dimensions")
+    return embeddings.detach()
 
 
-class _Table(PlaceholderModule):
-    def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, std: float) -> None:
-        super().__init__()
+class _Fixed(Table):
+    def _set_size(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, std: float) -> None:
         if num_embeddings < 1 or embedding_dim < 1:
             raise ValueError(f"a table needs at least one row and column, got {num_embeddings} x {embedding_dim}")
-        if not 0 <= std < math.inf:
-            raise ValueError(f"std must be finite and not negative, got {std}")
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx {padding_idx} is out of range for {num_embeddings} rows")
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self._init = NormalInit(float(std), int(torch.randint(1 << 59, (), device="cpu")), self.padding_idx)
-        self._make_placeholder(requires_grad=True)
+        self.num_embeddings = operator.index(num_embeddings)
+        self.padding_idx = None if padding_idx is None else operator.index(padding_idx) % self.num_embeddings
+        self._set_up(self.num_embeddings, embedding_dim, std)
 
-    def _make_placeholder(self, requires_grad: bool) -> None:
-        self.weight = Placeholder.of_shape(self.num_embeddings, self.embedding_dim, requires_grad, self._like.device)
-        vars(self.weight)["_hogwild_init"] = self._init
-
-    def _follow_device(self) -> None:
-        self.weight.move_to(self._like.device)
-
-    def _fetch(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:
-        """The rows that `input` names, `input` as positions among them, and the padding row's position."""
-        if input.dtype not in (torch.int64, torch.int32):
-            raise TypeError(f"ids must be int64 or int32, got {input.dtype}")
-        unique, positions = input.unique(return_inverse=True)
-        ids = unique.to("cpu", torch.int64)
-        for id_ in (int(ids[0]), int(ids[-1])) if len(ids) else ():
-            if not 0 <= id_ < self.num_embeddings:
-                raise IndexError(f"id {id_} is out of range for a table of {self.num_embeddings} rows")
-        read = next((reader for reader in getattr(self.weight, "_hogwild_readers", ()) if reader.alive), None)
-        if read is None:
-            raise HogwildError(
-                f"the rows of a hogwild.{type(self).__name__} live on a server: first give the model to a hogwild"
-                " optimizer, or to hogwild.pull, and keep that optimizer open"
-            )
-        padding = (ids == self.padding_idx).nonzero().flatten().tolist() if self.padding_idx is not None else []
-        rows = _Lookup.apply(self.weight, ids, read(ids).to(self.weight.device)).to(self._like)
-        return rows, positions.to(input.dtype), padding[0] if padding else None
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._make_placeholder(state["_requires_grad"])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_requires_grad": self.weight.requires_grad}
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
+        """A table that starts from these rows. As in torch, it is frozen unless `freeze` is false."""
+        weight = _given_weight(embeddings)
+        with torch.random.fork_rng(devices=[]):  # torch's draws nothing
+            table = cls(*weight.shape, **options)
+        return table._start_from(GivenRows(weight), freeze)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"
 
 
-class Embedding(_Table):
+class Embedding(_Fixed, RowsTable):
     """`nn.Embedding(sparse=True)` for a table that no worker holds. Servers draw its rows from N(0, std²)."""
 
     def __init__(
         self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, std: float = 1.0
     ) -> None:
-        super().__init__(num_embeddings, embedding_dim, padding_idx, std)
-
-    def forward(self, input: Tensor) -> Tensor:
-        rows, positions, padding = self._fetch(input)
-        return functional.embedding(positions, rows, padding)
+        super().__init__()
+        self._set_size(num_embeddings, embedding_dim, padding_idx, std)
 
 
-class EmbeddingBag(_Table):
+class EmbeddingBag(_Fixed, BagsTable):
     """`nn.EmbeddingBag(sparse=True)` for a table that no worker holds. Servers draw its rows from N(0, std²)."""
 
     def __init__(
@@ -104,19 +65,76 @@ class EmbeddingBag(_Table):
         padding_idx: int | None = None,
         std: float = 1.0,
     ) -> None:
-        if mode not in ("sum", "mean", "max"):
-            raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
-        super().__init__(num_embeddings, embedding_dim, padding_idx, std)
-        self.mode, self.include_last_offset = mode, include_last_offset
+        super().__init__()
+        self._set_pooling(mode, include_last_offset)
+        self._set_size(num_embeddings, embedding_dim, padding_idx, std)
 
-    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        rows, positions, padding = self._fetch(input)
-        return functional.embedding_bag(
-            positions,
-            rows,
-            offsets,
-            mode=self.mode,
-            per_sample_weights=per_sample_weights,
-            include_last_offset=self.include_last_offset,
-            padding_idx=padding,
-        )
+
+class _Keyed(Table):
+    def _set_keys(self, embedding_dim: int, std: float, max_rows: int | None, min_count: int) -> None:
+        self.max_rows = None if max_rows is None else _count("max_rows", max_rows, 1 << 60)
+        self.min_count = _count("min_count", min_count, 1 << 30)
+        self._keyed = Keyed(self.max_rows, self.min_count)
+        self._set_up(0, embedding_dim, std)
+
+    @classmethod
+    def from_pretrained(cls, ids: Tensor, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
+        """A table that starts with these ids and rows, as an export has them. It is frozen unless `freeze=False`."""
+        weight = _given_weight(embeddings)
+        if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32) or ids.shape != weight.shape[:1]:
+            raise ValueError(f"from_pretrained takes an int64 tensor of {len(weight)} ids, one for each row")
+        table = cls(weight.shape[1], **options)  # type: ignore[call-arg]
+        if len(ids.unique()) < len(ids) or len(ids) > (table.max_rows or len(ids)):
+            raise ValueError("the ids of from_pretrained must be distinct, and no more than max_rows")
+        return table._start_from(GivenRows(weight, ids.to("cpu", torch.int64).contiguous()), freeze)
+
+    def extra_repr(self) -> str:
+        return f"{self.embedding_dim}, max_rows={self.max_rows}, min_count={self.min_count}"
+
+
+def _count(name: str, value: int, limit: int) -> int:
+    if not hasattr(value, "__index__") or not 1 <= value < limit:
+        raise ValueError(f"{name} must be a whole number from 1 to {limit - 1:,}, got {value!r}")
+    return operator.index(value)
+
+
+class KeyedEmbedding(_Keyed, RowsTable):
+    """A table whose ids are any int64. In training mode an id gets a row, from N(0, std²), once it has been seen
+    `min_count` times. Until then it reads as zeros. Beyond `max_rows`, the rows that are used least are evicted.
+    """
+
+    def __init__(
+        self, embedding_dim: int, *, std: float = 1.0, max_rows: int | None = None, min_count: int = 1
+    ) -> None:
+        super().__init__()
+        self._set_keys(embedding_dim, std, max_rows, min_count)
+
+
+class KeyedEmbeddingBag(_Keyed, BagsTable):
+    """A `KeyedEmbedding` that pools bags of ids, as `nn.EmbeddingBag` does."""
+
+    def __init__(
+        self,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        std: float = 1.0,
+        max_rows: int | None = None,
+        min_count: int = 1,
+    ) -> None:
+        super().__init__()
+        self._set_pooling(mode, include_last_offset)
+        self._set_keys(embedding_dim, std, max_rows, min_count)
+
+
+def hash_ids(strings: Iterable[str]) -> Tensor:
+    """An int64 id for each string: its 8-byte BLAKE2b digest, so the same in every process and release."""
+    if isinstance(strings, str | bytes):
+        raise TypeError("hash_ids takes a list of strings, not one string")
+    digests = bytearray()
+    for each in strings:
+        if not isinstance(each, str):
+            raise TypeError(f"hash_ids takes strings, got {each!r:.80} of type {type(each).__name__}")
+        digests += hashlib.blake2b(each.encode(errors="surrogatepass"), digest_size=8).digest()
+    return torch.from_numpy(np.frombuffer(digests, "<i8").copy())

@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hogwild.engine.calls.faults import BAD_ROWS, refusal
 from hogwild.protocol.errors import HogwildError
-from hogwild.worker.torch_internals import without_subclasses
+from hogwild.protocol.lookups import NO_OFFSETS, Lookup, joined
+from hogwild.protocol.model import Keyed, NormalInit
+from hogwild.worker.sparse.gradients import as_sparse, from_sparse
+from hogwild.worker.torch_internals import is_being_dropped, own_gradient, set_own_gradient, without_subclasses
 
 _VIEWS = {"T", "mT", "H", "mH", "real", "data"}  # the attributes that give a tensor's values
 _BLIND = {
@@ -40,8 +45,8 @@ class _Valueless(Tensor):
         # Code that walks over all parameters takes `.data` to ask its size, and tells a placeholder by its NaN.
         if name not in ("data", "detach", "isnan") and reads_values(function):
             raise HogwildError(
-                f"cannot use `{name}` on the weight of a hogwild.Embedding or EmbeddingBag: its rows live on the"
-                " servers. Call the table with the ids that you need, or use nn.Embedding(sparse=True)"
+                f"cannot use `{name}` on the weight of a hogwild.Embedding or EmbeddingBag, keyed or not: its rows live"
+                " on the servers. Call the table with the ids that you need, or use nn.Embedding(sparse=True)"
             )
         with without_subclasses():
             result = function(*args, **(keywords or {}))
@@ -55,11 +60,70 @@ class _Valueless(Tensor):
 
 
 class Placeholder(_Valueless, nn.Parameter):
-    """One NaN, expanded to the table's shape. It carries the gradient, and reading it is an error."""
+    """One NaN, expanded to the table's shape. It carries the gradient, and reading it is an error.
+
+    Backward passes leave their gradients here as lookups. Only if `grad` is read do they become a tensor. A keyed
+    table has no rows in its shape, so autograd never holds its gradient, which has a row for each distinct id.
+    """
+
+    init: NormalInit
+    keyed: Keyed | None
+    given: "GivenRows | None"
+    readers: list[Any]  # weak references to what can answer its lookups, best first
+    unshown: list[Lookup]
+    _shown: Tensor | None  # of a keyed table
+    _shown_ids: np.ndarray
 
     @classmethod
-    def of_shape(cls, rows: int, columns: int, requires_grad: bool, device: torch.device) -> "Placeholder":
-        return cls(_nans((rows, columns), device), requires_grad)
+    def of_shape(
+        cls, shape: tuple[int, int], requires_grad: bool, device: torch.device, init: NormalInit, keyed: Keyed | None,
+        given: "GivenRows | None",
+    ) -> "Placeholder":  # fmt: skip
+        made = cls(_nans(shape, device), requires_grad)
+        vars(made).update(
+            init=init, keyed=keyed, given=given, readers=[], unshown=[], _shown=None, _shown_ids=NO_OFFSETS
+        )
+        return made
+
+    def _tensor_gradient(self) -> Tensor | None:
+        return self._shown if self.keyed else own_gradient(self)
+
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        if self.unshown and is_being_dropped():
+            self.unshown = []
+        elif self.unshown:
+            gradient = self.gradient("weight")
+            assert isinstance(gradient, Lookup)
+            shown, self._shown_ids = as_sparse(gradient, None if self.keyed else self.shape[0], self.device)
+            self.grad = shown
+        return self._tensor_gradient()
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if not self.keyed:
+            set_own_gradient(self, gradient)
+        elif gradient is None or gradient.shape == (len(self._shown_ids), self.shape[1]):
+            self._shown = gradient
+        else:
+            raise HogwildError(
+                "a keyed table's grad has a row for each id that it was read with, and must keep its shape"
+            )
+        self.unshown = []
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def gradient(self, name: str) -> Lookup | None:
+        """All of it, in the form that is pushed."""
+        if (shown := self._tensor_gradient()) is None:
+            return joined(self.unshown) if self.unshown else None
+        if shown.layout is torch.strided and not self.keyed:
+            raise HogwildError(f"{name!r} lives on the servers, so only its module's forward can use it")
+        if (lookup := from_sparse(shown, self._shown_ids if self.keyed else None)) is None:
+            raise refusal(name, BAD_ROWS)
+        return joined([lookup, *self.unshown] if len(lookup.ids) or not self.unshown else self.unshown)
 
     def move_to(self, device: torch.device) -> None:
         """With its gradient. `GradScaler` would unscale one on the CPU before a GPU's scale had arrived there."""
@@ -67,6 +131,23 @@ class Placeholder(_Valueless, nn.Parameter):
             gradient, self.grad = self.grad, None
             self.data = values
             self.grad = None if gradient is None else gradient.to(values.device)
+
+
+class GivenRows(NamedTuple):
+    """What a table starts from. Copies of its module share them."""
+
+    weight: Tensor
+    ids: Tensor | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GivenRows":
+        return self
+
+    def values(self) -> np.ndarray:
+        """As they are registered."""
+        weights = self.weight.to("cpu", torch.float32).contiguous().view(-1).numpy()
+        return (
+            weights if self.ids is None else np.concatenate([self.ids.numpy().view(np.uint8), weights.view(np.uint8)])
+        )
 
 
 def _nans(shape: tuple[int, ...], device: torch.device) -> Tensor:

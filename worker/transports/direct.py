@@ -1,75 +1,113 @@
 """The `direct` transport: the worker maps the model and runs the engine itself. Messages are for control only."""
 
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls import fingerprints, loader, reading
+from hogwild.engine.calls import bags, fingerprints, loader, reading
 from hogwild.engine.calls.cache import Unit
-from hogwild.engine.calls.splits import STREAM_REPLY_BYTES
+from hogwild.engine.calls.splits import STREAM_REPLY_BYTES, Split
+from hogwild.engine.lookups import read
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot, pull
 from hogwild.protocol.entries import Clipping, PayloadLayout
 from hogwild.protocol.errors import DetachedError, ExpiredError
-from hogwild.protocol.messages import Attach, Done, Prepare, Report
+from hogwild.protocol.lookups import PEEK, SEE, SUM, Lookup
+from hogwild.protocol.messages import Attach, Done, Prepare, Pull, Report
 from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import ShardClient
 from hogwild.worker.threads import split_reading, split_updating
 from hogwild.worker.transports.attach import attach_to_arena
+from hogwild.worker.transports.parcel import Parcel, call_with
 
 _CHECK_IN_SECONDS = 1.0
 
 
 class Direct:
-    name = "direct"
+    name, maps_the_model = "direct", True
     units: tuple[Unit, ...] = reading.UNIT, fingerprints.UNIT  # that its first step needs, beside the model's own
 
     def __init__(self) -> None:
         self._slot: WorkerSlot | None = None
-        self._revision = -1
+        self._revision = self._remaps = -1
         self._check_in_at = 0.0
         self._done = Done()  # reused, since making one shows in a small model's step
 
     def attach(self, shard: ShardClient, size: int) -> None:
-        loader.load_together(self._map(shard).model.unit, *self.units)
+        loader.load_together(self._map(shard).model.unit, *self.units, *[bags.UNIT] * shard.looks_up)
 
     def detach(self) -> None:
         self._slot = None
 
     def _map(self, shard: ShardClient) -> WorkerSlot:
-        reply, path = attach_to_arena(shard, Attach(model=shard.name, transport="direct"))
+        reply, path = attach_to_arena(shard, Attach(model=shard.name, transport="direct", lookups=shard.looks_up))
         try:
             self._slot, self._revision = WorkerSlot(SharedModel.open(path), reply.slot), -1
         except FileNotFoundError:
             raise DetachedError("the server stopped") from None
         return self._slot
 
-    def transfer(
-        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
-    ) -> Done:
+    def _ready(self, shard: ShardClient) -> WorkerSlot:
+        """Mapped as the model is now."""
         slot = self._slot or self._map(shard)
-        model, words = slot.model, slot.model.words
+        words = slot.model.words
         if (now := time.monotonic()) > self._check_in_at or words[at.CLOSED] or slot.record[at.ID] != shard.worker:
             self._check_in(shard, slot)
             self._check_in_at = now + _CHECK_IN_SECONDS
-        if groups is not None and groups is not (layout := shard.layout(entries)).prepared.groups:
-            if not layout.prepared.covers(model.spec.rule_record, groups):
-                shard.call(Prepare(model=shard.name, table=layout.table, groups=groups))
-            layout.prepared.groups = groups
+        if words[at.REVISION] != self._revision or words[at.REMAPS] != self._remaps:
+            self._reload(slot.model)
+        return slot
+
+    def _reload(self, model: SharedModel) -> None:
+        seen = model.words[at.REVISION], model.words[at.REMAPS]
         try:
-            if (revision := words[at.REVISION]) != self._revision:
-                model.reload()
-                self._revision = revision
-            if groups is None:
-                version, dropped = pull(model, entries, 0, 0, split_reading(entries)), False
-            else:
-                version, dropped = self._push(shard, slot, entries, layout, groups, clipping)
-        except (ExpiredError, FileNotFoundError):
+            model.reload()
+        except FileNotFoundError:
             raise DetachedError("the server has left this memory") from None
+        self._revision, self._remaps = seen
+
+    def transfer(
+        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
+        lookups: Sequence[Lookup],
+    ) -> Done:  # fmt: skip
+        """A push's lookups must all be gradients, and a pull has either entries or lookups."""
+        if groups is None and lookups:
+            missed = [each for each in lookups if not self.look_up(shard, each)]
+            return _ask(shard, missed) if missed else self._done
+        slot = self._ready(shard)
+        model, words = slot.model, slot.model.words
+        if groups is None:
+            version, dropped = pull(model, entries, 0, 0, split_reading(entries)), False
+        else:
+            if groups is not (layout := shard.layout(entries)).prepared.groups:
+                if not layout.prepared.covers(model.spec.rule_record, groups):
+                    shard.call(Prepare(model=shard.name, table=layout.table, groups=groups))
+                    self._reload(model)
+                layout.prepared.groups = groups
+            if lookups and words[at.DRAWING]:
+                _ask(shard, [_only_ids(each) for each in lookups])
+            try:
+                version, dropped = self._push(shard, slot, entries, layout, groups, clipping, lookups)
+            except ExpiredError:
+                raise DetachedError("the server has left this memory") from None
         done = self._done
-        done.version, done.revision, done.stopped, done.dropped = version, revision, words[at.STOPPED] != 0, dropped
+        done.version, done.revision, done.stopped, done.dropped = (
+            version,
+            self._revision,
+            words[at.STOPPED] != 0,
+            dropped,
+        )
         return done
+
+    def look_up(self, shard: ShardClient, lookup: Lookup) -> bool:
+        """False if only the server can answer it."""
+        model, done = self._ready(shard).model, self._done
+        done.version, done.revision, done.stopped = model.version, self._revision, model.words[at.STOPPED] != 0
+        if_missing = bags.GIVES_UP if lookup.kind == SEE else bags.READS_ZEROS
+        split = split_updating(len(lookup.ids) * lookup.values.shape[1])
+        return not model.words[at.DRAWING] and read(model.addresses, lookup, if_missing, split)
 
     def _check_in(self, shard: ShardClient, slot: WorkerSlot) -> None:
         """Renews the lease. If the server is dead this waits for it, and if it has left this memory it says so."""
@@ -77,9 +115,30 @@ class Direct:
 
     def _push(
         self, shard: ShardClient, slot: WorkerSlot, entries: np.ndarray, layout: PayloadLayout,
-        groups: tuple[Options, ...], clipping: Clipping | None,
+        groups: tuple[Options, ...], clipping: Clipping | None, gradients: Sequence[Lookup],
     ) -> tuple[int, bool]:  # fmt: skip
         split, streamed = split_updating(layout.gradient_elements), layout.reply_size >= STREAM_REPLY_BYTES
+        if gradients:
+            entries, split = slot.spread(entries, 0, gradients), split_with(layout, gradients)
         return slot.push(
             shard.seq, shard.based_on, entries, slot.scalars(groups), 0, 0, split, streamed, clipping, True
         )
+
+
+def split_with(layout: PayloadLayout, gradients: Sequence[Lookup]) -> Split:
+    """Into no more lanes than have a journal and a pin."""
+    elements = layout.gradient_elements
+    for each in gradients:
+        elements += len(each.ids) * each.values.shape[1]
+    split = split_updating(elements)
+    return split if split[0] <= at.MAX_LANES else (at.MAX_LANES, *split[1:])
+
+
+def _ask(shard: ShardClient, lookups: Sequence[Lookup]) -> Done:
+    return call_with(shard, Pull(model=shard.name, table=b""), tuple, [], Parcel(lookups, None))
+
+
+def _only_ids(gradient: Lookup) -> Lookup:
+    """A small request that has the server draw a gradient's rows."""
+    one_bag = np.empty((1, gradient.values.shape[1]), np.float32)
+    return Lookup(gradient.tensor, PEEK, gradient.ids, SUM, np.zeros(1, np.int64), values=one_bag)

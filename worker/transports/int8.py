@@ -1,15 +1,19 @@
 """The `wire` transport under `compress="int8"`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hogwild.engine.calls import copies
 from hogwild.protocol.entries import NO_CLIPPING, Clipping, PayloadLayout
 from hogwild.protocol.errors import ProtocolError
 from hogwild.protocol.int8 import PackedLayout
+from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.messages import Done
 from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import ShardClient
 from hogwild.worker.threads import split_copying
+from hogwild.worker.transports.parcel import Parcel
 from hogwild.worker.transports.wire import Wire
 
 
@@ -22,26 +26,30 @@ class Int8Wire(Wire):
         self._packed_for: PayloadLayout | None = None
 
     def transfer(
-        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
-    ) -> Done:
+        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
+        lookups: Sequence[Lookup],
+    ) -> Done:  # fmt: skip
         layout = shard.layout(entries)
-        if groups is None and layout.has_rows:
-            return super().transfer(shard, entries, groups, clipping)
+        if groups is None and (layout.has_rows or lookups):
+            return super().transfer(shard, entries, groups, clipping, lookups)
         if layout is not self._packed_for:
             self._packing, self._packed_for = PackedLayout(shard.share, layout), layout
         if len(self._plain) <= layout.largest_size:
             self._plain = np.zeros(layout.largest_size + 8, np.uint8)
         plain, split = self._plain, split_copying(layout)
         copies.copy_payload(entries, layout.offsets, plain.ctypes.data, True, clipping or NO_CLIPPING, split)
-        sent = self._pack()
-        request = shard.push_or_pull(layout.table, groups, len(sent), 0, False)
+        sent, parcel = self._pack(), Parcel(lookups, clipping)
+        request = shard.push_or_pull(layout.table, groups, len(sent) + parcel.size, 0, False)
+        request.lookups = parcel.headers
         request.int8, request.view = True, 0 if groups is None else self._view_name  # a pull is exact
-        received = np.empty(max(layout.reply_size, self._packing.reply.size), np.uint8)
-        done: Done = shard.call(request, lambda: [sent.data], [received.data])
-        if done.size != (self._packing.reply.size if done.int8 else layout.reply_size):
+        received = np.empty(max(layout.reply_size, self._packing.reply.size) + parcel.reply_size, np.uint8)
+        done: Done = shard.call(request, lambda: [sent.data, *parcel.pieces], [received.data])
+        size = self._packing.reply.size if done.int8 else layout.reply_size
+        if done.size != size + (0 if done.unread else parcel.reply_size):
             raise ProtocolError(f"field 'size': the server's int8 reply of {done.size} bytes does not fit the table")
         if not done.dropped:
             self._note_rounding(sent)
+        parcel.read_from(received[size:])
         reply = self._unpack(received, done)
         copies.copy_payload(entries, layout.offsets, reply.ctypes.data, False, NO_CLIPPING, split)
         return done

@@ -4,6 +4,7 @@ So the server can finish the push of a worker that dies. And the worker waits wh
 """
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,13 @@ from hogwild.engine.repair import kept_entries
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.entries import NO_CLIPPING, Clipping, PayloadLayout
 from hogwild.protocol.errors import DetachedError, MismatchError, ProtocolError
-from hogwild.protocol.messages import Attach, Done, Fetch
+from hogwild.protocol.lookups import Lookup
+from hogwild.protocol.messages import Attach, Fetch
 from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import NoSharedMemoryError, ShardClient
 from hogwild.worker.threads import split_updating
 from hogwild.worker.transports.attach import attach_to_arena
-from hogwild.worker.transports.direct import Direct
+from hogwild.worker.transports.direct import Direct, split_with
 
 _WAIT_SECONDS, _MOST_STUMBLES = 0.001, 300
 
@@ -54,7 +56,8 @@ class Journaled(Direct):
     def _map(self, shard: ShardClient) -> WorkerSlot:
         self.detach()
         try:
-            reply, folder = attach_to_arena(shard, Attach(model=shard.name, transport="journaled", bytes=self._room))
+            message = Attach(model=shard.name, transport="journaled", bytes=self._room, lookups=shard.looks_up)
+            reply, folder = attach_to_arena(shard, message)
         except MismatchError as error:  # its policy needs the server to see each push
             raise NoSharedMemoryError(str(error)) from error
         except ProtocolError:
@@ -90,9 +93,7 @@ class Journaled(Direct):
             raise NoSharedMemoryError(f"transport='journaled' cannot go on, since {reason}; restart the server")
         time.sleep(10 * _WAIT_SECONDS)
 
-    def transfer(
-        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
-    ) -> Done:
+    def _ready(self, shard: ShardClient) -> WorkerSlot:
         slot, waited = self._slot or self._map(shard), False
         model = slot.model
         while not keeping.is_clear(model.control.address, slot.index, self._locks, self._journal_at):
@@ -104,7 +105,7 @@ class Journaled(Direct):
         self._stumbles = 0
         if model.words[at.EPOCH] != shard.epoch or model.words[at.POLICY] != self._policy:
             raise DetachedError("the model has changed")
-        return Direct.transfer(self, shard, entries, groups, clipping)
+        return Direct._ready(self, shard)  # noqa: SLF001 (quicker than `super()`)
 
     def _check_in(self, shard: ShardClient, slot: WorkerSlot) -> None:
         """Not while all is plainly well. With hundreds of workers to a core, the server's answer could take seconds."""
@@ -123,11 +124,18 @@ class Journaled(Direct):
         if needed > len(slot.kept.bytes) or len(slot.journal.bytes) < at.CLAIMS_AT + 8 * len(slot.model.addresses):
             raise DetachedError("the push needs more room")
         self._copies, self._kept_at = kept_entries(slot.kept, len(layout.entries)), slot.kept.address
-        self._fitted = layout, groups
+        self._fitted, self._rows_from = (layout, groups), needed
+
+    def _keep_rows(self, slot: WorkerSlot, copies: np.ndarray, gradients: Sequence[Lookup]) -> None:
+        assert slot.kept
+        room = len(slot.kept.bytes) - self._rows_from
+        if (size := slot.spread_into(copies, self._kept_at, gradients, self._kept_at + self._rows_from, room)) > room:
+            self._room = self._rows_from + size + size // 4 + 64
+            raise DetachedError("the push needs more room")
 
     def _push(
         self, shard: ShardClient, slot: WorkerSlot, entries: np.ndarray, layout: PayloadLayout,
-        groups: tuple[Options, ...], clipping: Clipping | None,
+        groups: tuple[Options, ...], clipping: Clipping | None, gradients: Sequence[Lookup],
     ) -> tuple[int, bool]:  # fmt: skip
         if (layout, len(groups)) != self._fitted:
             self._fit(slot, layout, len(groups))
@@ -137,7 +145,10 @@ class Journaled(Direct):
         fault = keeping.keep(entries, self._copies, scalars, clipping, self._kept_at, size >= STREAM_OWN_BYTES, split)
         if fault >= 0:
             raise slot.refuse(entries, fault)
-        if split[0] > at.MAX_LANES:
+        if gradients:
+            self._keep_rows(slot, self._copies, gradients)
+            split = split_with(layout, gradients)
+        elif split[0] > at.MAX_LANES:
             split = at.MAX_LANES, *split[1:]
         streamed = size >= STREAM_REPLY_BYTES
         return slot.push(

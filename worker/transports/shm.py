@@ -1,22 +1,26 @@
 """The `shm` transport: tensors go through a buffer that worker and server both map, and messages are only headers."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hogwild.engine.calls import copies
 from hogwild.engine.memory import Mapping
 from hogwild.protocol.entries import NO_CLIPPING, Clipping
 from hogwild.protocol.errors import DetachedError
+from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.messages import Attach, Done
 from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import ShardClient
 from hogwild.worker.threads import split_copying
 from hogwild.worker.transports.attach import attach_to_arena
+from hogwild.worker.transports.parcel import Parcel
 
 
 class Shm:
     """Requests lie in the first half of the buffer, and replies in the second."""
 
-    name = "shm"
+    name, maps_the_model = "shm", False
 
     def __init__(self) -> None:
         self._buffer: Mapping | None = None
@@ -42,11 +46,19 @@ class Shm:
         return self._buffer.address
 
     def transfer(
-        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
-    ) -> Done:
-        layout = shard.layout(entries)
-        buffer, split = self._reserve(shard, layout.largest_size), split_copying(layout)
+        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
+        lookups: Sequence[Lookup],
+    ) -> Done:  # fmt: skip
+        layout, parcel = shard.layout(entries), Parcel(lookups, clipping, thrifty=False) if lookups else None
+        size = layout.largest_size + (max(parcel.size, parcel.reply_size) if parcel else 0)
+        buffer, split = self._reserve(shard, size), split_copying(layout)
         copies.copy_payload(entries, layout.offsets, buffer, True, clipping or NO_CLIPPING, split)
-        done: Done = shard.call(shard.push_or_pull(layout.table, groups, 0, self._buffer_id, False))
+        request = shard.push_or_pull(layout.table, groups, 0, self._buffer_id, False)
+        if parcel and self._buffer:
+            request.lookups = parcel.headers
+            parcel.write_to(self._buffer.bytes[layout.request_size :])
+        done: Done = shard.call(request)
+        if parcel and self._buffer:
+            parcel.read_from(self._buffer.bytes[self._half + layout.reply_size :])
         copies.copy_payload(entries, layout.offsets, buffer + self._half, False, NO_CLIPPING, split)
         return done

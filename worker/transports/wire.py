@@ -1,16 +1,18 @@
 """The `wire` transport: tensors travel in the messages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from hogwild.engine.calls import copies
 from hogwild.protocol.entries import COLUMNS, COUNT, IDS, NO_CLIPPING, READ, SOURCE, Clipping, PayloadLayout, from_array
+from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.messages import Attach, Done
 from hogwild.protocol.payload import Bytes, memory
 from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import ShardClient
 from hogwild.worker.threads import split_copying
+from hogwild.worker.transports.parcel import Parcel, call_with
 
 
 class _Scratch:
@@ -45,7 +47,7 @@ class _Scratch:
 
 
 class Wire:
-    name = "wire"
+    name, maps_the_model = "wire", False
 
     def __init__(self, bfloat16: bool = False) -> None:
         self._bfloat16 = bfloat16
@@ -60,18 +62,22 @@ class Wire:
         pass
 
     def transfer(
-        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None
-    ) -> Done:
+        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
+        lookups: Sequence[Lookup],
+    ) -> Done:  # fmt: skip
         layout = shard.layout(entries)
         # A pull of whole tensors is rare, and is how a worker gets the weights in full precision.
-        if halve := self._bfloat16 and (groups is not None or layout.has_rows):
+        if halve := self._bfloat16 and (groups is not None or layout.has_rows or bool(lookups)):
             layout = shard.share.layout(layout.table, True)
         if entries is not self._entries or self._clipped != (clipping is not None):
             self._locate(entries, layout, clipping is not None)
         if self._request.used:
             self._request.copy(entries, clipping or NO_CLIPPING)
         request = shard.push_or_pull(layout.table, groups, layout.request_size, 0, halve)
-        done: Done = shard.call(request, self._pieces, self._into)
+        if lookups:
+            done = call_with(shard, request, self._pieces, self._into, Parcel(lookups, clipping, halve))
+        else:
+            done = shard.call(request, self._pieces, self._into)
         if self._reply.used:
             self._reply.copy(entries, NO_CLIPPING)
         return done

@@ -1,0 +1,157 @@
+"""The server's changes to a keyed table's ids. `index.py` has the rules that they keep, and `mend` ends one that a kill
+cut short.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.kernels import index
+from hogwild.engine.kernels.drawing import draw_row
+from hogwild.engine.llvm.compiler import helper, kernel, stage
+from hogwild.engine.llvm.intrinsics import atomic_swap, floats, in_order, pointer, prefetch, words
+
+_IDS_AHEAD = 16
+
+
+@helper
+def _uses(stored: Any) -> Any:
+    return pointer(np.int32(0), stored[at.USES_AT])
+
+
+@helper
+def _insert(index_at: int, order: int, id_: int, slot: int) -> None:
+    cells = index.cells_at(index_at)
+    position, tag = index.home_and_tag(id_, order)
+    while cells[position] and cells[position] != tag + slot + 1:
+        position = position + 1 & (1 << order) - 1
+    cells[position] = tag + slot + 1
+
+
+@stage
+def _remove(stored: Any, slot: int) -> None:
+    header, ids, order = words(stored[at.HEADER_AT]), words(stored[at.IDS_AT]), stored[at.ORDER]
+    cells, mask = index.cells_at(stored[at.INDEX_AT]), (1 << order) - 1
+    hole, tag = index.home_and_tag(ids[slot], order)
+    while cells[hole] != tag + slot + 1:
+        if not cells[hole]:
+            return
+        hole = hole + 1 & mask
+    position = hole + 1 & mask
+    while cells[position]:
+        cell = np.int64(cells[position])
+        home = index.home_and_tag(ids[(cell & mask) - 1], order)[0]
+        if position - home & mask >= position - hole & mask:
+            cells[hole], hole = cell, position
+            in_order()
+            header[at.INDEX_MOVES] += 1
+            in_order()
+        position = position + 1 & mask
+    cells[hole] = 0
+
+
+@stage
+def _start_row(stored: Any, slot: int, id_: int) -> None:
+    header, length = words(stored[at.HEADER_AT]), stored[at.ROW_LENGTH]
+    figures = floats(stored[at.HEADER_AT])
+    draw_row(stored[at.WEIGHTS_AT] + 4 * length * slot, 4 * length, header[at.SEED], figures[at.STD], id_)
+    for position in range(3):
+        if stored[at.STATE_0 + position]:
+            count = 1 if header[at.BY_ROW] >> position & 1 else length
+            value = figures[at.FIRST_SUM] if header[at.ACCUMULATORS] >> position & 1 else 0.0
+            state = pointer(np.float32(0), stored[at.STATE_0 + position] + 4 * count * slot)
+            for i in range(count):
+                state[i] = value
+    if stored[at.USES_AT]:
+        _uses(stored)[slot] = header[at.USES_FLOOR] - 1  # its first sighting is yet to be added
+    in_order()
+    words(stored[at.IDS_AT])[slot] = id_
+    in_order()
+
+
+@kernel("void(i8[::1], i8[::1])")
+def append(stored: Any, ids: Any) -> None:
+    """They must be new, and distinct, and have room."""
+    header, order = words(stored[at.HEADER_AT]), stored[at.ORDER]
+    for i in range(len(ids)):
+        prefetch(stored[at.INDEX_AT] + 4 * index.home_and_tag(ids[min(i + _IDS_AHEAD, len(ids) - 1)], order)[0])
+        slot = header[at.KEYED_ROWS]
+        _start_row(stored, slot, ids[i])
+        header[at.KEYED_ROWS] = slot + 1
+        in_order()
+        _insert(stored[at.INDEX_AT], order, ids[i], slot)
+
+
+@helper
+def _is_pinned(stored: Any, control: int, pin: int) -> bool:
+    for worker in range(words(control)[at.SLOTS_USED]):
+        if words(control)[at.RECORDS + worker * at.RECORD_WORDS + at.STATE] & 3 == at.PHASE_OPEN:
+            for lane in range(at.MAX_LANES):
+                if words(index.pin_at(stored, worker, lane))[0] == pin:
+                    return True
+    return False
+
+
+@stage
+def _hand_over(stored: Any) -> None:
+    """Safe to repeat from any point."""
+    header = words(stored[at.HEADER_AT])
+    slot, id_ = header[at.VICTIM] - 1, header[at.NEWCOMER]
+    if words(stored[at.IDS_AT])[slot] != id_:
+        _remove(stored, slot)
+        _start_row(stored, slot, id_)
+    _insert(stored[at.INDEX_AT], stored[at.ORDER], id_, slot)
+    in_order()
+    header[at.REPLACING] = 0
+    in_order()
+    header[at.VICTIM] = 0
+
+
+@kernel("i8(i8[::1], i8, i8, i8[::1], i8[::1], i4[::1])")
+def replace(stored: Any, tensor: int, control: int, ids: Any, victims: Any, their_uses: Any) -> int:
+    """Gives new ids the slots of victims that have not been used since they were chosen, and are not being updated.
+
+    Returns how many of the ids it placed.
+    """
+    header, placed = words(stored[at.HEADER_AT]), 0
+    for i in range(min(len(ids), len(victims))):
+        slot, uses = victims[i], their_uses[i]
+        if _uses(stored)[slot] != uses:
+            continue
+        header[at.NEWCOMER] = ids[placed]
+        atomic_swap(stored[at.HEADER_AT] + 8 * at.VICTIM, slot + 1)
+        if _is_pinned(stored, control, index.pin_for(tensor, slot)):
+            header[at.VICTIM] = 0
+            continue
+        header[at.REPLACING] = 1
+        in_order()
+        header[at.EVICTED], header[at.USES_FLOOR] = header[at.EVICTED] + 1, max(header[at.USES_FLOOR], uses)
+        in_order()
+        _hand_over(stored)
+        placed += 1
+    return placed
+
+
+@kernel("void(i8[::1])")
+def mend(stored: Any) -> None:
+    header = words(stored[at.HEADER_AT])
+    if header[at.REPLACING]:
+        _hand_over(stored)
+    header[at.VICTIM] = 0
+    last = header[at.KEYED_ROWS] - 1
+    if last >= 0:
+        _insert(stored[at.INDEX_AT], stored[at.ORDER], words(stored[at.IDS_AT])[last], last)
+
+
+@kernel("void(i8[::1], i8, i8)")
+def fill_index(ids: Any, index_at: int, order: int) -> None:
+    for slot in range(len(ids)):
+        prefetch(index_at + 4 * index.home_and_tag(ids[min(slot + _IDS_AHEAD, len(ids) - 1)], order)[0])
+        _insert(index_at, order, ids[slot], slot)
+
+
+@kernel("i8(i8[::1], i8[::1], i8[::1])")
+def find(stored: Any, ids: Any, slots: Any) -> int:
+    """Returns how many have no row."""
+    return int(index.find_all(stored, np.int64(ids.ctypes.data), np.int64(slots.ctypes.data), len(ids)))

@@ -1,0 +1,185 @@
+"""Row-wise Adagrad: s += mean(g²) over a row;  p −= lr·g / (√s + ε). As FBGEMM's `EXACT_ROWWISE_ADAGRAD`.
+
+It reads all of a row before it moves any, so it has a pass of its own. A row's sum is saved and stored with its first
+block. A repair puts it back only if none of that block's weights had moved.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.kernels import index, journal, pacing
+from hogwild.engine.kernels.conversion import clip, clips, size_as
+from hogwild.engine.kernels.spans import origin_of, row_target, slots_of
+from hogwild.engine.llvm.compiler import helper, stage
+from hogwild.engine.llvm.halves import load_as, store_as
+from hogwild.engine.llvm.intrinsics import pointer, prefetch, words
+from hogwild.engine.llvm.restartable import shrink_and_move
+from hogwild.engine.llvm.variant import DOUBLES, PACED, RULE
+from hogwild.engine.llvm.vectors import LINE_BYTES, add_up, load, mul_add, only_first
+from hogwild.engine.rules import dispatch
+from hogwild.engine.rules.common import Step, column, moves
+from hogwild.protocol.entries import (
+    HEIGHT,
+    IDS,
+    NO_TARGET,
+    ROWS,
+    SOURCE,
+    SOURCE_TYPE,
+    SPREAD_ROWS,
+    TARGET,
+    TARGET_TYPE,
+    TENSOR,
+    WHOLE,
+    Clipping,
+)
+
+IS_COMPILED, OPTION = RULE in ("", "adagrad"), column("row_wise")
+_SUMS = at.STATE_1
+_ROWS_AHEAD = 8
+
+
+@helper
+def _gradient(like: Any, step: Step, clipping: Clipping, source: int, kind: int, weights: int, size: int) -> Any:
+    g = only_first(clip(load_as(like, source, size, kind), clipping), size)
+    return dispatch.adjusted(g, load(like, weights, size), step)
+
+
+@helper
+def _mean_square(
+    like: Any, step: Step, clipping: Clipping, source: int, kind: int, weights: int, size: int, length: int
+) -> float:
+    share, total = 1 / length, load(like, 0, 0)
+    for i in range(0, size, LINE_BYTES):
+        g = _gradient(like, step, clipping, source + size_as(i, kind), kind, weights + i, min(size - i, LINE_BYTES))
+        total = mul_add(g * share, g, total)
+    return float(add_up(total))
+
+
+@helper
+def _add_to_sum(like: Any, sum_at: int, mean_square: Any, lane_at: int) -> Any:
+    """Returns the new sum, and leaves the old one in the journal."""
+    old = pointer(like, sum_at)[0]
+    if lane_at:
+        pointer(like, lane_at + at.LANE_HEADER_BYTES + _SUMS * at.BLOCK_BYTES)[0] = old
+    return old + mean_square
+
+
+@stage
+def _apply_usual_rows(
+    step: Step, stored: Any, entry: Any, source: int, lane_at: int, start: int, first: int, last: int, pin: int
+) -> None:
+    """Spread rows of whole lines and one block, with nothing to clip, adjust or pace. It takes a third of the time."""
+    like, size, length = np.float32(0), 4 * stored[at.ROW_LENGTH], stored[at.ROW_LENGTH]
+    ids, slots, values_at = words(source + entry[IDS]), slots_of(stored, entry, source), source + entry[SOURCE]
+    origins, keyed = words(source + entry[IDS] + 16 * entry[ROWS]), stored[at.HEADER_AT] != 0
+    weights_at, sums_at, lowest, highest = (
+        stored[at.WEIGHTS_AT],
+        stored[_SUMS],
+        stored[at.FIRST_ROW],
+        stored[at.ROW_COUNT] - 1,
+    )
+    rate, inside, outside = np.float32(step.rate), np.float32(step.eps_inside), np.float32(step.eps_outside)
+    share, measured, mean_square = np.float32(1 / length), -1, like
+    for row in range(first, last):
+        later = min(max(slots[min(row + _ROWS_AHEAD, last - 1)] - lowest, 0), highest)
+        prefetch(sums_at + 4 * later)
+        if keyed and not index.may_update(stored, pin, entry[TENSOR], slots[row], ids[row]):
+            continue
+        slot, gradient = min(max(slots[row] - lowest, 0), highest), values_at + origins[row] * size
+        if origins[row] != measured:
+            measured, total = origins[row], load(like, 0, 0)
+            for i in range(0, size, LINE_BYTES):
+                g = load(like, gradient + i, LINE_BYTES)
+                total = mul_add(g * share, g, total)
+            mean_square = np.float32(add_up(total))
+        s = np.float32(_add_to_sum(like, sums_at + 4 * slot, mean_square, lane_at))
+        if lane_at:
+            journal.open_block(lane_at, stored, slot * size, size, np.int64(1), start + row * length, length)
+        pointer(like, sums_at)[slot], scale = s, rate / (np.sqrt(s + inside) + outside)
+        for i in range(0, size, LINE_BYTES):
+            prefetch(weights_at + later * size + i)
+            shrink_and_move(
+                weights_at + slot * size + i, 1.0, load(like, gradient + i, LINE_BYTES) * scale, np.int64(LINE_BYTES)
+            )
+        if lane_at:
+            journal.close_block(lane_at, start + (row + 1) * length)
+
+
+@helper
+def _apply_rows(
+    like: Any, itemsize: int, kernel: int, entry_step: Step, clipping: Clipping, stored: Any, entry: Any, source: int,
+    target: int, lane_at: int, start: int, done: int, last: int, pacing_at: int, pace: pacing.Pace, pin: int,
+) -> None:  # fmt: skip
+    ids, slots, length = words(source + entry[IDS]), slots_of(stored, entry, source), stored[at.ROW_LENGTH]
+    kind, reply_type, row_bytes, named = entry[SOURCE_TYPE], entry[TARGET_TYPE], length * itemsize, entry[ROWS] != WHOLE
+    replies = target != NO_TARGET and entry[TARGET] != NO_TARGET
+    lowest, highest, last_row = stored[at.FIRST_ROW], stored[at.ROW_COUNT] - 1, last // length
+    first_row, resumed_at = divmod(done, length)
+    for row in range(first_row, last_row):
+        slot, step, skipped = row, entry_step, resumed_at * itemsize if row == first_row else 0
+        if named:
+            later = min(max(slots[min(row + _ROWS_AHEAD, last_row - 1)] - lowest, 0), highest)
+            prefetch(stored[_SUMS] + later * itemsize)
+            for line in range(0, min(row_bytes, at.BLOCK_BYTES), LINE_BYTES):
+                prefetch(stored[at.WEIGHTS_AT] + later * row_bytes + line)
+            if stored[at.HEADER_AT] and not index.may_update(stored, pin, entry[TENSOR], slots[row], ids[row]):
+                continue
+            slot = min(max(slots[row] - lowest, 0), highest)
+            if PACED and pace.workers > 1:
+                step = pacing.row_step(kernel, step, pacing_at, pace, entry[TENSOR], ids[row])
+        weights, sum_at = stored[at.WEIGHTS_AT] + slot * row_bytes, stored[_SUMS] + slot * itemsize
+        gradient = source + entry[SOURCE] + size_as(origin_of(entry, source, row) * row_bytes, kind)
+        reply_bytes = size_as(row_bytes, reply_type)
+        reply = target + (row_target(entry, ids, row, reply_bytes) if named else entry[TARGET] + row * reply_bytes)
+        mean_square = _mean_square(
+            like,
+            step,
+            clipping,
+            gradient + size_as(skipped, kind),
+            kind,
+            weights + skipped,
+            row_bytes - skipped,
+            length,
+        )
+        # A row that is resumed has its sum already, unless a race has put back an older one.
+        s = max(pointer(like, sum_at)[0], mean_square) if skipped else _add_to_sum(like, sum_at, mean_square, lane_at)
+        scale = math.sqrt(s + step.eps_inside) + step.eps_outside
+        for block in range(skipped, row_bytes, at.BLOCK_BYTES):
+            size, position = min(row_bytes - block, at.BLOCK_BYTES), start + row * length + block // itemsize
+            if lane_at:
+                journal.open_block(
+                    lane_at, stored, slot * row_bytes + block, size, np.int64(1), position, size // itemsize
+                )
+            if not block:
+                pointer(like, sum_at)[0] = s
+            for i in range(block, block + size, LINE_BYTES):
+                part = min(row_bytes - i, LINE_BYTES)
+                g = _gradient(like, step, clipping, gradient + size_as(i, kind), kind, weights + i, part)
+                move, further = moves(step, g, g, scale)
+                line = dispatch.take(move, further, weights + i, part, step)
+                if replies:
+                    store_as(reply + size_as(i, reply_type), line, part, reply_type)
+            if lane_at:
+                journal.close_block(lane_at, position + size // itemsize)
+
+
+@stage
+def apply_entry(
+    kernel: int, step: Step, clipping: Clipping, stored: Any, entry: Any, source: int, target: int, lane_at: int,
+    start: int, done: int, last: int, streamed: bool, pacing_at: int, pace: pacing.Pace, pin: int,
+) -> None:  # fmt: skip
+    """As `update._apply_entry`, but `last` ends a row."""
+    if lane_at:
+        words(lane_at)[at.BLOCK_TENSOR], words(lane_at)[at.BLOCK_ARRAYS] = entry[TENSOR], 1 | 1 << _SUMS
+    span = (source, target, lane_at, start, done, last, pacing_at, pace, pin)
+    length = stored[at.ROW_LENGTH]
+    is_plain = not (clips(clipping) or step.adjusted or (PACED and pace.workers > 1) or done % length)
+    if entry[HEIGHT] == SPREAD_ROWS and is_plain and not 4 * length % LINE_BYTES and 4 * length <= at.BLOCK_BYTES:
+        _apply_usual_rows(step, stored, entry, source, lane_at, start, done // length, last // length, pin)
+    elif DOUBLES and stored[at.ITEMSIZE] == 8:
+        _apply_rows(np.float64(0), np.int64(8), kernel, step, clipping, stored, entry, *span)
+    else:
+        _apply_rows(np.float32(0), np.int64(4), kernel, step, clipping, stored, entry, *span)

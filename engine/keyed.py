@@ -1,0 +1,137 @@
+"""A keyed table's files: its arrays, which grow in place, and the index that finds an id's slot in them."""
+
+import copy
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.memory import Allocator, Mapping
+
+IDS, USES = "ids", "uses"  # its arrays beside the weights and state
+_HEADER, _INDEX = "header", "index"
+_FIRST_ORDER, _FIRST_BYTES = 10, 4096
+_MOST_LOAD = 0.625  # of the index, which so takes from 6.4 to 12.8 bytes a row
+_SPARE_ROWS, _SPARE_SHARE = 64, 256  # files grow in small steps, since spare rows count as overhead too
+
+
+class Column(NamedTuple):
+    """One of its arrays."""
+
+    address_column: int
+    dtype: np.dtype
+    length: int = 1
+
+    @property
+    def row_bytes(self) -> int:
+        return self.length * self.dtype.itemsize
+
+
+ID_COLUMN, USES_COLUMN = Column(at.IDS_AT, np.dtype(np.int64)), Column(at.USES_AT, np.dtype(np.int32))
+
+
+def rows_within(order: int) -> int:
+    return int(_MOST_LOAD * (1 << order))
+
+
+def order_for(rows: int) -> int:
+    return next(order for order in range(_FIRST_ORDER, 64) if rows <= rows_within(order))
+
+
+class KeyedRows:
+    """As they were mapped at one order of the index. It is replaced, not changed, since threads may be using it."""
+
+    _mappings: dict[str, Mapping]
+
+    def __init__(self, prefix: Path, columns: dict[str, Column], earlier: "KeyedRows | None" = None) -> None:
+        self.prefix, self.columns = prefix, columns
+        header = Mapping(self.path(_HEADER)) if earlier is None else earlier._mappings[_HEADER]  # noqa: SLF001
+        self.header = header.bytes.data.cast("q")
+        self.order: int = self.header[at.INDEX_ORDER]
+        self._mappings = dict(earlier._mappings) if earlier is not None and earlier.order == self.order else {}  # noqa: SLF001
+        self._mappings[_HEADER] = header
+        if _INDEX not in self._mappings:
+            self._mappings[_INDEX] = Mapping(self.path(f"{_INDEX}-{self.order}"))
+        for name in columns.keys() - self._mappings.keys():
+            self._mappings[name] = Mapping(self.path(name), room=rows_within(self.order) * columns[name].row_bytes)
+        self._reserved = 0  # rows that every file is known to hold
+
+    @classmethod
+    def create(cls, allocator: Allocator, prefix: Path, columns: dict[str, Column], purpose: str) -> "KeyedRows":
+        for leftover in prefix.parent.glob(f"{prefix.name}-*"):  # of a try that failed, or was killed
+            leftover.unlink()
+        sizes = dict.fromkeys((_HEADER, *columns), _FIRST_BYTES) | {f"{_INDEX}-{_FIRST_ORDER}": 4 << _FIRST_ORDER}
+        made = {name: allocator.allocate(Path(f"{prefix}-{name}"), size, purpose) for name, size in sizes.items()}
+        made[_HEADER].bytes.view(np.int64)[at.INDEX_ORDER] = _FIRST_ORDER
+        return cls(prefix, columns)
+
+    def path(self, name: str) -> Path:
+        return Path(f"{self.prefix}-{name}")
+
+    def __len__(self) -> int:
+        return self.header[at.KEYED_ROWS]
+
+    def array(self, name: str, rows: int | None = None) -> np.ndarray:
+        """Flat. It has the rows that there are now, or some that have been reserved."""
+        column = self.columns[name]
+        return self._mappings[name].bytes[: (len(self) if rows is None else rows) * column.row_bytes].view(column.dtype)
+
+    def write_addresses(self, stored: np.ndarray) -> None:
+        """Into the table's row of a model's `addresses`."""
+        for name, column in self.columns.items():
+            stored[column.address_column] = self._mappings[name].address
+        stored[at.HEADER_AT], stored[at.INDEX_AT] = self._mappings[_HEADER].address, self._mappings[_INDEX].address
+        stored[at.ORDER], stored[at.ROW_COUNT] = self.order, rows_within(self.order)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.row_bytes + (4 << self.order)
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(column.row_bytes for column in self.columns.values())
+
+    def addresses(self) -> np.ndarray:
+        """As its row of a model's would be."""
+        self.write_addresses(stored := np.zeros(at.ADDRESS_COLUMNS, np.int64))
+        return stored
+
+    def private(self) -> "KeyedRows":
+        twin, used = copy.copy(self), {name: len(self) * column.row_bytes for name, column in self.columns.items()}
+        twin._mappings = self._mappings | {name: self._mappings[name].private(size) for name, size in used.items()}  # noqa: SLF001
+        return twin
+
+    # Only the server changes the files.
+
+    def lacks(self, rows: int) -> int:
+        """About how many more bytes it needs, to have this many in all."""
+        index = 4 << order_for(rows) if rows > rows_within(self.order) else 0
+        return 0 if rows <= self._reserved else (rows - len(self)) * self.row_bytes + index
+
+    def reserve(self, allocator: Allocator, rows: int, purpose: str) -> None:
+        """Claims memory for this many rows in all, which must be within its order."""
+        if rows > self._reserved:
+            rows = min(rows + _SPARE_ROWS + rows // _SPARE_SHARE, rows_within(self.order))
+            for name, column in self.columns.items():
+                allocator.extend(self._mappings[name], rows * column.row_bytes, purpose)
+            self._reserved = rows
+
+    def add_array(self, allocator: Allocator, name: str, column: Column, value: float, purpose: str) -> None:
+        """Makes its file, for a later mapping to find."""
+        self.path(name).unlink(missing_ok=True)
+        size = len(self) * column.row_bytes
+        made = allocator.allocate(self.path(name), max(size, _FIRST_BYTES), purpose)
+        made.bytes[:size].view(column.dtype).fill(value)
+
+    def new_index(self, allocator: Allocator, order: int, purpose: str) -> Mapping:
+        """An empty one, to be filled and then switched to."""
+        self.path(f"{_INDEX}-new").unlink(missing_ok=True)
+        return allocator.allocate(self.path(f"{_INDEX}-new"), 4 << order, purpose)
+
+    def switch_index(self, new: Mapping, order: int) -> None:
+        current = new.path.replace(self.path(f"{_INDEX}-{order}"))
+        self.header[at.INDEX_ORDER] = order
+        for old in self.prefix.parent.glob(f"{self.prefix.name}-{_INDEX}-*"):
+            if old != current:
+                old.unlink()

@@ -1,0 +1,66 @@
+"""A saved keyed table as a whole, whatever shards it was on."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from hogwild.engine.keyed import IDS, USES
+from hogwild.protocol.lookups import row_limits, shard_of
+from hogwild.protocol.model import ArrayKey
+from hogwild.server.storage.files import CHUNK_BYTES
+from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedKeyed, SavedModel
+
+
+class WholeKeyed:
+    """Its rows are numbered through the shards, in their order."""
+
+    def __init__(self, parts: Sequence[tuple[SavedModel, Mapping[ArrayKey, np.ndarray]]], index: int) -> None:
+        self._figures = [entry.keyed[index] for entry, _ in parts]
+        self._arrays = [
+            {name: values for (tensor, name), values in each.items() if tensor == index} for _, each in parts
+        ]
+        self._rule, self._tensor = parts[0][0].spec.rule_record, parts[0][0].spec.tensors[index]
+
+    def _joined(self, name: str) -> np.ndarray:
+        return np.concatenate([arrays.get(name, np.zeros(0, np.int64)) for arrays in self._arrays])
+
+    @functools.cached_property
+    def ids(self) -> np.ndarray:
+        return self._joined(IDS)
+
+    @functools.cached_property
+    def by_id(self) -> np.ndarray:
+        return np.argsort(self.ids)
+
+    def chunks(self, name: str, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Of those rows of an array. Each shard's uses count from its own floor."""
+        length = 1 if name in (IDS, USES) else self._rule.row_length(name, self._tensor.row_length)
+        starts, step = np.cumsum([0, *(each.rows for each in self._figures)]), CHUNK_BYTES // (8 * length) + 1
+        for first in range(0, len(rows), step):
+            some = rows[first : first + step]
+            chunk, shards = (
+                np.empty((len(some), length), self._arrays[0][name].dtype),
+                starts.searchsorted(some, "right") - 1,
+            )
+            for shard, (arrays, figures) in enumerate(zip(self._arrays, self._figures, strict=True)):
+                found = arrays[name].reshape(-1, length)[some[shards == shard] - starts[shard]]
+                chunk[shards == shard] = (found - figures.floor).clip(0) if name == USES else found
+            yield chunk.reshape(-1)
+
+    def part(self, shard: int, shards: int) -> tuple[SavedKeyed, Callable[[str], Iterator[np.ndarray]]]:
+        """For one of some new shards: its figures, and the chunks of each of its arrays."""
+        assert self._tensor.keyed
+        owners, waiting = (
+            shard_of(self.ids, shards),
+            np.flatnonzero(shard_of(self._joined(WAITING_IDS), shards) == shard),
+        )
+        rows = np.flatnonzero(owners == shard)
+        limit = row_limits(self._tensor.keyed.max_rows, np.bincount(owners, minlength=shards).tolist())[shard]
+        evicted = sum(each.evicted for each in self._figures) if shard == 0 else 0
+
+        def chunks(name: str) -> Iterator[np.ndarray]:
+            is_waiting = name in (WAITING_IDS, WAITING_COUNTS)
+            return iter([self._joined(name)[waiting]]) if is_waiting else self.chunks(name, rows)
+
+        return SavedKeyed(len(rows), limit, len(waiting), evicted), chunks

@@ -1,0 +1,163 @@
+"""Giving a fixed table its first values.
+
+Most of that time goes to the operating system, which must clear the memory. So a large table is drawn in the
+background, while the rows that lookups name are drawn out of turn. Whatever needs all of it waits.
+"""
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine.calls import drawing
+from hogwild.engine.memory import Allocator, Mapping
+from hogwild.engine.model import SharedModel
+from hogwild.protocol.entries import Share
+from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.rules import WEIGHTS
+
+_AT_ONCE_BYTES = 64 << 20  # a smaller table is drawn as it is registered
+_STRETCH_BYTES, _STRETCHES_A_TURN = 4096, 4096
+
+
+def draw(share: Share, index: int, first: int, into: np.ndarray) -> None:
+    """Some whole rows, from this shard's `first`."""
+    init, length, first_id = share.tensors[index].init, share.row_lengths[index], share.rows[index].start + first
+    assert init
+    if not (len(into) and init.std):
+        return
+    singles = into if into.dtype == np.float32 else np.empty(len(into), np.float32)
+    drawing.draw(singles.reshape(-1, length), init.seed, init.std, first_id)
+    if init.zero_row is not None and init.zero_row >= first_id:
+        singles[(init.zero_row - first_id) * length :][:length] = 0
+    if singles is not into:
+        into[:] = singles
+
+
+def is_drawn_later(share: Share, index: int) -> bool:
+    tensor = share.tensors[index]
+    return tensor.takes_lookups and tensor.is_drawn and share.nbytes[index] > _AT_ONCE_BYTES
+
+
+def _path(shared: SharedModel, index: int) -> Path:
+    return shared.folder / f"undrawn-{index}"
+
+
+def _stretch_rows(share: Share, index: int) -> int:
+    return max(_STRETCH_BYTES // (4 * share.row_lengths[index]), 1)
+
+
+def mark_undrawn(
+    allocator: Allocator, shared: SharedModel, share: Share, indices: Iterable[int], later: set[int]
+) -> None:
+    """Of the tensors that a model is about to gain, those in `later`."""
+    for index in indices:
+        _path(shared, index).unlink(missing_ok=True)  # left by a registration that failed
+        if index in later:
+            stretches = -(-len(share.rows[index]) // _stretch_rows(share, index))
+            allocator.allocate(_path(shared, index), stretches, f"table {share.tensors[index].name!r}")
+            shared.words[at.DRAWING] = 1
+
+
+class Drawing:
+    def __init__(self, allocator: Allocator, shared: SharedModel) -> None:
+        self._allocator, self._shared = allocator, shared
+        self._lock = threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._error: HogwildError | None = None
+        self._stopped = False
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._shared.words[at.DRAWING] != 0
+
+    def undrawn(self) -> set[int]:
+        found = self._shared.folder.glob("undrawn-*") if self.is_under_way else ()
+        return {int(path.name.partition("-")[2]) for path in found} & set(range(len(self._shared.spec.tensors)))
+
+    def go_on(self) -> None:
+        """Two threads, one from each end. It may be called at any time, and tries again after a lack of memory."""
+        if self.is_under_way and not (self._stopped or any(thread.is_alive() for thread in self._threads)):
+            self._threads = [threading.Thread(target=self._try, args=(way,), daemon=True) for way in (1, -1)]
+            for thread in self._threads:
+                thread.start()
+
+    def _try(self, way: int) -> None:
+        try:
+            self.finish(way)
+            self._error = None
+        except HogwildError as error:
+            self._error = error
+        except FileNotFoundError:  # the model has been deleted, or its memory wiped
+            self._error = HogwildError(f"the shared memory of model {self._shared.name!r} is gone")
+
+    async def wait(self, seconds: float = math.inf) -> None:
+        """Until all is drawn, or the time is up."""
+        deadline, self._error = time.monotonic() + seconds, None
+        while self.undrawn() and time.monotonic() < deadline and not self._stopped:
+            self.go_on()
+            await asyncio.sleep(0.01)
+            if self._error:
+                raise self._error
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def finish(self, way: int = 1) -> None:
+        for index in sorted(self.undrawn()):
+            if (drawn := self._map(index)) is None:
+                continue
+            for first in range(0, len(drawn), _STRETCHES_A_TURN)[::way]:
+                if self._stopped:
+                    return
+                self._draw(index, drawn, [range(first, min(first + _STRETCHES_A_TURN, len(drawn)))])
+            _path(self._shared, index).unlink(missing_ok=True)
+        if self.is_under_way:
+            with self._shared.growing:  # or it might be about to gain another such table
+                self._shared.words[at.DRAWING] = bool(self.undrawn())
+
+    def _map(self, index: int) -> np.ndarray | None:
+        with contextlib.suppress(FileNotFoundError):
+            return Mapping(_path(self._shared, index)).bytes
+        return None
+
+    def draw_rows(self, index: int, ids: np.ndarray) -> None:
+        if (drawn := self._map(index)) is not None:
+            share = self._shared.share
+            stretches = np.unique((ids - share.rows[index].start) // _stretch_rows(share, index)).clip(
+                0, len(drawn) - 1
+            )
+            self._draw(index, drawn, _runs(stretches[drawn[stretches] == 0]))
+
+    def _draw(self, index: int, drawn: np.ndarray, runs: list[range]) -> None:
+        """Some runs of stretches, without those that have been drawn, and so may have been trained."""
+        shared, share = self._shared, self._shared.share
+        size, height = _stretch_rows(share, index), len(share.rows[index])
+        runs = [run for run in runs if not drawn[run.start : run.stop].all()]
+        shared.claim(self._allocator, index, [range(run.start * size, min(run.stop * size, height)) for run in runs])
+        arrays = {key[1]: values.reshape(height, -1) for key, values in shared.arrays.items() if key[0] == index}
+        sums = {name: value for name in arrays if (value := shared.spec.first_value(name))}
+        with self._lock:
+            for run in runs:
+                left = drawn[run.start : run.stop] == 0
+                for part in [run] if left.all() else _runs(run.start + np.flatnonzero(left)):
+                    rows = slice(part.start * size, part.stop * size)
+                    draw(share, index, rows.start, arrays[WEIGHTS][rows].reshape(-1))
+                    for name, value in sums.items():
+                        arrays[name][rows] = value
+                    drawn[part.start : part.stop] = 1
+
+
+def _runs(numbers: np.ndarray) -> list[range]:
+    """Of consecutive ones, among some that increase."""
+    starts = np.flatnonzero(np.diff(numbers, prepend=-2) > 1)
+    lengths = np.diff(starts, append=len(numbers))
+    return [
+        range(first, first + count) for first, count in zip(numbers[starts].tolist(), lengths.tolist(), strict=True)
+    ]

@@ -1,0 +1,180 @@
+"""A served model's tables: answering their lookups, saving them, and their status."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hogwild.engine import layout as at
+from hogwild.engine import lookups
+from hogwild.engine.calls import admission, bags, faults
+from hogwild.engine.keyed import IDS, KeyedRows
+from hogwild.engine.memory import Allocator
+from hogwild.engine.model import SharedModel
+from hogwild.protocol.errors import BusyError, ProtocolError
+from hogwild.protocol.lookups import SEE, Lookup, row_limits, shard_of
+from hogwild.protocol.model import ArrayKey, ModelSpec
+from hogwild.protocol.rules import WEIGHTS
+from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedKeyed, SavedModel
+from hogwild.server.tables import rows
+from hogwild.server.tables.admission import Admission
+from hogwild.server.tables.drawing import Drawing
+
+_ANY_ID = -(1 << 63), (1 << 63) - 1
+
+
+def restore_keyed(
+    allocator: Allocator, saved: SavedModel, arrays: Mapping[ArrayKey, np.ndarray], index: int, table: KeyedRows
+) -> None:
+    figures = saved.keyed[index]
+    rows.describe_new_rows(table, saved.spec, index, figures.limit)
+    table.header[at.EVICTED], table.header[at.USES_FLOOR] = figures.evicted, figures.floor
+    own = {name: values for (tensor, name), values in arrays.items() if tensor == index}
+    rows.load(allocator, table, own, figures.rows, _purpose(saved.spec, index))
+
+
+def start_keyed(
+    allocator: Allocator,
+    spec: ModelSpec,
+    shard: int,
+    given: Mapping[ArrayKey, np.ndarray],
+    index: int,
+    table: KeyedRows,
+) -> None:
+    """Every shard is given all of the first rows, and keeps its own."""
+    tensor, shards = spec.tensors[index], len(spec.shards) or 1
+    assert tensor.keyed
+    ids = given.get((index, IDS), np.zeros(0, np.int64))
+    owners = shard_of(ids, shards)
+    limit = row_limits(tensor.keyed.max_rows, np.bincount(owners, minlength=shards).tolist())[shard]
+    rows.describe_new_rows(table, spec, index, limit)
+    if count := int(np.count_nonzero(own := owners == shard)):
+        weights = given[index, WEIGHTS].reshape(len(ids), -1)
+        arrays = {IDS: ids[own], WEIGHTS: (weights if own.all() else weights[own]).reshape(-1)}
+        states = {name: spec.first_value(name) for name in spec.states}
+        rows.load(allocator, table, states | arrays, count, _purpose(spec, index))
+
+
+def _purpose(spec: ModelSpec, index: int) -> str:
+    return f"table {spec.tensors[index].name!r}"
+
+
+class Tables:
+    def __init__(self, allocator: Allocator, shared: SharedModel) -> None:
+        self._allocator, self._shared = allocator, shared
+        self.drawing = Drawing(allocator, shared)
+        self._admissions: dict[int, Admission] = {}
+        self.sightings = 0  # of ids that had no row, since this server started
+
+    def _admission(self, index: int) -> Admission:
+        if index not in self._admissions:
+            self._admissions.setdefault(index, Admission(self._allocator, self._shared, index))
+        return self._admissions[index]
+
+    def mend(self) -> None:
+        """After a crash of the server."""
+        for index in self._shared.keyed:
+            admission.mend(self._shared.addresses[index])
+            self._admission(index)
+
+    def restore(self, arrays: Mapping[ArrayKey, np.ndarray]) -> None:
+        """What `restore_keyed` has left."""
+        for index in self._shared.keyed:
+            if len(ids := arrays.get((index, WAITING_IDS), ())):
+                self._admission(index).waiting.note(np.asarray(ids), arrays[index, WAITING_COUNTS])
+
+    def may_take_long(self, asked: Sequence[Lookup]) -> bool:
+        return self.drawing.is_under_way or any(
+            each.kind == SEE and each.tensor in self._shared.keyed for each in asked
+        )
+
+    def check(self, asked: Sequence[Lookup]) -> None:
+        share = self._shared.share
+        for each in asked:
+            tensor, held = share.tensors[each.tensor], share.rows[each.tensor]
+            fault = bags.check(each.ids, each.offsets, *(_ANY_ID if tensor.keyed else (held.start, held.stop - 1)))
+            if fault == bags.BAD_OFFSETS:
+                raise ProtocolError(f"tensor {tensor.name!r}: a lookup's offsets must rise from 0, within its ids")
+            if fault != bags.SOUND:
+                raise faults.refusal(tensor.name, faults.BAD_ROWS)
+
+    def draw_for(self, asked: Sequence[Lookup]) -> None:
+        with _busy_if_wiped():
+            for each in asked if self.drawing.is_under_way else ():
+                self.drawing.draw_rows(each.tensor, each.ids)
+
+    def read(self, asked: Sequence[Lookup], counts: bool) -> None:
+        """Unless it `counts`, these have been seen before."""
+        shared = self._shared
+        self.draw_for(asked)
+        for each in asked:
+            if lookups.read(shared.addresses, each, bags.GIVES_UP if each.kind == SEE else bags.READS_ZEROS):
+                continue
+            with shared.growing, _busy_if_wiped():  # until it has been read, so that no other lookup evicts its rows
+                (table := self._admission(each.tensor)).admit(each, counts)
+                self.sightings += 1
+                # With no `min_count`, an id lacks a row only if the table is too small for this one lookup.
+                lookups.read(
+                    shared.addresses, each, bags.READS_ZEROS if table.options.min_count > 1 else bags.READS_FIRST_VALUES
+                )
+
+    def snapshot(self, count: int) -> tuple[dict[int, SavedKeyed], dict[ArrayKey, np.ndarray]]:
+        """The figures of the keyed tables among the first `count` tensors, and their arrays, as long as they are."""
+        figures, arrays = {}, dict[ArrayKey, np.ndarray]()
+        with self._shared.growing if self._shared.keyed else contextlib.nullcontext():
+            for index, table in self._shared.keyed.items():
+                if index >= count:
+                    continue
+                admitting, header = self._admission(index), table.header
+                admitting.replaced = np.zeros(len(table), bool) if admitting.options.max_rows else None
+                ids, counts = admitting.waiting.saved()
+                figures[index] = SavedKeyed(
+                    len(table), header[at.ROW_LIMIT], len(ids), header[at.EVICTED], header[at.USES_FLOOR]
+                )
+                arrays |= {(index, name): table.array(name) for name in table.columns}
+                if admitting.options.min_count > 1:
+                    arrays |= {(index, WAITING_IDS): ids, (index, WAITING_COUNTS): counts}
+        return figures, arrays
+
+    @contextlib.contextmanager
+    def replaced(self) -> Iterator[dict[int, np.ndarray]]:
+        """By table, the slots that have changed hands since the snapshot. No more do while this is open."""
+        watched = {index: each for index, each in self._admissions.copy().items() if each.replaced is not None}
+        with self._shared.growing if watched else contextlib.nullcontext():
+            found = {
+                index: np.flatnonzero(each.replaced) for index, each in watched.items() if each.replaced is not None
+            }
+            for each in watched.values():
+                each.replaced = None
+            yield {index: slots for index, slots in found.items() if len(slots)}
+
+    def status(self) -> dict[str, dict[str, Any]]:
+        shared, found = self._shared, {}
+        for index, tensor in enumerate(shared.share.tensors):
+            if (table := shared.keyed.get(index)) is not None:
+                waiting = self._admission(index).waiting
+                rows, size, more = len(table), table.nbytes + waiting.nbytes, (table.header[at.EVICTED], len(waiting))
+            elif tensor.init:
+                arrays = (shared.arrays.get((index, name)) for name in (WEIGHTS, *shared.share.rule.state_names))
+                rows, size, more = (
+                    len(shared.share.rows[index]),
+                    sum(each.nbytes for each in arrays if each is not None),
+                    (0, 0),
+                )
+            else:
+                continue
+            found[tensor.name] = {
+                "keyed": bool(tensor.keyed), "columns": tensor.row_length, "rows": rows,
+                "max_rows": tensor.keyed and tensor.keyed.max_rows, "bytes": size, "evictions": more[0],
+                "waiting": more[1],
+            }  # fmt: skip
+        return found
+
+
+@contextlib.contextmanager
+def _busy_if_wiped() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise BusyError("the model's shared memory has been deleted") from None

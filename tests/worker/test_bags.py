@@ -1,0 +1,253 @@
+"""Tables on the servers: pooling and spreading, gradients as torch shows them, row-wise Adagrad and `topk`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from support import assert_identical, assert_same, mlp, shared_copy, train
+from tables import RowWiseAdagrad, any_ids, rows_of, see, torch_twin
+from torch import nn
+from torch.testing import assert_close
+
+import hogwild
+
+ROWS = 40
+
+
+@pytest.fixture(params=["wire", "shm", "direct", "journaled", "shards", "int8"])
+def anyhow(request, at, shards):
+    if request.param == "shards":
+        return at | {"address": ",".join(shards)}
+    return at | ({"compress": "int8"} if request.param == "int8" else {"transport": request.param})
+
+
+def bag_arguments(table, step, weighted):
+    """Ragged, with empty bags and repeated ids; every third step is a matrix."""
+    if step % 3 == 0:
+        ids, offsets = torch.randint(ROWS, (5, 3)), None
+    else:
+        ends = torch.randint(4, (6,)).cumsum(0)
+        ids, offsets = torch.randint(ROWS, (int(ends[-1]),)), torch.cat([ends[:1] * 0, ends])
+        offsets = offsets if table.include_last_offset else offsets[:-1]
+    return ids, offsets, torch.randn(ids.shape) if weighted else None
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_bags_train_as_torchs_do(anyhow, keyed):
+    kinds = [("sum", 120, True, False), ("sum", 16, False, True), ("mean", 133, False, False), ("max", 3, False, True)]
+    model = nn.ModuleList(
+        hogwild.KeyedEmbeddingBag(width, mode=mode, include_last_offset=last)
+        if keyed
+        else hogwild.EmbeddingBag(ROWS, width, mode=mode, include_last_offset=last, padding_idx=None if last else 2)
+        for mode, width, _, last in kinds
+    )
+    names = any_ids(ROWS) if keyed else torch.arange(ROWS)
+    with hogwild.SGD(model, lr=0.05, **anyhow) as ours:
+        twin = nn.ModuleList(torch_twin(table, see(table, names)) for table in model)
+        theirs = torch.optim.SGD(twin.parameters(), lr=0.05)
+        for step in range(9):
+            model.zero_grad()
+            twin.zero_grad()
+            for table, other, (_, _, weighted, _) in zip(model, twin, kinds, strict=True):
+                for _ in range(1 + step % 2):
+                    ids, *rest = bag_arguments(table, step, weighted)
+                    got, expected = table(names[ids], *rest), other(ids, *rest)
+                    assert_close(got, expected, rtol=1e-4, atol=1e-5)
+                    (got.sin().sum() + expected.sin().sum()).backward()
+            ours.step()
+            theirs.step()
+        for table, other in zip(model, twin, strict=True):
+            assert_close(rows_of(table, names), other.weight.data, rtol=1e-4, atol=1e-5)
+
+
+def test_weights_that_are_learned_get_torchs_gradient(at):
+    with hogwild.SGD(table := hogwild.EmbeddingBag(ROWS, 5, mode="sum", padding_idx=1), **at):
+        twin, ids = torch_twin(table, rows_of(table, torch.arange(ROWS))), torch.tensor([[1, 2, 2], [1, 1, 3]])
+        weights = torch.randn(2, 3, requires_grad=True)
+        ours, theirs = (
+            torch.autograd.grad(each(ids, None, weights).square().sum(), [weights, each.weight])
+            for each in (table, twin)
+        )
+    assert_close([each.to_dense() for each in ours], [each.to_dense() for each in theirs])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "text"),
+    [
+        (([1, 2], None), ValueError, "offsets"),
+        (([[1, 2]], [0]), ValueError, "offsets"),
+        (([1, 2], [1]), ValueError, "start at 0"),
+        (([1, 2], [0, 3]), ValueError, "at most 2"),
+        (([1, 2, 3], [0, 2, 1]), ValueError, "never fall"),
+        (([1, 2], [0.0]), ValueError, "int64"),
+        (([[1.0]], None), TypeError, "int64"),
+        (([[1, ROWS]], None), IndexError, f"id {ROWS} is out"),
+        (([[1, 2]], None, [1.0, 2.0]), ValueError, "per_sample_weights has shape"),
+    ],
+)
+def test_bad_bags_are_named(at, arguments, error, text):
+    with hogwild.SGD(table := hogwild.EmbeddingBag(ROWS, 2, mode="sum"), **at), pytest.raises(error, match=text):
+        table(*(None if each is None else torch.tensor(each) for each in arguments))
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("options", [{"clip_norm": 0.5, "clamp": (-0.4, 0.3)}, {"accumulate": 2}], ids=str)
+def test_the_stages_of_a_push_treat_bags_as_they_do_a_sparse_gradient(anyhow, server, keyed, options):
+    table = hogwild.KeyedEmbeddingBag(120) if keyed else hogwild.EmbeddingBag(ROWS, 120)
+    names = any_ids(ROWS) if keyed else torch.arange(ROWS)
+    with hogwild.SGD(table, lr=1, **anyhow, **options) as ours:
+        twin = torch_twin(table, see(table, names))
+        with hogwild.SGD(twin, lr=1, address=server.address, name=anyhow["name"] + "-twin", **options) as theirs:
+            for _ in range(4):
+                ids = torch.randint(8, (5, 3))
+                for each, named, optimizer in ((table, names[ids], ours), (twin, ids, theirs)):
+                    optimizer.zero_grad()
+                    each(named).square().sum().backward()
+                    optimizer.step()
+                ours.load_state_dict(pickle.loads(pickle.dumps(ours.state_dict())))
+        assert_close(rows_of(table, names), twin.weight.data)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, 1.5e19])
+def test_a_bad_gradient_of_one_bag_applies_nothing(anyhow, bad):
+    """The second can be squared, but the sum of two cannot."""
+    model = nn.ModuleList([hogwild.EmbeddingBag(ROWS, 120, mode="sum"), hogwild.KeyedEmbeddingBag(4, mode="sum")])
+    ids = torch.tensor([[1, 30], [1, 39]])
+    with hogwild.SGD(model, lr=1, **anyhow) as optimizer:
+        before = [each(ids) for each in model]
+        torch.autograd.backward(before, [torch.ones(2, 120), torch.full((2, 4), bad)])
+        with pytest.raises(hogwild.RejectedError, match=r"'1\.weight'"):
+            optimizer.step()
+        assert_identical([each(ids) for each in model], before)
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_the_gradient_can_be_read_scaled_and_zeroed_as_in_torch(at, keyed):
+    table = hogwild.KeyedEmbedding(3, std=0) if keyed else hogwild.Embedding(ROWS, 3, std=0)
+    ids, gradient, scaler = torch.tensor([7, 2, 7]), torch.ones(3, 3), torch.amp.GradScaler("cpu")
+    with hogwild.SGD(table, lr=1, **at) as optimizer:
+        for clear in (optimizer.zero_grad, table.zero_grad, lambda: optimizer.zero_grad(set_to_none=False)):
+            table(ids).sum().backward()
+            clear()
+        table(ids).backward(gradient)
+        gradient.zero_(), ids.fill_(5)  # the script's own, to do with as it likes
+        assert table.weight.grad.values().tolist() == [[1] * 3, [2] * 3]
+        table.weight.grad.mul_(2)
+        table(ids[:1]).sum().backward(inputs=[table.weight])
+        optimizer.step()
+        assert rows_of(table, torch.tensor([2, 5, 7]))[:, 0].tolist() == [-2, -1, -4]
+        optimizer.zero_grad()
+        scaler.scale(table(ids).sum()).backward()
+        scaler.step(optimizer)
+        assert rows_of(table, torch.tensor([2, 5, 7]))[:, 0].tolist() == [-2, -4, -4]
+
+
+def test_autograd_has_a_fixed_tables_gradient_and_says_why_not_a_keyed_ones(at):
+    model = nn.ModuleList([hogwild.Embedding(ROWS, 1, std=0), hogwild.KeyedEmbedding(1), nn.Linear(1, 1)])
+    (fixed, keyed, head), ids = model, torch.tensor([3])
+    with hogwild.SGD(model, lr=1, **at):
+        head(fixed(ids) + keyed(ids)).sum().backward(inputs=[head.weight])
+        assert fixed.weight.grad is None and keyed.weight.grad is None
+        with pytest.raises(hogwild.HogwildError, match="autograd"):
+            torch.autograd.grad(keyed(ids).sum(), keyed.weight)
+        for each in (fixed, keyed):
+            each.weight.register_hook(lambda gradient: 3 * gradient)
+        fixed(ids).sum().backward()
+        assert fixed.weight.grad.to_dense()[3] == 3
+        with pytest.raises(hogwild.HogwildError, match="hooks"):
+            keyed(ids).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.3, "maximize": True}], ids=len
+)
+def test_row_wise_adagrad_is_its_equation(anyhow, options):
+    """On rows of whole lines, of several blocks, and of one element. The largest layer is split into lanes."""
+    tables = [hogwild.EmbeddingBag(ROWS, 128), hogwild.KeyedEmbedding(300), nn.Embedding(ROWS, 5, sparse=True)]
+    dense = [] if "compress" in anyhow else [nn.Linear(433, 331), nn.Linear(331, 1).double()]
+    model, names = nn.ModuleList(tables + dense), torch.arange(ROWS)
+    with hogwild.Adagrad(model, lr=0.01, row_wise=True, **options, **anyhow) as ours:
+        twin = nn.ModuleList([*(torch_twin(each, see(each, names)) for each in model[:2]), *copy.deepcopy(model[2:])])
+        theirs = RowWiseAdagrad(twin.parameters(), lr=0.01, **options)
+        for _ in range(5):
+            ids = torch.randint(ROWS, (6, 3))
+            for each, optimizer in ((model, ours), (twin, theirs)):
+                optimizer.zero_grad()
+                x = torch.cat([each[0](ids), each[1](ids[:, 0]), each[2](ids[:, 1])], 1)
+                (each[4](each[3](x).tanh().double()) if dense else x).sin().sum().backward()
+                optimizer.step()
+        for table, other in zip(model[:2], twin, strict=False):
+            assert_close(rows_of(table, names), other.weight.data, rtol=1e-4, atol=1e-5)
+        assert_same(model[2:], twin[2:], rtol=1e-3, atol=1e-4)
+        for parameter, other in zip(model[2:].parameters(), twin[2:].parameters(), strict=True):
+            assert_close(ours.state[parameter]["sum"], theirs.state[other]["sum"], rtol=1e-3, atol=1e-6)
+
+
+def test_row_wise_state_loads_from_itself_and_from_plain_adagrad_and_is_for_each_group(at):
+    def groups(model):
+        return [{"params": model[0].parameters(), "row_wise": True}, {"params": model[2].parameters()}]
+
+    model = mlp()
+    train(model, plain := torch.optim.Adagrad([{"params": each["params"]} for each in groups(model)]))
+    with hogwild.Adagrad(model, groups=groups(model), **at) as first:
+        saved = plain.state_dict()
+        saved["param_groups"][0]["row_wise"] = True
+        first.load_state_dict(saved)
+        assert_close(first.state[model[0].weight]["sum"], plain.state[model[0].weight]["sum"].mean(1))
+        assert_close(first.state[model[2].weight]["sum"], plain.state[model[2].weight]["sum"])
+        with hogwild.Adagrad(twin := copy.deepcopy(model), groups=groups(twin), **at | {"name": "row-wise"}) as second:
+            second.load_state_dict(first.state_dict())
+            train(model, first)
+            train(twin, second)
+            assert_identical(model.state_dict(), twin.state_dict())
+        with pytest.raises(hogwild.MismatchError, match="row_wise decides"):
+            hogwild.Adagrad(mlp(), **at)
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("count", [1, 3])
+def test_topk_is_torchs(at, shards, keyed, count):
+    rows, names = torch.randn(40_000, 6), any_ids(40_000) if keyed else torch.arange(40_000)
+    table = hogwild.KeyedEmbedding.from_pretrained(names, rows) if keyed else hogwild.Embedding.from_pretrained(rows)
+    with hogwild.SGD(table, **(at := at | {"address": ",".join(shards[:count])})):
+        assert len(table) == 40_000
+        for shape, k in (((6,), 1), ((2, 150, 6), 7), ((0, 6), 3), ((1, 6), 0), ((2, 6), 10**12)):
+            queries = torch.randn(shape)
+            scores, ids = table.topk(queries, k)
+            expected = (queries @ rows.T).topk(min(k, 40_000))
+            assert_close(scores, expected.values)
+            assert_identical(ids[..., :7], names[expected.indices[..., :7]])
+        with pytest.raises(ValueError, match="6 columns"):
+            table.topk(torch.ones(5), 1)
+        with pytest.raises(ValueError, match="NaN"):
+            table.topk(torch.full((6,), torch.nan), 1)
+    assert shared_copy(table, at).topk(rows[:1] * 0 + 1, 1)[1] == names[rows.sum(1).argmax()]
+
+
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
+def test_from_pretrained_is_torchs(at, kind):
+    rows, ids = torch.randn(ROWS, 4), torch.tensor([[1, 2], [0, 2]])
+    assert not getattr(hogwild, kind).from_pretrained(rows).weight.requires_grad
+    table, twin = (
+        getattr(each, kind).from_pretrained(rows.clone(), freeze=False, padding_idx=1) for each in (hogwild, nn)
+    )
+    with hogwild.SGD(table := pickle.loads(pickle.dumps(table)), lr=1, **at) as ours:
+        for each, optimizer in ((table, ours), (twin, torch.optim.SGD(twin.parameters(), lr=1))):
+            each(ids).square().sum().backward()
+            optimizer.step()
+        assert_same(shared_copy(twin, at), twin)
+        with hogwild.SGD(late := getattr(hogwild, kind).from_pretrained(rows, freeze=False, padding_idx=1), **at):
+            assert_close(late(ids), twin(ids))  # it rewinds nobody
+    with pytest.raises(hogwild.RejectedError, match="NaN"):
+        hogwild.SGD(hogwild.Embedding.from_pretrained(rows / 0, freeze=False), **at | {"name": "spoilt"})
+
+
+def test_first_values_are_normal_and_unrelated(at):
+    model = nn.ModuleList([hogwild.Embedding(20_000, 40, std=2), hogwild.KeyedEmbedding(40, std=2)])
+    with hogwild.SGD(model, **at):
+        rows = torch.cat([see(table, torch.arange(20_000)) for table in model], 1).double() / 2
+    shares = torch.linspace(0.001, 0.999, 50, dtype=torch.float64)
+    assert (torch.special.ndtr(rows.flatten().quantile(shares)) - shares).abs().max() < 0.002
+    assert rows.abs().max() > 4.3
+    assert (torch.cat([rows[1:], rows[:-1]], 1).T.corrcoef() - torch.eye(160)).abs().max() < 0.04

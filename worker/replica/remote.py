@@ -1,0 +1,116 @@
+"""Answers the calls of a table that lives on the servers."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.lookups import PEEK, Lookup
+from hogwild.worker import torch_internals
+from hogwild.worker.replica.replica import Replica
+from hogwild.worker.replica.tensors import LocalTensor
+from hogwild.worker.sparse.awaited import awaiting, has_come
+
+
+class RemoteTable:
+    """Rows read under activation checkpointing are *pinned* until the next step, since they will be read again."""
+
+    def __init__(self, replica: Replica, local: LocalTensor) -> None:
+        self._replica, self._local, self._columns = replica, local, local.spec.row_length
+        self._pinned: tuple[np.ndarray, np.ndarray] | None = None  # ids in order, and their rows
+
+    @property
+    def is_open(self) -> bool:
+        return self._replica.usable
+
+    @property
+    def needs_rows(self) -> bool:
+        return self._pinned is not None or (torch_internals.may_be_recomputed() and bool(self._replica.trained))
+
+    def unpin(self) -> None:
+        self._pinned = None
+
+    after_step = unpin
+
+    def _address(self, lookup: Lookup) -> None:
+        lookup.tensor = self._local.index
+        if not self._replica.client.shards[0].worker:  # it only reads the model
+            lookup.kind = PEEK
+
+    def look_up(self, lookup: Lookup, result: Tensor) -> Tensor:
+        replica = self._replica
+        self._address(lookup)
+        if in_place := result.is_cpu and result.dtype is torch.float32:
+            lookup.values = result.detach().numpy().reshape(-1, self._columns)
+        else:
+            lookup.values = np.empty((lookup.bags, self._columns), np.float32)
+        with replica.lock:
+            replica.check_usable()
+            pins = not lookup.pooling and self.needs_rows
+            if not replica.batcher.answer_at_once(lookup):
+                if replica.batcher.depth and not pins:
+                    return self._await(lookup, result, in_place)
+                replica.batcher.add(lookup, lambda: None)
+                replica.batcher.send()
+            replica.note_lookup()
+            if pins:
+                self._pin(lookup)
+        if not in_place:
+            _fill(result, lookup.values)
+        return result
+
+    def _await(self, lookup: Lookup, result: Tensor, in_place: bool) -> Tensor:
+        replica, answered = self._replica, False
+
+        def arrive() -> None:
+            nonlocal answered
+            if not in_place:
+                _fill(result, lookup.values)
+            answered = True
+            has_come(awaited, result)
+            replica.note_lookup()
+
+        def send() -> None:
+            with replica.lock:
+                replica.check_usable()
+                replica.batcher.send()
+            if not answered:
+                raise HogwildError(f"this result of {self._local.spec.name!r} has no values, since its lookup failed")
+
+        awaited = awaiting(result, send)
+        replica.batcher.add(lookup, arrive)
+        return awaited
+
+    def _pin(self, lookup: Lookup) -> None:
+        ids, rows = lookup.ids, lookup.values
+        if self._pinned is not None:
+            ids, rows = np.concatenate([self._pinned[0], ids]), np.concatenate([self._pinned[1], rows])
+        ids, first = np.unique(ids, return_index=True)
+        lookup.values[:] = rows[first[ids.searchsorted(lookup.ids)]]
+        if torch_internals.may_be_recomputed():
+            self._pinned = ids, rows[first]
+
+    def prefetch(self, lookup: Lookup) -> None:
+        self._address(lookup)
+        lookup.values = np.empty((lookup.bags, self._columns), np.float32)
+        with self._replica.lock:
+            self._replica.check_usable()
+            if self._local.spec.keyed or not self._replica.client.maps_the_model:  # else it will take no message
+                self._replica.batcher.prefetch(lookup)
+
+    def top_k(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        with self._replica.lock:
+            self._replica.check_usable()
+            self._replica.batcher.send()
+            return self._replica.client.top_k(self._local.index, queries, k)
+
+    def rows(self) -> int:
+        with self._replica.lock:
+            self._replica.check_usable()
+            self._replica.batcher.send()
+            return self._replica.client.rows(self._local.index)
+
+
+def _fill(result: Tensor, values: np.ndarray) -> None:
+    with torch.inference_mode(result.is_inference()):
+        result.data.copy_(torch.from_numpy(values).view(result.shape))  # autograd must not take it for an edit

@@ -1,0 +1,198 @@
+"""What every table on the servers does, whether its ids are fixed or keyed, and whether it pools them or not."""
+
+import functools
+import math
+import operator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import functional
+
+from hogwild.protocol import limits
+from hogwild.protocol.errors import HogwildError, LimitError
+from hogwild.protocol.lookups import MEAN, NO_WEIGHTS, PEEK, SEE, SUM, Lookup
+from hogwild.protocol.model import Keyed, NormalInit
+from hogwild.worker.sparse.calls import Reader, Rows, checked_ids, checked_offsets, copied
+from hogwild.worker.sparse.placeholder import GivenRows, Placeholder
+from hogwild.worker.torch_internals import (
+    PlaceholderModule,
+    call_uncompiled,
+    compiler_callback,
+    in_backward,
+    own_buffers,
+    own_parameters,
+)
+
+
+class Table(PlaceholderModule):
+    weight: Placeholder
+    padding_idx: int | None = None
+    # Those that the first release pickled lack these.
+    _keyed: Keyed | None = None
+    _given: GivenRows | None = None
+
+    def _set_up(self, rows: int, embedding_dim: int, std: float) -> None:
+        if operator.index(embedding_dim) < 1:
+            raise ValueError(f"a table needs at least one row and column, got embedding_dim={embedding_dim}")
+        if not 0 <= std < math.inf:
+            raise ValueError(f"std must be finite and not negative, got {std}")
+        self.embedding_dim = operator.index(embedding_dim)
+        self._init = NormalInit(float(std), int(torch.randint(1 << 59, (), device="cpu")), self.padding_idx)
+        self._make_placeholder(rows, requires_grad=True)
+
+    def _make_placeholder(self, rows: int, requires_grad: bool) -> None:
+        shape, device = (rows, self.embedding_dim), self._like.device
+        self._rows = None if self._keyed else rows
+        self.weight = Placeholder.of_shape(shape, requires_grad, device, self._init, self._keyed, self._given)
+
+    def _start_from(self, given: GivenRows, freeze: bool) -> Self:
+        self._given, self._init = given, NormalInit(self._init.std, self._init.seed, given=len(given.weight))
+        self._make_placeholder(self._rows or 0, requires_grad=not freeze)
+        return self.to(given.weight.device, given.weight.dtype)
+
+    def _follow_device(self) -> None:
+        self.weight.move_to(self._like.device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._make_placeholder(state.get("num_embeddings", 0), state["_requires_grad"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_requires_grad": self.weight.requires_grad}
+
+    def __bool__(self) -> bool:
+        return True  # even with no rows
+
+    def _reader(self) -> Reader:
+        found = None
+        for reference in own_parameters(self)["weight"].readers:
+            if (reader := reference()) is not None:
+                if reader.is_open:
+                    return reader  # type: ignore[no-any-return]
+                found = reader  # which will say why it cannot
+        if found is None:
+            raise HogwildError(
+                f"the rows of a hogwild.{type(self).__name__} live on a server: first give the model to a hogwild"
+                " optimizer, or to hogwild.pull, and keep that optimizer open"
+            )
+        return found  # type: ignore[no-any-return]
+
+    def _lookup(self, input: Tensor) -> Lookup:
+        sees = self._keyed is not None and self.training and not in_backward()  # there it is being recomputed
+        return Lookup(0, SEE if sees else PEEK, checked_ids(input, self._rows))
+
+    def _result(self, reader: Reader, lookup: Lookup, shape: tuple[int, ...], padding: int | None = None) -> Tensor:
+        weight, like = own_parameters(self)["weight"], own_buffers(self)["_like"]
+        result: Tensor = Rows.apply(weight, lookup, (*shape, self.embedding_dim), like, padding)
+        return reader.look_up(lookup, result)
+
+    def topk(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The `k` largest dot products of each query with a row, best first, and those rows' ids.
+
+        If the table has fewer rows, it returns them all. No gradient flows through it.
+        """
+        k = operator.index(k)
+        if not queries.dim() or queries.shape[-1] != self.embedding_dim or k < 0:
+            raise ValueError(
+                f"topk takes queries of {self.embedding_dim} columns, and k ≥ 0; got {list(queries.shape)} and {k}"
+            )
+        flat = copied(queries.float(), np.float32).reshape(-1, self.embedding_dim)
+        if not np.isfinite(flat).all():
+            raise ValueError("a query of topk holds a NaN or an infinity")
+        reader = self._reader()
+        if max(len(flat), 1) * k > limits.TOP_SCORES >> 8:
+            k = min(k, len(self))
+        if len(flat) * k > limits.TOP_SCORES:
+            raise LimitError(f"one topk may return {limits.TOP_SCORES:,} scores; give it fewer queries at a time")
+        found, ids = map(torch.from_numpy, reader.top_k(flat, k))
+        scores, places = found.topk(k := min(k, found.shape[1]))
+        shape = *queries.shape[:-1], k
+        return scores.view(shape).to(queries.device, self._like.dtype), ids.gather(1, places).view(shape).to(
+            queries.device
+        )
+
+    def __len__(self) -> int:
+        if self._rows is not None:
+            return self._rows
+        return self._reader().rows() if self.weight.readers else self._init.given
+
+
+class RowsTable(Table):
+    def forward(self, input: Tensor) -> Tensor:
+        if is_compiling() or compiler_callback():
+            return call_uncompiled(RowsTable.forward, self, input)  # type: ignore[no-any-return]
+        return self._result(self._reader(), self._lookup(input), input.shape, self.padding_idx)
+
+    def prefetch(self, input: Tensor) -> None:
+        """Says what a later call will be, so that its rows come with the next step's reply, or with other tables'."""
+        self._reader().prefetch(self._lookup(input))
+
+
+@functools.lru_cache(maxsize=64)
+def _even_offsets(bags: int, size: int) -> np.ndarray:
+    return np.arange(bags) * size
+
+
+class BagsTable(Table):
+    def _set_pooling(self, mode: str, include_last_offset: bool) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if is_compiling() or compiler_callback():
+            return call_uncompiled(BagsTable.forward, self, input, offsets, per_sample_weights)  # type: ignore[no-any-return]
+        reader, weights = self._reader(), per_sample_weights
+        lookup = self._bags(input, offsets, weights)
+        if not self._pools_here(reader, weights):
+            return self._result(reader, self._without_padding(lookup), (len(lookup.offsets),))
+        rows = self._result(reader, Lookup(0, lookup.kind, lookup.ids), (len(lookup.ids),), self.padding_idx)
+        positions, padding = torch.arange(len(rows), device=rows.device), None
+        if self.padding_idx is not None and len(pads := np.flatnonzero(lookup.ids == self.padding_idx)):
+            positions[torch.from_numpy(pads)] = padding = int(pads[0])
+        return functional.embedding_bag(
+            positions, rows, torch.from_numpy(lookup.offsets).to(rows.device), mode=self.mode,
+            per_sample_weights=None if weights is None else weights.reshape(-1)[: len(rows)], padding_idx=padding,
+        )  # fmt: skip
+
+    def prefetch(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> None:
+        """Says what a later call will be, so that its bags come with the next step's reply, or with other tables'."""
+        reader, lookup = self._reader(), self._bags(input, offsets, per_sample_weights)
+        here = self._pools_here(reader, per_sample_weights)
+        reader.prefetch(Lookup(0, lookup.kind, lookup.ids) if here else self._without_padding(lookup))
+
+    def _pools_here(self, reader: Reader, weights: Tensor | None) -> bool:
+        """These gradients depend on the rows' values, which must then be fetched."""
+        learns_weights = weights is not None and weights.requires_grad and torch.is_grad_enabled()
+        return self.mode == "max" or learns_weights or reader.needs_rows
+
+    def _without_padding(self, lookup: Lookup) -> Lookup:
+        return lookup if self.padding_idx is None else lookup.only(lookup.ids != self.padding_idx)
+
+    def _bags(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Lookup:
+        lookup, dimensions = self._lookup(input), input.dim()
+        lookup.pooling, lookup.weights = MEAN if self.mode == "mean" else SUM, NO_WEIGHTS
+        if weights is not None:
+            if self.mode != "sum":
+                raise NotImplementedError(f"per_sample_weights goes only with mode='sum', not {self.mode!r}")
+            if weights.shape != input.shape:
+                raise ValueError(f"per_sample_weights has shape {list(weights.shape)}, and the ids {list(input.shape)}")
+            lookup.weights = copied(weights.float(), np.float32)
+        if dimensions == 2 and offsets is None:
+            lookup.offsets = _even_offsets(*input.shape)
+        elif dimensions != 1 or offsets is None:
+            raise ValueError(
+                f"a bag takes ids of two dimensions and no offsets, or of one with offsets; got {list(input.shape)} and"
+                f" {'none' if offsets is None else 'offsets'}"
+            )
+        else:
+            lookup.offsets = checked_offsets(offsets, lookup.ids)
+            if self.include_last_offset and not len(lookup.offsets):
+                raise ValueError("with include_last_offset, offsets must have at least one element")
+            if self.include_last_offset:
+                end, lookup.offsets = lookup.offsets[-1], lookup.offsets[:-1]
+                lookup.ids, lookup.weights = lookup.ids[:end], lookup.weights[:end]
+        return lookup

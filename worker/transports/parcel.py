@@ -1,0 +1,77 @@
+"""A request's lookups, as pieces of its payload and of the reply's."""
+
+import itertools
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from hogwild.engine.lookups import grouped, summed
+from hogwild.protocol.entries import Clipping
+from hogwild.protocol.lookups import GRADIENT, NO_WEIGHTS, SEE, Lookup
+from hogwild.protocol.messages import Done, Pull
+from hogwild.protocol.payload import as_bytes, from_bfloat16, padded, to_bfloat16
+from hogwild.worker.client.connection import Pieces
+from hogwild.worker.client.shard import ShardClient
+
+
+class Parcel:
+    def __init__(
+        self, lookups: Sequence[Lookup], clipping: Clipping | None, bfloat16: bool = False, thrifty: bool = True
+    ) -> None:
+        """Under `clipping`, gradients must have been summed. If it is `thrifty`, an id that repeats travels once."""
+        self.pieces: list[memoryview] = []
+        self.into: list[memoryview] = []
+        self._unfinished: list[tuple[np.ndarray, np.ndarray, np.ndarray | None]] = []  # values, as sent, and places
+        headers = []
+        for lookup in lookups:
+            sent, places = _without_repeats(lookup) if thrifty and not lookup.pooling else (lookup, None)
+            headers.append(sent.header())
+            self.pieces += [as_bytes(each) for each in (sent.ids, sent.offsets, sent.weights) if len(each)]
+            if sent.kind == GRADIENT:
+                values = sent.values.clip(*clipping[:2]) * clipping[2] if clipping else sent.values
+                self.pieces.append(to_bfloat16(as_bytes(values)) if bfloat16 else as_bytes(values))
+            elif bfloat16 or places is not None:
+                arriving = np.empty((sent.bags, lookup.values.shape[1]), np.uint16 if bfloat16 else np.float32)
+                self._unfinished.append((lookup.values, arriving, places))
+                self.into.append(as_bytes(arriving))
+            else:
+                self.into.append(as_bytes(lookup.values))
+        self.headers = tuple(headers)
+        self.size, self.reply_size = (sum(padded(len(piece)) for piece in each) for each in (self.pieces, self.into))
+
+    def write_to(self, payload: np.ndarray) -> None:
+        at = 0
+        for piece in self.pieces:
+            payload.data[at : at + len(piece)], at = piece, at + padded(len(piece))
+
+    def read_from(self, payload: np.ndarray) -> None:
+        """In place of receiving the pieces. It finishes too."""
+        at = 0
+        for piece in self.into:
+            piece[:], at = payload.data[at : at + len(piece)], at + padded(len(piece))
+        self.finish()
+
+    def finish(self) -> None:
+        for values, arrived, places in self._unfinished:
+            rows = arrived if arrived.dtype == np.float32 else from_bfloat16(arrived)
+            values[:] = rows if places is None else rows[places]
+
+
+def call_with(shard: ShardClient, request: Pull, pieces: Pieces, into: list[memoryview], parcel: Parcel) -> Done:
+    """Sends a request that has the parcel after its own pieces."""
+    request.lookups, request.size = parcel.headers, request.size + parcel.size
+    done: Done = shard.call(request, lambda: itertools.chain(pieces(), parcel.pieces), into + parcel.into)
+    if not done.unread:
+        parcel.finish()
+    return done
+
+
+def _without_repeats(lookup: Lookup) -> tuple[Lookup, np.ndarray | None]:
+    ids, places = grouped(lookup.ids)
+    if len(ids) == len(places):
+        return lookup, None
+    if lookup.kind == GRADIENT:
+        return summed(lookup), None
+    times = np.bincount(places).astype(np.float32) if lookup.kind == SEE else NO_WEIGHTS
+    return msgspec.structs.replace(lookup, ids=ids, weights=times), places
