@@ -76,6 +76,7 @@ bench: .venv/.has-bench
 	$(BIN)/python benchmarks/bare_kernels.py
 	$(BIN)/python benchmarks/staleness_cost.py
 	$(BIN)/python benchmarks/step_profile.py
+	$(BIN)/python benchmarks/tables.py
 
 # Makes network namespaces, so needs root. SHAKESPEARE is the path of Tiny Shakespeare's input.txt.
 bench-local-steps: .venv/.has-bench

@@ -1,35 +1,174 @@
-"""A table of 20M × 64 with Adagrad on two shards, beside one of 2M rows. Needs 12 GB of shared memory."""
+"""Tables on the servers, beside FBGEMM's on the CPU and torch's sparse ones. Needs 12 GB of shared memory.
 
+A step is `zero_grad`, the forward pass, a backward pass from a given gradient, and the update. The contenders take
+turns, with one thread and with two, on ids that are drawn afresh for each step. Each is shown at its better count.
+"""
+
+import contextlib
+import itertools
 import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
-from common import duration, memory, print_table
-from torch import nn
+from common import duration, print_table
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
+from torch import Tensor, nn
 
 import hogwild
+from hogwild.worker.client.queries import status
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    with hogwild.Server(bind="127.0.0.1:0") as first, hogwild.Server(bind="127.0.0.1:0") as second:
-        runs = {}
-        for rows in (2_000_000, 20_000_000):
-            model, start = nn.Sequential(hogwild.Embedding(rows, 64), nn.Linear(64, 1)), time.monotonic()
-            optimizer = hogwild.Adagrad(model, address=f"{first.address},{second.address}", transport="wire")
-            runs[rows] = model, optimizer, time.monotonic() - start, []
-        for _ in range(300):
-            for rows, (model, optimizer, _, seconds) in runs.items():
-                ids, start = torch.randint(rows, (4096,)), time.perf_counter()
-                optimizer.zero_grad()
-                model(ids).square().mean().backward()
-                optimizer.step()
-                seconds.append(time.perf_counter() - start)
-    steps = {rows: median(run[3][50:]) for rows, run in runs.items()}
+WIDTH, BAGS, ROUNDS, STEPS = 64, 512, 6, 40
+Step = Callable[[Tensor, Tensor], None]  # of this batch's ids and the next one's, each [tables, bags, ids a bag]
+NAMES = (f"model-{number}" for number in itertools.count())
+
+
+def scattered(ids: Tensor) -> Tensor:
+    """Distinct numbers as distinct 64-bit ids."""
+    return ids * 0x2545F4914F6CDD1D
+
+
+class Bags(nn.ModuleList):
+    def forward(self, ids: Tensor) -> Tensor:
+        pooled = [table(own) for table, own in zip(self, ids, strict=True)]
+        return torch.cat(pooled, 1) if len(pooled) > 1 else pooled[0]
+
+
+def stepper(model: Bags, optimizer: torch.optim.Optimizer, prefetch: bool = False) -> Step:
+    gradient = torch.randn(BAGS, WIDTH * len(model))
+
+    def step(ids: Tensor, following: Tensor) -> None:
+        optimizer.zero_grad()
+        model(ids).backward(gradient)
+        for table, own in zip(model, following, strict=True) if prefetch else ():
+            table.prefetch(own)
+        optimizer.step()
+
+    return step
+
+
+def with_torch(tables: int, rows: int) -> Step:
+    model = Bags(nn.EmbeddingBag(rows, WIDTH, mode="sum", sparse=True) for _ in range(tables))
+    return stepper(model, torch.optim.Adagrad(model.parameters()))
+
+
+def with_fbgemm(tables: int, rows: int, size: int, row_wise: bool) -> Step:
+    rule = EmbOptimType.EXACT_ROWWISE_ADAGRAD if row_wise else EmbOptimType.EXACT_ADAGRAD
+    specs = [(rows, WIDTH, EmbeddingLocation.HOST, ComputeDevice.CPU)] * tables
+    model = SplitTableBatchedEmbeddingBagsCodegen(specs, optimizer=rule, stochastic_rounding=False)
+    offsets, gradient = torch.arange(tables * BAGS + 1) * size, torch.randn(BAGS, WIDTH * tables)
+    return lambda ids, _: model(ids.view(-1), offsets).backward(gradient)
+
+
+@contextlib.contextmanager
+def with_hogwild(
+    address: str, tables: int, rows: int, keyed: bool = False, max_rows: int | None = None, prefetch: bool = False,
+    **options: object,
+) -> Iterator[Step]:  # fmt: skip
+    """A keyed table has all of its rows already."""
+    make = partial(hogwild.KeyedEmbeddingBag, max_rows=max_rows) if keyed else partial(hogwild.EmbeddingBag, rows)
+    model = Bags(make(WIDTH, mode="sum") for _ in range(tables))
+    with hogwild.Adagrad(model, address=address, name=next(NAMES), **options) as optimizer:
+        for table, ids in itertools.product(model, torch.arange(rows).split(100_000)) if keyed else ():
+            table(scattered(ids)[None])
+        yield stepper(model, optimizer, prefetch)
+
+
+def times(contenders: dict[str, Step], draw: Callable[[str], Tensor]) -> dict[str, float]:
+    seconds: dict[tuple[str, int], list[float]] = {}
+    for _, threads, (name, step) in itertools.product(range(ROUNDS), (1, 2), contenders.items()):
+        torch.set_num_threads(threads)
+        for number, (ids, following) in enumerate(itertools.pairwise(draw(name) for _ in range(STEPS))):
+            start = time.perf_counter()
+            step(ids, following)
+            if number >= 5:
+                seconds.setdefault((name, threads), []).append(time.perf_counter() - start)
+    return {name: min(median(seconds[name, threads]) for threads in (1, 2)) for name in contenders}
+
+
+def drawer(tables: int, rows: int, size: int) -> Callable[[str], Tensor]:
+    def draw(name: str) -> Tensor:
+        ids = torch.randint(rows, (tables, BAGS, size))
+        if "new" in name:
+            ids[..., 0] = torch.randint(rows, 1 << 62, (tables, BAGS))
+        return scattered(ids) if "keyed" in name else ids
+
+    return draw
+
+
+def show(title: str, found: dict[str, float], *bases: str) -> None:
     print_table(
-        ["rows", "making it", "a step of 4,096 ids", "ratio"],
+        [title, "a step", *(f"÷ {base}" for base in bases)],
         (
-            [f"{rows:,}", duration(runs[rows][2]), duration(step), f"{step / steps[2_000_000]:.2f}×"]
-            for rows, step in steps.items()
+            [name, duration(seconds), *(f"{seconds / found[base]:.2f}" for base in bases)]
+            for name, seconds in found.items()
         ),
     )
-    print(f"The worker's peak memory was {memory('self', 'VmHWM') / 1e6:.0f} MB.")
+
+
+def one_bag(address: str, row_wise: bool) -> None:
+    rows = 1_000_000
+    kinds = {"hogwild": {}, "keyed": {"keyed": True}, "keyed, with `max_rows`": {"keyed": True, "max_rows": rows}}
+    if row_wise:
+        kinds |= {"keyed, an id in 8 new": {"keyed": True}}
+        kinds |= {f"`{name}`": {"transport": name} for name in ("direct", "shm", "wire")}
+    with contextlib.ExitStack() as stack:
+        contenders = {"FBGEMM": with_fbgemm(1, rows, 8, row_wise)} | (
+            {} if row_wise else {"torch": with_torch(1, rows)}
+        )
+        for name, options in kinds.items():
+            contenders[name] = stack.enter_context(with_hogwild(address, 1, rows, row_wise=row_wise, **options))
+        found = times(contenders, drawer(1, rows, 8))
+    show("row-wise Adagrad" if row_wise else "Adagrad", found, "FBGEMM", "hogwild")
+
+
+def many_tables(address: str) -> None:
+    tables, rows = 26, 100_000
+    kinds = {"hogwild": {}, "keyed": {"keyed": True}, "`wire`": {"transport": "wire"}}
+    kinds["`wire`, with `prefetch`"] = {"transport": "wire", "prefetch": True}
+    with contextlib.ExitStack() as stack:
+        contenders = {"torch": with_torch(tables, rows), "FBGEMM": with_fbgemm(tables, rows, 1, False)}
+        for name, options in kinds.items():
+            contenders[name] = stack.enter_context(with_hogwild(address, tables, rows, **options))
+        found = times(contenders, drawer(tables, rows, 1))
+    show("26 tables", found, "torch")
+
+
+def growth(address: str, keyed: bool) -> None:
+    sizes, contenders, facts = {"2M": 2_000_000, "20M": 20_000_000}, {}, {}
+    arena, kind = Path(status(address)["servers"][0]["shared_memory"]), "keyed" if keyed else "fixed"
+
+    def used() -> int:
+        return sum(512 * path.stat().st_blocks for path in arena.rglob("*"))
+
+    def draw(name: str) -> Tensor:
+        return drawer(1, sizes[name], 8)(kind)
+
+    with contextlib.ExitStack() as stack:
+        for name, rows in sizes.items():
+            before, start = used(), time.monotonic()
+            most = rows if keyed else None
+            contenders[name] = stack.enter_context(with_hogwild(address, 1, rows, keyed, most, row_wise=True))
+            contenders[name](draw(name), draw(name))
+            ready = time.monotonic() - start
+            while list(arena.glob("*/undrawn-*")):
+                time.sleep(0.01)
+            whole = time.monotonic() - start
+            facts[name] = duration(ready), duration(whole), f"{(used() - before) / rows - 4 * (WIDTH + 1):.1f}"
+        found = times(contenders, draw)
+    print_table(
+        [kind, "first step done", "all rows there", "bytes a row beyond values and state", "a step", "÷ 2M"],
+        ([name, *facts[name], duration(found[name]), f"{found[name] / found['2M']:.2f}"] for name in sizes),
+    )
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Sparse invariant checks")
+    for part, *arguments in ((one_bag, True), (one_bag, False), (many_tables,), (growth, False), (growth, True)):
+        with hogwild.Server() as server:
+            part(server.address, *arguments)

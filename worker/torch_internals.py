@@ -103,6 +103,12 @@ fills_every_grad = torch.autograd._is_checkpoint_valid  # in a backward pass: th
 will_run = torch._C._will_engine_execute_node  # raises for a leaf whose gradient `torch.autograd.grad` is to return
 
 
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """Its `apply`, without the part in Python, which takes longer than the rest and serves only `torch.func`."""
+    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -13,7 +13,7 @@ from hogwild.engine.calls.bags import BAD_OFFSETS, GIVES_UP, MOST_USES, READS_FI
 from hogwild.engine.calls.faults import BAD_GRADIENT
 from hogwild.engine.kernels import index
 from hogwild.engine.kernels.drawing import draw_row
-from hogwild.engine.kernels.spans import ARRAYS, row_offset
+from hogwild.engine.kernels.spans import ARRAYS, ROWS_AHEAD, row_offset
 from hogwild.engine.llvm.compiler import helper, kernel, stage
 from hogwild.engine.llvm.intrinsics import (
     FLUSH_DENORMALS,
@@ -44,7 +44,7 @@ from hogwild.protocol.entries import (
 from hogwild.protocol.lookups import MEAN
 
 _LOOKUP = "i8[::1], i8, i8[::1], f4[::1], f4[:, ::1]"  # ids, pooling, offsets, weights and values, in a signature
-_ROWS_AHEAD, _MOST_PREFETCHED_BYTES = 16, 512
+_MOST_PREFETCHED_BYTES = 512
 _SIGHTING = 2  # in uses. A newcomer starts with one more than its victim had, so ranks below a row that is seen again
 
 
@@ -127,7 +127,7 @@ def _pool_in_registers(
         for i in range(first, last):
             row, later = (
                 _row_at(stored, slots[i]) + part,
-                _row_at(stored, slots[min(i + _ROWS_AHEAD, count - 1)]) + part,
+                _row_at(stored, slots[min(i + ROWS_AHEAD, count - 1)]) + part,
             )
             weight = _weight(pooling, weights, i, last - first)
             prefetch(later), prefetch(later + 64), prefetch(later + 128), prefetch(later + 192)
@@ -148,7 +148,7 @@ def _pool_in_memory(
     """With `spare_at`, an id that has no row is drawn there."""
     size, header, adds = 4 * stored[at.ROW_LENGTH], stored[at.HEADER_AT], False
     for i in range(first, last):
-        row, later = _row_at(stored, slots[i]), _row_at(stored, slots[min(i + _ROWS_AHEAD, len(ids) - 1)])
+        row, later = _row_at(stored, slots[i]), _row_at(stored, slots[min(i + ROWS_AHEAD, len(ids) - 1)])
         for line in range(0, min(size, _MOST_PREFETCHED_BYTES), LINE_BYTES):
             prefetch(later + line)
         if header and slots[i] == index.NO_SLOT:
@@ -187,7 +187,7 @@ def _pool_lane(
 def _note_uses(stored: Any, slots: Any, pooling: int, weights: Any, count: int) -> None:
     uses = pointer(np.int32(0), stored[at.USES_AT])
     for i in range(count):
-        prefetch(stored[at.USES_AT] + 4 * slots[min(i + _ROWS_AHEAD, count - 1)])
+        prefetch(stored[at.USES_AT] + 4 * slots[min(i + ROWS_AHEAD, count - 1)])
         if slots[i] != index.NO_SLOT:
             times = 1 if pooling or not len(weights) or not 1 < weights[i] < MOST_USES else int(weights[i])
             uses[slots[i]] = min(uses[slots[i]] + _SIGHTING * times, MOST_USES)

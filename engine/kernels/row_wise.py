@@ -4,7 +4,6 @@ It reads all of a row before it moves any, so it has a pass of its own. A row's 
 block. A repair puts it back only if none of that block's weights had moved.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.kernels import index, journal, pacing
 from hogwild.engine.kernels.conversion import clip, clips, size_as
-from hogwild.engine.kernels.spans import origin_of, row_target, slots_of
+from hogwild.engine.kernels.spans import ROWS_AHEAD, origin_of, row_target, slots_of
 from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.halves import load_as, store_as
 from hogwild.engine.llvm.intrinsics import pointer, prefetch, words
@@ -20,7 +19,7 @@ from hogwild.engine.llvm.restartable import shrink_and_move
 from hogwild.engine.llvm.variant import DOUBLES, PACED, RULE
 from hogwild.engine.llvm.vectors import LINE_BYTES, add_up, load, mul_add, only_first
 from hogwild.engine.rules import dispatch
-from hogwild.engine.rules.common import Step, column, moves
+from hogwild.engine.rules.common import Step, column, further
 from hogwild.protocol.entries import (
     HEIGHT,
     IDS,
@@ -38,7 +37,6 @@ from hogwild.protocol.entries import (
 
 IS_COMPILED, OPTION = RULE in ("", "adagrad"), column("row_wise")
 _SUMS = at.STATE_1
-_ROWS_AHEAD = 8
 
 
 @helper
@@ -50,12 +48,12 @@ def _gradient(like: Any, step: Step, clipping: Clipping, source: int, kind: int,
 @helper
 def _mean_square(
     like: Any, step: Step, clipping: Clipping, source: int, kind: int, weights: int, size: int, length: int
-) -> float:
+) -> Any:
     share, total = 1 / length, load(like, 0, 0)
     for i in range(0, size, LINE_BYTES):
         g = _gradient(like, step, clipping, source + size_as(i, kind), kind, weights + i, min(size - i, LINE_BYTES))
         total = mul_add(g * share, g, total)
-    return float(add_up(total))
+    return type(like)(add_up(total))
 
 
 @helper
@@ -65,6 +63,12 @@ def _add_to_sum(like: Any, sum_at: int, mean_square: Any, lane_at: int) -> Any:
     if lane_at:
         pointer(like, lane_at + at.LANE_HEADER_BYTES + _SUMS * at.BLOCK_BYTES)[0] = old
     return old + mean_square
+
+
+@helper
+def _rate(like: Any, step: Step, s: Any) -> Any:
+    kind = type(like)
+    return kind(step.rate) / (np.sqrt(s + kind(step.eps_inside)) + kind(step.eps_outside))
 
 
 @stage
@@ -81,10 +85,9 @@ def _apply_usual_rows(
         stored[at.FIRST_ROW],
         stored[at.ROW_COUNT] - 1,
     )
-    rate, inside, outside = np.float32(step.rate), np.float32(step.eps_inside), np.float32(step.eps_outside)
     share, measured, mean_square = np.float32(1 / length), -1, like
     for row in range(first, last):
-        later = min(max(slots[min(row + _ROWS_AHEAD, last - 1)] - lowest, 0), highest)
+        later = min(max(slots[min(row + ROWS_AHEAD, last - 1)] - lowest, 0), highest)
         prefetch(sums_at + 4 * later)
         if keyed and not index.may_update(stored, pin, entry[TENSOR], slots[row], ids[row]):
             continue
@@ -95,10 +98,10 @@ def _apply_usual_rows(
                 g = load(like, gradient + i, LINE_BYTES)
                 total = mul_add(g * share, g, total)
             mean_square = np.float32(add_up(total))
-        s = np.float32(_add_to_sum(like, sums_at + 4 * slot, mean_square, lane_at))
+        s = _add_to_sum(like, sums_at + 4 * slot, mean_square, lane_at)
         if lane_at:
             journal.open_block(lane_at, stored, slot * size, size, np.int64(1), start + row * length, length)
-        pointer(like, sums_at)[slot], scale = s, rate / (np.sqrt(s + inside) + outside)
+        pointer(like, sums_at)[slot], scale = s, _rate(like, step, s)
         for i in range(0, size, LINE_BYTES):
             prefetch(weights_at + later * size + i)
             shrink_and_move(
@@ -121,7 +124,7 @@ def _apply_rows(
     for row in range(first_row, last_row):
         slot, step, skipped = row, entry_step, resumed_at * itemsize if row == first_row else 0
         if named:
-            later = min(max(slots[min(row + _ROWS_AHEAD, last_row - 1)] - lowest, 0), highest)
+            later = min(max(slots[min(row + ROWS_AHEAD, last_row - 1)] - lowest, 0), highest)
             prefetch(stored[_SUMS] + later * itemsize)
             for line in range(0, min(row_bytes, at.BLOCK_BYTES), LINE_BYTES):
                 prefetch(stored[at.WEIGHTS_AT] + later * row_bytes + line)
@@ -146,7 +149,7 @@ def _apply_rows(
         )
         # A row that is resumed has its sum already, unless a race has put back an older one.
         s = max(pointer(like, sum_at)[0], mean_square) if skipped else _add_to_sum(like, sum_at, mean_square, lane_at)
-        scale = math.sqrt(s + step.eps_inside) + step.eps_outside
+        scale = _rate(like, step, s)
         for block in range(skipped, row_bytes, at.BLOCK_BYTES):
             size, position = min(row_bytes - block, at.BLOCK_BYTES), start + row * length + block // itemsize
             if lane_at:
@@ -158,8 +161,7 @@ def _apply_rows(
             for i in range(block, block + size, LINE_BYTES):
                 part = min(row_bytes - i, LINE_BYTES)
                 g = _gradient(like, step, clipping, gradient + size_as(i, kind), kind, weights + i, part)
-                move, further = moves(step, g, g, scale)
-                line = dispatch.take(move, further, weights + i, part, step)
+                line = dispatch.take(g * scale, further(step, g, g) * scale, weights + i, part, step)
                 if replies:
                     store_as(reply + size_as(i, reply_type), line, part, reply_type)
             if lane_at:

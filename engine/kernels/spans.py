@@ -15,7 +15,7 @@ from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, IDS, ROWS, SPREAD_RO
 
 ARRAYS = "i8[:, ::1], i8[:, ::1]"  # `addresses` and `entries`, in a kernel's signature
 CACHED_ELEMENTS = STREAM_OWN_BYTES // 4
-ROWS_AHEAD = 8  # how far prefetching runs ahead
+ROWS_AHEAD = 16  # how far prefetching runs ahead
 
 
 @helper

@@ -1,6 +1,7 @@
 """A served model's tables: answering their lookups, saving them, and their status."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -65,11 +66,13 @@ class Tables:
         self._allocator, self._shared = allocator, shared
         self.drawing = Drawing(allocator, shared)
         self._admissions: dict[int, Admission] = {}
+        self._making = threading.Lock()
         self.sightings = 0  # of ids that had no row, since this server started
 
     def _admission(self, index: int) -> Admission:
-        if index not in self._admissions:
-            self._admissions.setdefault(index, Admission(self._allocator, self._shared, index))
+        with self._making:
+            if index not in self._admissions:
+                self._admissions[index] = Admission(self._allocator, self._shared, index)
         return self._admissions[index]
 
     def mend(self) -> None:

@@ -61,6 +61,28 @@ def test_bags_train_as_torchs_do(anyhow, keyed):
             assert_close(rows_of(table, names), other.weight.data, rtol=1e-4, atol=1e-5)
 
 
+def test_a_gradient_of_the_gradient_is_torchs(at):
+    with hogwild.SGD(table := hogwild.EmbeddingBag(ROWS, 5, padding_idx=1), **at):
+        rows, ids = rows_of(table, torch.arange(ROWS)).requires_grad_(), torch.tensor([[1, 2, 3], [2, 4, 4]])
+        for result, weight in (
+            (table(ids), table.weight),
+            (torch.stack([rows[2:4].mean(0), rows[ids[1]].mean(0)]), rows),
+        ):
+            (gradient,) = torch.autograd.grad(result.sin().sum(), weight, create_graph=True)
+            gradient.to_dense().square().sum().backward()
+    assert_close(table.weight.grad.to_dense(), rows.grad)
+
+
+def test_a_table_is_never_read_from_the_copy_of_an_optimizer_that_does_not_train_it(at):
+    model = nn.Sequential(hogwild.KeyedEmbedding(2), nn.Linear(2, 1))
+    with hogwild.SGD(model, groups=[{"params": model[1].parameters()}], **at):
+        with hogwild.SGD(model[0], **at | {"name": "only-the-table"}) as trainer:
+            model(torch.tensor([1]))
+        with pytest.raises(hogwild.HogwildError, match="closed"):
+            model(torch.tensor([1]))
+    assert trainer.version == 0
+
+
 def test_weights_that_are_learned_get_torchs_gradient(at):
     with hogwild.SGD(table := hogwild.EmbeddingBag(ROWS, 5, mode="sum", padding_idx=1), **at):
         twin, ids = torch_twin(table, rows_of(table, torch.arange(ROWS))), torch.tensor([[1, 2, 2], [1, 1, 3]])
@@ -239,6 +261,9 @@ def test_from_pretrained_is_torchs(at, kind):
         assert_same(shared_copy(twin, at), twin)
         with hogwild.SGD(late := getattr(hogwild, kind).from_pretrained(rows, freeze=False, padding_idx=1), **at):
             assert_close(late(ids), twin(ids))  # it rewinds nobody
+    with hogwild.SGD(hogwild.Embedding(ROWS, 4), **(at := at | {"name": f"drawn-{kind}"})):
+        with pytest.warns(UserWarning, match="from_pretrained are not used"):
+            hogwild.SGD(hogwild.Embedding.from_pretrained(rows, freeze=False), **at).close()
     with pytest.raises(hogwild.RejectedError, match="NaN"):
         hogwild.SGD(hogwild.Embedding.from_pretrained(rows / 0, freeze=False), **at | {"name": "spoilt"})
 

@@ -229,7 +229,8 @@ class ModelClient:
             return False
         self.busy = True
         try:
-            return self._first.look_up_here(lookup)
+            found = self._first.transport.look_up_again(lookup)  # type: ignore[attr-defined]
+            return self._first.look_up_here(lookup) if found is None else bool(found)
         finally:
             self.busy = False
 

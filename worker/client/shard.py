@@ -61,8 +61,11 @@ class Transport(Protocol):
 
 
 class Mapped(Transport, Protocol):
-    def look_up(self, shard: "ShardClient", lookup: Lookup) -> bool:
-        """False if only the server can answer it."""
+    def look_up(self, shard: "ShardClient", lookup: Lookup) -> m.Done | None:
+        """None if only the server can answer it."""
+
+    def look_up_again(self, lookup: Lookup) -> bool | None:
+        """Without the checks, if they have just been made. None if they are due."""
 
 
 def same_tensors(some: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> bool:
@@ -292,11 +295,11 @@ class ShardClient:
 
     def look_up_here(self, lookup: Lookup) -> bool:
         """False if only the server can answer it."""
-        return self.persist(_look_up_here, (self, lookup))
+        return self.persist(_look_up_here, (self, lookup)) is not None
 
 
-def _look_up_here(shard: ShardClient, lookup: Lookup) -> bool:
-    return shard.transport.maps_the_model and cast(Mapped, shard.transport).look_up(shard, lookup)
+def _look_up_here(shard: ShardClient, lookup: Lookup) -> m.Done | None:
+    return cast(Mapped, shard.transport).look_up(shard, lookup) if shard.transport.maps_the_model else None
 
 
 def _transfer(

@@ -41,7 +41,7 @@ class Batcher:
         for each in self._prefetched:
             if (each.lookup.tensor, each.kind) == (lookup.tensor, lookup.kind) and each.lookup.asks_the_same_as(lookup):
                 if not each.is_fresh:
-                    self.send(and_prefetched=True)
+                    self.send(prefetched_with=each)
                 self._prefetched.remove(each)
                 np.copyto(lookup.values, each.lookup.values)
                 return True
@@ -53,10 +53,11 @@ class Batcher:
     def prefetch(self, lookup: Lookup) -> None:
         self._prefetched = [*self._prefetched[-_MOST_PREFETCHED:], _Prefetched(lookup, lookup.kind)]
 
-    def send(self, and_prefetched: bool = False) -> None:
+    def send(self, prefetched_with: _Prefetched | None = None) -> None:
         """If it fails, the lookups that were waiting are never answered."""
         waiting, self._waiting = self._waiting, []
-        ahead = [each for each in self._prefetched if and_prefetched and not each.is_fresh]
+        steps = prefetched_with.steps if prefetched_with else -1
+        ahead = [each for each in self._prefetched if each.steps == steps and not each.is_fresh]
         if lookups := [lookup for lookup, _ in waiting] + [each.lookup for each in ahead]:
             try:
                 self._client.transfer(_NO_ENTRIES, lookups=lookups)

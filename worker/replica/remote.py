@@ -21,7 +21,11 @@ class RemoteTable:
 
     @property
     def is_open(self) -> bool:
-        return self._replica.usable
+        """Not if another optimizer trains it, since our servers' copy is then old."""
+        return self._replica.usable and not self._local.trainer
+
+    def check_usable(self) -> None:
+        self._replica.check_usable()
 
     @property
     def needs_rows(self) -> bool:
@@ -37,13 +41,9 @@ class RemoteTable:
         if not self._replica.client.shards[0].worker:  # it only reads the model
             lookup.kind = PEEK
 
-    def look_up(self, lookup: Lookup, result: Tensor) -> Tensor:
+    def look_up(self, lookup: Lookup, result: Tensor, in_place: bool) -> Tensor:
         replica = self._replica
         self._address(lookup)
-        if in_place := result.is_cpu and result.dtype is torch.float32:
-            lookup.values = result.detach().numpy().reshape(-1, self._columns)
-        else:
-            lookup.values = np.empty((lookup.bags, self._columns), np.float32)
         with replica.lock:
             replica.check_usable()
             pins = not lookup.pooling and self.needs_rows

@@ -12,6 +12,7 @@ from hogwild.protocol.lookups import GRADIENT, NO_OFFSETS, Lookup
 from hogwild.worker import torch_internals
 from hogwild.worker.sparse.gradients import as_sparse
 from hogwild.worker.sparse.placeholder import Placeholder
+from hogwild.worker.sparse.rows import sparse
 
 
 class Reader(Protocol):
@@ -20,12 +21,15 @@ class Reader(Protocol):
     @property
     def is_open(self) -> bool: ...
 
+    def check_usable(self) -> None:
+        """Says why not, if it has closed."""
+
     @property
     def needs_rows(self) -> bool:
         """Whether bags must be pooled here, from rows that may be read a second time."""
 
-    def look_up(self, lookup: Lookup, result: Tensor) -> Tensor:
-        """Returns the result, filled or awaiting its values."""
+    def look_up(self, lookup: Lookup, result: Tensor, in_place: bool) -> Tensor:
+        """Returns the result, filled or awaiting its values. If `in_place`, those are the lookup's."""
 
     def prefetch(self, lookup: Lookup) -> None: ...
 
@@ -35,18 +39,17 @@ class Reader(Protocol):
 
 
 def copied(values: Tensor, dtype: type) -> np.ndarray:
-    """Flat. A script may change its own before the step."""
-    return (
-        (values.numpy() if values.is_cpu and not values.requires_grad else values.numpy(force=True))
-        .astype(dtype, "C")
-        .ravel()
-    )
+    """A script may change its own before the step."""
+    try:
+        return values.numpy().astype(dtype, "C")
+    except (RuntimeError, TypeError):  # it is on a GPU, has a graph, or has a type that numpy lacks
+        return (values.float() if values.is_floating_point() else values).numpy(force=True).astype(dtype, "C")
 
 
 def checked_ids(input: Tensor, rows: int | None) -> np.ndarray:
     if input.dtype is not torch.int64 and input.dtype is not torch.int32:
         raise TypeError(f"ids must be int64 or int32, got {input.dtype}")
-    ids = copied(input, np.int64)
+    ids = copied(input, np.int64).ravel()
     if rows is not None and (position := bags.check(ids, NO_OFFSETS, 0, rows - 1)) != bags.SOUND:
         raise IndexError(f"id {ids[position]} is out of range for a table of {rows} rows")
     return ids
@@ -61,29 +64,41 @@ def checked_offsets(offsets: Tensor, ids: np.ndarray) -> np.ndarray:
     return starts
 
 
-class Rows(torch.autograd.Function):
-    """An empty result, for a reader to fill. Its gradient is left on the table's weight, as a lookup."""
-
+class _Rows(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, weight: Placeholder, lookup: Lookup, shape: tuple[int, ...], like: Tensor, padding: int | None
-    ) -> Tensor:
+    def forward(ctx: Any, weight: Placeholder, call: tuple[Tensor, Lookup, int | None]) -> Tensor:
+        result, lookup, padding = call
         ctx.call = weight, lookup.ids, lookup.pooling, lookup.offsets, lookup.weights, padding
-        return like.new_empty(shape)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
         weight, ids, pooling, offsets, weights, padding = ctx.call
-        values = copied(gradient if gradient.dtype is torch.float32 else gradient.float(), np.float32)
-        lookup = Lookup(0, GRADIENT, ids, pooling, offsets, weights, values.reshape(-1, gradient.shape[-1]))
+        values = copied(gradient, np.float32)
+        lookup = Lookup(0, GRADIENT, ids, pooling, offsets, weights, values.reshape(-1, values.shape[-1]))
+        if torch.is_grad_enabled() and not weight.keyed:
+            return _differentiable(lookup, gradient, weight, padding), None
         if padding is not None:
             lookup = lookup.only(ids != padding)
         is_usual = torch_internals.fills_every_grad() and not torch_internals.has_gradient_hooks(weight)
         if not (is_usual or weight.keyed):
-            return as_sparse(lookup, weight.shape[0], weight.device)[0], None, None, None, None
+            return as_sparse(lookup, weight.shape[0], weight.device)[0], None
         if is_usual or _is_wanted(weight, ctx.next_functions[0][0]):
             weight.unshown.append(lookup)
-        return None, None, None, None, None
+        return None, None
+
+
+# `attach(weight, (result, lookup, padding))` has the result's gradient left on the weight, as a lookup.
+attach = torch_internals.applier(_Rows)
+
+
+def _differentiable(lookup: Lookup, gradient: Tensor, weight: Placeholder, padding: int | None) -> Tensor:
+    """For `create_graph=True`."""
+    sums = lookup.as_sum() if padding is None else lookup.as_sum().only(lookup.ids != padding)
+    owners = np.repeat(np.arange(sums.bags), np.diff(sums.offsets, append=len(sums.ids)))
+    ids, places, weights = (torch.from_numpy(each).to(weight.device) for each in (sums.ids, owners, sums.weights))
+    rows = gradient.reshape(-1, weight.shape[1]).to(weight.device, torch.float32)[places] * weights[:, None]
+    return sparse(ids, rows, weight.shape, False)
 
 
 def _is_wanted(keyed: Placeholder, accumulator: Any) -> bool:

@@ -15,7 +15,7 @@ from hogwild.protocol import limits
 from hogwild.protocol.errors import HogwildError, LimitError
 from hogwild.protocol.lookups import MEAN, NO_WEIGHTS, PEEK, SEE, SUM, Lookup
 from hogwild.protocol.model import Keyed, NormalInit
-from hogwild.worker.sparse.calls import Reader, Rows, checked_ids, checked_offsets, copied
+from hogwild.worker.sparse.calls import Reader, attach, checked_ids, checked_offsets, copied
 from hogwild.worker.sparse.placeholder import GivenRows, Placeholder
 from hogwild.worker.torch_internals import (
     PlaceholderModule,
@@ -67,27 +67,27 @@ class Table(PlaceholderModule):
         return True  # even with no rows
 
     def _reader(self) -> Reader:
-        found = None
-        for reference in own_parameters(self)["weight"].readers:
-            if (reader := reference()) is not None:
-                if reader.is_open:
-                    return reader  # type: ignore[no-any-return]
-                found = reader  # which will say why it cannot
-        if found is None:
-            raise HogwildError(
-                f"the rows of a hogwild.{type(self).__name__} live on a server: first give the model to a hogwild"
-                " optimizer, or to hogwild.pull, and keep that optimizer open"
-            )
-        return found  # type: ignore[no-any-return]
+        references = own_parameters(self)["weight"].readers
+        for reference in references:
+            if (reader := reference()) is not None and reader.is_open:
+                return reader  # type: ignore[no-any-return]
+        for reader in filter(None, (reference() for reference in references)):
+            reader.check_usable()
+        raise HogwildError(
+            f"the rows of a hogwild.{type(self).__name__} live on a server: first give the model to a hogwild"
+            " optimizer, or to hogwild.pull, and keep that optimizer open"
+        )
 
     def _lookup(self, input: Tensor) -> Lookup:
         sees = self._keyed is not None and self.training and not in_backward()  # there it is being recomputed
         return Lookup(0, SEE if sees else PEEK, checked_ids(input, self._rows))
 
     def _result(self, reader: Reader, lookup: Lookup, shape: tuple[int, ...], padding: int | None = None) -> Tensor:
-        weight, like = own_parameters(self)["weight"], own_buffers(self)["_like"]
-        result: Tensor = Rows.apply(weight, lookup, (*shape, self.embedding_dim), like, padding)
-        return reader.look_up(lookup, result)
+        like, shape = own_buffers(self)["_like"], (*shape, self.embedding_dim)
+        lookup.values = np.empty((lookup.bags, self.embedding_dim), np.float32)
+        in_place = like.is_cpu and like.dtype is torch.float32
+        result = torch.from_numpy(lookup.values.reshape(shape)) if in_place else like.new_empty(shape)
+        return reader.look_up(lookup, attach(own_parameters(self)["weight"], (result, lookup, padding)), in_place)
 
     def topk(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The `k` largest dot products of each query with a row, best first, and those rows' ids.
@@ -99,7 +99,7 @@ class Table(PlaceholderModule):
             raise ValueError(
                 f"topk takes queries of {self.embedding_dim} columns, and k ≥ 0; got {list(queries.shape)} and {k}"
             )
-        flat = copied(queries.float(), np.float32).reshape(-1, self.embedding_dim)
+        flat = copied(queries, np.float32).reshape(-1, self.embedding_dim)
         if not np.isfinite(flat).all():
             raise ValueError("a query of topk holds a NaN or an infinity")
         reader = self._reader()
@@ -180,7 +180,7 @@ class BagsTable(Table):
                 raise NotImplementedError(f"per_sample_weights goes only with mode='sum', not {self.mode!r}")
             if weights.shape != input.shape:
                 raise ValueError(f"per_sample_weights has shape {list(weights.shape)}, and the ids {list(input.shape)}")
-            lookup.weights = copied(weights.float(), np.float32)
+            lookup.weights = copied(weights, np.float32).ravel()
         if dimensions == 2 and offsets is None:
             lookup.offsets = _even_offsets(*input.shape)
         elif dimensions != 1 or offsets is None:

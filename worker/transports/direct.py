@@ -23,6 +23,7 @@ from hogwild.worker.transports.attach import attach_to_arena
 from hogwild.worker.transports.parcel import Parcel, call_with
 
 _CHECK_IN_SECONDS = 1.0
+_READABLE_SECONDS = 0.002  # so that the lookups of one forward pass share their checks
 
 
 class Direct:
@@ -32,7 +33,7 @@ class Direct:
     def __init__(self) -> None:
         self._slot: WorkerSlot | None = None
         self._revision = self._remaps = -1
-        self._check_in_at = 0.0
+        self._check_in_at = self._readable_until = 0.0
         self._done = Done()  # reused, since making one shows in a small model's step
 
     def attach(self, shard: ShardClient, size: int) -> None:
@@ -61,7 +62,7 @@ class Direct:
         return slot
 
     def _reload(self, model: SharedModel) -> None:
-        seen = model.words[at.REVISION], model.words[at.REMAPS]
+        seen, self._readable_until = (model.words[at.REVISION], model.words[at.REMAPS]), 0.0
         try:
             model.reload()
         except FileNotFoundError:
@@ -76,7 +77,7 @@ class Direct:
         if groups is None and lookups:
             missed = [each for each in lookups if not self.look_up(shard, each)]
             return _ask(shard, missed) if missed else self._done
-        slot = self._ready(shard)
+        slot, self._readable_until = self._ready(shard), 0.0
         model, words = slot.model, slot.model.words
         if groups is None:
             version, dropped = pull(model, entries, 0, 0, split_reading(entries)), False
@@ -101,13 +102,21 @@ class Direct:
         )
         return done
 
-    def look_up(self, shard: ShardClient, lookup: Lookup) -> bool:
-        """False if only the server can answer it."""
+    def look_up(self, shard: ShardClient, lookup: Lookup) -> Done | None:
+        """None if only the server can answer it."""
         model, done = self._ready(shard).model, self._done
         done.version, done.revision, done.stopped = model.version, self._revision, model.words[at.STOPPED] != 0
-        if_missing = bags.GIVES_UP if lookup.kind == SEE else bags.READS_ZEROS
-        split = split_updating(len(lookup.ids) * lookup.values.shape[1])
-        return not model.words[at.DRAWING] and read(model.addresses, lookup, if_missing, split)
+        if model.words[at.DRAWING]:
+            return None
+        self._readable_until = time.monotonic() + _READABLE_SECONDS
+        return done if _read(model, lookup) else None
+
+    def look_up_again(self, lookup: Lookup) -> bool | None:
+        """Without the checks, if they have just been made. None if they are due."""
+        slot = self._slot
+        if slot is None or time.monotonic() > self._readable_until or slot.model.words[at.REMAPS] != self._remaps:
+            return None
+        return _read(slot.model, lookup)
 
     def _check_in(self, shard: ShardClient, slot: WorkerSlot) -> None:
         """Renews the lease. If the server is dead this waits for it, and if it has left this memory it says so."""
@@ -132,6 +141,11 @@ def split_with(layout: PayloadLayout, gradients: Sequence[Lookup]) -> Split:
         elements += len(each.ids) * each.values.shape[1]
     split = split_updating(elements)
     return split if split[0] <= at.MAX_LANES else (at.MAX_LANES, *split[1:])
+
+
+def _read(model: SharedModel, lookup: Lookup) -> bool:
+    split = split_updating(len(lookup.ids) * lookup.values.shape[1])
+    return read(model.addresses, lookup, bags.GIVES_UP if lookup.kind == SEE else bags.READS_ZEROS, split)
 
 
 def _ask(shard: ShardClient, lookups: Sequence[Lookup]) -> Done:
