@@ -1,8 +1,9 @@
-"""A BPR recommender (Rendle et al., 2009) whose tables live on the server.
+"""A BPR recommender (Rendle et al., 2009) whose tables live on the server, keyed by the file's own ids.
 
     hogwild run -n 2 examples/bpr.py path/to/ratings.csv
 
-The file is MovieLens's ratings.csv (GroupLens; Harper and Konstan, 2015). Every tenth rating is held out.
+The file is MovieLens's ratings.csv (GroupLens; Harper and Konstan, 2015). Every tenth rating is held out for the test.
+To choose settings, use --validate: it drops those ratings, and holds out every tenth of the rest.
 """
 
 import argparse
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 
 import hogwild
 
+BATCH, NEGATIVES = 512, 512
 
-def read_ratings(path: str) -> tuple[Tensor, Tensor]:
-    """Each rating's user and movie, numbered from 0."""
+
+def read_ratings(path: str) -> Tensor:
+    """Each rating's userId and movieId."""
     try:
         with open(path, newline="", encoding="utf-8-sig") as file:
             rows = [row for row in csv.DictReader(file) if any(row.values())]
@@ -26,49 +29,71 @@ def read_ratings(path: str) -> tuple[Tensor, Tensor]:
     if len(pairs[:, 1].unique()) < 10:
         print(f"{path} needs ratings of at least 10 movies, to hold one rating out and to rank the best 10")
         raise SystemExit(2)
-    return pairs[:, 0].unique(return_inverse=True)[1], pairs[:, 1].unique(return_inverse=True)[1]
+    return pairs
 
 
 class Recommender(nn.Module):
-    def __init__(self, users: int, movies: int, size: int = 64) -> None:
+    def __init__(self, size: int = 64) -> None:
         super().__init__()
-        self.users = hogwild.Embedding(users, size, std=0.01)
-        self.movies = hogwild.Embedding(movies, size, std=0.01)
+        self.users = hogwild.KeyedEmbedding(size, std=0.01)
+        self.movies = hogwild.KeyedEmbedding(size, std=0.01)
+
+    def forward(self, user_ids: Tensor, liked_ids: Tensor, other_ids: Tensor, seen: Tensor) -> Tensor:
+        """The loss for ranking each user's liked movie above the others, leaving out those that the user has `seen`."""
+        users = self.users(user_ids)
+        liked, others = self.movies(torch.cat([liked_ids, other_ids])).split([len(liked_ids), len(other_ids)])
+        # The batch shares its negatives, so one product scores them all.
+        margins = (users @ others.T - (users * liked).sum(dim=1, keepdim=True)).masked_fill(seen, -1e4)
+        # Most of them already rank low and teach little, so the weight goes to those that rank high.
+        weights = (3 * margins.detach()).softmax(dim=1)
+        size = users.square().sum() + liked.square().sum() + others.square().sum()
+        return (weights * nn.functional.softplus(margins)).sum() + 0.03 * size
 
 
-def precision_at_10(scores: Tensor, seen: Tensor, held_out: Tensor) -> float:
-    """Averaged over the users who have a held-out rating."""
-    best = scores.masked_fill(seen, -torch.inf).topk(10).indices
-    return held_out.gather(1, best)[held_out.any(dim=1)].float().mean().item()
+def precision_at_10(ranking: Tensor, seen: Tensor, held_out: Tensor) -> float:
+    """Of each user's first 10 unseen movies, averaged over the users who have a held-out rating."""
+    unseen = ~seen.gather(1, ranking)
+    hits = held_out.gather(1, ranking) & unseen & (unseen.cumsum(dim=1) <= 10)
+    return hits[held_out.any(dim=1)].sum(dim=1).float().mean().item() / 10
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("ratings")
-    parser.add_argument("--pushes", type=int, default=2000, help="by all workers together")
+    parser.add_argument("--pushes", type=int, default=4000, help="by all workers together")
+    parser.add_argument("--validate", action="store_true", help="score on a tenth of the training ratings")
     args = parser.parse_args()
 
-    users, movies = read_ratings(args.ratings)
-    shape, is_test = (int(users.max()) + 1, int(movies.max()) + 1), torch.arange(len(users)) % 10 == 9
-    seen, held_out = torch.zeros(2, *shape, dtype=torch.bool)
-    held_out[users[is_test], movies[is_test]] = True
-    users, movies = users[~is_test], movies[~is_test]
+    pairs = read_ratings(args.ratings)
+    if args.validate:
+        pairs = pairs[torch.arange(len(pairs)) % 10 != 9]
+        if len(pairs) < 10:
+            parser.error(f"{args.ratings} needs at least 11 ratings for --validate")
+    # The tables take the ids as they are. Only the masks of who rated what need positions.
+    (user_ids, users), (movie_ids, movies) = (ids.unique(return_inverse=True) for ids in pairs.T)
+    seen, held_out = torch.zeros(2, len(user_ids), len(movie_ids), dtype=torch.bool)
+    is_held_out = torch.arange(len(pairs)) % 10 == 9
+    held_out[users[is_held_out], movies[is_held_out]] = True
+    users, movies = users[~is_held_out], movies[~is_held_out]
     seen[users, movies] = True
+    catalogue = movies.unique()
+    chances = 1 / users.bincount()[users]  # the metric counts all users alike, so draw them all equally often
 
-    model = Recommender(*shape)
-    with hogwild.Adagrad(model, lr=0.1, staleness="auto") as optimizer:
+    model = Recommender()
+    with hogwild.Adagrad(model, lr=0.05, row_wise=True, staleness="auto") as optimizer:
         while optimizer.version < args.pushes:
-            batch, others = torch.randint(len(users), (2048,)), torch.randint(shape[1], (2048,))
-            user, (liked, other) = model.users(users[batch]), model.movies(torch.stack([movies[batch], others]))
-            ranking = nn.functional.softplus((user * (other - liked)).sum(dim=1)) * ~seen[users[batch], others]
-            size = user.square().sum() + liked.square().sum() + other.square().sum()
+            batch = chances.multinomial(BATCH, replacement=True)
+            user, liked, others = users[batch], movies[batch], catalogue[torch.randint(len(catalogue), (NEGATIVES,))]
             optimizer.zero_grad()
-            (ranking.sum() + 0.01 * size).backward()
+            model(user_ids[user], movie_ids[liked], movie_ids[others], seen[:, others][user]).backward()
             optimizer.step()
-        with torch.no_grad():
-            scores = model.users(torch.arange(shape[0])) @ model.movies(torch.arange(shape[1])).T
-    popularity = precision_at_10(seen.sum(dim=0).float().expand(shape), seen, held_out)
-    print(f"precision@10: {precision_at_10(scores, seen, held_out):.3f} (by popularity: {popularity:.3f})")
+        model.eval()  # so that looking up an unknown user adds no row
+        with torch.no_grad():  # ask for enough that 10 are left once the seen movies are dropped
+            _, best_ids = model.movies.topk(model.users(user_ids), 10 + int(seen.sum(dim=1).max()))
+
+    precision = precision_at_10(torch.searchsorted(movie_ids, best_ids), seen, held_out)
+    popularity = precision_at_10(seen.sum(dim=0).argsort(descending=True).expand_as(seen), seen, held_out)
+    print(f"precision@10: {precision:.3f} (by popularity: {popularity:.3f})")
 
 
 if __name__ == "__main__":
