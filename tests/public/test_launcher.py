@@ -139,6 +139,14 @@ def test_the_recommender_example_finds_tastes(script, tmp_path):
     assert ours > 0.35 > 0.1 > popularity
 
 
+def test_the_knowledge_graph_example_infers_the_reverse_of_a_link(script, tmp_path):
+    there, back = ([f"Q{n + side}\tspouse\tQ{n + 1 - side}" for n in range(0, 120, 2)] for side in (0, 1))
+    for name, lines in {"train": there + back[20:], "valid": back[:10], "test": back[10:20]}.items():
+        (tmp_path / f"{name}.txt").write_text("\r\n".join([*lines, "", ""]), encoding="utf-8-sig")
+    result = cli("run", "-n", 1, ROOT / "examples/knowledge_graph.py", ".", "--pushes", 60)
+    assert float(result.stdout.split("MRR:")[1]) > 0.5
+
+
 JOINING = """
 import hogwild, sys, torch
 model = torch.nn.ParameterList([torch.zeros(1)])

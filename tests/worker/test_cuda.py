@@ -159,14 +159,15 @@ def test_mixed_precision_skips_the_same_steps_as_torch(via):
 
 
 @pytest.mark.parametrize("scaled", [False, True])
-@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag", "KeyedEmbedding", "KeyedEmbeddingBag"])
 @pytest.mark.parametrize("moved", ["before", "after"])
 def test_a_table_on_the_servers_feeds_a_model_on_the_gpu(kind, scaled, moved, at):
-    ours = nn.Sequential(getattr(hogwild, kind)(30, 4), nn.Linear(4, 1))
+    ours = nn.Sequential(getattr(hogwild, kind)(*((4,) if "Keyed" in kind else (30, 4))), nn.Linear(4, 1))
     with hogwild.SGD(ours.cuda() if moved == "before" else ours, lr=0.1, **at) as optimizer:
         every = torch.arange(30, device="cuda")[:, None]
         rows = ours.cuda()[0](every).detach().view(30, 4)
-        theirs = nn.Sequential(getattr(nn, kind).from_pretrained(rows, freeze=False), copy.deepcopy(ours[1]))
+        twin = getattr(nn, kind.removeprefix("Keyed")).from_pretrained(rows, freeze=False)
+        theirs = nn.Sequential(twin, copy.deepcopy(ours[1]))
         for model, stepper in (ours, optimizer), (theirs, torch.optim.SGD(theirs.parameters(), lr=0.1)):
             scaler = torch.amp.GradScaler(growth_interval=1, enabled=scaled)
             torch.manual_seed(1)

@@ -170,6 +170,59 @@ def test_versions_are_summed_while_tensors_stay_in_place():
     assert internals.sum_of_versions(placed) == -1
 
 
+def test_a_gradient_property_can_reach_autograds_own_and_tell_when_it_is_being_dropped():
+    class Watched(nn.Parameter):
+        @property
+        def grad(self):
+            reads.append(internals.is_being_dropped())
+            return internals.own_gradient(self)
+
+        grad = grad.setter(internals.set_own_gradient)
+
+    module, reads = nn.ParameterList([Watched(torch.ones(1))]), []
+    module[0].sum().backward()
+    assert module[0].grad == 1 and reads == [False]
+    module.zero_grad(set_to_none=False)
+    assert not any(reads)
+    torch.optim.SGD(module.parameters()).zero_grad()
+    module.zero_grad()
+    assert reads[-2:] == [True, True] and module[0].grad is None
+
+
+def test_a_function_applied_directly_can_tell_what_its_backward_pass_is_for():
+    class Asking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, first, second):
+            return first + second
+
+        @staticmethod
+        def backward(ctx, gradient):
+            found.append((internals.fills_every_grad(), internals.will_run(ctx.next_functions[0][0])))
+            return gradient, gradient
+
+    first, second, found = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(())), []
+    for inputs in (None, [first], [second]):
+        internals.applier(Asking)(first, second).backward(inputs=inputs)
+    assert found == [(True, True), (False, True), (False, False)]
+    first.register_hook(print)
+    assert [internals.has_gradient_hooks(each) for each in (first, second)] == [True, False]
+
+
+def test_tensors_can_be_swapped_and_a_subclass_can_pass_a_call_on():
+    class Passing(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), keywords=None):
+            seen.extend(internals.leaves((args, keywords)))
+            with internals.without_dispatch():
+                return function(*args, **keywords)
+
+    result, seen = 2 * nn.Parameter(torch.ones(1)), []
+    passing, node = result.as_subclass(Passing), result.grad_fn
+    assert torch.cat([passing]).tolist() == [2] and seen[0] is passing
+    internals.swap_tensors(passing, result)
+    assert type(passing) is torch.Tensor and passing.grad_fn is node
+
+
 def test_a_subclass_can_be_kept_out():
     class Loud(torch.Tensor):
         @classmethod
