@@ -38,6 +38,7 @@ class NormalInit(Record, frozen=True):
     seed: Count
     zero_row: Count | None = None
     given: Count = 0  # how many rows its first worker sends instead
+    by_row: bool = False  # each row is drawn by itself, which is quicker. Keyed tables always are
 
 
 class Keyed(Record, frozen=True):

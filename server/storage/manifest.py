@@ -84,12 +84,12 @@ class SavedModel(msgspec.Struct, kw_only=True):
 
     @property
     def format(self) -> int:
-        has_given_rows = any(tensor.init and tensor.init.given for tensor in self.spec.tensors)
+        has_new_init = any(tensor.init and (tensor.init.given or tensor.init.by_row) for tensor in self.spec.tensors)
         is_row_wise = any(
             state.by_row and state.name in {name for _, name in self.arrays} | set(self.spec.states)
             for state in self.spec.rule_record.states
         )
-        return 3 if self.keyed or has_given_rows or is_row_wise else 2 if self.changes else 1
+        return 3 if self.keyed or has_new_init or is_row_wise else 2 if self.changes else 1
 
     def weights_and_state(self) -> list[ArrayKey]:
         return [key for key in self.arrays if not (key[0] in self.keyed and key[1] in _KEYED_TYPES)]

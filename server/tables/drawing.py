@@ -20,9 +20,11 @@ from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.entries import Share
 from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.model import NormalInit
 from hogwild.protocol.rules import WEIGHTS
 
 _AT_ONCE_BYTES = 64 << 20  # a smaller table is drawn as it is registered
+_STREAM = 1 << 20  # elements
 _STRETCH_BYTES, _STRETCHES_A_TURN = 4096, 4096
 
 
@@ -32,17 +34,27 @@ def draw(share: Share, index: int, first: int, into: np.ndarray) -> None:
     assert init
     if not (len(into) and init.std):
         return
-    singles = into if into.dtype == np.float32 else np.empty(len(into), np.float32)
-    drawing.draw(singles.reshape(-1, length), init.seed, init.std, first_id)
+    if init.by_row and into.dtype == np.float32:
+        drawing.draw(into.reshape(-1, length), init.seed, init.std, first_id)
+    else:
+        _draw_in_streams(init, first_id * length, into)
     if init.zero_row is not None and init.zero_row >= first_id:
-        singles[(init.zero_row - first_id) * length :][:length] = 0
-    if singles is not into:
-        into[:] = singles
+        into[(init.zero_row - first_id) * length :][:length] = 0
+
+
+def _draw_in_streams(init: NormalInit, first: int, into: np.ndarray) -> None:
+    """Each stretch of the whole tensor has its own stream, so that sharding does not change the values."""
+    for start in range(first - first % _STREAM, first + len(into), _STREAM):
+        count = min(_STREAM, first + len(into) - start)
+        values = np.random.default_rng([init.seed, start // _STREAM]).standard_normal(count, np.float32)
+        skipped = max(first - start, 0)
+        np.multiply(values[skipped:], init.std, out=into[start + skipped - first :][: count - skipped])
 
 
 def is_drawn_later(share: Share, index: int) -> bool:
     tensor = share.tensors[index]
-    return tensor.takes_lookups and tensor.is_drawn and share.nbytes[index] > _AT_ONCE_BYTES
+    by_row = tensor.init is not None and tensor.init.by_row and tensor.is_drawn
+    return by_row and tensor.takes_lookups and share.nbytes[index] > _AT_ONCE_BYTES
 
 
 def _path(shared: SharedModel, index: int) -> Path:

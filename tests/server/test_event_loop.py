@@ -39,12 +39,12 @@ class Gate:
     def serve(self, address):
         function = getattr(self.owner, self.name)
 
-        def gated(*args):
+        def gated(*args, **keywords):
             if self.armed.is_set():
                 self.armed.clear()
                 self.reached.set()
                 self.opened.wait(60)
-            return function(*args)
+            return function(*args, **keywords)
 
         setattr(self.owner, self.name, gated)
         with contextlib.redirect_stdout(io.StringIO()):

@@ -26,6 +26,8 @@ from hogwild.worker.torch_internals import (
     own_parameters,
 )
 
+_LARGE_ELEMENTS = 1 << 22  # a smaller table starts with the values that the first release gave it
+
 
 class Table(PlaceholderModule):
     weight: Placeholder
@@ -40,7 +42,8 @@ class Table(PlaceholderModule):
         if not 0 <= std < math.inf:
             raise ValueError(f"std must be finite and not negative, got {std}")
         self.embedding_dim = operator.index(embedding_dim)
-        self._init = NormalInit(float(std), int(torch.randint(1 << 59, (), device="cpu")), self.padding_idx)
+        seed, is_large = int(torch.randint(1 << 59, (), device="cpu")), rows * self.embedding_dim > _LARGE_ELEMENTS
+        self._init = NormalInit(float(std), seed, self.padding_idx, by_row=is_large)
         self._make_placeholder(rows, requires_grad=True)
 
     def _make_placeholder(self, rows: int, requires_grad: bool) -> None:
