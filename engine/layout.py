@@ -11,7 +11,7 @@ A model is a folder of mapped files:
     kept-N       a copy of the last push of the `journaled` worker in slot N, for the server to finish if it dies
     keyed-T-*    the keyed table T: its `header`, `ids`, `uses`, `index-ORDER`, weights and state. They grow in place
     waiting-T-*  likewise, its ids that have yet to be seen `min_count` times. Only the server maps these
-    pins         for each slot and lane, the keyed row that it is updating; only in a model that may evict rows
+    pins         for each slot and lane, the keyed rows that it is updating; only in a model that may evict rows
     undrawn-T    while table T is being drawn, a byte for each stretch of its rows: whether that has been
     pacing       what `staleness="auto"` has measured; only in a model that has had that policy
     board        counters, metrics and notes; replaced whole, by the server alone
@@ -118,7 +118,7 @@ ROW_LIMIT = 8
 SEED, STD, FIRST_SUM = range(9, 12)  # how a new row starts. The last two are floats
 ACCUMULATORS, BY_ROW = 12, 13  # a bit for each state array that starts at that sum; for each with one value a row
 HEADER_WORDS = 16
-PINS_FILE, PIN_BYTES = "pins", 64
+PINS_FILE, PIN_BYTES = "pins", 128  # a lane's
 
 # Not shared: each process's own addresses, a row for each tensor. A missing state array is zero.
 WEIGHTS_AT, STATE_0, STATE_1, STATE_2, WORDS_AT, ITEMSIZE, REFUSES, ROW_LENGTH, FIRST_ROW, ROW_COUNT = range(10)

@@ -10,6 +10,7 @@ from hogwild.engine.calls.splits import ALONE, Split
 from hogwild.protocol.lookups import GRADIENT, SEE, Lookup
 
 _KEPT_WORDS = 1 << 22  # more than this is freed after use
+_LEAST_IDS_TO_SPLIT = 2048
 _kept = threading.local()
 
 
@@ -33,8 +34,9 @@ def read(addresses: np.ndarray, lookup: Lookup, if_missing: int, split: Split = 
 
 
 def spread(
-    addresses: np.ndarray, entries: np.ndarray, source: int, gradients: Sequence[Lookup], start: int, end: int
-) -> tuple[int, int]:
+    addresses: np.ndarray, entries: np.ndarray, source: int, gradients: Sequence[Lookup], start: int, end: int,
+    split: Split,
+) -> tuple[int, int]:  # fmt: skip
     """Writes rows from the address `start`, and points the entries at them. Returns the fault, and where they end.
 
     If that is past `end`, it must be done again with more room.
@@ -42,7 +44,7 @@ def spread(
     for each in gradients:
         fault, start = bags.spread(
             addresses, entries, source, each.tensor, each.ids, each.pooling, each.offsets, each.weights, each.values,
-            _work(6 * len(each.ids) + 8), start, end,
+            _work(6 * len(each.ids) + 8), start, end, split if len(each.ids) >= _LEAST_IDS_TO_SPLIT else ALONE,
         )  # fmt: skip
         if fault >= 0:
             return fault, start

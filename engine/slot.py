@@ -135,24 +135,26 @@ class WorkerSlot:
         self.count_rejection()
         return _refusal(self.model, entries, fault)
 
-    def spread_into(self, entries: np.ndarray, source: int, gradients: Sequence[Lookup], start: int, room: int) -> int:
+    def spread_into(
+        self, entries: np.ndarray, source: int, gradients: Sequence[Lookup], start: int, room: int, split: Split
+    ) -> int:
         """Gives the entries their lookups' rows, and returns the bytes that those take, which may be over `room`."""
-        fault, end = lookups.spread(self.model.addresses, entries, source, gradients, start, start + room)
+        fault, end = lookups.spread(self.model.addresses, entries, source, gradients, start, start + room, split)
         if fault >= 0:
             raise self.refuse(entries, fault)
         if end - start > limits.LOOKUP_BYTES:
             raise LimitError(f"a push may update {limits.LOOKUP_BYTES:,} bytes of tables, not {end - start:,}")
         return end - start
 
-    def spread(self, entries: np.ndarray, source: int, gradients: Sequence[Lookup]) -> np.ndarray:
+    def spread(self, entries: np.ndarray, source: int, gradients: Sequence[Lookup], split: Split) -> np.ndarray:
         """As `spread_into`, but for a copy of the entries, and in this process's own memory."""
         copies = entries.copy()
-        while (size := self.spread_into(copies, source, gradients, self._spread_at, len(self._spread))) > len(
-            self._spread
-        ):
+        while True:
+            room = len(self._spread)
+            if (size := self.spread_into(copies, source, gradients, self._spread_at, room, split)) <= room:
+                return copies
             self._spread = np.empty(size + size // 4 + 64, np.uint8)
             self._spread_at = self._spread.ctypes.data
-        return copies
 
     def forget_rows(self) -> None:
         self._spread, self._spread_at = np.empty(0, np.uint8), 0

@@ -73,7 +73,7 @@ class _Transfer:
         try:
             if self.lookups:
                 self.lookups.before_push()
-                offsets = session.slot.spread(offsets, self.source, self.lookups.gradients)
+                offsets = session.slot.spread(offsets, self.source, self.lookups.gradients, ALONE)
             outcome = session.slot.push(
                 message.seq, message.based_on, offsets, scalars, self.source, target, split, streamed
             )

@@ -88,8 +88,9 @@ def _is_pinned(stored: Any, control: int, pin: int) -> bool:
     for worker in range(words(control)[at.SLOTS_USED]):
         if words(control)[at.RECORDS + worker * at.RECORD_WORDS + at.STATE] & 3 == at.PHASE_OPEN:
             for lane in range(at.MAX_LANES):
-                if words(index.pin_at(stored, worker, lane))[0] == pin:
-                    return True
+                for i in range(index.PINS):
+                    if words(index.pin_at(stored, worker, lane))[i] == pin:
+                        return True
     return False
 
 

@@ -17,6 +17,7 @@ from hogwild.engine.kernels.spans import ARRAYS, ROWS_AHEAD, row_offset
 from hogwild.engine.llvm.compiler import helper, kernel, stage
 from hogwild.engine.llvm.intrinsics import (
     FLUSH_DENORMALS,
+    copy,
     floats,
     in_order,
     mix,
@@ -165,13 +166,15 @@ def _pool_in_memory(
 @stage
 def _pool_lane(
     stored: Any, ids: Any, pooling: int, offsets: Any, weights: Any, values: Any, slots_at: int, spare_at: int,
-    missing: int, evicted: int, lane: int, lanes: int,
+    missing: bool, evicted: int, lane: int, lanes: int,
 ) -> int:  # fmt: skip
     """A fixed table's slots are its ids."""
     size, bag, last_bag = 4 * stored[at.ROW_LENGTH], len(values) * lane // lanes, len(values) * (lane + 1) // lanes
     is_usual = not (missing or size % (4 * LINE_BYTES))
     while bag < last_bag:
         (first, last), to = _members(len(ids), pooling, offsets, bag), np.int64(values.ctypes.data) + bag * size
+        for line in range(0, min(size, _MOST_PREFETCHED_BYTES), LINE_BYTES):
+            prefetch(to + ROWS_AHEAD * size + line)
         if is_usual:
             _pool_in_registers(stored, words(slots_at), len(ids), first, last, pooling, weights, to)
         else:
@@ -199,12 +202,12 @@ def pool(
     if_missing: int, work: Any, split: Any,
 ) -> bool:  # fmt: skip
     """False if it has given up. `work` has room for a word an id, and a row."""
-    stored, slots_at, spare_at, missing = addresses[tensor], np.int64(ids.ctypes.data), np.int64(0), 0
+    stored, slots_at, spare_at, missing = addresses[tensor], np.int64(ids.ctypes.data), np.int64(0), False
     evicted = 0
     if stored[at.HEADER_AT]:
         slots_at, evicted = np.int64(work.ctypes.data), words(stored[at.HEADER_AT])[at.EVICTED]
         in_order()
-        missing = index.find_all(stored, np.int64(ids.ctypes.data), slots_at, len(ids))
+        missing = index.find_in_lanes(stored, np.int64(ids.ctypes.data), slots_at, len(ids), split)
         if missing and if_missing == GIVES_UP:
             return False
         if sees and stored[at.USES_AT]:
@@ -217,6 +220,17 @@ def pool(
             if work[i] == index.NO_SLOT:  # it has just been evicted
                 return False
     return True
+
+
+@kernel("void(f4[:, :], f4[:, ::1])")
+def gather(rows: Any, into: Any) -> None:
+    """Copies contiguous rows that lie far apart, as a slice of a concatenation's gradient does."""
+    size, source, target = 4 * rows.shape[1], np.int64(rows.ctypes.data), np.int64(into.ctypes.data)
+    for row in range(len(rows)):
+        for line in range(0, min(size, _MOST_PREFETCHED_BYTES), LINE_BYTES):
+            prefetch(source + (row + ROWS_AHEAD) * rows.strides[0] + line)
+            prefetch(target + (row + ROWS_AHEAD) * size + line)
+        copy(target + row * size, source + row * rows.strides[0], size)
 
 
 @stage
@@ -286,10 +300,10 @@ def add_up(places: Any, pooling: int, offsets: Any, weights: Any, values: Any, s
     return bool(_add_up(places, len(places), pooling, offsets, weights, values, sums_at, origins_at, np.int64(0)))
 
 
-@kernel(f"UniTuple(i8, 2)({ARRAYS}, i8, i8, {_LOOKUP}, i8[::1], i8, i8)")
+@kernel(f"UniTuple(i8, 2)({ARRAYS}, i8, i8, {_LOOKUP}, i8[::1], i8, i8, {SPLIT})")
 def spread(
     addresses: Any, entries: Any, source: int, tensor: int, ids: Any, pooling: int, offsets: Any, weights: Any,
-    values: Any, work: Any, start: int, end: int,
+    values: Any, work: Any, start: int, end: int, split: Any,
 ) -> tuple[int, int]:  # fmt: skip
     """Makes a gradient into its tensor's entry: the distinct ids, their slots, the origins of their sums, and the sums.
 
@@ -309,7 +323,7 @@ def spread(
     if not _add_up(work, count, pooling, offsets, weights, values, sums_at, start + 16 * rows, shared):
         return 4 * number + BAD_GRADIENT, needed
     if stored[at.HEADER_AT]:
-        index.find_all(stored, start, start + 8 * rows, rows)
+        index.find_in_lanes(stored, start, start + 8 * rows, rows, split)
     entry = entries[number]
     entry[ROWS], entry[COUNT], entry[HEIGHT], entry[TARGET] = rows, rows * stored[at.ROW_LENGTH], SPREAD_ROWS, NO_TARGET
     entry[IDS], entry[SOURCE], entry[SOURCE_TYPE] = start - source, sums_at - source, STORED

@@ -8,8 +8,8 @@ The server alone writes, and never waits for a reader. Nor does a reader wait fo
 - A new row is whole before its cell is written.
 - Removing a cell moves later ones back. Each is copied before it is overwritten, and INDEX_MOVES rises in between.
   So a search that finds nothing is right if that count has not changed.
-- To give a slot to another id, the server names it as VICTIM, and then looks at the pins. A push pins a slot, and
-  then checks that it is still its id's. Each has a fence in between, so at least one sees the other, and gives way.
+- To give a slot to another id, the server names it as VICTIM, and then looks at the pins. A push pins a few slots, and
+  then checks that each is still its id's. Each has a fence in between, so at least one sees the other, and gives way.
 - EVICTED rises before a slot is overwritten. If it has risen, a read checks its slots afterwards, and is made again
   if one has changed hands.
 """
@@ -21,8 +21,9 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.intrinsics import atomic_swap, in_order, mix, pointer, prefetch, words
+from hogwild.engine.llvm.lanes import run_lanes
 
-NO_SLOT = -1
+NO_SLOT, PINS = -1, at.PIN_BYTES // 8
 _IDS_AHEAD = 24
 
 
@@ -85,6 +86,18 @@ def find_all(stored: Any, ids_at: int, slots_at: int, count: int) -> int:
     return missing
 
 
+@stage
+def _find_lane(stored: Any, ids_at: int, slots_at: int, count: int, lane: int, lanes: int) -> int:
+    first, last = count * lane // lanes, count * (lane + 1) // lanes
+    return 0 if find_all(stored, ids_at + 8 * first, slots_at + 8 * first, last - first) else -1
+
+
+@helper
+def find_in_lanes(stored: Any, ids_at: int, slots_at: int, count: int, split: Any) -> bool:
+    """Returns whether any has no row."""
+    return bool(run_lanes(split, _find_lane, (stored, ids_at, slots_at, count)) == 0)
+
+
 @helper
 def pin_at(stored: Any, worker_slot: int, lane: int) -> int:
     return int(stored[at.PINS_AT] + (worker_slot * at.MAX_LANES + lane) * at.PIN_BYTES)
@@ -96,11 +109,18 @@ def pin_for(tensor: int, slot: int) -> int:
 
 
 @helper
-def may_update(stored: Any, pin: int, tensor: int, slot: int, id_: int) -> bool:
-    """If so, the slot stays this id's until the lane pins another, or its push ends."""
-    if slot == NO_SLOT:
-        return False
+def pin_some(stored: Any, pins_at: int, tensor: int, slots: Any, first: int, last: int) -> int:
+    """Pins the slots from `first` on, as many as there is room for, in place of any before. Returns where they end."""
     if not stored[at.PINS_AT]:
-        return True
-    atomic_swap(pin, pin_for(tensor, slot))
-    return bool(holds(stored, slot, id_))
+        return last
+    count = min(last - first, PINS)
+    for i in range(1, count):
+        words(pins_at)[i] = pin_for(tensor, slots[first + i])
+    atomic_swap(pins_at, pin_for(tensor, slots[first]))
+    return first + count
+
+
+@helper
+def may_update(stored: Any, slot: int, id_: int) -> bool:
+    """Of a slot that is pinned. If so, it stays this id's until the lane pins others, or its push ends."""
+    return bool(slot != NO_SLOT and (not stored[at.PINS_AT] or holds(stored, slot, id_)))

@@ -137,7 +137,7 @@ def _apply_entry(
 ) -> None:  # fmt: skip
     """Applies an entry's elements from `done` to `last`. The journal numbers them from `start`."""
     ids, row_length, arrays = words(source + entry[IDS]), stored[at.ROW_LENGTH], 1 | entry_step.arrays << 1
-    slots = slots_of(stored, entry, source)
+    slots, pinned = slots_of(stored, entry, source), 0
     gradient_type, reply_type = entry[SOURCE_TYPE], entry[TARGET_TYPE]
     gradient_size, reply_size = size_as(itemsize, gradient_type), size_as(itemsize, reply_type)
     if lane_at:
@@ -148,7 +148,9 @@ def _apply_entry(
         if entry[ROWS] != WHOLE:
             row, within = divmod(done, row_length)
             later = min(row + ROWS_AHEAD, entry[ROWS] - 1)
-            if stored[at.HEADER_AT] and not index.may_update(stored, pin, entry[TENSOR], slots[row], ids[row]):
+            if row >= pinned:
+                pinned = index.pin_some(stored, pin, entry[TENSOR], slots, row, entry[ROWS])
+            if stored[at.HEADER_AT] and not index.may_update(stored, slots[row], ids[row]):
                 done += min(n, row_length - within)
                 continue
             offset, reply = row_offset(stored, slots[row]), row_target(entry, ids, row, row_length * reply_size)
@@ -208,9 +210,9 @@ def apply(
         if entry[ACTION] < 0:
             continue
         done, last = lane_part(entry[COUNT], start, total, sliced, lane, lanes)
-        by_row = row_wise.IS_COMPILED and groups[entry[ACTION], row_wise.OPTION] != 0 and entry[COUNT] > 0
+        by_row = row_wise.IS_COMPILED and groups[entry[ACTION], row_wise.OPTION] != 0
         if by_row:  # each row belongs to the lane that has its first element
-            length = addresses[entry[TENSOR], at.ROW_LENGTH]
+            length = max(addresses[entry[TENSOR], at.ROW_LENGTH], 1)
             done, last = -(-done // length) * length, -(-last // length) * length
         done = max(done, resume_at - wrapped - start)
         if done < last:
@@ -228,7 +230,7 @@ def apply(
                     )
             pin = index.pin_at(stored, slot, lane)
             span = (source, target, lane_at, wrapped + start, done, last, streamed, pacing_at, pace, pin)
-            if row_wise.IS_COMPILED and by_row:
+            if by_row:
                 row_wise.apply_entry(kernel, step, clipping, stored, entry, *span)
             elif DOUBLES and stored[at.ITEMSIZE] == 8:
                 _apply_entry(np.float64(0), 8, kernel, step, clipping, stored, entry, *span)

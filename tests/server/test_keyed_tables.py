@@ -165,7 +165,7 @@ def test_a_push_that_is_paused_while_its_rows_are_evicted_lands_on_no_other(serv
                 assert stop_in_a_block(server, pusher.pid)
                 version = server.model()["version"]
                 see(table, others)
-                assert rows_of(table, torch.arange(400)).ne(0).any(1).sum() == 1  # the one that it is in the middle of
+                assert 1 <= rows_of(table, torch.arange(400)).ne(0).any(1).sum() <= 16  # those that it has pinned
                 os.kill(pusher.pid, ending)
                 wait_until(lambda: server.model()["version"] > version)
                 assert not rows_of(table, others).any()

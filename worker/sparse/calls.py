@@ -41,9 +41,13 @@ class Reader(Protocol):
 def copied(values: Tensor, dtype: type) -> np.ndarray:
     """A script may change its own before the step."""
     try:
-        return values.numpy().astype(dtype, "C")
+        array = values.numpy()
     except (RuntimeError, TypeError):  # it is on a GPU, has a graph, or has a type that numpy lacks
-        return (values.float() if values.is_floating_point() else values).numpy(force=True).astype(dtype, "C")
+        array = (values.float() if values.is_floating_point() else values).numpy(force=True)
+    if dtype is np.float32 and array.ndim == 2 and array.dtype == dtype and array.strides[1] == 4:
+        bags.gather(array, copy := np.empty(array.shape, dtype))
+        return copy
+    return array.astype(dtype, "C")
 
 
 def checked_ids(input: Tensor, rows: int | None) -> np.ndarray:

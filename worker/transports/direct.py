@@ -128,7 +128,7 @@ class Direct:
     ) -> tuple[int, bool]:  # fmt: skip
         split, streamed = split_updating(layout.gradient_elements), layout.reply_size >= STREAM_REPLY_BYTES
         if gradients:
-            entries, split = slot.spread(entries, 0, gradients), split_with(layout, gradients)
+            entries = slot.spread(entries, 0, gradients, split := split_with(layout, gradients))
         return slot.push(
             shard.seq, shard.based_on, entries, slot.scalars(groups), 0, 0, split, streamed, clipping, True
         )
@@ -144,7 +144,7 @@ def split_with(layout: PayloadLayout, gradients: Sequence[Lookup]) -> Split:
 
 
 def _read(model: SharedModel, lookup: Lookup) -> bool:
-    split = split_updating(len(lookup.ids) * lookup.values.shape[1])
+    split = split_updating(4 * len(lookup.ids) * lookup.values.shape[1])  # nearly all of its time is cache misses
     return read(model.addresses, lookup, bags.GIVES_UP if lookup.kind == SEE else bags.READS_ZEROS, split)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls import keeping
-from hogwild.engine.calls.splits import STREAM_OWN_BYTES, STREAM_REPLY_BYTES
+from hogwild.engine.calls.splits import STREAM_OWN_BYTES, STREAM_REPLY_BYTES, Split
 from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.presence import Presence
@@ -126,10 +126,10 @@ class Journaled(Direct):
         self._copies, self._kept_at = kept_entries(slot.kept, len(layout.entries)), slot.kept.address
         self._fitted, self._rows_from = (layout, groups), needed
 
-    def _keep_rows(self, slot: WorkerSlot, copies: np.ndarray, gradients: Sequence[Lookup]) -> None:
+    def _keep_rows(self, slot: WorkerSlot, copies: np.ndarray, gradients: Sequence[Lookup], split: Split) -> None:
         assert slot.kept
-        room = len(slot.kept.bytes) - self._rows_from
-        if (size := slot.spread_into(copies, self._kept_at, gradients, self._kept_at + self._rows_from, room)) > room:
+        start, room = self._kept_at + self._rows_from, len(slot.kept.bytes) - self._rows_from
+        if (size := slot.spread_into(copies, self._kept_at, gradients, start, room, split)) > room:
             self._room = self._rows_from + size + size // 4 + 64
             raise DetachedError("the push needs more room")
 
@@ -146,8 +146,7 @@ class Journaled(Direct):
         if fault >= 0:
             raise slot.refuse(entries, fault)
         if gradients:
-            self._keep_rows(slot, self._copies, gradients)
-            split = split_with(layout, gradients)
+            self._keep_rows(slot, self._copies, gradients, split := split_with(layout, gradients))
         elif split[0] > at.MAX_LANES:
             split = at.MAX_LANES, *split[1:]
         streamed = size >= STREAM_REPLY_BYTES
