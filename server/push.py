@@ -109,10 +109,8 @@ class _Transfer:
 
     def _send(self, done: Done, pieces: Iterable[Bytes], keeps_payload: bool = False) -> None:
         if self.lookups:
-            done.size, pieces = (
-                done.size + self.lookups.reply_size,
-                itertools.chain(pieces, self.lookups.reply_pieces()),
-            )
+            done.size += self.lookups.reply_size
+            pieces = itertools.chain(pieces, self.lookups.reply_pieces())
         self.request.reply(done, pieces, keeps_payload)
 
 
@@ -188,7 +186,7 @@ class PushHandler:
     def _answer_afresh(self, transfer: _Transfer, model: ServedModel, session: Session | None) -> None:
         # With no target nothing is copied now: the reply is read part by part, as the client takes it.
         copies_nothing = transfer.target == NO_TARGET and not transfer.lookups
-        if copies_nothing or (session is None and not transfer.lookups) or transfer.is_small(model.has_one_worker):
+        if copies_nothing or transfer.is_small(model.has_one_worker):
             transfer.answer(transfer.read())
         else:
             self._pool.run(transfer.request, session, transfer.read, transfer.answer, writes=False)

@@ -36,6 +36,7 @@ class Admission:
         self.options, self._purpose = tensor.keyed, f"table {tensor.name!r}"
         self.waiting = WaitingIds(allocator, shared.folder / f"waiting-{index}", self._purpose)
         self._victims, self._their_uses = np.zeros(0, np.int64), np.zeros(0, np.int32)  # the least used first
+        self._surplus = 0  # how many of the last of those were chosen for one large lookup, and must not outlast it
         self.replaced: np.ndarray | None = None  # while a save goes on: which of its slots have changed hands
         self._has_warned = False
 
@@ -82,12 +83,14 @@ class Admission:
             if not len(self._victims):
                 self._choose_victims(len(ids), spared := self._find(in_use))
                 choices += 1
-            victims, uses = self._victims[: len(ids)], self._their_uses[: len(ids)]
+            victims, uses = self._victims[: len(ids)], self._their_uses[: min(len(ids), len(self._victims))]
             self._victims, self._their_uses = self._victims[len(ids) :], self._their_uses[len(ids) :]
             idle = ~np.isin(victims, spared)
             if self.replaced is not None:
                 self.replaced[victims[victims < len(self.replaced)]] = True
             ids = ids[admission.replace(stored, self._index, control, ids, victims[idle], uses[idle]) :]
+        self._victims = self._victims[: max(len(self._victims) - self._surplus, 0)]
+        self._surplus = 0
         self.rows.header[at.EVICTED] += len(ids)  # as if they had come and gone
         if len(ids) and not self._has_warned:
             self._has_warned = True
@@ -105,3 +108,4 @@ class Admission:
         least = least[uses[least] <= bags.MOST_USES]
         self._victims = least[np.lexsort((least, uses[least]))]
         self._their_uses = uses[self._victims]
+        self._surplus = max(len(least) - len(uses) // _VICTIMS_SHARE, 0)

@@ -22,6 +22,7 @@ from hogwild.server.tables import rows
 from hogwild.server.tables.admission import Admission
 from hogwild.server.tables.drawing import Drawing
 
+_FIXED = {"keyed": False, "max_rows": None, "evictions": 0, "waiting": 0}  # in status
 _ANY_ID = -(1 << 63), (1 << 63) - 1
 
 
@@ -153,26 +154,22 @@ class Tables:
             yield {index: slots for index, slots in found.items() if len(slots)}
 
     def status(self) -> dict[str, dict[str, Any]]:
-        shared, found = self._shared, {}
-        for index, tensor in enumerate(shared.share.tensors):
-            if (table := shared.keyed.get(index)) is not None:
-                waiting = self._admission(index).waiting
-                rows, size, more = len(table), table.nbytes + waiting.nbytes, (table.header[at.EVICTED], len(waiting))
-            elif tensor.init:
-                arrays = (shared.arrays.get((index, name)) for name in (WEIGHTS, *shared.share.rule.state_names))
-                rows, size, more = (
-                    len(shared.share.rows[index]),
-                    sum(each.nbytes for each in arrays if each is not None),
-                    (0, 0),
-                )
-            else:
-                continue
-            found[tensor.name] = {
-                "keyed": bool(tensor.keyed), "columns": tensor.row_length, "rows": rows,
-                "max_rows": tensor.keyed and tensor.keyed.max_rows, "bytes": size, "evictions": more[0],
-                "waiting": more[1],
-            }  # fmt: skip
-        return found
+        return {
+            tensor.name: self._status(index) for index, tensor in enumerate(self._shared.share.tensors) if tensor.init
+        }
+
+    def _status(self, index: int) -> dict[str, Any]:
+        shared, share = self._shared, self._shared.share
+        keyed, found = share.tensors[index].keyed, {"columns": share.row_lengths[index]}
+        if keyed is None:
+            keys = ((index, name) for name in (WEIGHTS, *share.rule.state_names))
+            size = sum(share.nbytes_of(key) for key in keys if key in shared.arrays)
+            return found | _FIXED | {"rows": len(share.rows[index]), "bytes": size}
+        table, waiting = shared.keyed[index], self._admission(index).waiting
+        return found | {
+            "keyed": True, "max_rows": keyed.max_rows, "evictions": table.header[at.EVICTED], "waiting": len(waiting),
+            "rows": len(table), "bytes": table.nbytes + waiting.nbytes,
+        }  # fmt: skip
 
 
 @contextlib.contextmanager

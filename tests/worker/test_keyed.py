@@ -146,6 +146,28 @@ def test_ids_in_use_outlast_a_stream_of_new_ones_and_then_give_way(at):
         assert len(table) == 300
 
 
+def test_rows_that_were_used_much_outlast_large_batches_of_ids_that_come_once(at):
+    with hogwild.SGD(table := hogwild.KeyedEmbedding(1, max_rows=100), **at):
+        see(table, any_ids(20).repeat(50))
+        for seed in range(1, 20):
+            see(table, any_ids(60, seed))
+        assert has_row(table, any_ids(20)).all()
+
+
+def test_gradients_of_other_ids_cannot_be_mixed_up(at):
+    with hogwild.SGD(table := hogwild.KeyedEmbedding(1, std=0), lr=1, **at) as optimizer:
+        gradients = []
+        for ids in ([5, 6], [7, 8], [8, 7]):
+            optimizer.zero_grad()
+            table(torch.tensor(ids)).sum().backward()
+            gradients.append(table.weight.grad)
+        with pytest.raises(hogwild.HogwildError, match="other ids"):
+            table.weight.grad = gradients[0]
+        table.weight.grad = gradients[1] + gradients[2]
+        optimizer.step()
+        assert rows_of(table, torch.arange(5, 9)).flatten().tolist() == [0, 0, -2, -2]
+
+
 def test_a_push_for_an_evicted_row_lands_nowhere(via):
     mine, theirs, names = hogwild.KeyedEmbedding(3, max_rows=8), hogwild.KeyedEmbedding(3, max_rows=8), any_ids(12)
     with hogwild.SGD(mine, lr=1, **via) as optimizer, hogwild.SGD(theirs, **via):

@@ -12,7 +12,7 @@ from hogwild.engine.calls.faults import BAD_ROWS, refusal
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.lookups import NO_OFFSETS, Lookup, joined
 from hogwild.protocol.model import Keyed, NormalInit
-from hogwild.worker.sparse.gradients import as_sparse, from_sparse
+from hogwild.worker.sparse.gradients import as_sparse, from_sparse, height_for
 from hogwild.worker.torch_internals import is_being_dropped, own_gradient, set_own_gradient, without_subclasses
 
 _VIEWS = {"T", "mT", "H", "mH", "real", "data"}  # the attributes that give a tensor's values
@@ -103,11 +103,14 @@ class Placeholder(_Valueless, nn.Parameter):
     def grad(self, gradient: Tensor | None) -> None:
         if not self.keyed:
             set_own_gradient(self, gradient)
-        elif gradient is None or gradient.shape == (len(self._shown_ids), self.shape[1]):
+        elif gradient is None or (
+            gradient.is_sparse and gradient.shape == (height_for(self._shown_ids), self.shape[1])
+        ):
             self._shown = gradient
         else:
             raise HogwildError(
-                "a keyed table's grad has a row for each id that it was read with, and must keep its shape"
+                "a keyed table's grad can be set only to a sparse tensor made from the one that it last gave. This one"
+                " is dense, or is for other ids"
             )
         self.unshown = []
 
