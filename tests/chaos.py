@@ -1,7 +1,7 @@
 """Kills, pauses and signals servers and workers in a seeded order, and checks every element against a ledger.
 
 Eight workers train two models, one of them over two shards, on every transport. Each adds 1 a push to a *lane* of its
-own: a dense tensor, and rows that alternate with the other lanes' in one table. So races lose nothing, and each
+own: a dense tensor, and rows that alternate with the other lanes' in two tables. So races lose nothing, and each
 element must equal its lane's count of acknowledged pushes. A worker checks that after every step.
 
 A killed worker leaves one push in doubt. Its successor takes another lane, and whoever next has that lane settles it.
@@ -30,6 +30,7 @@ TRANSPORTS = "wire", "shm", "direct", "journaled"
 WORKERS = [(name, transport) for name in ("whole", "sharded") for transport in TRANSPORTS]
 TURNS = 3  # lanes for each worker
 LANES, ELEMENTS, ROWS, WIDTH = len(TRANSPORTS) * TURNS, 30_001, 4000, 24
+KEYED_ROWS = 1000
 processes = multiprocessing.get_context("forkserver")
 
 
@@ -38,6 +39,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.dense = torch.nn.ParameterList(torch.zeros(ELEMENTS) for _ in range(LANES))
         self.table = hogwild.Embedding(LANES * ROWS, WIDTH, std=0.0)
+        self.keyed = hogwild.KeyedEmbeddingBag(WIDTH, std=0.0)
 
 
 def work(name, transport, address, lane, ledger, finish):
@@ -49,9 +51,11 @@ def work(name, transport, address, lane, ledger, finish):
 
     def values():
         with torch.no_grad():
-            return model.dense[lane].detach(), model.table(ids)
+            return model.dense[lane].detach(), model.table(ids), model.keyed(ids[:KEYED_ROWS, None] << 40)
 
-    def add(dense, rows):
+    def add(dense, rows, bags):
+        optimizer.zero_grad()
+        model.keyed(ids[:KEYED_ROWS, None] << 40).backward(-bags)
         model.dense[lane].grad = -dense
         model.table.weight.grad = torch.sparse_coo_tensor(
             ids[None], -rows, model.table.weight.shape, is_coalesced=True, check_invariants=False
@@ -221,8 +225,10 @@ class Cluster:
         for worker in self.workers:
             for lane, (acknowledged, in_doubt, _) in worker.ledgers.items():
                 weights = saved[worker.name]
-                for values in (weights[f"dense.{lane}"], weights["table.weight"][lane::LANES]):
-                    assert acknowledged <= values.min() <= values.max() <= acknowledged + in_doubt
+                keyed = weights["keyed.weight"][(weights["keyed.ids"] >> 40) % LANES == lane]
+                assert len(keyed) == KEYED_ROWS or not acknowledged
+                for values in (weights[f"dense.{lane}"], weights["table.weight"][lane::LANES], keyed):
+                    assert ((acknowledged <= values) & (values <= acknowledged + in_doubt)).all()
         return sum(ledger[0] for worker in self.workers for ledger in worker.ledgers.values())
 
     def discard(self):

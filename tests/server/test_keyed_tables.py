@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from faults import kills, repaired_blocks, step_through, stop_in_a_block
-from support import RawClient, assert_identical, cli, exported, wait_until
+from support import ROOT, RawClient, assert_identical, cli, exported, wait_until
 from tables import any_ids, rows_of, see
 from torch import nn
 
@@ -20,6 +21,7 @@ import hogwild
 from hogwild._export import export, read_model, reshard
 from hogwild.engine import layout
 from hogwild.engine.memory import Mapping
+from hogwild.protocol.lookups import shard_of
 from hogwild.server.storage import checkpoint
 
 
@@ -96,6 +98,24 @@ def test_a_save_of_a_growing_table_writes_only_what_is_new(serve):
     server.lose_memory()
     with hogwild.Adagrad(table, address=server.start().address):
         assert_identical(rows_of(table, names), expected)
+
+
+def test_a_stored_checkpoint_of_format_3_resumes(serve, tmp_path):
+    """It has two rows of -1, with sums of 9 and 4, and has seen the id 7 once."""
+    server = serve(directory=shutil.copytree(ROOT / "tests/data/format-3", tmp_path / "stored"))
+    table, ids = hogwild.KeyedEmbedding(2, max_rows=3, min_count=2), torch.tensor([-5, 1 << 62, 7])
+    with hogwild.Adagrad(table, lr=1, row_wise=True, address=server.address) as optimizer:
+        table(ids).backward(torch.tensor([[4.0, 4], [0, 0], [1, 1]]))
+        optimizer.step()
+        torch.testing.assert_close(rows_of(table, ids), torch.tensor([[-1.8] * 2, [-1] * 2, [-1] * 2]))
+
+
+def test_where_an_id_lives_and_how_it_starts_never_change(at):
+    assert shard_of(any_ids(8).numpy(), 3).tolist() == [0, 2, 1, 0, 0, 1, 2, 2]
+    with hogwild.SGD(table := hogwild.KeyedEmbedding(2), **at):
+        torch.testing.assert_close(
+            see(table, any_ids(2)), torch.tensor([[0.387759, -1.239953], [2.091713, -1.493298]]), rtol=0, atol=1e-6
+        )
 
 
 def marks(ids):

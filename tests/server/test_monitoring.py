@@ -10,9 +10,11 @@ import sys
 import urllib.request
 
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 from support import HOGWILD, Flat, cli, error_line, free_port, push, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
 
 import hogwild
 
@@ -80,6 +82,24 @@ def test_prometheus_metrics_and_health(serve):
         assert values[f"hogwild_{name}"] == 1
     assert (values["hogwild_reported"], get("/health")) == (0.5, "ok\n")
     assert "in use" in error_line(cli("serve", "--bind", "127.0.0.1:0", "--metrics", port))
+
+
+def test_prometheus_has_each_tables_rows_memory_and_evictions(serve):
+    server, table = serve("--metrics", port := free_port()), hogwild.KeyedEmbedding(4, max_rows=2)
+    with hogwild.SGD(nn.ModuleDict({'a"b': table}), address=server.address):
+        table(torch.tensor([1, 2]))
+        table(torch.tensor([3]))
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            f"http://127.0.0.1:{port}/metrics", timeout=30
+        ) as page:
+            families = text_string_to_metric_families(page.read().decode())
+    found = {
+        each.name: each.value
+        for family in families
+        for each in family.samples
+        if each.labels.get("table") == 'a"b.weight'
+    }
+    assert found == {"hogwild_table_rows": 2, "hogwild_table_bytes": 4096 + 2 * 28, "hogwild_table_evictions_total": 1}
 
 
 def test_metrics_stay_on_loopback_unless_told_otherwise():
