@@ -223,6 +223,10 @@ class SharedModel:
             allocator.allocate(self.folder / at.PINS_FILE, limits.WORKERS * at.MAX_LANES * at.PIN_BYTES, purpose)
         return KeyedRows.create(allocator, self.folder / f"keyed-{index}", columns, purpose)
 
+    def whole(self, key: ArrayKey) -> np.ndarray:
+        """An array, even a keyed table's."""
+        return self.keyed[key[0]].array(key[1]) if key[0] in self.keyed else self.arrays[key]
+
     def claim(self, allocator: Allocator, index: int, rows: list[range]) -> None:
         """Gives memory to some rows of a tensor that was left unclaimed."""
         for tensor, name, number, offset in self._catalog.arrays:

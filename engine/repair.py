@@ -62,7 +62,7 @@ def _close_block(model: SharedModel, lane: np.ndarray) -> None:
     saved = lane[at.LANE_HEADER_BYTES :].reshape(-1, at.BLOCK_BYTES)[:, :size]
 
     def whole(name: str) -> np.ndarray:
-        return (model.keyed[tensor].array(name) if tensor in model.keyed else model.arrays[tensor, name]).view(np.uint8)
+        return model.whole((tensor, name)).view(np.uint8)
 
     def current(name: str) -> np.ndarray:
         return whole(name)[start : start + size]

@@ -196,7 +196,7 @@ def _ids(sources: _Sources) -> dict[str, Any]:
             import torch
 
             key = f"{name.removesuffix('weight')}ids" if name.rpartition(".")[2] == "weight" else f"{name}.ids"
-            found[key] = torch.from_numpy(table.ids[table.by_id])
+            found[key] = torch.empty(len(table.ids), dtype=torch.int64).copy_(torch.from_numpy(table.ids[table.by_id]))
     return found
 
 

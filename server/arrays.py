@@ -115,7 +115,7 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
         model.set_step(index, step, _UNKNOWN_BOUND if has_state else 0.0)
         for name in model.spec.rule_record.state_names:
             if (index, name) in model.arrays and (index, name) not in sent:
-                model.arrays[index, name].fill(model.spec.first_value(name))
+                model.whole((index, name)).fill(model.spec.first_value(name))
     if model.version and any(name == WEIGHTS for _, name in sent):
         model.words[at.PUBLISHED] = True
     for key, values in sent.items():

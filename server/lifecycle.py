@@ -192,18 +192,14 @@ class Run:
         self._shut_out_workers()
         path = None
         if self.directory and self.models:
+            self.models = {name: model.with_every_push_finished() for name, model in self.models.items()}
             try:
-                for model in self.models.values():
-                    model.tables.drawing.finish()
-                self.models = {name: model.with_every_push_finished() for name, model in self.models.items()}
                 path = self.prepare_save(exact=True)()
-            except (CheckpointError, LimitError) as error:
+            except CheckpointError as error:
                 self.arena.release()
                 raise CheckpointError(
                     f"{error}. Newer state is kept in {self.arena.path}: make room and start the server again"
                 ) from None
-        for model in self.models.values():
-            model.tables.drawing.stop()
         self.arena.destroy()
         if self.directory:
             note_clean_stop(self.directory, self.arena.path)
@@ -212,6 +208,7 @@ class Run:
     def _shut_out_workers(self) -> None:
         for model in self.models.values():
             model.shared.add(at.CLOSED)
+            model.tables.drawing.stop()
         slots = [slot for model in self.models.values() for slot in model.workers.slots.values()]
         own = [slot for slot in slots if slot.record[at.TRANSPORT] in (at.DIRECT, at.JOURNALED)]
         deadline = time.monotonic() + _GRACE_SECONDS

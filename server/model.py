@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -18,6 +18,7 @@ from hogwild.protocol import limits
 from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import LimitError
 from hogwild.protocol.messages import Description, Done, Report
+from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy, lead
@@ -29,7 +30,6 @@ from hogwild.server.recovery import Recovery
 from hogwild.server.reports import Reports
 from hogwild.server.settings import Settings
 from hogwild.server.storage import checkpoint
-from hogwild.server.storage.files import chunks
 from hogwild.server.storage.layers import Layers
 from hogwild.server.storage.manifest import SavedModel, SavedWorker
 from hogwild.server.tables.tables import Tables
@@ -118,7 +118,6 @@ class ServedModel:
         self.journaled.finish_for_the_dead(may_compile=True)
         spec, live, arrays = shared.spec, shared.live, shared.arrays
         count = len(spec.tensors)  # a thread may be appending more
-        self.tables.drawing.finish()
         keyed, keyed_arrays = self.tables.snapshot(count)
         arrays = arrays | keyed_arrays
         bounds = (float(words.view(np.float64)[at.MOMENT_BOUND]) for words in shared.tensor_words[:count])
@@ -148,9 +147,16 @@ class ServedModel:
             lineage=lineage_of(shared.words[at.EPOCH]),
             keyed=keyed,
         )
+
         # A run's last checkpoint is written whole, to share no file with the others.
+        def whole(key: ArrayKey) -> Iterator[np.ndarray]:
+            return self.tables.drawing.chunks(key, arrays[key])
+
         if exact:
-            return saved, lambda key: chunks(arrays[key])
+            return saved, whole
+        if self.tables.drawing.is_under_way:
+            self._layers = Layers()
+            return saved, checkpoint.Served(arrays, Layers(), self.tables.replaced, whole)
         return saved, checkpoint.Served(arrays, self._layers, self.tables.replaced)
 
     @property

@@ -162,6 +162,7 @@ class Service:
 
     def status(self) -> dict[str, Any]:
         run = self._run
+        stalled = (model.tables.drawing.error for model in run.models.values())
         return {
             "server": {
                 "id": run.server,
@@ -173,7 +174,7 @@ class Service:
                 "shared_memory": str(run.arena.path),
                 "checkpoint_age": max(time.time() - run.saved_at, 0.0) if run.saved_at else None,
                 "checkpoint_error": run.save_error,
-                "errors": [*run.failures.by_task.copy().values(), *run.overflows],
+                "errors": [*run.failures.by_task.copy().values(), *run.overflows, *map(str, filter(None, stalled))],
             },
             "models": {name: model.status() for name, model in run.models.items()},
         }
@@ -181,7 +182,6 @@ class Service:
     async def save(self, tag: Tag | None = None) -> str:
         async with self._saving:
             for model in list(self._run.models.values()):
-                await model.tables.drawing.wait()
                 await model.journaled.catch_up()
             return str(await asyncio.to_thread(self._run.prepare_save(tag=tag)))
 

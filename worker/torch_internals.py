@@ -92,6 +92,12 @@ def set_own_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
         _GRAD.__set__(tensor, gradient)
 
 
+def requires_grad(tensor: Tensor) -> bool:
+    """Several times quicker for a subclass."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.requires_grad
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     with torch._C.DisableTorchFunctionSubclass():
         return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
@@ -197,10 +203,18 @@ class PlaceholderModule(nn.Module):
     def _follow_device(self) -> None:
         """After `.to()` or the like."""
 
-    def _save_to_state_dict(self, *args: Any) -> None:
-        pass
+    def _note_for_loading(self) -> dict[str, Any]:
+        """Kept in the metadata of a `state_dict()`, in place of any entry."""
+        return {}
+
+    def _check_note(self, note: dict[str, Any], name: str) -> None:
+        """When that is loaded."""
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, *args: Any) -> None:
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {}).update(self._note_for_loading())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._check_note(args[0], f"{prefix}weight")
         if f"{prefix}weight" in state_dict:
             errors = args[-1]
             errors.append(

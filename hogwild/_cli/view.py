@@ -73,6 +73,7 @@ def _table(name: str, table: dict[str, Any]) -> Text:
     facts = [f"{table['rows']:,}{most} rows", filesize.decimal(table["bytes"])]
     facts += [f"{table['evictions']:,} evictions"] if table["max_rows"] else []
     facts += [f"{table['waiting']:,} ids waiting"] if table["waiting"] else []
+    facts += [f"{table['drawn']:.0%} drawn"] if table["drawn"] < 1 else []
     return _text(f"table {name}  {', '.join(facts)}")
 
 

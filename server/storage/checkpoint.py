@@ -37,6 +37,7 @@ class Served(NamedTuple):
     layers: layers.Layers
     # By keyed table, the slots that have changed hands since its arrays were taken. No more do while it is open.
     replaced: Callable[[], contextlib.AbstractContextManager[dict[int, np.ndarray]]]
+    instead: layers.Source | None = None  # of reading the arrays, which cannot all be read yet
 
 
 Part = tuple[SavedModel, layers.Source | Served]
@@ -61,7 +62,10 @@ def save(
         draft.mkdir()
         for number, (model, source) in enumerate(models):
             if isinstance(source, Served):
-                source.layers.write(draft, number, model, source.arrays)
+                if source.instead:
+                    layers.write_whole(draft, number, model, source.instead)
+                else:
+                    source.layers.write(draft, number, model, source.arrays)
                 with source.replaced() as slots:
                     content = source.layers.rows_again(model, source.arrays, slots)
                 layers.add_layer(draft, number, model, content)

@@ -1,15 +1,17 @@
 """Giving a fixed table its first values.
 
 Most of that time goes to the operating system, which must clear the memory. So a large table is drawn in the
-background, while the rows that lookups name are drawn out of turn. Whatever needs all of it waits.
+background, while the rows that lookups name are drawn out of turn. A save draws the rest as it writes, and
+anything else that needs all of the table waits.
 """
 
 import asyncio
 import contextlib
+import logging
 import math
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +22,11 @@ from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.entries import Share
 from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.model import NormalInit
+from hogwild.protocol.model import ArrayKey, NormalInit
 from hogwild.protocol.rules import WEIGHTS
+from hogwild.server.storage.files import chunks
+
+log = logging.getLogger("hogwild")
 
 _AT_ONCE_BYTES = 64 << 20  # a smaller table is drawn as it is registered
 _STREAM = 1 << 20  # elements
@@ -82,7 +87,7 @@ class Drawing:
         self._allocator, self._shared = allocator, shared
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
-        self._error: HogwildError | None = None
+        self.error: HogwildError | None = None
         self._stopped = False
 
     @property
@@ -102,26 +107,28 @@ class Drawing:
 
     def _try(self, way: int) -> None:
         try:
-            self.finish(way)
-            self._error = None
+            self._finish(way)
+            self.error = None
         except HogwildError as error:
-            self._error = error
+            if not self.error:
+                log.error("cannot finish drawing, and will try again: %s", error)
+            self.error = error
         except FileNotFoundError:  # the model has been deleted, or its memory wiped
-            self._error = HogwildError(f"the shared memory of model {self._shared.name!r} is gone")
+            self.error = HogwildError(f"the shared memory of model {self._shared.name!r} is gone")
 
     async def wait(self, seconds: float = math.inf) -> None:
         """Until all is drawn, or the time is up."""
-        deadline, self._error = time.monotonic() + seconds, None
+        deadline, self.error = time.monotonic() + seconds, None
         while self.undrawn() and time.monotonic() < deadline and not self._stopped:
             self.go_on()
             await asyncio.sleep(0.01)
-            if self._error:
-                raise self._error
+            if self.error:
+                raise self.error
 
     def stop(self) -> None:
         self._stopped = True
 
-    def finish(self, way: int = 1) -> None:
+    def _finish(self, way: int) -> None:
         for index in sorted(self.undrawn()):
             if (drawn := self._map(index)) is None:
                 continue
@@ -138,6 +145,27 @@ class Drawing:
         with contextlib.suppress(FileNotFoundError):
             return Mapping(_path(self._shared, index)).bytes
         return None
+
+    def share_drawn(self, index: int) -> float:
+        drawn = self._map(index) if self.is_under_way else None
+        return 1.0 if drawn is None else np.count_nonzero(drawn) / len(drawn)
+
+    def chunks(self, key: ArrayKey, array: np.ndarray) -> Iterator[np.ndarray]:
+        """An array as it will be once it is drawn. What has not been has no memory, and is not touched."""
+        (index, name), share = key, self._shared.share
+        if (drawn := self._map(index)) is None:
+            yield from chunks(array)
+            return
+        rows = _stretch_rows(share, index)
+        size = rows * share.row_length_of(key)
+        for first in range(0, len(drawn), _STRETCHES_A_TURN):
+            values = array[first * size :][: _STRETCHES_A_TURN * size]
+            chunk = np.full(len(values), self._shared.spec.first_value(name), values.dtype)
+            if name == WEIGHTS:
+                draw(share, index, first * rows, chunk)
+            for run in _runs(np.flatnonzero(drawn[first : first + _STRETCHES_A_TURN])):
+                chunk[run.start * size : run.stop * size] = values[run.start * size : run.stop * size]
+            yield chunk
 
     def draw_rows(self, index: int, ids: np.ndarray) -> None:
         if (drawn := self._map(index)) is not None:

@@ -160,7 +160,10 @@ class Tables:
 
     def _status(self, index: int) -> dict[str, Any]:
         shared, share = self._shared, self._shared.share
-        keyed, found = share.tensors[index].keyed, {"columns": share.row_lengths[index]}
+        keyed, found = (
+            share.tensors[index].keyed,
+            {"columns": share.row_lengths[index], "drawn": self.drawing.share_drawn(index)},
+        )
         if keyed is None:
             keys = ((index, name) for name in (WEIGHTS, *share.rule.state_names))
             size = sum(share.nbytes_of(key) for key in keys if key in shared.arrays)

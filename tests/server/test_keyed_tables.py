@@ -1,5 +1,6 @@
 """Keyed tables through restarts, kills, saves, shards and a lack of memory; large tables while they are drawn."""
 
+import asyncio
 import concurrent.futures
 import json
 import os
@@ -20,9 +21,13 @@ from torch import nn
 import hogwild
 from hogwild._export import export, read_model, reshard
 from hogwild.engine import layout
-from hogwild.engine.memory import Mapping
+from hogwild.engine.memory import Allocator, Mapping
+from hogwild.engine.model import SharedModel
 from hogwild.protocol.lookups import shard_of
+from hogwild.protocol.model import ModelSpec, NormalInit, TensorSpec
+from hogwild.server import arrays
 from hogwild.server.storage import checkpoint
+from hogwild.server.tables.drawing import Drawing
 
 
 def make():
@@ -278,6 +283,40 @@ def test_a_table_trains_while_it_is_being_drawn(serve, transport):
     expected[-1] -= 0.5
     assert_identical(whole.weight.data[some], expected)
     assert not whole.weight[150_001].any()
+
+
+def test_a_table_that_cannot_be_drawn_yet_is_saved_as_it_will_be(tmp_path):
+    init = NormalInit(0.5, 7, zero_row=9, by_row=True)
+    spec = ModelSpec("Adagrad", (TensorSpec("w", (300_001, 64), init=init),), ("row_sum",), 3.0)
+    shared = SharedModel.create(allocator := Allocator(tmp_path), tmp_path / "model", "m", spec, 0)
+    arrays.append(allocator, shared, spec, 0, np.zeros(0, np.uint8))
+    drawing = Drawing(allocator, shared)
+    drawing.draw_rows(0, np.array([5, 70_000, 300_000]))
+    shared.arrays[0, "weights"][[5 * 64, -1]] = shared.arrays[0, "row_sum"][70_000] = 100
+    saved = {key: np.concatenate(list(drawing.chunks(key, values))) for key, values in shared.arrays.items()}
+    assert drawing.share_drawn(0) < 0.001 and (shared.folder / "segment-1").stat().st_blocks < 10_000
+    asyncio.run(drawing.wait(60))
+    assert all(np.array_equal(values, shared.arrays[key]) for key, values in saved.items())
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_push_with_no_room_for_its_copy_is_taken_by_all_shards_or_none(serve, count):
+    address = ",".join(each.address for each in [serve("--max-memory", "6M"), serve()][:count])
+    table, ids = hogwild.Embedding(16_000 * count, 64, std=0), torch.arange(16_000 * count)
+    with hogwild.SGD(table, lr=1, address=address, transport="journaled") as optimizer:
+        table(ids).sum().backward()
+        with pytest.raises(hogwild.LimitError) if count == 1 else pytest.warns(UserWarning, match="slower wire"):
+            optimizer.step()
+        optimizer.zero_grad()
+        table(ids[:1]).sum().backward()
+        optimizer.step()
+        assert rows_of(table, ids)[:, 0].tolist() == [-count] + [1 - count] * (len(ids) - 1)
+
+
+def test_an_empty_keyed_table_is_exported(serve):
+    with hogwild.SGD(hogwild.KeyedEmbedding(3), address=(server := serve()).address) as optimizer:
+        optimizer.checkpoint()
+    assert [each.shape for each in exported(server.directory).values()] == [(0,), (0, 3)]
 
 
 def test_lookups_from_the_document_and_bad_ones(server):

@@ -92,7 +92,7 @@ def test_prefetched_rows_have_the_step_before_in_them(at, shards, monkeypatch, o
         assert_identical(got, expected)
 
 
-def test_a_prefetch_is_one_sighting_and_one_that_is_never_used_is_dropped(at, monkeypatch):
+def test_a_prefetch_is_one_sighting_and_one_that_goes_unused_is_no_longer_sent(at, monkeypatch):
     table, ids = hogwild.KeyedEmbedding(2, min_count=2), torch.tensor([5])
     with hogwild.SGD(table, transport="wire", **at) as optimizer:
         table.prefetch(ids)
@@ -103,7 +103,7 @@ def test_a_prefetch_is_one_sighting_and_one_that_is_never_used_is_dropped(at, mo
         for _ in range(3):
             optimizer.step()
         with requests(monkeypatch) as asked:
-            table(ids + 1)
+            assert table(ids + 1).eq(0).all()
         assert asked == ["Pull"]
 
 

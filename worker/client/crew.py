@@ -59,6 +59,8 @@ class Crew:
         errors = [task.error for task in tasks if task.error]
         if interruption and finishes and errors:
             log.warning("hogwild: interrupted, so only some shards may have taken the last request")
+        if finishes and 0 < len(errors) < len(tasks):
+            errors[0].add_note("The other shards took this request, so the model has only a part of it.")
         if errors or interruption:
             raise interruption or errors[0]
         return [task.result for task in tasks]

@@ -35,7 +35,7 @@ class ModelClient:
     def __init__(
         self, endpoints: Sequence[str], name: str, timeout: float, transports: Callable[[], list[Transport]]
     ) -> None:
-        self.name = name
+        self.endpoints, self.name = endpoints, name
         self.shards = [
             ShardClient(endpoint, name, index, timeout, transports()) for index, endpoint in enumerate(endpoints)
         ]
@@ -133,7 +133,7 @@ class ModelClient:
             shard.adopt(self.spec)
             shard.revision = shard.known_revision = description.revision
         self.live = {index for description in found for index in description.live}
-        self.states = _states_on_all(found)
+        self.states, self.epoch = _states_on_all(found), found[0].epoch
 
     def agree(self, own: ModelSpec, values: Values) -> list[int]:
         """Registers what the servers lack of `own`, whose weights `values` gives by position.

@@ -25,6 +25,7 @@ def status(address: str, timeout: float = 5.0) -> dict[str, Any]:
             for table, figures in part.get("tables", {}).items():
                 for key in ("rows", "bytes", "evictions", "waiting") if table in model["tables"] else ():
                     model["tables"][table][key] += figures[key]
+                    model["tables"][table]["drawn"] = min(model["tables"][table]["drawn"], figures["drawn"])
             for key in ("rejected", "partial"):
                 model[key] = max(model[key], part[key])
     listed = {server["id"] for server in whole["servers"]}

@@ -157,6 +157,11 @@ class ShardClient:
         self.policy = Policy.parse(joined.staleness)
         self.worker, self.epoch, self.number = joined.worker, joined.epoch, joined.number
 
+    def keep_in_reserve(self, transport: Transport) -> None:
+        """For a push that runs out of shared memory here, and that other shards will take."""
+        if not self._fallbacks and self.transport.name != transport.name:
+            self._fallbacks = [transport]
+
     def _fall_back(self, error: NoSharedMemoryError) -> None:
         if not self._fallbacks:
             raise error.__cause__ or error from None

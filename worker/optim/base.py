@@ -30,6 +30,7 @@ from hogwild.worker.optim.schedule import ScheduleFollower
 from hogwild.worker.optim.state_view import StateView
 from hogwild.worker.optim.structure import Structure
 from hogwild.worker.optim.tracker import Tracker
+from hogwild.worker.replica import homes
 from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.transports.choice import candidates
@@ -70,6 +71,8 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         keywords.check_shards(len(endpoints))
         transports = functools.partial(candidates, keywords.transport, keywords.compress)
         name = keywords.name or lifetime.default_name(endpoints, keywords.fresh)
+        if homes.take_along(structure.tensors, endpoints, name, keywords.fresh, keywords.timeout):
+            structure = Structure(module, self.param_groups, self._rule, states, accumulator)
         started_by = afresh.start_again(endpoints, name, keywords.timeout) if keywords.fresh else self._started_by
         client = ModelClient(endpoints, name, keywords.timeout, transports)
         client.shards[0].temporary = environment.is_private(endpoints)
@@ -84,6 +87,8 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         except BaseException:
             tracker.close()
             raise
+        for shard in client.shards if len(endpoints) > 1 else ():
+            shard.keep_in_reserve(*candidates("wire"))
         self._tracker, self.state = tracker, self._state.dict
         lifetime.opened(self, endpoints, self._replica)
 
@@ -385,6 +390,7 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
                     self._push_window(tracker)
                 replica.client.hurry()
                 tracker.finish(asked, failed)
+                homes.take_before_closing(replica.client, replica.tensors)
         finally:
             lifetime.closed(self, replica, done=asked and sys.exc_info()[0] is None)
             tracker.close()

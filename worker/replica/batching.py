@@ -14,7 +14,8 @@ from hogwild.protocol.lookups import PEEK, Lookup
 from hogwild.worker.client.model import ModelClient
 
 _NO_ENTRIES = as_array(())
-_MOST_PREFETCHED, _MOST_STEPS_UNUSED = 1024, 4
+_MOST_PREFETCHED = 16  # for one table
+_MOST_STEPS_UNUSED = 4  # after which no more pushes answer it
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,7 +52,12 @@ class Batcher:
         self._waiting.append((lookup, then))
 
     def prefetch(self, lookup: Lookup) -> None:
-        self._prefetched = [*self._prefetched[-_MOST_PREFETCHED:], _Prefetched(lookup, lookup.kind)]
+        if (
+            len(earlier := [each for each in self._prefetched if each.lookup.tensor == lookup.tensor])
+            >= _MOST_PREFETCHED
+        ):
+            self._prefetched.remove(earlier[0])
+        self._prefetched.append(_Prefetched(lookup, lookup.kind))
 
     def send(self, prefetched_with: _Prefetched | None = None) -> None:
         """If it fails, the lookups that were waiting are never answered."""
@@ -73,15 +79,17 @@ class Batcher:
         """Those that the push is to answer, with the rows as it leaves them."""
         self.depth = 0  # Ctrl-C may have cut a forward pass short
         self.send()
-        self._prefetched = [each for each in self._prefetched if each.steps < _MOST_STEPS_UNUSED]
         self.outdate()
         for each in self._prefetched:
             each.steps += 1
-        return [] if self._client.maps_the_model else [each.lookup for each in self._prefetched]
+        return [] if self._client.maps_the_model else [each.lookup for each in self._recent()]
+
+    def _recent(self) -> list[_Prefetched]:
+        return [each for each in self._prefetched if each.steps <= _MOST_STEPS_UNUSED]
 
     def after_push(self) -> None:
         """One that has answered them."""
-        for each in self._prefetched:
+        for each in self._recent():
             each.lookup.kind, each.is_fresh = PEEK, True
 
     def outdate(self) -> None:

@@ -133,6 +133,7 @@ class PushPlan:
                 if (lookup := gradients[position]) is None:
                     return False
                 lookup.tensor = local.index
+                local.placeholder.changes += 1
                 self.lookups.append(lookup)
         for position in self._single:  # a longer view that torch negates lazily is never contiguous
             if (gradient := gradients[position]) is not None and gradient.is_neg():

@@ -1,15 +1,16 @@
 """Answers the calls of a table that lives on the servers."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.lookups import PEEK, Lookup
 from hogwild.worker import torch_internals
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.sparse.awaited import awaiting, has_come
+from hogwild.worker.sparse.given import fill
 
 
 class RemoteTable:
@@ -24,7 +25,16 @@ class RemoteTable:
         """Not if another optimizer trains it, since our servers' copy is then old."""
         return self._replica.usable and not self._local.trainer
 
+    @property
+    def trains(self) -> bool:
+        return self.is_open and self._local.group != READ
+
     def check_usable(self) -> None:
+        if self._replica.closed:
+            raise HogwildError(
+                f"the optimizer of {self._local.spec.name!r} is closed, and that table's rows are on the servers. To go"
+                " on reading them, call hogwild.pull(model), with that optimizer's address and name"
+            )
         self._replica.check_usable()
 
     @property
@@ -56,7 +66,7 @@ class RemoteTable:
             if pins:
                 self._pin(lookup)
         if not in_place:
-            _fill(result, lookup.values)
+            fill(result, lookup.values)
         return result
 
     def _await(self, lookup: Lookup, result: Tensor, in_place: bool) -> Tensor:
@@ -65,7 +75,7 @@ class RemoteTable:
         def arrive() -> None:
             nonlocal answered
             if not in_place:
-                _fill(result, lookup.values)
+                fill(result, lookup.values)
             answered = True
             has_come(awaited, result)
             replica.note_lookup()
@@ -109,8 +119,3 @@ class RemoteTable:
             self._replica.check_usable()
             self._replica.batcher.send()
             return self._replica.client.rows(self._local.index)
-
-
-def _fill(result: Tensor, values: np.ndarray) -> None:
-    with torch.inference_mode(result.is_inference()):
-        result.data.copy_(torch.from_numpy(values).view(result.shape))  # autograd must not take it for an edit

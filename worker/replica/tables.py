@@ -17,6 +17,7 @@ from hogwild.engine.memory import use_huge_pages
 from hogwild.protocol.entries import READ
 from hogwild.worker import torch_internals
 from hogwild.worker.hooks import CallWrapper, Hook, SaveHook
+from hogwild.worker.replica import homes
 from hogwild.worker.replica.remote import RemoteTable
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.row_baseline import NO_ROWS, merged
@@ -197,6 +198,7 @@ class Tables:
         if table is not known:
             # Whoever trains the table reads it, in preference to any other optimizer or reader.
             readers = local.placeholder.readers
+            homes.settle(self._replica.client, local)
             readers[:] = [reader for reader in readers if reader()]
             readers.insert(len(readers) if local.group == READ else 0, weakref.ref(table))
 

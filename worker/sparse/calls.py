@@ -78,6 +78,8 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
         weight, ids, pooling, offsets, weights, padding = ctx.call
+        if not torch_internals.requires_grad(weight):  # it has been frozen since
+            return None, None
         values = copied(gradient, np.float32)
         lookup = Lookup(0, GRADIENT, ids, pooling, offsets, weights, values.reshape(-1, values.shape[-1]))
         if torch.is_grad_enabled() and not weight.keyed:
@@ -85,7 +87,7 @@ class _Rows(torch.autograd.Function):
         if padding is not None:
             lookup = lookup.only(ids != padding)
         is_usual = torch_internals.fills_every_grad() and not torch_internals.has_gradient_hooks(weight)
-        if not (is_usual or weight.keyed):
+        if not weight.keyed and not (is_usual and torch_internals.own_gradient(weight) is None):
             return as_sparse(lookup, weight.shape[0], weight.device)[0], None
         if is_usual or _is_wanted(weight, ctx.next_functions[0][0]):
             weight.unshown.append(lookup)

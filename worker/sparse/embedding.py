@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hogwild.protocol.model import Keyed
-from hogwild.worker.sparse.placeholder import GivenRows
+from hogwild.worker.sparse.given import GivenRows
 from hogwild.worker.sparse.table import BagsTable, RowsTable, Table
 
 
@@ -71,11 +71,20 @@ class EmbeddingBag(_Fixed, BagsTable):
 
 
 class _Keyed(Table):
+    _keyed: Keyed
+
     def _set_keys(self, embedding_dim: int, std: float, max_rows: int | None, min_count: int) -> None:
-        self.max_rows = None if max_rows is None else _count("max_rows", max_rows, 1 << 60)
-        self.min_count = _count("min_count", min_count, 1 << 30)
-        self._keyed = Keyed(self.max_rows, self.min_count)
+        max_rows = None if max_rows is None else _count("max_rows", max_rows, 1 << 60)
+        self._keyed = Keyed(max_rows, _count("min_count", min_count, 1 << 30))
         self._set_up(0, embedding_dim, std)
+
+    @property
+    def max_rows(self) -> int | None:
+        return self._keyed.max_rows
+
+    @property
+    def min_count(self) -> int:
+        return self._keyed.min_count
 
     @classmethod
     def from_pretrained(cls, ids: Tensor, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:

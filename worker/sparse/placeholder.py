@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from hogwild.engine.calls.faults import BAD_ROWS, refusal
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.lookups import NO_OFFSETS, Lookup, joined
 from hogwild.protocol.model import Keyed, NormalInit
+from hogwild.worker.sparse.given import GivenRows
 from hogwild.worker.sparse.gradients import as_sparse, from_sparse, height_for
 from hogwild.worker.torch_internals import is_being_dropped, own_gradient, set_own_gradient, without_subclasses
 
@@ -43,10 +44,13 @@ class _Valueless(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
         name = _name(function)
         # Code that walks over all parameters takes `.data` to ask its size, and tells a placeholder by its NaN.
-        if name not in ("data", "detach", "isnan") and reads_values(function):
+        if name == "__set__" and function.__self__.__name__ == "data":
+            name = "data ="
+        if name == "data =" or (name not in ("data", "detach", "isnan") and reads_values(function)):
             raise HogwildError(
                 f"cannot use `{name}` on the weight of a hogwild.Embedding or EmbeddingBag, keyed or not: its rows live"
-                " on the servers. Call the table with the ids that you need, or use nn.Embedding(sparse=True)"
+                " on the servers. Call the table with the ids that you need, make it with from_pretrained, or use"
+                " nn.Embedding(sparse=True)"
             )
         with without_subclasses():
             result = function(*args, **(keywords or {}))
@@ -68,7 +72,10 @@ class Placeholder(_Valueless, nn.Parameter):
 
     init: NormalInit
     keyed: Keyed | None
-    given: "GivenRows | None"
+    given: GivenRows | None
+    home: Any  # the model on the servers that has its latest rows, if any
+    changes: int  # how many of its gradients this process has pushed
+    tie: list["Placeholder"]  # empty. A copy of it tells the copies of tied modules which placeholder is theirs
     readers: list[Any]  # weak references to what can answer its lookups, best first
     unshown: list[Lookup]
     _shown: Tensor | None  # of a keyed table
@@ -76,14 +83,21 @@ class Placeholder(_Valueless, nn.Parameter):
 
     @classmethod
     def of_shape(
-        cls, shape: tuple[int, int], requires_grad: bool, device: torch.device, init: NormalInit, keyed: Keyed | None,
-        given: "GivenRows | None",
-    ) -> "Placeholder":  # fmt: skip
+        cls, shape: tuple[int, int], requires_grad: bool, device: torch.device, **origin: Any
+    ) -> "Placeholder":
+        """`origin` is what `origin()` gives, and must have an `init`."""
         made = cls(_nans(shape, device), requires_grad)
-        vars(made).update(
-            init=init, keyed=keyed, given=given, readers=[], unshown=[], _shown=None, _shown_ids=NO_OFFSETS
-        )
+        vars(made).update(keyed=None, given=None, home=None, changes=0, tie=[], readers=[], unshown=[])
+        vars(made).update(_shown=None, _shown_ids=NO_OFFSETS, **origin)
         return made
+
+    def origin(self) -> dict[str, Any]:
+        """What a copy needs to know of its rows."""
+        return {name: vars(self)[name] for name in ("init", "keyed", "given", "home", "changes")}
+
+    def start_from(self, given: GivenRows) -> None:
+        self.given, self.home = given, None
+        self.init = NormalInit(self.init.std, self.init.seed, given=len(given.weight))
 
     def _tensor_gradient(self) -> Tensor | None:
         return self._shown if self.keyed else own_gradient(self)
@@ -118,12 +132,16 @@ class Placeholder(_Valueless, nn.Parameter):
     def grad(self) -> None:
         self.grad = None
 
+    _grad = grad  # type: ignore[assignment]
+
     def gradient(self, name: str) -> Lookup | None:
         """All of it, in the form that is pushed."""
         if (shown := self._tensor_gradient()) is None:
             return joined(self.unshown) if self.unshown else None
         if shown.layout is torch.strided and not self.keyed:
-            raise HogwildError(f"{name!r} lives on the servers, so only its module's forward can use it")
+            raise HogwildError(
+                f"{name!r} lives on the servers, so its gradient must be sparse, as its module's forward makes it"
+            )
         if (lookup := from_sparse(shown, self._shown_ids if self.keyed else None)) is None:
             raise refusal(name, BAD_ROWS)
         return joined([lookup, *self.unshown] if len(lookup.ids) or not self.unshown else self.unshown)
@@ -132,25 +150,9 @@ class Placeholder(_Valueless, nn.Parameter):
         """With its gradient. `GradScaler` would unscale one on the CPU before a GPU's scale had arrived there."""
         if (values := _nans(self.shape, device)).device != self.device:
             gradient, self.grad = self.grad, None
-            self.data = values
+            with without_subclasses():
+                self.data = values
             self.grad = None if gradient is None else gradient.to(values.device)
-
-
-class GivenRows(NamedTuple):
-    """What a table starts from. Copies of its module share them."""
-
-    weight: Tensor
-    ids: Tensor | None = None
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "GivenRows":
-        return self
-
-    def values(self) -> np.ndarray:
-        """As they are registered."""
-        weights = self.weight.to("cpu", torch.float32).contiguous().view(-1).numpy()
-        return (
-            weights if self.ids is None else np.concatenate([self.ids.numpy().view(np.uint8), weights.view(np.uint8)])
-        )
 
 
 def _nans(shape: tuple[int, ...], device: torch.device) -> Tensor:

@@ -3,12 +3,13 @@
 import functools
 import math
 import operator
+import warnings
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 from torch.nn import functional
 
 from hogwild.protocol import limits
@@ -16,7 +17,8 @@ from hogwild.protocol.errors import HogwildError, LimitError
 from hogwild.protocol.lookups import MEAN, NO_WEIGHTS, PEEK, SEE, SUM, Lookup
 from hogwild.protocol.model import Keyed, NormalInit
 from hogwild.worker.sparse.calls import Reader, attach, checked_ids, checked_offsets, copied
-from hogwild.worker.sparse.placeholder import GivenRows, Placeholder
+from hogwild.worker.sparse.given import GivenRows
+from hogwild.worker.sparse.placeholder import Placeholder
 from hogwild.worker.torch_internals import (
     PlaceholderModule,
     call_uncompiled,
@@ -24,6 +26,7 @@ from hogwild.worker.torch_internals import (
     in_backward,
     own_buffers,
     own_parameters,
+    requires_grad,
 )
 
 _LARGE_ELEMENTS = 1 << 22  # a smaller table starts with the values that the first release gave it
@@ -32,9 +35,7 @@ _LARGE_ELEMENTS = 1 << 22  # a smaller table starts with the values that the fir
 class Table(PlaceholderModule):
     weight: Placeholder
     padding_idx: int | None = None
-    # Those that the first release pickled lack these.
     _keyed: Keyed | None = None
-    _given: GivenRows | None = None
 
     def _set_up(self, rows: int, embedding_dim: int, std: float) -> None:
         if operator.index(embedding_dim) < 1:
@@ -43,37 +44,66 @@ class Table(PlaceholderModule):
             raise ValueError(f"std must be finite and not negative, got {std}")
         self.embedding_dim = operator.index(embedding_dim)
         seed, is_large = int(torch.randint(1 << 59, (), device="cpu")), rows * self.embedding_dim > _LARGE_ELEMENTS
-        self._init = NormalInit(float(std), seed, self.padding_idx, by_row=is_large)
-        self._make_placeholder(rows, requires_grad=True)
-
-    def _make_placeholder(self, rows: int, requires_grad: bool) -> None:
-        shape, device = (rows, self.embedding_dim), self._like.device
+        init = NormalInit(float(std), seed, self.padding_idx, by_row=is_large)
         self._rows = None if self._keyed else rows
-        self.weight = Placeholder.of_shape(shape, requires_grad, device, self._init, self._keyed, self._given)
+        self.weight = self._placeholder(True, init=init, keyed=self._keyed)
+
+    def _placeholder(self, trains: bool, **origin: Any) -> Placeholder:
+        return Placeholder.of_shape((self._rows or 0, self.embedding_dim), trains, self._like.device, **origin)
 
     def _start_from(self, given: GivenRows, freeze: bool) -> Self:
-        self._given, self._init = given, NormalInit(self._init.std, self._init.seed, given=len(given.weight))
-        self._make_placeholder(self._rows or 0, requires_grad=not freeze)
+        self.weight.requires_grad_(not freeze)
+        self.weight.start_from(given)
         return self.to(given.weight.device, given.weight.dtype)
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        if name == "weight" and not isinstance(param, Placeholder):
+            raise HogwildError(
+                f"the weight of a hogwild.{type(self).__name__} can be tied only to another such table's. To start from"
+                " given rows, use from_pretrained"
+            )
+        super().register_parameter(name, param)
 
     def _follow_device(self) -> None:
         self.weight.move_to(self._like.device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._make_placeholder(state.get("num_embeddings", 0), state["_requires_grad"])
+        state = dict(state)
+        trains, tie = state.pop("_requires_grad"), state.pop("_tie", [])
+        origin = state.pop("_origin", None) or {"init": state.pop("_init")}  # as the first release pickled it
+        super().__setstate__({"_rows": state.get("num_embeddings")} | state)
+        if not tie:
+            tie.append(self._placeholder(trains, **origin))
+        self.weight = tie[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_requires_grad": self.weight.requires_grad}
+        weight = self.weight
+        own = {"_requires_grad": weight.requires_grad, "_origin": weight.origin(), "_tie": weight.tie}
+        return super().__getstate__() | own
+
+    def _note_for_loading(self) -> dict[str, Any]:
+        return {"changes": self.weight.changes}
+
+    def _check_note(self, note: dict[str, Any], name: str) -> None:
+        if note.get("changes", self.weight.changes) != self.weight.changes:
+            warnings.warn(
+                f"a state_dict() has no rows for {name!r}, so this load does not restore that table with the rest."
+                " For that, keep the servers' folder, and use checkpoint(tag=...) with `hogwild rollback`, or an export"
+                " with from_pretrained",
+                stacklevel=2,
+            )
 
     def __bool__(self) -> bool:
         return True  # even with no rows
 
     def _reader(self) -> Reader:
-        references = own_parameters(self)["weight"].readers
+        weight = own_parameters(self)["weight"]
+        references = weight.readers
         for reference in references:
             if (reader := reference()) is not None and reader.is_open:
                 return reader  # type: ignore[no-any-return]
+        if weight.given and weight.home is None:
+            return weight.given  # type: ignore[no-any-return]
         for reader in filter(None, (reference() for reference in references)):
             reader.check_usable()
         raise HogwildError(
@@ -82,7 +112,13 @@ class Table(PlaceholderModule):
         )
 
     def _lookup(self, input: Tensor) -> Lookup:
+        if torch.jit.is_tracing() or is_exporting():
+            raise HogwildError(
+                f"a hogwild.{type(self).__name__} cannot be traced or exported, since its rows live on the servers."
+                " Load the file from `hogwild export` into torch's own embedding first"
+            )
         sees = self._keyed is not None and self.training and not in_backward()  # there it is being recomputed
+        sees = sees and requires_grad(own_parameters(self)["weight"])
         return Lookup(0, SEE if sees else PEEK, checked_ids(input, self._rows))
 
     def _result(self, reader: Reader, lookup: Lookup, shape: tuple[int, ...], padding: int | None = None) -> Tensor:
@@ -113,19 +149,18 @@ class Table(PlaceholderModule):
         found, ids = map(torch.from_numpy, reader.top_k(flat, k))
         scores, places = found.topk(k := min(k, found.shape[1]))
         shape = *queries.shape[:-1], k
-        return scores.view(shape).to(queries.device, self._like.dtype), ids.gather(1, places).view(shape).to(
-            queries.device
-        )
+        ids = ids.gather(1, places).to(queries.device)
+        return scores.view(shape).to(queries.device, self._like.dtype), ids.view(shape)
 
     def __len__(self) -> int:
         if self._rows is not None:
             return self._rows
-        return self._reader().rows() if self.weight.readers else self._init.given
+        return self._reader().rows() if self.weight.home or self.weight.given else 0
 
 
 class RowsTable(Table):
     def forward(self, input: Tensor) -> Tensor:
-        if is_compiling() or compiler_callback():
+        if (is_compiling() or compiler_callback()) and not is_exporting():
             return call_uncompiled(RowsTable.forward, self, input)  # type: ignore[no-any-return]
         return self._result(self._reader(), self._lookup(input), input.shape, self.padding_idx)
 
@@ -146,7 +181,7 @@ class BagsTable(Table):
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        if is_compiling() or compiler_callback():
+        if (is_compiling() or compiler_callback()) and not is_exporting():
             return call_uncompiled(BagsTable.forward, self, input, offsets, per_sample_weights)  # type: ignore[no-any-return]
         reader, weights = self._reader(), per_sample_weights
         lookup = self._bags(input, offsets, weights)

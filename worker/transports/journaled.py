@@ -58,6 +58,9 @@ class Journaled(Direct):
         try:
             message = Attach(model=shard.name, transport="journaled", bytes=self._room, lookups=shard.looks_up)
             reply, folder = attach_to_arena(shard, message)
+        except NoSharedMemoryError:
+            self._room = 0  # so that a smaller push can go on
+            raise
         except MismatchError as error:  # its policy needs the server to see each push
             raise NoSharedMemoryError(str(error)) from error
         except ProtocolError:

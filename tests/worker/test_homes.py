@@ -1,0 +1,120 @@
+"""A table's rows go with its module, to a second optimizer or a copy, or a warning says that they do not."""
+
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from support import assert_identical
+from tables import rows_of
+from torch import nn
+
+import hogwild
+from hogwild.worker.replica import homes
+
+IDS = torch.tensor([3, 5])
+
+
+@pytest.fixture(params=["fixed", "keyed"])
+def table(request):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", module="hogwild")
+        yield hogwild.KeyedEmbedding(2, std=0) if request.param == "keyed" else hogwild.Embedding(9, 2, std=0)
+
+
+def step(table, optimizer):
+    optimizer.zero_grad()
+    table(IDS).sum().backward()
+    optimizer.step()
+
+
+def learned(table):
+    return rows_of(table, torch.tensor([3, 4, 5]))[:, 0].tolist()
+
+
+@pytest.mark.parametrize("way", ["still open", "closed", "fresh", "copied", "pulled"])
+def test_a_second_optimizer_goes_on_from_the_rows(at, table, way):
+    untrained = copy.deepcopy(table)
+    step(table, first := hogwild.SGD(table, lr=1, **at))
+    if way == "closed":
+        first.close()
+    elif way == "pulled":
+        hogwild.pull(table := untrained, **at)
+    elif way == "copied":
+        table = pickle.loads(pickle.dumps(table))
+    with hogwild.Adagrad(
+        table, lr=1, **at | ({"fresh": True} if way == "fresh" else {"name": at["name"] + "-2"})
+    ) as second:
+        step(table, second)
+        assert learned(table) == [-2, 0, -2]
+    first.close()
+
+
+def test_a_private_servers_rows_come_back_when_its_optimizer_closes(table):
+    for steps in (1, 2):
+        with hogwild.SGD(table, lr=1) as optimizer:
+            step(table, optimizer)
+        assert learned(table) == learned(pickle.loads(pickle.dumps(table))) == [-steps, 0, -steps]
+    assert sorted(table.topk(-torch.ones(2), 2)[1].tolist()) == [3, 5]
+
+
+def test_rows_that_cannot_be_taken_along_are_named(at, table, monkeypatch):
+    monkeypatch.setattr(homes, "_MOST_BYTES", 8)
+    with hogwild.SGD(table, lr=1, **at) as optimizer:
+        step(table, optimizer)
+    with pytest.raises(hogwild.HogwildError, match=r"'weight' is closed.*hogwild\.pull"):
+        table(IDS)
+    with hogwild.SGD(table, lr=1, **at):
+        assert learned(table) == [-1, 0, -1]
+    with pytest.warns(UserWarning, match="'weight' starts again"):
+        hogwild.SGD(table, fresh=True, **at).close()
+
+
+def test_a_load_that_would_take_the_table_back_says_that_it_does_not(at, table):
+    with hogwild.SGD(table, lr=1, **at) as optimizer:
+        step(table, optimizer)
+        table.load_state_dict(best := copy.deepcopy(table.state_dict()))
+        step(table, optimizer)
+        with pytest.warns(UserWarning, match="no rows for 'weight'"):
+            table.load_state_dict(best)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_copies_of_tied_tables_are_tied(duplicate):
+    model = nn.ModuleList([hogwild.KeyedEmbedding(2), hogwild.KeyedEmbeddingBag(2)])
+    model[1].weight = model[0].weight
+    first, second = duplicate(model), duplicate(duplicate(model))
+    assert first[0].weight is first[1].weight is not second[0].weight is second[1].weight
+    assert second[1].weight.init == model[0].weight.init
+
+
+def test_a_frozen_keyed_table_gains_and_loses_no_row(at):
+    table = hogwild.KeyedEmbedding.from_pretrained(IDS, rows := torch.randn(2, 2), max_rows=2)
+    with hogwild.SGD(table, **at):
+        assert not table(IDS + 10).any()
+        assert_identical(table(IDS), rows)
+
+
+def test_freezing_before_the_backward_pass_and_clearing_the_state_work_as_in_torch(at, table):
+    with hogwild.Adagrad(table, lr=1, **at) as optimizer:
+        result = table(IDS)
+        table.requires_grad_(False)
+        result.sum().backward()
+        assert table.requires_grad_(True).weight.grad is None
+        for _ in range(2):
+            step(table, optimizer)
+            optimizer.state.clear()
+        assert learned(table) == [-2, 0, -2]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_would_miss_the_rows_is_refused(at, table):
+    with hogwild.SGD(table, **at):
+        for text, misuse in {
+            "`data =`": lambda: setattr(table.weight, "data", torch.zeros(table.weight.shape)),
+            "from_pretrained": lambda: setattr(table, "weight", nn.Parameter(torch.zeros(9, 2))),
+            "traced": lambda: torch.jit.trace(table, IDS),
+        }.items():
+            with pytest.raises(hogwild.HogwildError, match=text):
+                misuse()
