@@ -60,10 +60,8 @@ class WholeModel:
         if tensor.keyed:
             yield from self.keyed[key[0]].chunks(key[1], self.keyed[key[0]].by_id)
             return
-        wanted, length = (
-            range(tensor.rows) if rows is None else rows,
-            self.entry.spec.rule_record.row_length(key[1], tensor.row_length),
-        )
+        wanted = range(tensor.rows) if rows is None else rows
+        length = self.entry.spec.rule_record.row_length(key[1], tensor.row_length)
         for (_, arrays), held in zip(self._parts, (rows[key[0]] for rows in self._rows), strict=True):
             start, stop = max(wanted.start, held.start) - held.start, min(wanted.stop, held.stop) - held.start
             if start < stop:

@@ -163,17 +163,7 @@ async def _save_periodically(run: Run, service: Service, stop: asyncio.Event) ->
         if await _stopped_within(stop, run.settings.checkpoint_every):
             return
         with run.failures.noted("saving"):
-            state = [
-                (
-                    model.shared.version,
-                    model.shared.words[at.REVISION],
-                    model.reports,
-                    model.outline,
-                    model.edits,
-                    model.tables.sightings,
-                )
-                for model in run.models.values()
-            ]
+            state = [model.last_change() for model in run.models.values()]
             if state and (state != saved or not run.has_checkpoints):
                 await service.save()
                 saved = state

@@ -159,6 +159,11 @@ class ServedModel:
             return saved, checkpoint.Served(arrays, Layers(), self.tables.replaced, whole)
         return saved, checkpoint.Served(arrays, self._layers, self.tables.replaced)
 
+    def last_change(self) -> tuple[object, ...]:
+        """Equal from one call to the next only if there is nothing new to save."""
+        counts = self.shared.version, self.shared.words[at.REVISION], self.edits, self.tables.sightings
+        return *counts, self.reports, self.outline
+
     @property
     def policy(self) -> Policy:
         return Policy(self.shared.words[at.POLICY], self.shared.words[at.POLICY_LIMIT])

@@ -126,20 +126,14 @@ def _pool_in_registers(
     for part in range(0, 4 * stored[at.ROW_LENGTH], 4 * LINE_BYTES):
         a = b = c = d = load(like, 0, 0)
         for i in range(first, last):
-            row, later = (
-                _row_at(stored, slots[i]) + part,
-                _row_at(stored, slots[min(i + ROWS_AHEAD, count - 1)]) + part,
-            )
+            row = _row_at(stored, slots[i]) + part
+            later = _row_at(stored, slots[min(i + ROWS_AHEAD, count - 1)]) + part
             weight = _weight(pooling, weights, i, last - first)
             prefetch(later), prefetch(later + 64), prefetch(later + 128), prefetch(later + 192)
             a, b = mul_add(weight, load(like, row, 64), a), mul_add(weight, load(like, row + 64, 64), b)
             c, d = mul_add(weight, load(like, row + 128, 64), c), mul_add(weight, load(like, row + 192, 64), d)
-        (
-            store(to + part, a, 64),
-            store(to + part + 64, b, 64),
-            store(to + part + 128, c, 64),
-            store(to + part + 192, d, 64),
-        )
+        store(to + part, a, 64), store(to + part + 64, b, 64)
+        store(to + part + 128, c, 64), store(to + part + 192, d, 64)
 
 
 @helper

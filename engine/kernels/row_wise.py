@@ -79,12 +79,8 @@ def _apply_usual_rows(
     like, size, length = np.float32(0), 4 * stored[at.ROW_LENGTH], stored[at.ROW_LENGTH]
     ids, slots, values_at = words(source + entry[IDS]), slots_of(stored, entry, source), source + entry[SOURCE]
     origins, keyed = words(source + entry[IDS] + 16 * entry[ROWS]), stored[at.HEADER_AT] != 0
-    weights_at, sums_at, lowest, highest = (
-        stored[at.WEIGHTS_AT],
-        stored[_SUMS],
-        stored[at.FIRST_ROW],
-        stored[at.ROW_COUNT] - 1,
-    )
+    weights_at, sums_at = stored[at.WEIGHTS_AT], stored[_SUMS]
+    lowest, highest = stored[at.FIRST_ROW], stored[at.ROW_COUNT] - 1
     share, measured, mean_square, pinned = np.float32(1 / length), -1, like, 0
     for row in range(first, last):
         later = min(max(slots[min(row + ROWS_AHEAD, last - 1)] - lowest, 0), highest)
@@ -141,16 +137,8 @@ def _apply_rows(
         gradient = source + entry[SOURCE] + size_as(origin_of(entry, source, row) * row_bytes, kind)
         reply_bytes = size_as(row_bytes, reply_type)
         reply = target + (row_target(entry, ids, row, reply_bytes) if named else entry[TARGET] + row * reply_bytes)
-        mean_square = _mean_square(
-            like,
-            step,
-            clipping,
-            gradient + size_as(skipped, kind),
-            kind,
-            weights + skipped,
-            row_bytes - skipped,
-            length,
-        )
+        rest = gradient + size_as(skipped, kind)
+        mean_square = _mean_square(like, step, clipping, rest, kind, weights + skipped, row_bytes - skipped, length)
         # A row that is resumed has its sum already, unless a race has put back an older one.
         s = max(pointer(like, sum_at)[0], mean_square) if skipped else _add_to_sum(like, sum_at, mean_square, lane_at)
         scale = _rate(like, step, s)

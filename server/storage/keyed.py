@@ -39,10 +39,8 @@ class WholeKeyed:
         starts, step = np.cumsum([0, *(each.rows for each in self._figures)]), CHUNK_BYTES // (8 * length) + 1
         for first in range(0, len(rows), step):
             some = rows[first : first + step]
-            chunk, shards = (
-                np.empty((len(some), length), self._arrays[0][name].dtype),
-                starts.searchsorted(some, "right") - 1,
-            )
+            chunk = np.empty((len(some), length), self._arrays[0][name].dtype)
+            shards = starts.searchsorted(some, "right") - 1
             for shard, (arrays, figures) in enumerate(zip(self._arrays, self._figures, strict=True)):
                 found = arrays[name].reshape(-1, length)[some[shards == shard] - starts[shard]]
                 chunk[shards == shard] = (found - figures.floor).clip(0) if name == USES else found
@@ -51,11 +49,8 @@ class WholeKeyed:
     def part(self, shard: int, shards: int) -> tuple[SavedKeyed, Callable[[str], Iterator[np.ndarray]]]:
         """For one of some new shards: its figures, and the chunks of each of its arrays."""
         assert self._tensor.keyed
-        owners, waiting = (
-            shard_of(self.ids, shards),
-            np.flatnonzero(shard_of(self._joined(WAITING_IDS), shards) == shard),
-        )
-        rows = np.flatnonzero(owners == shard)
+        rows = np.flatnonzero((owners := shard_of(self.ids, shards)) == shard)
+        waiting = np.flatnonzero(shard_of(self._joined(WAITING_IDS), shards) == shard)
         limit = row_limits(self._tensor.keyed.max_rows, np.bincount(owners, minlength=shards).tolist())[shard]
         evicted = sum(each.evicted for each in self._figures) if shard == 0 else 0
 

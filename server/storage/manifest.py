@@ -85,10 +85,8 @@ class SavedModel(msgspec.Struct, kw_only=True):
     @property
     def format(self) -> int:
         has_new_init = any(tensor.init and (tensor.init.given or tensor.init.by_row) for tensor in self.spec.tensors)
-        is_row_wise = any(
-            state.by_row and state.name in {name for _, name in self.arrays} | set(self.spec.states)
-            for state in self.spec.rule_record.states
-        )
+        states = {name for _, name in self.arrays}.union(self.spec.states)
+        is_row_wise = any(state.by_row and state.name in states for state in self.spec.rule_record.states)
         return 3 if self.keyed or has_new_init or is_row_wise else 2 if self.changes else 1
 
     def weights_and_state(self) -> list[ArrayKey]:

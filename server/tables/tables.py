@@ -160,11 +160,8 @@ class Tables:
 
     def _status(self, index: int) -> dict[str, Any]:
         shared, share = self._shared, self._shared.share
-        keyed, found = (
-            share.tensors[index].keyed,
-            {"columns": share.row_lengths[index], "drawn": self.drawing.share_drawn(index)},
-        )
-        if keyed is None:
+        found = {"columns": share.row_lengths[index], "drawn": self.drawing.share_drawn(index)}
+        if (keyed := share.tensors[index].keyed) is None:
             keys = ((index, name) for name in (WEIGHTS, *share.rule.state_names))
             size = sum(share.nbytes_of(key) for key in keys if key in shared.arrays)
             return found | _FIXED | {"rows": len(share.rows[index]), "bytes": size}

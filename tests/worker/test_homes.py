@@ -80,6 +80,12 @@ def test_a_load_that_would_take_the_table_back_says_that_it_does_not(at, table):
             table.load_state_dict(best)
 
 
+def test_torchs_state_for_a_table_is_said_not_to_be_used(at, table):
+    step(twin := nn.Embedding(9, 2), theirs := torch.optim.Adagrad(twin.parameters()))
+    with hogwild.Adagrad(table, **at) as optimizer, pytest.warns(UserWarning, match="state of 'weight' is not used"):
+        optimizer.load_state_dict(theirs.state_dict())
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_copies_of_tied_tables_are_tied(duplicate):
     model = nn.ModuleList([hogwild.KeyedEmbedding(2), hogwild.KeyedEmbeddingBag(2)])

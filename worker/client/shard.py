@@ -118,10 +118,8 @@ class ShardClient:
             return found
         self.adopt(spec)
         sent = [index for index in range(first, len(spec.tensors)) if not spec.tensors[index].is_drawn]
-        keyed, whole = (
-            [as_bytes(values(i)) for i in sent if spec.tensors[i].keyed],
-            [i for i in sent if not spec.tensors[i].keyed],
-        )
+        keyed = [as_bytes(values(index)) for index in sent if spec.tensors[index].keyed]
+        whole = [index for index in sent if not spec.tensors[index].keyed]
         size = sum(padded(len(piece)) for piece in keyed) + sum(padded(self.share.nbytes[index]) for index in whole)
 
         def pieces() -> Iterator[memoryview]:

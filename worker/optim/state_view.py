@@ -154,6 +154,11 @@ class StateView:
         return True
 
     def load(self, entries: Entries, begun: bool) -> None:
+        if unused := [local for local, entry in entries.items() if local.remote and entry.get("step")]:
+            warnings.warn(
+                f"the loaded optimizer state of {listed(unused)} is not used: a table on the servers keeps its own",
+                stacklevel=2,
+            )
         entries = {local: _copied(entry) for local, entry in entries.items() if not local.remote}
         state.to_upload(self._rule, entries, self._options())  # refuses bad state before anything changes
         self._collect()

@@ -49,12 +49,9 @@ def _take(client: ModelClient, local: LocalTensor, index: int) -> bool:
     rows = client.rows(index) if shared.keyed else shared.rows
     if rows * (4 * shared.row_length + 8) > _MOST_BYTES:
         return False
-    ids = (
-        client.top_k(index, np.zeros((1, shared.row_length), np.float32), rows)[1][0]
-        if shared.keyed
-        else np.arange(rows)
-    )
-    ids = np.unique(ids)
+    ids = np.arange(rows)
+    if shared.keyed:  # a search for all of its rows is what lists its ids
+        ids = np.unique(client.top_k(index, np.zeros((1, shared.row_length), np.float32), rows)[1])
     values, step = np.empty((len(ids), shared.row_length), np.float32), _BYTES_A_READ // (4 * shared.row_length) + 1
     for start in range(0, len(ids), step):
         lookup = Lookup(index, PEEK, ids[start : start + step], values=values[start : start + step])
