@@ -76,8 +76,34 @@ def test_a_load_that_would_take_the_table_back_says_that_it_does_not(at, table):
         step(table, optimizer)
         table.load_state_dict(best := copy.deepcopy(table.state_dict()))
         step(table, optimizer)
-        with pytest.warns(UserWarning, match="no rows for 'weight'"):
-            table.load_state_dict(best)
+        with hogwild.SGD(other := copy.deepcopy(table), **at | {"name": at["name"] + "-2"}) as theirs:
+            step(table, optimizer)
+            step(other, theirs)
+        for saved in (best, dict(best), other.state_dict()):
+            with pytest.warns(UserWarning, match="no rows for 'weight'"):
+                table.load_state_dict(saved)
+
+
+def test_a_trained_table_that_is_added_to_an_optimizer_brings_its_rows(at, table):
+    with (
+        hogwild.SGD(table, lr=1, **at) as first,
+        hogwild.SGD(nn.Linear(1, 1), lr=1, **at | {"name": at["name"] + "-2"}) as second,
+    ):
+        step(table, first)
+        second.add_param_group({"params": table.parameters()})
+        step(table, second)
+        assert learned(table) == [-2, 0, -2]
+        with pytest.warns(UserWarning, match="a newer optimizer has 'weight'"):
+            step(table, first)
+
+
+def test_a_table_whose_model_was_replaced_says_that_it_starts_again(at):
+    tables = [hogwild.Embedding.from_pretrained(torch.zeros(9, 2), freeze=False) for _ in range(2)]
+    for table in tables:
+        with hogwild.SGD(table, fresh=True, **at) as optimizer:
+            step(table, optimizer)
+    with pytest.warns(UserWarning, match="starts again"):
+        hogwild.SGD(tables[0], **at | {"name": at["name"] + "-2"}).close()
 
 
 def test_torchs_state_for_a_table_is_said_not_to_be_used(at, table):

@@ -71,8 +71,9 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         keywords.check_shards(len(endpoints))
         transports = functools.partial(candidates, keywords.transport, keywords.compress)
         name = keywords.name or lifetime.default_name(endpoints, keywords.fresh)
-        if homes.take_along(structure.tensors, endpoints, name, keywords.fresh, keywords.timeout):
-            structure = Structure(module, self.param_groups, self._rule, states, accumulator)
+        homes.take_along(
+            structure.tensors, lambda _: not keywords.fresh and homes.exists(endpoints, name, keywords.timeout)
+        )
         started_by = afresh.start_again(endpoints, name, keywords.timeout) if keywords.fresh else self._started_by
         client = ModelClient(endpoints, name, keywords.timeout, transports)
         client.shards[0].temporary = environment.is_private(endpoints)

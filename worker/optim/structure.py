@@ -13,7 +13,7 @@ from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError, LimitError
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.outline import successor_name
-from hogwild.worker.replica import neighbours
+from hogwild.worker.replica import homes, neighbours
 from hogwild.worker.replica.edits import listed
 from hogwild.worker.replica.members import Member, Slot, Snapshot, members, shareable
 from hogwild.worker.replica.replica import Replica
@@ -134,6 +134,9 @@ class Structure:
         new = self._admit(strangers, set(map(id, _parameters(groups))))
         new += self._loose(groups, self.tensors + new)
         if new:
+            homes.take_along(
+                new, lambda local: any(each.name == local.spec.name for each in self._replica.client.spec.tensors)
+            )
             self._share(new)
             self._replica.outdated = True
         self._snapshot, self._found = snapshot, found

@@ -4,10 +4,12 @@ A table's *home* is the model that has its latest rows: its endpoints, name, lin
 """
 
 import contextlib
+import logging
 import threading
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+import msgspec
 import numpy as np
 import torch
 
@@ -16,12 +18,16 @@ from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.lookups import PEEK, Lookup
 from hogwild.protocol.messages import Describe
+from hogwild.worker import job
 from hogwild.worker.client.connection import ask
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.sparse.given import GivenRows
 from hogwild.worker.transports.choice import candidates
 
+log = logging.getLogger("hogwild")
+
+TO_KEEP_ROWS = "To keep them, give the run a folder, and go on under the same name or from an export of it"
 _MOST_BYTES, _BYTES_A_READ = 1 << 30, 16 << 20
 _PATIENCE_SECONDS = 3.0
 
@@ -65,26 +71,30 @@ def take_before_closing(client: ModelClient, tensors: Iterable[LocalTensor]) -> 
     for local in tensors if client.shards[0].temporary and threading.main_thread().is_alive() else ():
         if local.remote and local.placeholder.home == _home(client, local):
             with contextlib.suppress(HogwildError):
-                _take(client, local, local.index)
+                if not _take(client, local, local.index):
+                    log.warning("hogwild: the rows of %r go with the private server. %s", local.spec.name, TO_KEEP_ROWS)
 
 
-def take_along(
-    tensors: Iterable[LocalTensor], endpoints: Sequence[str], name: str, fresh: bool, timeout: float
-) -> bool:
-    """Before a new optimizer registers them. Returns whether it looked for any."""
-    moving = [local for local in tensors if local.remote and local.placeholder.home]
-    moving = [local for local in moving if not (local.spec.frozen and _is_trained_elsewhere(local))]
-    if not moving or (not fresh and ask(endpoints[0], Describe(model=name), timeout).spec):
-        return False
-    for local in moving:
-        if not _take_from_home(local) and local.placeholder.changes:
+def take_along(tensors: Iterable[LocalTensor], is_there: Callable[[LocalTensor], bool]) -> None:
+    """Before they are registered with another model, unless that has them already."""
+    for local in tensors:
+        if not (local.remote and local.placeholder.home) or (local.spec.frozen and _is_trained_elsewhere(local)):
+            continue
+        if is_there(local):
+            continue
+        if _take_from_home(local):
+            local.spec = msgspec.structs.replace(local.spec, init=local.placeholder.init)
+        elif local.placeholder.changes:
             warnings.warn(
                 f"{local.spec.name!r} starts again, without what it has learned: its rows were in model"
-                f" {local.placeholder.home[1]!r}, and are out of reach, or take over {_MOST_BYTES >> 30} GiB. To keep"
-                " them, go on under that name, or give from_pretrained an export of it",
+                f" {local.placeholder.home[1]!r}, and are out of reach, or take over {_MOST_BYTES >> 30} GiB."
+                f" {TO_KEEP_ROWS}",
                 stacklevel=2,
             )
-    return True
+
+
+def exists(endpoints: Sequence[str], name: str, timeout: float) -> bool:
+    return ask(endpoints[0], Describe(model=name), timeout).spec is not None
 
 
 def _take_from_home(local: LocalTensor) -> bool:
@@ -95,5 +105,6 @@ def _take_from_home(local: LocalTensor) -> bool:
         if lineage_of(client.epoch) == lineage:
             return _take(client, local, index)
         # Under `fresh=True`, another worker may have taken them along already.
-        return any(each.name == local.spec.name and not each.is_drawn for each in client.spec.tensors)
+        given = (each.name for each in client.spec.tensors if not each.is_drawn)
+        return job.workers() > 1 and local.spec.name in given
     return False

@@ -1,6 +1,7 @@
 """The push plan: what a step sends and gets back, worked out once and kept until something changes."""
 
 import math
+import secrets
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ class PushPlan:
         self._staged: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its SOURCE cell
         self._sparse: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its entry's number
         self._remote: list[tuple[int, LocalTensor]] = []
+        self._mark = secrets.randbits(24) + 1  # so that two runs of as many steps leave different `changes`
         self._updated: list[Tensor] = []
         self.lookups: list[Lookup] = []  # the gradients of the tables on the servers
         self.rows: list[Rows] = []
@@ -133,7 +135,7 @@ class PushPlan:
                 if (lookup := gradients[position]) is None:
                     return False
                 lookup.tensor = local.index
-                local.placeholder.changes += 1
+                local.placeholder.changes += self._mark
                 self.lookups.append(lookup)
         for position in self._single:  # a longer view that torch negates lazily is never contiguous
             if (gradient := gradients[position]) is not None and gradient.is_neg():

@@ -122,10 +122,11 @@ def _load_extras(
         for slot in [slot for slot, tensor in holder.items() if tensor is member.tensor]:
             holder[slot] = extras[key].to(member.tensor.device)
     if any(key.endswith(state_dicts.EXTRA_STATE) for key in extras):
-        wanted = (key for key in model.state_dict() if key.endswith(state_dicts.EXTRA_STATE))
-        model.load_state_dict(
-            {key: extras[plain_name(key)] for key in wanted if plain_name(key) in extras}, strict=False
-        )
+        saved = model.state_dict()  # for its metadata, without which tables would warn that they are not restored
+        wanted = [key for key in saved if key.endswith(state_dicts.EXTRA_STATE) and plain_name(key) in extras]
+        saved.clear()
+        saved.update({key: extras[plain_name(key)] for key in wanted})
+        model.load_state_dict(saved, strict=False)
     if outline.extras and (left_out := outline.extras.left_out):
         warnings.warn(f"{', '.join(map(repr, left_out[:4]))} stayed with the workers: {LEFT_OUT}", stacklevel=3)
 

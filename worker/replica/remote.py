@@ -1,5 +1,7 @@
 """Answers the calls of a table that lives on the servers."""
 
+import warnings
+
 import numpy as np
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.lookups import PEEK, Lookup
 from hogwild.worker import torch_internals
+from hogwild.worker.replica.homes import TO_KEEP_ROWS
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.sparse.awaited import awaiting, has_come
@@ -19,6 +22,7 @@ class RemoteTable:
     def __init__(self, replica: Replica, local: LocalTensor) -> None:
         self._replica, self._local, self._columns = replica, local, local.spec.row_length
         self._pinned: tuple[np.ndarray, np.ndarray] | None = None  # ids in order, and their rows
+        self._has_warned = False
 
     @property
     def is_open(self) -> bool:
@@ -30,6 +34,11 @@ class RemoteTable:
         return self.is_open and self._local.group != READ
 
     def check_usable(self) -> None:
+        if self._replica.closed and self._replica.client.shards[0].temporary:
+            raise HogwildError(
+                f"the optimizer of {self._local.spec.name!r} is closed, and that table's rows have gone with its model"
+                f" on the private server. {TO_KEEP_ROWS}"
+            )
         if self._replica.closed:
             raise HogwildError(
                 f"the optimizer of {self._local.spec.name!r} is closed, and that table's rows are on the servers. To go"
@@ -44,7 +53,22 @@ class RemoteTable:
     def unpin(self) -> None:
         self._pinned = None
 
-    after_step = unpin
+    def after_step(self) -> None:
+        self.unpin()
+        readers = self._local.placeholder.readers
+        if readers[0]() is not self and self.trains and not self._has_warned:
+            first = next(reader for reference in readers if (reader := reference()) and reader.is_open)
+            if first.model != self.model:
+                self._has_warned = True
+                warnings.warn(
+                    f"a newer optimizer has {self._local.spec.name!r}, and its calls read that one's rows, so this"
+                    " optimizer's steps do not change them. Make each optimizer only when the one before is done",
+                    stacklevel=2,
+                )
+
+    @property
+    def model(self) -> tuple[str, str]:
+        return self._replica.client.server, self._replica.client.name
 
     def _address(self, lookup: Lookup) -> None:
         lookup.tensor = self._local.index

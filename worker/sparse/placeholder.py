@@ -74,7 +74,7 @@ class Placeholder(_Valueless, nn.Parameter):
     keyed: Keyed | None
     given: GivenRows | None
     home: Any  # the model on the servers that has its latest rows, if any
-    changes: int  # how many of its gradients this process has pushed
+    changes: int  # rises with each gradient that is pushed
     tie: list["Placeholder"]  # empty. A copy of it tells the copies of tied modules which placeholder is theirs
     readers: list[Any]  # weak references to what can answer its lookups, best first
     unshown: list[Lookup]

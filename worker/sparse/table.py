@@ -85,7 +85,7 @@ class Table(PlaceholderModule):
         return {"changes": self.weight.changes}
 
     def _check_note(self, note: dict[str, Any], name: str) -> None:
-        if note.get("changes", self.weight.changes) != self.weight.changes:
+        if note.get("changes") != self.weight.changes:
             warnings.warn(
                 f"a state_dict() has no rows for {name!r}, so this load does not restore that table with the rest."
                 " For that, keep the servers' folder, and use checkpoint(tag=...) with `hogwild rollback`, or an export"
