@@ -5,8 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from hogwild.worker.torch_internals import leaves, swap_tensors, without_dispatch, without_subclasses
+from hogwild.worker.torch_internals import (
+    call_uncompiled,
+    compiler_callback,
+    leaves,
+    swap_tensors,
+    without_dispatch,
+    without_subclasses,
+)
 
 _ATTRIBUTES = "shape", "ndim", "dtype", "device", "requires_grad", "grad_fn", "is_cuda"
 _ABOUT_ITS_FORM = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.__hash__, Tensor.is_floating_point}
@@ -40,7 +48,7 @@ class Awaited(Tensor):
 def _send_for(*arguments: Any) -> None:
     for each in leaves(arguments):
         if type(each) is Awaited and "send" in vars(each):
-            each.send()
+            call_uncompiled(each.send) if is_compiling() or compiler_callback() else each.send()
 
 
 def awaiting(result: Tensor, send: Callable[[], None]) -> Awaited:
