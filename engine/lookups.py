@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from hogwild.engine.calls import bags
-from hogwild.engine.calls.splits import ALONE, Split
+from hogwild.engine.calls.splits import ALONE, COPY_COST, Split, split_for
 from hogwild.protocol.lookups import GRADIENT, SEE, Lookup
 
 _KEPT_WORDS = 1 << 22  # more than this is freed after use
-_LEAST_IDS_TO_SPLIT = 2048
 _kept = threading.local()
 
 
@@ -42,9 +41,10 @@ def spread(
     If that is past `end`, it must be done again with more room.
     """
     for each in gradients:
+        own_split = split_for(COPY_COST * len(each.ids) * each.values.shape[1], split[1], split[2])
         fault, start = bags.spread(
             addresses, entries, source, each.tensor, each.ids, each.pooling, each.offsets, each.weights, each.values,
-            _work(6 * len(each.ids) + 8), start, end, split if len(each.ids) >= _LEAST_IDS_TO_SPLIT else ALONE,
+            _work(6 * len(each.ids) + 8), start, end, own_split,
         )  # fmt: skip
         if fault >= 0:
             return fault, start
@@ -62,5 +62,7 @@ def summed(gradient: Lookup) -> Lookup:
     """The same gradient, as one row for each distinct id."""
     ids, places = grouped(gradient.ids if len(gradient.values) else gradient.ids[:0])
     sums = np.empty((len(ids), gradient.values.shape[1]), np.float32)
-    bags.add_up(places, gradient.pooling, gradient.offsets, gradient.weights, gradient.values, sums, _work(len(ids)))
+    bags.add_up(
+        places, gradient.pooling, gradient.offsets, gradient.weights, gradient.values, sums, _work(len(ids)), ALONE
+    )
     return Lookup(gradient.tensor, GRADIENT, ids, values=sums)

@@ -30,7 +30,7 @@ TRANSPORTS = "wire", "shm", "direct", "journaled"
 WORKERS = [(name, transport) for name in ("whole", "sharded") for transport in TRANSPORTS]
 TURNS = 3  # lanes for each worker
 LANES, ELEMENTS, ROWS, WIDTH = len(TRANSPORTS) * TURNS, 30_001, 4000, 24
-KEYED_ROWS = 1000
+KEYED_ROWS, KEYED_WIDTH = 1000, 32  # rows of whole cache lines have a loop of their own
 processes = multiprocessing.get_context("forkserver")
 
 
@@ -39,7 +39,7 @@ class Model(torch.nn.Module):
         super().__init__()
         self.dense = torch.nn.ParameterList(torch.zeros(ELEMENTS) for _ in range(LANES))
         self.table = hogwild.Embedding(LANES * ROWS, WIDTH, std=0.0)
-        self.keyed = hogwild.KeyedEmbeddingBag(WIDTH, std=0.0)
+        self.keyed = hogwild.KeyedEmbeddingBag(KEYED_WIDTH, std=0.0)
 
 
 def work(name, transport, address, lane, ledger, finish):

@@ -35,15 +35,14 @@ def split_reading(entries: np.ndarray) -> Split:
     return split_updating(elements)
 
 
+@functools.cache
 def openmp_pool() -> int:
     """The address of `GOMP_parallel` in the OpenMP that torch uses, or zero if that cannot be used."""
-    return _openmp_pool(os.getpid())
-
-
-@functools.cache
-def _openmp_pool(pid: int) -> int:
     with contextlib.suppress(OSError, AttributeError):
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
         if not flags & _FORKED_WITHOUT_EXEC:  # after a fork, OpenMP would wait for ever for its parent's threads
             return ctypes.cast(ctypes.CDLL(torch_internals.LIBRARY).GOMP_parallel, ctypes.c_void_p).value or 0
     return 0
+
+
+os.register_at_fork(after_in_child=openmp_pool.cache_clear)  # asking for the pid on each call shows in a step

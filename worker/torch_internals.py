@@ -98,9 +98,11 @@ def requires_grad(tensor: Tensor) -> bool:
         return tensor.requires_grad
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
+def gradient_state(tensor: Tensor) -> tuple[bool, bool, bool]:
+    """Whether it requires a gradient, has hooks on that, and has its `own_gradient`. One call is quicker than three."""
     with torch._C.DisableTorchFunctionSubclass():
-        return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+        is_hooked = bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+        return tensor.requires_grad, is_hooked, _GRAD.__get__(tensor) is not None
 
 
 # Autograd.
@@ -119,6 +121,7 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+is_tracing = torch._C._is_tracing  # without the two calls that the public one adds
 in_transform = torch._C._are_functorch_transforms_active  # such as `torch.vmap` or `torch.func.grad`
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.kernels import index, journal, pacing
-from hogwild.engine.kernels.conversion import clip, clips, size_as
+from hogwild.engine.kernels.conversion import clip, size_as
 from hogwild.engine.kernels.spans import ROWS_AHEAD, origin_of, row_target, slots_of
 from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.halves import load_as, store_as
@@ -21,13 +21,11 @@ from hogwild.engine.llvm.vectors import LINE_BYTES, add_up, load, mul_add, only_
 from hogwild.engine.rules import dispatch
 from hogwild.engine.rules.common import Step, column, further
 from hogwild.protocol.entries import (
-    HEIGHT,
     IDS,
     NO_TARGET,
     ROWS,
     SOURCE,
     SOURCE_TYPE,
-    SPREAD_ROWS,
     TARGET,
     TARGET_TYPE,
     TENSOR,
@@ -163,7 +161,7 @@ def _apply_rows(
 @stage
 def apply_entry(
     kernel: int, step: Step, clipping: Clipping, stored: Any, entry: Any, source: int, target: int, lane_at: int,
-    start: int, done: int, last: int, streamed: bool, pacing_at: int, pace: pacing.Pace, pin: int,
+    start: int, done: int, last: int, streamed: bool, pacing_at: int, pace: pacing.Pace, pin: int, is_usual: bool,
 ) -> None:  # fmt: skip
     """As `update._apply_entry`, but `last` ends a row."""
     if not IS_COMPILED:  # which leaves all the rest out of other rules' units
@@ -172,8 +170,7 @@ def apply_entry(
         words(lane_at)[at.BLOCK_TENSOR], words(lane_at)[at.BLOCK_ARRAYS] = entry[TENSOR], 1 | 1 << _SUMS
     span = (source, target, lane_at, start, done, last, pacing_at, pace, pin)
     length = stored[at.ROW_LENGTH]
-    is_plain = not (clips(clipping) or step.adjusted or (PACED and pace.workers > 1) or done % length)
-    if entry[HEIGHT] == SPREAD_ROWS and is_plain and not 4 * length % LINE_BYTES and 4 * length <= at.BLOCK_BYTES:
+    if is_usual and not step.adjusted:
         _apply_usual_rows(step, stored, entry, source, lane_at, start, done // length, last // length, pin)
     elif DOUBLES and stored[at.ITEMSIZE] == 8:
         _apply_rows(np.float64(0), np.int64(8), kernel, step, clipping, stored, entry, *span)

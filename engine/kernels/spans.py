@@ -11,6 +11,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.calls.splits import STREAM_OWN_BYTES
 from hogwild.engine.llvm.compiler import helper
 from hogwild.engine.llvm.intrinsics import words
+from hogwild.engine.llvm.vectors import LINE_BYTES
 from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, IDS, ROWS, SPREAD_ROWS, TARGET
 
 ARRAYS = "i8[:, ::1], i8[:, ::1]"  # `addresses` and `entries`, in a kernel's signature
@@ -50,6 +51,13 @@ def slots_of(stored: Any, entry: Any, source: int) -> Any:
 def origin_of(entry: Any, source: int, position: int) -> int:
     """Which row of an entry's values is for the id at `position`. The ids of one bag may share one."""
     return int(words(source + entry[IDS])[2 * entry[ROWS] + position]) if entry[HEIGHT] == SPREAD_ROWS else position
+
+
+@helper
+def are_usual_rows(entry: Any, length: int, done: int) -> bool:
+    """Spread rows of whole lines and at most one block, from the start of one. They are float32, and have no reply."""
+    fits = 4 * length % LINE_BYTES == 0 and 4 * length <= at.BLOCK_BYTES
+    return bool(entry[HEIGHT] == SPREAD_ROWS and fits and done % length == 0)
 
 
 @helper

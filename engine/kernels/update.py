@@ -7,10 +7,11 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.kernels import index, journal, pacing, row_wise
-from hogwild.engine.kernels.conversion import clamps, clip, size_as
+from hogwild.engine.kernels.conversion import clamps, clip, clips, size_as
 from hogwild.engine.kernels.spans import (
     CACHED_ELEMENTS,
     ROWS_AHEAD,
+    are_usual_rows,
     gradient_elements,
     lane_part,
     origin_of,
@@ -37,12 +38,14 @@ from hogwild.protocol.entries import (
     BFLOAT16,
     COUNT,
     FLOAT16,
+    HEIGHT,
     IDS,
     NO_TARGET,
     READ,
     ROWS,
     SOURCE,
     SOURCE_TYPE,
+    SPREAD_ROWS,
     STORED,
     TARGET,
     TARGET_TYPE,
@@ -188,6 +191,37 @@ def _apply_entry(
 
 
 @stage
+def _apply_usual_rows(
+    kernel: int, step: Step, stored: Any, entry: Any, source: int, lane_at: int, start: int, first: int, last: int,
+    pin: int,
+) -> None:  # fmt: skip
+    """As `_apply_entry`, for those that `are_usual_rows`. It spends far less on finding each."""
+    length, arrays, keyed = stored[at.ROW_LENGTH], 1 | step.arrays << 1, stored[at.HEADER_AT] != 0
+    ids, slots, values_at = words(source + entry[IDS]), slots_of(stored, entry, source), source + entry[SOURCE]
+    origins, size, pinned = words(source + entry[IDS] + 16 * entry[ROWS]), 4 * length, 0
+    lowest, highest, unclipped = stored[at.FIRST_ROW], stored[at.ROW_COUNT] - 1, (-math.inf, math.inf, 1.0)
+    weights_at, first_at, second_at, third_at = stored[0], stored[1], stored[2], stored[3]
+    if lane_at:
+        words(lane_at)[at.BLOCK_TENSOR], words(lane_at)[at.BLOCK_ARRAYS] = entry[TENSOR], arrays
+    for row in range(first, last):
+        if row >= pinned:
+            pinned = index.pin_some(stored, pin, entry[TENSOR], slots, row, last)
+        if keyed and not index.may_update(stored, slots[row], ids[row]):
+            continue
+        offset = min(max(slots[row] - lowest, 0), highest) * size
+        ahead = min(max(slots[min(row + ROWS_AHEAD, last - 1)] - lowest, 0), highest) * size - offset
+        if lane_at:
+            journal.open_block(lane_at, stored, offset, size, arrays, start + row * length, length)
+        where = Location(
+            np.float32(0), weights_at + offset, first_at + offset, second_at + offset, third_at + offset, size, ahead
+        )
+        run = _Run(where, values_at + origins[row] * size, 0, 0)
+        _update_lines(kernel, step, unclipped, run, np.int64(STORED), np.int64(STORED), np.bool_(False))
+        if lane_at:
+            journal.close_block(lane_at, start + (row + 1) * length)
+
+
+@stage
 def apply(
     addresses: Any, entries: Any, groups: Any, kernel: int, rate_factor: float, clipping: Clipping, claims_at: int,
     journal_at: int, source: int, target: int, streamed: bool, first: int, pacing_at: int, slot: int, lane: int,
@@ -211,8 +245,8 @@ def apply(
             continue
         done, last = lane_part(entry[COUNT], start, total, sliced, lane, lanes)
         by_row = row_wise.IS_COMPILED and groups[entry[ACTION], row_wise.OPTION] != 0
-        if by_row:  # each row belongs to the lane that has its first element
-            length = max(addresses[entry[TENSOR], at.ROW_LENGTH], 1)
+        length = max(addresses[entry[TENSOR], at.ROW_LENGTH], 1)
+        if by_row or entry[HEIGHT] == SPREAD_ROWS:  # each row belongs to the lane that has its first element
             done, last = -(-done // length) * length, -(-last // length) * length
         done = max(done, resume_at - wrapped - start)
         if done < last:
@@ -230,8 +264,12 @@ def apply(
                     )
             pin = index.pin_at(stored, slot, lane)
             span = (source, target, lane_at, wrapped + start, done, last, streamed, pacing_at, pace, pin)
+            is_usual = are_usual_rows(entry, length, done) and not (clips(clipping) or (PACED and pace.workers > 1))
             if by_row:
-                row_wise.apply_entry(kernel, step, clipping, stored, entry, *span)
+                row_wise.apply_entry(kernel, step, clipping, stored, entry, *span, is_usual)
+            elif is_usual:
+                rows = done // length, last // length
+                _apply_usual_rows(kernel, step, stored, entry, source, lane_at, wrapped + start, *rows, pin)
             elif DOUBLES and stored[at.ITEMSIZE] == 8:
                 _apply_entry(np.float64(0), 8, kernel, step, clipping, stored, entry, *span)
             else:

@@ -67,8 +67,12 @@ def _copy_line(_: Any, target: Any, source: Any) -> Any:
 @helper
 def copy(target: int, source: int, size: int) -> None:
     """A cache line at a time: from a few kilobytes up memcpy uses `rep movsb`, which some CPUs do badly."""
-    whole = size & ~63
-    for offset in range(0, whole, 64):
+    fours, whole = size & ~255, size & ~63
+    for offset in range(0, fours, 256):  # a table's row is often just this, and a loop of four is mostly overhead
+        to, start = target + offset, source + offset
+        _copy_line(to, start), _copy_line(to + 64, start + 64)
+        _copy_line(to + 128, start + 128), _copy_line(to + 192, start + 192)
+    for offset in range(fours, whole, 64):
         _copy_line(target + offset, source + offset)
     if whole < size:
         _memcpy(target + whole, source + whole, size - whole)

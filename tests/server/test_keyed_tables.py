@@ -141,7 +141,7 @@ def assert_marked(ids, rows):
     assert (rows % marks(ids)).eq(0).all()
 
 
-@pytest.mark.parametrize("width", [3, 640])
+@pytest.mark.parametrize("width", [3, 64, 640])
 def test_reads_pushes_and_saves_that_race_evictions_never_mix_ids(serve, width):
     server, names, done = serve(), any_ids(3000), threading.Event()
 

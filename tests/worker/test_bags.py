@@ -61,6 +61,71 @@ def test_bags_train_as_torchs_do(anyhow, keyed):
             assert_close(rows_of(table, names), other.weight.data, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("transport", ["journaled", "direct"])
+@pytest.mark.parametrize("width", [70, 80, 128])
+@pytest.mark.parametrize(("mode", "size", "weighted"), [("sum", 1, False), ("mean", 3, False), ("sum", 3, True)])
+def test_a_large_batch_trains_as_in_torch_and_alike_on_any_threads(at, transport, width, mode, size, weighted):
+    rows, ids, gradient = torch.randn(5000, width), torch.randint(5000, (3001, size)), torch.randn(3001, 2 * width)
+    arguments = ids, None, torch.randn(ids.shape) if weighted else None
+
+    def trained(table, optimizer):
+        for part in gradient.split(width, 1):
+            optimizer.zero_grad()
+            table(*arguments).backward(part)
+            optimizer.step()
+        return rows_of(table, torch.arange(5000))
+
+    options, results, threads = {"lr": 0.1, "initial_accumulator_value": 1}, [], torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            table = hogwild.EmbeddingBag.from_pretrained(rows, freeze=False, mode=mode)
+            with hogwild.Adagrad(table, **options, **at, transport=transport, fresh=True) as optimizer:
+                results.append(trained(table, optimizer))
+    finally:
+        torch.set_num_threads(threads)
+    twin = torch_twin(table, rows, sparse=False)
+    assert_identical(*results)
+    assert_close(results[0], trained(twin, torch.optim.Adagrad(twin.parameters(), **options)))
+
+
+@pytest.mark.parametrize("bag", [0, 1500, -1])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_bad_gradient_is_found_in_any_threads_part(at, bag, size):
+    ids, gradient = torch.arange(3000 * size).view(-1, size), torch.ones(3000, 64)
+    gradient[bag, -1] = torch.inf
+    with hogwild.SGD(table := hogwild.EmbeddingBag(6000, 64, std=0), lr=1, **at) as optimizer:
+        table(ids).backward(gradient)
+        with pytest.raises(hogwild.RejectedError, match="weight"):
+            optimizer.step()
+        assert not table(ids).any()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda whole: whole[1:5, 2:6],
+        lambda whole: whole[:4, :4].T,
+        lambda whole: whole[::2, ::2],
+        lambda whole: whole[3, :4].expand(4, 4),
+        lambda whole: whole.view(-1)[3:19].view(4, 4),
+        lambda whole: whole.view(-1)[3:19].view(4, 4)._neg_view(),
+    ],
+    ids=["slice", "transposed", "spaced", "expanded", "offset", "negated"],
+)
+def test_ids_and_gradients_are_read_in_any_layout_and_may_then_be_overwritten(at, view):
+    ids, gradient = torch.randint(ROWS, (8, 8)), torch.randn(8, 8)
+    ids *= -1 if view(ids).is_neg() else 1
+    expected = torch.zeros(ROWS, 4).index_add(0, view(ids).flatten(), view(gradient).repeat_interleave(4, 0), alpha=-1)
+    with hogwild.SGD(table := hogwild.EmbeddingBag(ROWS, 4, mode="sum", std=0), lr=1, **at) as optimizer:
+        result = table(view(ids))
+        ids.zero_()
+        result.backward(view(gradient))
+        gradient.zero_()
+        optimizer.step()
+        assert_close(rows_of(table, torch.arange(ROWS)), expected)
+
+
 def test_a_gradient_of_the_gradient_is_torchs(at):
     with hogwild.SGD(table := hogwild.EmbeddingBag(ROWS, 5, padding_idx=1), **at):
         rows, ids = rows_of(table, torch.arange(ROWS)).requires_grad_(), torch.tensor([[1, 2, 3], [2, 4, 4]])

@@ -32,8 +32,9 @@ def has_row(table, ids):
         ("SparseAdam", {}),
     ],
 )
-def test_every_rule_trains_a_growing_table_as_it_does_a_fixed_one(via, rule, options):
-    names, table = any_ids(3000), hogwild.KeyedEmbedding(5)
+@pytest.mark.parametrize("width", [5, 16])  # rows of whole cache lines have a loop of their own
+def test_every_rule_trains_a_growing_table_as_it_does_a_fixed_one(via, rule, options, width):
+    names, table = any_ids(3000), hogwild.KeyedEmbedding(width)
     with hogwild.SGD(scout := copy.deepcopy(table), **via | {"name": via["name"] + "-scout"}):
         fixed = nn.Embedding.from_pretrained(see(scout, names.flip(0)).flip(0), freeze=False, sparse=True)
     make = getattr(hogwild, rule)

@@ -205,7 +205,14 @@ def test_a_function_applied_directly_can_tell_what_its_backward_pass_is_for():
         internals.applier(Asking)(first, second).backward(inputs=inputs)
     assert found == [(True, True), (False, True), (False, False)]
     first.register_hook(print)
-    assert [internals.has_gradient_hooks(each) for each in (first, second)] == [True, False]
+    states = [internals.gradient_state(each) for each in (first, second, torch.ones(()))]
+    assert states == [(True, True, True), (True, False, True), (False, False, False)]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracing_is_noticed():
+    traced = torch.jit.trace(lambda x: x * int(internals.is_tracing()), torch.ones(()), check_trace=False)
+    assert (traced(torch.ones(())), internals.is_tracing()) == (1, False)
 
 
 def test_tensors_can_be_swapped_and_a_subclass_can_pass_a_call_on():

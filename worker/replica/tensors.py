@@ -51,7 +51,7 @@ class LocalTensor:
     @property
     def placeholder(self) -> Placeholder:
         """Of one that is remote."""
-        return cast(Placeholder, self.tensor)
+        return self.tensor  # type: ignore[return-value]
 
     def follow(self, tensor: Tensor) -> bool:
         """Catches up with `.to()`, `resize_()` or an assignment. Returns whether there was one."""

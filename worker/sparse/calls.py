@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 
 from hogwild.engine.calls import bags
+from hogwild.engine.calls.splits import COPY_COST
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.lookups import GRADIENT, NO_OFFSETS, Lookup
 from hogwild.worker import torch_internals
 from hogwild.worker.sparse.gradients import as_sparse
 from hogwild.worker.sparse.placeholder import Placeholder
 from hogwild.worker.sparse.rows import sparse
+from hogwild.worker.threads import split_updating
+
+_ANY_ID = -(1 << 63), (1 << 63) - 1
 
 
 class Reader(Protocol):
@@ -38,23 +42,41 @@ class Reader(Protocol):
     def rows(self) -> int: ...
 
 
+def _address_of(values: Tensor) -> int:
+    """Zero unless a kernel can read them there. Going by way of numpy takes several times as long."""
+    try:
+        return values.data_ptr() if type(values) is Tensor and values.is_cpu and not values.is_neg() else 0
+    except RuntimeError:  # it is sparse, or stands for another, as under vmap
+        return 0
+
+
 def copied(values: Tensor, dtype: type) -> np.ndarray:
     """A script may change its own before the step."""
     try:
         array = values.numpy()
     except (RuntimeError, TypeError):  # it is on a GPU, has a graph, or has a type that numpy lacks
         array = (values.float() if values.is_floating_point() else values).numpy(force=True)
-    if dtype is np.float32 and array.ndim == 2 and array.dtype == dtype and array.strides[1] == 4:
-        bags.gather(array, copy := np.empty(array.shape, dtype))
-        return copy
     return array.astype(dtype, "C")
 
 
+def _copied_rows(gradient: Tensor) -> np.ndarray:
+    address = _address_of(gradient) if gradient.dtype is torch.float32 else 0
+    if not address or len(strides := gradient.stride()) != 2 or strides[1] != 1:
+        return copied(gradient, np.float32).reshape(-1, gradient.shape[-1])
+    rows = np.empty(gradient.shape, np.float32)
+    bags.gather(address, 4 * strides[0], rows, split_updating(COPY_COST * rows.size))
+    return rows
+
+
 def checked_ids(input: Tensor, rows: int | None) -> np.ndarray:
-    if input.dtype is not torch.int64 and input.dtype is not torch.int32:
+    least, most = _ANY_ID if rows is None else (0, rows - 1)
+    if input.dtype is torch.int64 and (address := _address_of(input)) and input.is_contiguous():
+        position = bags.take_ids(address, ids := np.empty(input.numel(), np.int64), least, most)
+    elif input.dtype is torch.int64 or input.dtype is torch.int32:
+        position = bags.check(ids := copied(input, np.int64).ravel(), NO_OFFSETS, least, most)
+    else:
         raise TypeError(f"ids must be int64 or int32, got {input.dtype}")
-    ids = copied(input, np.int64).ravel()
-    if rows is not None and (position := bags.check(ids, NO_OFFSETS, 0, rows - 1)) != bags.SOUND:
+    if position != bags.SOUND:
         raise IndexError(f"id {ids[position]} is out of range for a table of {rows} rows")
     return ids
 
@@ -63,7 +85,7 @@ def checked_offsets(offsets: Tensor, ids: np.ndarray) -> np.ndarray:
     if offsets.dim() != 1 or (offsets.dtype is not torch.int64 and offsets.dtype is not torch.int32):
         raise ValueError(f"offsets must be one dimension of int64 or int32, got {list(offsets.shape)}, {offsets.dtype}")
     starts = copied(offsets, np.int64)
-    if bags.check(ids, starts, -(1 << 63), (1 << 63) - 1) != bags.SOUND:
+    if bags.check(ids, starts, *_ANY_ID) != bags.SOUND:
         raise ValueError(f"offsets must start at 0, never fall, and be at most {len(ids)}, the number of ids")
     return starts
 
@@ -78,18 +100,18 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
         weight, ids, pooling, offsets, weights, padding = ctx.call
-        if not torch_internals.requires_grad(weight):  # it has been frozen since
+        trains, is_hooked, has_gradient = torch_internals.gradient_state(weight)
+        if not trains:  # it has been frozen since
             return None, None
-        values = copied(gradient, np.float32)
-        lookup = Lookup(0, GRADIENT, ids, pooling, offsets, weights, values.reshape(-1, values.shape[-1]))
+        lookup = Lookup(0, GRADIENT, ids, pooling, offsets, weights, _copied_rows(gradient))
         if torch.is_grad_enabled() and not weight.keyed:
             return _differentiable(lookup, gradient, weight, padding), None
         if padding is not None:
             lookup = lookup.only(ids != padding)
-        is_usual = torch_internals.fills_every_grad() and not torch_internals.has_gradient_hooks(weight)
-        if not weight.keyed and not (is_usual and torch_internals.own_gradient(weight) is None):
+        is_usual = torch_internals.fills_every_grad() and not is_hooked
+        if not weight.keyed and (has_gradient or not is_usual):
             return as_sparse(lookup, weight.shape[0], weight.device)[0], None
-        if is_usual or _is_wanted(weight, ctx.next_functions[0][0]):
+        if is_usual or _is_wanted(ctx.next_functions[0][0], is_hooked):
             weight.unshown.append(lookup)
         return None, None
 
@@ -107,9 +129,10 @@ def _differentiable(lookup: Lookup, gradient: Tensor, weight: Placeholder, paddi
     return sparse(ids, rows, weight.shape, False)
 
 
-def _is_wanted(keyed: Placeholder, accumulator: Any) -> bool:
+def _is_wanted(accumulator: Any, is_hooked: bool) -> bool:
+    """Of a keyed table's gradient."""
     try:
-        if not torch_internals.has_gradient_hooks(keyed):
+        if not is_hooked:
             return bool(torch_internals.will_run(accumulator))
     except RuntimeError:
         pass

@@ -24,6 +24,7 @@ from hogwild.worker.torch_internals import (
     call_uncompiled,
     compiler_callback,
     in_backward,
+    is_tracing,
     own_buffers,
     own_parameters,
     requires_grad,
@@ -112,7 +113,7 @@ class Table(PlaceholderModule):
         )
 
     def _lookup(self, input: Tensor) -> Lookup:
-        if torch.jit.is_tracing() or is_exporting():
+        if is_tracing() or is_exporting():
             raise HogwildError(
                 f"a hogwild.{type(self).__name__} cannot be traced or exported, since its rows live on the servers."
                 " Load the file from `hogwild export` into torch's own embedding first"
@@ -123,9 +124,10 @@ class Table(PlaceholderModule):
 
     def _result(self, reader: Reader, lookup: Lookup, shape: tuple[int, ...], padding: int | None = None) -> Tensor:
         like, shape = own_buffers(self)["_like"], (*shape, self.embedding_dim)
-        lookup.values = np.empty((lookup.bags, self.embedding_dim), np.float32)
+        values = np.empty(shape, np.float32)
+        lookup.values = values if len(shape) == 2 else values.reshape(-1, self.embedding_dim)
         in_place = like.is_cpu and like.dtype is torch.float32
-        result = torch.from_numpy(lookup.values.reshape(shape)) if in_place else like.new_empty(shape)
+        result = torch.from_numpy(values) if in_place else like.new_empty(shape)
         return reader.look_up(lookup, attach(own_parameters(self)["weight"], (result, lookup, padding)), in_place)
 
     def topk(self, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
