@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-quick lint test-integration test-launchers test-ray test-network test-compose test-gpu soak bench bench-local-steps
+.PHONY: setup demo test test-quick test-long lint test-integration test-launchers test-ray test-network test-compose test-gpu soak bench bench-local-steps
 
 setup: .venv/.has-test
 
@@ -16,8 +16,12 @@ demo: setup
 
 # Two processes, a file at a time, since the tests of a file share a server.
 # Idle OpenMP threads spin, and two runs of tests on two cores would keep each other waiting.
+IN_TWO_PROCESSES := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 test: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(IN_TWO_PROCESSES)
+
+test-long: setup
+	$(IN_TWO_PROCESSES) -m long
 
 # Leaves out the tests that kill servers, launch workers or wait for timers.
 test-quick: setup

@@ -40,6 +40,7 @@ def test_one_process_compiles_for_all_and_a_damaged_file_is_made_again(tmp_path)
     assert finish(start(file / "no folder")) == (expected, 1)
 
 
+@pytest.mark.long
 def test_a_first_start_compiles_only_what_it_uses_and_imports_no_numba(tmp_path, shm):
     code = """if True:
         import sys, hogwild, torch

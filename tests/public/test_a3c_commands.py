@@ -102,6 +102,7 @@ def test_a_saved_agent_is_filmed(request, tmp_path):
         assert video.count_frames() == filmed.mean_return  # a point and a frame for each step
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_no_process_and_the_same_folder_resumes(start, tmp_path):
     (tmp_path / "mine.toml").write_text('env = "CartPole-v1"\nhidden = 24\nsteps = 1e12\nlr = 1\n')
     run = start(HOGWILD, "a3c", "--config", "mine.toml", "--lr", "1e-3", "--dir", "run")

@@ -13,6 +13,7 @@ import hogwild
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shm")]
 
 
+@pytest.mark.long
 def test_a_closure_trains_through_a_kill_and_its_results_come_by_rank(tmp_path):
     model = torch.nn.ParameterList([torch.zeros(1), torch.zeros(1)])
 

@@ -184,6 +184,7 @@ def test_a_command_is_run_as_typed_and_a_worker_that_never_joins_is_named(script
     assert "no command or script" in error_line(cli("run", "--", "no-such-command"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ending", "restarted"),
     [
@@ -202,6 +203,7 @@ def test_only_a_script_with_training_left_is_restarted(script, tmp_path, ending,
         assert (result.returncode, exported(tmp_path / "run")["0"].item()) == (1, -3)
 
 
+@pytest.mark.long
 def test_fresh_starts_a_job_again_once_and_a_run_without_it_says_that_it_resumes(script, tmp_path):
     file = script("""
         import hogwild, os, sys, time, torch
@@ -253,6 +255,7 @@ def test_fresh_holds_in_a_second_program_of_a_job_and_for_names_first_met_after_
     assert weights(script(FOLDS), 0, "crash") == [-2, -2]
 
 
+@pytest.mark.long
 def test_a_worker_that_is_merely_late_is_not_said_to_resume(script):
     file = script("""
         import hogwild, os, time, torch

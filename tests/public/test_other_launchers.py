@@ -77,7 +77,7 @@ def test_copies_of_hogwild_run_that_would_each_train_alone_are_refused(monkeypat
     assert "each would train alone" in error_line(cli("run", UNEVEN))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_under_torchrun_rank_0_serves_until_all_are_done(weights):
     assert weights(torchrun(UNEVEN)) == [-10, -20]
 

@@ -47,6 +47,7 @@ def help_from(folder):
     return run(sys.executable, "-S", "-m", "hogwild", "--help", cwd=folder, env=os.environ | {"PYTHONPATH": libraries})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("links", [False, True], ids=["no links", "the links of make lint"])
 @pytest.mark.parametrize("flags", [["--wheel"], []], ids=["from the tree", "from an sdist"])
 def test_a_wheel_holds_exactly_the_five_parts(checkout, tmp_path, links, flags):

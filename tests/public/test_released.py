@@ -140,6 +140,7 @@ def client_results(released_source, server, tmp_path_factory):
     return torch.load(file)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "transport"), client.RUNS)
 def test_the_released_client_trains_as_torch_does(client_results, server, name, transport):
     case, result = client.CASES[name], client_results[name, transport]

@@ -135,6 +135,7 @@ def test_too_little_shared_memory_is_reported_before_training(serve, shm):
         hogwild.SGD(hogwild.Embedding(rows, 1000), address=serve().address)
 
 
+@pytest.mark.long
 def test_limits_on_models_tensors_workers_and_metrics(serve):
     with RawClient(serve().address) as client:
         client.register(1)

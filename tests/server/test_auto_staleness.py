@@ -231,6 +231,7 @@ def test_only_the_rows_that_workers_contend_for_are_slowed(team, via, remote):
     assert moved[4] == pytest.approx(1, rel=0.25)  # and not 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("rule", "options"), [("SGD", {"lr": 0.05, "momentum": 0.9}), ("Adam", {"lr": 0.05})], ids=str)
 @pytest.mark.filterwarnings("ignore:.*sparse")
 def test_rows_that_every_worker_pushes_settle_under_momentum(team, at, rule, options):
@@ -261,6 +262,7 @@ def teach(workers, pushes, at, inputs=lambda: torch.randn(32, 5), after=lambda o
     return ((shared_copy(teacher, at)(x) - teacher(x)).square().mean() / teacher(x).var()).item()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("rule", "options"),
     [

@@ -276,6 +276,7 @@ def test_a_checkpoint_of_format_1_still_opens(serve, tmp_path):
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.long
 def test_saving_and_exporting_a_large_table_need_no_second_copy(serve, tmp_path):
     """Each process may allocate far less than the table's 512 MiB; shared and file mappings do not count."""
     server, table = serve(), hogwild.Embedding(1 << 21, 64)

@@ -28,6 +28,7 @@ journalled = pytest.mark.parametrize("transport", ["wire", "shm"])
 everywhere = pytest.mark.parametrize("transport", ["wire", "shm", "direct", "journaled"])
 
 
+@pytest.mark.long
 @journalled
 def test_a_hundred_kills_lose_and_repeat_nothing(serve, transport):
     server, model = serve(), Flat(4_000_000)
@@ -211,6 +212,7 @@ def test_a_push_whose_worker_died_too_is_reported_as_partial(serve, shm):
     assert "only partly applied" in server.log
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("any_carrier")
 @pytest.mark.parametrize(("transport", "files"), [("shm", "buffer-*"), ("journaled", "kept-*")])
 def test_a_killed_worker_is_noticed_and_its_buffer_freed(serve, shm, transport, files):
@@ -225,6 +227,7 @@ def test_a_killed_worker_is_noticed_and_its_buffer_freed(serve, shm, transport, 
     assert not [*shm.rglob(files), *shm.rglob("journal-*")]
 
 
+@pytest.mark.long
 def test_thousands_of_short_lived_workers_leave_the_server_no_larger(serve, shm):
     server = serve()
 
@@ -274,6 +277,7 @@ def test_a_scripts_own_server_is_restarted(shm):
     assert not list(shm.iterdir())
 
 
+@pytest.mark.long
 def test_every_element_matches_the_ledger_through_kills_pauses_and_signals():
     result = subprocess.run([sys.executable, ROOT / "tests/chaos.py", "--kills=20"], capture_output=True, timeout=220)
     assert result.returncode == 0, result.stderr.decode()

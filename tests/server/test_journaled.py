@@ -107,6 +107,7 @@ def kill(process):
     process.wait(30)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:rows of")
 @pytest.mark.parametrize("then", ["a pull", "a push", "a push by the server", "a killed server", "a clean stop"])
 def test_a_dead_workers_push_is_finished_before_anyone_goes_on(serve, at, then):
@@ -128,6 +129,7 @@ def test_a_dead_workers_push_is_finished_before_anyone_goes_on(serve, at, then):
     assert_as_if_undisturbed(survivor, at)
 
 
+@pytest.mark.long
 def test_a_server_that_is_still_compiling_answers_while_a_dead_workers_push_waits(serve, tmp_path):
     server, model = serve(prefix=["env", f"NUMBA_CACHE_DIR={tmp_path}"]), Flat(3_000_000)
     # The server's compiling waits for as long as we hold this.
@@ -149,6 +151,7 @@ def test_a_server_that_is_still_compiling_answers_while_a_dead_workers_push_wait
     assert server.model()["partial"] == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("meanwhile", ["its lease ends", "the server is killed", "the server is stopped", "a wipe"])
 def test_a_paused_workers_push_is_applied_once(serve, shm, meanwhile):
     server = serve("--lease", 0.5)
@@ -186,6 +189,7 @@ def test_publishing_waits_for_a_push_that_is_under_way(serve):
         assert value >= 1e6
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not loader._sequence_at() or "-v" not in cpu.level(), reason="needs restartable sequences")
 def test_a_paused_worker_never_writes_back_a_weight_from_before_the_pause(serve):
     server, model = serve(), Flat(17_000)

@@ -40,6 +40,7 @@ def crash(server):
     time.sleep(0.15)  # after which a worker knows that it has sent nothing to the dead one
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("saved", [True, False])
 @pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.filterwarnings("ignore:model 'default' at")

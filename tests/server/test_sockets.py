@@ -197,6 +197,7 @@ def test_an_endless_message_takes_no_memory(serve):
         assert resident_bytes(server.process.pid, "RssAnon") < before + (20 << 20)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["hangs up", "stalls", "never reads"])
 def test_a_payload_held_for_a_failed_client_gives_way(serve, fault):
     elements = 5_000_000  # more than the sockets' own buffers take

@@ -363,6 +363,7 @@ def test_after_closing_the_optimizer_is_plain_and_can_be_wrapped_again(at):
         assert (local.version, shared_copy(model, at).w.item()) == (0, -3)
 
 
+@pytest.mark.long
 def test_export_has_the_models_own_keys_and_extra_state(serve):
     class Labelled(nn.Linear):
         def get_extra_state(self):

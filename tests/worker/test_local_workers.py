@@ -152,6 +152,7 @@ def test_workers_that_return_under_new_ids_are_not_taken_for_fast_ones():
         peers.note_fresh_weights()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("end", ["stop", "kill"])
 @pytest.mark.parametrize("rounds", [0, 2])
 def test_workers_are_averaged_across_a_restart_of_the_server(rounds, end, serve, worker):
@@ -458,7 +459,7 @@ def test_ctrl_c_at_any_moment_neither_loses_nor_repeats_a_step(overlap, at, work
     assert shared(at) == ours.w == stepped[-1] > 20
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_job_with_a_killed_worker_learns_and_nobody_closes(script):
     path = script(
         """

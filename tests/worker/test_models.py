@@ -226,7 +226,7 @@ def test_half_precision_has_float32_masters(via, dtype):
     assert model.w.tolist() == [1 - 2**-5] * 5
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_thousands_of_tensors(via):
     model = nn.ParameterList([torch.randn(number % 7) for number in range(3000)])
     twin = copy.deepcopy(model)

@@ -51,6 +51,7 @@ def pushed(gradients, clamp, clip_norm):
 tensors = st.tuples(st.sampled_from([1, 7, 16, 1001]), st.sampled_from(DTYPES), st.booleans())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["one server", "shards"])
 @settings(max_examples=25)
 @given(

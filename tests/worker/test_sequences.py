@@ -260,6 +260,7 @@ class Script(RuleBasedStateMachine):
         self.same(reader)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("transport", "way"),
     [

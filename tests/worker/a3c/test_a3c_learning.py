@@ -100,6 +100,7 @@ def test_only_a_truncated_episode_is_bootstrapped(trained, address, truncate, va
     assert model["metrics"]["lr"]["last"] < settings.lr / 100
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "given"),
     [
