@@ -1,6 +1,7 @@
 """A table's rows go with its module, to a second optimizer or a copy, or a warning says that they do not."""
 
 import copy
+import gc
 import pickle
 import warnings
 
@@ -49,6 +50,80 @@ def test_a_second_optimizer_goes_on_from_the_rows(at, table, way):
         step(table, second)
         assert learned(table) == [-2, 0, -2]
     first.close()
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_table_that_is_frozen_for_a_second_optimizer_keeps_its_rows(at, table, fresh, grouped):
+    model = nn.Sequential(table, nn.Linear(2, 1))
+    with hogwild.SGD(model, lr=1, **at) as first:
+        step(table, first)
+        table.requires_grad_(False)
+        options = at | ({"fresh": True} if fresh else {"name": at["name"] + "-2"})
+        with hogwild.SGD(model, groups=[{"params": (model if grouped else model[1]).parameters()}], **options):
+            assert learned(table) == [-1, 0, -1]
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_an_older_optimizers_rows_never_come_back(at, table, private):
+    first = hogwild.SGD(table, lr=1, **at)
+    step(table, first)
+    with hogwild.SGD(table, lr=10, **{} if private else at | {"name": at["name"] + "-2"}) as second:
+        step(table, second)
+    del second
+    gc.collect()
+    if not private:
+        with pytest.raises(hogwild.HogwildError, match=r"'weight'.* is closed"):
+            table(IDS)
+    with pytest.warns(UserWarning, match="a newer optimizer has 'weight'"):
+        first.step()
+    with first, hogwild.SGD(table, **at | {"name": at["name"] + "-3"}):
+        assert learned(table) == [-11, 0, -11]
+
+
+def test_going_back_to_an_earlier_name_says_that_the_rows_go_back(at, table):
+    for name in (at["name"], at["name"] + "-2"):
+        with hogwild.SGD(table, lr=1, **at | {"name": name}) as optimizer:
+            step(table, optimizer)
+    with pytest.warns(UserWarning, match="'weight' go on from"), hogwild.SGD(table, **at):
+        assert learned(table) == [-1, 0, -1]
+
+
+def test_an_optimizer_that_never_trained_a_table_leaves_it_to_the_one_before(at, table):
+    with hogwild.SGD(table, lr=1, **at) as first:
+        step(table, first)
+        hogwild.SGD(table, **at | {"name": at["name"] + "-2"}).close()
+        step(table, first)
+    with hogwild.SGD(table, **at | {"name": at["name"] + "-3"}):
+        assert learned(table) == [-2, 0, -2]
+
+
+def test_taking_over_a_table_that_was_only_read_is_named(at, table):
+    model, other = nn.Sequential(table, nn.Linear(2, 1)), at | {"name": at["name"] + "-2"}
+    with (
+        hogwild.SGD(table, lr=1, **at) as first,
+        hogwild.SGD(model, groups=[{"params": model[1].parameters()}], **other) as second,
+    ):
+        step(table, first)
+        with pytest.warns(UserWarning, match="'0.weight' goes on from this optimizer's own copy"):
+            second.add_param_group({"params": table.parameters()})
+
+
+def test_a_load_that_would_change_a_tables_state_says_that_it_does_not(at, table):
+    with hogwild.Adagrad(table, **at) as first:
+        unused = first.state_dict()
+        step(table, first)
+        first.load_state_dict(saved := copy.deepcopy(first.state_dict()))
+    with pytest.warns(UserWarning, match="go on from"):
+        resumed = hogwild.Adagrad(table, **at)
+    with resumed:
+        resumed.load_state_dict(saved)
+    with hogwild.Adagrad(table, **at | {"name": at["name"] + "-2"}) as second:
+        second.load_state_dict(unused)
+        for each in (saved, saved, unused):
+            with pytest.warns(UserWarning, match="state of 'weight' is not used"):
+                second.load_state_dict(each)
+            step(table, second)
 
 
 def test_a_private_servers_rows_come_back_when_its_optimizer_closes(table):
@@ -147,6 +222,10 @@ def test_what_would_miss_the_rows_is_refused(at, table):
             "`data =`": lambda: setattr(table.weight, "data", torch.zeros(table.weight.shape)),
             "from_pretrained": lambda: setattr(table, "weight", nn.Parameter(torch.zeros(9, 2))),
             "traced": lambda: torch.jit.trace(table, IDS),
+            "inside vmap": lambda: torch.vmap(table)(IDS),
+            "torch.func": lambda: torch.func.grad(lambda x: (table(IDS) * x).sum())(torch.ones(())),
+            "nested": lambda: table(torch.nested.nested_tensor([IDS, IDS[:1]], layout=torch.jagged)),
+            "sparse one": lambda: table(IDS.to_sparse()),
         }.items():
-            with pytest.raises(hogwild.HogwildError, match=text):
+            with pytest.raises((hogwild.HogwildError, TypeError), match=text):
                 misuse()

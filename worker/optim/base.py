@@ -38,7 +38,7 @@ from hogwild.worker.transports.choice import candidates
 Params = nn.Module | Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 
 _STOP_POLL_SECONDS = 0.5
-_WINDOW = "accumulation"  # its key in a state dict, which torch ignores
+_WINDOW, _TABLES = "accumulation", "tables"  # keys in a state dict, which torch ignores
 
 
 class SharedOptimizer(Optimizer, lifetime.Closable):
@@ -72,8 +72,12 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         transports = functools.partial(candidates, keywords.transport, keywords.compress)
         name = keywords.name or lifetime.default_name(endpoints, keywords.fresh)
         homes.take_along(
-            structure.tensors, lambda _: not keywords.fresh and homes.exists(endpoints, name, keywords.timeout)
+            structure.tensors,
+            self.param_groups,
+            lambda _: not keywords.fresh and homes.exists(endpoints, name, keywords.timeout),
+            replaced=name if keywords.fresh else None,
         )
+        left_behind = homes.learned_elsewhere(structure.tensors, endpoints, name)
         started_by = afresh.start_again(endpoints, name, keywords.timeout) if keywords.fresh else self._started_by
         client = ModelClient(endpoints, name, keywords.timeout, transports)
         client.shards[0].temporary = environment.is_private(endpoints)
@@ -82,7 +86,9 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         tracker = Tracker(structure, self._replica)
         try:
             adopted = tracker.join(self.param_groups, keywords.staleness, started_by)
-            warned = lifetime.warn_of_inheriting(self._replica, adopted, bool(states), named=bool(keywords.name))
+            warned = lifetime.warn_of_inheriting(
+                self._replica, adopted + left_behind, bool(states), bool(keywords.name)
+            )
             if self._tells_of_resuming and not warned:
                 lifetime.tell_of_resuming(client, adopted)
         except BaseException:
@@ -339,6 +345,8 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
             if self._window.calls:
                 numbers = tracker.structure.numbered(saved["param_groups"])
                 saved[_WINDOW] = self._window.saved(numbers)
+            if note := self._state.note_on_tables():
+                saved[_TABLES] = note
             return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -361,7 +369,8 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
                 self.state = self._state.dict  # torch has put an empty one there
                 self._options()
                 numbers = tracker.structure.numbered(loaded["param_groups"])
-                self._state.load({local: loaded["state"].get(n, {}) for n, local in numbers.items()}, tracker.begun)
+                entries = {local: loaded["state"].get(n, {}) for n, local in numbers.items()}
+                self._state.load(entries, tracker.begun, loaded.get(_TABLES))
             except BaseException:
                 self.param_groups, self.state = before, self._state.dict
                 raise

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.rules import RULES, Options
 from hogwild.worker.hooks import Hook
@@ -153,10 +154,22 @@ class StateView:
         self._edited |= {local: optimizer.state[twin] for local, twin in twins.items() if optimizer.state.get(twin)}
         return True
 
-    def load(self, entries: Entries, begun: bool) -> None:
-        if unused := [local for local, entry in entries.items() if local.remote and entry.get("step")]:
+    def _tables(self) -> list[LocalTensor]:
+        """Those on the servers that have state."""
+        groups, rule = self._options(), RULES[self._rule]
+        return [local for local in self._replica.trained if local.remote and rule.states_needed(groups[local.group])]
+
+    def note_on_tables(self) -> list[int] | None:
+        """Stands for their state, which is not saved. None if they have none yet."""
+        client = self._replica.client
+        return [lineage_of(client.epoch), client.version] if client.version and self._tables() else None
+
+    def load(self, entries: Entries, begun: bool, note_on_tables: list[int] | None) -> None:
+        unused = [local for local, entry in entries.items() if local.remote and entry.get("step")]
+        if unused := unused or (self._tables() if note_on_tables != self.note_on_tables() else []):
             warnings.warn(
-                f"the loaded optimizer state of {listed(unused)} is not used: a table on the servers keeps its own",
+                f"the loaded optimizer state of {listed(unused)} is not used: a table on the servers keeps its own."
+                " To restore that, keep the servers' folder, and use checkpoint(tag=...) with `hogwild rollback`",
                 stacklevel=2,
             )
         entries = {local: _copied(entry) for local, entry in entries.items() if not local.remote}

@@ -134,9 +134,8 @@ class Structure:
         new = self._admit(strangers, set(map(id, _parameters(groups))))
         new += self._loose(groups, self.tensors + new)
         if new:
-            homes.take_along(
-                new, lambda local: any(each.name == local.spec.name for each in self._replica.client.spec.tensors)
-            )
+            shared = {each.name for each in self._replica.client.spec.tensors}
+            homes.take_along(new, groups, lambda local: local.spec.name in shared)
             self._share(new)
             self._replica.outdated = True
         self._snapshot, self._found = snapshot, found
@@ -236,7 +235,7 @@ class Structure:
             local.group = numbers.get(id(local.tensor), READ)
             if local.trainer and local.group != READ:
                 local.trainer = None
-                taken_back += [] if local.remote else [local]
+                taken_back.append(local)
         self._grouped = [list(group["params"]) for group in groups]
         self._singles = [
             (number, position, parameter)
@@ -249,7 +248,14 @@ class Structure:
         self._tables.find(self.module, replica.own(remote=True))
         replica.classify()
         for local in taken_back:
-            replica.watch.lose(local)
+            if local.remote:
+                warnings.warn(
+                    f"{local.spec.name!r} goes on from this optimizer's own copy of its rows, which lacks what another"
+                    " optimizer has taught it. To keep that, make a new optimizer in place of add_param_group",
+                    stacklevel=2,
+                )
+            else:
+                replica.watch.lose(local)
         if len(numbers) < len(listed_ids := list(map(id, _parameters(groups)))):
             twice = [local for local in replica.trained if listed_ids.count(id(local.tensor)) > 1]
             warnings.warn(

@@ -8,6 +8,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -36,14 +37,29 @@ def _home(client: ModelClient, local: LocalTensor) -> tuple[tuple[str, ...], str
     return tuple(client.endpoints), client.name, lineage_of(client.epoch), local.index
 
 
-def _is_trained_elsewhere(local: LocalTensor) -> bool:
-    return any((reader := reference()) and reader.trains for reference in local.placeholder.readers)
+def _readers(local: LocalTensor) -> list[Any]:
+    return [reader for reference in local.placeholder.readers if (reader := reference())]
+
+
+def _is_trained_elsewhere(local: LocalTensor, replaced: str | None = None) -> bool:
+    return any(reader.trains and reader.model[1] != replaced for reader in _readers(local))
 
 
 def settle(client: ModelClient, local: LocalTensor) -> None:
     """For a table that has just been given to an optimizer or a reader."""
+    local.home = _home(client, local)
     if local.group != READ or not _is_trained_elsewhere(local):
-        local.placeholder.home = _home(client, local)
+        local.placeholder.home = local.home
+
+
+def note_push(local: LocalTensor) -> None:
+    """If it goes to the model that the table reads, every other model's rows are now old."""
+    readers = _readers(local)
+    first = next((reader for reader in readers if reader.is_open), None)
+    if first and any(reader.local is local and reader.model == first.model for reader in readers):
+        local.placeholder.home = local.home
+        for reader in readers:
+            reader.is_behind |= reader.model != first.model
 
 
 def _take(client: ModelClient, local: LocalTensor, index: int) -> bool:
@@ -75,12 +91,19 @@ def take_before_closing(client: ModelClient, tensors: Iterable[LocalTensor]) -> 
                     log.warning("hogwild: the rows of %r go with the private server. %s", local.spec.name, TO_KEEP_ROWS)
 
 
-def take_along(tensors: Iterable[LocalTensor], is_there: Callable[[LocalTensor], bool]) -> None:
-    """Before they are registered with another model, unless that has them already."""
+def take_along(
+    tensors: Iterable[LocalTensor], groups: Sequence[dict[str, Any]], is_there: Callable[[LocalTensor], bool],
+    replaced: str | None = None,
+) -> None:  # fmt: skip
+    """Before they are registered with another model, unless that has them already.
+
+    One that is in no group goes on being read through its own optimizer, unless that one's model is being `replaced`.
+    """
+    grouped = {id(parameter) for group in groups for parameter in group["params"]}
     for local in tensors:
-        if not (local.remote and local.placeholder.home) or (local.spec.frozen and _is_trained_elsewhere(local)):
+        if not (local.remote and local.placeholder.home):
             continue
-        if is_there(local):
+        if (id(local.tensor) not in grouped and _is_trained_elsewhere(local, replaced)) or is_there(local):
             continue
         if _take_from_home(local):
             local.spec = msgspec.structs.replace(local.spec, init=local.placeholder.init)
@@ -91,6 +114,12 @@ def take_along(tensors: Iterable[LocalTensor], is_there: Callable[[LocalTensor],
                 f" {TO_KEEP_ROWS}",
                 stacklevel=2,
             )
+
+
+def learned_elsewhere(tensors: Iterable[LocalTensor], endpoints: Sequence[str], name: str) -> list[LocalTensor]:
+    """The tables whose latest rows are still in another model."""
+    tables = (local for local in tensors if local.remote and local.placeholder.home and local.placeholder.changes)
+    return [local for local in tables if local.placeholder.home[:2] != (tuple(endpoints), name)]
 
 
 def exists(endpoints: Sequence[str], name: str, timeout: float) -> bool:

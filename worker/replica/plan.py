@@ -14,6 +14,7 @@ from hogwild.engine.calls import clipping, faults
 from hogwild.engine.lookups import summed
 from hogwild.protocol.entries import ACTION, COLUMNS, COUNT, READ, SOURCE, TENSOR, WRITE, Clipping, Entry, as_array
 from hogwild.protocol.lookups import Lookup
+from hogwild.worker.replica import homes
 from hogwild.worker.replica.tensors import LocalTensor
 from hogwild.worker.sparse.rows import ids_and_values
 from hogwild.worker.threads import split_updating
@@ -135,7 +136,10 @@ class PushPlan:
                 if (lookup := gradients[position]) is None:
                     return False
                 lookup.tensor = local.index
-                local.placeholder.changes += self._mark
+                weight = local.placeholder
+                weight.changes += self._mark
+                if weight.home is not local.home or len(weight.readers) > 1:
+                    homes.note_push(local)
                 self.lookups.append(lookup)
         for position in self._single:  # a longer view that torch negates lazily is never contiguous
             if (gradient := gradients[position]) is not None and gradient.is_neg():

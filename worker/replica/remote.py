@@ -20,31 +20,37 @@ class RemoteTable:
     """Rows read under activation checkpointing are *pinned* until the next step, since they will be read again."""
 
     def __init__(self, replica: Replica, local: LocalTensor) -> None:
-        self._replica, self._local, self._columns = replica, local, local.spec.row_length
+        self._replica, self.local, self._columns = replica, local, local.spec.row_length
         self._pinned: tuple[np.ndarray, np.ndarray] | None = None  # ids in order, and their rows
         self._has_warned = False
+        self.is_behind = False  # a newer optimizer has trained the table, in another model
 
     @property
     def is_open(self) -> bool:
         """Not if another optimizer trains it, since our servers' copy is then old."""
-        return self._replica.usable and not self._local.trainer
+        return self._replica.usable and not (self.local.trainer or self.is_behind)
 
     @property
     def trains(self) -> bool:
-        return self.is_open and self._local.group != READ
+        return self.is_open and self.local.group != READ
 
     def check_usable(self) -> None:
         if self._replica.closed and self._replica.client.shards[0].temporary:
             raise HogwildError(
-                f"the optimizer of {self._local.spec.name!r} is closed, and that table's rows have gone with its model"
+                f"the optimizer of {self.local.spec.name!r} is closed, and that table's rows have gone with its model"
                 f" on the private server. {TO_KEEP_ROWS}"
             )
         if self._replica.closed:
             raise HogwildError(
-                f"the optimizer of {self._local.spec.name!r} is closed, and that table's rows are on the servers. To go"
+                f"the optimizer of {self.local.spec.name!r} is closed, and that table's rows are on the servers. To go"
                 " on reading them, call hogwild.pull(model), with that optimizer's address and name"
             )
         self._replica.check_usable()
+        if self.is_behind:
+            raise HogwildError(
+                f"a newer optimizer has trained {self.local.spec.name!r}, and is closed. The one that is open has only"
+                " older rows. To go on from the latest, make another optimizer"
+            )
 
     @property
     def needs_rows(self) -> bool:
@@ -55,14 +61,14 @@ class RemoteTable:
 
     def after_step(self) -> None:
         self.unpin()
-        readers = self._local.placeholder.readers
-        if readers[0]() is not self and self.trains and not self._has_warned:
-            first = next(reader for reference in readers if (reader := reference()) and reader.is_open)
-            if first.model != self.model:
+        readers = self.local.placeholder.readers
+        if (self.is_behind or readers[0]() is not self) and self.local.group != READ and not self._has_warned:
+            first = next((reader for reference in readers if (reader := reference()) and reader.is_open), self)
+            if self.is_behind or first.model != self.model:
                 self._has_warned = True
                 warnings.warn(
-                    f"a newer optimizer has {self._local.spec.name!r}, and its calls read that one's rows, so this"
-                    " optimizer's steps do not change them. Make each optimizer only when the one before is done",
+                    f"a newer optimizer has {self.local.spec.name!r}, and its calls read that one's rows, so this"
+                    " optimizer's steps do not change them. Make each optimizer after the last step of the one before",
                     stacklevel=2,
                 )
 
@@ -71,7 +77,7 @@ class RemoteTable:
         return self._replica.client.server, self._replica.client.name
 
     def _address(self, lookup: Lookup) -> None:
-        lookup.tensor = self._local.index
+        lookup.tensor = self.local.index
         if not self._replica.client.shards[0].worker:  # it only reads the model
             lookup.kind = PEEK
 
@@ -109,7 +115,7 @@ class RemoteTable:
                 replica.check_usable()
                 replica.batcher.send()
             if not answered:
-                raise HogwildError(f"this result of {self._local.spec.name!r} has no values, since its lookup failed")
+                raise HogwildError(f"this result of {self.local.spec.name!r} has no values, since its lookup failed")
 
         awaited = awaiting(result, send)
         replica.batcher.add(lookup, arrive)
@@ -129,17 +135,17 @@ class RemoteTable:
         lookup.values = np.empty((lookup.bags, self._columns), np.float32)
         with self._replica.lock:
             self._replica.check_usable()
-            if self._local.spec.keyed or not self._replica.client.maps_the_model:  # else it will take no message
+            if self.local.spec.keyed or not self._replica.client.maps_the_model:  # else it will take no message
                 self._replica.batcher.prefetch(lookup)
 
     def top_k(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         with self._replica.lock:
             self._replica.check_usable()
             self._replica.batcher.send()
-            return self._replica.client.top_k(self._local.index, queries, k)
+            return self._replica.client.top_k(self.local.index, queries, k)
 
     def rows(self) -> int:
         with self._replica.lock:
             self._replica.check_usable()
             self._replica.batcher.send()
-            return self._replica.client.rows(self._local.index)
+            return self._replica.client.rows(self.local.index)

@@ -43,6 +43,7 @@ class LocalTensor:
         self.by_rows = False  # a table, refreshed only where it is read or pushed
         self.remote = spec.init is not None  # its values are only on the servers
         self.private = False  # a buffer that no longer fits its spec, and so is this worker's own
+        self.home: object = None  # of a table on the servers: the `home` that our model would be
         self.trainer: Trainer | None = None  # another optimizer's model, if ours has only an old copy
         self._snapshot: Tensor | None = None
         self._gradient_staging: Tensor | None = None

@@ -46,7 +46,7 @@ def _address_of(values: Tensor) -> int:
     """Zero unless a kernel can read them there. Going by way of numpy takes several times as long."""
     try:
         return values.data_ptr() if type(values) is Tensor and values.is_cpu and not values.is_neg() else 0
-    except RuntimeError:  # it is sparse, or stands for another, as under vmap
+    except RuntimeError:  # it is sparse, or stands for another
         return 0
 
 
@@ -70,6 +70,8 @@ def _copied_rows(gradient: Tensor) -> np.ndarray:
 
 def checked_ids(input: Tensor, rows: int | None) -> np.ndarray:
     least, most = _ANY_ID if rows is None else (0, rows - 1)
+    if input.is_nested or input.layout is not torch.strided:
+        raise TypeError("ids must be a plain tensor, not a nested or sparse one. Pass values(), and to a bag offsets")
     if input.dtype is torch.int64 and (address := _address_of(input)) and input.is_contiguous():
         position = bags.take_ids(address, ids := np.empty(input.numel(), np.int64), least, most)
     elif input.dtype is torch.int64 or input.dtype is torch.int32:

@@ -24,6 +24,7 @@ from hogwild.worker.torch_internals import (
     call_uncompiled,
     compiler_callback,
     in_backward,
+    in_transform,
     is_tracing,
     own_buffers,
     own_parameters,
@@ -117,6 +118,11 @@ class Table(PlaceholderModule):
             raise HogwildError(
                 f"a hogwild.{type(self).__name__} cannot be traced or exported, since its rows live on the servers."
                 " Load the file from `hogwild export` into torch's own embedding first"
+            )
+        if in_transform():
+            raise HogwildError(
+                f"a hogwild.{type(self).__name__} cannot be called inside vmap or another transform of torch.func. Call"
+                " it outside, on all the ids at once, and pass its result in"
             )
         sees = self._keyed is not None and self.training and not in_backward()  # there it is being recomputed
         sees = sees and requires_grad(own_parameters(self)["weight"])
