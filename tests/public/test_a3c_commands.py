@@ -83,6 +83,7 @@ def cartpole(tmp_path_factory):
     return result, folder
 
 
+@pytest.mark.long
 def test_cartpole_is_solved_saved_and_played(cartpole, start):
     result, folder = cartpole
     assert result["solved"] and result["mean_return"] >= 475
@@ -123,6 +124,7 @@ def test_ctrl_c_leaves_no_process_and_the_same_folder_resumes(start, tmp_path):
     assert (saved["hidden"], saved["lr"], saved["steps"]) == (24, 1e-3, budget)
 
 
+@pytest.mark.long
 def test_one_launchers_target_stops_another_launchers_workers(start, tmp_path):
     with hogwild.Server() as server:
         join = (HOGWILD, "a3c", "--env", "CartPole-v1", "--workers", 1, "--address", server.address, "--json")

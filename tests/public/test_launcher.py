@@ -41,6 +41,7 @@ def test_a_failing_worker_is_restarted_a_few_times_and_then_ends_the_run(script)
     assert "no script" in error_line(cli("run", "missing.py"))
 
 
+@pytest.mark.long
 def test_a_killed_server_and_worker_are_restarted_and_the_folder_has_the_final_weights(script, tmp_path):
     file = script("""
         import hogwild, os, torch
@@ -105,6 +106,7 @@ def test_with_no_address_a_private_server_is_started_and_says_so(script):
     assert "private server" in line
 
 
+@pytest.mark.long
 def test_the_classifier_example_learns(script):
     result = cli("run", "-n", 2, ROOT / "examples/classifier.py")
     finals = re.findall(r"epoch 5: accuracy ([\d.]+) after (\d+)", result.stdout)
@@ -113,6 +115,7 @@ def test_the_classifier_example_learns(script):
     assert max(int(pushes) for _, pushes in finals) == 2 * 5 * 157
 
 
+@pytest.mark.long
 def test_the_gpt_example_learns(script, tmp_path):
     (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 200)
     flags = "--steps", 60, "--optimizer", "adamw", "--overlap", "--compress", "int8"
@@ -123,6 +126,7 @@ def test_the_gpt_example_learns(script, tmp_path):
     assert max(int(pushes) for _, pushes in finals) == 2 * 3
 
 
+@pytest.mark.long
 def test_the_example_that_starts_its_own_processes_learns(script):
     result = subprocess.run(
         [sys.executable, ROOT / "examples/own_processes.py"], capture_output=True, text=True, timeout=120
@@ -130,6 +134,7 @@ def test_the_example_that_starts_its_own_processes_learns(script):
     assert (result.stdout, result.stderr) == ("after 600 pushes: [1.0, -2.0, 3.0]\n", "")
 
 
+@pytest.mark.long
 def test_the_recommender_example_finds_tastes(script, tmp_path):
     chance = random.Random(0)  # ten kinds of user, each of whom likes only its own hundred movies
     rows = [f"{user},{user % 10 * 100 + movie},4" for user in range(100) for movie in chance.sample(range(100), 90)]
@@ -174,6 +179,7 @@ def test_a_module_gets_its_arguments_and_each_worker_has_a_log(script, tmp_path)
     assert "no module 'missing.train'" in error_line(cli("run", "-m", "missing.train"))
 
 
+@pytest.mark.long
 def test_a_command_is_run_as_typed_and_a_worker_that_never_joins_is_named(script, tmp_path):
     line = f'echo "$1"; [ $HOGWILD_RANK = 1 ] || exec "{sys.executable}" "$0"'
     result = cli("run", "--dir", "run", "--", "sh", "-c", line, script(JOINING + "step()"), "$(two words)")

@@ -166,6 +166,7 @@ def test_a_client_that_never_reads_stalls_nobody_and_takes_little_memory(serve):
     assert model.w.eq(-6).all()
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("any_carrier")
 def test_overload_is_backpressure_and_a_stalled_upload_gives_way(serve):
     server, model = serve("--max-memory", "24M"), Flat(1_000_000)  # room for one such upload at a time

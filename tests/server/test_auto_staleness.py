@@ -179,6 +179,7 @@ def test_equal_tensors_do_not_crowd_each_other_out_of_the_sample(team, at):
     assert pace(at)[1] > 0.85
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("lr", "momentum"), [(0.8, 0.9), (0.3, 0.9), (0.5, 0)])
 @pytest.mark.parametrize("count", [2, 8])
 def test_a_rate_that_one_worker_can_just_bear_does_not_diverge(team, at, count, lr, momentum):
@@ -389,6 +390,7 @@ def test_close_spares_what_the_script_has_loaded(team, at):
     assert_identical(model[1].w, shared_copy(model, at)[1].w)
 
 
+@pytest.mark.long
 def test_a_checkpoint_holds_the_true_weights_and_the_policy(serve, team, tmp_path):
     server = serve()
     at = {"address": server.address, "name": "default"}
@@ -408,6 +410,7 @@ def test_a_checkpoint_holds_the_true_weights_and_the_policy(serve, team, tmp_pat
     assert pace(at) == pytest.approx((3, 1 / 3), rel=0.02)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("transport", ["wire", "shm"])
 def test_a_kill_changes_nothing_about_a_paced_push(serve, team, at, transport):
     server, results = serve(), []

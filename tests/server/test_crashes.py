@@ -283,6 +283,7 @@ def test_every_element_matches_the_ledger_through_kills_pauses_and_signals():
     assert result.returncode == 0, result.stderr.decode()
 
 
+@pytest.mark.long
 @journalled
 def test_a_push_that_a_kill_cut_short_is_finished_after_a_clean_stop(serve, at, transport):
     server, noise = serve(), torch.randn(3_000_000)

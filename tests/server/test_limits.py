@@ -23,6 +23,7 @@ def connect(server, stack):
     return stack.enter_context(socket.create_connection(address.host_and_port(server.address), 5))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("kind", "count"), [("header", 20), ("payload", 200)])
 def test_stalled_frames_hold_a_bounded_memory_and_give_way(serve, kind, count):
     server = serve("--max-memory", "64M")

@@ -178,6 +178,7 @@ def test_weights_that_the_script_has_swapped_in_are_not_offered(serve):
         assert counts(Flat(1), server) == [1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ending", ["checkpoint", "close"])
 @pytest.mark.parametrize("shards", [1, 2])
 def test_a_worker_that_only_saves_or_leaves_moves_the_model_forward(serve, ending, shards):

@@ -85,6 +85,7 @@ def test_changes_made_during_saves_are_in_the_next(serve):
             assert_identical(exported(server.directory, "--checkpoint=last")["0.weight"], model[0](torch.arange(ROWS)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("size", [1, 2_000_000])
 def test_an_overflow_is_named_and_takes_neither_a_tag_nor_the_last_sound_checkpoint(serve, size):
     server, model = serve("--keep", 1), Flat(size)

@@ -132,6 +132,7 @@ def tcp_server(_own_environment):
         yield server.address
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("relay", [shredder, libzmq_relay])
 @pytest.mark.parametrize("sizes", [[5, 0, 3], [600_001, 7], [3] * 1500], ids=["small", "several parts", "many tensors"])
 def test_training_is_the_same_however_the_bytes_are_cut(tcp_server, relay, sizes):

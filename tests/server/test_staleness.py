@@ -76,6 +76,7 @@ def waiting(model):
     return [worker["pushes"] for worker in model["workers"] if worker["waiting"]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("transport", ["wire", "shm"])
 def test_the_leader_waits_past_its_timeout_and_through_a_crash_and_a_joiner_starts_level(serve, transport):
     server = serve("--patience", 600)

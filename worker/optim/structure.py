@@ -222,8 +222,8 @@ class Structure:
         given = (local for local in new or tensors if local.remote and not local.spec.is_drawn)
         if unused := [local for local in given if self._replica.client.spec.tensors[local.index].is_drawn]:
             warnings.warn(
-                f"the server already has {listed(unused)}, with rows that it drew, so those from an earlier optimizer or"
-                " from_pretrained are not used. Give every worker the same table, and use a new name= or fresh=True",
+                f"the server already has {listed(unused)}, with rows that it drew, so those from an earlier optimizer"
+                " or from_pretrained are not used. Give every worker the same table, and use a new name= or fresh=True",
                 stacklevel=2,
             )
 
