@@ -13,7 +13,7 @@ from hogwild.engine.calls.bags import BAD_OFFSETS, GIVES_UP, MOST_USES, READS_FI
 from hogwild.engine.kernels import index
 from hogwild.engine.kernels.drawing import draw_row
 from hogwild.engine.kernels.pooled import LOOKUP, add_row, clear, members, prefetch_row, weight_of
-from hogwild.engine.kernels.spans import ROWS_AHEAD
+from hogwild.engine.kernels.spans import ROWS_AHEAD, Held, held_in, local_row
 from hogwild.engine.kernels.spreading import add_up, gather, group, spread  # noqa: F401 (they belong to this unit)
 from hogwild.engine.llvm.compiler import helper, kernel, stage
 from hogwild.engine.llvm.intrinsics import (
@@ -31,12 +31,11 @@ _SIGHTING = 2  # in uses. A newcomer starts with one more than its victim had, s
 
 
 class _Rows(NamedTuple):
-    """Where a table lies. From `stored`, this would be read again after every store."""
+    """Where a table lies."""
 
     start: int
     size: int  # of one, in bytes
-    lowest: int  # the first one's number
-    highest: int  # the last one's, less that
+    held: Held
 
 
 @helper
@@ -80,7 +79,7 @@ def _still_hold(stored: Any, ids: Any, slots_at: int, first: int, last: int, evi
 
 @helper
 def _row_at(rows: _Rows, slot: int) -> int:
-    return rows.start + min(max(slot - rows.lowest, 0), rows.highest) * rows.size
+    return int(rows.start + local_row(rows.held, slot) * rows.size)
 
 
 @helper
@@ -130,7 +129,7 @@ def _pool_lane(
 ) -> int:  # fmt: skip
     """A fixed table's slots are its ids."""
     size, bag, last_bag = 4 * stored[at.ROW_LENGTH], len(values) * lane // lanes, len(values) * (lane + 1) // lanes
-    rows = _Rows(stored[at.WEIGHTS_AT], size, stored[at.FIRST_ROW], stored[at.ROW_COUNT] - 1)
+    rows = _Rows(stored[at.WEIGHTS_AT], size, held_in(stored))
     is_usual = not (missing or size % (4 * LINE_BYTES))
     while bag < last_bag:
         (first, last), to = members(len(ids), pooling, offsets, bag), np.int64(values.ctypes.data) + bag * size

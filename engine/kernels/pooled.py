@@ -5,9 +5,7 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine.llvm.compiler import helper, stage
-from hogwild.engine.llvm.intrinsics import (
-    prefetch,
-)
+from hogwild.engine.llvm.intrinsics import prefetch
 from hogwild.engine.llvm.vectors import LINE_BYTES, load, mul_add, store
 from hogwild.protocol.lookups import MEAN
 

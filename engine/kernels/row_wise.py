@@ -11,7 +11,7 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.kernels import index, journal, pacing
 from hogwild.engine.kernels.conversion import clip, size_as
-from hogwild.engine.kernels.spans import ROWS_AHEAD, origin_of, row_target, slots_of
+from hogwild.engine.kernels.spans import ROWS_AHEAD, held_in, local_row, origin_of, row_target, slots_of
 from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.halves import load_as, store_as
 from hogwild.engine.llvm.intrinsics import pointer, prefetch, words
@@ -78,16 +78,16 @@ def _apply_usual_rows(
     ids, slots, values_at = words(source + entry[IDS]), slots_of(stored, entry, source), source + entry[SOURCE]
     origins, keyed = words(source + entry[IDS] + 16 * entry[ROWS]), stored[at.HEADER_AT] != 0
     weights_at, sums_at = stored[at.WEIGHTS_AT], stored[_SUMS]
-    lowest, highest = stored[at.FIRST_ROW], stored[at.ROW_COUNT] - 1
+    held = held_in(stored)
     share, measured, mean_square, pinned = np.float32(1 / length), -1, like, 0
     for row in range(first, last):
-        later = min(max(slots[min(row + ROWS_AHEAD, last - 1)] - lowest, 0), highest)
+        later = local_row(held, slots[min(row + ROWS_AHEAD, last - 1)])
         prefetch(sums_at + 4 * later)
         if row >= pinned:
             pinned = index.pin_some(stored, pin, entry[TENSOR], slots, row, last)
         if keyed and not index.may_update(stored, slots[row], ids[row]):
             continue
-        slot, gradient = min(max(slots[row] - lowest, 0), highest), values_at + origins[row] * size
+        slot, gradient = local_row(held, slots[row]), values_at + origins[row] * size
         if origins[row] != measured:
             measured, total = origins[row], load(like, 0, 0)
             for i in range(0, size, LINE_BYTES):
@@ -115,12 +115,12 @@ def _apply_rows(
     ids, slots, length = words(source + entry[IDS]), slots_of(stored, entry, source), stored[at.ROW_LENGTH]
     kind, reply_type, row_bytes, named = entry[SOURCE_TYPE], entry[TARGET_TYPE], length * itemsize, entry[ROWS] != WHOLE
     replies = target != NO_TARGET and entry[TARGET] != NO_TARGET
-    lowest, highest, last_row = stored[at.FIRST_ROW], stored[at.ROW_COUNT] - 1, last // length
+    held, last_row = held_in(stored), last // length
     (first_row, resumed_at), pinned = divmod(done, length), 0
     for row in range(first_row, last_row):
         slot, step, skipped = row, entry_step, resumed_at * itemsize if row == first_row else 0
         if named:
-            later = min(max(slots[min(row + ROWS_AHEAD, last_row - 1)] - lowest, 0), highest)
+            later = local_row(held, slots[min(row + ROWS_AHEAD, last_row - 1)])
             prefetch(stored[_SUMS] + later * itemsize)
             for line in range(0, min(row_bytes, at.BLOCK_BYTES), LINE_BYTES):
                 prefetch(stored[at.WEIGHTS_AT] + later * row_bytes + line)
@@ -128,7 +128,7 @@ def _apply_rows(
                 pinned = index.pin_some(stored, pin, entry[TENSOR], slots, row, last_row)
             if stored[at.HEADER_AT] and not index.may_update(stored, slots[row], ids[row]):
                 continue
-            slot = min(max(slots[row] - lowest, 0), highest)
+            slot = local_row(held, slots[row])
             if PACED and pace.workers > 1:
                 step = pacing.row_step(kernel, step, pacing_at, pace, entry[TENSOR], ids[row])
         weights, sum_at = stored[at.WEIGHTS_AT] + slot * row_bytes, stored[_SUMS] + slot * itemsize

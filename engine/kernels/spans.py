@@ -5,7 +5,7 @@ The locations in `entries` are relative to `source` and `target`. There are no b
 and `validation` must come first.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls.splits import STREAM_OWN_BYTES
@@ -60,11 +60,28 @@ def are_usual_rows(entry: Any, length: int, done: int) -> bool:
     return bool(entry[HEIGHT] == SPREAD_ROWS and fits and done % length == 0)
 
 
+class Held(NamedTuple):
+    """The rows that this shard has. A loop keeps one, since `stored` would be read again after every store."""
+
+    first: int
+    count_less_one: int
+
+
+@helper
+def held_in(stored: Any) -> Held:
+    return Held(stored[at.FIRST_ROW], stored[at.ROW_COUNT] - 1)
+
+
+@helper
+def local_row(held: Held, row: int) -> int:
+    """A worker that shares the ids' memory could change them after the check, hence the clamp."""
+    return min(max(row - held.first, 0), held.count_less_one)
+
+
 @helper
 def row_offset(stored: Any, row: int) -> int:
-    """In bytes. A worker that shares the ids' memory could change them after the check, hence the clamp."""
-    local = min(max(row - stored[at.FIRST_ROW], 0), stored[at.ROW_COUNT] - 1)
-    return int(local * stored[at.ROW_LENGTH] * stored[at.ITEMSIZE])
+    """In bytes."""
+    return int(local_row(held_in(stored), row) * stored[at.ROW_LENGTH] * stored[at.ITEMSIZE])
 
 
 @helper

@@ -13,7 +13,9 @@ from hogwild.engine.kernels.spans import (
     ROWS_AHEAD,
     are_usual_rows,
     gradient_elements,
+    held_in,
     lane_part,
+    local_row,
     origin_of,
     row_offset,
     row_target,
@@ -199,7 +201,7 @@ def _apply_usual_rows(
     length, arrays, keyed = stored[at.ROW_LENGTH], 1 | step.arrays << 1, stored[at.HEADER_AT] != 0
     ids, slots, values_at = words(source + entry[IDS]), slots_of(stored, entry, source), source + entry[SOURCE]
     origins, size, pinned = words(source + entry[IDS] + 16 * entry[ROWS]), 4 * length, 0
-    lowest, highest, unclipped = stored[at.FIRST_ROW], stored[at.ROW_COUNT] - 1, (-math.inf, math.inf, 1.0)
+    held, unclipped = held_in(stored), (-math.inf, math.inf, 1.0)
     weights_at, first_at, second_at, third_at = stored[0], stored[1], stored[2], stored[3]
     if lane_at:
         words(lane_at)[at.BLOCK_TENSOR], words(lane_at)[at.BLOCK_ARRAYS] = entry[TENSOR], arrays
@@ -208,8 +210,8 @@ def _apply_usual_rows(
             pinned = index.pin_some(stored, pin, entry[TENSOR], slots, row, last)
         if keyed and not index.may_update(stored, slots[row], ids[row]):
             continue
-        offset = min(max(slots[row] - lowest, 0), highest) * size
-        ahead = min(max(slots[min(row + ROWS_AHEAD, last - 1)] - lowest, 0), highest) * size - offset
+        offset = local_row(held, slots[row]) * size
+        ahead = local_row(held, slots[min(row + ROWS_AHEAD, last - 1)]) * size - offset
         if lane_at:
             journal.open_block(lane_at, stored, offset, size, arrays, start + row * length, length)
         where = Location(

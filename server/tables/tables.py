@@ -23,7 +23,6 @@ from hogwild.server.tables.admission import Admission
 from hogwild.server.tables.drawing import Drawing
 
 _FIXED = {"keyed": False, "max_rows": None, "evictions": 0, "waiting": 0}  # in status
-_ANY_ID = -(1 << 63), (1 << 63) - 1
 
 
 def restore_keyed(
@@ -97,7 +96,7 @@ class Tables:
         share = self._shared.share
         for each in asked:
             tensor, held = share.tensors[each.tensor], share.rows[each.tensor]
-            fault = bags.check(each.ids, each.offsets, *(_ANY_ID if tensor.keyed else (held.start, held.stop - 1)))
+            fault = bags.check(each.ids, each.offsets, *(bags.ANY_ID if tensor.keyed else (held.start, held.stop - 1)))
             if fault == bags.BAD_OFFSETS:
                 raise ProtocolError(f"tensor {tensor.name!r}: a lookup's offsets must rise from 0, within its ids")
             if fault != bags.SOUND:

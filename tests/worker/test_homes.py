@@ -224,8 +224,9 @@ def test_what_would_miss_the_rows_is_refused(at, table):
             "traced": lambda: torch.jit.trace(table, IDS),
             "inside vmap": lambda: torch.vmap(table)(IDS),
             "torch.func": lambda: torch.func.grad(lambda x: (table(IDS) * x).sum())(torch.ones(())),
-            "nested": lambda: table(torch.nested.nested_tensor([IDS, IDS[:1]], layout=torch.jagged)),
-            "sparse one": lambda: table(IDS.to_sparse()),
         }.items():
-            with pytest.raises((hogwild.HogwildError, TypeError), match=text):
+            with pytest.raises(hogwild.HogwildError, match=text):
                 misuse()
+        for ids in (torch.nested.nested_tensor([IDS, IDS[:1]], layout=torch.jagged), IDS.to_sparse()):
+            with pytest.raises(TypeError, match="not a nested or sparse one"):
+                table(ids)

@@ -16,8 +16,6 @@ from hogwild.worker.sparse.placeholder import Placeholder
 from hogwild.worker.sparse.rows import sparse
 from hogwild.worker.threads import split_updating
 
-_ANY_ID = -(1 << 63), (1 << 63) - 1
-
 
 class Reader(Protocol):
     """What answers for a table: an optimizer, or what `hogwild.pull` has left."""
@@ -69,7 +67,7 @@ def _copied_rows(gradient: Tensor) -> np.ndarray:
 
 
 def checked_ids(input: Tensor, rows: int | None) -> np.ndarray:
-    least, most = _ANY_ID if rows is None else (0, rows - 1)
+    least, most = bags.ANY_ID if rows is None else (0, rows - 1)
     if input.is_nested or input.layout is not torch.strided:
         raise TypeError("ids must be a plain tensor, not a nested or sparse one. Pass values(), and to a bag offsets")
     if input.dtype is torch.int64 and (address := _address_of(input)) and input.is_contiguous():
@@ -87,7 +85,7 @@ def checked_offsets(offsets: Tensor, ids: np.ndarray) -> np.ndarray:
     if offsets.dim() != 1 or (offsets.dtype is not torch.int64 and offsets.dtype is not torch.int32):
         raise ValueError(f"offsets must be one dimension of int64 or int32, got {list(offsets.shape)}, {offsets.dtype}")
     starts = copied(offsets, np.int64)
-    if bags.check(ids, starts, *_ANY_ID) != bags.SOUND:
+    if bags.check(ids, starts, *bags.ANY_ID) != bags.SOUND:
         raise ValueError(f"offsets must start at 0, never fall, and be at most {len(ids)}, the number of ids")
     return starts
 
