@@ -27,7 +27,7 @@ Moving anything here, or changing its meaning, changes `FORMAT`. Adding does not
 
 from hogwild.protocol.limits import WORKERS
 
-FORMAT = 1
+FORMAT = 2
 CATALOG_FILE = "table"
 
 # The header.
@@ -73,9 +73,8 @@ STEP = 0
 MOMENT_BOUND = (
     1  # a float: the most that Adam's m²/v can be in a serial run; negative if unknown. SGD has its own use for it
 )
-# Word 2 is kept free: the first release's `direct` workers write to it.
-LAST_PUSHED = 3  # under pacing, the version that its last gradient made
-PUSH_INTERVAL = 4  # a float: the mean rise of the version from one of its gradients to the next, less one
+LAST_PUSHED = 2  # under pacing, the version that its last gradient made
+PUSH_INTERVAL = 3  # a float: the mean rise of the version from one of its gradients to the next, less one
 TENSOR_WORDS = 8
 
 # The file `pacing`. Every pusher writes it, with no lock: it holds only estimates, and any mix of them is safe.

@@ -1,5 +1,6 @@
 """One model in shared memory: its catalog of arrays, which only ever grows, and its control words."""
 
+import struct
 import threading
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
@@ -23,6 +24,9 @@ from hogwild.protocol.staleness import is_paced
 
 Fill = Callable[[ArrayKey, np.ndarray], None]
 _WORDS = "words"
+
+
+_FLOAT = struct.Struct("d")
 
 
 class _Catalog(msgspec.Struct):
@@ -91,7 +95,10 @@ class SharedModel:
     def _read_catalog(folder: Path) -> _Catalog:
         catalog = msgspec.msgpack.decode((folder / at.CATALOG_FILE).read_bytes(), type=_Catalog)
         if catalog.format != at.FORMAT:
-            raise HogwildError(f"{folder} has shared-memory format {catalog.format}; this release has {at.FORMAT}")
+            raise HogwildError(
+                f"{folder} has shared-memory format {catalog.format}, and this release has {at.FORMAT}. Run"
+                " `hogwild clean` from the release that made it, which saves it as a checkpoint"
+            )
         return catalog
 
     def reload(self) -> None:
@@ -250,6 +257,16 @@ class SharedModel:
         assert self._pacing
         figures = self._pacing.bytes.view(np.float64)
         return 1 + float(figures[at.OTHERS]), 1 - float(figures[at.RATE_CUT])
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether pushes are paced for several workers."""
+        pacing = self._pacing
+        return (
+            pacing is not None
+            and is_paced(self.words[at.POLICY])
+            and _FLOAT.unpack_from(pacing.bytes.data, 8 * at.OTHERS)[0] > 0
+        )
 
     def pace_of(self, slot: int) -> np.ndarray:
         """The floats that pace a slot's open push. Empty if the model has never been paced."""

@@ -12,7 +12,7 @@ from hogwild.engine.calls.splits import ALONE, Split
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
-from hogwild.protocol.entries import NO_CLIPPING, TENSOR, Clipping
+from hogwild.protocol.entries import NO_CLIPPING, NO_TARGET, TENSOR, Clipping
 from hogwild.protocol.errors import ExpiredError, LimitError, RejectedError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.rules import Options
@@ -162,11 +162,13 @@ class WorkerSlot:
     def push(
         self, seq: int, based_on: int, entries: np.ndarray, scalars: np.ndarray, source: int, target: int,
         split: Split = ALONE, streamed: bool = False, clipping: Clipping | None = None, own: bool = False,
+        look_ahead: int = NO_TARGET,
     ) -> tuple[int, bool]:  # fmt: skip
         """Applies a push, finishes it, or only answers it again. Returns the version, and if it was dropped.
 
         The entries' state arrays must exist. A push is `own` if its worker applies it, or began to.
-        A caller that gives `clipping` has checked the gradients.
+        A caller that gives `clipping` has checked the gradients. Look-ahead offsets are written relative to
+        `look_ahead`, but only for the elements that this call updates.
         """
         model = self.model
         addresses = model.addresses
@@ -181,8 +183,8 @@ class WorkerSlot:
         while True:
             outcome, number = self._kernel(
                 addresses, entries, scalars, model.kernel, model.control.address, self.index, self.worker, seq,
-                based_on, claims_at, journal, model.turn_at, model.pacing_at, source, target, own, streamed,
-                clipping is not None, clipping or NO_CLIPPING, split,
+                based_on, claims_at, journal, model.turn_at, model.pacing_at, source, target, look_ahead, own,
+                streamed, clipping is not None, clipping or NO_CLIPPING, split,
             )  # fmt: skip
             if outcome <= push.DROPPED:
                 return number, outcome == push.DROPPED

@@ -15,6 +15,7 @@ from hogwild.protocol.errors import (
     AuthenticationError,
     CheckpointError,
     HogwildError,
+    HogwildWarning,
     LimitError,
     MismatchError,
     RejectedError,
@@ -27,24 +28,25 @@ if TYPE_CHECKING:
     from hogwild.worker.job import rank, workers
     from hogwild.worker.local.steps import LocalSteps
     from hogwild.worker.optim.algorithms import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
-    from hogwild.worker.replica.pull import pull
-    from hogwild.worker.sparse.embedding import Embedding, EmbeddingBag, KeyedEmbedding, KeyedEmbeddingBag, hash_ids
+    from hogwild.worker.replica.reader import pull
+    from hogwild.worker.tables.embedding import Embedding, EmbeddingBag, KeyedEmbedding, KeyedEmbeddingBag, hash_ids
 
 __version__ = "0.1.0"
 __all__ = [
     "SGD", "Adagrad", "Adam", "AdamW", "AuthenticationError", "CheckpointError", "Embedding", "EmbeddingBag",
-    "HogwildError", "KeyedEmbedding", "KeyedEmbeddingBag", "LimitError", "LocalSteps", "MismatchError", "RMSprop",
-    "RejectedError", "Server", "SparseAdam", "UnreachableError", "hash_ids", "launch", "pull", "rank", "workers",
+    "HogwildError", "HogwildWarning", "KeyedEmbedding", "KeyedEmbeddingBag", "LimitError", "LocalSteps",
+    "MismatchError", "RMSprop", "RejectedError", "Server", "SparseAdam", "UnreachableError", "hash_ids", "launch",
+    "pull", "rank", "workers",
 ]  # fmt: skip
 
 _HOMES = {
     "_launch.function": ("launch",),
-    "worker.sparse.embedding": ("Embedding", "EmbeddingBag", "KeyedEmbedding", "KeyedEmbeddingBag", "hash_ids"),
+    "worker.tables.embedding": ("Embedding", "EmbeddingBag", "KeyedEmbedding", "KeyedEmbeddingBag", "hash_ids"),
     "worker.job": ("rank", "workers"),
     "worker.discovery.server_process": ("Server",),
     "worker.optim.algorithms": ("SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"),
     "worker.local.steps": ("LocalSteps",),
-    "worker.replica.pull": ("pull",),
+    "worker.replica.reader": ("pull",),
 }
 _ONLY_IN_TORCH = "ASGD", "Adadelta", "Adafactor", "Adamax", "LBFGS", "Muon", "NAdam", "RAdam", "Rprop"
 

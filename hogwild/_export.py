@@ -173,7 +173,7 @@ def _extras(models: Sequence[WholeModel]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for model in models:
         if extras := model.entry.outline.extras:
-            from hogwild.worker.replica.state_dicts import unpack  # which loads torch
+            from hogwild.worker.replica.outline import unpack  # which loads torch
 
             entries |= (sent := unpack(extras))
             if extras.left_out:

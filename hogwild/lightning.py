@@ -1,12 +1,13 @@
 """Lightning, with asynchronous workers: `Trainer(strategy=HogwildStrategy())`. See docs/frameworks.md."""
 
 import functools
-import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
+
+from hogwild.worker.warn import warn
 
 try:
     from lightning.pytorch import Trainer
@@ -69,10 +70,9 @@ class HogwildStrategy(ParallelStrategy):
     def process_dataloader(self, dataloader: object) -> object:
         whole = not isinstance(dataloader, DataLoader) or isinstance(dataloader.dataset, IterableDataset)
         if whole and self.is_distributed and self._trainer._accelerator_connector.use_distributed_sampler:
-            warnings.warn(
+            warn(
                 "training data that has no sampler cannot be split, so every worker may draw the same batches. Split it"
-                " by hogwild.rank() and hogwild.workers(), and give the Trainer use_distributed_sampler=False",
-                stacklevel=2,
+                " by hogwild.rank() and hogwild.workers(), and give the Trainer use_distributed_sampler=False"
             )
         return dataloader
 
@@ -118,7 +118,7 @@ class HogwildStrategy(ParallelStrategy):
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._follower:
-            self._follower.take_true_weights()
+            self._follower.take_latest_weights()
         return super().lightning_module_state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:

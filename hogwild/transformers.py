@@ -2,11 +2,12 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+from hogwild.worker.warn import warn
 
 try:
     import accelerate
@@ -76,11 +77,10 @@ class Trainer(transformers.Trainer):
             self._epoch, self._batch = part.bookmark.position["epoch"], part.bookmark.position["batch"]
             self._batch *= not self.args.ignore_data_skip
         elif checkpoint and abs((self.state.epoch or 0) - self.state.global_step / steps_per_epoch) > 0.01:
-            warnings.warn(
+            warn(
                 f"{checkpoint} was saved in epoch {self.state.epoch:.2f}, but with {self._here.workers} worker(s) its"
                 f" step is in epoch {self.state.global_step / steps_per_epoch:.2f}, and training goes on from there."
-                " Keep the number of workers and the batch size, or load the model alone, with from_pretrained()",
-                stacklevel=2,
+                " Keep the number of workers and the batch size, or load the model alone, with from_pretrained()"
             )
         is_over = part.stopped or (part.bookmark and self.state.global_step >= max_steps)
         return epochs if is_over else self._epoch, self._batch
@@ -163,9 +163,9 @@ class Trainer(transformers.Trainer):
 
     # Evaluating and saving.
 
-    def _take_true_weights(self) -> None:
+    def _take_latest_weights(self) -> None:
         if self._part:
-            self._part.take_true_weights(last=self.state.global_step >= self.state.max_steps)
+            self._part.take_latest_weights(last=self.state.global_step >= self.state.max_steps)
 
     def _maybe_log_save_evaluate(self, *args: Any, **keywords: Any) -> None:
         if not self.args.should_save:
@@ -173,19 +173,19 @@ class Trainer(transformers.Trainer):
             self.control.should_evaluate &= needs_metric
             self.control.should_save = False
         if self.control.should_evaluate:
-            self._take_true_weights()
+            self._take_latest_weights()
         super()._maybe_log_save_evaluate(*args, **keywords)
 
     def get_eval_dataloader(self, *args: Any, **keywords: Any) -> Any:
-        self._take_true_weights()  # a callback may evaluate when it likes
+        self._take_latest_weights()  # a callback may evaluate when it likes
         return super().get_eval_dataloader(*args, **keywords)
 
     def get_test_dataloader(self, *args: Any, **keywords: Any) -> Any:
-        self._take_true_weights()
+        self._take_latest_weights()
         return super().get_test_dataloader(*args, **keywords)
 
     def save_model(self, *args: Any, **keywords: Any) -> None:
-        self._take_true_weights()
+        self._take_latest_weights()
         super().save_model(*args, **keywords)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:

@@ -84,7 +84,7 @@ def _too_long(header: bytes) -> LimitError:
 
 def _wrong_version(version: object, request_id: object) -> MalformedError:
     text = f"field 'v': got protocol version {_show(version)}, but this side speaks version {VERSION}"
-    return MalformedError(text, request_id)
+    return MalformedError(f"{text}. Install the same hogwild for the server and its workers", request_id)
 
 
 def _show(value: object) -> str:

@@ -18,11 +18,12 @@ from hogwild.protocol.payload import padded
 from hogwild.protocol.rules import Options, Rule
 
 TENSOR, ACTION, ROWS, COUNT, IDS, SOURCE, TARGET, HEIGHT, ITEMSIZE, SOURCE_TYPE, TARGET_TYPE = range(11)
-WIRE_COLUMNS, COLUMNS = 4, 11
+BASE_SHIFT, LOOK_AHEAD = 11, 12
+WIRE_COLUMNS, COLUMNS = 4, 13
 WRITE, READ = -1, -2  # actions. One of zero or more is a gradient, and the index of its group
 WHOLE = -1  # in ROWS: a dense entry
 SPREAD_ROWS = -1  # in HEIGHT: its ids and values come from a lookup, and have been checked, but are in no order
-NO_TARGET = -1  # in TARGET, or in place of the address that all targets are relative to
+NO_TARGET = -1  # in TARGET or LOOK_AHEAD, or in place of the address that one of those is relative to
 STORED, BFLOAT16, FLOAT16 = range(3)  # how values lie: in the server's type, or as halves of its float32
 
 # What a gradient's values are clamped between, and then what they are multiplied by.
@@ -35,6 +36,11 @@ _ENTRY = struct.Struct("<4q")
 def size_as(size: int, value_type: int) -> int:
     """How many bytes of this type hold `size` bytes of the server's. Kernels compile this too."""
     return size if value_type == STORED else size >> 1
+
+
+def offsets_size(size: int, itemsize: int) -> int:
+    """The bytes of look-ahead offsets for `size` bytes of weights. Those of float32 weights are bfloat16."""
+    return size >> 1 if itemsize == 4 else size
 
 
 class Entry(NamedTuple):
@@ -52,6 +58,8 @@ class Entry(NamedTuple):
     itemsize: int = 4  # on the server
     source_type: int = STORED
     target_type: int = STORED
+    base_shift: int = 0  # if set, the values returned also go this many bytes further on, to the worker's base copy
+    look_ahead: int = NO_TARGET  # where a dense gradient's look-ahead offsets go
 
     @property
     def is_dense_gradient(self) -> bool:
@@ -61,6 +69,10 @@ class Entry(NamedTuple):
     def nbytes(self) -> int:
         """Of the values returned. In a payload, those sent take as many."""
         return size_as(self.elements * self.itemsize, self.target_type)
+
+    @property
+    def look_ahead_bytes(self) -> int:
+        return offsets_size(self.elements * self.itemsize, self.itemsize)
 
 
 def as_array(entries: Iterable[Entry]) -> np.ndarray:
@@ -91,7 +103,7 @@ class PayloadLayout:
             raise ProtocolError(f"field 'table': {len(table)} bytes is not a multiple of {_ENTRY.size}")
         self.table = table
         self.entries: list[Entry] = []
-        self.request_size = self.reply_size = self.gradient_elements = 0
+        self.request_size = self.reply_size = self.look_ahead_size = self.gradient_elements = 0
         self.groups = 0  # how many the push must bring
         self.has_rows, self.only_reads = False, True
         actions: dict[int, int] = {}
@@ -103,6 +115,9 @@ class PayloadLayout:
             kind = BFLOAT16 if bfloat16 and share.halvable[tensor] else STORED
             ids, source, itemsize = self.request_size, self.request_size + 8 * max(rows, 0), share.itemsizes[tensor]
             entry = Entry(tensor, action, rows, elements, ids, source, self.reply_size, 0, itemsize, kind, kind)
+            if entry.is_dense_gradient:
+                entry = entry._replace(look_ahead=self.look_ahead_size)
+                self.look_ahead_size += padded(entry.look_ahead_bytes)
             self.entries.append(entry)
             size = padded(entry.nbytes)
             self.request_size = source + (0 if action == READ else size)
@@ -120,13 +135,6 @@ class PayloadLayout:
     @functools.cached_property
     def offsets(self) -> np.ndarray:
         return as_array(self.entries)
-
-    @functools.cached_property
-    def offsets_in_place(self) -> np.ndarray:
-        """With each dense gradient's reply written over it, and no target for the rest."""
-        offsets = self.offsets.copy()
-        offsets[:, TARGET] = [entry.source if entry.is_dense_gradient else NO_TARGET for entry in self.entries]
-        return offsets
 
 
 class Share:

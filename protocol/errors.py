@@ -81,6 +81,10 @@ class BusyError(HogwildError):
     code = "busy"
 
 
+class HogwildWarning(UserWarning):
+    """The result is right, but may be a surprise."""
+
+
 _BY_CODE = {kind.code: kind for kind in HogwildError.__subclasses__() if "code" in vars(kind)}
 
 

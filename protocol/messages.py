@@ -10,7 +10,7 @@ from hogwild.protocol.model import Count, ModelSpec, Name, Record
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import Options
 
-VERSION = 1
+VERSION = 2
 
 Growing = Annotated[int, Meta(ge=0, lt=limits.GROWING)]
 Transport = Literal["wire", "shm", "direct", "journaled"]
@@ -106,7 +106,7 @@ class ModelRequest(Message, kw_only=True):
 
 
 class Leave(ModelRequest, kw_only=True):
-    pass
+    final_edit: Count = 0  # to a later shard: the worker whose final edit the first shard has applied
 
 
 class Attach(ModelRequest, kw_only=True):
@@ -138,6 +138,7 @@ class Pull(ModelRequest, kw_only=True):
 class Push(Pull, kw_only=True):
     groups: Groups
     based_on: Count = 0
+    look_ahead: bool = False  # the reply's weights are to be followed by each dense gradient's look-ahead offsets
 
 
 class Prepare(ModelRequest, kw_only=True):
@@ -160,17 +161,23 @@ class Store(ModelRequest, kw_only=True):
     # Each is a tensor's index and its step count. That tensor's state is reset, except for what is sent.
     steps: Annotated[tuple[tuple[Count, Growing], ...], Meta(max_length=limits.ARRAYS)] = ()
     initial: bool = False  # only if nothing has been pushed yet
+    load: Count = 0  # with `initial`, a hash of what the script loaded
+    unbounded: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()  # Adam's moments that no run reaches
 
 
 class Edited(Record, frozen=True):
     tensor: Count
     rows: Annotated[int, Meta(ge=-1, lt=1 << 60)]  # how many are named, or -1 for all
     elements: Count  # how many change
-    repeated: bool = False  # more are likely, so every step should read this tensor
+    method: Annotated[int, Meta(ge=0, le=2)] = 0  # see `edits`
+    rounding: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
 class Edit(ModelRequest, kw_only=True):
     edits: Annotated[tuple[Edited, ...], Meta(max_length=limits.TENSORS)]
+    based_on: Count = 0
+    load: Count = 0  # a hash of what the script loaded, so that several workers' same load counts once
+    final: bool = False  # it is to wait for the last worker to leave, and to be dropped if anyone pushes
 
 
 class Arrange(ModelRequest, kw_only=True):
@@ -184,7 +191,7 @@ class Inspect(ModelRequest, kw_only=True):
 
 class Census(ModelRequest, kw_only=True):
     made: Count = 0  # this worker's local steps, up to those that it is about to push
-    every: Count = 0  # how many it makes in a round
+    every: Count = 0  # how many it makes in a round. With zero, it only asks
     since: Count = 0  # the `clock` of the last reply that it took note of
 
 
@@ -244,7 +251,10 @@ class Done(Message, kw_only=True):
     version: Count = 0
     revision: Count = 0  # rises when weights or the tensor list change other than by a push
     stopped: bool = False
-    dropped: bool = False  # a push that was too stale, or an initial store that came too late
+    dropped: bool = False  # a push that was too stale, or an initial store or final edit that came too late
+    repeated: bool = False  # the run began from the same load as that store has
+    look_ahead: bool = False  # several workers are pushing under "auto", so the next push should ask for offsets
+    final_edit: Count = 0  # the worker whose final edit a `leave` has applied
     steps: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
     int8: bool = False  # the payload is packed, and is to be added to the worker's view
     view: Count = 0  # names the view that results
@@ -262,6 +272,7 @@ class Tally(Record, frozen=True, array_like=True):
 class Counted(Done, kw_only=True):
     clock: Count = 0
     others: tuple[Tally, ...] = ()
+    alone: bool = False  # no other worker is connected
 
 
 class Outlined(Message, kw_only=True):

@@ -84,6 +84,11 @@ class TensorSpec(Record, frozen=True):
         """Whether its name says so, as `running_var` does. An infinity there is an overflow; in a mask it is meant."""
         return not _STATISTICS.isdisjoint(self.name.rpartition(".")[2].split("_"))
 
+    @property
+    def is_written_whole(self) -> bool:
+        """Whether it is a buffer that a push overwrites. A change to any other is an edit of just those elements."""
+        return self.buffer and (self.is_statistic or math.prod(self.shape) == 1)
+
     def is_like(self, other: "TensorSpec") -> bool:
         return (self.shape, self.dtype, self.buffer, self.keyed) == (
             other.shape,

@@ -4,7 +4,6 @@ The engine compiles `rate_factor` and `is_paced`, and the server holds replies a
 policy by name.
 """
 
-import math
 import re
 from typing import NamedTuple
 
@@ -35,13 +34,8 @@ def rate_factor(kind: int, limit: int, staleness: int) -> float:
 
 
 def is_paced(kind: int) -> bool:
-    """Whether `engine.kernels.pacing` fits each push to the number of workers. Its reply then looks ahead."""
+    """Whether `engine.kernels.pacing` fits each push to the number of workers."""
     return kind == _AUTO
-
-
-def troubling_staleness(momentum: float) -> float:
-    """The mean staleness from which unpaced pushes are likely to do harm: 2.2 with a momentum of 0.9."""
-    return max(20 * (1 - momentum) / momentum, 1.5) if momentum else math.inf
 
 
 def lead(kind: int, limit: int) -> int | None:

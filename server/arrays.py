@@ -1,11 +1,13 @@
 """Moving whole arrays between payloads and a model: registering, storing, editing, growing and fetching."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls import merging
 from hogwild.engine.keyed import IDS
 from hogwild.engine.lookups import grouped
 from hogwild.engine.memory import Allocator
@@ -112,7 +114,7 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
         model.grow(allocator, sent, rewritten=rewritten)
     for index, step in message.steps:
         has_state = step or any((index, name) in sent for name in model.spec.rule_record.state_names)
-        model.set_step(index, step, _UNKNOWN_BOUND if has_state else 0.0)
+        model.set_step(index, step, math.inf if index in message.unbounded else _UNKNOWN_BOUND if has_state else 0.0)
         for name in model.spec.rule_record.state_names:
             if (index, name) in model.arrays and (index, name) not in sent:
                 model.whole((index, name)).fill(model.spec.first_value(name))
@@ -123,21 +125,17 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
     model.add(at.REVISION)
 
 
-def edit(allocator: Allocator, model: SharedModel, message: Edit, payload: np.ndarray) -> None:
-    """Writes only the elements named, so that pushes under way keep all the others. Safe to repeat."""
+def edit(allocator: Allocator, model: SharedModel, message: Edit, payload: np.ndarray, progress: np.ndarray) -> None:
+    """Changes only the elements named. Safe to repeat with the same `progress`."""
     changes = list(edits.unpack(model.share, message, payload))
-    if repeated := {change.tensor for change in changes if change.repeated} - model.live:
-        model.grow(allocator, (), repeated)
-    if rewritten := {change.tensor for change in changes} - model.live - model.rewritten:
-        model.grow(allocator, (), rewritten=rewritten)
-    for index, ids, mask, values, _ in changes:
-        table = model.arrays[index, WEIGHTS].reshape(len(model.share.rows[index]), mask.shape[1])
-        if ids is None:
-            table.reshape(-1)[mask.reshape(-1)] = values
-        else:
-            rows, columns = mask.nonzero()
-            table[ids[rows], columns] = values
-    if any(change.tensor not in model.live for change in changes):  # no step would read it
+    if unread := {change.tensor for change in changes} - model.live:
+        # Edited a second time, it is likely to be edited often, so every step reads it from now on.
+        model.grow(allocator, (), unread & model.rewritten, rewritten=unread)
+    start = 0
+    for change in changes:
+        merging.apply(change, model.arrays[change.tensor, WEIGHTS], progress, start)
+        start += len(change.values)
+    if unread:
         model.add(at.REVISION)
 
 
@@ -165,13 +163,8 @@ def _needs(model: SharedModel, layout: PayloadLayout, groups: tuple[Options, ...
     return keys, {entry.tensor for entry in layout.entries if entry.action != READ}
 
 
-def reply_pieces(
-    model: SharedModel, layout: PayloadLayout, request: np.ndarray, overwritten: bool = False
-) -> Iterator[Bytes]:
-    """The weights that answer a push or pull. Each is read only when the client is ready for it.
-
-    If `overwritten`, the request's dense gradients have been replaced with their part of the answer.
-    """
+def reply_pieces(model: SharedModel, layout: PayloadLayout, request: np.ndarray) -> Iterator[Bytes]:
+    """The weights that answer a push or pull. Each is read only when the client is ready for it."""
     arrays, share = model.arrays, model.share
     named = {
         entry.tensor: request[entry.ids : entry.source].view(np.int64) - share.rows[entry.tensor].start
@@ -181,9 +174,7 @@ def reply_pieces(
 
     def pieces() -> Iterator[Bytes]:
         for entry in layout.entries:
-            if overwritten and entry.is_dense_gradient:
-                yield request[entry.source :][: entry.nbytes].data
-            elif entry.elements:
+            if entry.elements:
                 values = arrays[entry.tensor, WEIGHTS]
                 for part in _parts(values, share.row_lengths[entry.tensor], named.get(entry.tensor)):
                     yield to_bfloat16(as_bytes(part)) if entry.target_type == BFLOAT16 else as_bytes(part)

@@ -24,6 +24,7 @@ from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy, lead
 from hogwild.server import redo
 from hogwild.server.census import Tallies
+from hogwild.server.edit_log import EditLog
 from hogwild.server.journaled import JournaledWorkers
 from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.recovery import Recovery
@@ -57,6 +58,7 @@ class ServedModel:
         self.recovery = Recovery(shared)
         self._layers = Layers()
         self.edits = 0  # since this server started
+        self.edit_log = EditLog()
         self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
 
     def recover(self) -> None:
@@ -226,6 +228,7 @@ class ServedModel:
             revision=words[at.REVISION],
             stopped=words[at.STOPPED] != 0,
             dropped=dropped,
+            look_ahead=self.shared.looks_ahead,
             size=size,
         )
 

@@ -22,32 +22,37 @@ from hogwild.server.offload import Pool, is_small
 from hogwild.server.workers import Session
 
 
+def _wants_offsets(message: Pull) -> bool:
+    return type(message) is Push and message.look_ahead
+
+
 class _Transfer:
     """One push or pull. Its values lie in its payload, or in its worker's shared buffer."""
 
-    __slots__ = ("_buffer", "_model", "_overwritten", "layout", "lookups", "request", "source", "target")
+    __slots__ = ("_buffer", "_model", "_offsets", "layout", "lookups", "request", "source", "target")
 
     def __init__(self, request: Request, message: Pull, model: ServedModel, session: Session | None) -> None:
-        self.request, self._model, self._overwritten = request, model, False
+        self.request, self._model = request, model
         self.layout = model.shared.share.layout(message.table, message.bfloat16 and not message.buffer)
         self.lookups = RequestLookups(message, model, session, self.layout) if message.lookups else None
+        offsets_size = self.layout.look_ahead_size if _wants_offsets(message) else 0
         if message.buffer:
             if session is None or session.buffer is None or message.buffer != session.buffer_id:
                 raise DetachedError("field 'buffer': this is not the worker's current buffer")
             self._buffer = session.buffer  # stays mapped while we point into it
             half = len(self._buffer.bytes) // 2
-            needed, layout = self.layout.largest_size, self.layout
-            if lookups := self.lookups:
-                needed = max(layout.request_size + lookups.layout.request_size, layout.reply_size + lookups.reply_size)
-            if needed > half:
+            layout, lookups = self.layout, self.lookups
+            sent, returned = layout.request_size, layout.reply_size + offsets_size  # before any lookups
+            needed = max(sent + lookups.layout.request_size, returned + lookups.reply_size) if lookups else 0
+            if (needed := max(needed, sent, returned)) > half:
                 raise ProtocolError(f"field 'buffer': the table needs {needed} bytes, but the buffer has {half}")
             self.source, self.target = self._buffer.address, self._buffer.address + half
+            self._offsets = self._buffer.bytes[half + layout.reply_size :] if offsets_size else None
             if lookups:
-                lookups.unpack(
-                    self._buffer.bytes[layout.request_size :], self._buffer.bytes[half + layout.reply_size :]
-                )
+                lookups.unpack(self._buffer.bytes[sent:], self._buffer.bytes[half + returned :])
             return
         self._take_payload(self.layout.request_size)
+        self._offsets = np.zeros(offsets_size, np.uint8) if offsets_size else None
         self.source, self.target = request.payload.address if request.payload else 0, NO_TARGET
         if request.payload and self.layout.mirrored:  # each gradient is still in cache when its weights are ready
             self.target = self.source
@@ -66,8 +71,7 @@ class _Transfer:
 
     def apply(self, message: Push, session: Session, split: Split) -> tuple[int, bool]:
         layout, offsets, target = self.layout, self.layout.offsets, self.target
-        if target == NO_TARGET and self._model.policy.paced:  # a look-ahead cannot be read from the arrays later
-            offsets, target, self._overwritten = layout.offsets_in_place, self.source, True
+        look_ahead = NO_TARGET if self._offsets is None else self._offsets.ctypes.data
         streamed = message.buffer != 0 and layout.reply_size >= STREAM_SHARED_BYTES
         scalars = session.slot.scalars(message.groups)
         try:
@@ -75,7 +79,17 @@ class _Transfer:
                 self.lookups.before_push()
                 offsets = session.slot.spread(offsets, self.source, self.lookups.gradients, ALONE)
             outcome = session.slot.push(
-                message.seq, message.based_on, offsets, scalars, self.source, target, split, streamed
+                message.seq,
+                message.based_on,
+                offsets,
+                scalars,
+                self.source,
+                target,
+                split,
+                streamed,
+                None,
+                False,
+                look_ahead,
             )
         except RejectedError as error:
             session.refusal = message.seq, RejectedError(str(error))  # without its traceback's payload
@@ -96,7 +110,7 @@ class _Transfer:
         if self.lookups:
             done.unread = self.lookups.unread
         if self.target == self.source:
-            if self.lookups and self.lookups.reply_size:
+            if self._offsets is not None or (self.lookups and self.lookups.reply_size):
                 self._send(done, [self.request.content[: done.size].data], keeps_payload=True)
             else:
                 self.request.reply_in_place(done)
@@ -104,10 +118,12 @@ class _Transfer:
             done.size = 0
             self.request.reply(done)
         else:
-            pieces = arrays.reply_pieces(self._model.shared, self.layout, self.request.content, self._overwritten)
-            self._send(done, pieces, self._overwritten)
+            self._send(done, arrays.reply_pieces(self._model.shared, self.layout, self.request.content))
 
     def _send(self, done: Done, pieces: Iterable[Bytes], keeps_payload: bool = False) -> None:
+        if self._offsets is not None:
+            done.size += len(self._offsets)
+            pieces = itertools.chain(pieces, [self._offsets.data])
         if self.lookups:
             done.size += self.lookups.reply_size
             pieces = itertools.chain(pieces, self.lookups.reply_pieces())
@@ -133,6 +149,7 @@ class _Int8Transfer(_Transfer):
         except MemoryError:
             raise LimitError(f"the server has no memory to unpack {self.layout.largest_size:,} bytes") from None
         self.source, self.target = self._request.ctypes.data, self._reply.ctypes.data
+        self._offsets = np.zeros(self.layout.look_ahead_size, np.uint8) if _wants_offsets(message) else None
         self._unpacked = self._is_ready = False
 
     def _unpack(self) -> None:
@@ -165,6 +182,8 @@ class _Int8Transfer(_Transfer):
         done = self._model.done(version, dropped, len(payload))
         done.int8, done.view = self._packed is not None, self._session.view
         done.unread = bool(self.lookups and self.lookups.unread)
+        if self._offsets is not None:
+            self._offsets = self._packing.pack_offsets(self._offsets)
         self._send(done, [payload.data])
 
 

@@ -11,10 +11,11 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls import bags, loader, reading
+from hogwild.engine.calls import bags, loader, merging, reading
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.memory import Mapping
 from hogwild.protocol import messages as m
@@ -26,8 +27,8 @@ from hogwild.protocol.errors import (
 )
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes, padded
-from hogwild.protocol.staleness import Policy
-from hogwild.server import arrays, redo
+from hogwild.protocol.staleness import AUTO, Policy
+from hogwild.server import arrays
 from hogwild.server.compiling import loaded
 from hogwild.server.freeing import free_in_thread
 from hogwild.server.lifecycle import Run
@@ -40,6 +41,7 @@ from hogwild.server.registry import Registry
 from hogwild.server.storage.manifest import Tag
 from hogwild.server.tables import search
 from hogwild.server.workers import Session
+from hogwild.server.writes import WriteHandler
 
 log = logging.getLogger("hogwild")
 
@@ -67,11 +69,12 @@ def _needs_whole(message: m.ModelRequest, model: ServedModel) -> bool:
 
 class Service:
     def __init__(self, run: Run, events: EventFiles, connected: Callable[[Peer], bool]) -> None:
-        self._run, self._events = run, events
+        self._run, self._events, self._connected = run, events, connected
         registry = Registry(run, events, connected, self._save_again)
         self._loop = asyncio.get_running_loop()
         self._pool = Pool(max(run.settings.threads, 2), self.handle)
         pushes = PushHandler(run.allocator, self._pool, run.settings.threads)
+        self._writes = writes = WriteHandler(run.allocator, self._pool, self.handle, connected)
         self._tasks: set[asyncio.Task[None]] = set()
         self._saving = asyncio.Lock()
         self._buffer_ids = itertools.count(secrets.randbits(48) + 1)
@@ -91,8 +94,8 @@ class Service:
             m.TopK: self._top_k,
         }  # fmt: skip
         self._worker_handlers: dict[type, Callable[[Request, Any, ServedModel, Session], None]] = {
-            m.Push: pushes.push, m.Prepare: pushes.prepare, m.Store: self._store, m.Attach: self._attach,
-            m.Edit: self._edit, m.Arrange: self._arrange, m.Leave: self._leave, m.Census: self._census,
+            m.Push: pushes.push, m.Prepare: pushes.prepare, m.Store: writes.store, m.Attach: self._attach,
+            m.Edit: writes.edit, m.Arrange: self._arrange, m.Leave: self._leave, m.Census: self._census,
             **self._read_handlers,
         }  # fmt: skip
 
@@ -113,6 +116,12 @@ class Service:
                 unit = bags.UNIT
             if not loader.is_loaded(unit):
                 return self._spawn(request, self._handle_once_compiled(request, unit))
+        if (
+            type(message) is m.Edit
+            and any(edit.method for edit in message.edits)
+            and not loader.is_loaded(merging.UNIT)
+        ):
+            return self._spawn(request, self._handle_once_compiled(request, merging.UNIT))
         if model.tables.drawing.is_under_way and _needs_whole(message, model):
             return self._spawn(request, self._handle_once_drawn(request, model))
         if not message.worker and type(message) in self._read_handlers:
@@ -197,7 +206,8 @@ class Service:
         if model.recovery.is_gathering:
             raise BusyError("the model is being moved forward to its workers' copies")
         try:
-            policy = Policy.parse(message.staleness) if message.staleness else model.policy
+            usual = model.policy if model.shared.words[at.JOINS] else AUTO
+            policy = Policy.parse(message.staleness) if message.staleness else usual
         except ValueError as error:
             raise ProtocolError(str(error)) from None
         if conflict := policy.conflict(sharded=bool(model.shared.spec.shards)):
@@ -207,11 +217,6 @@ class Service:
                 f"model {model.name!r} has staleness={str(model.policy)!r}, but this worker asks for"
                 f" {str(policy)!r}; it can change only while no other worker is there"
             )
-        if policy.paced and not message.staleness:  # the first release's workers would keep a look-ahead as weights
-            raise MismatchError(
-                f"model {model.name!r} has staleness={str(policy)!r}, which this worker must ask for by name."
-                " If it cannot, upgrade its hogwild"
-            )
         if not model.workers.sessions:
             model.set_policy(policy)
         session = model.workers.join(message.token, message.label)
@@ -220,12 +225,15 @@ class Service:
         request.reply(m.Joined(worker=slot.worker, epoch=epoch, number=slot.record[at.NUMBER], staleness=str(policy)))
 
     def _leave(self, request: Request, message: m.Leave, model: ServedModel, session: Session) -> None:
-        model.workers.leave(session.slot)
-        model.workers.release(model.lead)
-        if model.shared.temporary and not model.workers.slots:
-            self._run.forget(model)
-            self._loop.call_soon(free_in_thread, [model])  # once this request has let go of it
-        request.reply(model.done())
+        def leave(final_edit: int) -> None:
+            model.workers.leave(session.slot)
+            model.workers.release(model.lead)
+            if model.shared.temporary and not model.workers.slots:
+                self._run.forget(model)
+                self._loop.call_soon(free_in_thread, [model])  # once this request has let go of it
+            request.reply(msgspec.structs.replace(model.done(), final_edit=final_edit))
+
+        self._writes.before_leaving(request, message, model, session, leave)
 
     def _attach(self, request: Request, message: m.Attach, model: ServedModel, session: Session) -> None:
         slot, allocator, reply = session.slot, self._run.allocator, m.Attached()
@@ -281,61 +289,6 @@ class Service:
         work = functools.partial(search.best_rows, model.shared, message.tensor, queries, message.k)
         self._pool.run(request, session, work, answer, writes=False)
 
-    def _store(self, request: Request, message: m.Store, model: ServedModel, session: Session) -> None:
-        slot = session.slot
-
-        def answer(_: object = None) -> None:
-            request.reply(model.done(dropped=slot.phase == at.PHASE_DROPPED))
-
-        def store() -> None:
-            redo.write(self._run.allocator, slot, message, request.content)
-
-        def store_beside_others() -> None:
-            with model.journaled.held():
-                store()
-
-        def store_alone() -> None:
-            try:
-                store()
-            finally:
-                model.journaled.release()
-                self._loop.call_soon_threadsafe(self._resume, model)
-
-        if message.seq <= slot.seq:
-            return answer()
-        if not message.initial:
-            return self._pool.run(request, session, store_beside_others, answer, writes=True)
-        model.journaled.hold()  # with `deferred`, so that no push can slip in after the check
-        if model.workers.pushing() or model.shared.version:
-            model.journaled.release()
-            slot.settle(message.seq, at.PHASE_DROPPED)
-            return answer()
-        model.deferred = []
-        return self._pool.run(request, session, store_alone, answer, writes=False)
-
-    def _resume(self, model: ServedModel) -> None:
-        deferred, model.deferred = model.deferred or [], None
-        for request in deferred:
-            request.guard(functools.partial(self.handle, request))
-
-    def _edit(self, request: Request, message: m.Edit, model: ServedModel, session: Session) -> None:
-        def edit() -> None:
-            if message.seq > session.slot.seq:
-                redo.write(self._run.allocator, session.slot, message, request.content)
-                model.edits += 1
-
-        def edit_for_good() -> None:
-            with model.journaled.held():
-                edit()
-
-        if model.journaled.exist and not model.has_one_worker and not all(each.repeated for each in message.edits):
-            self._pool.run(request, session, edit_for_good, lambda _: request.reply(model.done()), writes=True)
-        elif is_small(8 * message.size):  # a byte of its masks stands for eight elements
-            edit()
-            request.reply(model.done())
-        else:
-            self._pool.run(request, session, edit, lambda _: request.reply(model.done()), writes=True)
-
     def _arrange(self, request: Request, message: m.Arrange, model: ServedModel, session: Session) -> None:
         if message.seq > session.slot.seq:
             model.arrange(message.outline, message.initial)
@@ -346,10 +299,11 @@ class Service:
         request.reply(m.Outlined(outline=model.outline if message.extras else Outline(model.outline.places)))
 
     def _census(self, request: Request, message: m.Census, model: ServedModel, session: Session) -> None:
-        (clock, others), done = model.tallies.note(message, model.workers.sessions), model.done()
-        request.reply(
-            m.Counted(version=done.version, revision=done.revision, stopped=done.stopped, clock=clock, others=others)
-        )
+        done, alone = model.done(), not model.workers.has_others(session, self._connected)
+        reply = m.Counted(version=done.version, revision=done.revision, stopped=done.stopped, alone=alone)
+        if message.every:
+            reply.clock, reply.others = model.tallies.note(message, model.workers.sessions)
+        request.reply(reply)
 
     def _report(self, request: Request, message: m.Report, model: ServedModel, session: Session | None) -> None:
         if message.counts or message.metrics or message.notes or message.rejected:

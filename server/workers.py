@@ -182,6 +182,11 @@ class Workers:
             raise BusyError("a dead worker's last request is still under way")
         return [self.label(self.slots[id_]) for id_ in alive]
 
+    def has_others(self, session: Session, connected: Callable[[Peer], bool]) -> bool:
+        """Whether any other worker may still train. One that has yet to return after a restart may."""
+        peers = [*self._idle.values(), *(other.peer for other in self.sessions.values() if other is not session)]
+        return any(peer is None or connected(peer) for peer in peers)
+
     def pushing(self) -> bool:
         in_a_thread = any(session.writing for session in self.sessions.values())
         return in_a_thread or any(slot.phase == at.PHASE_OPEN for slot in self.slots.values())

@@ -256,10 +256,10 @@ class RawClient:
     def send(self, type, payload=b"", **fields):
         self.id += 1
         payload += bytes(-len(payload) % 8)
-        header = {"v": 1, "type": type, "id": self.id, "size": len(payload), **fields}
+        header = {"v": 2, "type": type, "id": self.id, "size": len(payload), **fields}
         for offset in range(0, max(len(payload), 1), 1 << 20):
             frame = payload[offset : offset + (1 << 20)]
-            part = {"v": 1, "type": "part", "id": self.id, "offset": offset}
+            part = {"v": 2, "type": "part", "id": self.id, "offset": offset}
             self.socket.send_multipart([msgpack.packb(part if offset else header), *([frame] if frame else [])])
 
     def receive(self):

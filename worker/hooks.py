@@ -1,26 +1,27 @@
-"""The wrappers around every function that we hang on a user's module."""
+"""Hooks on a user's module that leave no trace in its copies and pickles."""
 
+import collections
+import copy
 import functools
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 from hogwild.worker import torch_internals
 from hogwild.worker.torch_internals import call_uncompiled, compiler_callback
 
+_OVERRIDES = "__reduce_ex__", "__deepcopy__"
+
 
 class Hook:
-    """Calls a method without keeping its object alive. In a copy or pickle of the module it does nothing.
+    """Calls a method without keeping its object alive. Users' pickled modules name this class, so it must stay here."""
 
-    Modules that the first release pickled name this class, so it must stay importable from here.
-    """
-
-    def __init__(self, method: Callable[..., Any] | None = None) -> None:
+    def __init__(self, method: Callable[..., Any] | None = None, *bound: Any) -> None:
         self._method = weakref.WeakMethod(method) if method else None  # type: ignore[arg-type]
+        self._bound = bound
 
     def __call__(self, *args: Any) -> Any:
         return call_uncompiled(self._call, *args) if is_compiling() or compiler_callback() else self._call(*args)
@@ -31,40 +32,72 @@ class Hook:
 
     def _call(self, *args: Any) -> Any:
         method = self._method() if self._method else None
-        return method(*args) if method else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The standard library's nearest thing to a function that does nothing. Loading it needs no hogwild.
-        return functools.partial, (sys.audit, "hogwild.hook")
+        return method(*self._bound, *args) if method else None
 
 
-class KeepingHook(Hook):
-    """One that does keep its object alive."""
+class HiddenHook(Hook):
+    """An entry in one of a module's dicts of hooks. That dict is copied and pickled without it."""
 
-    def __init__(self, method: Callable[..., Any]) -> None:
-        super().__init__(method)
-        self._kept = method
+    def __init__(self, hooks: Any, method: Callable[..., Any] | None, *bound: Any, key: int = 0) -> None:
+        super().__init__(method, *bound)
+        self._hooks, self.key = weakref.ref(hooks), key or -id(self)  # torch's keys are never negative
+        hooks[self.key] = self
+        hooks.__reduce_ex__ = functools.partial(_reduce_hooks, self._hooks)
+        hooks.__deepcopy__ = functools.partial(_copy_hooks, self._hooks)
+
+    def before_copy(self, memo: dict[int, Any]) -> None:
+        """When its module is pickled or copied. `memo` is deepcopy's."""
+
+    def remove(self) -> None:
+        if (hooks := self._hooks()) is not None:
+            hooks.pop(self.key, None)
+            for name in () if any(isinstance(each, HiddenHook) for each in hooks.values()) else _OVERRIDES:
+                vars(hooks).pop(name, None)
 
 
-class SaveHook(Hook):
-    """For `state_dict()`. It also runs when its module is pickled or copied, and is then given deepcopy's memo."""
+class KeepingHook(HiddenHook):
+    """Does nothing but keep an object alive for as long as a module."""
 
-    def __call__(self, *_: Any) -> None:
-        if not is_exporting():
-            super().__call__({})
+    def __init__(self, module: nn.Module, kept: object) -> None:
+        super().__init__(torch_internals.save_hooks(module), None)
+        self._kept = kept
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._call({})  # `torch.save` writes tensors' values last
-        return super().__reduce__()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        self._call(memo)
-        make, arguments = super().__reduce__()
-        return make(*arguments)
+class SaveHook(HiddenHook):
+    """Runs before a module's `state_dict()`, and before it is pickled or copied."""
+
+    def __init__(self, module: nn.Module, method: Callable[..., Any]) -> None:
+        super().__init__(torch_internals.save_hooks(module), method)
+        self._module = weakref.ref(module)
+
+    def before_copy(self, memo: dict[int, Any]) -> None:
+        self._call()  # `torch.save` writes tensors' values last, but deepcopy has been to this module's own already
+        for parameter in module.parameters(recurse=False) if (module := self._module()) is not None else ():
+            if id(parameter) in memo and type(parameter) is nn.Parameter:
+                memo[id(parameter)].data.copy_(parameter.data)
+
+
+def _users_hooks(reference: Callable[[], Any], memo: dict[int, Any]) -> list[tuple[int, Any]]:
+    entries = list(reference().items())
+    for _, hook in entries:
+        if isinstance(hook, HiddenHook):
+            hook.before_copy(memo)
+    return [(key, hook) for key, hook in entries if not isinstance(hook, HiddenHook)]
+
+
+def _reduce_hooks(reference: Callable[[], Any], _: int) -> tuple[Any, ...]:
+    return collections.OrderedDict, (), None, None, iter(_users_hooks(reference, {}))
+
+
+def _copy_hooks(reference: Callable[[], Any], memo: dict[int, Any]) -> Any:
+    return collections.OrderedDict((key, copy.deepcopy(hook, memo)) for key, hook in _users_hooks(reference, memo))
 
 
 class CallWrapper:
-    """Turns `module(*args, **keywords)` into `method(module, forward, args, keywords)`, until it is removed."""
+    """Turns `module(*args, **keywords)` into `method(module, forward, args, keywords)`, until it is removed.
+
+    A forward hook would not do: TorchScript compiles those, and torch.compile traces them.
+    """
 
     def __init__(self, module: nn.Module, method: Callable[..., Any]) -> None:
         self._module = weakref.ref(module)
@@ -72,21 +105,20 @@ class CallWrapper:
         self._inner = torch_internals.call_wrapper(module)
         torch_internals.wrap_calls(module, self)
 
+    @torch_internals.runs_eagerly
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        if not (is_compiling() or compiler_callback()):
-            return self._call(args, keywords)
-        return self._forward(*args, **keywords) if is_exporting() else call_uncompiled(self._call, args, keywords)
-
-    def _call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if self._method and (method := self._method()):
-            return method(self._module(), self._forward, args, keywords)
-        return self._forward(*args, **keywords)
-
-    def _forward(self, *args: Any, **keywords: Any) -> Any:
-        if self._inner is not None:
-            return self._inner(*args, **keywords)
         module: Any = self._module()
-        return torch_internals.call_unwrapped(module, *args, **keywords)
+        if is_compiling():
+            return torch_internals.unwrapped_call(module)(*args, **keywords)
+        if (called := torch_internals.called_module()) is not module:  # DataParallel's replica of it
+            return torch_internals.unwrapped_call(called)(*args, **keywords)
+        forward = self._inner or torch_internals.unwrapped_call(module)
+        if self._method and (method := self._method()):
+            return method(module, forward, args, keywords)
+        return forward(*args, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # for a module that copies its own attributes
 
     def remove(self) -> None:
         self._method = None  # another wrapper may have been put around this one

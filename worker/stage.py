@@ -3,7 +3,6 @@
 import ast
 import atexit
 import contextlib
-import itertools
 import linecache
 import os
 import sys
@@ -14,13 +13,12 @@ from types import CodeType
 
 VARIABLE = "HOGWILD_STAGE_FILE"
 TRAINING, FINISHED = "training", "finished"
-OWN_THREAD = "hogwild-courier"  # whose stack says nothing of the script
+OWN_THREAD = "hogwild-exchange"  # whose stack says nothing of the script
 
 _Stack = list[tuple[CodeType, int]]  # with line numbers, outermost first
 
 _file = os.environ.get(VARIABLE)
 _last_step: _Stack = []
-_samples = itertools.count()
 
 
 def read(file: str | Path | None) -> str:
@@ -53,8 +51,8 @@ def note(stage: str) -> None:
 
 
 def note_step() -> None:
-    """Remembers, now and then, where the script calls `step()`."""
-    if _file and threading.current_thread().name != OWN_THREAD and ((sample := next(_samples)) < 16 or not sample % 16):
+    """Remembers where the script calls `step()`."""
+    if _file and threading.current_thread().name != OWN_THREAD:
         _last_step[:] = reversed([(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())])  # noqa: SLF001
 
 

@@ -1,13 +1,16 @@
 """Every private part of torch that we rely on. Each has a test that fails if torch changes it."""
 
 import contextlib
+import copy
+import functools
 import inspect
 import operator
 import sys
 import traceback
 import types
+import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,20 +33,27 @@ def call_uncompiled(function: Callable[..., Any], *args: Any, **keywords: Any) -
     return function(*args, **keywords)
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_frames: Any = torch._C._dynamo.eval_frame
+
+
+def runs_eagerly(function: _Function) -> _Function:
+    """Keeps torch.compile out of this function, but not out of those that it calls. It breaks no graph."""
+    strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+@runs_eagerly
+def call_eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    """For such a function: as `call_uncompiled`, but it does not load the compiler."""
+    return call_uncompiled(function, *args) if compiler_callback() else function(*args)
+
+
 # Tensors.
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # rises with each edit in place
 mark_edited: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
-
-
-def sum_of_versions(placed: Iterable[tuple[Tensor, int]]) -> int:
-    """-1 if any tensor has left the address that is given with it."""
-    total = 0
-    for tensor, address in placed:
-        if tensor.data_ptr() != address:
-            return -1
-        total += tensor._version
-    return total
 
 
 def has_lost_its_memory(tensor: Tensor) -> bool:
@@ -121,6 +131,24 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def unpickled_hook(hook: Any) -> Any:
+    """Marks a tensor's hook, so that pickling the tensor leaves it out with no warning."""
+    hook.__torch_unserializable__ = True
+    return hook
+
+
+def is_capturing() -> bool:
+    return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
+
+
+def is_recording() -> bool:
+    """Whether this call is being traced or captured, to be replayed on the same memory."""
+    return is_tracing() or is_capturing()
+
+
 is_tracing = torch._C._is_tracing  # without the two calls that the public one adds
 in_transform = torch._C._are_functorch_transforms_active  # such as `torch.vmap` or `torch.func.grad`
 
@@ -138,8 +166,6 @@ def may_be_recomputed() -> bool:
 
 
 # Modules.
-
-_NO_HOOK = -1  # an id that no hook has
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -159,10 +185,19 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def hook_loads(module: nn.Module, before: Callable[..., Any] | None, after: Callable[..., Any]) -> list[Any]:
-    """Returns the handles. A scripted module hides these methods, but runs the hooks all the same."""
-    handles = [nn.Module._register_load_state_dict_pre_hook(module, before, with_module=True)] if before else []
-    return [*handles, nn.Module.register_load_state_dict_post_hook(module, after)]
+def load_hooks(module: nn.Module) -> tuple[Any, Any]:
+    """The dicts of those that run before and after `load_state_dict` reaches it."""
+    return module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+
+
+def around_calls(module: nn.Module, hook: Any, before: Callable[..., Any], after: Callable[..., Any]) -> list[Any]:
+    """Adds forward hooks of the type `hook`, and returns them. `after` runs even if the call raises."""
+    first, last = hook(module._forward_pre_hooks, before), hook(module._forward_hooks, after)
+    return [first, last, hook(module._forward_hooks_always_called, None, key=last.key)]
+
+
+def save_hooks(module: nn.Module) -> Any:
+    return module._state_dict_pre_hooks
 
 
 def call_wrapper(module: nn.Module) -> Callable[..., Any] | None:
@@ -171,19 +206,34 @@ def call_wrapper(module: nn.Module) -> Callable[..., Any] | None:
 
 def wrap_calls(module: nn.Module, wrapper: Callable[..., Any] | None) -> None:
     """Has `module(...)` call `wrapper(...)`. Unlike a hook, this is left out of copies, pickles and TorchScript."""
-    module._compiled_call_impl = wrapper
+    own, kind = vars(module), type(module)
     if wrapper is None:
-        module._forward_pre_hooks_with_kwargs.pop(_NO_HOOK, None)
-    else:  # torch.compile goes straight to `forward` if the module has no sign of a hook
-        module._forward_pre_hooks_with_kwargs[_NO_HOOK] = True
+        own.pop("_compiled_call_impl", None)
+        own.pop("__getstate__", None)
+        return
+    own["_compiled_call_impl"] = wrapper
+    if kind.__getstate__ is not nn.Module.__getstate__ and not hasattr(kind, "__deepcopy__"):  # as an RNN's keeps it
+        own["__getstate__"] = functools.partial(_state_without_wrapper, weakref.ref(module))
 
 
-def call_unwrapped(module: nn.Module, *args: Any, **keywords: Any) -> Any:
-    return module._call_impl(*args, **keywords)
+def _state_without_wrapper(reference: Callable[[], Any]) -> Any:
+    module = reference()
+    hidden = {name: vars(module).pop(name) for name in ("_compiled_call_impl", "__getstate__")}
+    try:
+        return copy.copy(module.__getstate__())
+    finally:
+        vars(module).update(hidden)
 
 
-def has_forward_pre_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks)
+@runs_eagerly
+def unwrapped_call(module: nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+@runs_eagerly
+def called_module() -> Any:
+    """For the wrapper that calls this: the module whose call it is in."""
+    return sys._getframe(2).f_locals.get("self")
 
 
 class PlaceholderModule(nn.Module):
@@ -210,16 +260,17 @@ class PlaceholderModule(nn.Module):
         """Kept in the metadata of a `state_dict()`, in place of any entry."""
         return {}
 
-    def _check_note(self, note: dict[str, Any], name: str) -> None:
+    def _check_note(self, note: dict[str, Any], name: str, missing: list[str], errors: list[str]) -> None:
         """When that is loaded."""
 
     def _save_to_state_dict(self, destination: Any, prefix: str, *args: Any) -> None:
         getattr(destination, "_metadata", {}).get(prefix[:-1], {}).update(self._note_for_loading())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        self._check_note(args[0], f"{prefix}weight")
-        if f"{prefix}weight" in state_dict:
-            errors = args[-1]
+        note, _, missing, _, errors = args
+        if f"{prefix}weight" not in state_dict:
+            self._check_note(note, f"{prefix}weight", missing, errors)
+        else:
             errors.append(
                 f"cannot load {prefix}weight: its rows live on the servers, and resume from their checkpoints."
                 " To start a table from given rows, make it with from_pretrained"

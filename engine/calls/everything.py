@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from hogwild.engine.calls import (
     admission,
     bags,
-    buffers,
+    bases,
     cache,
     clipping,
     copies,
@@ -16,13 +16,13 @@ from hogwild.engine.calls import (
     drawing,
     fingerprints,
     keeping,
+    merging,
     reading,
-    row_prints,
     rows,
 )
 from hogwild.engine.calls.cache import Unit
 
-_PARTS = admission, bags, buffers, clipping, copies, drawing, fingerprints, keeping, reading, row_prints, rows
+_PARTS = admission, bags, bases, clipping, copies, drawing, fingerprints, keeping, merging, reading, rows
 BESIDE_PUSH = [part.UNIT for part in _PARTS]
 
 

@@ -13,7 +13,7 @@ from hogwild.protocol import entries
 from hogwild.protocol.entries import NO_CLIPPING, Clipping
 
 CLIPPING = "UniTuple(f8, 3)"  # in a kernel's signature
-size_as = helper(entries.size_as)
+size_as, offsets_size = helper(entries.size_as), helper(entries.offsets_size)
 
 
 @helper

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine.calls.splits import STREAM_OWN_BYTES, STREAM_SHARED_BYTES
-from hogwild.engine.kernels.conversion import CLIPPING, clips, convert, copy_as, size_as
+from hogwild.engine.kernels.conversion import CLIPPING, clips, convert, copy_as, offsets_size, size_as
 from hogwild.engine.kernels.spans import ROWS_AHEAD, lane_part, row_target
 from hogwild.engine.llvm.compiler import helper, kernel, stage
 from hogwild.engine.llvm.intrinsics import copy, drain, prefetch, words
@@ -13,17 +13,21 @@ from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.engine.llvm.vectors import LINE_BYTES, load, stream
 from hogwild.protocol.entries import (
     ACTION,
+    BASE_SHIFT,
     COUNT,
     HEIGHT,
     IDS,
     ITEMSIZE,
+    LOOK_AHEAD,
     NO_CLIPPING,
+    NO_TARGET,
     READ,
     ROWS,
     SOURCE,
     SOURCE_TYPE,
     TARGET,
     TARGET_TYPE,
+    WHOLE,
     Clipping,
 )
 
@@ -109,3 +113,37 @@ def copy_payload(own: Any, offsets: Any, payload: int, outbound: bool, clipping:
     `own` has the worker's entries and `offsets` the payload's. Values whose COUNT is zero there are left out.
     """
     run_lanes(split, _copy_lane, (own, offsets, payload, outbound, clipping))
+
+
+@stage
+def _copy_lane_to_bases(entries: Any, lane: int, lanes: int) -> int:
+    total = start = 0
+    for entry in entries:
+        total += _whole_lines(entry)
+    for entry in entries:
+        size, shift = size_as(entry[COUNT] * entry[ITEMSIZE], entry[TARGET_TYPE]), entry[BASE_SHIFT]
+        first, last = lane_part(size, start, total, total < STREAM_OWN_BYTES, lane, lanes)
+        start += _whole_lines(entry)
+        if shift and entry[ROWS] == WHOLE and first < last:
+            _move(entry[TARGET] + shift + first, entry[TARGET] + first, last - first, total >= STREAM_OWN_BYTES)
+        elif shift and entry[ROWS] > 0:
+            for row in range(entry[ROWS] * lane // lanes, entry[ROWS] * (lane + 1) // lanes):
+                place = row_target(entry, words(entry[IDS]), row, size // entry[ROWS])
+                copy(place + shift, place, size // entry[ROWS])
+    drain()
+    return -1
+
+
+@kernel(f"void(i8[:, ::1], {SPLIT})")
+def copy_to_bases(entries: Any, split: Any) -> None:
+    """Copies what lies at a worker's targets to its base copies."""
+    run_lanes(split, _copy_lane_to_bases, (entries,))
+
+
+@kernel("void(i8[:, ::1], i8[:, ::1], i8)")
+def copy_offsets(own: Any, sent: Any, source: int) -> None:
+    """Copies a reply's look-ahead offsets, which begin at `source`, to where a worker's entries want them."""
+    for e in range(len(own)):
+        if own[e, LOOK_AHEAD] != NO_TARGET:
+            size = offsets_size(own[e, COUNT] * own[e, ITEMSIZE], own[e, ITEMSIZE])
+            copy(own[e, LOOK_AHEAD], source + sent[e, LOOK_AHEAD], size)

@@ -8,15 +8,16 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.calls.push import APPLIED, DROPPED, GONE, REFUSED, WRONG_UNIT
 from hogwild.engine.kernels import pacing, reading, update, validation
-from hogwild.engine.kernels.conversion import CLIPPING, copy_as
+from hogwild.engine.kernels.conversion import CLIPPING, copy_as, size_as
 from hogwild.engine.kernels.spans import ARRAYS, gradient_elements
 from hogwild.engine.llvm.compiler import helper, kernel
-from hogwild.engine.llvm.intrinsics import atomic_swap, fetch_add, floats, in_order, scramble, words, yield_core
+from hogwild.engine.llvm.intrinsics import atomic_swap, copy, fetch_add, floats, in_order, scramble, words, yield_core
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.engine.llvm.variant import DOUBLES, PACED
 from hogwild.engine.rules import dispatch
 from hogwild.protocol.entries import (
     ACTION,
+    BASE_SHIFT,
     COUNT,
     NO_TARGET,
     SOURCE,
@@ -137,6 +138,8 @@ def _commit(addresses: Any, entries: Any, control: int, slot: int, seq: int, sou
             copy_as(stored[at.WEIGHTS_AT], np.int64(STORED), values, entry[SOURCE_TYPE], size)
             if target != NO_TARGET and entry[TARGET] != NO_TARGET and target + entry[TARGET] != values:
                 copy_as(target + entry[TARGET], entry[TARGET_TYPE], values, entry[SOURCE_TYPE], size)
+            if target != NO_TARGET and entry[BASE_SHIFT]:
+                copy(target + entry[TARGET] + entry[BASE_SHIFT], values, size_as(size, entry[SOURCE_TYPE]))
     record = words(_record(control, slot))
     in_order()
     words(control)[at.PUSHES + slot] = record[at.PUSHES_AFTER]
@@ -144,11 +147,11 @@ def _commit(addresses: Any, entries: Any, control: int, slot: int, seq: int, sou
     record[at.STATE] = 4 * seq + at.PHASE_DONE
 
 
-@kernel(f"UniTuple(i8, 2)({ARRAYS}, f8[:, ::1], {'i8, ' * 12} b1, b1, b1, {CLIPPING}, {SPLIT})")
+@kernel(f"UniTuple(i8, 2)({ARRAYS}, f8[:, ::1], {'i8, ' * 13} b1, b1, b1, {CLIPPING}, {SPLIT})")
 def push(
     addresses: Any, entries: Any, groups: Any, kernel_index: int, control: int, slot: int, worker: int, seq: int,
     based_on: int, claims_at: int, journal: int, turn_at: int, pacing_at: int, source: int, target: int,
-    own: bool, streamed: bool, measured: bool, clipping: Clipping, split: Any,
+    look_ahead: int, own: bool, streamed: bool, measured: bool, clipping: Clipping, split: Any,
 ) -> tuple[int, int]:  # fmt: skip
     """Applies a push, finishes it, or only answers it again. Returns the outcome, and the version or the fault.
 
@@ -196,8 +199,8 @@ def push(
         # everything in cache, catch up, and race it for every element from then on.
         first = (scramble(worker + seq) >> 32 & 0xFFFFFF) % max(len(entries), 1) if own else 0
         job = (
-            addresses, entries, groups, kernel_index, factor, clipping, claims_at, journal, source, written, streamed,
-            first, pacing_at, slot,
+            addresses, entries, groups, kernel_index, factor, clipping, claims_at, journal, source, written, look_ahead,
+            streamed, first, pacing_at, slot,
         )  # fmt: skip
         run_lanes((lanes, split[1], split[2]), update.apply, job)
         _commit(addresses, entries, control, slot, seq, source, written)

@@ -10,10 +10,11 @@ from hogwild.engine.kernels import validation
 from hogwild.engine.kernels.conversion import copy_as, size_as
 from hogwild.engine.kernels.spans import ARRAYS, ROWS_AHEAD, row_offset, row_target
 from hogwild.engine.llvm.compiler import kernel, stage
-from hogwild.engine.llvm.intrinsics import prefetch, words
+from hogwild.engine.llvm.intrinsics import copy, prefetch, words
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.protocol.entries import (
     ACTION,
+    BASE_SHIFT,
     COUNT,
     IDS,
     NO_TARGET,
@@ -34,11 +35,13 @@ def read(addresses: Any, entries: Any, source: int, target: int, everything: boo
         entry = entries[e]
         if not (everything or entry[ACTION] == READ) or entry[TARGET] == NO_TARGET:
             continue
-        stored, rows, own_type = addresses[entry[TENSOR]], entry[ROWS], entry[TARGET_TYPE]
+        stored, rows, own_type, shift = addresses[entry[TENSOR]], entry[ROWS], entry[TARGET_TYPE], entry[BASE_SHIFT]
         if rows == WHOLE:
             if e % lanes == lane:
                 size = entry[COUNT] * stored[at.ITEMSIZE]
                 copy_as(target + entry[TARGET], own_type, stored[at.WEIGHTS_AT], np.int64(STORED), size)
+                if shift:
+                    copy(target + entry[TARGET] + shift, target + entry[TARGET], size_as(size, own_type))
             continue
         ids, size = words(source + entry[IDS]), stored[at.ROW_LENGTH] * stored[at.ITEMSIZE]
         own_size = size_as(size, own_type)
@@ -48,7 +51,10 @@ def read(addresses: Any, entries: Any, source: int, target: int, everything: boo
                 prefetch(stored[at.WEIGHTS_AT] + row_offset(stored, ids[later]) + line)
                 prefetch(target + row_target(entry, ids, later, own_size) + line)
             weights = stored[at.WEIGHTS_AT] + row_offset(stored, ids[row])
-            copy_as(target + row_target(entry, ids, row, own_size), own_type, weights, np.int64(STORED), size)
+            into = target + row_target(entry, ids, row, own_size)
+            copy_as(into, own_type, weights, np.int64(STORED), size)
+            if shift:
+                copy(into + shift, into, own_size)
     return -1
 
 

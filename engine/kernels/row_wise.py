@@ -10,7 +10,7 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.kernels import index, journal, pacing
-from hogwild.engine.kernels.conversion import clip, size_as
+from hogwild.engine.kernels.conversion import clip, offsets_size, size_as
 from hogwild.engine.kernels.spans import ROWS_AHEAD, held_in, local_row, origin_of, row_target, slots_of
 from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.halves import load_as, store_as
@@ -21,6 +21,8 @@ from hogwild.engine.llvm.vectors import LINE_BYTES, add_up, load, mul_add, only_
 from hogwild.engine.rules import dispatch
 from hogwild.engine.rules.common import Step, column, further
 from hogwild.protocol.entries import (
+    BASE_SHIFT,
+    BFLOAT16,
     IDS,
     NO_TARGET,
     ROWS,
@@ -111,6 +113,7 @@ def _apply_usual_rows(
 def _apply_rows(
     like: Any, itemsize: int, kernel: int, entry_step: Step, clipping: Clipping, stored: Any, entry: Any, source: int,
     target: int, lane_at: int, start: int, done: int, last: int, pacing_at: int, pace: pacing.Pace, pin: int,
+    offsets_at: int,
 ) -> None:  # fmt: skip
     ids, slots, length = words(source + entry[IDS]), slots_of(stored, entry, source), stored[at.ROW_LENGTH]
     kind, reply_type, row_bytes, named = entry[SOURCE_TYPE], entry[TARGET_TYPE], length * itemsize, entry[ROWS] != WHOLE
@@ -151,9 +154,15 @@ def _apply_rows(
             for i in range(block, block + size, LINE_BYTES):
                 part = min(row_bytes - i, LINE_BYTES)
                 g = _gradient(like, step, clipping, gradient + size_as(i, kind), kind, weights + i, part)
-                line = dispatch.take(g * scale, further(step, g, g) * scale, weights + i, part, step)
+                line, offsets = dispatch.take(g * scale, further(step, g, g) * scale, weights + i, part, step)
+                if PACED and offsets_at:
+                    store_as(
+                        offsets_at + offsets_size(row * row_bytes + i, itemsize), offsets, part, np.int64(BFLOAT16)
+                    )
                 if replies:
                     store_as(reply + size_as(i, reply_type), line, part, reply_type)
+                    if entry[BASE_SHIFT]:
+                        store_as(reply + entry[BASE_SHIFT] + size_as(i, reply_type), line, part, reply_type)
             if lane_at:
                 journal.close_block(lane_at, position + size // itemsize)
 
@@ -161,14 +170,15 @@ def _apply_rows(
 @stage
 def apply_entry(
     kernel: int, step: Step, clipping: Clipping, stored: Any, entry: Any, source: int, target: int, lane_at: int,
-    start: int, done: int, last: int, streamed: bool, pacing_at: int, pace: pacing.Pace, pin: int, is_usual: bool,
+    start: int, done: int, last: int, streamed: bool, pacing_at: int, pace: pacing.Pace, pin: int, offsets_at: int,
+    is_usual: bool,
 ) -> None:  # fmt: skip
     """As `update._apply_entry`, but `last` ends a row."""
     if not IS_COMPILED:  # which leaves all the rest out of other rules' units
         return
     if lane_at:
         words(lane_at)[at.BLOCK_TENSOR], words(lane_at)[at.BLOCK_ARRAYS] = entry[TENSOR], 1 | 1 << _SUMS
-    span = (source, target, lane_at, start, done, last, pacing_at, pace, pin)
+    span = (source, target, lane_at, start, done, last, pacing_at, pace, pin, offsets_at)
     length = stored[at.ROW_LENGTH]
     if is_usual and not step.adjusted:
         _apply_usual_rows(step, stored, entry, source, lane_at, start, done // length, last // length, pin)

@@ -7,7 +7,7 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.kernels import index, journal, pacing, row_wise
-from hogwild.engine.kernels.conversion import clamps, clip, clips, size_as
+from hogwild.engine.kernels.conversion import clamps, clip, clips, offsets_size, size_as
 from hogwild.engine.kernels.spans import (
     CACHED_ELEMENTS,
     ROWS_AHEAD,
@@ -37,11 +37,13 @@ from hogwild.engine.rules import dispatch, paced
 from hogwild.engine.rules.common import NO_STEP, Location, Step
 from hogwild.protocol.entries import (
     ACTION,
+    BASE_SHIFT,
     BFLOAT16,
     COUNT,
     FLOAT16,
     HEIGHT,
     IDS,
+    LOOK_AHEAD,
     NO_TARGET,
     READ,
     ROWS,
@@ -66,6 +68,8 @@ class _Run(NamedTuple):
     gradient: int
     reply: int  # zero for none
     reply_ahead: int
+    base_shift: int
+    offsets: int  # where its look-ahead offsets go; zero for nowhere
 
 
 @helper
@@ -77,12 +81,20 @@ def _update_line(
     gradient, reply = run.gradient + size_as(i, gradient_type), run.reply + size_as(i, reply_type)
     prefetch(gradient + _BYTES_AHEAD)
     g = clip(load_as(like, gradient, size, gradient_type), clipping)
-    line = dispatch.update(kernel, g, Location(like, weights + i, first + i, second + i, third + i, size, ahead), step)
+    where = Location(like, weights + i, first + i, second + i, third + i, size, ahead)
+    line, offsets = dispatch.update(kernel, g, where, step)
+    if PACED and run.offsets:
+        store_as(run.offsets + (i >> 1 if isinstance(like, np.float32) else i), offsets, size, np.int64(BFLOAT16))
     if streaming:
         stream(reply, line)
+        if run.base_shift:
+            stream(reply + run.base_shift, line)
     elif run.reply:
         prefetch(reply + run.reply_ahead)
         store_as(reply, line, size, reply_type)
+        if run.base_shift:
+            prefetch(reply + run.base_shift + run.reply_ahead)
+            store_as(reply + run.base_shift, line, size, reply_type)
 
 
 @helper
@@ -138,7 +150,7 @@ def _update_run(
 def _apply_entry(
     like: Any, itemsize: int, kernel: int, entry_step: Step, clipping: Clipping, stored: Any, entry: Any, source: int,
     target: int, lane_at: int, start: int, done: int, last: int, streamed: bool, pacing_at: int, pace: pacing.Pace,
-    pin: int,
+    pin: int, offsets_at: int,
 ) -> None:  # fmt: skip
     """Applies an entry's elements from `done` to `last`. The journal numbers them from `start`."""
     ids, row_length, arrays = words(source + entry[IDS]), stored[at.ROW_LENGTH], 1 | entry_step.arrays << 1
@@ -168,6 +180,8 @@ def _apply_entry(
         reply = 0 if target == NO_TARGET or entry[TARGET] == NO_TARGET else target + reply
         gradient = source + entry[SOURCE] + element * gradient_size
         streaming = streamed and entry[ROWS] == WHOLE and reply != 0 and reply_type == STORED
+        streaming &= entry[BASE_SHIFT] % LINE_BYTES == 0
+        offsets = offsets_at + offsets_size(done * itemsize, itemsize) if offsets_at else 0
         skew = (reply if streaming else offset) % LINE_BYTES
         if skew and entry[ROWS] == WHOLE:  # a short first block brings the rest onto whole cache lines
             n, streaming = min(n, (LINE_BYTES - skew + itemsize - 1) // itemsize), False
@@ -182,7 +196,7 @@ def _apply_entry(
             kernel,
             step,
             clipping,
-            _Run(where, gradient, reply, reply_ahead),
+            _Run(where, gradient, reply, reply_ahead, entry[BASE_SHIFT], offsets),
             gradient_type,
             reply_type,
             streaming,
@@ -217,7 +231,7 @@ def _apply_usual_rows(
         where = Location(
             np.float32(0), weights_at + offset, first_at + offset, second_at + offset, third_at + offset, size, ahead
         )
-        run = _Run(where, values_at + origins[row] * size, 0, 0)
+        run = _Run(where, values_at + origins[row] * size, 0, 0, 0, 0)
         _update_lines(kernel, step, unclipped, run, np.int64(STORED), np.int64(STORED), np.bool_(False))
         if lane_at:
             journal.close_block(lane_at, start + (row + 1) * length)
@@ -226,8 +240,8 @@ def _apply_usual_rows(
 @stage
 def apply(
     addresses: Any, entries: Any, groups: Any, kernel: int, rate_factor: float, clipping: Clipping, claims_at: int,
-    journal_at: int, source: int, target: int, streamed: bool, first: int, pacing_at: int, slot: int, lane: int,
-    lanes: int,
+    journal_at: int, source: int, target: int, look_ahead: int, streamed: bool, first: int, pacing_at: int, slot: int,
+    lane: int, lanes: int,
 ) -> int:  # fmt: skip
     """Applies this lane's share from where its journal stands, writing the reply to `target` as it goes.
 
@@ -265,7 +279,10 @@ def apply(
                         kernel, step, workers, pace.weight, pace.dense_agreement, pace.dense_brake, np.bool_(False)
                     )
             pin = index.pin_at(stored, slot, lane)
-            span = (source, target, lane_at, wrapped + start, done, last, streamed, pacing_at, pace, pin)
+            offsets_at = (
+                0 if look_ahead == NO_TARGET or entry[LOOK_AHEAD] == NO_TARGET else look_ahead + entry[LOOK_AHEAD]
+            )
+            span = (source, target, lane_at, wrapped + start, done, last, streamed, pacing_at, pace, pin, offsets_at)
             is_usual = are_usual_rows(entry, length, done) and not (clips(clipping) or (PACED and pace.workers > 1))
             if by_row:
                 row_wise.apply_entry(kernel, step, clipping, stored, entry, *span, is_usual)

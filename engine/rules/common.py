@@ -42,7 +42,7 @@ class Step(NamedTuple):
     arrays: int  # a bit for each state array that it writes
     # These come from pacing. Without it they are 1, 0, 0 and false.
     intake: float  # how much less of a gradient the momentum takes in; `first_gain` already has it
-    reach: float  # the reply looks ahead by this many moves like this one,
+    reach: float  # the look-ahead is this many moves like this one,
     lean: float  # and by this many more along the gradient alone
     weights_follow: bool  # the weights themselves go that much further
 
@@ -80,7 +80,7 @@ def further(step: Step, direction: Any, g: Any) -> Any:
 
 @helper
 def moves(step: Step, direction: Any, g: Any, scale: Any) -> tuple[Any, Any]:
-    """What to take from the weights, and what more to take from a reply that looks ahead."""
+    """What to take from the weights, and what more to take to look ahead. The latter is junk if `lean` is zero."""
     if step.lean:
         rate = step.rate / scale  # a second division would take half as long again
         return rate * direction, rate * further(step, direction, g)

@@ -81,15 +81,15 @@ def adjusted(g: Any, w: Any, step: Step) -> Any:
 
 
 @helper
-def take(move: Any, further: Any, weights_at: int, size: int, step: Step) -> Any:
-    """Moves a line of weights, and returns them for the reply."""
+def take(move: Any, further: Any, weights_at: int, size: int, step: Step) -> tuple[Any, Any]:
+    """Moves a line of weights. Returns them, and their look-ahead offsets."""
     follows = step.weights_follow and step.lean != 0
     w = shrink_and_move(weights_at, step.keep, move + further if follows else move, size)
-    return w - further if step.lean and not follows else w
+    return w, (-1.0 if step.lean else 0.0) * further
 
 
 @helper
-def update(kernel: int, g: Any, where: Location, step: Step) -> Any:
-    """Applies one line of a gradient, and returns the weights for the reply."""
+def update(kernel: int, g: Any, where: Location, step: Step) -> tuple[Any, Any]:
+    """Applies one line of a gradient. Returns the weights, and their look-ahead offsets."""
     move, further = _move(kernel, (adjusted(g, read(where, where.weights), step), where, step))
     return take(move, further, where.weights, where.size, step)

@@ -1,12 +1,13 @@
 """What training does to optimizers' groups: it changes their rates, adds to them, and unfreezes parameters."""
 
-import warnings
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from hogwild.worker.warn import warn
 
 _MEMBERS = ("params", "param_names")
 
@@ -43,10 +44,9 @@ class Groups:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for then, now in zip(saved.get("made", ()), self._made(), strict=False):
             if changed := [f"{key}={now[key]}" for key in then if now.get(key, then[key]) != then[key]]:
-                warnings.warn(
+                warn(
                     f"this run resumes with the settings that it had, so {', '.join(changed)} has no effect. To train"
-                    " its weights with other settings, load them, and use a new folder or fresh=True",
-                    stacklevel=2,
+                    " its weights with other settings, load them, and use a new folder or fresh=True"
                 )
         if (layout := saved["layout"]) and layout["names"] == self._layout()["names"]:
             parameters = list(self._module.parameters())

@@ -32,11 +32,11 @@ class Follower(Callback):
         trainer.should_stop |= self._part.stopped
         self._training = True
 
-    def take_true_weights(self) -> None:
+    def take_latest_weights(self) -> None:
         if self._training:
             trainer = self._trainer
             last_batch = self._loop._num_ready_batches_reached() and trainer.current_epoch + 1 == trainer.max_epochs
-            self._part.take_true_weights(last=not trainer.should_stop and (last_batch or self._is_at_max_steps()))
+            self._part.take_latest_weights(last=not trainer.should_stop and (last_batch or self._is_at_max_steps()))
 
     def _is_at_max_steps(self) -> bool:
         return 0 <= self._trainer.max_steps <= self._trainer.global_step
@@ -65,10 +65,10 @@ class Follower(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self.take_true_weights()
+            self.take_latest_weights()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.take_true_weights()
+        self.take_latest_weights()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.finish()

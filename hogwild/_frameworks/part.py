@@ -1,8 +1,8 @@
 """One worker's part in one `fit()` or `train()`: which model it joins, where it resumes, and when it ends."""
 
+import dataclasses
 import logging
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,17 +12,18 @@ from torch.optim import Optimizer
 
 from hogwild._frameworks import bookmarks, stages
 from hogwild._frameworks.bookmarks import Bookmark, Holders
-from hogwild._frameworks.local import LocalTwin
+from hogwild._frameworks.local import LocalStepsAdapter
 from hogwild.protocol.errors import InUseError, MismatchError
 from hogwild.worker import job
 from hogwild.worker.client import queries
 from hogwild.worker.discovery import environment, hosting
-from hogwild.worker.local.settings import Settings, check_options
+from hogwild.worker.local.settings import Settings, checked_options
 from hogwild.worker.optim import afresh
+from hogwild.worker.optim.adapter import OptimizerAdapter, rule_of
 from hogwild.worker.optim.keywords import Keywords, SharingOptions
 from hogwild.worker.optim.progress import Progress
-from hogwild.worker.optim.twin import Twin, rule_of
-from hogwild.worker.replica.baselines import fingerprint
+from hogwild.worker.replica.tensor import fingerprint
+from hogwild.worker.warn import warn
 
 log = logging.getLogger("hogwild")
 
@@ -37,22 +38,18 @@ class Options:
     """Checked when they are given, since training may start much later."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self.sharing = dict(given)
-        every = self.sharing.pop("local_steps", None)
-        outer = {name: self.sharing.pop(name) for name in _WITH_LOCAL_STEPS if name in given}
+        sharing = dict(given)
+        every = sharing.pop("local_steps", None)
+        outer = {name: sharing.pop(name) for name in _WITH_LOCAL_STEPS if name in given}
         if outer and every is None:
             raise ValueError(f"{next(iter(outer))}= goes with local_steps=, as in local_steps=25")
         self.local = None if every is None else Settings(every, **outer)
-        self.wait = self.sharing.pop("wait", False)
+        self.wait = sharing.pop("wait", False)
         if not isinstance(self.wait, bool):
             raise ValueError(f"wait must be True or False, got {self.wait!r}")
         if "groups" in given:
             raise ValueError("groups= is not an option here: the torch optimizer's own groups are used")
-        if self.local:
-            check_options(self.sharing)
-        else:
-            self.sharing.setdefault("staleness", "auto")
-        self.keywords = Keywords.from_keywords(self.sharing)
+        self.keywords = checked_options(sharing) if self.local else Keywords.from_keywords(sharing)
 
 
 class Part:
@@ -64,7 +61,7 @@ class Part:
         self._address, self._job = ",".join(self._endpoints), hosting.job_id(self._here)
         self._names = stages.choose_names(self._endpoints, options.keywords, 1 if options.local else optimizers)
         self._started_by = dict.fromkeys(self._names, "")
-        self._twins: list[Twin | LocalTwin] = []
+        self._adapters: list[OptimizerAdapter | LocalStepsAdapter] = []
         self._as_shared: dict[str, object] = {}
         self._waits = options.wait and self._here.rank == 0
         self._packer, self._due_at = bookmarks.Packer(), 0.0
@@ -118,11 +115,10 @@ class Part:
                     " checkpoints, or start again with fresh=True"
                 )
         if not self._here.restarted and sum(worker["heard"] for worker in model.get("workers", ())) >= workers:
-            warnings.warn(
+            warn(
                 f"{self._names[0]!r} has more workers than the {workers} that this one knows of, so some will train on"
                 " the same batches, and several will save. Start all with one launcher, or set HOGWILD_RANK and"
-                " HOGWILD_WORKERS in each",
-                stacklevel=2,
+                " HOGWILD_WORKERS in each"
             )
 
     def _tell_of_resuming(self, model: dict[str, Any]) -> None:
@@ -145,10 +141,9 @@ class Part:
         assert self.bookmark
         own = ["the optimizers"] if self._options.local and not self.bookmark.done else []
         if lost := [*own, *self.bookmark.restore(holders), *unkept]:
-            warnings.warn(
+            warn(
                 f"the state of {', '.join(lost)} is not kept on the server, so it starts again in this worker."
-                " To have it back, resume from one of the framework's checkpoints",
-                stacklevel=2,
+                " To have it back, resume from one of the framework's checkpoints"
             )
 
     def join(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -156,10 +151,16 @@ class Part:
         for optimizer in () if local else optimizers:  # all, before any is changed
             rule_of(optimizer)
         for name, optimizer in zip(self._names, optimizers, strict=False):
-            sharing = self._options.sharing | {"name": name, "fresh": False, "address": self._address}
-            joining = sharing, self._started_by[name], bool(self._all)
-            twin = LocalTwin(optimizers, module, local, *joining) if local else Twin(optimizer, module, *joining)
-            self._twins.append(twin)
+            keywords = dataclasses.replace(
+                self._options.keywords, name=name, fresh=False, address=self._address,
+                started_by=self._started_by[name], quiet=bool(self._all),
+            )  # fmt: skip
+            adapter = (
+                LocalStepsAdapter(optimizers, module, local, keywords)
+                if local
+                else OptimizerAdapter(optimizer, module, keywords)
+            )
+            self._adapters.append(adapter)
         self._write(self.bookmark or Bookmark(), done=False, stopped=self.stopped)
 
     def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
@@ -181,9 +182,9 @@ class Part:
 
     def note(self, steps: int, position: Callable[[], dict[str, int]], holders: Callable[[], Holders]) -> None:
         """Between two steps. Where steps are quick it skips most calls, and a restart repeats those steps."""
-        if (began := time.monotonic()) >= self._due_at and not self._twins[0].has_unsent_steps:
+        if (began := time.monotonic()) >= self._due_at and not self._adapters[0].has_unsent_steps:
             bookmark = Bookmark(steps=steps, position=position(), states=self._packer.pack(holders()))
-            self._twins[0].post_notes(self._as_notes(bookmark, self._starts_job), self._hear)
+            self._adapters[0].post_notes(self._as_notes(bookmark, self._starts_job), self._hear)
             self._starts_job = False
             self._due_at = began + (time.monotonic() - began) * (1 + _TRAINING_PER_BOOKMARK)
 
@@ -201,30 +202,30 @@ class Part:
         self._all = bookmarks.read(progress.notes)
 
     def _write(self, bookmark: Bookmark, **fields: bool) -> None:
-        self._hear(self._twins[0].report_progress(notes=self._as_notes(bookmark, **fields)))
+        self._hear(self._adapters[0].report_progress(notes=self._as_notes(bookmark, **fields)))
 
-    def take_true_weights(self, last: bool) -> None:
+    def take_latest_weights(self, last: bool) -> None:
         """Before they are evaluated or saved. `last` if this worker has no steps left."""
         if waits := last and self._waits:
             self._waits = False
             self._wait_for_others()
-        for twin in self._twins:
-            twin.take_true_weights(alone=self._here.workers == 1, again=waits)
+        for adapter in self._adapters:
+            adapter.take_latest_weights(again=waits)
         self.note_next_step()
 
     def _wait_for_others(self) -> None:
         version, moved_at = -1, time.monotonic()
         while not self.stopped:
-            self._hear(self._twins[0].report_progress())
+            self._hear(self._adapters[0].report_progress())
             done = {rank for rank, each in self._of_this_job().items() if each.done}
             if done >= set(range(1, self._here.workers)) or time.monotonic() - moved_at > self._timeout:
                 break
-            if version != self._twins[0].version:
-                version, moved_at = self._twins[0].version, time.monotonic()
+            if version != self._adapters[0].version:
+                version, moved_at = self._adapters[0].version, time.monotonic()
             time.sleep(_POLL_SECONDS)
 
     def finish(self, steps: int, position: dict[str, int], holders: Holders, stopped: bool) -> None:
-        self.take_true_weights(last=not stopped)
+        self.take_latest_weights(last=not stopped)
         self._write(
             Bookmark(steps=steps, position=position, states=self._packer.pack(holders)), done=True, stopped=stopped
         )
@@ -234,8 +235,8 @@ class Part:
             log.warning(
                 "hogwild: worker %d had finished %r before, and has made no step", self._here.rank, self._names[0]
             )
-        while self._twins:
-            self._twins.pop().hand_back(failed=False)
+        while self._adapters:
+            self._adapters.pop().hand_back(failed=False)
         if self._here.rank == 0 and not environment.is_private(self._endpoints):
             self._as_shared = self._fingerprints()
 
@@ -265,5 +266,5 @@ class Part:
 
     def abandon(self) -> None:
         """After a failure. After `finish` it does nothing."""
-        while self._twins:
-            self._twins.pop().hand_back(failed=True)
+        while self._adapters:
+            self._adapters.pop().hand_back(failed=True)

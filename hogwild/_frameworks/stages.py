@@ -2,7 +2,6 @@
 
 import collections
 import time
-import warnings
 
 from hogwild._frameworks import bookmarks
 from hogwild.worker import job
@@ -10,6 +9,7 @@ from hogwild.worker.client import queries
 from hogwild.worker.discovery import environment, hosting
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.keywords import Keywords
+from hogwild.worker.warn import warn
 
 _POLL_SECONDS = 0.1
 
@@ -49,9 +49,8 @@ def let_worker_0_begin(address: str, name: str, timeout: float) -> None:
         if version != (version := models.get(earlier, {}).get("version")):
             moved_at = time.monotonic()
         if time.monotonic() - moved_at > timeout:
-            return warnings.warn(
+            return warn(
                 f"worker 0 has not begun {name!r} within {timeout:g} s of its last step, so that starts from worker"
-                f" {here.rank}'s weights, not from worker 0's. Raise timeout= to wait longer",
-                stacklevel=2,
+                f" {here.rank}'s weights, not from worker 0's. Raise timeout= to wait longer"
             )
         time.sleep(_POLL_SECONDS)

@@ -1,6 +1,5 @@
 """Splits a transformers trainer's data among the workers, as accelerate splits it under DDP."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from accelerate.data_loader import BatchSamplerShard, get_sampler, prepare_data_
 from torch.utils.data import DataLoader, DistributedSampler
 
 from hogwild.worker.job import Job
+from hogwild.worker.warn import warn
 
 
 class Split:
@@ -28,10 +28,9 @@ class Split:
             # The trainer undoes this for a sampler that it takes to have split the data itself.
             shard.num_processes, shard.process_index = self._here.workers, self._here.rank
         if not (self._prepared or isinstance(getattr(loader, "sampler", None), DistributedSampler)):
-            warnings.warn(
+            warn(
                 "the training data is not split, so every worker may draw the same batches. Have"
-                " get_train_dataloader() return self.accelerator.prepare(loader)",
-                stacklevel=2,
+                " get_train_dataloader() return self.accelerator.prepare(loader)"
             )
         return loader
 

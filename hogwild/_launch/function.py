@@ -5,7 +5,6 @@ import pickle
 import signal
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ import cloudpickle
 from hogwild._launch import function_worker, processes
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.discovery.server_process import python_command
+from hogwild.worker.warn import warn
 
 Result = TypeVar("Result")
 
@@ -52,10 +52,7 @@ def launch(
         code = processes.launch(command, workers, directory=None if dir is None else Path(dir), restarts=restarts)
         results = _results(folder, workers, code)
     if dir is None and all(result is None for result in results):
-        warnings.warn(
-            "the workers trained copies, and nothing was kept: return the weights from the function, or give dir=",
-            stacklevel=2,
-        )
+        warn("the workers trained copies, and nothing was kept: return the weights from the function, or give dir=")
     return results
 
 

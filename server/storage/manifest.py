@@ -21,7 +21,7 @@ from hogwild.protocol.staleness import Policy
 from hogwild.server.reports import Reports
 from hogwild.server.storage.files import StoredArray, write_durably
 
-FORMAT = 3  # each checkpoint is written in the earliest format that can hold it
+FORMAT = 3
 WAITING_IDS, WAITING_COUNTS = "waiting_ids", "waiting_counts"
 _KEYED_TYPES = {IDS: "int64", USES: "int32", WAITING_IDS: "int64", WAITING_COUNTS: "int32"}  # beside weights and state
 
@@ -81,13 +81,6 @@ class SavedModel(msgspec.Struct, kw_only=True):
             or not all(series.recent for series in self.reports.metrics.values())
         ):
             raise ValueError(f"the entry for model {self.name!r} contradicts itself")
-
-    @property
-    def format(self) -> int:
-        has_new_init = any(tensor.init and (tensor.init.given or tensor.init.by_row) for tensor in self.spec.tensors)
-        states = {name for _, name in self.arrays}.union(self.spec.states)
-        is_row_wise = any(state.by_row and state.name in states for state in self.spec.rule_record.states)
-        return 3 if self.keyed or has_new_init or is_row_wise else 2 if self.changes else 1
 
     def weights_and_state(self) -> list[ArrayKey]:
         return [key for key in self.arrays if not (key[0] in self.keyed and key[1] in _KEYED_TYPES)]
@@ -184,6 +177,5 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         msgspec.json.decode(content, type=Manifest)
     except msgspec.DecodeError as error:
         raise CheckpointError(f"this checkpoint could not be read back ({error}), so it is not kept") from None
-    number = max((model.format for model in manifest.models), default=1)
-    sealed = _Sealed(number, hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
+    sealed = _Sealed(FORMAT, hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
     write_durably(folder / "manifest.json", [msgspec.json.encode(sealed)])

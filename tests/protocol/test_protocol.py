@@ -72,7 +72,7 @@ def test_a_damaged_header_decodes_or_is_a_protocol_error(message, data):
     ],
 )
 def test_a_header_that_claims_a_huge_array_takes_no_memory(decode, kind, field):
-    header = msgpack.packb({"type": kind, "v": 1, field: []})[:-1] + b"\xdd\x08\x00\x00\x00"
+    header = msgpack.packb({"type": kind, "v": 2, field: []})[:-1] + b"\xdd\x08\x00\x00\x00"
     tracemalloc.start()
     try:
         with pytest.raises(ProtocolError):
@@ -231,10 +231,10 @@ def test_a_bad_push_is_refused_whole(client, gradient, fields, code, words):
         ([b"\xdd\xff\xff\xff\xff"], "malformed", "not msgpack"),
         ([b"\x81\xa1v" + b"\x91" * 1000 + b"\x01"], "malformed", "'v'"),
         ([msgpack.packb([1])], "malformed", "not a msgpack map"),
-        ([msgpack.packb({"v": 1, "type": "done"})], "malformed", "'type'"),
-        ([msgpack.packb({"v": 1, "type": "join"})], "malformed", "model"),
-        ([msgpack.packb({"v": 1, "type": "status", "size": 8})], "malformed", "'size'"),
-        ([msgpack.packb({"v": 1, "type": "status"}), b"", b"x", b"y"], "malformed", "'size'"),
+        ([msgpack.packb({"v": 2, "type": "done"})], "malformed", "'type'"),
+        ([msgpack.packb({"v": 2, "type": "join"})], "malformed", "model"),
+        ([msgpack.packb({"v": 2, "type": "status", "size": 8})], "malformed", "'size'"),
+        ([msgpack.packb({"v": 2, "type": "status"}), b"", b"x", b"y"], "malformed", "'size'"),
         ([bytes(limits.HEADER_BYTES + 1)], "limit", "header"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -27,7 +27,7 @@ def connect(server, stack):
 @pytest.mark.parametrize(("kind", "count"), [("header", 20), ("payload", 200)])
 def test_stalled_frames_hold_a_bounded_memory_and_give_way(serve, kind, count):
     server = serve("--max-memory", "64M")
-    store = msgpack.packb({"type": "store", "v": 1, "id": 1, "size": MIB, "model": "default", "arrays": []})
+    store = msgpack.packb({"type": "store", "v": 2, "id": 1, "size": MIB, "model": "default", "arrays": []})
     stalled = zmtp.head(9 * MIB, 0) + bytes(8 * MIB) if kind == "header" else zmtp.opening(store, MIB) + bytes(MIB - 8)
     with hogwild.SGD(model := Flat(2 * MIB), lr=1, address=server.address, transport="wire") as optimizer:
         before = resident_bytes(server.process.pid, "RssAnon")

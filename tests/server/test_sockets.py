@@ -33,7 +33,7 @@ def frame(body, more=False):
 
 
 def header(kind, **fields):
-    return msgpack.packb({"v": 1, "type": kind, "id": 1, **fields})
+    return msgpack.packb({"v": 2, "type": kind, "id": 1, **fields})
 
 
 def dial(address):

@@ -11,17 +11,11 @@ from torch import nn
 from torch.ao import quantization
 
 import hogwild
-from hogwild.worker.replica import watch
 
 pytestmark = pytest.mark.filterwarnings("error:::hogwild")
 LARGE = 400, 400  # more than any step reads whole
 SETTLED = 9  # steps, after which a large tensor has no shadow
 
-
-@pytest.fixture(autouse=True)
-def _quick_loop(monkeypatch):
-    """However slow the machine, steps get no time to read more than they must."""
-    monkeypatch.setattr(watch, "_SECONDS_A_BYTE", 1.0)
 
 
 def values(model):

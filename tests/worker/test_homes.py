@@ -12,7 +12,7 @@ from tables import rows_of
 from torch import nn
 
 import hogwild
-from hogwild.worker.replica import homes
+from hogwild.worker.tables import moving as homes
 
 IDS = torch.tensor([3, 5])
 

@@ -13,17 +13,11 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import hogwild
-from hogwild.worker.replica import watch
 
 pytestmark = pytest.mark.filterwarnings("error:::hogwild")
 IDS = torch.tensor([1, 4, 4, 7])
 LARGE = 5000, 40  # more than any step reads whole, after the first few
 
-
-@pytest.fixture(autouse=True)
-def _quick_loop(monkeypatch):
-    """However slow the machine, lookups get no time to read more than they must."""
-    monkeypatch.setattr(watch, "_SECONDS_A_LOOKUP", math.inf)
 
 
 def ids(step):

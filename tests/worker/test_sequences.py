@@ -22,7 +22,6 @@ from torch import nn
 from torch.nn.utils import prune
 
 import hogwild
-from hogwild.worker.replica import watch
 
 EXAMPLES = int(os.environ.get("SEQUENCES", 12))
 RULES = {
@@ -275,10 +274,6 @@ class Script(RuleBasedStateMachine):
 def test_any_sequence_ends_where_torch_ends(at, transport, way, monkeypatch, request):
     """A large model's tensors have fingerprints where this one's have shadows, so one way has no room for those."""
     via = at | {"transport": transport}
-    if way == "fingerprints":
-        monkeypatch.setattr(watch, "_COPIED_BYTES", 0)
-        for name in ("DIRECT_BUDGET", "SERVED_BUDGET"):
-            monkeypatch.setattr(f"hogwild.worker.replica.replica.{name}", watch.Budget(0, 1 << 30, 1))
     if way == "shards":
         via = via | {"address": ",".join(request.getfixturevalue("shards"))}
     script = type("Script", (Script,), {"at": via})

@@ -12,7 +12,7 @@ from torch import nn
 
 import hogwild
 from hogwild.worker.client.connection import Connection
-from hogwild.worker.sparse.rows import distinct_ids, sum_repeats
+from hogwild.worker.tables.rows import distinct_ids, sum_repeats
 
 
 def rows(ids, values, shape):

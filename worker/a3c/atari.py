@@ -1,7 +1,6 @@
 """Atari games: from the options that an id registers to ALE's vector environment."""
 
 import inspect
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorObservationWrapper
 
 from hogwild.worker.a3c.settings import Settings, UsageError
+from hogwild.worker.warn import warn
 
 _USUAL_FRAMESKIP = 4
 _USUAL_FRAMES = 108_000
@@ -41,10 +41,9 @@ def make_games(spec: EnvSpec, settings: Settings, count: int, **overrides: Any) 
         )
     if isinstance(skip := options["frameskip"], tuple | list):
         options["frameskip"] = _fixed(skip)
-        warnings.warn(
+        warn(
             f"{settings.env} skips {skip[0]} to {skip[1] - 1} frames at random, which ALE's vector environment cannot, "
-            f"so every step has {_fixed(skip)}. Choose for yourself with --env-arg frameskip=N",
-            stacklevel=1,
+            f"so every step has {_fixed(skip)}. Choose for yourself with --env-arg frameskip=N"
         )
     game = options.pop("game")
     return _RepeatFirstFrame(AtariVectorEnv(game, count, autoreset_mode=AutoresetMode.NEXT_STEP, **options))

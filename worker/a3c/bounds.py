@@ -1,11 +1,10 @@
 """Which of a Box's action bounds are real, and which only stand for "none"."""
 
-import warnings
-
 import numpy as np
 from gymnasium import spaces
 
 from hogwild.worker.a3c.settings import NEVER_A_BOUND, UNBOUNDED_FROM
+from hogwild.worker.warn import warn
 
 _DOUBTFUL = 1e4
 
@@ -32,4 +31,4 @@ def warn_of_doubtful_bounds(space: spaces.Space, now: float, before: float) -> N
         text = f'are taken as real. If they only mean "no bounds", train anew with --unbounded-from {_DOUBTFUL:g}'
     else:
         return
-    warnings.warn(f"the action bounds of {space} {text}", stacklevel=1)
+    warn(f"the action bounds of {space} {text}")

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from hogwild.worker.a3c.environments import make_atari_screen, make_envs, missin
 from hogwild.worker.a3c.notices import Notices
 from hogwild.worker.a3c.rollouts import Player, Rollout
 from hogwild.worker.a3c.settings import Settings, UsageError
+from hogwild.worker.warn import warn
 
 _MOST_ENVS = 16
 _MOST_STEPS = 30_000  # half an hour of Atari is 27,000
@@ -59,10 +59,9 @@ def play_episodes(
     if not series.any_reward_believed:
         raise UsageError("every reward was NaN, infinite or too large, so there is no return. Mend or rescale them")
     if series.cut_short:
-        warnings.warn(
+        warn(
             f"{series.cut_short} of {episodes} episodes had not ended at the limit of {series.limit:,} steps, and were "
-            "cut short with their returns so far. Set the limit with --max-steps (max_steps in Python)",
-            stacklevel=1,
+            "cut short with their returns so far. Set the limit with --max-steps (max_steps in Python)"
         )
     return series.returns, series.cut_short
 
@@ -141,10 +140,9 @@ def _film_episode(series: _Series, settings: Settings, seed: int, path: Path, mo
                 writer.append_data(frame_after(player.agent.policy.for_env(step.actions[0])))
                 if series.returns:
                     return
-    warnings.warn(
+    warn(
         f"the video stops at its limit of {most_frames:,} steps, before the episode's end. "
-        "For a longer one, pass --max-steps (max_steps in Python)",
-        stacklevel=1,
+        "For a longer one, pass --max-steps (max_steps in Python)"
     )
 
 

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from hogwild.worker.warn import warn
+
 
 class Notices:
     def __init__(self) -> None:
@@ -13,7 +15,7 @@ class Notices:
     def once(self, topic: str, text: str) -> None:
         if topic not in self._given:
             self._given.add(topic)
-            warnings.warn(text, stacklevel=2)
+            warn(text)
 
 
 @contextlib.contextmanager

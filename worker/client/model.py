@@ -1,6 +1,9 @@
 """A worker's requests about one model, to all of its shards. Tensors are named by their index on the server."""
 
+import contextlib
 import functools
+import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +13,7 @@ import numpy as np
 from hogwild.protocol import messages as m
 from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import Clipping
-from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError, ProtocolError
+from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
 from hogwild.protocol.outline import Outline
@@ -30,23 +33,53 @@ FROM_A_HANDLER = (
     " flag, and make the call from the training loop"
 )
 
+_process = os.getpid()  # kept up to date, to spare each step a system call
+
+
+def _note_fork() -> None:
+    global _process
+    _process = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
 
 class ModelClient:
     def __init__(
         self, endpoints: Sequence[str], name: str, timeout: float, transports: Callable[[], list[Transport]]
     ) -> None:
-        self.endpoints, self.name = endpoints, name
+        self.endpoints, self.name, self.timeout = endpoints, name, timeout
         self.shards = [
             ShardClient(endpoint, name, index, timeout, transports()) for index, endpoint in enumerate(endpoints)
         ]
         self._first = self.shards[0]
         self._crew = Crew(len(endpoints), functools.partial(_cancel, self.shards)) if len(endpoints) > 1 else None
-        self.busy = False  # with a request. Whoever has the replica's lock and finds it so has interrupted that
+        self.lock = threading.RLock()  # callers hold it, since a socket takes one thread at a time
+        self.busy = False  # true during a request, to detect re-entry from a signal handler
+        self.closed, self._process = False, _process
+        self.has_unread_changes = False  # a `refresh` has found some that no push made. A pull clears this
         self._has_stopped = False  # a reply that was already under way would not say so
         self._servers: tuple[str, ...] = ()  # their ids, if there are several
         self.server = ""  # the first one's
         self._divided: np.ndarray | None = None
         self._portions: list[Portion] = []
+
+    @property
+    def usable(self) -> bool:
+        return not self.closed and _process == self._process
+
+    def check_usable(self) -> None:
+        if _process != self._process:
+            raise HogwildError(
+                "a hogwild optimizer belongs to the process that made it, and this is a fork: build it in the child"
+            )
+        if self.closed:
+            raise HogwildError("this optimizer is closed")
+
+    @property
+    def is_temporary(self) -> bool:
+        """Whether the model goes with its last worker."""
+        return self._first.temporary
 
     @property
     def version(self) -> int:
@@ -110,15 +143,16 @@ class ModelClient:
             f"model {self.name!r} at {shard.connection.endpoint} is held by {len(expected)} shard(s), but {problem}"
         )
 
-    def refresh(self) -> bool:
-        """Returns whether anything but a push has changed the model, which no reply will now say."""
+    def stored_spec(self) -> ModelSpec | None:
+        """The model's, if it has been registered."""
+        return self._describe()[0].spec
+
+    def refresh(self) -> None:
         if self.busy:  # that request depends on all the rest
             found = [shard.connection.call_aside(m.Describe(model=self.name)) for shard in self.shards]
             self.states = _states_on_all(found)
-            return False
-        known = [shard.known_revision for shard in self.shards]
-        self._adopt(self._describe())
-        return known != [shard.known_revision for shard in self.shards]
+        else:
+            self._adopt(self._describe())
 
     def _adopt(self, found: Sequence[m.Description]) -> None:
         specs = []
@@ -131,6 +165,7 @@ class ModelClient:
             raise MismatchError(f"the shards hold different models under the name {self.name!r}")
         for shard, description in zip(self.shards, found, strict=True):
             shard.adopt(self.spec)
+            self.has_unread_changes |= shard.known_revision != description.revision
             shard.revision = shard.known_revision = description.revision
         self.live = {index for description in found for index in description.live}
         self.states, self.epoch = _states_on_all(found), found[0].epoch
@@ -255,17 +290,12 @@ class ModelClient:
 
         return sum(self._each(count))
 
-    @property
-    def missed(self) -> int:
-        """The pushes that the worker has heard of, but that its weights do not have."""
-        return self._first.version - self._first.based_on
-
     def caught_up(self) -> bool:
         """Notes that the worker's weights are as of the last reply. Its next push's staleness counts from there.
 
-        Returns whether something other than a push has changed the model since `refresh`.
+        Returns whether something other than a push has changed the model since the last pull.
         """
-        outdated = False
+        outdated = self.has_unread_changes
         for shard in self.shards:
             shard.based_on, shard.holds_copy = shard.version, True
             outdated |= shard.revision != shard.known_revision
@@ -285,35 +315,46 @@ class ModelClient:
 
         return ([fetch(shard, aside=True) for shard in self.shards] if self.busy else self._each(fetch))[0].steps
 
-    def store(self, arrays: Arrays, steps: Mapping[int, int], initial: bool) -> bool:
-        """Returns False if `initial` and something has been pushed already."""
+    def store(
+        self, arrays: Arrays, steps: Mapping[int, int], initial: bool = False, load: int = 0,
+        unbounded: Sequence[int] = (),
+    ) -> m.Done:  # fmt: skip
+        """If `initial`, it is dropped once anything has been pushed."""
 
         def store(shard: ShardClient, initial: bool) -> m.Done:
-            pieces = [shard.held(key, values) for key, values in arrays.items()]
-            size = sum(padded(len(piece)) for piece in pieces)
+            sent = {} if initial and shard.version else arrays  # it will be dropped, so only its hash matters
+            pieces = [shard.held(key, values) for key, values in sent.items()]
             message = m.Store(
-                model=self.name, arrays=tuple(arrays), steps=tuple(steps.items()), initial=initial, size=size
-            )
+                model=self.name, arrays=tuple(sent), steps=tuple(steps.items()), initial=initial, load=load,
+                unbounded=tuple(unbounded), size=sum(padded(len(piece)) for piece in pieces),
+            )  # fmt: skip
             return _write(shard, message, pieces)
 
-        if initial and self._on_first(lambda first: store(first, True)).dropped:  # the first shard decides for all
-            return False
-        self._each(lambda shard: (initial and shard is self._first) or store(shard, False), writes=True)
-        return True
+        return self._write_to_all(lambda shard: store(shard, initial and shard is self._first), initial)
 
-    def edit(self, changes: Sequence[Change]) -> None:
-        """Overwrites some elements, or refuses them all."""
+    def edit(self, changes: Sequence[Change], load: int = 0, final: bool = False) -> m.Done:
+        """Applies all the changes, or refuses them all. If `final`, it is dropped unless no push follows."""
         for change in changes:
             change.check_values(self.spec.tensors[change.tensor])
 
         def edit(shard: ShardClient) -> m.Done:
             parts = [change.part(shard.share.rows[change.tensor]) for change in changes]
             pieces = [piece for part in parts for piece in part.pieces()]
-            size = sum(padded(len(piece)) for piece in pieces)
-            message = m.Edit(model=self.name, edits=tuple(part.header() for part in parts), size=size)
+            message = m.Edit(
+                model=self.name, edits=tuple(part.header() for part in parts), based_on=shard.based_on, load=load,
+                final=final, size=sum(padded(len(piece)) for piece in pieces),
+            )  # fmt: skip
             return _write(shard, message, pieces)
 
-        self._each(edit, writes=True)
+        return self._write_to_all(edit, final)
+
+    def _write_to_all(self, write: Callable[[ShardClient], m.Done], may_be_dropped: bool) -> m.Done:
+        """The first shard decides for all whether it is dropped."""
+        if not may_be_dropped:
+            return self._each(write, writes=True)[0]
+        if not (done := self._on_first(write)).dropped:
+            self._each(lambda shard: shard is self._first or write(shard), writes=True)
+        return done
 
     def arrange(self, outline: Outline, initial: bool) -> None:
         self._request(m.Arrange(model=self.name, outline=outline, initial=initial))
@@ -322,10 +363,7 @@ class ModelClient:
         return self._on_first(lambda first: first.persist(first.call, (message,)))
 
     def outline(self, extras: bool = False) -> Outline:
-        try:
-            found: m.Outlined = self._request(m.Inspect(model=self.name, extras=extras))
-        except ProtocolError:  # a server of the first release keeps none
-            return Outline()
+        found: m.Outlined = self._request(m.Inspect(model=self.name, extras=extras))
         return found.outline
 
     def report(self, **fields: Any) -> m.Progress:
@@ -357,9 +395,10 @@ class ModelClient:
         model = self._status()["models"].get(self.name)
         return [worker for worker in model["workers"] if worker.get("heard", True)] if model else []
 
-    def pushing_workers(self) -> int:
-        """Those present that have ever pushed."""
-        return sum(worker["pushes"] > 0 for worker in self._present())
+    def is_alone(self) -> bool:
+        """Whether no other worker is there, however long one may have been silent."""
+        counted: m.Counted = self._request(m.Census(model=self.name))
+        return counted.alone
 
     def comes_after_all_have_left(self) -> bool:
         """Whether others had this model before, and none of them is still here."""
@@ -395,14 +434,15 @@ class ModelClient:
             shard.connection.timeout = min(shard.connection.timeout, _PARTING_SECONDS)
 
     def close(self) -> None:
+        if not self.usable:
+            return
+        self.closed, final_edit = True, 0
         self.hurry()
         for shard in self.shards:
-            try:
+            with contextlib.suppress(HogwildError):  # the server will notice by itself
                 if shard.worker:
                     shard.seq += 1
-                    shard.call(m.Leave(model=self.name))
-            except HogwildError:
-                pass  # the server will notice by itself
+                    final_edit = shard.call(m.Leave(model=self.name, final_edit=final_edit)).final_edit
             shard.transport.detach()
             shard.connection.close()
         if self._crew:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hogwild.protocol.entries import SOURCE, WHOLE, Entry, Share, as_array, from_array, size_as
+from hogwild.protocol.entries import NO_TARGET, SOURCE, WHOLE, Entry, Share, as_array, from_array, offsets_size, size_as
 from hogwild.protocol.lookups import GRADIENT, MEAN, Lookup, shard_of
 from hogwild.protocol.payload import memory
 
@@ -54,17 +54,19 @@ def _owners(lookup: Lookup, shares: Sequence[Share]) -> np.ndarray:
 
 
 def _part(entry: Entry, share: Share) -> Entry:
-    tensor, action, rows, _, ids, source, target, height, itemsize, source_type, target_type = entry
-    held, row_length = share.rows[tensor], share.row_lengths[tensor]
+    held, row_length, rows, ids = share.rows[entry.tensor], share.row_lengths[entry.tensor], entry.rows, entry.ids
     if rows == WHOLE:
         first, count = held.start, len(held)
     else:
         first, last = np.frombuffer(memory(ids, 8 * rows), np.int64).searchsorted((held.start, held.stop)).tolist()
         count = rows = last - first
         ids += 8 * first
-    source += size_as(first * row_length * itemsize, source_type)
-    if not height:
-        target += size_as(first * row_length * itemsize, target_type)
-    return Entry(
-        tensor, action, rows, count * row_length, ids, source, target, height, itemsize, source_type, target_type
+    skipped = first * row_length * entry.itemsize
+    return entry._replace(
+        rows=rows,
+        elements=count * row_length,
+        ids=ids,
+        source=entry.source + size_as(skipped, entry.source_type),
+        target=entry.target + (0 if entry.height else size_as(skipped, entry.target_type)),
+        look_ahead=entry.look_ahead + (0 if entry.look_ahead == NO_TARGET else offsets_size(skipped, entry.itemsize)),
     )

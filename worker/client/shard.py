@@ -4,7 +4,6 @@ import contextlib
 import os
 import secrets
 import socket
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
@@ -12,7 +11,7 @@ import msgspec
 import numpy as np
 
 from hogwild.protocol import messages as m
-from hogwild.protocol.entries import ACTION, READ, Clipping, PayloadLayout, Share, wire_table
+from hogwild.protocol.entries import ACTION, LOOK_AHEAD, NO_TARGET, READ, Clipping, PayloadLayout, Share, wire_table
 from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import (
     AbsentError,
@@ -21,7 +20,6 @@ from hogwild.protocol.errors import (
     HogwildError,
     LimitError,
     MismatchError,
-    ProtocolError,
     RejectedError,
     RestoredError,
 )
@@ -29,9 +27,10 @@ from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.model import ArrayKey, ModelSpec, TensorSpec
 from hogwild.protocol.payload import as_bytes, padded
 from hogwild.protocol.rules import WEIGHTS, Options
-from hogwild.protocol.staleness import AUTO, Policy
+from hogwild.protocol.staleness import Policy
 from hogwild.worker import job
 from hogwild.worker.client.connection import Connection, Pieces
+from hogwild.worker.warn import warn
 
 Result = TypeVar("Result")
 Values = Callable[[int], np.ndarray]  # this worker's weights, flat, by their index in the shared model
@@ -83,8 +82,7 @@ class ShardClient:
         self.revision, self.stopped = -1, False
         self.known_revision: int | None = None  # the one that the worker has caught up with
         self.values: Values | None = None
-        # Its dense weights as of `based_on`, by index, if they are still that. It is told whether a push is under way.
-        self.own_copy: Callable[[bool], dict[int, np.ndarray]] = lambda pushing: {}
+        self.own_copy: Callable[[], dict[int, np.ndarray]] = dict  # its dense weights as of `based_on`, by index
         self.holds_copy = False  # of this epoch
         self.wrote_at = -1  # the version at which it last stored or edited weights
         self.temporary = False
@@ -104,6 +102,7 @@ class ShardClient:
     def layout(self, entries: np.ndarray) -> PayloadLayout:
         if entries is not self._laid_out:
             self._layout, self._laid_out = self.share.layout(wire_table(entries), False), entries
+            self.wants_offsets = bool((entries[:, LOOK_AHEAD] != NO_TARGET).any())
         return self._layout
 
     def held(self, key: ArrayKey, values: np.ndarray) -> memoryview:
@@ -128,12 +127,7 @@ class ShardClient:
 
         message = m.Register(model=self.name, spec=spec, first=first, temporary=self.temporary, size=size)
         message.heir_of = heir_of
-        try:
-            description: m.Description = self.connection.call(message, pieces)
-        except ProtocolError:
-            if not heir_of:
-                raise
-            return self.register(spec, found, values)  # a server of the first release knows no heirs
+        description: m.Description = self.connection.call(message, pieces)
         return description
 
     def join(self, staleness: str | None, push_bytes: int) -> None:
@@ -145,14 +139,8 @@ class ShardClient:
         here = job.current()
         label = f"{socket.gethostname()[:32]}:{os.getpid()}" + (f" rank {here.rank}"[:14] if here.launcher else "")
         message = m.Join(model=self.name, token=secrets.randbits(59) + 1, label=label, staleness=self._staleness)
-        try:
-            joined: m.Joined = self.connection.call(message)
-        except MismatchError:
-            if self._staleness:
-                raise
-            # We take any policy, but must show that we understand replies that look ahead.
-            joined = self.connection.call(msgspec.structs.replace(message, staleness=str(AUTO)))
-        self.policy = Policy.parse(joined.staleness)
+        joined: m.Joined = self.connection.call(message)
+        self.policy, self._staleness = Policy.parse(joined.staleness), joined.staleness  # a lost model gets it back
         self.worker, self.epoch, self.number = joined.worker, joined.epoch, joined.number
 
     def keep_in_reserve(self, transport: Transport) -> None:
@@ -164,7 +152,7 @@ class ShardClient:
         if not self._fallbacks:
             raise error.__cause__ or error from None
         if error.__cause__ and len(self._fallbacks) == 1:
-            warnings.warn(f"using the slower wire transport: {error}", stacklevel=2)
+            warn(f"using the slower wire transport: {error}")
         self.transport.detach()
         self.transport = self._fallbacks.pop(0)
 
@@ -179,7 +167,7 @@ class ShardClient:
             return m.Pull(model=self.name, table=table, size=size, buffer=buffer, bfloat16=bfloat16)
         return m.Push(
             model=self.name, table=table, size=size, buffer=buffer, bfloat16=bfloat16, groups=groups,
-            based_on=self.based_on,
+            based_on=self.based_on, look_ahead=self.wants_offsets,
         )  # fmt: skip
 
     def persist(
@@ -220,10 +208,9 @@ class ShardClient:
         if isinstance(error, ExpiredError):
             self._join()
             if pushing and repeated:
-                warnings.warn(
+                warn(
                     f"this worker's id for {where} expired during a push, so the outcome of that push is unknown;"
-                    " rejoined without it",
-                    stacklevel=2,
+                    " rejoined without it"
                 )
             return not repeated
         found = self.describe()
@@ -241,7 +228,7 @@ class ShardClient:
         assert self.values
         old_epoch, newest = self.epoch, self.version
         if self.register(spec, found, self.values, heir_of=old_epoch).origin < self.based_on + self.has_published:
-            self._offer_copy(pushing)
+            self._offer_copy()
         self.holds_copy = False
         self._join()
         self.version = self.based_on = origin = self.describe().origin
@@ -258,23 +245,22 @@ class ShardClient:
         else:
             news = f"was restored at version {origin}: at least {newest - origin} pushes were lost"
         goes_on = related and not repeated
-        warnings.warn(
+        warn(
             f"{where} {news}"
             + ("; this worker's pending push is dropped" if pushing and not goes_on else "")
-            + ("" if found.spec else ". The server had no checkpoint, so it took a worker's weights"),
-            stacklevel=2,
+            + ("" if found.spec else ". The server had no checkpoint, so it took a worker's weights")
         )
         return goes_on
 
-    def _offer_copy(self, pushing: bool) -> None:
-        if not self.holds_copy or not (copy := self.own_copy(pushing)):
+    def _offer_copy(self) -> None:
+        if not self.holds_copy or not (copy := self.own_copy()):
             return
         pieces = [self.held((index, WEIGHTS), values) for index, values in copy.items()]
         message = m.Offer(
             model=self.name, epoch=self.epoch, version=self.based_on, published=self.has_published,
             started_by=self.spec.started_by, tensors=tuple(copy), size=sum(padded(len(piece)) for piece in pieces),
         )  # fmt: skip
-        with contextlib.suppress(ProtocolError, RejectedError, LimitError):  # an older server; a copy that overflowed
+        with contextlib.suppress(RejectedError, LimitError):  # a copy that has overflowed, or does not fit
             self.connection.call(message, lambda: pieces)
 
     @property
@@ -287,14 +273,9 @@ class ShardClient:
         lookups: Sequence[Lookup] = (),
     ) -> m.Done:  # fmt: skip
         """A push, or with no groups a pull."""
-        try:
-            return self.persist(
-                _transfer, (self, entries, groups, clipping, lookups), None if groups is None else _only_read
-            )
-        except ProtocolError as error:
-            if lookups and "unknown field" in str(error):
-                error.add_note("This server is too old for this worker's tables: upgrade its hogwild.")
-            raise
+        return self.persist(
+            _transfer, (self, entries, groups, clipping, lookups), None if groups is None else _only_read
+        )
 
     def look_up_here(self, lookup: Lookup) -> bool:
         """False if only the server can answer it."""
@@ -314,5 +295,5 @@ def _transfer(
 
 def _only_read(shard: ShardClient, entries: np.ndarray, *_: object) -> m.Done:
     reads = entries.copy()
-    reads[:, ACTION] = READ
+    reads[:, ACTION], reads[:, LOOK_AHEAD] = READ, NO_TARGET
     return msgspec.structs.replace(_transfer(shard, reads, None, None, ()), unread=True)

@@ -1,1 +1,1 @@
-"""`LocalSteps`: torch's optimizers step in the worker, and a hogwild one pushes the change now and then."""
+"""`LocalSteps`: torch's optimizers step in the worker, which pushes the change now and then."""

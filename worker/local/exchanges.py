@@ -1,22 +1,49 @@
-"""Sends a round's changes, and takes in the reply. At most one exchange is under way."""
+"""Sends a round's changes as a push, and takes in the reply. At most one exchange is under way."""
 
+import dataclasses
 import functools
-import warnings
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hogwild.engine.calls import faults
+from hogwild.protocol.edits import Change
+from hogwild.protocol.entries import READ, WHOLE, Entry, as_array
+from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import RejectedError, UnreachableError
+from hogwild.protocol.messages import Counted
+from hogwild.protocol.rules import Options
 from hogwild.worker.client.errands import Errand
-from hogwild.worker.local.courier import Courier
-from hogwild.worker.local.mirror import Mirror
-from hogwild.worker.local.outer import Outer, Shipment
-from hogwild.worker.local.pairs import Pair, surely
+from hogwild.worker.hooks import Hook
+from hogwild.worker.local.changes import LocalChange, Measured, despite_interrupts
+from hogwild.worker.local.peers import Peers
 from hogwild.worker.local.rounds import Rounds
+from hogwild.worker.local.settings import Settings
+from hogwild.worker.local.thread import ExchangeThread
+from hogwild.worker.optim.session import Session
+from hogwild.worker.replica.edits import change_of, is_weight_decay
+from hogwild.worker.replica.tensor import LocalTensor
+from hogwild.worker.warn import warn
 
 _MOST_REFUSALS = 10  # in a row
+
+
+@dataclasses.dataclass
+class _Exchange:
+    """The thread reads and writes only this, and each change's `shared`."""
+
+    steps: int
+    measured: dict[LocalChange, Measured]
+    edits: list[Change]  # of the tensors that are not trained
+    untrained: list[LocalTensor]
+    received: dict[LocalTensor, np.ndarray] = dataclasses.field(default_factory=dict)  # of those
+    weight: float = 0.0  # until it is about to be pushed
+    refusal: RejectedError | None = None
+    is_void: bool = False  # it was refused, or its model has been rolled back
 
 
 def _is_finite(state: object) -> bool:
@@ -27,14 +54,40 @@ def _is_finite(state: object) -> bool:
     return bool(torch.as_tensor(state).isfinite().all()) if isinstance(state, Tensor | float) else True
 
 
+def _entry(local: LocalTensor, action: int, source: int, target: int) -> Entry:
+    return Entry(local.index, action, WHOLE, local.count, source=source, target=target, itemsize=local.stored.itemsize)
+
+
 class Exchanges:
     def __init__(
-        self, mirror: Mirror, outer: Outer, courier: Courier, optimizers: Sequence[Optimizer], rounds: Rounds
+        self, session: Session, settings: Settings, thread: ExchangeThread, optimizers: Sequence[Optimizer]
     ) -> None:
-        self._rounds = rounds
-        self._mirror, self._outer, self._courier, self._optimizers = mirror, outer, courier, optimizers
-        self._under_way: tuple[Errand, Shipment] | None = None
-        self._refusals = 0
+        self._session, self._replica, self._client = session, session.replica, session.client
+        self._settings, self._thread, self._optimizers = settings, thread, optimizers
+        self.rounds = Rounds(settings.every, len(optimizers))
+        self.changes: dict[LocalTensor, LocalChange] = {}  # of every tensor that has been trained
+        self._edited: dict[LocalTensor, bool] = {}  # untrained ones that a step has found so; whether by a load
+        self._unsent_edits: list[Change] = []
+        self._under_way: tuple[Errand, _Exchange] | None = None
+        self._refusals = self._steps_sent = self._counted_at = 0  # the last is by the server's clock
+        self._lineage = lineage_of(self._client.shards[0].epoch)
+        counted = self._census()
+        self._peers, self._counted_at = Peers(settings.every, counted.others), counted.clock
+        for shard in self._client.shards:
+            shard.own_copy = Hook(self._own_copy, shard.own_copy)
+        self.follow()
+
+    def _own_copy(self, replicas: Hook) -> dict[int, np.ndarray]:
+        return replicas() | {local.index: each.shared.view(-1).numpy() for local, each in self.changes.items()}
+
+    def follow(self) -> None:
+        """After the groups may have changed. An edit that a newly trained tensor holds becomes part of its change."""
+        for local in self._replica.structure.trained:
+            if local not in self.changes:
+                self.changes[local] = LocalChange(local)
+                self._edited.pop(local, None)
+
+    # In the script's thread.
 
     @property
     def is_under_way(self) -> bool:
@@ -44,57 +97,113 @@ class Exchanges:
     def has_reply(self) -> bool:
         return self._under_way is not None and self._under_way[0].done
 
-    def send(self, held_back: Collection[Pair] = ()) -> None:
-        mirror = self._mirror
-        mirror.give(pair for pair in mirror.frozen + mirror.buffers if pair not in held_back)
-        measured = {pair: pair.measure() for pair in mirror.trained if pair not in held_back}
-        shipment = Shipment({pair: change for pair, (_, change) in measured.items()}, self._rounds.steps)
-        errand = Errand(functools.partial(self._outer.ship, shipment))
+    def before_step(self) -> None:
+        """A load into trained weights is shared now, and any other edit with the next exchange."""
+        replica, loaded = self._replica, self._replica.loads.tensors
+        edited = replica.bases.edited()
+        if any(
+            local in self.changes and local in edited and not is_weight_decay(local.base, local.data)
+            for local in loaded
+        ):
+            self.land()
+            load = dict.fromkeys(local for local in loaded if local in edited)
+            for local in load.keys() & self.changes.keys():
+                self.changes[local].note_load()
+            with self._session.call():
+                replica.share(load)
+            edited = replica.bases.edited()
+        for local in edited:
+            if change := self.changes.get(local):
+                change.note_edit()
+                replica.bases.accept({local: None})
+            else:
+                self._edited[local] = self._edited.get(local, False) or local in loaded
+        replica.edited_in_training.update(edited.keys() - loaded.keys())
+        loaded.clear()
+
+    def after_step(self, stepped: Iterable[LocalTensor]) -> None:
+        for local in stepped:
+            self._replica.bases.accept({local: None})
+            self.changes[local].note_step()
+
+    def send(self) -> None:
+        """Untrained tensors go as they are now, unless they have been loaded since the last step."""
+        replica = self._replica
+        untrained = [local for local in replica.own() if local not in self.changes]
+        due = (local for local in untrained if local.spec.buffer or local in self._edited)
+        edited = replica.bases.all_edited(local for local in due if local not in replica.loads.tensors)
+        edits = self._unsent_edits + [change_of(local, None, self._edited.get(local, False)) for local in edited]
+        exchange = _Exchange(
+            self.rounds.steps, {each: each.measure() for each in self.changes.values()}, edits, untrained
+        )
+        errand = Errand(functools.partial(self._exchange, exchange))
 
         def dispatch() -> None:
-            for pair, (now, change) in measured.items():
-                pair.start_from(now, change)
-            self._under_way = errand, shipment
-            self._rounds.start_next()
-            self._courier.send(errand)
+            for change, measured in exchange.measured.items():
+                change.start_from(measured)
+            replica.bases.accept(dict.fromkeys(edited))
+            self._under_way, self._edited, self._unsent_edits = (errand, exchange), {}, []
+            self.rounds.start_next()
+            self._thread.send(errand)
 
-        surely(dispatch)  # after Ctrl-C, no change may be both forgotten and unsent
+        despite_interrupts(dispatch)  # no change may be both forgotten and unsent
 
     def land(self, touch_model: bool = True) -> None:
         """Waits for the reply. Trained tensors take it in when they `move`."""
         if not self._under_way:
-            return
-        errand, shipment = self._under_way
-        is_old_news = errand.done
-        self._courier.finish(errand)
+            return None
+        errand, exchange = self._under_way
+        had_ended = errand.done
+        self._thread.finish(errand)
         if errand.error:
             self._under_way = None
-            if not shipment.weight:  # otherwise it may have been applied, and must never be twice
-                for pair, change in shipment.changes.items():
-                    pair.unsend(change)
-                if is_old_news and isinstance(errand.error, UnreachableError):
-                    return self._outer.check_in()  # the server may be back, and nothing is lost
+            if not exchange.weight:  # otherwise it may have been applied, and must never be twice
+                self._unsent_edits = exchange.edits
+                for change, measured in exchange.measured.items():
+                    change.unsend(measured)
+                if had_ended and isinstance(errand.error, UnreachableError):
+                    return self.check_in()  # the server may be back, and nothing is lost
             raise errand.error
-        if not shipment.is_void:
+        if not exchange.is_void:
             self._refusals = 0
-            for pair, change in shipment.changes.items():
-                pair.hear(change, shipment.weight)
-            for pair in self._mirror.frozen + self._mirror.buffers if touch_model else ():
-                pair.take_news()
+            for change, measured in exchange.measured.items():
+                change.take_reply(measured, exchange.weight, is_latest=not self.rounds.steps)
+            self._take_untrained(exchange.received if touch_model else {})
         elif touch_model:
             self._start_from_shared()
         self._under_way = None
-        if shipment.refusal:
-            self._tell_of(shipment.refusal)
+        return self._tell_of(exchange.refusal) if exchange.refusal else None
+
+    def _take_untrained(self, received: dict[LocalTensor, np.ndarray]) -> None:
+        own = set(self._replica.own())
+        news = [
+            local
+            for local, values in received.items()
+            if local in own and values.tobytes() != local.flatten(local.base).tobytes()
+        ]
+        with self._replica.keeping_edits(news):
+            for local in news:
+                local.assign(received[local])
+                self._replica.bases.accept({local: None})
+
+    def move(self, tensors: Collection[LocalTensor]) -> None:
+        """Gives these the last reply, and every tensor its look-ahead from that."""
+        for local in tensors:
+            if local not in self._replica.loads.tensors:
+                self.changes[local].move()
+        offsets = {local: each.offsets for local, each in self.changes.items() if each.offsets is not None}
+        self._replica.use_look_ahead(offsets)
+        for local, values in offsets.items():
+            if values is not (room := self._replica.look_ahead.offsets[local]):
+                self.changes[local].offsets = room.copy_(values)
 
     def _start_from_shared(self) -> None:
-        self._rounds.start_next()
-        for pair in self._mirror.pairs:
-            if pair.before_load is None:
-                pair.take_all()
-            else:
-                pair.take_all_under_load()
-        for optimizer in self._optimizers:  # or a NaN in a moment would spoil every later round
+        replica = self._replica
+        replica.discard_edits(
+            [local for local in replica.bases.all_edited(replica.own()) if local not in replica.loads.tensors]
+        )
+        self.pull(replica.pull)
+        for optimizer in self._optimizers:  # or a NaN in a moment would ruin every later round
             for parameter in [parameter for parameter, state in optimizer.state.items() if not _is_finite(state)]:
                 del optimizer.state[parameter]
 
@@ -105,8 +214,102 @@ class Exchanges:
             raise RejectedError(
                 f"{cause}, for {self._refusals} rounds in a row. Lower the learning rate, or look for bad data"
             )
-        warnings.warn(
+        warn(
             f"a round of local steps was refused: {cause}. This worker goes on from the shared weights, and any of its"
-            " optimizer state that is not finite starts again",
-            stacklevel=2,
+            " optimizer state that is not finite starts again"
         )
+
+    def send_the_rest(self, touch_model: bool = True) -> bool:
+        """Leaves the servers with every step. Returns whether that took an exchange."""
+        self.land(touch_model)
+        is_unsent = any(each.is_unsent for each in self.changes.values())
+        if pushes := bool(self.rounds.steps or self._edited or self._unsent_edits or is_unsent):
+            self.send()
+            self.land(touch_model)
+        rounded = {each: each.measure(as_edit=True) for each in self.changes.values() if each.is_rounded}
+        if edits := [each.edit for each in rounded.values() if each.edit and len(each.edit.values)]:
+            with self._session.call():
+                self._client.edit(edits)
+        self._note_sent(rounded)
+        return pushes
+
+    def note_shared(self) -> None:
+        """After the replica has shared edits by itself, with every step sent."""
+        self._note_sent({each: each.measure() for each in self.changes.values()})
+
+    @staticmethod
+    def _note_sent(sent: dict[LocalChange, Measured]) -> None:
+        for change, measured in sent.items():
+            change.start_from(measured)
+            change.shared -= measured.change
+
+    def pull(self, take: Callable[[], object]) -> None:
+        """`take` leaves the shared values in the base copies. Whatever has not been sent is dropped."""
+        with self._session.call():
+            self._count_the_others()
+            take()
+            self._note_fresh_weights()
+        self.rounds.start_next()
+        self._edited, self._unsent_edits = {}, []
+        for change in self.changes.values():
+            change.reset()
+        self.move(())
+
+    # In either thread.
+
+    def _census(self) -> Counted:
+        with self._session.call():
+            return self._client.census(self._steps_sent, self._settings.every, self._counted_at)
+
+    def _count_the_others(self) -> None:
+        counted = self._census()
+        self._peers.note(counted.others, self._steps_sent)
+        self._counted_at = counted.clock
+
+    def check_in(self) -> None:
+        with self._session.call():
+            self._peers.meet(self._census().others)
+
+    def _note_fresh_weights(self) -> None:
+        self._peers.note_fresh_weights()
+        self._lineage = lineage_of(self._client.shards[0].epoch)
+
+    def _exchange(self, exchange: _Exchange) -> None:
+        with self._session.call():
+            self._steps_sent += max(exchange.steps, 1)  # so that the others hear of one that holds only an edit
+            self._count_the_others()
+            exchange.is_void = lineage_of(self._client.shards[0].epoch) != self._lineage
+            try:
+                if not exchange.is_void:
+                    self._push(exchange)
+            except RejectedError as error:
+                exchange.refusal, exchange.is_void = RejectedError(str(error)), True  # without its traceback's tensors
+                self._client.report(rejected=True)
+
+    def _push(self, exchange: _Exchange) -> None:
+        client, weight = self._client, self._peers.weight
+        gradients = {change: measured.gradient * weight for change, measured in exchange.measured.items()}
+        for change, gradient in gradients.items():  # before any edit is sent, or any shard takes its part
+            if gradient.numel() and not math.isfinite(gradient.abs().max().square()):
+                raise faults.refusal(change.local.spec.name, faults.BAD_GRADIENT)
+        edits = exchange.edits + [each.edit for each in exchange.measured.values() if each.edit]
+        if edits := [each for each in edits if len(each.values)]:
+            client.edit(edits)
+            exchange.edits = []
+        live = (local for local in exchange.untrained if local.index in client.live)
+        received = {local: np.empty(local.count, local.spec.stored) for local in live}
+        entries = [
+            _entry(each.local, 0, values.data_ptr(), each.shared.data_ptr()) for each, values in gradients.items()
+        ]
+        entries += [_entry(local, READ, 0, values.ctypes.data) for local, values in received.items()]
+        settings = self._settings
+        options = Options(lr=settings.outer_lr, momentum=settings.outer_momentum, delay=round(self._peers.workers))
+        exchange.weight = weight
+        client.transfer(as_array(entries), (options,))
+        self._replica.note_push()
+        if client.caught_up():  # something other than a push has changed the model
+            client.refresh()
+            client.has_unread_changes = False
+            received = self._replica.read(exchange.untrained)
+        exchange.received = received
+        self._note_fresh_weights()

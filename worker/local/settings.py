@@ -2,12 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from torch.optim import Optimizer
 
-from hogwild.worker.local.pairs import Pair
 from hogwild.worker.optim.base import SharedOptimizer
 from hogwild.worker.optim.keywords import Keywords
 
@@ -50,19 +49,14 @@ class Settings:
             raise ValueError(f"outer_momentum must be a number in [0, 1), got {self.outer_momentum!r}")
 
 
-def check_options(options: Mapping[str, Any]) -> None:
+def checked_options(options: Mapping[str, Any]) -> Keywords:
     for name in options.keys() & _NOT_HERE.keys():
         raise ValueError(f"{name}= is not an option of LocalSteps: {_NOT_HERE[name]}")
     for name in options.keys() - {"compress", *ServerOptions.__annotations__}:
         raise TypeError(f"LocalSteps got an unexpected keyword argument {name!r}")
     if options.get("compress") == "bfloat16":
         raise ValueError("compress='bfloat16' would round away the weights that local steps go on from; use 'int8'")
-    Keywords.from_keywords(options)
-
-
-def check_model(trained: Sequence[Pair]) -> None:
-    if trained and not any(pair.paths for pair in trained):
-        raise ValueError("none of the optimizers' parameters is in this model; give LocalSteps the one that they train")
+    return Keywords.from_keywords({**options, "staleness": "plain"})  # so that the server leaves the weighting to it
 
 
 def optimizers_in(given: Optimizer | Iterable[Optimizer]) -> list[Optimizer]:

@@ -7,7 +7,6 @@ import gc
 import sys
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NoReturn, Unpack
@@ -16,23 +15,28 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError, UnreachableError
 from hogwild.protocol.messages import check_tag
+from hogwild.protocol.model import ModelSpec
+from hogwild.protocol.rules import OUTER_RULE, RULES, Options
 from hogwild.worker import stage
 from hogwild.worker.client.model import FROM_A_HANDLER
-from hogwild.worker.local.changes import Changes
-from hogwild.worker.local.courier import Courier
-from hogwild.worker.local.dispatches import Dispatches
+from hogwild.worker.hooks import Hook, KeepingHook
 from hogwild.worker.local.exchanges import Exchanges
-from hogwild.worker.local.mirror import Mirror, trained_by
-from hogwild.worker.local.outer import Outer
-from hogwild.worker.local.pairs import Pair
-from hogwild.worker.local.rounds import Rounds
-from hogwild.worker.local.settings import ServerOptions, Settings, check_model, check_options, optimizers_in
-from hogwild.worker.local.strangers import Strangers
+from hogwild.worker.local.reports import Reports
+from hogwild.worker.local.settings import ServerOptions, Settings, checked_options, optimizers_in
+from hogwild.worker.local.thread import ExchangeThread
+from hogwild.worker.local.unwrapped import UnwrappedOptimizers
 from hogwild.worker.optim import lifetime
+from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import checked_report
+from hogwild.worker.optim.session import Session
+from hogwild.worker.replica.structure import Groups, Structure, parameters_in
+from hogwild.worker.replica.tensor import LocalTensor
+from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.torch_internals import call_uncompiled, is_inside_a_step
+from hogwild.worker.warn import warn
 
 _STOP_POLL_SECONDS, _STOP_PATIENCE_SECONDS = 0.5, 0.01
 
@@ -46,54 +50,75 @@ def _collect_abandoned(besides: int) -> bool:
     return len(_open) < before
 
 
+def _trained_by(optimizer: Optimizer) -> list[Tensor]:
+    return [each for each in parameters_in(optimizer.param_groups) if each.requires_grad or each.grad is not None]
+
+
 class LocalSteps(lifetime.Closable):
     """Lets torch optimizers step in this worker, and exchanges the change in the weights after every `every` steps.
 
     It hooks the optimizers, so the loop stays as it is. See docs/local-steps.md.
     """
 
-    _started_by = ""  # from `start_again`, if the caller has done that itself
-    _is_quiet = False  # about resuming
+    _is_open = False
 
     def __init__(
         self, model: nn.Module, optimizers: Optimizer | Iterable[Optimizer], every: int = 25, overlap: bool = False,
         compress: Literal["int8"] | None = None, *, outer_lr: float = 1.0, outer_momentum: float = 0.0,
         **options: Unpack[ServerOptions],
     ) -> None:  # fmt: skip
-        self._is_open = False
+        settings = Settings(every, overlap, outer_lr, outer_momentum)
+        self._open(model, optimizers, settings, checked_options({**options, "compress": compress}))
+
+    def _open(
+        self, model: nn.Module, optimizers: Optimizer | Iterable[Optimizer], settings: Settings, keywords: Keywords
+    ) -> None:
         if not isinstance(model, nn.Module):
             kind = type(model).__name__
             raise ValueError(f"LocalSteps takes an nn.Module, not a {kind}; put several in an nn.ModuleDict")
-        self._settings = Settings(every, overlap, outer_lr, outer_momentum)
-        check_options(sharing := {**options, "compress": compress})
-        self._optimizers = optimizers_in(optimizers)
-        self._take_over(options.get("fresh", False))
+        self._settings, self._optimizers = settings, optimizers_in(optimizers)
+        self._take_over(keywords.fresh)
         self._lock, self._is_busy = threading.RLock(), False
         self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
-        self._rounds = Rounds(every, len(self._optimizers))
         self._in_mid_step: set[int] = set()
         self._waited, self._closes_after_step = 0.0, False
         with torch.inference_mode(False):
-            self._mirror = mirror = Mirror(model, self._optimizers)
-            check_model(mirror.trained)
-            outer = Outer(mirror.module, mirror.trained, self._settings, sharing, self._started_by, self._is_quiet)
-            self._outer = outer
-            self._courier = Courier()
-            self._dispatches = Dispatches(outer, self._courier)
-            self._exchanges = Exchanges(mirror, outer, self._courier, self._optimizers, self._rounds)
-            self._changes = Changes(model, mirror, outer, self._exchanges, self._after_load)
-            for pair in mirror.pairs:
-                pair.take_all()
-        self._handles = []
+            self._session = session = Session(functools.partial(self._describe, model), Hook(self._groups), keywords)
+            self._replica, self._policy, self._thread = session.replica, session.policy, ExchangeThread()
+            self._exchanges = Exchanges(session, settings, self._thread, self._optimizers)
+        self._reports = Reports(session, self._thread, self._exchanges.check_in)
+        self._keeper, self._handles = KeepingHook(model, self), []
         for number, optimizer in enumerate(self._optimizers):
             self._handles += [
                 optimizer.register_step_pre_hook(functools.partial(self._hook, self._before_step, number)),
                 optimizer.register_step_post_hook(functools.partial(self._hook, self._after_step, number)),
             ]
-        self._strangers = Strangers(mirror, self._is_wrapped_or_inside)
+        self._unwrapped = UnwrappedOptimizers(self._replica, self._is_wrapped_or_inside)
         _open.add(self)
         self._is_open = True
-        lifetime.hand_over(outer, self)
+        lifetime.opened(self, self._replica)
+
+    def _groups(self) -> Groups:
+        """One group, of all that the optimizers train."""
+        trained = {id(each): each for optimizer in self._optimizers for each in _trained_by(optimizer)}
+        return [{"params": list(trained.values())}]
+
+    def _describe(self, model: nn.Module, _: ModelSpec | None) -> Structure:
+        groups, outer = self._groups(), Options(lr=1.0, momentum=self._settings.outer_momentum)
+        held = {id(parameter): name for name, parameter in model.named_parameters()}
+        for parameter in (trained := parameters_in(groups)):
+            if isinstance(parameter, Placeholder):
+                raise ValueError(
+                    f"{held.get(id(parameter), 'a table')!r} lives on the servers, so no torch optimizer can step it."
+                    " Give it to a hogwild optimizer, with a name= of its own, and leave it out of those that"
+                    " LocalSteps wraps"
+                )
+        if trained and held.keys().isdisjoint(map(id, trained)):
+            raise ValueError(
+                "none of the optimizers' parameters is in this model; give LocalSteps the one that they train"
+            )
+        states = tuple(sorted(RULES[OUTER_RULE].states_needed(outer)))
+        return Structure(model, groups, functools.partial(ModelSpec, OUTER_RULE, states=states), steps_locally=True)
 
     def _is_wrapped_or_inside(self, optimizer: Optimizer) -> bool:
         return bool(self._in_mid_step) or any(optimizer is each for each in self._optimizers)
@@ -101,22 +126,22 @@ class LocalSteps(lifetime.Closable):
     def _take_over(self, fresh: bool) -> None:
         """From any other that trains the same tensors, as when a cell is run again."""
         _collect_abandoned(besides=0)
-        ours = {id(each) for optimizer in self._optimizers for each in trained_by(optimizer)}
+        ours = set(map(id, parameters_in(self._groups())))
         for earlier in list(_open):
-            if any(id(pair.own) in ours for pair in earlier._mirror.trained):  # noqa: SLF001 (its own class)
+            if any(id(local.tensor) in ours for local in earlier._exchanges.changes):  # noqa: SLF001 (its own class)
                 with contextlib.suppress(HogwildError) if fresh else contextlib.nullcontext():
-                    if not fresh and earlier._outer.usable:  # noqa: SLF001
-                        earlier._changes.settle_loads()  # noqa: SLF001
                     earlier._close(asked=not fresh, failed=fresh)  # noqa: SLF001
 
     @contextlib.contextmanager
-    def _session(self) -> Iterator[None]:
-        self._outer.check_usable()
+    def _call(self) -> Iterator[None]:
+        """The session's own lock would not do, since the thread holds that during an exchange."""
+        self._session.client.check_usable()
         with self._lock, torch.inference_mode(False):
             if self._is_busy:
                 raise HogwildError(FROM_A_HANDLER)
             try:
                 self._is_busy = True
+                self._replica.look_ahead.remove()
                 yield
             finally:
                 self._is_busy = False
@@ -139,97 +164,105 @@ class LocalSteps(lifetime.Closable):
             self._waited += time.monotonic() - began
 
     def _before_step(self, optimizer: int) -> None:
-        with self._session():
-            if not self._changes.begun and _collect_abandoned(besides=1):  # this one has since taken its variable
-                self._changes.offer()
-                self._outer.pull()
-                self._changes.take_shared()
-            self._changes.before_step(optimizer)
+        with self._call():
+            self._follow()
+            if not self._policy.begun:
+                _collect_abandoned(besides=1)  # this one has since taken its variable
+                self._exchanges.pull(self._begin)
+            self._exchanges.before_step()
             self._in_mid_step.add(optimizer)
+
+    def _follow(self) -> None:
+        """Catches up with tensors that were added, renamed, replaced or unfrozen."""
+        if not self._policy.is_unchanged(groups := self._groups()):
+            self._exchanges.land()
+            with self._session.call():
+                self._policy.follow(groups)
+        self._exchanges.follow()
+
+    def _begin(self) -> None:
+        self._policy.offer()
+        first = self._session.client.shards[0]
+        if first.revision != first.known_revision:  # another worker has replaced the weights that this one joined
+            self._replica.pull()
+        self._policy.begun = True
 
     def _after_step(self, optimizer: int) -> None:
         """A tensor moves only just after its own optimizer's step, when no backward pass can still need it."""
         if optimizer not in self._in_mid_step:  # a subclass has called its parent's step(), which was counted
             return
-        with self._session():
-            for pair in self._mirror.of_optimizer[optimizer]:
-                pair.note_values()
+        with self._call():
+            exchanges, stepped = self._exchanges, self._tensors_of(optimizer)
+            exchanges.after_step(stepped)
             self._in_mid_step.discard(optimizer)
-            if (is_due := self._rounds.note(optimizer)) or self._exchanges.has_reply:
-                self._exchanges.land()
-                self._move(optimizer)
-            if is_due and self._rounds.steps:  # a refusal may just have undone them
+            movable = stepped + [local for local in exchanges.changes if local.group == READ]  # frozen since
+            if (is_due := exchanges.rounds.note(optimizer)) or exchanges.has_reply:
+                exchanges.land()
+            if is_due and exchanges.rounds.steps:  # a refusal may just have undone them
+                exchanges.move(movable)
                 stage.note_step()
-                self._changes.follow()
-                self._exchanges.send()
+                self._send()
                 if not self._settings.overlap:
-                    self._exchanges.land()
-            self._move(optimizer)
-            if not self._exchanges.is_under_way:
-                self._dispatches.keep_in_touch()
+                    exchanges.land()
+            exchanges.move(movable)
+            self._replica.look_ahead.after_step()
+            if not exchanges.is_under_way:
+                self._reports.keep_in_touch()
         if self._closes_after_step:
             self.close()
 
-    def _move(self, optimizer: int) -> None:
-        for pair in self._mirror.of_optimizer[optimizer] + self._mirror.of_none:
-            pair.move()
+    def _tensors_of(self, optimizer: int) -> list[LocalTensor]:
+        self._replica.bases.follow_moves()  # its step may have replaced their `.data`
+        found = map(self._replica.structure.find, parameters_in(self._optimizers[optimizer].param_groups))
+        return [local for local in found if local in self._exchanges.changes]
 
-    def _after_load(self, *_: Any) -> None:
-        if self._outer.usable and not self._changes.begun:
-            with self._session():
-                self._changes.offer()
-
-    def _send_the_rest(self, held_back: Iterable[Pair] = (), touch_model: bool = True) -> bool:
-        """With no exchange under way. Returns whether there was anything to push."""
-        mirror, spared = self._mirror, set(held_back)
-        parameters = (pair for pair in mirror.trained + mirror.frozen if pair not in spared)
-        edits = (pair.is_unsent if pair.is_trained else pair.has_news for pair in parameters)
-        if pushes := self._rounds.steps > 0 or any(edits):
-            self._exchanges.send(spared)
-            self._exchanges.land(touch_model)
-        else:
-            mirror.give(mirror.buffers)
-        self._dispatches.flush()
-        return pushes
+    def _send(self) -> None:
+        self._follow()
+        if time.monotonic() > self._policy.outliner.due_at or self._replica.bases.has_lost_a_buffer:
+            with self._session.call():
+                self._policy.outliner.send()
+        self._exchanges.send()
 
     # What the script calls.
 
     def sync(self) -> None:
         """Exchanges now, waits for the reply, and starts a new round."""
-        self._catch_up(exactly=False)
+        self._catch_up(self._replica.pull, always=False)
 
     def pull(self) -> None:
         """Sends the steps made since the last exchange, and takes the exact shared weights."""
-        self._catch_up(exactly=True)
+        self._catch_up(self._policy.pull, always=True)
 
-    def _catch_up(self, exactly: bool) -> None:
-        with self._session():
-            if not self._changes.begun:
-                self._changes.offer()
-                self._dispatches.flush()
-                self._outer.pull()
-                return self._changes.take_shared()
-            self._changes.follow()
-            self._changes.settle_loads()
-            if not self._send_the_rest() or exactly:
-                self._outer.pull()
-            return self._changes.take_shared()
+    def _catch_up(self, pull: Callable[[], None], always: bool) -> None:
+        with self._call():
+            self._follow()
+            if not self._policy.begun:
+                self._exchanges.pull(self._policy.pull)
+            elif self._exchanges.send_the_rest() and not always:
+                self._exchanges.move(self._exchanges.changes)
+            else:
+                self._exchanges.pull(pull)
+            self._reports.flush()
 
     def publish(self) -> None:
-        """Replaces the shared weights with this worker's."""
-        with self._session():
-            self._changes.publish()
-            self._rounds.start_next()
+        """Replaces the shared weights with this worker's, and clears the outer momentum."""
+        with self._call():
+            self._exchanges.land()
+            self._follow()
+            self._exchanges.pull(self._policy.publish)
+            if self._settings.outer_momentum:
+                with self._session.call():
+                    self._session.client.store({}, {local.index: 0 for local in self._exchanges.changes})
 
     @property
     def version(self) -> int:
         """Changes applied to this model by all workers, as of the last reply."""
-        return self._outer.version
+        return self._session.client.version
 
     @property
     def transport(self) -> str:
         """The transport in use, to the first shard."""
-        return self._outer.transport
+        return self._session.client.shards[0].transport.name
 
     @property
     def waited(self) -> float:
@@ -238,45 +271,44 @@ class LocalSteps(lifetime.Closable):
 
     def report(self, **values: float | Tensor) -> None:
         """Sends metrics, for `hogwild status`, Prometheus and TensorBoard. With `overlap` it does not wait."""
-        if not self._settings.overlap:
-            return self._outer.report(**values)
-        self._outer.check_usable()
-        return self._dispatches.post(checked_report({}, {name: [value] for name, value in values.items()}, {}))
+        metrics = {name: [value] for name, value in values.items()}
+        if self._settings.overlap:
+            self._session.client.check_usable()
+            self._reports.post(checked_report({}, metrics, {}))
+        else:
+            self._session.report_progress({}, metrics, {})
 
     def stop(self) -> None:
         """Ends the run: `stopped` becomes true for every worker of this model."""
-        self._outer.stop()
+        self._session.stop()
 
     @property
     def stopped(self) -> bool:
         """Whether any worker has called `stop()`. With `overlap` it waits only a moment for the server's answer."""
-        if not (self._settings.overlap and self._outer.usable):
-            return self._outer.stopped
-        if not self._outer.has_heard_of_stop:
-            self._dispatches.keep_in_touch(_STOP_POLL_SECONDS, _STOP_PATIENCE_SECONDS)
-        return self._outer.has_heard_of_stop
+        client = self._session.client
+        if not (self._settings.overlap and client.usable):
+            return self._session.stopped
+        if not client.stopped:
+            self._reports.keep_in_touch(_STOP_POLL_SECONDS, _STOP_PATIENCE_SECONDS)
+        return client.stopped
 
     def checkpoint(self, tag: str | None = None) -> None:
         """Sends the steps made since the last exchange, and returns once the server has them on disk."""
         if tag is not None:
             check_tag(tag)
         if not self._postpones(functools.partial(self.checkpoint, tag)):
-            with self._session():
-                self._send_leftovers(asked=True)
-                self._outer.checkpoint(tag)
+            with self._call():
+                self._send_the_rest(touch_model=True)
+                self._session.checkpoint(tag, self._share_before_checkpoint)
 
-    def _send_leftovers(self, asked: bool, touch_model: bool = True) -> list[Pair]:
-        """Returns the tensors that it has held back."""
-        if self._changes.begun:
-            self._exchanges.land(touch_model)
-            held_back = self._changes.leftovers(asked, self._in_mid_step)
-            self._send_the_rest(held_back, touch_model)
-            return held_back
-        self._changes.warn_if_stepped_by_another()
-        if asked and not self.version:
-            self._changes.offer()
-        self._dispatches.flush()
-        return [pair for pair in self._mirror.pairs if pair.has_news]
+    def _send_the_rest(self, touch_model: bool) -> None:
+        if self._policy.begun:
+            self._exchanges.send_the_rest(touch_model)
+        self._reports.flush()
+
+    def _share_before_checkpoint(self) -> None:
+        if self._policy.share_last_changes(asked=True, leaving=False):
+            self._exchanges.note_shared()
 
     def close(self) -> None:
         """Sends the last steps, takes the exact shared weights, and leaves. The optimizers are then plain again."""
@@ -288,49 +320,52 @@ class LocalSteps(lifetime.Closable):
 
     def _close(self, asked: bool, failed: bool) -> None:
         """Unless it is `asked` to, it leaves the model as it is: the script may be long done with this object."""
-        if not (self._is_open and self._outer.usable):
+        if not (self._is_open and self._session.client.usable):
             return
         if self._postpones(functools.partial(self._close, asked, failed)):
             return
-        with self._session():
+        with self._call():
             try:
                 if not asked:
-                    self._outer.hurry()
-                held_back = self._send_leftovers(asked, touch_model=asked)
-                if asked:
-                    self._outer.pull()
-                    self._changes.take_shared(held_back)
-                    self._changes.make_exact(held_back)
+                    self._session.client.hurry()
+                self._send_the_rest(touch_model=asked)
+                if asked and self._policy.begun and self._fits():
+                    self._exchanges.pull(self._replica.pull)
+                with self._session.call():
+                    self._session.share_before_leaving(asked, failed)
             except UnreachableError as error:
                 if asked:
                     raise
-                warnings.warn(f"closing without sending the last steps: {error}", stacklevel=2)
+                warn(f"closing without sending the last steps: {error}")
             finally:
-                self._leave(asked, failed)
+                self._leave(asked)
 
-    def _leave(self, asked: bool, failed: bool) -> None:
+    def _fits(self) -> bool:
+        return all(local.spec.buffer or local.fits(local.tensor) for local in self._replica.own())
+
+    def _leave(self, asked: bool) -> None:
         self._is_open = False
         self._postponed.clear()
         _open.discard(self)
-        self._strangers.stop()
+        self._keeper.remove()
         if not is_inside_a_step():  # torch fails if its hooks change while it calls them. Until then they do nothing
-            self._strangers.remove_spent_hooks()
+            self._unwrapped.remove_hooks()
             for handle in self._handles:
                 handle.remove()
-        self._changes.remove_hooks()
         try:
-            self._outer.hurry()
-            self._outer.leave(self, asked, failed)
+            with self._session.client.lock:
+                self._session.close(self, asked)
         finally:
-            self._courier.close()
+            self._thread.close()
 
     def __del__(self) -> None:
-        if not getattr(self, "_is_open", False) or sys.is_finalizing():
-            return
-        if self._courier.is_calling:  # the collector may run anywhere, and closing waits for that thread
+        if not self._is_open or sys.is_finalizing():
+            return None
+        if self._thread.is_calling:  # the collector may run anywhere, and closing waits for that thread
             return threading.Thread(target=self.__del__).start()
         with contextlib.suppress(HogwildError):
-            return self._close(asked=False, failed=False)
+            self._close(asked=False, failed=False)
+        return None
 
     def __getstate__(self) -> NoReturn:
         raise HogwildError(

@@ -11,9 +11,9 @@ from hogwild.engine.calls.faults import BAD_GRADIENT, refusal
 from hogwild.engine.lookups import summed
 from hogwild.protocol.lookups import GRADIENT, Lookup, joined
 from hogwild.worker.replica.plan import Gradients
-from hogwild.worker.replica.tensors import LocalTensor
-from hogwild.worker.sparse.gradients import as_sparse, from_sparse
-from hogwild.worker.sparse.rows import ids_and_values, sparse
+from hogwild.worker.replica.tensor import LocalTensor
+from hogwild.worker.tables.gradients import as_sparse, from_sparse
+from hogwild.worker.tables.rows import ids_and_values, sparse
 
 
 class Window:

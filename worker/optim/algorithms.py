@@ -11,7 +11,7 @@ _Betas = tuple[float | Tensor, float | Tensor]
 
 
 class SGD(SharedOptimizer):
-    """Stochastic gradient descent, with shared momentum. A sparse gradient moves only the rows it names."""
+    """Stochastic gradient descent, with shared momentum."""
 
     _rule = "SGD"
 

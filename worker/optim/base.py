@@ -5,8 +5,8 @@ import contextlib
 import functools
 import sys
 import time
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import types
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -16,123 +16,77 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.protocol.errors import HogwildError, RejectedError
-from hogwild.protocol.messages import check_tag
+from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import RULES, Options
-from hogwild.worker import torch_internals
-from hogwild.worker.client.model import FROM_A_HANDLER, ModelClient
-from hogwild.worker.discovery import environment
-from hogwild.worker.optim import afresh, lifetime
+from hogwild.protocol.staleness import PLAIN
+from hogwild.worker import stage, torch_internals
+from hogwild.worker.client.model import FROM_A_HANDLER
+from hogwild.worker.hooks import Hook
+from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.accumulation import Window
 from hogwild.worker.optim.groups import OptionReader, check_group, torch_defaults
 from hogwild.worker.optim.keywords import Keywords
-from hogwild.worker.optim.progress import Progress, checked_report
+from hogwild.worker.optim.progress import Progress
 from hogwild.worker.optim.schedule import ScheduleFollower
+from hogwild.worker.optim.session import Session
 from hogwild.worker.optim.state_view import StateView
-from hogwild.worker.optim.structure import Structure
-from hogwild.worker.optim.tracker import Tracker
-from hogwild.worker.replica import homes
+from hogwild.worker.replica.members import modules_holding
 from hogwild.worker.replica.plan import Gradients
-from hogwild.worker.replica.replica import Replica
-from hogwild.worker.transports.choice import candidates
+from hogwild.worker.replica.structure import Groups, Structure, parameters_in
+from hogwild.worker.warn import warn
 
 Params = nn.Module | Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
 
-_STOP_POLL_SECONDS = 0.5
 _WINDOW, _TABLES = "accumulation", "tables"  # keys in a state dict, which torch ignores
 
 
+def _module_of(params: Params) -> nn.Module | None:
+    """If they are `module.parameters()` or the like."""
+    frame = params.gi_frame if isinstance(params, types.GeneratorType) else None
+    module = frame.f_locals.get("self") if frame and frame.f_code.co_name.endswith("parameters") else None
+    return module if isinstance(module, nn.Module) else None
+
+
 class SharedOptimizer(Optimizer, lifetime.Closable):
-    _rule: str  # a key of RULES, and the name of its twin in torch.optim
-    _started_by = ""  # from `start_again`, if the caller has done that itself
-    _tells_of_resuming = True
+    _rule: str  # a key of RULES, and the name of the same optimizer in torch.optim
 
     def __init__(
-        self, params: Params, hyperparameters: Mapping[str, Any], options: Mapping[str, Any], **extras: Any
+        self, params: Params, hyperparameters: Mapping[str, Any], options: Mapping[str, Any] | Keywords, **extras: Any
     ) -> None:
-        self._tracker: Tracker | None = None  # until it has joined
+        self._has_joined = False
         keywords = Keywords.from_keywords(options)
         self._window = Window(keywords.accumulate)
-        module = params if isinstance(params, nn.Module) else None
+        module, given_by = params if isinstance(params, nn.Module) else None, _module_of(params)
         if module is None and keywords.groups is not None:
             raise ValueError("groups= goes with a module; with none, pass the groups as the first argument")
-        defaults = self._defaults(hyperparameters) | extras
+        defaults = torch_defaults(self._rule, hyperparameters) | extras
         self._reader = OptionReader(RULES[self._rule])
         self._followers: list[ScheduleFollower] = []
         self._dropped = 0
-        self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
-        self._heard_at = time.monotonic()
         chosen: Any = params if module is None else module.parameters() if keywords.groups is None else keywords.groups
         super().__init__(chosen, defaults)
         states = {name for options in self._options() for name in RULES[self._rule].states_needed(options)}
-        accumulator = defaults.get("initial_accumulator_value", 0)
-        structure = Structure(module, self.param_groups, self._rule, states, accumulator)
-
-        endpoints = environment.endpoints(keywords.address, keywords.timeout, start=True)
-        keywords.check_shards(len(endpoints))
-        transports = functools.partial(candidates, keywords.transport, keywords.compress)
-        name = keywords.name or lifetime.default_name(endpoints, keywords.fresh)
-        homes.take_along(
-            structure.tensors,
-            self.param_groups,
-            lambda _: not keywords.fresh and homes.exists(endpoints, name, keywords.timeout),
-            replaced=name if keywords.fresh else None,
+        accumulator = float(defaults.get("initial_accumulator_value", 0))
+        make_spec = functools.partial(
+            ModelSpec, self._rule, states=tuple(sorted(states)), initial_accumulator=accumulator
         )
-        left_behind = homes.learned_elsewhere(structure.tensors, endpoints, name)
-        started_by = afresh.start_again(endpoints, name, keywords.timeout) if keywords.fresh else self._started_by
-        client = ModelClient(endpoints, name, keywords.timeout, transports)
-        client.shards[0].temporary = environment.is_private(endpoints)
-        self._replica = Replica(client, structure.tensors, keywords.clamp_bounds, keywords.clip_norm)
+
+        def describe(stored: ModelSpec | None) -> Structure:
+            if module is not None:
+                return Structure(module, self.param_groups, make_spec)
+            modules = modules_holding(parameters_in(self.param_groups)) if given_by is None else [given_by]
+            return Structure.matching(stored, modules, self.param_groups, make_spec)
+
+        self._session = session = Session(describe, Hook(self._groups), keywords)
+        self._replica, self._policy, session.after_reply = session.replica, session.policy, Hook(self._after_reply)
         self._state = StateView(self._rule, self._replica, self._current_options)
-        tracker = Tracker(structure, self._replica)
-        try:
-            adopted = tracker.join(self.param_groups, keywords.staleness, started_by)
-            warned = lifetime.warn_of_inheriting(
-                self._replica, adopted + left_behind, bool(states), bool(keywords.name)
-            )
-            if self._tells_of_resuming and not warned:
-                lifetime.tell_of_resuming(client, adopted)
-        except BaseException:
-            tracker.close()
-            raise
-        for shard in client.shards if len(endpoints) > 1 else ():
-            shard.keep_in_reserve(*candidates("wire"))
-        self._tracker, self.state = tracker, self._state.dict
-        lifetime.opened(self, endpoints, self._replica)
+        self._has_joined, self.state = True, self._state.dict
+        lifetime.opened(self, self._replica)
 
-    def _defaults(self, hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
-        return torch_defaults(self._rule, hyperparameters)
-
-    @contextlib.contextmanager
-    def _session(self, may_interrupt: bool = False) -> Iterator[Tracker]:
-        assert self._tracker
-        self._replica.check_usable()
-        with self._replica.lock:
-            if self._interrupts:
-                if not may_interrupt:
-                    raise HogwildError(FROM_A_HANDLER)
-                yield self._tracker
-                return
-            self._run_postponed()
-            self._replica.check_usable()
-            yield self._tracker
-            self._after_reply()
-            self._run_postponed()
-
-    @property
-    def _interrupts(self) -> bool:
-        """With the lock held: whether this call has come in the middle of another, as a signal handler's does."""
-        return self._replica.stepping or self._replica.client.busy
-
-    def _run_postponed(self) -> None:
-        while self._postponed and self._replica.usable:
-            (first, *rest), self._postponed = self._postponed, collections.deque()  # or `first` would run the rest
-            try:
-                first()
-            finally:
-                self._postponed.extendleft(reversed(rest))
+    def _groups(self) -> Groups:
+        return self.param_groups
 
     def _after_reply(self) -> None:
-        self._heard_at = time.monotonic()
         for follower in self._followers:
             follower.advance(self.version)
 
@@ -145,8 +99,7 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
 
     def _follow(self) -> None:
         """Catches up with what has been assigned to the optimizer, its groups or its module."""
-        assert self._tracker
-        self._tracker.follow(self.param_groups)
+        self._policy.follow(self.param_groups)
         if self.state is not self._state.dict:
             assigned, self.state = self.state, self._state.dict
             self._state.replace(assigned)
@@ -164,66 +117,93 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
     torch_internals.leave_unwrapped(step)
 
     def _step(self, closure: Callable[[], Any] | None = None, *, lr: float | None = None) -> Any:
-        replica, tracker, loss = self._replica, self._tracker, None
-        assert tracker
-        replica.check_usable()
+        session, client, loss = self._session, self._replica.client, None
+        client.check_usable()
         if closure is not None:
             if not callable(closure):
                 raise ValueError(f"step() takes a closure, not {closure!r}; for a learning rate, write step(lr=...)")
             with torch.enable_grad():
                 loss = closure()
-        with replica.lock:
-            if replica.stepping or replica.client.busy:
+        with client.lock:
+            if session.is_stepping or client.busy:
                 raise HogwildError(FROM_A_HANDLER)
-            replica.stepping = True
+            session.is_stepping = True
             try:
-                self._push(replica, tracker, lr)
+                self._take_step(lr)
             finally:
-                replica.stepping = False
-                if self._postponed:
-                    self._run_postponed()
+                session.is_stepping = False
+                if session.postponed:
+                    session.run_postponed()
         return loss
 
-    def _push(self, replica: Replica, tracker: Tracker, lr: float | None) -> None:
+    _step_with_hooks = torch_internals.with_step_hooks(_step)
+
+    def _take_step(self, lr: float | None) -> None:
+        replica, policy, window = self._replica, self._policy, self._window
+        if torch_internals.is_capturing():
+            raise HogwildError(
+                "a CUDA graph cannot hold a step, which runs on the CPU. Capture the forward and backward passes, and"
+                " call step() after graph.replay()"
+            )
         options = self._reader.read_all(self.param_groups, lr)
         if self._state.pending or self.state is not self._state.dict:
             self._follow()
             if self._state.initialise(self.param_groups, options):
                 return
-            self._state.before_step(tracker.begun)
-        tracker.before_step(self.param_groups)
-        gradients, window = [], self._window
-        for local in replica.trained:  # quicker than a comprehension, which shows in a small model's step
+            self._state.before_step(policy.begun)
+        policy.follow(self.param_groups)
+        if not policy.begun:
+            policy.offer()
+        written = replica.share_before_push()
+        gradients = []
+        for local in replica.structure.trained:  # quicker than a comprehension, which shows in a small model's step
             gradients.append(local.placeholder.gradient(local.spec.name) if local.remote else local.tensor.grad)
+        if not policy.begun:  # some scripts step once with no gradients, before they set up their weights
+            policy.begun = not replica.client.version or any(each is not None for each in gradients)
         if (window.size > 1 or window.calls) and not self._accumulate(gradients):
-            return
-        if replica.push(window.close(replica.trained) if window.calls else gradients, options):
-            self._note_drop()
-        if tracker.works_after_push:
-            tracker.after_push()
-        self._heard_at = replica.watch.stepped_at  # spares reading the clock again
+            return replica.look_ahead.after_step()
+        self._push(window.close(replica.structure.trained) if window.calls else gradients, options, written)
+        if replica.pushes < 16 or not replica.pushes % 128:
+            stage.note_step()
+        self._session.heard_at = now = time.monotonic()
+        if now > policy.outliner.due_at:
+            policy.outliner.send()
         if self._followers:
             self._after_reply()
+        return None
 
-    _step_with_hooks = torch_internals.with_step_hooks(_step)
+    def _push(self, gradients: Gradients, options: tuple[Options, ...], written: list[Any]) -> None:
+        replica = self._replica
+        if self._rule == "SGD" and any(each.momentum for each in options):  # torch's momentum moves every row
+            pairs = zip(replica.structure.trained, gradients, strict=True)
+            gradients = [
+                each.to_dense()
+                if isinstance(each, Tensor) and each.layout is not torch.strided and options[local.group].momentum
+                else each
+                for local, each in pairs
+            ]
+        try:
+            dropped = replica.push(gradients, options, written)
+        except RejectedError as error:
+            if replica.client.policy == PLAIN and self._policy.others_pushes > replica.pushes // 2 > 0:
+                error.add_note('If this loop is stable with one worker, give the optimizer staleness="auto".')
+            raise
+        self._dropped += dropped
+        if dropped and self._dropped == 1:
+            warn("a push was dropped as too stale; the optimizer's `dropped` counts them")
 
     def _accumulate(self, gradients: Gradients) -> bool:
         """Returns whether the window is full."""
         try:
-            self._window.add(self._replica.trained, gradients)
+            self._window.add(self._replica.structure.trained, gradients)
         except RejectedError:
             self._replica.note_refusal()
             raise
         return self._window.calls >= self._window.size
 
-    def _note_drop(self) -> None:
-        self._dropped += 1
-        if self._dropped == 1:
-            warnings.warn("a push was dropped as too stale; the optimizer's `dropped` counts them", stacklevel=5)
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
-            with self._replica.lock:
+            with self._replica.client.lock:
                 return torch_internals.zero_grad(self, False)
         # With no lock, since a step in another thread keeps the gradients that it is sending. torch's own loop would
         # spend 40 µs on telling the profiler.
@@ -236,8 +216,8 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         try:
             check_group(param_group)
             self._reader.read(param_group)
-            if self._tracker:
-                with self._session():
+            if self._has_joined:
+                with self._session.call():
                     self._follow()
         except BaseException:
             self.param_groups.pop()
@@ -245,16 +225,16 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
 
     def pull(self) -> None:
         """Takes the shared weights."""
-        with self._session() as tracker:
+        with self._session.call():
             self._follow()
-            tracker.pull()
+            self._policy.pull()
 
     def publish(self) -> None:
         """Replaces the shared weights with this worker's, and the shared state with any that it has just loaded."""
-        with self._session() as tracker:
+        with self._session.call():
             self._follow()
             self._state.publish()
-            tracker.publish()
+            self._policy.publish()
 
     @property
     def version(self) -> int:
@@ -280,7 +260,7 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         """From now on, steps `scheduler` once per global version. Do not step it yourself."""
         if getattr(scheduler, "optimizer", None) is not self:
             raise ValueError("follow() takes a torch scheduler made for this optimizer")
-        with self._session():
+        with self._session.call():
             self._followers.append(ScheduleFollower(scheduler))
             torch_internals.mark_stepped(self)
         return scheduler
@@ -297,45 +277,29 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         notes: Mapping[str, str] | None = None,
     ) -> Progress:
         """Adds to counters, appends to metrics and replaces notes, exactly once. Returns all workers' together."""
-        fields = checked_report(counts or {}, metrics or {}, notes or {})
-        client = self._replica.client
-        with self._session(may_interrupt=True):
-            if client.busy:  # only this worker's own connection can report exactly once
-                self._postponed += [functools.partial(client.report, **fields)] if any(fields.values()) else []
-            reply = client.progress_aside() if client.busy else client.report(**fields)
-        return Progress(reply.counters, reply.metrics, reply.notes, reply.stopped)
+        return self._session.report_progress(counts or {}, metrics or {}, notes or {})
 
     def stop(self) -> None:
         """Ends the run: `stopped` becomes true for every worker of this model."""
-        with self._session(may_interrupt=True):
-            self._replica.client.stop()
+        self._session.stop()
 
     @property
     def stopped(self) -> bool:
         """Whether any worker has called `stop()`. Asks the server if it has not just heard from it."""
-        client = self._replica.client
-        if not (client.stopped or self._replica.closed) and time.monotonic() - self._heard_at > _STOP_POLL_SECONDS:
-            self.report_progress()
-        return client.stopped
+        return self._session.stopped
 
     def checkpoint(self, tag: str | None = None) -> None:
         """Has the server save now, and returns once that is on disk. A tagged one is kept until its tag is reused."""
-        if tag is not None:
-            check_tag(tag)
-        with self._session(may_interrupt=True) as tracker:
-            client = self._replica.client
-            if not client.busy:
-                client.check_in()
-            elif client.is_restored_aside():  # it would save old weights
-                return self._postponed.append(functools.partial(self.checkpoint, tag))
-            if not self._interrupts:
-                tracker.share_leftovers(asked=True)
-            return client.checkpoint(tag)
+        self._session.checkpoint(tag, self._share_before_checkpoint)
+
+    def _share_before_checkpoint(self) -> None:
+        if self._policy.share_last_changes(asked=True, leaving=False) and self._policy.begun:
+            self._state.publish()
 
     def state_dict(self) -> dict[str, Any]:
         """The shared optimizer state, in torch's format."""
-        with self._session(may_interrupt=True) as tracker:
-            if not self._interrupts:
+        with self._session.call(may_interrupt=True):
+            if not self._session.interrupts:
                 self._follow()
             self.state = collections.defaultdict(dict, self._state.for_saving())
             try:
@@ -343,14 +307,14 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
             finally:
                 self.state = self._state.dict
             if self._window.calls:
-                numbers = tracker.structure.numbered(saved["param_groups"])
+                numbers = self._replica.structure.numbered(saved["param_groups"])
                 saved[_WINDOW] = self._window.saved(numbers)
             if note := self._state.note_on_tables():
                 saved[_TABLES] = note
             return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes the hyperparameters, and offers the rest as the shared model's initial state."""
+        """Takes the hyperparameters, and the rest as a load of the weights is taken."""
         loaded: dict[str, Any] = {}
 
         def set_state_aside(_: Optimizer, final: dict[str, Any]) -> dict[str, Any]:
@@ -360,7 +324,7 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
             # torch would round float32 state to a half-precision parameter's type.
             return {"state": {}, "param_groups": [self.defaults | group for group in final["param_groups"]]}
 
-        with self._session() as tracker:
+        with self._session.call():
             self._follow()
             before = self.param_groups
             try:
@@ -368,9 +332,9 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
                     torch_internals.load_state_dict(self, state_dict)
                 self.state = self._state.dict  # torch has put an empty one there
                 self._options()
-                numbers = tracker.structure.numbered(loaded["param_groups"])
+                numbers = self._replica.structure.numbered(loaded["param_groups"])
                 entries = {local: loaded["state"].get(n, {}) for n, local in numbers.items()}
-                self._state.load(entries, tracker.begun, loaded.get(_TABLES))
+                self._state.load(entries, self._policy.begun, loaded.get(_TABLES))
             except BaseException:
                 self.param_groups, self.state = before, self._state.dict
                 raise
@@ -378,41 +342,41 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
             self._window.load(loaded.get(_WINDOW, {"calls": 0, "sums": {}}), numbers)
 
     def close(self) -> None:
-        """Pushes any open accumulation window, takes the true weights and fresh embedding rows, and leaves."""
+        """Pushes any open accumulation window, shares the last edits if no other worker trains on, and leaves."""
         self._close(asked=True, failed=False)
 
     def _close(self, asked: bool, failed: bool) -> None:
-        replica, tracker = self._replica, self._tracker
-        if tracker is None or not replica.usable:
+        if not (self._has_joined and self._replica.client.usable):
             return
-        with replica.lock:
-            if self._interrupts:
-                return self._postponed.append(functools.partial(self._close, asked, failed))
+        session, client = self._session, self._replica.client
+        with client.lock:
+            if session.interrupts:
+                return session.postponed.append(functools.partial(self._close, asked, failed))
             with contextlib.suppress(HogwildError):
-                self._run_postponed()
-            if not replica.usable:
-                return
+                session.run_postponed()
+            if not client.usable:
+                return None
         try:
-            with self._session():
+            with session.call():
                 if not asked:
-                    replica.client.hurry()
+                    client.hurry()
                 if self._window.calls:
-                    self._push_window(tracker)
-                replica.client.hurry()
-                tracker.finish(asked, failed)
-                homes.take_before_closing(replica.client, replica.tensors)
+                    self._push_window()
+                if session.share_before_leaving(asked, failed) and asked and self._policy.begun:
+                    self._state.publish()
         finally:
-            lifetime.closed(self, replica, done=asked and sys.exc_info()[0] is None)
-            tracker.close()
+            session.close(self, asked)
+        return None
 
-    def _push_window(self, tracker: Tracker) -> None:
+    def _push_window(self) -> None:
+        """Unlike a step, it shares no edit that has been made since the last gradient."""
         self._follow()
-        with tracker.keeping_loads():
-            if self._replica.push(self._window.close(self._replica.trained), self._options()):
-                self._note_drop()
+        with self._replica.keeping_edits(self._replica.own()):
+            self._push(self._window.close(self._replica.structure.trained), self._options(), [])
+            self._replica.look_ahead.remove()
 
     def __del__(self) -> None:
-        if getattr(self, "_tracker", None) is not None and not sys.is_finalizing():
+        if getattr(self, "_has_joined", False) and not sys.is_finalizing():
             with contextlib.suppress(HogwildError):
                 self._close(asked=False, failed=False)
 

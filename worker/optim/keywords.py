@@ -37,9 +37,14 @@ class Keywords:
     clip_norm: float | None = None
     staleness: str | None = None
     compress: str | None = None
+    # For the frameworks' adapters, which choose names and start them again by themselves.
+    started_by: str = ""
+    quiet: bool = False  # about resuming
 
     @classmethod
-    def from_keywords(cls, options: Mapping[str, Any]) -> "Keywords":
+    def from_keywords(cls, options: "Mapping[str, Any] | Keywords") -> "Keywords":
+        if isinstance(options, Keywords):
+            return options
         if "eps_inside_sqrt" in options:
             raise ValueError("eps_inside_sqrt is an option of RMSprop and Adagrad only")
         for name in options.keys() - {"foreach", "fused", *SharingOptions.__annotations__}:

@@ -9,7 +9,6 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
-import warnings
 import weakref
 from typing import Any, Self
 
@@ -20,10 +19,10 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.worker import job, stage
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import hosting
-from hogwild.worker.replica import neighbours
-from hogwild.worker.replica.edits import listed
+from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.replica.replica import Replica
-from hogwild.worker.replica.tensors import LocalTensor
+from hogwild.worker.replica.tensor import LocalTensor, names
+from hogwild.worker.warn import warn
 
 log = logging.getLogger("hogwild")
 
@@ -53,11 +52,11 @@ def open_names(endpoints: list[str]) -> set[str]:
 
 def _open_at(endpoints: list[str]) -> dict[Any, Replica]:
     replicas = ((optimizer, reference()) for optimizer, (at, reference) in list(_open.items()) if at == endpoints)
-    return {optimizer: replica for optimizer, replica in replicas if replica and replica.usable}
+    return {optimizer: replica for optimizer, replica in replicas if replica and replica.client.usable}
 
 
 def default_name(endpoints: list[str], fresh: bool) -> str:
-    """With `fresh`, one that has trained is from a cell's last run. One that has not is a fellow, as in a GAN."""
+    """With `fresh=True`, reuses the name of an optimizer that has stepped. One that has not keeps its name."""
 
     def taken() -> set[str]:
         return {each.client.name for each in _open_at(endpoints).values() if not (fresh and each.pushes)}
@@ -76,27 +75,28 @@ def close_named(endpoints: list[str], name: str) -> None:
                 optimizer._close(asked=False, failed=True)  # noqa: SLF001 (ours, but hidden)
 
 
-def warn_of_inheriting(replica: Replica, adopted: list[LocalTensor], has_state: bool, named: bool) -> bool:
-    """Whether it goes on from this process's earlier work. `adopted` are the tensors whose own values it dropped."""
-    client, discarded = replica.client, [local for local in adopted if local.group != READ]
+def tell_of_resuming(
+    replica: Replica, adopted: list[LocalTensor], left_behind: list[LocalTensor], keywords: Keywords
+) -> None:
+    """`adopted` are the tensors that dropped their own values, and `left_behind` the tables that dropped their rows."""
+    client, structure = replica.client, replica.structure
+    discarded = [local for local in adopted + left_behind if local.group != READ]
     closed_one = _trained_before.get((client.server, client.name)) if client.version else None
-    open_one = any(other.pushes for other in neighbours.of_the_same_model(replica))
     # Another module that is given the name, and the same weights, means to go on.
-    unasked = closed_one and (not named or any(local.tensor is closed_one() for local in replica.tensors))
-    if (discarded and (closed_one or open_one)) or (unasked and has_state and replica.trained):
-        warnings.warn(
-            f"{listed(discarded or replica.trained)} go on from the shared weights and state that an earlier optimizer"
+    is_new_phase = closed_one and (not keywords.name or structure.find(closed_one()))
+    if (discarded and closed_one) or left_behind or (is_new_phase and structure.spec.states and structure.trained):
+        text = (
+            f"{names(discarded or structure.trained)} go on from the shared weights and state that an earlier optimizer"
             f" left as {client.name!r}, at version {client.version}, where torch.optim would start afresh. To start"
-            " again, pass fresh=True. To keep both, give another name=",
-            stacklevel=4,
+            " again, pass fresh=True. To keep both, give another name="
         )
-        return True
-    return False
-
-
-def tell_of_resuming(client: ModelClient, adopted: list[LocalTensor]) -> None:
-    if (client.version or adopted) and client.comes_after_all_have_left() and not _is_merely_late(client):
-        instead = f", in place of this worker's {listed(adopted)}" if adopted else ""
+        if keywords.name is None and keywords.address is None:  # so nothing in the script asks for that
+            raise HogwildError(f"{text}. To go on, pass name={client.name!r}")
+        warn(text)
+    elif keywords.quiet or not (client.version or adopted):
+        return
+    elif client.comes_after_all_have_left() and not _is_merely_late(client):
+        instead = f", in place of this worker's {names(adopted)}" if adopted else ""
         log.warning(
             "hogwild: resuming %r from version %d%s. To start again, use a new folder, or fresh=True",
             client.name, client.version, instead,
@@ -111,8 +111,8 @@ def _is_merely_late(client: ModelClient) -> bool:
     return client.spec.started_by.startswith(f"{hosting.job_id(here)}/") or client.began_with_its_job()
 
 
-def opened(optimizer: Any, endpoints: list[str], replica: Replica) -> None:
-    _open[optimizer] = endpoints, weakref.ref(replica)
+def opened(optimizer: Closable, replica: Replica) -> None:
+    _open[optimizer] = list(replica.client.endpoints), weakref.ref(replica)
     _clients.add(replica.client)
     if not replica.client.version:
         _trained_before.pop((replica.client.server, replica.client.name), None)
@@ -125,18 +125,12 @@ def opened(optimizer: Any, endpoints: list[str], replica: Replica) -> None:
         multiprocessing.util.Finalize(None, close_all, exitpriority=10)
 
 
-def hand_over(old: Any, new: Any) -> None:
-    """To another object with a `_close`."""
-    if entry := _open.pop(old, None):
-        _open[new] = entry
-
-
 def closed(optimizer: Any, replica: Replica, done: bool) -> None:
     """`done` if the script has said that it is, by closing with no error on its way."""
     _open.pop(optimizer, None)
     _clients.discard(replica.client)
-    if replica.pushes and replica.trained:
-        _trained_before[replica.client.server, replica.client.name] = weakref.ref(replica.trained[0].tensor)
+    if replica.pushes and (trained := replica.structure.trained):
+        _trained_before[replica.client.server, replica.client.name] = weakref.ref(trained[0].tensor)
     if ((done and replica.pushes) or replica.client.stopped) and not _open:
         stage.note(stage.FINISHED)
 

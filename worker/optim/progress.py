@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import operator
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from hogwild.protocol import limits
 from hogwild.protocol.messages import Metric
+from hogwild.worker.warn import warn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,5 +65,5 @@ def _finite(name: str, values: Iterable[float | Tensor]) -> list[float]:
         if math.isfinite(number):
             numbers.append(number)
         else:
-            warnings.warn(f"metric {name!r} is {number}, so it is not recorded", stacklevel=2)
+            warn(f"metric {name!r} is {number}, so it is not recorded")
     return numbers

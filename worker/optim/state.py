@@ -8,7 +8,7 @@ import torch
 
 from hogwild.protocol.rules import RULES, Options
 from hogwild.worker.replica.replica import Replica
-from hogwild.worker.replica.tensors import LocalTensor
+from hogwild.worker.replica.tensor import LocalTensor
 
 
 class Upload(NamedTuple):
@@ -20,11 +20,11 @@ def fetch(replica: Replica, groups: Sequence[Options]) -> dict[LocalTensor, dict
     """Tables that live only on the servers are left out, as they are from their module's `state_dict()`."""
     client = replica.client
     client.fetch({})  # recovers from a restore, which a refresh alone would not
-    replica.outdated |= client.refresh()
+    client.refresh()
     spec, rule = client.spec, client.spec.rule_record
     state: dict[LocalTensor, dict[str, Any]] = {}
     arrays: dict[tuple[int, str], np.ndarray] = {}
-    for local in replica.trained:
+    for local in replica.structure.trained:
         if local.remote:
             continue
         state[local] = {}
@@ -67,10 +67,10 @@ def to_upload(rule: str, saved: Mapping[LocalTensor, Mapping[str, Any]], groups:
     return upload
 
 
-def would_be_capped(entry: Mapping[str, Any], options: Options) -> bool:
+def is_beyond_any_run(entry: Mapping[str, Any], options: Options) -> bool:
     """Whether Adam's moments are too far apart for any run to reach, beyond the odd element that a race leaves.
 
-    The kernel takes that for a race, and raises the second moment.
+    The kernel would take that for a race, and raise the second moment, unless it is told.
     """
     first, second = entry.get("exp_avg"), entry.get("exp_avg_sq")
     if first is None or second is None or not options.beta2 > options.beta1**2:

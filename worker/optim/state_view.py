@@ -2,8 +2,8 @@
 
 import collections
 import functools
-import warnings
 import weakref
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,14 +12,14 @@ from torch import Tensor
 
 from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.messages import Done
 from hogwild.protocol.rules import RULES, Options
 from hogwild.worker.hooks import Hook
 from hogwild.worker.optim import state
-from hogwild.worker.replica.baselines import fingerprint
-from hogwild.worker.replica.edits import listed
 from hogwild.worker.replica.replica import Replica
-from hogwild.worker.replica.tensors import LocalTensor
+from hogwild.worker.replica.tensor import LocalTensor, fingerprint, names
 from hogwild.worker.torch_internals import version_of
+from hogwild.worker.warn import warn
 
 Entries = dict[LocalTensor, dict[str, Any]]
 
@@ -70,30 +70,29 @@ class StateView:
         self.pending = False  # whether the next step has anything to do here
         self._seen_empty = self._saved = False
         self._shown: dict[LocalTensor, dict[str, object]] | None = None  # fingerprints, while `dict` is filled
-        self._edited: Entries = {}  # shared by the next step. An empty entry is a reset
-        self._loaded: Entries = {}  # given up by the next step
-        self._refused: Entries = {}  # given up already, but kept for publish() until the next step
+        self._edited: Entries = {}  # or loaded. The next step shares it. An empty entry is a reset
         self._lent: list[tuple[weakref.ref[Tensor], int, LocalTensor]] = []  # shown before the last step
 
     def _current(self) -> Entries:
         """As torch's optimizer would have it now."""
         self._collect()
-        entries = state.fetch(self._replica, self._options()) | self._edited | self._loaded
-        return {local: entries[local] for local in self._replica.trained if entries.get(local)}
+        entries = state.fetch(self._replica, self._options()) | self._edited
+        return {local: entries[local] for local in self._replica.structure.trained if entries.get(local)}
 
     def for_saving(self) -> dict[Any, Any]:
         """Fresh, and on the CPU. As in torch, changing it before the next step changes the state."""
         self._collect()
         self._fill(saving=True)
         entries = (
-            (local.tensor, self.dict.get(local.tensor), self._own_part(local)) for local in self._replica.trained
+            (local.tensor, self.dict.get(local.tensor), self._own_part(local))
+            for local in self._replica.structure.trained
         )
         return {tensor: whole if whole.keys() == own.keys() else own for tensor, whole, own in entries if whole and own}
 
     def _fill(self, saving: bool = False) -> None:
-        if self._shown is not None or not self._replica.usable:
+        if self._shown is not None or not self._replica.client.usable:
             return
-        with self._replica.lock:
+        with self._replica.client.lock:
             entries = self._current()
             self._shown, self.pending, self._seen_empty, self._saved = {}, True, not entries, saving
             for local, entry in entries.items():
@@ -115,11 +114,10 @@ class StateView:
         """Takes any changes out of `dict`, and leaves it to fill itself afresh."""
         if (shown := self._shown) is None:
             return
-        for local in self._replica.tensors:
+        for local in self._replica.structure.tensors:
             entry = self._own_part(local)
             if _summary(entry) != shown.get(local, {}) or (self.dict.cleared and local.spec.trainable and not entry):
                 self._edited[local] = entry
-                self._loaded.pop(local, None)
             tensors = (value for value in entry.values() if isinstance(value, Tensor) and not value.is_inference())
             if not self._saved:  # scripts keep a `state_dict()` as a copy
                 self._lent += [(weakref.ref(value), version_of(value), local) for value in tensors]
@@ -136,28 +134,32 @@ class StateView:
         """
         if not self._seen_empty or any(each.lr for each in options):
             return False
-        gradients = [local.tensor.grad for local in self._replica.trained if local.tensor.grad is not None]
+        gradients = [local.tensor.grad for local in self._replica.structure.trained if local.tensor.grad is not None]
         if not gradients or any(each.is_sparse or each.any() for each in gradients):
             return False
-        twins = {local: local.data.clone() for local in self._replica.trained if not local.remote}
-        for local, twin in twins.items():
-            twin.grad = local.tensor.grad
-        twin_groups = [
-            group | {"params": [twin for local, twin in twins.items() if local.group == number]}
+        copies = {local: local.data.clone() for local in self._replica.structure.trained if not local.remote}
+        for local, copy in copies.items():
+            copy.grad = local.tensor.grad
+        copied_groups = [
+            group | {"params": [copy for local, copy in copies.items() if local.group == number]}
             for number, group in enumerate(groups)
         ]
         optimizer = getattr(torch.optim, self._rule)(
-            [{k: v for k, v in group.items() if k != "param_names"} for group in twin_groups]
+            [{k: v for k, v in group.items() if k != "param_names"} for group in copied_groups]
         )
         optimizer.step()
         self._collect()
-        self._edited |= {local: optimizer.state[twin] for local, twin in twins.items() if optimizer.state.get(twin)}
+        self._edited |= {local: optimizer.state[copy] for local, copy in copies.items() if optimizer.state.get(copy)}
         return True
 
     def _tables(self) -> list[LocalTensor]:
         """Those on the servers that have state."""
         groups, rule = self._options(), RULES[self._rule]
-        return [local for local in self._replica.trained if local.remote and rule.states_needed(groups[local.group])]
+        return [
+            local
+            for local in self._replica.structure.trained
+            if local.remote and rule.states_needed(groups[local.group])
+        ]
 
     def note_on_tables(self) -> list[int] | None:
         """Stands for their state, which is not saved. None if they have none yet."""
@@ -166,26 +168,22 @@ class StateView:
 
     def load(self, entries: Entries, begun: bool, note_on_tables: list[int] | None) -> None:
         unused = [local for local, entry in entries.items() if local.remote and entry.get("step")]
-        if unused := unused or (self._tables() if note_on_tables != self.note_on_tables() else []):
-            warnings.warn(
-                f"the loaded optimizer state of {listed(unused)} is not used: a table on the servers keeps its own."
-                " To restore that, keep the servers' folder, and use checkpoint(tag=...) with `hogwild rollback`",
-                stacklevel=2,
+        unused = unused or (self._tables() if note_on_tables != self.note_on_tables() else [])
+        if unused and (begun or not self._replica.client.version):  # or else all of it is about to be refused
+            raise HogwildError(
+                f"a table on the servers keeps its own optimizer state, so that of {names(unused)} cannot be loaded."
+                " To restore it, keep the servers' folder, and use checkpoint(tag=...) with `hogwild rollback`"
             )
         entries = {local: _copied(entry) for local, entry in entries.items() if not local.remote}
         state.to_upload(self._rule, entries, self._options())  # refuses bad state before anything changes
         self._collect()
-        self._edited, self.pending = {}, True
-        if begun:
-            self._loaded = entries
-        elif not self._store(entries, initial=True):
-            self._refused = entries
-            self._warn_of_giving_way(entries)
+        self._edited, self.pending = entries, True
+        if not (begun or self._replica.client.version or self._store(entries, initial=True).dropped):
+            self._edited = {}
 
     def before_step(self, begun: bool) -> None:
         self._collect()
-        edited, loaded = self._edited, self._loaded
-        self._edited, self._loaded, self._refused = {}, {}, {}
+        edited, self._edited = self._edited, {}
         lent, self._lent = self._lent, []
         stale = []
         for reference, version, local in lent:
@@ -194,42 +192,37 @@ class StateView:
             elif value is not None:
                 stale.append(local)
         self.pending = bool(self._lent)
-        if edited and not self._store(edited, initial=not begun):
-            loaded |= edited
+        done = self._store(edited, initial=not begun) if edited else None
         if stale:
             raise HogwildError(
-                f"the optimizer state of {listed(list(dict.fromkeys(stale)))} was changed through an old copy of it,"
+                f"the optimizer state of {names(dict.fromkeys(stale))} was changed through an old copy of it,"
                 " which has no effect. Read optimizer.state again after each step"
             )
-        self._warn_of_giving_way(loaded)
+        if done and done.dropped and not done.repeated:
+            self._warn_of_giving_way(edited)
 
     def publish(self) -> None:
         self._collect()
-        if entries := self._refused | self._edited | self._loaded:
-            self._store(entries, initial=False)
-        self._refused, self._edited, self._loaded = {}, {}, {}
+        if self._edited:
+            self._store(self._edited, initial=False)
+        self._edited = {}
 
-    def _store(self, entries: Entries, initial: bool) -> bool:
-        client, groups = self._replica.client, self._options()
+    def _store(self, entries: Entries, initial: bool) -> Done:
+        groups = self._options()
         upload = state.to_upload(self._rule, entries, groups)
-        if (initial and client.version) or not client.store(upload.arrays, upload.steps, initial):
-            return False
         trained = (local for local in entries if local.group >= 0)
-        if capped := [local for local in trained if state.would_be_capped(entries[local], groups[local.group])]:
-            warnings.warn(
-                f"exp_avg_sq is too small for exp_avg in the state given to {listed(capped)}, so its steps are capped"
-                " where torch's would be huge. Reset or scale both together",
-                stacklevel=2,
-            )
-        return True
+        unbounded = [local.index for local in trained if state.is_beyond_any_run(entries[local], groups[local.group])]
+        load = zlib.crc32(repr(sorted((local.index, _summary(entry)) for local, entry in entries.items())).encode()) + 1
+        return self._replica.client.store(upload.arrays, upload.steps, initial, load if initial else 0, unbounded)
 
     def _warn_of_giving_way(self, entries: Entries) -> None:
-        shared = state.fetch(self._replica, self._options()) if entries else {}
-        if undone := [local for local, entry in entries.items() if _summary(entry) != _summary(shared.get(local, {}))]:
-            warnings.warn(
-                f"training has begun, so the optimizer state loaded or set for {listed(undone)} gave way to the shared"
-                " state. To replace that for every worker, call publish() before the next step",
-                stacklevel=2,
+        shared = state.fetch(self._replica, self._options())
+        if undone := [
+            local for local, entry in entries.items() if entry and _summary(entry) != _summary(shared.get(local, {}))
+        ]:
+            warn(
+                f"training had begun before this worker's first step, so the optimizer state given to {names(undone)}"
+                " gave way to the shared state. To replace that for every worker, call publish() after the load"
             )
 
 

@@ -1,15 +1,15 @@
-"""The parameters and buffers that a module holds, and noticing when that changes."""
+"""The parameters and buffers that a module holds, and the modules that hold some parameters."""
 
+import gc
 import itertools
 import operator
-import warnings
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from hogwild.worker.replica.tensors import LocalTensor, describe
+from hogwild.worker.replica.tensor import LocalTensor, describe
 from hogwild.worker.torch_internals import COMPILED_WRAPPER, is_persistent, own_buffers, own_children, own_parameters
 
 Slot = tuple[dict[str, Any], str, Tensor]  # a module's dict, a key in it, and what that holds
@@ -42,32 +42,73 @@ def members(module: nn.Module) -> list[Member]:
 
 
 def shareable(found: list[Member], trained: set[int]) -> Iterator[LocalTensor]:
-    """Leaves out buffers that the servers cannot hold. `trained` has the `id` of the parameters in a group."""
+    """Leaves out buffers that the servers cannot hold, which go among the extras.
+
+    `trained` has the `id` of the parameters in a group.
+    """
     for tensor, paths, buffer, _ in found:
         try:
             spec = describe(paths[0], tensor, buffer=buffer, frozen=id(tensor) not in trained, aliases=paths[1:])
         except ValueError:
             if not buffer or nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise
-            kind = tensor.dtype if tensor.layout is torch.strided else "sparse"
-            warnings.warn(f"buffer {paths[0]!r} is {kind}, so it is not shared", stacklevel=2)
         else:
             yield LocalTensor(tensor, spec, paths)
+
+
+def _every_module() -> list[nn.Module]:
+    """A parameter does not know its module, nor a module its parent."""
+    return [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
+
+
+def compiled_wrappers(module: nn.Module) -> list[nn.Module]:
+    """What `torch.compile` has made of this module, or of one that holds a part of it."""
+    if "torch._dynamo" not in sys.modules:
+        return []
+    parts = set(map(id, module.modules()))
+    wrappers = (each for each in _every_module() if COMPILED_WRAPPER in own_children(each) and id(each) not in parts)
+    return [each for each in wrappers if not parts.isdisjoint(map(id, each.modules()))]
+
+
+def modules_holding(parameters: Sequence[Tensor]) -> list[nn.Module]:
+    """The modules that some bare parameters may have been taken from, the likeliest first.
+
+    That is the outermost one that has nothing else to train. Parameters of unrelated modules get a list of those.
+    """
+    position = {id(parameter): number for number, parameter in enumerate(parameters)}
+    held: dict[nn.Module, frozenset[int]] = {}
+    for module in _every_module():
+        if ours := frozenset(position[id(each)] for each in module.parameters() if id(each) in position):
+            held[module] = ours
+
+    def rank(module: nn.Module) -> tuple[int, int, int]:
+        others = sum(each.requires_grad and id(each) not in position for each in module.parameters())
+        return -len(held[module]), others, len(list(module.modules())) * (1 if others else -1)
+
+    ranked, covered, roots = sorted(held, key=rank), set[int](), []
+    for module in ranked:
+        if covered.isdisjoint(held[module]):
+            roots.append(module)
+            covered |= held[module]
+    if len(roots) > 1:
+        return [nn.ModuleList(sorted(roots, key=lambda root: min(held[root])))]
+    return [module for module in ranked if held[module] == covered]
 
 
 class Snapshot:
     """The objects that a module and its parts held at one time."""
 
-    def __init__(self, module: nn.Module, buffers: bool = True) -> None:
-        parts, kinds = list(module.modules()), (own_parameters, own_buffers) if buffers else (own_parameters,)
-        self._holders = [holder_of(part) for part in parts for holder_of in kinds]
-        self._views = [holder.values() for holder in self._holders + list(map(own_children, parts))] + [_END]
+    def __init__(self, module: nn.Module | None) -> None:
+        parts = [] if module is None else list(module.modules())
+        self._buffers = list(map(own_buffers, parts))
+        holders = [*map(own_parameters, parts), *self._buffers, *map(own_children, parts)]
+        self._views = [holder.values() for holder in holders] + [_END]
         self._held: list[Any] = list(itertools.chain.from_iterable(self._views))
         self._positions: dict[int, list[int]] | None = None  # in `_held`, by id
 
-    def slots(self) -> list[Slot]:
-        """Where it holds its tensors. A scripted module, which has no dicts, never changes."""
-        holders = (holder for holder in self._holders if isinstance(holder, dict))
+    def buffer_slots(self) -> list[Slot]:
+        """A scripted module, which has no dicts, never changes."""
+        holders = (holder for holder in self._buffers if isinstance(holder, dict))
         return [(holder, key, value) for holder in holders for key, value in holder.items() if value is not None]
 
     def holds(self) -> bool:

@@ -2,21 +2,32 @@
 
 import math
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hogwild.engine.calls import buffers as buffer_kernels
 from hogwild.engine.calls import clipping, faults
 from hogwild.engine.lookups import summed
-from hogwild.protocol.entries import ACTION, COLUMNS, COUNT, READ, SOURCE, TENSOR, WRITE, Clipping, Entry, as_array
+from hogwild.protocol.entries import (
+    ACTION,
+    COLUMNS,
+    COUNT,
+    NO_TARGET,
+    READ,
+    SOURCE,
+    TENSOR,
+    WRITE,
+    Clipping,
+    Entry,
+    as_array,
+)
 from hogwild.protocol.lookups import Lookup
-from hogwild.worker.replica import homes
-from hogwild.worker.replica.tensors import LocalTensor
-from hogwild.worker.sparse.rows import ids_and_values
+from hogwild.worker.replica.tensor import LocalTensor
+from hogwild.worker.tables import moving
+from hogwild.worker.tables.rows import ids_and_values
 from hogwild.worker.threads import split_updating
 from hogwild.worker.torch_internals import mark_edited
 
@@ -30,21 +41,20 @@ class Rows(NamedTuple):
     ids: Tensor
     values: Tensor
     into: Tensor | None  # where the new rows arrive, if not in the tensor itself
-    named: np.ndarray  # `ids` again
 
 
 class PushPlan:
     """The entries of a push, for as long as no tensor moves, and the same ones get the same kinds of gradient.
 
-    Each step calls `load`, transfers `entries`, and calls `finish`. Conversion, clipping and the comparing of
-    buffers are left to the kernels.
+    Each step calls `load`, transfers `entries`, and calls `finish`.
     """
 
     def __init__(
-        self, trained: Sequence[LocalTensor], gradients: Gradients, followed: Sequence[LocalTensor],
-        buffers: Sequence[LocalTensor], live: Collection[int],
+        self, trained: Sequence[LocalTensor], gradients: Gradients, written: Sequence[LocalTensor],
+        read: Sequence[LocalTensor], offsets: Mapping[LocalTensor, Tensor],
     ) -> None:  # fmt: skip
-        """`followed` are read if they have no gradient. A buffer is written if changed here, or else read if `live`."""
+        """`written` are buffers to send whole, and `read` are received even with no gradient."""
+        self.written, self._offsets = list(written), offsets
         self._tensors: list[LocalTensor] = []  # one for each entry
         self._planned: list[Entry] = []
         # The gradients by kind. Each starts with its position among them.
@@ -61,17 +71,15 @@ class PushPlan:
 
         for position, (local, gradient) in enumerate(zip(trained, gradients, strict=True)):
             self._add_gradient(position, local, gradient)
-        pushed = set(self._tensors)
-        # What the reply overwrites whole, though steps do not usually: a table, or a tensor with its first gradient.
-        by_rows = {local for _, local, *_ in (*self._sparse, *self._remote)}
-        self.woken = list(pushed - by_rows - set(followed))
-        for local in followed:
-            if local not in pushed:
+        for local in written:
+            self._add(local, local.whole_entry(WRITE, local.reachable.data_ptr(), local.value_type))
+        sent = set(self._tensors)
+        for local in read:
+            if local not in sent:
                 self._add(local, local.whole_entry(READ))
-        self._add_buffers(buffers, live)
-
-        whole = (local for local, entry in zip(self._tensors, self._planned, strict=True) if entry.rows < 0)
-        self._arrive_staged = [local for local in whole if local.staged]
+        whole = [pair for pair in zip(self._tensors, self._planned, strict=True) if pair[1].rows < 0]
+        self.received = [local for local, entry in whole if entry.action != WRITE]
+        self._arrive_staged = [local for local, _ in whole if local.staged]
         self._use(as_array(self._planned))
 
     def _add(self, local: LocalTensor, entry: Entry) -> None:
@@ -90,57 +98,30 @@ class PushPlan:
             self._add(local, Entry(local.index, local.group, 0, 0))
         else:
             value_type, cell = local.value_type_of(gradient), COLUMNS * number + SOURCE
+            offsets = self._offsets[local].data_ptr() if local in self._offsets else NO_TARGET
             if value_type is None or gradient.shape != local.spec.shape:
                 self._staged.append((position, local, cell))
-                self._add(local, local.whole_entry(local.group))
+                self._add(local, local.whole_entry(local.group, offsets=offsets))
             else:
                 self._in_place.append((position, gradient.dtype, gradient.nbytes, cell))
-                self._add(local, local.whole_entry(local.group, 0, value_type))
+                self._add(local, local.whole_entry(local.group, 0, value_type, offsets))
                 if local.count == 1:
                     self._single.append(position)
             self._updated.append(local.tensor)
-
-    def _add_buffers(self, buffers: Sequence[LocalTensor], live: Collection[int]) -> None:
-        self._buffers, self._staged_buffers = buffers, [local for local in buffers if local.staged]
-        if not buffers:
-            return
-        self._buffer_rows = np.array([_buffer_row(local, local.index in live) for local in buffers], np.int64)
-        self._same_buffers_changed()
-        for local, changed in zip(buffers, self._buffer_rows[:, buffer_kernels.CHANGED].tolist(), strict=True):
-            if changed:
-                self._add(local, local.whole_entry(WRITE, local.address, local.value_type))
-            elif local.index in live:
-                self._add(local, local.whole_entry(READ))
-
-    def _same_buffers_changed(self) -> bool:
-        for local in self._staged_buffers:
-            local.stage()
-        return bool(buffer_kernels.mark_changed(self._buffer_rows))
 
     def _use(self, entries: np.ndarray) -> None:
         self.entries, self._cells = entries, entries.reshape(-1).data
         self._gradient_elements: int | None = None
 
     def load(self, gradients: Gradients) -> bool:
-        """Points the entries at this step's gradients. False if they, or the buffers, need another plan."""
-        if self._buffers and not self._same_buffers_changed():
-            return False
+        """Points the entries at this step's gradients. False if they need another plan."""
         for position in self._absent:
             if gradients[position] is not None:
                 return False
         if self._sparse and not self._load_rows(gradients):
             return False
-        if self._remote:
-            self.lookups = []
-            for position, local in self._remote:
-                if (lookup := gradients[position]) is None:
-                    return False
-                lookup.tensor = local.index
-                weight = local.placeholder
-                weight.changes += self._mark
-                if weight.home is not local.home or len(weight.readers) > 1:
-                    homes.note_push(local)
-                self.lookups.append(lookup)
+        if self._remote and not self._load_lookups(gradients):
+            return False
         for position in self._single:  # a longer view that torch negates lazily is never contiguous
             if (gradient := gradients[position]) is not None and gradient.is_neg():
                 return False
@@ -166,6 +147,18 @@ class PushPlan:
             cells[cell] = local.stage_gradient(gradient)
             if local.value_type_of(gradient) is not None:  # it no longer needs staging
                 return False
+        for local in self.written if self._arrive_staged else ():
+            local.stage()
+        return True
+
+    def _load_lookups(self, gradients: Gradients) -> bool:
+        self.lookups = []
+        for position, local in self._remote:
+            if (lookup := gradients[position]) is None:
+                return False
+            lookup.tensor = local.index
+            moving.note_push(local, self._mark)
+            self.lookups.append(lookup)
         return True
 
     def _load_rows(self, gradients: Gradients) -> bool:
@@ -179,7 +172,7 @@ class PushPlan:
             ids, values = ids.cpu().contiguous(), values.cpu().contiguous()
             into = torch.empty_like(values) if local.staged else None
             entries[number] = local.rows_entry(local.group, ids, values.data_ptr(), into)
-            self.rows.append(Rows(local, ids, values, into, ids.numpy()))
+            self.rows.append(Rows(local, ids, values, into))
         self._use(entries)
         return True
 
@@ -205,31 +198,22 @@ class PushPlan:
 
     def check_rows_and_buffers(self) -> None:
         """Makes the rest of the server's checks here."""
-        for local, *_, named in self.rows:
+        for local, ids, *_ in self.rows:
+            named = ids.numpy()
             if len(named) and (named[0] < 0 or named[-1] >= local.spec.rows or (named[1:] <= named[:-1]).any()):
                 raise faults.refusal(local.spec.name, faults.BAD_ROWS)
-        if self._buffers and (spoilt := buffer_kernels.first_spoilt(self._buffer_rows)) >= 0:
-            raise faults.refusal(self._buffers[spoilt].spec.name, faults.BAD_BUFFER)
+        floats = [local for local in self.written if local.stored.is_floating_point]
+        if floats and not torch.cat([local.reachable.reshape(-1) for local in floats]).isfinite().all():
+            for local in floats:
+                is_valid = torch.isfinite if local.spec.is_statistic else lambda values: ~values.isnan()
+                if (is_valid(local.base) & ~is_valid(local.data)).any():
+                    raise faults.refusal(local.spec.name, faults.BAD_BUFFER)
 
     def finish(self) -> None:
         """Takes the reply to wherever the kernels could not."""
         for local in self._arrive_staged:
             local.unstage()
-        if self.rows:
-            for local, ids, _, into, _ in self.rows:
-                if into is not None:
-                    put_rows(local.data, ids, into)
-            self.rows = []
-        if self._buffers:
-            buffer_kernels.take_snapshots(self._buffer_rows)
+        for local, ids, _, into in self.rows:
+            if into is not None:
+                local.unstage_rows(ids, into)
         mark_edited(self._updated)  # as torch's optimizers do, so that a backward pass through old weights fails
-
-
-def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> None:
-    table.index_copy_(0, ids.to(table.device), rows.to(table))
-
-
-def _buffer_row(local: LocalTensor, live: bool) -> tuple[int, ...]:
-    itemsize, refuses = local.stored.itemsize, faults.refused_in(local.spec)
-    snapshot = local.snapshot().data_ptr()
-    return local.address, snapshot, local.count * itemsize, local.value_type, itemsize, refuses, live, False

@@ -1,255 +1,265 @@
-"""A worker's copy of a shared model, and every way that values move between the two."""
+"""A worker's copy of a shared model, and every way that values move between the two. `policy.py` says when they do."""
 
 import contextlib
-import os
-import threading
-import warnings
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from hogwild.engine.calls import merging
+from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import READ, Clipping, as_array
 from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.rules import WEIGHTS, Options
-from hogwild.worker import stage
 from hogwild.worker.client.model import ModelClient
-from hogwild.worker.replica.baselines import fingerprint
-from hogwild.worker.replica.batching import Batcher
-from hogwild.worker.replica.edits import Editor
-from hogwild.worker.replica.plan import Gradients, PushPlan, Rows, put_rows
-from hogwild.worker.replica.row_baseline import RowBaseline
-from hogwild.worker.replica.staleness import StalenessAlarm, warn_of_edits_ahead
-from hogwild.worker.replica.tensors import LocalTensor, warn_of_aliases
-from hogwild.worker.replica.watch import DIRECT_BUDGET, SERVED_BUDGET, Watch
+from hogwild.worker.hooks import Hook
+from hogwild.worker.replica.base import Bases, Edited
+from hogwild.worker.replica.edits import change_of, hash_of_load
+from hogwild.worker.replica.loads import Loads
+from hogwild.worker.replica.look_ahead import LookAhead
+from hogwild.worker.replica.owners import Owners
+from hogwild.worker.replica.plan import Gradients, PushPlan
+from hogwild.worker.replica.sparse import SparseTables, sparse_weights
+from hogwild.worker.replica.structure import Structure
+from hogwild.worker.replica.tensor import LocalTensor, check_apart, fingerprint
+from hogwild.worker.tables.remote import RemoteTables
 from hogwild.worker.torch_internals import mark_edited
-
-_process = os.getpid()  # kept up to date, to spare each step a system call
-_ELEMENTS_A_READ = 1 << 22
-
-
-def _note_fork() -> None:
-    global _process
-    _process = os.getpid()
-
-
-os.register_at_fork(after_in_child=_note_fork)
 
 
 class Replica:
     def __init__(
-        self,
-        client: ModelClient,
-        tensors: list[LocalTensor],
-        clamp: tuple[float, float] | None = None,
-        clip_norm: float | None = None,
-    ) -> None:
-        self.client, self.tensors = client, tensors
-        self._clamp, self._clip_norm = clamp, None if clip_norm is None else float(clip_norm)
-        self._clips, self._sharded = clamp is not None or clip_norm is not None, len(client.shards) > 1
-        self.lock = threading.RLock()  # a socket takes one thread at a time
-        self.pid = _process
-        self.closed = False
-        self.outdated = False  # the next step must end with a full pull
-        self.neighbours_changed = False  # another optimizer of this process has taken over some of its tensors
-        self.has_sent_gradients = False
-        self.superseded_at = -1  # its count of pushes when a newer optimizer began to train the same tensors
-        self.left_by_trainers: dict[LocalTensor, int] = {}  # the fingerprint of each when its own optimizer closed
-        self.watch = Watch()
-        self.batcher = Batcher(client)
-        self.editor = Editor(client, self.watch)
-        self.alarm = StalenessAlarm(client)
-        self.trained: list[LocalTensor] = []
-        self.pushes, self.joined_at = 0, 0  # its own that were applied; the version that it began from
-        self._followed: list[LocalTensor] = []  # the dense parameters that every step refreshes
-        self._stale_tables: list[LocalTensor] = []  # to be fetched whole after the next push
-        self._warned_of_rows = self._warned_of_momentum = self._stepped_since_pull = False
+        self, client: ModelClient, structure: Structure, clamp: tuple[float, float] | None = None,
+        clip_norm: float | None = None, rounding: float = 0.0,
+    ) -> None:  # fmt: skip
+        """`rounding` is the relative error that compression gives a reply."""
+        self.client, self.structure = client, structure
+        self._clamp, self._clip_norm, self._rounding = clamp, clip_norm, rounding
+        self._checks_first = clamp is not None or clip_norm is not None or len(client.shards) > 1
+        self.bases = Bases()
+        self.look_ahead = LookAhead(self.bases)
+        self.loads = Loads(structure, Hook(self._before_load))
+        self.owners = Owners(client, structure, Hook(self.around_reader))
+        self.sparse = SparseTables(client, self.bases, self.loads.tensors)
+        self.remote = RemoteTables(client)
+        self.pushes = 0  # its own that were applied
+        self.edited_in_training: set[LocalTensor] = set()
+        self._followed: list[LocalTensor] = []  # the tensors that every reply has whole
+        self._has_sparse_gradient: dict[LocalTensor, bool] = {}  # as of the last gradient of each
         self._plan: PushPlan | None = None
-        self.stepping = False
-        self._being_shared: Sequence[LocalTensor] = ()
-        self._copying, own_copy = threading.Lock(), weakref.WeakMethod(self._own_copy)
+        self._planned_for = 0, False  # the bases' generation, and whether with look-ahead
+        self._looks_ahead = False
         for shard in client.shards:
-            shard.own_copy = lambda pushing: method(pushing) if (method := own_copy()) else {}
+            shard.own_copy = Hook(self._own_copy)
 
-    def _own_copy(self, pushing: bool) -> dict[int, np.ndarray]:
-        """For a server that has lost its weights. Outside a push, the script may have put others in their place."""
-        with self._copying, contextlib.suppress(HogwildError):  # each shard asks, from a thread of its own
-            edited = [] if pushing else self.watch.all_edited(self._followed)
-            if all(local in self._being_shared or self.watch.baselines[local].habitual for local in edited):
-                buffers = (each for each in self.watch.buffers if each.index in self.client.live)
-                sound = (each for each in buffers if each.data.isfinite().all())
-                return {local.index: local.values() for local in (*self._followed, *sound)}
-        return {}
-
-    def check_usable(self) -> None:
-        if _process != self.pid:
-            raise HogwildError(
-                "a hogwild optimizer belongs to the process that made it, and this is a fork: build it in the child"
-            )
-        if self.closed:
-            raise HogwildError("this optimizer is closed")
-
-    @property
-    def usable(self) -> bool:
-        return not self.closed and _process == self.pid
-
-    def close(self) -> None:
-        if self.usable:
-            self.closed = True
-            self.client.close()
-
-    @property
-    def foreign_pushes(self) -> int:
-        """Those of other workers since this one joined, as of the last reply."""
-        return self.client.version - self.joined_at - self.pushes
-
-    def classify(self) -> None:
-        """Decides which tensors a step deals with."""
-        self._plan, own = None, self.own()
-        self.trained = [local for local in self.tensors if local.group != READ]
-        self._followed = [
-            local for local in own if local.index in self.client.live and not (local.by_rows or local.spec.buffer)
-        ]
-        direct = self.client.shards[0].transport.name == "direct"
-        self.watch.arrange(own, self._followed, DIRECT_BUDGET if direct else SERVED_BUDGET)
-
-    def own(self, remote: bool = False) -> list[LocalTensor]:
-        """Those that are kept in step with our servers."""
-        return [
-            local for local in self.tensors if (remote or not local.remote) and not (local.private or local.trainer)
-        ]
+    def own(self) -> list[LocalTensor]:
+        """The tensors that this worker holds, and keeps in step with our servers."""
+        return [local for local in self.structure.tensors if not (local.remote or local.private or local.trainer)]
 
     def transferred(self) -> list[int]:
-        return [local.index for local in self._followed + self.watch.buffers]
+        """The indices of those that a step may send or receive whole."""
+        return [
+            local.index
+            for local in self.own()
+            if local.spec.buffer or (local.index in self.client.live and not local.by_rows)
+        ]
 
-    def share_edits(self, tensors: Sequence[LocalTensor]) -> None:
-        """Those that the watch has just found."""
+    def classify(self) -> None:
+        """Decides which tensors a step deals with, and how."""
+        self.bases.follow_moves()
+        own, is_sparse, structure = self.own(), self._has_sparse_gradient, self.structure
+        tables = () if structure.steps_locally else sparse_weights(structure.module)
+        self.sparse.watch(local for local in own if is_sparse.get(local, id(local.tensor) in tables))
+        self._followed = [local for local in own if local.index in self.client.live and not local.by_rows]
+        trained = structure.trained if structure.steps_locally else is_sparse
+        overwritten = self._followed + [local for local in trained if not local.by_rows]
+        self.bases.track(own + list(self.owners.released), overwritten)
+        self.sparse.is_whole_model = self.remote.is_whole_model = not self._followed
+
+    def after_restructuring(self, new: Sequence[LocalTensor]) -> None:
+        taken_back = self.owners.update()
+        self.remote.attach(self.structure.module, self.structure.tensors, taken_back)
+        self.classify()
+        self.fetch([local for local in new if not (local.remote or local.trainer)])
+        self._count_as_loaded([local for local in taken_back if not local.remote])
+        if self.look_ahead.is_hooked:
+            self.look_ahead.hook(self.structure.module)
+
+    def _count_as_loaded(self, tensors: Sequence[LocalTensor]) -> None:
+        """For those that another optimizer has trained, so that our servers have only an old copy."""
+        for local, shared in self.read(tensors).items():
+            local.base.copy_(torch.from_numpy(shared).view(local.spec.shape))
+            self.loads.tensors[local] = 0
+            self.bases.suspect(local)
+
+    def _before_load(self, local: LocalTensor) -> None:
+        if self.client.usable:
+            self.look_ahead.remove()
+            if local.tensor.data_ptr() != local.pointer:
+                self.bases.follow_moves()
+            if local.by_rows:  # or a row that others have changed since this worker last read it would stay changed
+                with self.client.lock:
+                    self.sparse.refresh(local, again=True)
+
+    def _own_copy(self) -> dict[int, np.ndarray]:
+        """For a server that has lost its weights."""
+        sound = (local for local in self._followed if not local.spec.buffer or local.base.isfinite().all())
+        return {local.index: local.flatten(local.base) for local in sound}
+
+    # Edits.
+
+    def changes(self, edited: Edited) -> list[Change]:
+        if reclaimed := [local for local in edited if local.trainer]:
+            self.owners.take_back(reclaimed)
+            self.owners.have_changed = True
+            self._count_as_loaded(reclaimed)
+        return [change_of(local, ids, local in self.loads.tensors, self._rounding) for local, ids in edited.items()]
+
+    def hash_of_load(self) -> int:
+        return hash_of_load(local for local in self.loads.tensors if not local.private)
+
+    def share(self, edited: Edited, in_training: bool = True) -> None:
+        """Sends edits. If one is refused, those tensors go back to the shared values."""
         try:
-            self._being_shared = tensors
-            self._stale_tables += self.editor.share(tensors, self.foreign_pushes)
+            changes = self.changes(edited)
+            is_trained = any(local in self._has_sparse_gradient for local in self.loads.tensors)
+            self.client.edit(changes, self.hash_of_load() if is_trained or self.structure.steps_locally else 0)
         except RejectedError:
-            self.fetch(tensors)
+            self.fetch(list(edited))
             self.note_refusal()
             raise
-        finally:
-            self._being_shared = ()
-        self.editor.warn()
+        if in_training:
+            self.edited_in_training.update(edited.keys() - self.loads.tensors.keys())
+        self.accept(edited)
 
-    def push(self, gradients: Gradients, groups: tuple[Options, ...]) -> bool:
-        """Returns whether the push was dropped as stale. The caller has dealt with what `watch.edited` found."""
-        if (plan := self._plan) is None or self.watch.moved or not plan.load(gradients):
-            plan = self._new_plan(gradients)
-        if plan.rows or plan.woken:
-            self._share_edits_in_the_way(plan)
-            if self.client.spec.rule == "SGD":
-                self._warn_of_momentum(plan, groups)
-        clipping = self._check_first(plan) if self._clips or self._sharded else None
-        rows, ahead = plan.rows, self.batcher.before_push() if self.batcher.has_work else ()
-        # Even half of a reply is not the user's edit. Here and below `finally` would not do: Ctrl-C may land inside it.
+    def accept(self, edited: Edited) -> None:
+        """Takes what these hold for the shared values."""
+        self.bases.accept(edited)
+        for local in edited:
+            self.loads.tensors.pop(local, None)
+
+    def share_before_push(self) -> list[LocalTensor]:
+        """Shares every edit, except for the buffers that the push itself is to write, which it returns."""
+        edited = self.bases.edited()
+        if self.bases.has_lost_a_buffer:
+            self.classify()
+            self.owners.have_changed = True  # so that the next step sends the outline
+        if not edited:
+            self.loads.tensors.clear()
+            return []
+        loaded = self.loads.tensors
+        written = [local for local in edited if local.is_written_whole and not local.trainer and local not in loaded]
+        if len(written) < len(edited):
+            self.share({local: edited[local] for local in edited.keys() - written})
+        loaded.clear()
+        return written
+
+    @contextlib.contextmanager
+    def keeping_edits(self, among: Iterable[LocalTensor]) -> Iterator[None]:
+        """Takes the edits out of these tensors, and merges them with whatever values arrive meanwhile."""
+        loaded = dict(self.loads.tensors)
+        changes = {
+            local: change_of(local, None, local in loaded, self._rounding) for local in self.bases.all_edited(among)
+        }
         try:
-            done = self.client.transfer(
-                plan.entries, groups, clipping, [*plan.lookups, *ahead] if ahead else plan.lookups
+            for local in changes:
+                local.write(local.base)
+            yield
+        finally:
+            for local, change in changes.items():
+                merging.apply(change, values := local.values())
+                local.assign(values)
+                self.bases.suspect(local)
+            self.loads.tensors.update({local: loaded[local] for local in changes.keys() & loaded.keys()})
+
+    # Pushing.
+
+    def push(self, gradients: Gradients, groups: tuple[Options, ...], written: list[LocalTensor]) -> bool:
+        """After `share_before_push`. Returns whether the push was dropped as stale."""
+        client, plan, batcher = self.client, self._plan, self.remote.batcher
+        is_current = self._planned_for == (self.bases.generation, self._looks_ahead)
+        if not (plan and is_current and plan.written == written and plan.load(gradients)):
+            plan = self._new_plan(gradients, written)
+        rows = self._share_rows_in(plan) if plan.rows else {}
+        clipping = self._check_first(plan) if self._checks_first else None
+        prefetched = batcher.before_push() if batcher.has_work else ()
+        try:
+            done = client.transfer(
+                plan.entries, groups, clipping, [*plan.lookups, *prefetched] if prefetched else plan.lookups
             )
-            dropped = done.dropped
-            if ahead and not done.unread:
-                self.batcher.after_push()
+            dropped, self._looks_ahead = done.dropped, done.look_ahead
+            if prefetched and not done.unread:
+                batcher.after_push()
             plan.finish()
-            self._note_reply(plan, rows, True)
         except BaseException as error:
-            self._note_reply(plan, rows, False)
+            self.bases.accept(dict.fromkeys(plan.received) | rows)  # even half of a reply is not the script's edit
             if isinstance(error, RejectedError):
                 self._revert_buffers()
-                self.alarm.explain(error, self.pushes, self.foreign_pushes)
             raise
-        self.pushes += not dropped
-        self._stepped_since_pull = True
-        if self.client.caught_up() or self.outdated or self._stale_tables:
-            self._catch_up_with_others()
-        if self.watch.looks_around:
-            stage.note_step()
-            self.alarm.check(self.pushes, self.foreign_pushes, groups)
+        self.note_push(dropped)
+        if client.caught_up():
+            self.pull(tables=False)
+        if self.sparse.all or self.remote.all:
+            self._after_pushing_rows(rows)
+        self.look_ahead.after_step()
         return dropped
 
-    def _note_reply(self, plan: PushPlan, rows: list[Rows], finished: bool) -> None:
-        for local, _, _, _, ids in rows:
-            if table := self.table(local):
-                table.note_push(ids)
-        self.watch.after_step(plan if finished else None)
-        if plan.woken:
-            self.watch.accept(plan.woken)
-
-    def _new_plan(self, gradients: Gradients) -> PushPlan:
-        self._plan = None
-        self.watch.follow_moves()
-        for local, gradient in zip(self.trained, gradients, strict=True):
-            if not (gradient is None or local.by_rows or local.remote) and gradient.layout is not torch.strided:
-                self._refresh_by_rows(local)
-        plan = PushPlan(self.trained, gradients, self._followed, self.watch.buffers, self.client.live)
+    def _new_plan(self, gradients: Gradients, written: Sequence[LocalTensor]) -> PushPlan:
+        self._plan, trained, known = None, self.structure.trained, self._has_sparse_gradient
+        pairs = zip(trained, gradients, strict=True)
+        kinds = {
+            local: each.layout is not torch.strided for local, each in pairs if each is not None and not local.remote
+        }
+        if changed := [local for local, is_sparse in kinds.items() if known.get(local) != is_sparse]:
+            known.update(kinds)
+            self.classify()
+            if edited := self.bases.all_edited(local for local in changed if not local.by_rows):
+                self.share(dict.fromkeys(edited))
+        if self._planned_for[0] != self.bases.generation:
+            check_apart(self.structure.tensors)
+        self.use_look_ahead(
+            [local for local in known if self._looks_ahead and not (local.by_rows or local.group == READ)]
+        )
+        plan = PushPlan(trained, gradients, written, self._followed, self.look_ahead.offsets)
         if not plan.load(gradients):
-            raise HogwildError("a gradient or a buffer changed during step(), from another thread; nothing was applied")
-        self._plan, self.watch.moved = plan, False
-        self.has_sent_gradients |= any(gradient is not None for gradient in gradients)
-        if self.watch.may_overlap:
-            self.watch.may_overlap = False
-            warn_of_aliases(self.tensors)
+            raise HogwildError("a gradient changed during step(), from another thread; nothing was applied")
+        self._plan, self._planned_for = plan, (self.bases.generation, self._looks_ahead)
         return plan
 
-    def _share_edits_in_the_way(self, plan: PushPlan) -> None:
-        """The watch only samples what steps do not usually overwrite."""
-        edited = self.watch.all_edited(plan.woken) if plan.woken else []
-        for local, _, _, _, ids in plan.rows:
-            if (table := self.table(local)) and len(found := table.takes_push(ids)):
-                table.ids = found
-                edited.append(local)
-        if edited:
-            self.share_edits(edited)
+    def use_look_ahead(self, tensors: Collection[LocalTensor]) -> None:
+        if tensors and not self.look_ahead.is_hooked:
+            self.look_ahead.hook(self.structure.module)
+        self.look_ahead.use(tensors, self.owners.trained_twice)
 
-    def _warn_of_momentum(self, plan: PushPlan, groups: tuple[Options, ...]) -> None:
-        for local, *_ in plan.rows:
-            if groups[local.group].momentum and not self._warned_of_momentum:
-                self._warned_of_momentum = True
-                warnings.warn(
-                    f"momentum moves only the rows of {local.spec.name!r} that a gradient names, where torch.optim.SGD"
-                    " moves them all. For torch's result use sparse=False, or no momentum in its group",
-                    stacklevel=2,
-                )
+    def note_push(self, dropped: bool = False) -> None:
+        self.pushes += not dropped
+        self.owners.is_superseded = False
 
-    def _catch_up_with_others(self) -> None:
-        tables, self._stale_tables = self._stale_tables, []
-        for local in tables:
-            self.refresh_table(local)
-        if self.client.caught_up() or self.outdated:
-            if edited := self.watch.all_edited(local for local in self.own() if not local.by_rows):
-                self.share_edits(edited)
-            self.pull(tables=False)
+    def _share_rows_in(self, plan: PushPlan) -> Edited:
+        """Shares the edits in the rows that it pushes, and returns all of those rows."""
+        rows = {each.local: each.ids.numpy() for each in plan.rows}
+        found = {
+            local: self.bases.edited_rows(local, ids) for local, ids in rows.items() if self.bases.is_sampled(local)
+        }
+        if edited := {local: ids for local, ids in found.items() if len(ids)}:
+            self.share(dict(edited))
+        return dict(rows)
 
-    def _refresh_by_rows(self, local: LocalTensor) -> None:
-        if edited := self.watch.all_edited([local]):
-            self.share_edits(edited)
-        local.by_rows = True
-        self.classify()
-        if not self._warned_of_rows:
-            self._warned_of_rows = True
-            warnings.warn(
-                f"parameter {local.spec.name!r} has sparse gradients, but more than an Embedding may read it, so only"
-                " the rows that this worker pushes are refreshed. Pass the module to the optimizer; if you have,"
-                " use sparse=False or call pull()",
-                stacklevel=2,
-            )
+    def _after_pushing_rows(self, rows: Edited) -> None:
+        self.sparse.unpin(self.pushes)
+        self.remote.after_step()
+        for local in rows.keys() & self.edited_in_training:  # such a loop may edit the rows that it has just trained
+            self.bases.suspect(local, rows[local])
 
     def _check_first(self, plan: PushPlan) -> Clipping | None:
         """Clamping would hide a fault from the server, and shards must all take a push or none."""
         try:
             clipping = plan.measure(self._clamp, self._clip_norm)
-            if self._sharded:
+            if len(self.client.shards) > 1:
                 plan.check_rows_and_buffers()
-        except RejectedError as error:
+        except RejectedError:
             self.note_refusal()
-            self.alarm.explain(error, self.pushes, self.foreign_pushes)
             raise
-        return clipping if self._clips else None
+        return None if self._clamp is None and self._clip_norm is None else clipping
 
     def note_refusal(self) -> None:
         """After this worker has refused a push of its own."""
@@ -257,132 +267,90 @@ class Replica:
         self._revert_buffers()
 
     def _revert_buffers(self) -> None:
-        """The batch that made a NaN gradient has usually spoilt running statistics too."""
-        self.fetch(self.watch.buffers)
+        """The batch that made a NaN gradient has usually ruined running statistics too."""
+        self.fetch(self.bases.all_edited(local for local in self.own() if local.spec.buffer))
 
-    def table(self, local: LocalTensor) -> RowBaseline | None:
-        baseline = self.watch.baselines.get(local)
-        return baseline if isinstance(baseline, RowBaseline) else None
-
-    def read_rows(self, local: LocalTensor, ids: Tensor) -> Tensor:
-        """The current values of some rows, whose ids are on the CPU, in range and increasing."""
-        values = torch.empty((len(ids), *local.spec.shape[1:]), dtype=local.stored, device="cpu")
-        self._read_rows(local, ids, values)
-        return values
-
-    def refresh_rows(self, local: LocalTensor, ids: np.ndarray, pushed_next: bool = False) -> None:
-        """As `read_rows`, but each goes to its own place in the worker's table. Rows that hold edits stay."""
-        if not (table := self.table(local)):
-            return
-        if local.tensor.data_ptr() != local.pointer:
-            self.watch.follow_moves()
-        table.check_witnesses()
-        forgets = pushed_next and table.is_trusted and self.watch.may_forget(table, len(ids))
-        if not forgets:
-            self.watch.note_touched()
-        if len(edited := table.forget(ids) if forgets else table.edited(ids)):
-            table.suspect(edited)
-            ids = np.setdiff1d(ids, edited, assume_unique=True)
-        index = torch.from_numpy(ids)
-        try:
-            if local.staged:
-                put_rows(local.data, index, self.read_rows(local, index))
-            else:
-                self._read_rows(local, index, None)
-            table.note_witnesses() if forgets else table.note(ids)
-        except BaseException:
-            table.note_witnesses() if forgets else table.note(ids)
-            raise
-
-    def refresh_table(self, local: LocalTensor) -> None:
-        """All of its rows that hold no edits."""
-        if not self.watch.all_edited([local]):
-            return self.fetch([local])
-        rows, step = local.spec.rows, _ELEMENTS_A_READ // max(local.spec.row_length, 1) + 1
-        for start in range(0, rows, step):
-            self.refresh_rows(local, np.arange(start, min(start + step, rows)))
-
-    def _read_rows(self, local: LocalTensor, ids: Tensor, into: Tensor | None) -> None:
-        with self.lock:
-            self.check_usable()
-            self.client.transfer(as_array([local.rows_entry(READ, ids, 0, into)]))
-            self.note_lookup()
-
-    def note_lookup(self) -> None:
-        """A model of nothing but tables is as fresh as the rows that it has just read."""
-        if not self._followed:
-            self.client.caught_up()
+    # Pulling.
 
     def pull(self, tables: bool = True) -> None:
-        """Takes everything, over any edits. Without `tables`, it leaves those to be refreshed row by row."""
-        self.outdated = self._stepped_since_pull = False
-        self.watch.follow_moves()
-        while True:
-            # Through the transport first, which is quick, and recovers from a restore.
-            self.classify()
-            try:
-                self.client.transfer(as_array(local.whole_entry(READ) for local in self._followed))
-                for local in self._followed:
-                    local.unstage()
-                self.watch.accept(self._followed)
-            except BaseException:
-                self.watch.accept(self._followed)
-                raise
-            if not self.client.caught_up():
-                break
-            self.client.refresh()
-        done = set(self._followed)
-        self.fetch([local for local in self.own() if local not in done and (tables or not local.by_rows)])
+        """Takes the shared values, under any edits. Without `tables`, it leaves those to be refreshed by rows."""
+        client = self.client
+        with self.keeping_edits(local for local in self.own() if tables or not local.by_rows):
+            while True:  # through the transport first, which is quick, and recovers from a restore
+                client.has_unread_changes = False
+                self.classify()
+                try:
+                    client.transfer(as_array(local.whole_entry(READ) for local in self._followed))
+                    for local in self._followed:
+                        local.unstage()
+                except BaseException:
+                    self.bases.accept(dict.fromkeys(self._followed))
+                    raise
+                if not client.caught_up():
+                    break
+                client.refresh()
+            done = set(self._followed)
+            self.fetch([local for local in self.own() if local not in done and (tables or not local.by_rows)])
+        if tables:
+            self.sparse.unpin(self.pushes)
+            self.remote.after_pull()
 
-    def drop_look_ahead(self, loaded: Iterable[LocalTensor]) -> None:
-        """Takes the true weights, except over loads and edits."""
-        if not (self._stepped_since_pull and self.client.policy.paced and 0 < self.pushes < self.client.version):
-            return
-        whole = [local for local in self.own() if not (local.by_rows or local.spec.buffer)]
-        if self.superseded_at == self.pushes or not all(local.fits(local.tensor) for local in whole):
-            return
-        spared = set(loaded)
-        edited = self.watch.all_edited(ahead := [local for local in self._followed if local not in spared])
-        with self.marking(unedited := [local for local in ahead if local not in edited]):
-            self.fetch(unedited)
-        self._stepped_since_pull = False
-        warn_of_edits_ahead(edited)
+    def read(self, tensors: Sequence[LocalTensor]) -> dict[LocalTensor, np.ndarray]:
+        """Their shared values, flat."""
+        arrays = {local: np.empty(local.count, local.spec.stored) for local in tensors}
+        if arrays:
+            self.client.fetch({(local.index, WEIGHTS): values for local, values in arrays.items()})
+        return arrays
 
     def fetch(self, tensors: Sequence[LocalTensor]) -> None:
-        if not tensors:
-            return
-        self.watch.follow_moves()
-        arrays = {(local.index, WEIGHTS): local.values() for local in tensors if not local.private}
-        try:
-            self.client.fetch(arrays)
-            for local in tensors:
-                if not local.private:
-                    local.assign(arrays[local.index, WEIGHTS])
-            self.watch.accept(tensors)
-        except BaseException:
-            self.watch.accept(tensors)
-            raise
-        self.editor.fetched_at.update((local, self.foreign_pushes) for local in tensors if local.by_rows)
+        """Takes the shared values, over any edits."""
+        if tensors:
+            self.bases.follow_moves()
+            try:
+                fetch_into(self.client, [local for local in tensors if not local.private])
+            finally:
+                self.accept(dict.fromkeys(tensors))
 
     @contextlib.contextmanager
-    def marking(self, tensors: Iterable[LocalTensor]) -> Iterator[list[LocalTensor]]:
-        """Fills its list with the tensors that change inside it, and has a backward pass that needs them fail."""
-        self.watch.follow_moves()
-        before = {local: fingerprint(local.data) for local in tensors if not local.private}
-        changed: list[LocalTensor] = []
-        yield changed
-        changed += [local for local, known in before.items() if fingerprint(local.data) != known]
-        mark_edited([local.tensor for local in changed if not local.tensor.is_inference()])
-        self.watch.accept(changed)
+    def around_reader(self, ids: Collection[int]) -> Iterator[None]:
+        """While `hogwild.pull` loads the same shared model into the tensors with these ids, which is no edit."""
+        with self.client.lock:
+            self.look_ahead.remove()
+            self.bases.follow_moves()
+            yield
+            self.accept(dict.fromkeys(local for local in self.own() if id(local.tensor) in ids))
 
-    def accept(self, tensors: Sequence[LocalTensor]) -> None:
-        """Takes what these hold for the shared values."""
-        self.watch.follow_moves()
-        self.watch.accept(tensors)
+    def discard_edits(self, tensors: Iterable[LocalTensor]) -> None:
         for local in tensors:
-            if local.spec.buffer and not local.private:
-                local.take_snapshot()
+            local.write(local.base)
+            self.loads.tensors.pop(local, None)
+
+    def close(self) -> None:
+        self.look_ahead.hook(None)
+        self.loads.hook(None)
+        self.sparse.watch(())
+        self.remote.detach()
+        if self.client.usable:
+            self.owners.close()
+        self.client.close()
+
+
+def fetch_into(client: ModelClient, tensors: Sequence[LocalTensor]) -> None:
+    arrays = weights_of(tensors)
+    client.fetch(arrays)
+    for local in tensors:
+        local.assign(arrays[local.index, WEIGHTS])
 
 
 def weights_of(tensors: Iterable[LocalTensor]) -> dict[tuple[int, str], np.ndarray]:
     return {(local.index, WEIGHTS): local.values() for local in tensors}
+
+
+@contextlib.contextmanager
+def marking_changes(tensors: Iterable[LocalTensor]) -> Iterator[list[LocalTensor]]:
+    """Fills its list with the tensors that change inside it, and has a backward pass that needs them fail."""
+    before = {local: fingerprint(local.data) for local in tensors}
+    changed: list[LocalTensor] = []
+    yield changed
+    changed += [local for local, known in before.items() if fingerprint(local.data) != known]
+    mark_edited([local.tensor for local in changed if not local.tensor.is_inference()])

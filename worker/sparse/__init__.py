@@ -1,1 +1,1 @@
-"""Sparse gradients, and embedding tables that live only on the servers."""
+"""Only what pickled tables name."""

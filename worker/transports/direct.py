@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls import bags, fingerprints, loader, reading
+from hogwild.engine.calls import bags, bases, fingerprints, loader, reading
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.calls.splits import STREAM_REPLY_BYTES, Split
 from hogwild.engine.lookups import read
@@ -28,7 +28,7 @@ _READABLE_SECONDS = 0.002  # so that the lookups of one forward pass share their
 
 class Direct:
     name, maps_the_model = "direct", True
-    units: tuple[Unit, ...] = reading.UNIT, fingerprints.UNIT  # that its first step needs, beside the model's own
+    units: tuple[Unit, ...] = reading.UNIT, bases.UNIT, fingerprints.UNIT  # that its first step needs, with the rule
 
     def __init__(self) -> None:
         self._slot: WorkerSlot | None = None
@@ -94,12 +94,8 @@ class Direct:
             except ExpiredError:
                 raise DetachedError("the server has left this memory") from None
         done = self._done
-        done.version, done.revision, done.stopped, done.dropped = (
-            version,
-            self._revision,
-            words[at.STOPPED] != 0,
-            dropped,
-        )
+        done.version, done.revision, done.stopped = version, self._revision, words[at.STOPPED] != 0
+        done.dropped, done.look_ahead = dropped, model.looks_ahead
         return done
 
     def look_up(self, shard: ShardClient, lookup: Lookup) -> Done | None:
@@ -130,7 +126,7 @@ class Direct:
         if gradients:
             entries = slot.spread(entries, 0, gradients, split := split_with(layout, gradients))
         return slot.push(
-            shard.seq, shard.based_on, entries, slot.scalars(groups), 0, 0, split, streamed, clipping, True
+            shard.seq, shard.based_on, entries, slot.scalars(groups), 0, 0, split, streamed, clipping, True, 0
         )
 
 

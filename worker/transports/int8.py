@@ -42,16 +42,22 @@ class Int8Wire(Wire):
         request = shard.push_or_pull(layout.table, groups, len(sent) + parcel.size, 0, False)
         request.lookups = parcel.headers
         request.int8, request.view = True, 0 if groups is None else self._view_name  # a pull is exact
-        received = np.empty(max(layout.reply_size, self._packing.reply.size) + parcel.reply_size, np.uint8)
+        offsets_size = self._packing.look_ahead_size * shard.wants_offsets
+        room = max(layout.reply_size, self._packing.reply.size) + offsets_size + parcel.reply_size
+        received = np.empty(room, np.uint8)
         done: Done = shard.call(request, lambda: [sent.data, *parcel.pieces], [received.data])
         size = self._packing.reply.size if done.int8 else layout.reply_size
-        if done.size != size + (0 if done.unread else parcel.reply_size):
+        if done.size != size + offsets_size + (0 if done.unread else parcel.reply_size):
             raise ProtocolError(f"field 'size': the server's int8 reply of {done.size} bytes does not fit the table")
         if not done.dropped:
             self._note_rounding(sent)
-        parcel.read_from(received[size:])
+        parcel.read_from(received[size + offsets_size :])
         reply = self._unpack(received, done)
         copies.copy_payload(entries, layout.offsets, reply.ctypes.data, False, NO_CLIPPING, split)
+        copies.copy_to_bases(entries, split)
+        if offsets_size:
+            offsets = self._packing.unpack_offsets(received[size:])
+            copies.copy_offsets(entries, layout.offsets, offsets.ctypes.data)
         return done
 
     def _pack(self) -> np.ndarray:

@@ -18,7 +18,7 @@ from hogwild.engine.presence import Presence
 from hogwild.engine.repair import kept_entries
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.entries import NO_CLIPPING, Clipping, PayloadLayout
-from hogwild.protocol.errors import DetachedError, MismatchError, ProtocolError
+from hogwild.protocol.errors import DetachedError, MismatchError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.messages import Attach, Fetch
 from hogwild.protocol.rules import Options
@@ -63,8 +63,6 @@ class Journaled(Direct):
             raise
         except MismatchError as error:  # its policy needs the server to see each push
             raise NoSharedMemoryError(str(error)) from error
-        except ProtocolError:
-            raise NoSharedMemoryError("the server is too old for transport='journaled'; use 'auto'") from None
         try:
             self._claim(folder.parent, shard.worker)
             slot = WorkerSlot(SharedModel.open(folder), reply.slot)
@@ -154,5 +152,5 @@ class Journaled(Direct):
             split = at.MAX_LANES, *split[1:]
         streamed = size >= STREAM_REPLY_BYTES
         return slot.push(
-            shard.seq, shard.based_on, self._copies, scalars, self._kept_at, 0, split, streamed, clipping, True
+            shard.seq, shard.based_on, self._copies, scalars, self._kept_at, 0, split, streamed, clipping, True, 0
         )

@@ -50,7 +50,8 @@ class Shm:
         lookups: Sequence[Lookup],
     ) -> Done:  # fmt: skip
         layout, parcel = shard.layout(entries), Parcel(lookups, clipping, thrifty=False) if lookups else None
-        size = layout.largest_size + (max(parcel.size, parcel.reply_size) if parcel else 0)
+        returned = layout.reply_size + layout.look_ahead_size * shard.wants_offsets
+        size = max(layout.request_size, returned) + (max(parcel.size, parcel.reply_size) if parcel else 0)
         buffer, split = self._reserve(shard, size), split_copying(layout)
         copies.copy_payload(entries, layout.offsets, buffer, True, clipping or NO_CLIPPING, split)
         request = shard.push_or_pull(layout.table, groups, 0, self._buffer_id, False)
@@ -59,6 +60,9 @@ class Shm:
             parcel.write_to(self._buffer.bytes[layout.request_size :])
         done: Done = shard.call(request)
         if parcel and self._buffer:
-            parcel.read_from(self._buffer.bytes[self._half + layout.reply_size :])
+            parcel.read_from(self._buffer.bytes[self._half + returned :])
         copies.copy_payload(entries, layout.offsets, buffer + self._half, False, NO_CLIPPING, split)
+        copies.copy_to_bases(entries, split)
+        if shard.wants_offsets:
+            copies.copy_offsets(entries, layout.offsets, buffer + self._half + layout.reply_size)
         return done

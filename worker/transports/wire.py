@@ -5,7 +5,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from hogwild.engine.calls import copies
-from hogwild.protocol.entries import COLUMNS, COUNT, IDS, NO_CLIPPING, READ, SOURCE, Clipping, PayloadLayout, from_array
+from hogwild.protocol.entries import (
+    COLUMNS,
+    COUNT,
+    IDS,
+    NO_CLIPPING,
+    NO_TARGET,
+    READ,
+    SOURCE,
+    Clipping,
+    PayloadLayout,
+    from_array,
+)
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.messages import Attach, Done
 from hogwild.protocol.payload import Bytes, memory
@@ -80,6 +91,7 @@ class Wire:
             done = shard.call(request, self._pieces, self._into)
         if self._reply.used:
             self._reply.copy(entries, NO_CLIPPING)
+        copies.copy_to_bases(entries, self._split)
         return done
 
     def _pieces(self) -> Iterator[Bytes]:
@@ -95,7 +107,8 @@ class Wire:
         # A source is the memory itself, or the cell that holds its address, since gradients move.
         self._sources: list[tuple[memoryview | int, int]] = []
         self._into: list[memoryview] = []
-        for number, (sent, own) in enumerate(zip(layout.entries, from_array(entries), strict=True)):
+        own_entries = from_array(entries)
+        for number, (sent, own) in enumerate(zip(layout.entries, own_entries, strict=True)):
             size = sent.nbytes
             if own.rows > 0:
                 self._sources.append((COLUMNS * number + IDS, 8 * own.rows))
@@ -104,4 +117,8 @@ class Wire:
                 self._sources.append((COLUMNS * number + SOURCE if as_it_lies else self._request.use(number), size))
             as_it_comes = own.target_type == sent.target_type and not own.height
             self._into.append(memory(own.target, size) if as_it_comes else self._reply.use(number))
+        self._into += [
+            memory(own.look_ahead, own.look_ahead_bytes) for own in own_entries if own.look_ahead != NO_TARGET
+        ]
+        self._split = split_copying(layout)
         self._entries, self._cells, self._clipped = entries, entries.reshape(-1).data, clipped

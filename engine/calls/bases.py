@@ -1,0 +1,12 @@
+"""`kernels.bases`, which compare a worker's tensors with their base copies, and make their look-ahead values."""
+
+from hogwild.engine.calls.cache import Unit
+from hogwild.engine.calls.loader import on_first_use
+
+UNIT = Unit("bases")
+__getattr__ = on_first_use(__name__, UNIT)
+
+# A row of `mark_changed`: a run of SIZE bytes at ADDRESS, and the same run of the base copy.
+ADDRESS, SIZE, BASE, CHANGED, COMPARE_COLUMNS = range(5)
+# A row of `add_offsets` begins with ADDRESS and SIZE too. The sums go to SUMS, and have this FINGERPRINT.
+OFFSETS, SUMS, ITEMSIZE, VALUE_TYPE, FINGERPRINT, LOOK_AHEAD_COLUMNS = range(2, 8)

@@ -1,0 +1,105 @@
+"""A hogwild optimizer that takes the steps of a torch one, which a framework and its user go on holding."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.rules import TORCH_RULES
+from hogwild.worker import torch_internals
+from hogwild.worker.optim.base import SharedOptimizer
+from hogwild.worker.optim.keywords import Keywords
+from hogwild.worker.optim.progress import Progress
+
+_OR_LOCAL_STEPS = "Or give the strategy or the trainer local_steps=25, and hogwild.LocalSteps will wrap any optimizer"
+
+
+def rule_of(optimizer: Optimizer) -> str:
+    """A subclass will do, as long as it steps as torch's own class does."""
+    kind = type(optimizer)
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    if isinstance(optimizer, SharedOptimizer):
+        raise ValueError(
+            f"use torch.optim.{optimizer._rule} here, in place of hogwild's,"  # noqa: SLF001 (ours, but hidden)
+            " and give hogwild's options to the strategy or the trainer"
+        )
+    known = [getattr(torch.optim, each) for each in TORCH_RULES]
+    rule = next((base.__name__ for base in kind.__mro__ if base in known), "")
+    if not rule:
+        rules = ", ".join(sorted(TORCH_RULES))
+        raise ValueError(f"hogwild has no update rule for {name}. Use one of torch.optim's {rules}. {_OR_LOCAL_STEPS}")
+    if inspect.unwrap(optimizer.step) is not inspect.unwrap(getattr(torch.optim, rule).step):
+        raise ValueError(
+            f"this {name} has its own step(), which hogwild would leave out. Use a plain torch.optim.{rule},"
+            " with register_step_pre_hook() or register_step_post_hook() for anything more. " + _OR_LOCAL_STEPS
+        )
+    return rule
+
+
+class OptimizerAdapter(SharedOptimizer):
+    """The two have the same groups and the same state, so schedulers and `state_dict()` need not know."""
+
+    def __init__(self, original: Optimizer, module: nn.Module, keywords: Keywords) -> None:
+        self.original, self._rule = original, rule_of(original)
+        accepted = inspect.signature(getattr(torch.optim, self._rule)).parameters
+        hyperparameters = {name: value for name, value in original.defaults.items() if name in accepted}
+        super().__init__(module, hyperparameters, dataclasses.replace(keywords, groups=original.param_groups))
+        try:
+            if original.state and not self.version:
+                self.load_state_dict(torch_internals.state_dict(original))
+        except BaseException:
+            self._close(asked=False, failed=True)
+            raise
+        original.state = self.state
+        self._undo = torch_internals.replace_step(original, self._step_for_original)
+
+    def _catch_up(self) -> None:
+        """With anything that has been assigned to the original, or loaded into it."""
+        self.param_groups = self.original.param_groups
+        if self.original.state is not self._state.dict:
+            self.state, self.original.state = self.original.state, self._state.dict
+
+    def _step_for_original(self, closure: Callable[[], Any] | None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._catch_up()
+        self._step()
+        return loss
+
+    has_unsent_steps = False
+
+    def post_notes(self, notes: Mapping[str, str], then: Callable[[Progress], object]) -> None:
+        then(self.report_progress(notes=notes))
+
+    def take_latest_weights(self, again: bool) -> None:
+        """A step leaves them, so there is work only `again`, after waiting for the others."""
+        if again:
+            self._catch_up()
+            with self._session.call():
+                self._follow()
+                self._replica.pull()
+
+    def hand_back(self, failed: bool) -> None:
+        """Closes, and leaves the original as if it had taken all the steps itself."""
+        try:
+            with contextlib.suppress(HogwildError) if failed else contextlib.nullcontext():
+                self._catch_up()
+                if failed:
+                    self._replica.client.hurry()
+                try:
+                    saved = self.state_dict()
+                finally:
+                    self._close(asked=not failed, failed=failed)
+                groups = self.original.param_groups
+                torch_internals.load_state_dict(self.original, saved)
+                self.original.param_groups = groups
+        finally:
+            if self.original.state is self._state.dict:
+                self.original.state = self._state.dict.copy()
+            self._undo()

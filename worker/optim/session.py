@@ -1,0 +1,154 @@
+"""A worker's membership of one shared model, from joining to leaving. An optimizer has one, and so has `LocalSteps`."""
+
+import collections
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from torch import Tensor
+
+from hogwild.protocol.errors import HogwildError, MismatchError, UnreachableError
+from hogwild.protocol.messages import check_tag
+from hogwild.protocol.model import ModelSpec
+from hogwild.worker.client.model import FROM_A_HANDLER, ModelClient
+from hogwild.worker.discovery import environment
+from hogwild.worker.hooks import Hook
+from hogwild.worker.optim import afresh, lifetime
+from hogwild.worker.optim.keywords import Keywords
+from hogwild.worker.optim.progress import Progress, checked_report
+from hogwild.worker.replica.policy import Policy
+from hogwild.worker.replica.replica import Replica
+from hogwild.worker.replica.structure import Groups, Structure
+from hogwild.worker.tables import moving
+from hogwild.worker.transports.choice import candidates
+from hogwild.worker.warn import warn
+
+_STOP_POLL_SECONDS = 0.5
+_BFLOAT16_ROUNDING = 2.0**-7
+
+
+class Session:
+    def __init__(
+        self, describe: Callable[[ModelSpec | None], Structure], groups: Callable[[], Groups], keywords: Keywords
+    ) -> None:
+        """`describe` is given the spec of the stored model that this worker is about to join, if there is one."""
+        self.is_stepping = False
+        self.postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
+        self.heard_at = time.monotonic()
+        self.after_reply: Callable[[], object] = lambda: None
+        endpoints = environment.endpoints(keywords.address, keywords.timeout, start=True)
+        keywords.check_shards(len(endpoints))
+        name = keywords.name or lifetime.default_name(endpoints, keywords.fresh)
+        transports = functools.partial(candidates, keywords.transport, keywords.compress)
+        self.client = client = ModelClient(endpoints, name, keywords.timeout, transports)
+        client.shards[0].temporary = environment.is_private(endpoints)
+        with contextlib.ExitStack() as undo:
+            undo.callback(client.close)
+            stored = None if keywords.fresh else client.stored_spec()
+            structure = describe(stored)
+            moving.fetch_rows(structure.tensors, groups(), lambda _: bool(stored), name if keywords.fresh else None)
+            left_behind = moving.learned_elsewhere(structure.tensors, endpoints, name)
+            structure.started_by(
+                afresh.start_again(endpoints, name, keywords.timeout) if keywords.fresh else keywords.started_by
+            )
+            rounding = _BFLOAT16_ROUNDING if keywords.compress == "bfloat16" else 0.0
+            self.replica = Replica(client, structure, keywords.clamp_bounds, keywords.clip_norm, rounding)
+            undo.callback(self.replica.close)
+            self.policy = Policy(self.replica, groups, Hook(self.call))
+            adopted = self.policy.join(keywords.staleness)
+            lifetime.tell_of_resuming(self.replica, adopted, left_behind, keywords)
+            undo.pop_all()
+        for shard in client.shards if len(endpoints) > 1 else ():
+            shard.keep_in_reserve(*candidates("wire"))
+
+    @property
+    def interrupts(self) -> bool:
+        """With the lock held: whether this call has come in the middle of another, as a signal handler's does."""
+        return self.is_stepping or self.client.busy
+
+    @contextlib.contextmanager
+    def call(self, may_interrupt: bool = False) -> Iterator[None]:
+        """Around anything but a step that the script asks for."""
+        self.client.check_usable()
+        with self.client.lock:
+            if self.interrupts:
+                if not may_interrupt:
+                    raise HogwildError(FROM_A_HANDLER)
+                yield
+                return
+            self.run_postponed()
+            self.client.check_usable()
+            yield
+            self.heard_at = time.monotonic()
+            self.after_reply()
+            self.run_postponed()
+
+    def run_postponed(self) -> None:
+        while self.postponed and self.client.usable:
+            (first, *rest), self.postponed = self.postponed, collections.deque()  # or `first` would run the rest
+            try:
+                first()
+            finally:
+                self.postponed.extendleft(reversed(rest))
+
+    def report_progress(
+        self, counts: Mapping[str, int], metrics: Mapping[str, Iterable[float | Tensor]], notes: Mapping[str, str]
+    ) -> Progress:
+        fields, client = checked_report(counts, metrics, notes), self.client
+        with self.call(may_interrupt=True):
+            if client.busy:  # only this worker's own connection can report exactly once
+                self.postponed += [functools.partial(client.report, **fields)] if any(fields.values()) else []
+            reply = client.progress_aside() if client.busy else client.report(**fields)
+        return Progress(reply.counters, reply.metrics, reply.notes, reply.stopped)
+
+    def stop(self) -> None:
+        with self.call(may_interrupt=True):
+            self.client.stop()
+
+    @property
+    def stopped(self) -> bool:
+        client = self.client
+        if not (client.stopped or client.closed) and time.monotonic() - self.heard_at > _STOP_POLL_SECONDS:
+            self.report_progress({}, {}, {})
+        return client.stopped
+
+    def checkpoint(self, tag: str | None, share: Callable[[], object]) -> None:
+        """`share` sends what has changed here since the last step."""
+        if tag is not None:
+            check_tag(tag)
+        client = self.client
+        with self.call(may_interrupt=True):
+            if not client.busy:
+                client.check_in()
+            elif client.is_restored_aside():  # it would save old weights
+                return self.postponed.append(functools.partial(self.checkpoint, tag, share))
+            if not self.interrupts:
+                self.replica.look_ahead.remove()
+                share()
+            return client.checkpoint(tag)
+
+    def share_before_leaving(self, asked: bool, failed: bool) -> bool:
+        """As `Policy.share_last_changes`. After a failure the weights may be half changed, so they are not shared."""
+        replica, is_shared = self.replica, False
+        replica.look_ahead.remove()
+        self.client.hurry()
+        try:
+            with contextlib.suppress(MismatchError):  # a model that has since been deleted needs nothing more
+                if replica.pushes:
+                    self.client.check_in()
+                is_shared = not failed and self.policy.share_last_changes(asked, leaving=True)
+                if asked:  # nothing will refresh them after this
+                    self.policy.refresh_tables()
+                moving.fetch_rows_before_closing(self.client, replica.structure.tensors)
+        except UnreachableError as error:
+            if asked and replica.bases.all_edited():
+                raise
+            if asked:
+                warn(f"closing without word from the server: {error}")
+        return is_shared
+
+    def close(self, owner: object, asked: bool) -> None:
+        lifetime.closed(owner, self.replica, done=asked and sys.exc_info()[0] is None)
+        self.replica.close()

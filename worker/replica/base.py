@@ -1,0 +1,210 @@
+"""Base copies. A worker keeps the values that it last received or sent, and an *edit* is any element that differs.
+
+Nothing overwrites an element before it has been compared. So a step compares all that its reply can reach. A large
+table or frozen tensor, which the reply leaves alone, is compared by the rows in use, and whole when there is a sign of
+an edit or a save is due.
+"""
+
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hogwild.engine.calls import bases
+from hogwild.engine.memory import use_huge_pages
+from hogwild.worker.replica.tensor import LocalTensor, copy_values, differing, is_one_run, lie_alike
+from hogwild.worker.threads import split_updating
+from hogwild.worker.torch_internals import version_of, without_subclasses
+
+Edited = dict[LocalTensor, np.ndarray | None]  # with the rows that hold the edits, or None if any may
+
+_ALWAYS_COMPARED_BYTES = 8 << 20  # of the smallest tensors that no reply overwrites
+_SAMPLE_BYTES = 4096  # of each other one, so that an edit of all of it is shared at once
+_NO_ROWS = np.empty(0, np.int64)
+
+
+class _Comparison:
+    """Of some tensors with their base copies: whole, or for those that are `sampled` only in the middle."""
+
+    def __init__(self, tensors: Iterable[LocalTensor], sampled: Collection[LocalTensor] = ()) -> None:
+        self._by_kernel: list[LocalTensor] = []
+        self._by_torch: list[tuple[LocalTensor, Tensor, Tensor]] = []
+        self._bases: list[Tensor] = []  # that the runs point into
+        runs = []
+        for local in tensors:
+            now, base = local.data, local.base
+            if lie_alike(now, base):
+                size = min(now.nbytes, _SAMPLE_BYTES) if local in sampled else now.nbytes
+                start = (now.nbytes - size) // 2
+                runs.append((local.pointer + start, size, base.data_ptr() + start, False))
+                self._by_kernel.append(local)
+                self._bases.append(base)
+            elif local in sampled:
+                middle = (len(now) // 2,) * (now.dim() > 1) + (slice(_SAMPLE_BYTES // 4),) if now.dim() else ()
+                self._by_torch.append((local, now[middle], base[middle].to(now.device)))
+            else:
+                self._by_torch.append((local, now, base))
+        self._runs = np.array(runs, np.int64).reshape(-1, bases.COMPARE_COLUMNS)
+        self._elements = int(self._runs[:, bases.SIZE].sum()) // 8  # of an update that would take as long
+
+    def run(self) -> list[LocalTensor]:
+        found: list[LocalTensor] = []
+        if bases.mark_changed(self._runs, split_updating(self._elements)):
+            found += itertools.compress(self._by_kernel, self._runs[:, bases.CHANGED].tolist())
+        if self._by_torch:
+            flags = [differing(now, base.to(now.device)).any() for _, now, base in self._by_torch]
+            differ = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()  # one wait for a GPU
+            found += itertools.compress((local for local, _, _ in self._by_torch), differ)
+        return found
+
+
+class Bases:
+    def __init__(self) -> None:
+        self.tensors: list[LocalTensor] = []
+        self.generation = 0  # rises whenever a tensor or a base copy moves
+        self.has_lost_a_buffer = False  # one has turned private since `track`
+        self._overwritten: set[LocalTensor] = set()
+        self._sampled: dict[LocalTensor, int] = {}  # each with torch's count of its edits in place
+        self._suspects: set[LocalTensor] = set()  # sampled ones, to be compared whole
+        self._suspect_rows: dict[LocalTensor, list[np.ndarray]] = {}
+        self._rebuild()
+
+    def track(self, tensors: Sequence[LocalTensor], overwritten: Iterable[LocalTensor]) -> None:
+        """From now on, just these. One with no base copy is taken to hold no edits."""
+        for local in set(self.tensors).difference(tensors):
+            del local.base
+        for local in tensors:
+            local.follow(local.tensor)
+            local.base = getattr(local, "base", local.data)
+        self.tensors, self._overwritten, self.has_lost_a_buffer = list(tensors), set(overwritten), False
+        self._rebuild()
+
+    def _rebuild(self) -> None:
+        self.generation += 1
+        self._note_versions()
+        self.has_lost_a_buffer |= any(local.private for local in self.tensors)
+        self.tensors = [local for local in self.tensors if not local.private]
+        self._sampled, room = {}, _ALWAYS_COMPARED_BYTES
+        for local in sorted(self.tensors, key=lambda each: each.data.nbytes):
+            if local not in self._overwritten and (room := room - local.data.nbytes) < 0:
+                self._sampled[local] = version_of(local.tensor)
+            _place_base(local, on_host=local in self._sampled and not local.by_rows)
+        self._suspects &= self._sampled.keys()
+        self._suspect_rows = {local: rows for local, rows in self._suspect_rows.items() if local in self._sampled}
+        self._comparison = _Comparison(self.tensors, self._sampled)
+        self._pointers = [(local.tensor, local.pointer) for local in self.tensors]
+        # Only these can change their layout and keep their address: by `.data = .data.t()`, or by `resize_()`.
+        self._layouts = [
+            (local.tensor, local.data.stride(), local.count)
+            for local in self.tensors
+            if local.spec.buffer or _has_equal_sides(local.spec.shape)
+        ]
+
+    def follow_moves(self) -> None:
+        """Catches up with `.to()` and the like, and with a `LocalTensor.follow` to another object."""
+        moved = [local.follow(local.tensor) or local.private for local in self.tensors]
+        pairs = zip(self.tensors, self._pointers, strict=True)
+        if any(moved) or any(local.tensor is not tensor for local, (tensor, _) in pairs):
+            self._rebuild()
+
+    def _have_moved(self) -> bool:
+        for tensor, pointer in self._pointers:
+            if tensor.data_ptr() != pointer:
+                return True
+        for tensor, stride, count in self._layouts:  # noqa: SIM110 (a generator shows in a small model's step)
+            if tensor.stride() != stride or tensor.numel() != count:
+                return True
+        return False
+
+    def _note_versions(self) -> None:
+        for local, version in self._sampled.items():
+            if not local.by_rows and (now := version_of(local.tensor)) != version:
+                self._sampled[local] = now
+                self._suspects.add(local)
+
+    def edited(self) -> Edited:
+        """For a step."""
+        if self._sampled:
+            return self._edited_with_samples()
+        if self._have_moved():
+            self.follow_moves()
+        return dict.fromkeys(self._comparison.run())
+
+    def _edited_with_samples(self) -> Edited:
+        with without_subclasses():  # which a table's would make slow
+            if self._have_moved():
+                self.follow_moves()
+        self._note_versions()
+        found: Edited = dict.fromkeys(self._comparison.run())
+        if self._suspects:
+            found |= dict.fromkeys(self.all_edited(list(self._suspects)))
+        for local, lists in self._suspect_rows.items():
+            ids = self.edited_rows(local, np.unique(np.concatenate(lists))) if lists else _NO_ROWS
+            lists[:] = [ids] if len(ids) else []
+            if len(ids):
+                found.setdefault(local, ids)
+        return found
+
+    def all_edited(self, among: Iterable[LocalTensor] | None = None) -> list[LocalTensor]:
+        """Compares each whole. The next step finds the same edits, unless they have been accepted."""
+        self.follow_moves()
+        wanted = set(self.tensors if among is None else among)
+        found = set(_Comparison(local for local in self.tensors if local in wanted).run())
+        self._suspects = (self._suspects - wanted) | (found & self._sampled.keys())
+        return [local for local in self.tensors if local in found]
+
+    def is_sampled(self, local: LocalTensor) -> bool:
+        return local in self._sampled
+
+    def suspect(self, local: LocalTensor, ids: np.ndarray | None = None) -> None:
+        """Has the next step compare these rows, or all of it."""
+        if local in self._sampled and ids is None:
+            self._suspects.add(local)
+        elif local in self._sampled and ids is not None:
+            (lists := self._suspect_rows.setdefault(local, [])).append(ids)
+            if len(lists) > 64:  # in a loop that never steps
+                lists[:] = [np.unique(np.concatenate(lists))]
+
+    @staticmethod
+    def edited_rows(local: LocalTensor, ids: np.ndarray) -> np.ndarray:
+        height, found = local.spec.rows, np.empty(len(ids), np.int64)
+        if not local.staged:
+            row_bytes = local.data.nbytes // max(height, 1)
+            return found[: bases.changed_rows(local.pointer, local.base.data_ptr(), row_bytes, height, ids, found)]
+        index = torch.from_numpy(ids := ids[(ids >= 0) & (ids < height)])
+        differ = differing(local.data[index], local.base[index]).reshape(len(ids), local.spec.row_length)
+        return ids[differ.any(1).numpy(force=True)]
+
+    def accept(self, edited: Edited) -> None:
+        """Makes the base copies what the tensors hold, which has just come from the servers or gone there."""
+        for local, ids in edited.items():
+            if ids is not None:
+                index = torch.from_numpy(ids[(ids >= 0) & (ids < local.spec.rows)])
+                local.base[index] = local.data[index]
+            elif not local.private:
+                copy_values(local.data, local.base)
+        if any(local.staged and local in self._sampled for local in edited):  # its sample may be a copy
+            self._comparison = _Comparison(self.tensors, self._sampled)
+
+
+@torch.inference_mode(False)
+def _place_base(local: LocalTensor, on_host: bool) -> None:
+    """Gives it the tensor's type and layout, rounded as `.to()` has rounded the tensor. So a move is no edit."""
+    now, base = local.data, local.base
+    device = torch.device("cpu") if on_host else now.device
+    if (
+        base is now
+        or (base.dtype, base.device) != (now.dtype, device)
+        or (is_one_run(now) and not lie_alike(now, base))
+    ):
+        placed = torch.empty_like(now, device=device)
+        if local.by_rows and not local.staged:
+            use_huge_pages(placed.data_ptr(), placed.nbytes)
+        local.base = copy_values(base, placed)
+
+
+def _has_equal_sides(shape: tuple[int, ...]) -> bool:
+    sides = [size for size in shape if size > 1]
+    return len(set(sides)) < len(sides)

@@ -1,0 +1,253 @@
+"""The look-ahead of `staleness="auto"`: gradients are taken where the weights are expected to be when they arrive.
+
+A push's reply has the true weights, and an offset for each element. The parameters point at the sums of the two only
+during a module's forward pass for training, and during the backward pass through it.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hogwild.engine.calls import bases as kernels
+from hogwild.worker import torch_internals
+from hogwild.worker.hooks import CallWrapper, Hook, SaveHook
+from hogwild.worker.replica.base import Bases
+from hogwild.worker.replica.members import compiled_wrappers
+from hogwild.worker.replica.tensor import LocalTensor, copy_values, differing
+from hogwild.worker.threads import split_updating
+from hogwild.worker.torch_internals import runs_eagerly
+
+
+class _Sums:
+    """The look-ahead values of some parameters, and the swapping of those in and out."""
+
+    def __init__(self, tensors: Sequence[tuple[LocalTensor, Tensor, Tensor]]) -> None:
+        """Each comes with its offsets, and with room for its sums."""
+        self.tensors = tensors
+        self._swaps = [(local.tensor, local.data, local.pointer, sums, sums.data_ptr()) for local, _, sums in tensors]
+        self.staged = [each for each in tensors if each[0].staged]
+        rows = [
+            (
+                local.pointer,
+                sums.nbytes,
+                offsets.data_ptr(),
+                sums.data_ptr(),
+                local.stored.itemsize,
+                local.value_type,
+                0,
+            )
+            for local, offsets, sums in tensors
+            if not local.staged
+        ]
+        self._rows = np.array(rows, np.int64).reshape(-1, kernels.LOOK_AHEAD_COLUMNS)
+        self.elements = sum(local.count for local, _, _ in tensors)
+
+    def compute(self) -> None:
+        kernels.add_offsets(self._rows, split_updating(self.elements // 2))
+        for local, offsets, sums in self.staged:
+            sums.copy_(_added(local.data, offsets))
+
+    def swap_in(self) -> None:
+        for parameter, _, _, sums, _ in self._swaps:
+            parameter.data = sums
+
+    def swap_out(self) -> bool:
+        """Edits that the pass has made, as `max_norm` does, go to the true weights. Returns whether there were any."""
+        for parameter, true, pointer, sums, sums_at in self._swaps:
+            if (now := parameter.data_ptr()) not in (sums_at, pointer) and _is_alike(parameter, sums):
+                sums.copy_(parameter.data)
+                now = sums_at
+            if now == sums_at:
+                parameter.data = true
+        intact = kernels.are_sums_intact(self._rows, split_updating(self.elements // 2))
+        for local, offsets, sums in self.staged if intact else self.tensors:
+            _carry_edits(_added(local.data, offsets), sums, local.data)
+        return not intact or bool(self.staged)
+
+    def have_moved(self) -> bool:
+        return any(parameter.data_ptr() != pointer for parameter, _, pointer, _, _ in self._swaps)
+
+
+def _is_alike(some: Tensor, others: Tensor) -> bool:
+    return (some.shape, some.dtype, some.device) == (others.shape, others.dtype, others.device)
+
+
+def _added(values: Tensor, offsets: Tensor) -> Tensor:
+    wide = torch.promote_types(values.dtype, torch.float32)
+    return (values.to(wide) + offsets.to(values.device, wide)).to(values.dtype)
+
+
+def _carry_edits(given: Tensor, now: Tensor, true: Tensor) -> None:
+    true.copy_(torch.where(differing(now, given), true + (now - given), true))
+
+
+class LookAhead:
+    def __init__(self, bases: Bases) -> None:
+        self._bases, self._generation = bases, -1
+        self.offsets: dict[LocalTensor, Tensor] = {}  # empty while this worker pushes alone
+        self._sums: dict[LocalTensor, Tensor] = {}
+        self._by_modules: dict[frozenset[int], _Sums] = {}  # by their ids
+        self._modules: dict[int, nn.Module] = {}
+        self._hooks: list[Any] = []
+        self._gradient_hooks: list[Any] = []
+        self._never_left: Collection[LocalTensor] = ()
+        self._trained_in_eval_mode: set[int] = set()
+        # Since the last step:
+        self._called: set[int] = set()
+        self._called_in_eval_mode: set[int] = set()
+        self._has_autograd_run = False
+        self._computed: _Sums | None = None
+        # At most one of these is set. Until `remove`, the parameters do not hold the true weights.
+        self._swapped: _Sums | None = None
+        self._left_in_place: _Sums | None = None
+        self._in_forward = False
+
+    @property
+    def is_hooked(self) -> bool:
+        return bool(self._hooks)
+
+    def hook(self, module: nn.Module | None) -> None:
+        """In place of any hooks before. With no module it only removes those."""
+        self.remove()
+        for hook in reversed(self._hooks + self._gradient_hooks):
+            hook.remove()
+        parts = [] if module is None else [*module.modules(), *compiled_wrappers(module)]
+        self._modules = {id(part): part for part in parts if next(part.parameters(), None) is not None}
+        self._hooks, self._gradient_hooks, self._by_modules = [], [], {}
+        self._called, self._called_in_eval_mode = self._called & self._modules.keys(), set()
+        for part in self._modules.values():
+            self._hooks += [CallWrapper(part, self._call), SaveHook(part, self.remove)]
+
+    @torch.inference_mode(False)
+    def use(self, tensors: Collection[LocalTensor], never_left: Collection[LocalTensor]) -> None:
+        """Makes room for the offsets of just these, as they lie now. Those `never_left` have another optimizer too."""
+        self._never_left = never_left
+        if self._generation == self._bases.generation and self.offsets.keys() == set(tensors):
+            return
+        self._generation = self._bases.generation
+        old, self.offsets, self._by_modules, self._computed = self.offsets, {}, {}, None
+        for local in tensors:
+            kind = torch.bfloat16 if local.stored is torch.float32 else local.stored
+            self.offsets[local] = (
+                old[local] if local in old else torch.zeros(local.spec.shape, dtype=kind, device="cpu")
+            )
+        self._sums = {
+            local: sums
+            for local, sums in self._sums.items()
+            if local in self.offsets and _lie_the_same(sums, local.data)
+        }
+        storages: dict[int, Tensor] = {}  # weights that share a storage, as cuDNN wants an RNN's to, go on doing so
+        for local in self.offsets.keys() - self._sums.keys():
+            data, storage = local.data, local.data.untyped_storage()
+            if storage.data_ptr() not in storages:
+                storages[storage.data_ptr()] = data.new_empty(storage.nbytes() // data.element_size())
+            room = storages[storage.data_ptr()].view(data.dtype)
+            self._sums[local] = room.as_strided(data.shape, data.stride(), data.storage_offset())
+
+    def _sums_of(self, modules: frozenset[int]) -> _Sums:
+        if modules not in self._by_modules:
+            held = {id(parameter) for key in modules for parameter in self._modules[key].parameters()}
+            self._by_modules[modules] = self._sums_for(local for local in self.offsets if id(local.tensor) in held)
+        return self._by_modules[modules]
+
+    def _sums_for(self, tensors: Iterable[LocalTensor]) -> _Sums:
+        return _Sums([(local, self.offsets[local], self._sums[local]) for local in tensors])
+
+    @runs_eagerly
+    def _call(self, module: nn.Module, forward: Callable[..., Any], args: Any, keywords: Any) -> Any:
+        if self._in_forward or not self.offsets or not torch_internals.call_eagerly(self._before_forward, module):
+            return forward(*args, **keywords)
+        try:
+            result = forward(*args, **keywords)
+        finally:
+            torch_internals.call_eagerly(self.remove)
+        torch_internals.call_eagerly(self._hook_backward, result)
+        return result
+
+    def _before_forward(self, module: nn.Module) -> bool:
+        """Returns whether this call has the look-ahead until it ends."""
+        if self._swapped and torch_internals.in_backward():  # it is being recomputed
+            return False
+        if not (torch.is_grad_enabled() or torch_internals.may_be_recomputed()):
+            self.remove()
+            return False
+        if torch_internals.in_transform() or torch_internals.is_recording():
+            self._has_autograd_run = True  # on other tensors than ours, or later
+            return False
+        self.remove()
+        if not module.training and id(module) not in self._trained_in_eval_mode:
+            self._called_in_eval_mode.add(id(module))
+            return False
+        self._called.add(id(module))
+        self._computed = None  # the script may have edited the weights since the last call
+        self._swap_in(frozenset([id(module)]))
+        self._in_forward = True
+        return True
+
+    def _swap_in(self, modules: frozenset[int]) -> None:
+        sums = self._sums_of(modules)
+        if sums.have_moved() or self._generation != self._bases.generation:  # as by `p.data = p.data.clamp(...)`
+            self._bases.follow_moves()
+            self.use(list(self.offsets), self._never_left)
+            sums = self._sums_of(modules)
+        if sums is not self._computed:
+            sums.compute()
+        self._computed = self._swapped = sums
+        sums.swap_in()
+
+    def _hook_backward(self, result: object) -> None:
+        for each in (result,) if type(result) is Tensor else torch_internals.leaves(result):
+            if isinstance(each, Tensor) and (node := each.grad_fn):
+                node.register_prehook(Hook(self._before_backward))
+
+    def _before_backward(self, _: object) -> None:
+        if self._called and not self._swapped:
+            torch_internals.after_backward(self.remove)
+            self._swap_in(frozenset(self._called))
+
+    def remove(self, *_: object) -> None:
+        """Gives the parameters their true weights back."""
+        self._in_forward = False
+        if sums := self._swapped:
+            self._computed = None if sums.swap_out() else sums
+            self._swapped = None
+        if sums := self._left_in_place:
+            for local, _offsets, given in sums.tensors:
+                if local.fits(now := local.tensor.data):
+                    _carry_edits(given.to(now), now, true := local.base.to(now, copy=True))
+                    copy_values(true, now)
+            self._left_in_place = None
+
+    def after_step(self) -> None:
+        """Weights that are trained outside any module's call have nothing to bring the look-ahead, so it stays."""
+        if not self.offsets:
+            return
+        evaluated = (key for key in self._called_in_eval_mode | self._called if not self._modules[key].training)
+        self._trained_in_eval_mode = set(evaluated)
+        called = self._sums_of(frozenset(self._called | self._trained_in_eval_mode))
+        is_differentiated, self._has_autograd_run = self._has_autograd_run, False
+        self._called, self._called_in_eval_mode, self._computed = set(), set(), None
+        if len(called.tensors) == len(self.offsets) and not self._gradient_hooks:
+            return
+        uncalled = self.offsets.keys() - {local for local, _, _ in called.tensors}
+        if sum(local.count for local in uncalled) <= called.elements:
+            while self._gradient_hooks:
+                self._gradient_hooks.pop().remove()
+        elif is_differentiated or not self._modules or any(local.data.is_cuda for local in uncalled):
+            self._left_in_place = sums = self._sums_for(uncalled.difference(self._never_left))
+            sums.compute()
+            for local, _, values in sums.tensors:
+                copy_values(values, local.data)
+        elif not self._gradient_hooks:  # gradients that are only assigned may not depend on the weights at all
+            hook = torch_internals.unpickled_hook(Hook(self._note_autograd))
+            self._gradient_hooks = [each.tensor.register_hook(hook) for each in uncalled if each.tensor.requires_grad]
+
+    def _note_autograd(self, _: Tensor) -> None:
+        self._has_autograd_run = True
+
+
+def _lie_the_same(some: Tensor, others: Tensor) -> bool:
+    return _is_alike(some, others) and some.stride() == others.stride()

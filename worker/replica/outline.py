@@ -1,0 +1,172 @@
+"""Tells the servers how a module's names and `state_dict()` differ from the spec, for readers and exports.
+
+The entries of a `state_dict()` that are not shared tensors are its *extras*.
+"""
+
+import contextlib
+import io
+import math
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hogwild.protocol import limits
+from hogwild.protocol.entries import READ
+from hogwild.protocol.errors import AbsentError, MismatchError
+from hogwild.protocol.outline import Extras, Outline, Place, Trainer, usual_place
+from hogwild.protocol.rules import WEIGHTS
+from hogwild.worker.client.model import ModelClient
+from hogwild.worker.replica.members import plain_name
+from hogwild.worker.replica.sparse import SparseTables
+from hogwild.worker.replica.structure import Structure
+from hogwild.worker.replica.tensor import LocalTensor, differing, names
+from hogwild.worker.transports.choice import candidates
+from hogwild.worker.warn import warn
+
+_EXTRAS_SECONDS = 10.0
+EXTRA_STATE = "_extra_state"  # how the key of a module's `get_extra_state()` ends
+
+
+class Outliner:
+    def __init__(self, client: ModelClient, structure: Structure, sparse: SparseTables) -> None:
+        self._client, self._structure, self._sparse = client, structure, sparse
+        self._sent: dict[LocalTensor, Place] = {}
+        self._has_extras = False
+        self.due_at = math.inf  # when to send the extras again
+
+    def join(self) -> list[LocalTensor]:
+        """A worker that starts from the top of its script must not undo what the run has become since.
+
+        Returns the tensors that have taken their values from another optimizer's model, which trained them last.
+        """
+        places, tensors = self._client.outline().places, self._structure.tensors
+        self.send(initial=True)
+        theirs = {local: places[local.index] for local in tensors if local.index in places and not local.spec.buffer}
+        if moved := [local for local, place in theirs.items() if local.paths and set(place.paths) != set(local.paths)]:
+            warn(
+                f"this run has since replaced or renamed {names(moved)}, and this worker has the original. Make the"
+                " same change to the module here, and it will take the shared values"
+            )
+        taken = {local: place.trainer for local, place in theirs.items() if place.trainer and local.group != READ}
+        if taken:
+            self._client.store({(local.index, WEIGHTS): self._latest(local, by) for local, by in taken.items()}, {})
+            self._sent |= {local: theirs[local] for local in taken}
+            self.send()
+        return list(taken)
+
+    def _latest(self, local: LocalTensor, trainer: Trainer) -> Any:
+        if trainer.model and not local.remote:
+            other = ModelClient(self._client.endpoints, trainer.model, self._client.timeout, candidates)
+            with contextlib.closing(other), contextlib.suppress(AbsentError):
+                other.refresh()
+                other.fetch({(trainer.tensor, WEIGHTS): (values := local.values())})
+                local.assign(values)
+                return values
+        raise MismatchError(
+            f"another optimizer has been training {local.name!r}, so model {self._client.name!r} has only an old copy"
+            " of it. Leave it out of this optimizer's groups, or load its values and use a new name="
+        )
+
+    def send_if_needed(self) -> None:
+        if self._has_extras or any(local.private for local in self._structure.tensors):
+            self.send()
+
+    def send(self, initial: bool = False) -> None:
+        """Sends only what has changed here. With `initial`, the servers keep whatever they have already."""
+        module, tensors = self._structure.module, self._structure.tensors
+        keys: dict[LocalTensor, list[str]] = {}
+        entries: dict[str, object] = {}
+        if module is not None:
+            with self._sparse.paused():
+                keys, entries = sort_out(module, (local for local in tensors if not local.private))
+        extras = pack(entries, self._client.version) if entries or self._has_extras else None
+        # What was left out may hold weights in another form, which must then be exported as they are.
+        keep_all = bool(extras and extras.left_out)
+        places = {local: _place(local, keys.get(local), keep_all) for local in tensors}
+        changed = {
+            local: now for local, now in places.items() if now != (self._sent.get(local) or usual_place(local.spec))
+        }
+        if changed or extras:
+            self._client.arrange(Outline({local.index: place for local, place in changed.items()}, extras), initial)
+        self._sent |= changed
+        self._has_extras |= bool(entries)
+        self.due_at = time.monotonic() + _EXTRAS_SECONDS if self._has_extras else math.inf
+
+
+def _place(local: LocalTensor, keys: list[str] | None, keep_all: bool) -> Place:
+    paths = () if local.private else local.paths or ((local.spec.name,) if local.loose else ())
+    if not keys and (keys is None or keep_all or not local.paths):
+        keys = list(paths)
+    return Place(_fitting(paths), _fitting(keys), local.trainer)
+
+
+def _fitting(given: Iterable[str]) -> tuple[str, ...]:
+    return tuple(name for name in given if 0 < len(name) <= limits.NAME_LENGTH)
+
+
+def _memory_of(value: object) -> tuple[Any, ...] | None:
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.layout is not torch.strided:
+        return None
+    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+
+
+def _is_copy(value: Any, local: LocalTensor) -> bool:
+    """As a hook that moves weights to the CPU makes."""
+    memory = _memory_of(value)
+    if memory is None or (value.dtype, value.shape) != (local.data.dtype, local.data.shape) or value.is_meta:
+        return False
+    return memory == _memory_of(local.data) or not differing(value.to(local.data), local.data).any()
+
+
+def sort_out(module: nn.Module, tensors: Iterable[LocalTensor]) -> tuple[dict[LocalTensor, list[str]], dict[str, Any]]:
+    """Each tensor's keys, and the other entries."""
+    keys: dict[LocalTensor, list[str]] = {local: [] for local in tensors if not local.remote}
+    try:
+        saved = dict(module.state_dict())
+    except Exception:  # the user's own code, which the user has not asked to run, and which may not be ready to
+        return {local: list(local.paths) for local in keys}, {}
+    by_path = {path: local for local in keys for path in local.paths}
+    by_memory = {_memory_of(local.data): local for local in keys if local.count}
+    extras = {}
+    for key, value in saved.items():
+        name = plain_name(str(key))
+        local = by_path.get(name)
+        if local is None or not _is_copy(value, local):
+            local = by_memory.get(_memory_of(value))
+        if local is None:
+            extras[name] = value
+        else:
+            keys[local].append(name)
+    return keys, extras
+
+
+def _saved(value: object) -> bytes:
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def pack(entries: Mapping[str, Any], version: int) -> Extras:
+    """Leaves out what is too large, and what could be read only by running its code."""
+    kept: dict[str, Any] = {}
+    room = limits.EXTRAS_BYTES
+    for key, value in entries.items():
+        with contextlib.suppress(Exception):  # pickling runs the user's code too
+            if isinstance(value, Tensor):
+                if value.numel() * value.element_size() > room:
+                    continue
+                value = value.detach().to("cpu", copy=True)  # a view would save all of its storage
+            if len(content := _saved(value)) <= room:
+                unpack(Extras(content))
+                kept[key], room = value, room - len(content)
+    left_out = tuple(key[: limits.NAME_LENGTH] for key in entries if key not in kept)
+    return Extras(_saved(kept) if kept else b"", left_out, version)
+
+
+def unpack(extras: Extras | None) -> dict[str, Any]:
+    if not (extras and extras.content):
+        return {}
+    entries: dict[str, Any] = torch.load(io.BytesIO(extras.content), "cpu", weights_only=True)
+    return entries

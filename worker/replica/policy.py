@@ -1,0 +1,199 @@
+"""When a script's own changes to its model are shared. The optimizers and `LocalSteps` both follow this.
+
+| the script edits or loads | then |
+| --- | --- |
+| before this worker's first step | that is an offer of the initial state, which is refused once anyone has pushed |
+| between two steps | the second step shares it |
+| after its last step | it is shared if no other worker trains on: at once, or when the last one leaves |
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hogwild.protocol.entries import READ
+from hogwild.protocol.errors import HogwildError
+from hogwild.worker.replica.outline import Outliner
+from hogwild.worker.replica.replica import Replica, marking_changes, weights_of
+from hogwild.worker.replica.structure import Groups
+from hogwild.worker.replica.tensor import LocalTensor, names
+from hogwild.worker.warn import listed, warn
+
+
+class Policy:
+    def __init__(self, replica: Replica, groups: Callable[[], Groups], locked: Callable[[], Any]) -> None:
+        """`locked` gives a context in which to make requests."""
+        self._replica, self._groups, self._locked = replica, groups, locked
+        self._client, self._structure = replica.client, replica.structure
+        self.outliner = Outliner(replica.client, replica.structure, replica.sparse)
+        self.begun = False  # this worker has made its first step
+        self._joined_at = 0
+
+    @property
+    def others_pushes(self) -> int:
+        """Since this worker joined, as of the last reply."""
+        return self._client.version - self._joined_at - self._replica.pushes
+
+    def join(self, staleness: str | None) -> list[LocalTensor]:
+        """Returns the tensors that took other values than they came with."""
+        replica = self._replica
+        self._structure.register(self._client)
+        replica.after_restructuring(())
+        self._client.join(staleness, replica.transferred())
+        with marking_changes(replica.own()) as changed:
+            replica.pull()
+        self._joined_at = self._client.version
+        if resumed := self.outliner.join():
+            replica.accept(dict.fromkeys(resumed))
+        replica.loads.hook(self._after_load)
+        return changed
+
+    def is_unchanged(self, groups: Groups) -> bool:
+        """Whether the module and the groups are as they were, but for their values."""
+        replica, structure = self._replica, self._structure
+        if replica.owners.have_changed:
+            return False
+        if structure.is_unchanged(groups):
+            return True
+        structure.follow_buffers()
+        replica.bases.follow_moves()
+        return structure.is_unchanged(groups)
+
+    def follow(self, groups: Groups) -> None:
+        """Catches up with changes to the module and the groups."""
+        self._replica.look_ahead.remove()
+        if not self.is_unchanged(groups):
+            self._restructure(groups)
+
+    def _restructure(self, groups: Groups) -> None:
+        with self._replica.sparse.paused():
+            self._replica.after_restructuring(self._structure.follow(groups, self._client))
+        self._replica.loads.hook(self._after_load)
+        self._replica.bases.follow_moves()
+        self.outliner.send(initial=not self.begun and self._client.version > 0)
+
+    # Before the first step.
+
+    def _after_load(self, *_: Any) -> None:
+        """Offers it at once, so that it is there before another worker's first push. If refused, it stays for now."""
+        if self._client.usable and not (self.begun or self._client.version):
+            with self._locked():
+                self.follow(self._groups())
+                self.offer(must_settle=False)
+
+    def offer(self, must_settle: bool = True) -> None:
+        """If it is refused and `must_settle`, the worker takes the shared values."""
+        replica, loaded = self._replica, self._replica.loads.tensors
+        edited = replica.bases.all_edited(replica.own())
+        if all(local.spec.buffer and local not in loaded for local in edited):  # as the first forward pass leaves them
+            return
+        done = self._client.store(weights_of(edited), {}, initial=True, load=replica.hash_of_load())
+        if not done.dropped:
+            replica.accept(dict.fromkeys(edited))
+        elif must_settle:
+            surprises = set() if done.repeated else set(loaded)
+            with marking_changes(edited) as undone:
+                replica.fetch(edited)
+            if undone := [local for local in undone if local in surprises]:
+                warn(
+                    f"training had begun before this worker's first step, so the values loaded in {names(undone)} gave"
+                    " way to the shared ones. To replace those for every worker, call publish() after the load"
+                )
+
+    # Between steps.
+
+    def pull(self) -> None:
+        """Edits stay, on top of the shared values. A load into trained weights is given up, whole."""
+        replica = self._replica
+        if not self.begun:
+            self.offer()
+        elif self.trained_loads():
+            replica.discard_edits(list(replica.loads.tensors))
+        with marking_changes(replica.own()):
+            replica.pull()
+
+    def trained_loads(self) -> list[LocalTensor]:
+        loaded = [local for local in self._replica.loads.tensors if local.group != READ and local.tensor.requires_grad]
+        steps = self._client.fetch({}) if loaded else ()  # a target network is often in a group, but gets no gradient
+        return [local for local in loaded if steps[local.index]]
+
+    def publish(self) -> None:
+        replica = self._replica
+        if self._structure.changed_names():
+            self._restructure(self._groups())
+        if reclaimed := replica.bases.all_edited(replica.owners.released):
+            replica.owners.take_back(reclaimed)
+        self.refresh_tables()  # or rows that this worker has not read lately would go back in time
+        self._client.store(weights_of(replica.own()), {})
+        replica.accept(dict.fromkeys(replica.own()))
+        with marking_changes(replica.own()):
+            replica.pull()
+        self.outliner.send()
+
+    def refresh_tables(self) -> None:
+        for _, local in self._replica.sparse.all.values():
+            if local.fits(local.tensor):
+                self._replica.bases.follow_moves()
+                self._replica.sparse.refresh(local, again=True)
+
+    # After the last step, or what may be.
+
+    def share_last_changes(self, asked: bool, leaving: bool) -> bool:
+        """For a checkpoint or a close. Returns whether the servers now have this worker's model.
+
+        Unless the script has `asked`, it may be long done with this optimizer. Then only the edits that its loop makes
+        are shared, or an experiment on the trained model would replace that.
+        """
+        replica, client = self._replica, self._client
+        if replica.owners.is_superseded or (not self.begun and (client.version or not asked)):
+            return False
+        if not self.begun:
+            self.follow(self._groups())
+            self.offer(must_settle=False)
+            return True
+        try:
+            renamed, found_by_steps = self._structure.changed_names(), replica.bases.edited()
+            edited = replica.bases.all_edited()
+        except HogwildError:  # a tensor has been resized or freed, so this is no longer the shared model
+            return False
+        unusual = [local for local in edited if not self._is_edited_by_the_loop(local)]
+        undated = [local for local in unusual if local not in found_by_steps]  # a step may have followed these
+        is_alone = client.is_alone()
+        if not asked and (renamed or len(undated) < len(unusual)):
+            if is_alone and not self.others_pushes:
+                self._warn_of_unshared(renamed or [local.name for local in unusual], "call close()")
+            return False
+        if is_alone:
+            self._share_now(bool(renamed))
+        elif leaving and edited and not renamed:
+            client.edit(replica.changes(dict.fromkeys(edited)), final=True)
+        if leaving and undated and not is_alone:
+            self._warn_of_unshared([local.name for local in undated], "make that edit under torch.no_grad()")
+        if is_alone or not (renamed or replica.loads.tensors):
+            self.outliner.send_if_needed()
+        return is_alone
+
+    def _is_edited_by_the_loop(self, local: LocalTensor) -> bool:
+        return local not in self._replica.loads.tensors and (
+            local.spec.buffer or local in self._replica.edited_in_training
+        )
+
+    def _share_now(self, renamed: bool) -> None:
+        replica = self._replica
+        if renamed or replica.owners.have_changed:
+            self._restructure(self._groups())
+        edited = replica.bases.all_edited()
+        # A bad batch may have ruined a buffer, and no step has come to refuse that.
+        ruined = {
+            local for local in edited if local.spec.buffer and replica.changes({local: None})[0].is_invalid(local.spec)
+        }
+        if edited := [local for local in edited if local not in ruined]:
+            replica.share(dict.fromkeys(edited), in_training=False)
+        if replica.owners.have_changed:
+            self._restructure(self._groups())
+
+    def _warn_of_unshared(self, changed: Sequence[str], remedy: str) -> None:
+        if not self._client.is_temporary:  # else nothing outlives this worker
+            warn(
+                f"no step shared the changes to {listed(changed)}, so checkpoints and exports have the model as it was"
+                f" trained. To share such a change, {remedy}"
+            )

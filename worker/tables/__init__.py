@@ -1,0 +1,1 @@
+"""Tables whose rows live on the servers."""
