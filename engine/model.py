@@ -1,6 +1,5 @@
 """One model in shared memory: its catalog of arrays, which only ever grows, and its control words."""
 
-import struct
 import threading
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
@@ -24,9 +23,6 @@ from hogwild.protocol.staleness import is_paced
 
 Fill = Callable[[ArrayKey, np.ndarray], None]
 _WORDS = "words"
-
-
-_FLOAT = struct.Struct("d")
 
 
 class _Catalog(msgspec.Struct):
@@ -66,7 +62,7 @@ class SharedModel:
         self.turn_at: int = self._turn.ctypes.data
         self.growing = threading.RLock()  # held while it gains arrays, or a keyed table gains or loses rows
         self.keyed, self._pins = keyed or {}, pins
-        self._pacing, self.pacing_at = pacing, pacing.address if pacing else 0
+        self._map_pacing(pacing)
         self._adopt(catalog)
 
     @classmethod
@@ -114,8 +110,7 @@ class SharedModel:
         for number in range(len(self._segments), catalog.segments):
             self._segments.append(Mapping(self.folder / f"segment-{number}"))
         if not self._pacing and (path := self.folder / at.PACING_FILE).exists():
-            self._pacing = Mapping(path)
-            self.pacing_at = self._pacing.address
+            self._map_pacing(Mapping(path))
         share = Share(catalog.spec, self.shard)
         columns = _address_columns(share)
         addresses = np.zeros((len(share.tensors), at.ADDRESS_COLUMNS), np.int64)
@@ -246,11 +241,15 @@ class SharedModel:
         """For a worker that has the model to itself: it owes nothing to the number of workers there once were."""
         if not self._pacing:
             draft = self.folder / f"{at.PACING_FILE}.new"  # a kill must not leave a short file under the real name
-            self._pacing = allocator.allocate(draft, 8 * at.PACING_WORDS, f"model {self.name!r}")
+            pacing = allocator.allocate(draft, 8 * at.PACING_WORDS, f"model {self.name!r}")
             draft.rename(self.folder / at.PACING_FILE)
-            self.pacing_at = self._pacing.address
+            self._map_pacing(pacing)
             self.add(at.REVISION)
-        self._pacing.bytes[: 8 * at.PACES] = 0
+        np.asarray(self._pacing_words)[: at.PACES] = 0
+
+    def _map_pacing(self, pacing: Mapping | None) -> None:
+        self._pacing, self.pacing_at = pacing, pacing.address if pacing else 0
+        self._pacing_words = pacing.bytes.view(np.int64).data if pacing else memoryview(b"")
 
     def pace(self) -> tuple[float, float]:
         """Under pacing: how many workers are pushing, and the share of the learning rate that the last push had."""
@@ -261,12 +260,7 @@ class SharedModel:
     @property
     def looks_ahead(self) -> bool:
         """Whether pushes are paced for several workers."""
-        pacing = self._pacing
-        return (
-            pacing is not None
-            and is_paced(self.words[at.POLICY])
-            and _FLOAT.unpack_from(pacing.bytes.data, 8 * at.OTHERS)[0] > 0
-        )
+        return self.pacing_at != 0 and is_paced(self.words[at.POLICY]) and self._pacing_words[at.OTHERS] != 0
 
     def pace_of(self, slot: int) -> np.ndarray:
         """The floats that pace a slot's open push. Empty if the model has never been paced."""

@@ -18,8 +18,8 @@ from hogwild.protocol.payload import padded
 from hogwild.protocol.rules import Options, Rule
 
 TENSOR, ACTION, ROWS, COUNT, IDS, SOURCE, TARGET, HEIGHT, ITEMSIZE, SOURCE_TYPE, TARGET_TYPE = range(11)
-BASE_SHIFT, LOOK_AHEAD = 11, 12
-WIRE_COLUMNS, COLUMNS = 4, 13
+BASE_SHIFT, LOOK_AHEAD, CHECKSUM = 11, 12, 13
+WIRE_COLUMNS, COLUMNS = 4, 14
 WRITE, READ = -1, -2  # actions. One of zero or more is a gradient, and the index of its group
 WHOLE = -1  # in ROWS: a dense entry
 SPREAD_ROWS = -1  # in HEIGHT: its ids and values come from a lookup, and have been checked, but are in no order
@@ -60,6 +60,9 @@ class Entry(NamedTuple):
     target_type: int = STORED
     base_shift: int = 0  # if set, the values returned also go this many bytes further on, to the worker's base copy
     look_ahead: int = NO_TARGET  # where a dense gradient's look-ahead offsets go
+    checksum: int = (
+        0  # the address of a word, to which a worker that applies a dense gradient adds its reply's checksum
+    )
 
     @property
     def is_dense_gradient(self) -> bool:

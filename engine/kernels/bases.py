@@ -8,7 +8,9 @@ from hogwild.engine.calls.bases import (
     ADDRESS,
     BASE,
     CHANGED,
+    CHECKSUM,
     FINGERPRINT,
+    FOUND_CHECKSUM,
     ITEMSIZE,
     OFFSETS,
     SIZE,
@@ -16,38 +18,70 @@ from hogwild.engine.calls.bases import (
     VALUE_TYPE,
 )
 from hogwild.engine.kernels.conversion import size_as
-from hogwild.engine.kernels.fingerprints import fingerprint
 from hogwild.engine.kernels.spans import CACHED_ELEMENTS, ROWS_AHEAD, lane_part
 from hogwild.engine.llvm.compiler import helper, kernel, stage
 from hogwild.engine.llvm.halves import load_as, store_as
-from hogwild.engine.llvm.intrinsics import prefetch, same_bytes
+from hogwild.engine.llvm.hashing import digest, mix
+from hogwild.engine.llvm.intrinsics import fetch_add, pointer, prefetch, same_bytes
 from hogwild.engine.llvm.lanes import SPLIT, run_lanes
-from hogwild.engine.llvm.vectors import LINE_BYTES
+from hogwild.engine.llvm.vectors import LINE_BYTES, load
 from hogwild.protocol.entries import BFLOAT16, STORED
 
 
+_BYTES_AHEAD, _PIECE_BYTES = 1024, 8192
+
+
+@helper
+def _mix_line(sums: Any, address: int, size: int) -> Any:
+    prefetch(address + _BYTES_AHEAD)
+    return mix(sums, load(np.float32(0), address, size), address >> 6)
+
+
 @stage
-def _mark_lane(runs: Any, lane: int, lanes: int) -> int:
+def _checksum(address: int, size: int) -> int:
+    """As `kernels.update` makes it. The checksums of neighbouring runs of whole lines add up."""
+    quarter, sums, line = size // 4 & -LINE_BYTES, load(np.float64(0), 0, 0), np.int64(LINE_BYTES)
+    for i in range(address, address + quarter, LINE_BYTES):  # four streams keep more reads in flight than one
+        sums = _mix_line(_mix_line(sums, i, line), i + quarter, line)
+        sums = _mix_line(_mix_line(sums, i + 2 * quarter, line), i + 3 * quarter, line)
+    for i in range(4 * quarter, size & -4, LINE_BYTES):
+        sums = _mix_line(sums, address + i, min(size - i & -4, LINE_BYTES))
+    if size & 2:  # the last of an odd number of halves
+        sums = mix(
+            sums, load(np.float64(0), 0, 0) + np.float64(pointer(np.uint16(0), address + size - 2)[0]), address + size
+        )
+    return int(digest(sums))
+
+
+@stage
+def _mark_lane(runs: Any, by_checksum: bool, lane: int, lanes: int) -> int:
     total, start = 0, 0
     for run in runs:
-        total += run[SIZE]
+        total += run[SIZE] + LINE_BYTES - 1 & -LINE_BYTES
     for run in runs:
         first, last = lane_part(run[SIZE], start, total, total < 4 * CACHED_ELEMENTS, lane, lanes)
-        start += run[SIZE]
-        if first < last and not same_bytes(run[ADDRESS] + first, run[BASE] + first, last - first):
+        start += run[SIZE] + LINE_BYTES - 1 & -LINE_BYTES
+        if first >= last:
+            continue
+        if by_checksum and run[CHECKSUM]:
+            fetch_add(run.ctypes.data + 8 * FOUND_CHECKSUM, _checksum(run[ADDRESS] + first, last - first))
+        elif not same_bytes(run[ADDRESS] + first, run[BASE] + first, last - first):
             run[CHANGED] = True
     return -1
 
 
-@kernel(f"b1(i8[:, ::1], {SPLIT})")
-def mark_changed(runs: Any, split: Any) -> bool:
-    """Sets each run's CHANGED, and returns whether any is."""
+@kernel(f"b1(i8[:, ::1], b1, {SPLIT})")
+def mark_changed(runs: Any, by_checksum: bool, split: Any) -> bool:
+    """Sets each run's CHANGED, and returns whether any is. It clears their checksums, for the next push to set."""
     for run in runs:
-        run[CHANGED] = False
-    run_lanes(split, _mark_lane, (runs,))
+        run[CHANGED] = run[FOUND_CHECKSUM] = 0
+    run_lanes(split, _mark_lane, (runs, by_checksum))
     found = 0
     for run in runs:
+        if by_checksum and run[CHECKSUM] != run[FOUND_CHECKSUM]:
+            run[CHANGED] = not same_bytes(run[ADDRESS], run[BASE], run[SIZE])
         found |= run[CHANGED]
+        run[CHECKSUM] = 0
     return found != 0
 
 
@@ -69,18 +103,27 @@ def changed_rows(table: int, base: int, row_bytes: int, height: int, ids: Any, f
 @helper
 def _add_line(like: Any, run: Any, start: int, size: int, value_type: int) -> None:
     offset_type = np.int64(BFLOAT16 if isinstance(like, np.float32) else STORED)
-    values = load_as(like, run[0] + size_as(start, value_type), size, value_type)
-    offsets = load_as(like, run[1] + size_as(start, offset_type), size, offset_type)
-    store_as(run[2] + size_as(start, value_type), values + offsets, size, value_type)
+    values_at, offsets_at, sums_at = run
+    prefetch(values_at + size_as(start, value_type) + _BYTES_AHEAD)
+    prefetch(sums_at + size_as(start, value_type) + _BYTES_AHEAD)
+    values = load_as(like, values_at + size_as(start, value_type), size, value_type)
+    offsets = load_as(like, offsets_at + size_as(start, offset_type), size, offset_type)
+    store_as(sums_at + size_as(start, value_type), values + offsets, size, value_type)
 
 
 @helper
 def _add_lines(like: Any, row: Any, value_type: int) -> None:
-    run, size = (row[ADDRESS], row[OFFSETS], row[SUMS]), row[SIZE] * (1 if value_type == STORED else 2)
-    for start in range(0, size & -LINE_BYTES, LINE_BYTES):
-        _add_line(like, run, start, np.int64(LINE_BYTES), value_type)
-    if size % LINE_BYTES:
-        _add_line(like, run, size & -LINE_BYTES, size % LINE_BYTES, value_type)
+    """It takes the fingerprint piece by piece, while each is in the nearest cache."""
+    run, widening = (row[ADDRESS], row[OFFSETS], row[SUMS]), 1 if value_type == STORED else 2
+    row[FINGERPRINT] = 0
+    for piece in range(0, row[SIZE], _PIECE_BYTES):
+        size = min(row[SIZE] - piece, _PIECE_BYTES)
+        first, last = piece * widening, (piece + size) * widening
+        for start in range(first, last & -LINE_BYTES, LINE_BYTES):
+            _add_line(like, run, start, np.int64(LINE_BYTES), value_type)
+        if last % LINE_BYTES:
+            _add_line(like, run, last & -LINE_BYTES, last % LINE_BYTES, value_type)
+        fetch_add(row.ctypes.data + 8 * FINGERPRINT, _checksum(row[SUMS] + piece, size))
 
 
 @stage
@@ -93,7 +136,6 @@ def _add_lane(rows: Any, lane: int, lanes: int) -> int:
             _add_lines(np.float32(0), row, np.int64(STORED))
         else:
             _add_lines(np.float32(0), row, row[VALUE_TYPE])
-        row[FINGERPRINT] = fingerprint(row[SUMS], row[SIZE])
     return -1
 
 
@@ -105,7 +147,7 @@ def add_offsets(rows: Any, split: Any) -> None:
 @stage
 def _check_lane(rows: Any, lane: int, lanes: int) -> int:
     for number in range(lane, len(rows), lanes):
-        if rows[number, FINGERPRINT] != fingerprint(rows[number, SUMS], rows[number, SIZE]):
+        if rows[number, FINGERPRINT] != _checksum(rows[number, SUMS], rows[number, SIZE]):
             return number
     return -1
 

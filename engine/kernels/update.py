@@ -23,22 +23,25 @@ from hogwild.engine.kernels.spans import (
 )
 from hogwild.engine.llvm.compiler import helper, stage
 from hogwild.engine.llvm.halves import load_as, store_as
+from hogwild.engine.llvm.hashing import digest, mix
 from hogwild.engine.llvm.intrinsics import (
     FLUSH_DENORMALS,
     drain,
+    fetch_add,
     floats,
     prefetch,
     swap_float_mode,
     words,
 )
 from hogwild.engine.llvm.variant import DOUBLES, PACED
-from hogwild.engine.llvm.vectors import LINE_BYTES, stream
+from hogwild.engine.llvm.vectors import LINE_BYTES, load, only_first, stream
 from hogwild.engine.rules import dispatch, paced
 from hogwild.engine.rules.common import NO_STEP, Location, Step
 from hogwild.protocol.entries import (
     ACTION,
     BASE_SHIFT,
     BFLOAT16,
+    CHECKSUM,
     COUNT,
     FLOAT16,
     HEIGHT,
@@ -75,8 +78,9 @@ class _Run(NamedTuple):
 @helper
 def _update_line(
     kernel: int, step: Step, clipping: Clipping, run: _Run, i: int, size: int, gradient_type: int, reply_type: int,
-    streaming: bool,
-) -> None:  # fmt: skip
+    streaming: bool, sums: Any,
+) -> Any:  # fmt: skip
+    """Returns the sums of the reply's checksum, with this line."""
     like, weights, first, second, third, _, ahead = run.where
     gradient, reply = run.gradient + size_as(i, gradient_type), run.reply + size_as(i, reply_type)
     prefetch(gradient + _BYTES_AHEAD)
@@ -87,36 +91,36 @@ def _update_line(
         store_as(run.offsets + (i >> 1 if isinstance(like, np.float32) else i), offsets, size, np.int64(BFLOAT16))
     if streaming:
         stream(reply, line)
-        if run.base_shift:
-            stream(reply + run.base_shift, line)
     elif run.reply:
         prefetch(reply + run.reply_ahead)
         store_as(reply, line, size, reply_type)
-        if run.base_shift:
-            prefetch(reply + run.base_shift + run.reply_ahead)
-            store_as(reply + run.base_shift, line, size, reply_type)
+    if streaming and run.base_shift:
+        stream(reply + run.base_shift, line)
+    elif run.base_shift:
+        prefetch(reply + run.base_shift + run.reply_ahead)
+        store_as(reply + run.base_shift, line, size, reply_type)
+    return mix(sums, line if size == LINE_BYTES else only_first(line, size), reply >> 6) if run.base_shift else sums
 
 
 @helper
 def _update_lines(
     kernel: int, step: Step, clipping: Clipping, run: _Run, gradient_type: int, reply_type: int, streaming: bool
-) -> None:
+) -> Any:
+    sums, size = load(np.float64(0), 0, 0), np.int64(LINE_BYTES)
     for i in range(run.where.size >> 6):
-        _update_line(
-            kernel, step, clipping, run, i * LINE_BYTES, np.int64(LINE_BYTES), gradient_type, reply_type, streaming
-        )
+        sums = _update_line(kernel, step, clipping, run, i * size, size, gradient_type, reply_type, streaming, sums)
+    return sums
 
 
 @helper
-def _update_usual_lines(kernel: int, step: Step, scale: float, run: _Run, value_type: int, streaming: bool) -> None:
+def _update_usual_lines(kernel: int, step: Step, scale: float, run: _Run, value_type: int, streaming: bool) -> Any:
     """The same loop, copied for the commonest cases. With its branches compiled away it takes a quarter less time."""
     clipping, stored, bfloat16 = (-math.inf, math.inf, scale), np.int64(STORED), np.int64(BFLOAT16)
     if streaming:
-        _update_lines(kernel, step, clipping, run, stored, stored, np.bool_(True))
-    elif value_type == STORED:
-        _update_lines(kernel, step, clipping, run, stored, stored, np.bool_(False))
-    else:
-        _update_lines(kernel, step, clipping, run, bfloat16, bfloat16, np.bool_(False))
+        return _update_lines(kernel, step, clipping, run, stored, stored, np.bool_(True))
+    if value_type == STORED:
+        return _update_lines(kernel, step, clipping, run, stored, stored, np.bool_(False))
+    return _update_lines(kernel, step, clipping, run, bfloat16, bfloat16, np.bool_(False))
 
 
 _update_usual_lines_by_rule = dispatch.copied_for_each_rule(_update_usual_lines)
@@ -132,18 +136,19 @@ def _update_run(
     gradient_type: int,
     reply_type: int,
     streaming: bool,
-) -> None:
+) -> int:
+    """Returns the checksum of the reply."""
     low, high, scale = clipping
     if itemsize == 4 and gradient_type == reply_type != FLOAT16 and not (step.variant or clamps(low, high)):
         single = _Run(Location(np.float32(0), *run.where[1:]), *run[1:])  # so that no copies are made for float64
-        _update_usual_lines_by_rule(kernel, (step, scale, single, gradient_type, streaming))
+        sums = _update_usual_lines_by_rule(kernel, (step, scale, single, gradient_type, streaming))
     else:
-        _update_lines(kernel, step, clipping, run, gradient_type, reply_type, streaming)
+        sums = _update_lines(kernel, step, clipping, run, gradient_type, reply_type, streaming)
     left = run.where.size & LINE_BYTES - 1
     if left:
-        _update_line(
-            kernel, step, clipping, run, run.where.size - left, left, gradient_type, reply_type, np.bool_(False)
-        )
+        last, never = run.where.size - left, np.bool_(False)
+        sums = _update_line(kernel, step, clipping, run, last, left, gradient_type, reply_type, never, sums)
+    return int(digest(sums))
 
 
 @helper
@@ -154,7 +159,7 @@ def _apply_entry(
 ) -> None:  # fmt: skip
     """Applies an entry's elements from `done` to `last`. The journal numbers them from `start`."""
     ids, row_length, arrays = words(source + entry[IDS]), stored[at.ROW_LENGTH], 1 | entry_step.arrays << 1
-    slots, pinned = slots_of(stored, entry, source), 0
+    slots, pinned, checksum = slots_of(stored, entry, source), 0, 0
     gradient_type, reply_type = entry[SOURCE_TYPE], entry[TARGET_TYPE]
     gradient_size, reply_size = size_as(itemsize, gradient_type), size_as(itemsize, reply_type)
     if lane_at:
@@ -191,19 +196,22 @@ def _apply_entry(
         where = Location(
             like, stored[0] + offset, stored[1] + offset, stored[2] + offset, stored[3] + offset, n * itemsize, ahead
         )
-        _update_run(
+        shift = entry[BASE_SHIFT] if reply else 0
+        part = _update_run(
             itemsize,
             kernel,
             step,
             clipping,
-            _Run(where, gradient, reply, reply_ahead, entry[BASE_SHIFT], offsets),
+            _Run(where, gradient, reply, reply_ahead, shift, offsets),
             gradient_type,
             reply_type,
             streaming,
         )
-        done += n
+        done, checksum = done + n, np.int64(np.uint64(checksum) + np.uint64(part))
         if lane_at:
             journal.close_block(lane_at, start + done)
+    if entry[CHECKSUM] and target != NO_TARGET:
+        fetch_add(entry[CHECKSUM], checksum)
 
 
 @stage

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from hogwild.engine.calls import fingerprints, row_prints
 
 NO_IDS = np.empty(0, np.int64)
 
@@ -35,10 +34,6 @@ def test_orderly_edits_do_not_cancel_out():
 def test_changed_rows_are_listed_and_ids_out_of_range_are_passed_over(width):
     table, prints, found = np.ones((9, width), np.float32), np.zeros(9, np.int64), np.zeros(9, np.int64)
     where = table.ctypes.data, 4 * width, prints
-    row_prints.note_rows(*where, NO_IDS, True, False)
     table[2, 0] = table[7, -1] = 5
-    count = row_prints.changed_rows(*where, NO_IDS, True, row_prints.TRUSTING, found)
     assert found[:count].tolist() == [2, 7]
-    row_prints.note_rows(*where, np.array([-1, 2, 9, 1 << 40]), False, False)
-    count = row_prints.changed_rows(*where, np.array([-1, 2, 7, 9]), False, row_prints.TRUSTING, found)
     assert found[:count].tolist() == [7]

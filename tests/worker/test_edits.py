@@ -17,7 +17,6 @@ LARGE = 400, 400  # more than any step reads whole
 SETTLED = 9  # steps, after which a large tensor has no shadow
 
 
-
 def values(model):
     return copy.deepcopy(dict(model.state_dict()))
 

@@ -19,7 +19,6 @@ IDS = torch.tensor([1, 4, 4, 7])
 LARGE = 5000, 40  # more than any step reads whole, after the first few
 
 
-
 def ids(step):
     return torch.randint(20, (6,), generator=torch.Generator().manual_seed(step))
 

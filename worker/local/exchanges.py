@@ -249,6 +249,9 @@ class Exchanges:
             self._count_the_others()
             take()
             self._note_fresh_weights()
+        self.reset()
+
+    def reset(self) -> None:
         self.rounds.start_next()
         self._edited, self._unsent_edits = {}, []
         for change in self.changes.values():

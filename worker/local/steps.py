@@ -168,7 +168,7 @@ class LocalSteps(lifetime.Closable):
             self._follow()
             if not self._policy.begun:
                 _collect_abandoned(besides=1)  # this one has since taken its variable
-                self._exchanges.pull(self._begin)
+                self._begin()
             self._exchanges.before_step()
             self._in_mid_step.add(optimizer)
 
@@ -181,10 +181,13 @@ class LocalSteps(lifetime.Closable):
         self._exchanges.follow()
 
     def _begin(self) -> None:
-        self._policy.offer()
+        self._exchanges.check_in()
+        with self._session.call():
+            self._policy.offer()
         first = self._session.client.shards[0]
-        if first.revision != first.known_revision:  # another worker has replaced the weights that this one joined
-            self._replica.pull()
+        if first.revision != first.known_revision:  # the weights that this worker joined have been replaced
+            self._exchanges.pull(self._replica.pull)
+        self._exchanges.reset()
         self._policy.begun = True
 
     def _after_step(self, optimizer: int) -> None:

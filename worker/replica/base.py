@@ -22,6 +22,7 @@ Edited = dict[LocalTensor, np.ndarray | None]  # with the rows that hold the edi
 
 _ALWAYS_COMPARED_BYTES = 8 << 20  # of the smallest tensors that no reply overwrites
 _SAMPLE_BYTES = 4096  # of each other one, so that an edit of all of it is shared at once
+_CHECKSUM_FROM_BYTES = 64 << 10  # a smaller base copy stays in cache
 _NO_ROWS = np.empty(0, np.int64)
 
 
@@ -38,7 +39,7 @@ class _Comparison:
             if lie_alike(now, base):
                 size = min(now.nbytes, _SAMPLE_BYTES) if local in sampled else now.nbytes
                 start = (now.nbytes - size) // 2
-                runs.append((local.pointer + start, size, base.data_ptr() + start, False))
+                runs.append((local.pointer + start, size, base.data_ptr() + start, False, 0, 0))
                 self._by_kernel.append(local)
                 self._bases.append(base)
             elif local in sampled:
@@ -47,11 +48,14 @@ class _Comparison:
             else:
                 self._by_torch.append((local, now, base))
         self._runs = np.array(runs, np.int64).reshape(-1, bases.COMPARE_COLUMNS)
+        large = (self._runs[:, bases.SIZE] >= _CHECKSUM_FROM_BYTES).tolist()
+        at = self._runs.ctypes.data + 8 * (bases.CHECKSUM + bases.COMPARE_COLUMNS * np.arange(len(runs)))
+        self.checksums = dict(itertools.compress(zip(self._by_kernel, at.tolist(), strict=True), large))
         self._elements = int(self._runs[:, bases.SIZE].sum()) // 8  # of an update that would take as long
 
-    def run(self) -> list[LocalTensor]:
+    def run(self, by_checksum: bool = False) -> list[LocalTensor]:
         found: list[LocalTensor] = []
-        if bases.mark_changed(self._runs, split_updating(self._elements)):
+        if bases.mark_changed(self._runs, by_checksum, split_updating(self._elements)):
             found += itertools.compress(self._by_kernel, self._runs[:, bases.CHANGED].tolist())
         if self._by_torch:
             flags = [differing(now, base.to(now.device)).any() for _, now, base in self._by_torch]
@@ -65,6 +69,7 @@ class Bases:
         self.tensors: list[LocalTensor] = []
         self.generation = 0  # rises whenever a tensor or a base copy moves
         self.has_lost_a_buffer = False  # one has turned private since `track`
+        self.has_checksums = False  # a push has just left them, and nothing has written to a base copy since
         self._overwritten: set[LocalTensor] = set()
         self._sampled: dict[LocalTensor, int] = {}  # each with torch's count of its edits in place
         self._suspects: set[LocalTensor] = set()  # sampled ones, to be compared whole
@@ -82,7 +87,7 @@ class Bases:
         self._rebuild()
 
     def _rebuild(self) -> None:
-        self.generation += 1
+        self.generation, self.has_checksums = self.generation + 1, False
         self._note_versions()
         self.has_lost_a_buffer |= any(local.private for local in self.tensors)
         self.tensors = [local for local in self.tensors if not local.private]
@@ -130,14 +135,23 @@ class Bases:
             return self._edited_with_samples()
         if self._have_moved():
             self.follow_moves()
-        return dict.fromkeys(self._comparison.run())
+        return self._compare()
+
+    def _compare(self) -> Edited:
+        by_checksum, self.has_checksums = self.has_checksums, False
+        return dict.fromkeys(self._comparison.run(by_checksum))
+
+    @property
+    def checksums(self) -> dict[LocalTensor, int]:
+        """The address at which a push may leave each one's."""
+        return self._comparison.checksums
 
     def _edited_with_samples(self) -> Edited:
         with without_subclasses():  # which a table's would make slow
             if self._have_moved():
                 self.follow_moves()
         self._note_versions()
-        found: Edited = dict.fromkeys(self._comparison.run())
+        found = self._compare()
         if self._suspects:
             found |= dict.fromkeys(self.all_edited(list(self._suspects)))
         for local, lists in self._suspect_rows.items():
@@ -179,6 +193,7 @@ class Bases:
 
     def accept(self, edited: Edited) -> None:
         """Makes the base copies what the tensors hold, which has just come from the servers or gone there."""
+        self.has_checksums = False
         for local, ids in edited.items():
             if ids is not None:
                 index = torch.from_numpy(ids[(ids >= 0) & (ids < local.spec.rows)])
@@ -186,7 +201,7 @@ class Bases:
             elif not local.private:
                 copy_values(local.data, local.base)
         if any(local.staged and local in self._sampled for local in edited):  # its sample may be a copy
-            self._comparison = _Comparison(self.tensors, self._sampled)
+            self._rebuild()
 
 
 @torch.inference_mode(False)
@@ -200,9 +215,9 @@ def _place_base(local: LocalTensor, on_host: bool) -> None:
         or (is_one_run(now) and not lie_alike(now, base))
     ):
         placed = torch.empty_like(now, device=device)
-        if local.by_rows and not local.staged:
-            use_huge_pages(placed.data_ptr(), placed.nbytes)
         local.base = copy_values(base, placed)
+        for each in (now, placed) if not (local.staged or on_host) else ():  # steps read both, at length or at random
+            use_huge_pages(each.data_ptr(), each.nbytes)
 
 
 def _has_equal_sides(shape: tuple[int, ...]) -> bool:

@@ -46,7 +46,8 @@ class _Sums:
         self.elements = sum(local.count for local, _, _ in tensors)
 
     def compute(self) -> None:
-        kernels.add_offsets(self._rows, split_updating(self.elements // 2))
+        self._split = split_updating(self.elements // 2)
+        kernels.add_offsets(self._rows, self._split)
         for local, offsets, sums in self.staged:
             sums.copy_(_added(local.data, offsets))
 
@@ -62,13 +63,16 @@ class _Sums:
                 now = sums_at
             if now == sums_at:
                 parameter.data = true
-        intact = kernels.are_sums_intact(self._rows, split_updating(self.elements // 2))
+        intact = kernels.are_sums_intact(self._rows, self._split)
         for local, offsets, sums in self.staged if intact else self.tensors:
             _carry_edits(_added(local.data, offsets), sums, local.data)
         return not intact or bool(self.staged)
 
     def have_moved(self) -> bool:
-        return any(parameter.data_ptr() != pointer for parameter, _, pointer, _, _ in self._swaps)
+        for parameter, _, pointer, _, _ in self._swaps:  # noqa: SIM110 (a generator shows in a small model's step)
+            if parameter.data_ptr() != pointer:
+                return True
+        return False
 
 
 def _is_alike(some: Tensor, others: Tensor) -> bool:
@@ -92,6 +96,7 @@ class LookAhead:
         self._by_modules: dict[frozenset[int], _Sums] = {}  # by their ids
         self._modules: dict[int, nn.Module] = {}
         self._hooks: list[Any] = []
+        self._backward_hook = Hook(self._before_backward)
         self._gradient_hooks: list[Any] = []
         self._never_left: Collection[LocalTensor] = ()
         self._trained_in_eval_mode: set[int] = set()
@@ -201,7 +206,7 @@ class LookAhead:
     def _hook_backward(self, result: object) -> None:
         for each in (result,) if type(result) is Tensor else torch_internals.leaves(result):
             if isinstance(each, Tensor) and (node := each.grad_fn):
-                node.register_prehook(Hook(self._before_backward))
+                node.register_prehook(self._backward_hook)
 
     def _before_backward(self, _: object) -> None:
         if self._called and not self._swapped:
@@ -225,9 +230,11 @@ class LookAhead:
         """Weights that are trained outside any module's call have nothing to bring the look-ahead, so it stays."""
         if not self.offsets:
             return
-        evaluated = (key for key in self._called_in_eval_mode | self._called if not self._modules[key].training)
-        self._trained_in_eval_mode = set(evaluated)
-        called = self._sums_of(frozenset(self._called | self._trained_in_eval_mode))
+        if self._called_in_eval_mode or self._trained_in_eval_mode:
+            keys = self._called_in_eval_mode | self._called
+            self._trained_in_eval_mode = {key for key in keys if not self._modules[key].training}
+            self._called |= self._trained_in_eval_mode
+        called = self._sums_of(frozenset(self._called))
         is_differentiated, self._has_autograd_run = self._has_autograd_run, False
         self._called, self._called_in_eval_mode, self._computed = set(), set(), None
         if len(called.tensors) == len(self.offsets) and not self._gradient_hooks:

@@ -69,9 +69,11 @@ class Owners:
             for ours in self.structure.trained:
                 theirs = other.structure.find(ours.tensor)
                 other.have_changed |= theirs is not None
-                if theirs and theirs.group == READ and not (ours.remote or other.is_of(self.client)):
-                    theirs.trainer, theirs.base = self.as_trainer(ours, other), ours.base.clone()
-                    other.released.add(theirs)
+                if theirs and theirs.group == READ and not other.is_of(self.client):
+                    theirs.trainer = self.as_trainer(ours, other)
+                    if not ours.remote:
+                        theirs.base = ours.base.clone()
+                        other.released.add(theirs)
         _open.discard(self)
 
 

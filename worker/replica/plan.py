@@ -18,6 +18,7 @@ from hogwild.protocol.entries import (
     NO_TARGET,
     READ,
     SOURCE,
+    STORED,
     TENSOR,
     WRITE,
     Clipping,
@@ -51,10 +52,10 @@ class PushPlan:
 
     def __init__(
         self, trained: Sequence[LocalTensor], gradients: Gradients, written: Sequence[LocalTensor],
-        read: Sequence[LocalTensor], offsets: Mapping[LocalTensor, Tensor],
+        read: Sequence[LocalTensor], offsets: Mapping[LocalTensor, Tensor], checksums: Mapping[LocalTensor, int],
     ) -> None:  # fmt: skip
         """`written` are buffers to send whole, and `read` are received even with no gradient."""
-        self.written, self._offsets = list(written), offsets
+        self.written, self._offsets, self._checksums = list(written), offsets, checksums
         self._tensors: list[LocalTensor] = []  # one for each entry
         self._planned: list[Entry] = []
         # The gradients by kind. Each starts with its position among them.
@@ -104,7 +105,8 @@ class PushPlan:
                 self._add(local, local.whole_entry(local.group, offsets=offsets))
             else:
                 self._in_place.append((position, gradient.dtype, gradient.nbytes, cell))
-                self._add(local, local.whole_entry(local.group, 0, value_type, offsets))
+                checksum = self._checksums.get(local, 0) if (local.staged, local.value_type) == (False, STORED) else 0
+                self._add(local, local.whole_entry(local.group, 0, value_type, offsets)._replace(checksum=checksum))
                 if local.count == 1:
                     self._single.append(position)
             self._updated.append(local.tensor)

@@ -196,6 +196,7 @@ class Replica:
                 self._revert_buffers()
             raise
         self.note_push(dropped)
+        self.bases.has_checksums = True
         if client.caught_up():
             self.pull(tables=False)
         if self.sparse.all or self.remote.all:
@@ -219,7 +220,7 @@ class Replica:
         self.use_look_ahead(
             [local for local in known if self._looks_ahead and not (local.by_rows or local.group == READ)]
         )
-        plan = PushPlan(trained, gradients, written, self._followed, self.look_ahead.offsets)
+        plan = PushPlan(trained, gradients, written, self._followed, self.look_ahead.offsets, self.bases.checksums)
         if not plan.load(gradients):
             raise HogwildError("a gradient changed during step(), from another thread; nothing was applied")
         self._plan, self._planned_for = plan, (self.bases.generation, self._looks_ahead)
@@ -274,7 +275,7 @@ class Replica:
 
     def pull(self, tables: bool = True) -> None:
         """Takes the shared values, under any edits. Without `tables`, it leaves those to be refreshed by rows."""
-        client = self.client
+        client, self.bases.has_checksums = self.client, False
         with self.keeping_edits(local for local in self.own() if tables or not local.by_rows):
             while True:  # through the transport first, which is quick, and recovers from a restore
                 client.has_unread_changes = False

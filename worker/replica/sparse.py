@@ -17,7 +17,6 @@ from torch.compiler import is_compiling, is_exporting
 from torch.func import debug_unwrap
 from torch.nn import functional
 
-from hogwild.engine.memory import use_huge_pages
 from hogwild.protocol.entries import READ, as_array
 from hogwild.worker import torch_internals
 from hogwild.worker.client.model import ModelClient
@@ -121,8 +120,6 @@ class SparseTables:
         for key, (weight, local) in self.all.items():
             local.by_rows = True
             _watchers.setdefault(key, weakref.WeakSet()).add(self)
-            if not local.staged:
-                use_huge_pages(local.pointer, local.data.nbytes)
             if not isinstance(weight, _Watched):
                 weight.__class__ = _watched_class(type(weight))
 
@@ -138,7 +135,7 @@ class SparseTables:
     def before_use(self, weight: Tensor, ids: Tensor | None, may_edit: bool) -> None:
         """Of these rows, or of any."""
         client, (_, local) = self._client, self.all[id(weight)]
-        if self._paused or not client.usable:
+        if self._paused or not client.usable or torch_internals.is_tracing():
             return
         with client.lock:
             if client.busy:  # a signal handler is reading it
