@@ -37,6 +37,7 @@ HELD = 11  # while this is above zero, `journaled` workers begin no push
 TICKS = 12  # rises twice a second while a server tends the model
 REMAPS = 13  # rises when a keyed table outgrows its mappings, before it gains another row
 DRAWING = 14  # while set, a fixed table's rows may have no values, and no memory, until the server has seen their ids
+WORKERS_PRESENT = 15  # how many have a session
 ALL_REJECTED, ALL_DROPPED, ALL_PARTIAL, ALL_STALENESS = range(16, 20)
 TURN = 24  # set during a small push under a journal. Others give way to it, but only for a moment
 HISTOGRAM, BUCKETS = 32, 16  # bucket b counts pushes of staleness below 2**b; the last takes the rest

@@ -259,8 +259,14 @@ class SharedModel:
 
     @property
     def looks_ahead(self) -> bool:
-        """Whether pushes are paced for several workers."""
-        return self.pacing_at != 0 and is_paced(self.words[at.POLICY]) and self._pacing_words[at.OTHERS] != 0
+        """Whether workers should ask for look-ahead offsets. With only two, Nesterov steps are as good, and quicker."""
+        words = self.words
+        return (
+            words[at.WORKERS_PRESENT] > 2
+            and is_paced(words[at.POLICY])
+            and self.pacing_at != 0
+            and self._pacing_words[at.OTHERS] != 0
+        )
 
     def pace_of(self, slot: int) -> np.ndarray:
         """The floats that pace a slot's open push. Empty if the model has never been paced."""

@@ -253,7 +253,7 @@ class Done(Message, kw_only=True):
     stopped: bool = False
     dropped: bool = False  # a push that was too stale, or an initial store or final edit that came too late
     repeated: bool = False  # the run began from the same load as that store has
-    look_ahead: bool = False  # several workers are pushing under "auto", so the next push should ask for offsets
+    look_ahead: bool = False  # three or more workers are under "auto", so the next push should ask for offsets
     final_edit: Count = 0  # the worker whose final edit a `leave` has applied
     steps: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
     int8: bool = False  # the payload is packed, and is to be added to the worker's view

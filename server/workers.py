@@ -68,6 +68,7 @@ class Workers:
         self.slots = {slot.worker: slot for slot in slots if slot.worker}  # the longest gone come first
         self._idle: dict[int, Peer] = {}  # by worker: the connection that was still open when its lease ended
         self.sessions = {id_: Session(slot, 0.0) for id_, slot in self.slots.items() if slot.record[at.PRESENT]}
+        model.words[at.WORKERS_PRESENT] = len(self.sessions)
 
     def join(self, token: int, label: str) -> Session:
         for slot in self.slots.values():
@@ -115,6 +116,7 @@ class Workers:
             self._level(session)
             session.slot.record[at.PRESENT] = 1
             self.sessions[worker] = session
+            self._model.words[at.WORKERS_PRESENT] = len(self.sessions)
             self._idle.pop(worker, None)
         session.heard_at = self.now
         return session
@@ -125,7 +127,7 @@ class Workers:
                 free_in_thread(taken)
             if session.held:
                 session.held[0].forget()
-        slot.record[at.PRESENT] = 0
+        slot.record[at.PRESENT], self._model.words[at.WORKERS_PRESENT] = 0, len(self.sessions)
         slot.forget_rows()
         if not slot.is_journaled:  # whose worker may go on pushing
             slot.journal = None

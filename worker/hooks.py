@@ -1,7 +1,6 @@
 """Hooks on a user's module that leave no trace in its copies and pickles."""
 
 import collections
-import copy
 import functools
 import weakref
 from collections.abc import Callable
@@ -12,8 +11,6 @@ from torch.compiler import is_compiling
 
 from hogwild.worker import torch_internals
 from hogwild.worker.torch_internals import call_uncompiled, compiler_callback
-
-_OVERRIDES = "__reduce_ex__", "__deepcopy__"
 
 
 class Hook:
@@ -43,16 +40,12 @@ class HiddenHook(Hook):
         self._hooks, self.key = weakref.ref(hooks), key or -id(self)  # torch's keys are never negative
         hooks[self.key] = self
         hooks.__reduce_ex__ = functools.partial(_reduce_hooks, self._hooks)
-        hooks.__deepcopy__ = functools.partial(_copy_hooks, self._hooks)
-
-    def before_copy(self, memo: dict[int, Any]) -> None:
-        """When its module is pickled or copied. `memo` is deepcopy's."""
 
     def remove(self) -> None:
         if (hooks := self._hooks()) is not None:
             hooks.pop(self.key, None)
-            for name in () if any(isinstance(each, HiddenHook) for each in hooks.values()) else _OVERRIDES:
-                vars(hooks).pop(name, None)
+            if not any(isinstance(each, HiddenHook) for each in hooks.values()):
+                vars(hooks).pop("__reduce_ex__", None)
 
 
 class KeepingHook(HiddenHook):
@@ -63,34 +56,9 @@ class KeepingHook(HiddenHook):
         self._kept = kept
 
 
-class SaveHook(HiddenHook):
-    """Runs before a module's `state_dict()`, and before it is pickled or copied."""
-
-    def __init__(self, module: nn.Module, method: Callable[..., Any]) -> None:
-        super().__init__(torch_internals.save_hooks(module), method)
-        self._module = weakref.ref(module)
-
-    def before_copy(self, memo: dict[int, Any]) -> None:
-        self._call()  # `torch.save` writes tensors' values last, but deepcopy has been to this module's own already
-        for parameter in module.parameters(recurse=False) if (module := self._module()) is not None else ():
-            if id(parameter) in memo and type(parameter) is nn.Parameter:
-                memo[id(parameter)].data.copy_(parameter.data)
-
-
-def _users_hooks(reference: Callable[[], Any], memo: dict[int, Any]) -> list[tuple[int, Any]]:
-    entries = list(reference().items())
-    for _, hook in entries:
-        if isinstance(hook, HiddenHook):
-            hook.before_copy(memo)
-    return [(key, hook) for key, hook in entries if not isinstance(hook, HiddenHook)]
-
-
 def _reduce_hooks(reference: Callable[[], Any], _: int) -> tuple[Any, ...]:
-    return collections.OrderedDict, (), None, None, iter(_users_hooks(reference, {}))
-
-
-def _copy_hooks(reference: Callable[[], Any], memo: dict[int, Any]) -> Any:
-    return collections.OrderedDict((key, copy.deepcopy(hook, memo)) for key, hook in _users_hooks(reference, memo))
+    users = ((key, hook) for key, hook in reference().items() if not isinstance(hook, HiddenHook))
+    return collections.OrderedDict, (), None, None, iter(list(users))
 
 
 class CallWrapper:

@@ -134,12 +134,6 @@ def in_backward() -> bool:
 after_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
 
 
-def unpickled_hook(hook: Any) -> Any:
-    """Marks a tensor's hook, so that pickling the tensor leaves it out with no warning."""
-    hook.__torch_unserializable__ = True
-    return hook
-
-
 def is_capturing() -> bool:
     return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
 

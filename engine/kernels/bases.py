@@ -27,7 +27,6 @@ from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.engine.llvm.vectors import LINE_BYTES, load
 from hogwild.protocol.entries import BFLOAT16, STORED
 
-
 _BYTES_AHEAD, _PIECE_BYTES = 1024, 8192
 
 

@@ -260,7 +260,7 @@ def apply(
     lane_at = journal_at + lane * at.LANE_BYTES if journal_at else 0
     resume_at = words(lane_at)[at.POSITION] >> 1 if journal_at else 0
     float_mode = swap_float_mode(FLUSH_DENORMALS)  # a dead unit's moments decay into denormals, which are slow
-    made_for, step, pace = (READ, 0, 0.0, 0, 1.0), NO_STEP, pacing.pace_of(pacing_at, slot)
+    made_for, step, pace = (READ, 0, 0.0, 0, 1.0, False), NO_STEP, pacing.pace_of(pacing_at, slot)
     for e in range(first, first + len(entries)):
         if e == len(entries):
             start, wrapped = 0, total
@@ -279,17 +279,18 @@ def apply(
             workers = 1.0
             if PACED and entry[ROWS] == WHOLE:
                 workers = pacing.tensor_workers(pace.workers, stored[at.WORDS_AT])
-            if (entry[ACTION], t, bound, stored[at.ITEMSIZE], workers) != made_for:  # neighbours are usually alike
-                made_for = entry[ACTION], t, bound, stored[at.ITEMSIZE], workers
-                step = dispatch.make_step(kernel, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
-                if PACED and workers > 1:
-                    step = paced.step_for(
-                        kernel, step, workers, pace.weight, pace.dense_agreement, pace.dense_brake, np.bool_(False)
-                    )
-            pin = index.pin_at(stored, slot, lane)
             offsets_at = (
                 0 if look_ahead == NO_TARGET or entry[LOOK_AHEAD] == NO_TARGET else look_ahead + entry[LOOK_AHEAD]
             )
+            wanted = entry[ACTION], t, bound, stored[at.ITEMSIZE], workers, offsets_at == 0
+            if wanted != made_for:  # neighbours are usually alike
+                made_for = wanted
+                step = dispatch.make_step(kernel, groups[entry[ACTION]], t, bound, rate_factor, stored[at.ITEMSIZE])
+                if PACED and workers > 1:
+                    step = paced.step_for(
+                        kernel, step, workers, pace.weight, pace.dense_agreement, pace.dense_brake, offsets_at == 0
+                    )
+            pin = index.pin_at(stored, slot, lane)
             span = (source, target, lane_at, wrapped + start, done, last, streamed, pacing_at, pace, pin, offsets_at)
             is_usual = are_usual_rows(entry, length, done) and not (clips(clipping) or (PACED and pace.workers > 1))
             if by_row:

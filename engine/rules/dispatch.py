@@ -85,7 +85,7 @@ def take(move: Any, further: Any, weights_at: int, size: int, step: Step) -> tup
     """Moves a line of weights. Returns them, and their look-ahead offsets."""
     follows = step.weights_follow and step.lean != 0
     w = shrink_and_move(weights_at, step.keep, move + further if follows else move, size)
-    return w, (-1.0 if step.lean else 0.0) * further
+    return w, (-1.0 if step.lean and not follows else 0.0) * further
 
 
 @helper

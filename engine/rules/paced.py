@@ -22,7 +22,7 @@ def rate_share(kernel: int, workers: float, agreement: float) -> float:
 
 @helper
 def step_for(
-    kernel: int, step: Step, workers: float, weight: float, agreement: float, brake: float, is_row: bool
+    kernel: int, step: Step, workers: float, weight: float, agreement: float, brake: float, is_nesterov: bool
 ) -> Step:
     """Momentum decays by the round. It keeps torch's scale, so that saved state suits any number of workers."""
     share, momentum, intake, reach = rate_share(kernel, workers, agreement), step.first_decay, 1.0, 0.0
@@ -31,13 +31,13 @@ def step_for(
         intake, reach = (1 - momentum) / (1 - step.first_decay), _ROUNDS_AHEAD * step.first_decay * (workers - 1)
     most_lean = _MOST_LEAN_BY_ROOT if PACED_BY_ROOT >> kernel & 1 else _MOST_LEAN
     gain, lean = step.first_gain * intake, min(_LEAN * (workers - 1), most_lean / share) * step.first_gain
-    if is_row:
-        # A row is read afresh before its next use, so a reply that looked ahead would be lost on it. As in Nesterov's
-        # method, the row itself stays ahead: each step adds the change that this gradient makes to the look-ahead.
+    if is_nesterov:
+        # Its worker takes no offsets: it is a row, which is read afresh before its next use, or has not asked for any.
+        # So the weights themselves stay ahead: each step adds the change that this gradient makes to the look-ahead.
         reach, lean = (-reach * (1 - momentum) / momentum, reach * gain / momentum) if reach else (0.0, 0.0)
     share *= brake
     return Step(
         step.adjusted or weight != 1, step.sign * weight, step.decay, 1 - (1 - step.keep) * share, step.rate * share,
         step.eps_inside, step.eps_outside, momentum, gain, step.second_decay, step.floor, step.variant, step.arrays,
-        intake, reach, lean, is_row,
+        intake, reach, lean, is_nesterov,
     )  # fmt: skip

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-
 NO_IDS = np.empty(0, np.int64)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import io
-import math
 
 import pytest
 import torch

@@ -192,7 +192,9 @@ class Exchanges:
             if local not in self._replica.loads.tensors:
                 self.changes[local].move()
         offsets = {local: each.offsets for local, each in self.changes.items() if each.offsets is not None}
-        self._replica.use_look_ahead(offsets)
+        if offsets:
+            self._replica.hook_look_ahead()
+        self._replica.look_ahead.use(offsets)
         for local, values in offsets.items():
             if values is not (room := self._replica.look_ahead.offsets[local]):
                 self.changes[local].offsets = room.copy_(values)

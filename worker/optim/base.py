@@ -161,7 +161,7 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         if not policy.begun:  # some scripts step once with no gradients, before they set up their weights
             policy.begun = not replica.client.version or any(each is not None for each in gradients)
         if (window.size > 1 or window.calls) and not self._accumulate(gradients):
-            return replica.look_ahead.after_step()
+            return
         self._push(window.close(replica.structure.trained) if window.calls else gradients, options, written)
         if replica.pushes < 16 or not replica.pushes % 128:
             stage.note_step()
@@ -170,7 +170,6 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
             policy.outliner.send()
         if self._followers:
             self._after_reply()
-        return None
 
     def _push(self, gradients: Gradients, options: tuple[Options, ...], written: list[Any]) -> None:
         replica = self._replica
@@ -373,7 +372,6 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         self._follow()
         with self._replica.keeping_edits(self._replica.own()):
             self._push(self._window.close(self._replica.structure.trained), self._options(), [])
-            self._replica.look_ahead.remove()
 
     def __del__(self) -> None:
         if getattr(self, "_has_joined", False) and not sys.is_finalizing():

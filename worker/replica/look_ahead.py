@@ -1,10 +1,11 @@
 """The look-ahead of `staleness="auto"`: gradients are taken where the weights are expected to be when they arrive.
 
 A push's reply has the true weights, and an offset for each element. The parameters point at the sums of the two only
-during a module's forward pass for training, and during the backward pass through it.
+during a module's forward pass for training, and during the backward pass through it. A tensor that no such call has
+used gets no offsets, and the server takes a Nesterov step for it instead.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,9 @@ from torch import Tensor, nn
 
 from hogwild.engine.calls import bases as kernels
 from hogwild.worker import torch_internals
-from hogwild.worker.hooks import CallWrapper, Hook, SaveHook
+from hogwild.worker.hooks import CallWrapper, HiddenHook, Hook
 from hogwild.worker.replica.base import Bases
-from hogwild.worker.replica.members import compiled_wrappers
-from hogwild.worker.replica.tensor import LocalTensor, copy_values, differing
+from hogwild.worker.replica.tensor import LocalTensor, differing
 from hogwild.worker.threads import split_updating
 from hogwild.worker.torch_internals import runs_eagerly
 
@@ -65,7 +65,8 @@ class _Sums:
                 parameter.data = true
         intact = kernels.are_sums_intact(self._rows, self._split)
         for local, offsets, sums in self.staged if intact else self.tensors:
-            _carry_edits(_added(local.data, offsets), sums, local.data)
+            given, true = _added(local.data, offsets), local.data
+            true.copy_(torch.where(differing(sums, given), true + (sums - given), true))
         return not intact or bool(self.staged)
 
     def have_moved(self) -> bool:
@@ -84,30 +85,18 @@ def _added(values: Tensor, offsets: Tensor) -> Tensor:
     return (values.to(wide) + offsets.to(values.device, wide)).to(values.dtype)
 
 
-def _carry_edits(given: Tensor, now: Tensor, true: Tensor) -> None:
-    true.copy_(torch.where(differing(now, given), true + (now - given), true))
-
-
 class LookAhead:
     def __init__(self, bases: Bases) -> None:
         self._bases, self._generation = bases, -1
-        self.offsets: dict[LocalTensor, Tensor] = {}  # empty while this worker pushes alone
+        self.offsets: dict[LocalTensor, Tensor] = {}
         self._sums: dict[LocalTensor, Tensor] = {}
         self._by_modules: dict[frozenset[int], _Sums] = {}  # by their ids
         self._modules: dict[int, nn.Module] = {}
         self._hooks: list[Any] = []
         self._backward_hook = Hook(self._before_backward)
-        self._gradient_hooks: list[Any] = []
-        self._never_left: Collection[LocalTensor] = ()
-        self._trained_in_eval_mode: set[int] = set()
-        # Since the last step:
-        self._called: set[int] = set()
-        self._called_in_eval_mode: set[int] = set()
-        self._has_autograd_run = False
-        self._computed: _Sums | None = None
-        # At most one of these is set. Until `remove`, the parameters do not hold the true weights.
-        self._swapped: _Sums | None = None
-        self._left_in_place: _Sums | None = None
+        self.called = frozenset[int]()  # the modules that have been called for training since the last step
+        self._computed: _Sums | None = None  # by the last of those calls
+        self._swapped: _Sums | None = None  # while set, the parameters do not hold the true weights
         self._in_forward = False
 
     @property
@@ -117,33 +106,32 @@ class LookAhead:
     def hook(self, module: nn.Module | None) -> None:
         """In place of any hooks before. With no module it only removes those."""
         self.remove()
-        for hook in reversed(self._hooks + self._gradient_hooks):
-            hook.remove()
-        parts = [] if module is None else [*module.modules(), *compiled_wrappers(module)]
+        while self._hooks:
+            self._hooks.pop().remove()
+        parts = () if module is None else module.modules()
         self._modules = {id(part): part for part in parts if next(part.parameters(), None) is not None}
-        self._hooks, self._gradient_hooks, self._by_modules = [], [], {}
-        self._called, self._called_in_eval_mode = self._called & self._modules.keys(), set()
-        for part in self._modules.values():
-            self._hooks += [CallWrapper(part, self._call), SaveHook(part, self.remove)]
+        self._by_modules, self.called = {}, self.called.intersection(self._modules)
+        for part in self._modules.values():  # a backward pass that fails, or a signal handler, may come before a save
+            self._hooks += [CallWrapper(part, self._call), HiddenHook(torch_internals.save_hooks(part), self.remove)]
+
+    def parameters_of(self, modules: frozenset[int]) -> set[int]:
+        """By `id`."""
+        return {id(parameter) for key in modules for parameter in self._modules[key].parameters()}
 
     @torch.inference_mode(False)
-    def use(self, tensors: Collection[LocalTensor], never_left: Collection[LocalTensor]) -> None:
-        """Makes room for the offsets of just these, as they lie now. Those `never_left` have another optimizer too."""
-        self._never_left = never_left
+    def use(self, tensors: Collection[LocalTensor]) -> None:
+        """Makes room for the offsets of just these, as they lie now."""
         if self._generation == self._bases.generation and self.offsets.keys() == set(tensors):
             return
-        self._generation = self._bases.generation
         old, self.offsets, self._by_modules, self._computed = self.offsets, {}, {}, None
+        self._generation = self._bases.generation
         for local in tensors:
             kind = torch.bfloat16 if local.stored is torch.float32 else local.stored
             self.offsets[local] = (
                 old[local] if local in old else torch.zeros(local.spec.shape, dtype=kind, device="cpu")
             )
-        self._sums = {
-            local: sums
-            for local, sums in self._sums.items()
-            if local in self.offsets and _lie_the_same(sums, local.data)
-        }
+        kept = ((local, sums) for local, sums in self._sums.items() if local in self.offsets)
+        self._sums = {local: sums for local, sums in kept if _lie_the_same(sums, local.data)}
         storages: dict[int, Tensor] = {}  # weights that share a storage, as cuDNN wants an RNN's to, go on doing so
         for local in self.offsets.keys() - self._sums.keys():
             data, storage = local.data, local.data.untyped_storage()
@@ -154,16 +142,14 @@ class LookAhead:
 
     def _sums_of(self, modules: frozenset[int]) -> _Sums:
         if modules not in self._by_modules:
-            held = {id(parameter) for key in modules for parameter in self._modules[key].parameters()}
-            self._by_modules[modules] = self._sums_for(local for local in self.offsets if id(local.tensor) in held)
+            held = self.parameters_of(modules)
+            tensors = (local for local in self.offsets if id(local.tensor) in held)
+            self._by_modules[modules] = _Sums([(local, self.offsets[local], self._sums[local]) for local in tensors])
         return self._by_modules[modules]
-
-    def _sums_for(self, tensors: Iterable[LocalTensor]) -> _Sums:
-        return _Sums([(local, self.offsets[local], self._sums[local]) for local in tensors])
 
     @runs_eagerly
     def _call(self, module: nn.Module, forward: Callable[..., Any], args: Any, keywords: Any) -> Any:
-        if self._in_forward or not self.offsets or not torch_internals.call_eagerly(self._before_forward, module):
+        if self._in_forward or not torch_internals.call_eagerly(self._before_forward, module):
             return forward(*args, **keywords)
         try:
             result = forward(*args, **keywords)
@@ -174,21 +160,16 @@ class LookAhead:
 
     def _before_forward(self, module: nn.Module) -> bool:
         """Returns whether this call has the look-ahead until it ends."""
-        if self._swapped and torch_internals.in_backward():  # it is being recomputed
-            return False
-        if not (torch.is_grad_enabled() or torch_internals.may_be_recomputed()):
+        if self._swapped:
+            if torch_internals.in_backward():  # it is being recomputed
+                return False
             self.remove()
+        trains = module.training and (torch.is_grad_enabled() or torch_internals.may_be_recomputed())
+        if not trains or torch_internals.in_transform() or torch_internals.is_recording():
             return False
-        if torch_internals.in_transform() or torch_internals.is_recording():
-            self._has_autograd_run = True  # on other tensors than ours, or later
-            return False
-        self.remove()
-        if not module.training and id(module) not in self._trained_in_eval_mode:
-            self._called_in_eval_mode.add(id(module))
-            return False
-        self._called.add(id(module))
+        self.called |= (modules := frozenset([id(module)]))
         self._computed = None  # the script may have edited the weights since the last call
-        self._swap_in(frozenset([id(module)]))
+        self._swap_in(modules)
         self._in_forward = True
         return True
 
@@ -196,7 +177,7 @@ class LookAhead:
         sums = self._sums_of(modules)
         if sums.have_moved() or self._generation != self._bases.generation:  # as by `p.data = p.data.clamp(...)`
             self._bases.follow_moves()
-            self.use(list(self.offsets), self._never_left)
+            self.use(list(self.offsets))
             sums = self._sums_of(modules)
         if sums is not self._computed:
             sums.compute()
@@ -209,9 +190,9 @@ class LookAhead:
                 node.register_prehook(self._backward_hook)
 
     def _before_backward(self, _: object) -> None:
-        if self._called and not self._swapped:
+        if self.called and not self._swapped:
             torch_internals.after_backward(self.remove)
-            self._swap_in(frozenset(self._called))
+            self._swap_in(self.called)
 
     def remove(self, *_: object) -> None:
         """Gives the parameters their true weights back."""
@@ -219,41 +200,9 @@ class LookAhead:
         if sums := self._swapped:
             self._computed = None if sums.swap_out() else sums
             self._swapped = None
-        if sums := self._left_in_place:
-            for local, _offsets, given in sums.tensors:
-                if local.fits(now := local.tensor.data):
-                    _carry_edits(given.to(now), now, true := local.base.to(now, copy=True))
-                    copy_values(true, now)
-            self._left_in_place = None
 
     def after_step(self) -> None:
-        """Weights that are trained outside any module's call have nothing to bring the look-ahead, so it stays."""
-        if not self.offsets:
-            return
-        if self._called_in_eval_mode or self._trained_in_eval_mode:
-            keys = self._called_in_eval_mode | self._called
-            self._trained_in_eval_mode = {key for key in keys if not self._modules[key].training}
-            self._called |= self._trained_in_eval_mode
-        called = self._sums_of(frozenset(self._called))
-        is_differentiated, self._has_autograd_run = self._has_autograd_run, False
-        self._called, self._called_in_eval_mode, self._computed = set(), set(), None
-        if len(called.tensors) == len(self.offsets) and not self._gradient_hooks:
-            return
-        uncalled = self.offsets.keys() - {local for local, _, _ in called.tensors}
-        if sum(local.count for local in uncalled) <= called.elements:
-            while self._gradient_hooks:
-                self._gradient_hooks.pop().remove()
-        elif is_differentiated or not self._modules or any(local.data.is_cuda for local in uncalled):
-            self._left_in_place = sums = self._sums_for(uncalled.difference(self._never_left))
-            sums.compute()
-            for local, _, values in sums.tensors:
-                copy_values(values, local.data)
-        elif not self._gradient_hooks:  # gradients that are only assigned may not depend on the weights at all
-            hook = torch_internals.unpickled_hook(Hook(self._note_autograd))
-            self._gradient_hooks = [each.tensor.register_hook(hook) for each in uncalled if each.tensor.requires_grad]
-
-    def _note_autograd(self, _: Tensor) -> None:
-        self._has_autograd_run = True
+        self.called, self._computed = frozenset(), None
 
 
 def _lie_the_same(some: Tensor, others: Tensor) -> bool:

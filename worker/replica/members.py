@@ -3,7 +3,6 @@
 import gc
 import itertools
 import operator
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -56,20 +55,6 @@ def shareable(found: list[Member], trained: set[int]) -> Iterator[LocalTensor]:
             yield LocalTensor(tensor, spec, paths)
 
 
-def _every_module() -> list[nn.Module]:
-    """A parameter does not know its module, nor a module its parent."""
-    return [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
-
-
-def compiled_wrappers(module: nn.Module) -> list[nn.Module]:
-    """What `torch.compile` has made of this module, or of one that holds a part of it."""
-    if "torch._dynamo" not in sys.modules:
-        return []
-    parts = set(map(id, module.modules()))
-    wrappers = (each for each in _every_module() if COMPILED_WRAPPER in own_children(each) and id(each) not in parts)
-    return [each for each in wrappers if not parts.isdisjoint(map(id, each.modules()))]
-
-
 def modules_holding(parameters: Sequence[Tensor]) -> list[nn.Module]:
     """The modules that some bare parameters may have been taken from, the likeliest first.
 
@@ -77,7 +62,8 @@ def modules_holding(parameters: Sequence[Tensor]) -> list[nn.Module]:
     """
     position = {id(parameter): number for number, parameter in enumerate(parameters)}
     held: dict[nn.Module, frozenset[int]] = {}
-    for module in _every_module():
+    # A parameter does not know its module, nor a module its parent.
+    for module in (each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)):
         if ours := frozenset(position[id(each)] for each in module.parameters() if id(each) in position):
             held[module] = ours
 

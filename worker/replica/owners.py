@@ -23,7 +23,6 @@ class Owners:
         self.have_changed = False  # so `update` is due
         self.is_superseded = False  # since its last push, a newer optimizer has begun to train the same tensors
         self.released: set[LocalTensor] = set()  # by a trainer that has closed. An edit makes one ours again
-        self.trained_twice: set[LocalTensor] = set()
 
     def _others(self) -> list["Owners"]:
         return [other for other in list(_open) if other is not self and other.client.usable]
@@ -36,7 +35,7 @@ class Owners:
 
     def update(self) -> list[LocalTensor]:
         """Returns the tensors that another has been training, and that are now in this one's groups."""
-        is_new, self.have_changed, self.trained_twice = self not in _open, False, set()
+        is_new, self.have_changed = self not in _open, False
         _open.add(self)
         if taken_back := [local for local in self.structure.trained if local.trainer]:
             self.take_back(taken_back)
@@ -46,9 +45,6 @@ class Owners:
                     continue
                 if READ not in (ours.group, theirs.group):
                     other.is_superseded |= is_new
-                    other.have_changed |= theirs not in other.trained_twice
-                    other.trained_twice.add(theirs)
-                    self.trained_twice.add(ours)
                 elif other.is_of(self.client):
                     continue
                 elif ours.group != READ:

@@ -25,6 +25,8 @@ from hogwild.worker.replica.tensor import LocalTensor, check_apart, fingerprint
 from hogwild.worker.tables.remote import RemoteTables
 from hogwild.worker.torch_internals import mark_edited
 
+_NO_MODULES = frozenset[int]()
+
 
 class Replica:
     def __init__(
@@ -46,7 +48,7 @@ class Replica:
         self._followed: list[LocalTensor] = []  # the tensors that every reply has whole
         self._has_sparse_gradient: dict[LocalTensor, bool] = {}  # as of the last gradient of each
         self._plan: PushPlan | None = None
-        self._planned_for = 0, False  # the bases' generation, and whether with look-ahead
+        self._planned_for = 0, _NO_MODULES  # the bases' generation, and the modules that are to look ahead
         self._looks_ahead = False
         for shard in client.shards:
             shard.own_copy = Hook(self._own_copy)
@@ -176,9 +178,10 @@ class Replica:
     def push(self, gradients: Gradients, groups: tuple[Options, ...], written: list[LocalTensor]) -> bool:
         """After `share_before_push`. Returns whether the push was dropped as stale."""
         client, plan, batcher = self.client, self._plan, self.remote.batcher
-        is_current = self._planned_for == (self.bases.generation, self._looks_ahead)
+        called = self.look_ahead.called if self._looks_ahead else _NO_MODULES
+        is_current = self._planned_for == (self.bases.generation, called)
         if not (plan and is_current and plan.written == written and plan.load(gradients)):
-            plan = self._new_plan(gradients, written)
+            plan = self._new_plan(gradients, written, called)
         rows = self._share_rows_in(plan) if plan.rows else {}
         clipping = self._check_first(plan) if self._checks_first else None
         prefetched = batcher.before_push() if batcher.has_work else ()
@@ -202,9 +205,11 @@ class Replica:
         if self.sparse.all or self.remote.all:
             self._after_pushing_rows(rows)
         self.look_ahead.after_step()
+        if self._looks_ahead:
+            self.hook_look_ahead()
         return dropped
 
-    def _new_plan(self, gradients: Gradients, written: Sequence[LocalTensor]) -> PushPlan:
+    def _new_plan(self, gradients: Gradients, written: Sequence[LocalTensor], called: frozenset[int]) -> PushPlan:
         self._plan, trained, known = None, self.structure.trained, self._has_sparse_gradient
         pairs = zip(trained, gradients, strict=True)
         kinds = {
@@ -217,19 +222,18 @@ class Replica:
                 self.share(dict.fromkeys(edited))
         if self._planned_for[0] != self.bases.generation:
             check_apart(self.structure.tensors)
-        self.use_look_ahead(
-            [local for local in known if self._looks_ahead and not (local.by_rows or local.group == READ)]
-        )
+        used = self.look_ahead.parameters_of(called)
+        self.look_ahead.use([local for local in kinds if id(local.tensor) in used and not local.by_rows])
         plan = PushPlan(trained, gradients, written, self._followed, self.look_ahead.offsets, self.bases.checksums)
         if not plan.load(gradients):
             raise HogwildError("a gradient changed during step(), from another thread; nothing was applied")
-        self._plan, self._planned_for = plan, (self.bases.generation, self._looks_ahead)
+        self._plan, self._planned_for = plan, (self.bases.generation, called)
         return plan
 
-    def use_look_ahead(self, tensors: Collection[LocalTensor]) -> None:
-        if tensors and not self.look_ahead.is_hooked:
+    def hook_look_ahead(self) -> None:
+        """Not until it is needed, since that slows every call of a module a little."""
+        if not self.look_ahead.is_hooked:
             self.look_ahead.hook(self.structure.module)
-        self.look_ahead.use(tensors, self.owners.trained_twice)
 
     def note_push(self, dropped: bool = False) -> None:
         self.pushes += not dropped
