@@ -72,6 +72,7 @@ class _Run(NamedTuple):
     reply: int  # zero for none
     reply_ahead: int
     base_shift: int
+    streams_base: bool
     offsets: int  # where its look-ahead offsets go; zero for nowhere
 
 
@@ -94,7 +95,7 @@ def _update_line(
     elif run.reply:
         prefetch(reply + run.reply_ahead)
         store_as(reply, line, size, reply_type)
-    if streaming and run.base_shift:
+    if run.streams_base and size == LINE_BYTES:
         stream(reply + run.base_shift, line)
     elif run.base_shift:
         prefetch(reply + run.base_shift + run.reply_ahead)
@@ -116,6 +117,9 @@ def _update_lines(
 def _update_usual_lines(kernel: int, step: Step, scale: float, run: _Run, value_type: int, streaming: bool) -> Any:
     """The same loop, copied for the commonest cases. With its branches compiled away it takes a quarter less time."""
     clipping, stored, bfloat16 = (-math.inf, math.inf, scale), np.int64(STORED), np.int64(BFLOAT16)
+    if PACED and value_type == STORED and not (step.lean or run.offsets):  # as with one worker
+        alone, own = Step(*step[:-4], step.intake, 0.0, 0.0, False), _Run(*run[:-1], 0)
+        return _update_lines(kernel, alone, clipping, own, stored, stored, streaming)
     if streaming:
         return _update_lines(kernel, step, clipping, run, stored, stored, np.bool_(True))
     if value_type == STORED:
@@ -185,7 +189,6 @@ def _apply_entry(
         reply = 0 if target == NO_TARGET or entry[TARGET] == NO_TARGET else target + reply
         gradient = source + entry[SOURCE] + element * gradient_size
         streaming = streamed and entry[ROWS] == WHOLE and reply != 0 and reply_type == STORED
-        streaming &= entry[BASE_SHIFT] % LINE_BYTES == 0
         offsets = offsets_at + offsets_size(done * itemsize, itemsize) if offsets_at else 0
         skew = (reply if streaming else offset) % LINE_BYTES
         if skew and entry[ROWS] == WHOLE:  # a short first block brings the rest onto whole cache lines
@@ -197,12 +200,13 @@ def _apply_entry(
             like, stored[0] + offset, stored[1] + offset, stored[2] + offset, stored[3] + offset, n * itemsize, ahead
         )
         shift = entry[BASE_SHIFT] if reply else 0
+        streams_base = shift != 0 and entry[CHECKSUM] != 0 and (reply + shift) % LINE_BYTES == 0  # it is seldom read
         part = _update_run(
             itemsize,
             kernel,
             step,
             clipping,
-            _Run(where, gradient, reply, reply_ahead, shift, offsets),
+            _Run(where, gradient, reply, reply_ahead, shift, streams_base, offsets),
             gradient_type,
             reply_type,
             streaming,
@@ -239,7 +243,7 @@ def _apply_usual_rows(
         where = Location(
             np.float32(0), weights_at + offset, first_at + offset, second_at + offset, third_at + offset, size, ahead
         )
-        run = _Run(where, values_at + origins[row] * size, 0, 0, 0, 0)
+        run = _Run(where, values_at + origins[row] * size, 0, 0, 0, False, 0)
         _update_lines(kernel, step, unclipped, run, np.int64(STORED), np.int64(STORED), np.bool_(False))
         if lane_at:
             journal.close_block(lane_at, start + (row + 1) * length)
