@@ -76,7 +76,7 @@ def train(
             directory=directory,
             threads=1,
             watch=watcher,
-            follows_stages=False,
+            follows_status=False,
         )
         if watcher.saw_training:
             keep_settings()

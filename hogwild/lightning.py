@@ -17,10 +17,10 @@ except ModuleNotFoundError as error:
     error.add_note('hogwild.lightning needs an extra: pip install "hogwild[lightning]"')
     raise
 
+from hogwild._frameworks.fit import Options
 from hogwild._frameworks.lightning_loop import Follower
 from hogwild._frameworks.lightning_ranks import Ranks
 from hogwild._frameworks.lightning_saves import Saves
-from hogwild._frameworks.part import Options
 
 __all__ = ["HogwildStrategy"]
 

@@ -21,8 +21,8 @@ except ModuleNotFoundError as error:
 
 from hogwild._frameworks import transformers_ranks
 from hogwild._frameworks.bookmarks import Holders
+from hogwild._frameworks.fit import OPTION_NAMES, Fit, Options
 from hogwild._frameworks.groups import Groups
-from hogwild._frameworks.part import OPTION_NAMES, Options, Part
 from hogwild._frameworks.transformers_data import Split
 from hogwild.worker import job
 
@@ -43,7 +43,7 @@ class Trainer(transformers.Trainer):
     def __init__(self, *args: Any, **keywords: Any) -> None:
         ours = keywords.keys() & OPTION_NAMES
         self._options, self._here = Options({name: keywords.pop(name) for name in ours}), job.current()
-        self._part: Part | None = None
+        self._fit: Fit | None = None
         self._split: Split | None = None
         super().__init__(*args, **keywords)
         if self._here.workers > 1:  # on the instance, so that it comes before a subclass's method too
@@ -71,10 +71,10 @@ class Trainer(transformers.Trainer):
     ) -> tuple[int, int]:
         self._epoch, self._batch = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
         self._last_save, self._ran_dry = str(checkpoint or ""), False
-        self._part = part = Part(self._options, 1, self._last_save, self.state.global_step)
-        if part.bookmark:
-            self.state.global_step = part.bookmark.steps
-            self._epoch, self._batch = part.bookmark.position["epoch"], part.bookmark.position["batch"]
+        self._fit = fit = Fit(self._options, 1, self._last_save, self.state.global_step)
+        if fit.bookmark:
+            self.state.global_step = fit.bookmark.steps
+            self._epoch, self._batch = fit.bookmark.position["epoch"], fit.bookmark.position["batch"]
             self._batch *= not self.args.ignore_data_skip
         elif checkpoint and abs((self.state.epoch or 0) - self.state.global_step / steps_per_epoch) > 0.01:
             warn(
@@ -82,16 +82,16 @@ class Trainer(transformers.Trainer):
                 f" step is in epoch {self.state.global_step / steps_per_epoch:.2f}, and training goes on from there."
                 " Keep the number of workers and the batch size, or load the model alone, with from_pretrained()"
             )
-        is_over = part.stopped or (part.bookmark and self.state.global_step >= max_steps)
+        is_over = fit.stopped or (fit.bookmark and self.state.global_step >= max_steps)
         return epochs if is_over else self._epoch, self._batch
 
     def _prepare_for_training(self, *args: Any, **keywords: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **keywords)
-        assert self._part
+        assert self._fit
         self._groups = Groups(self.model, [self._torch_optimizer])
-        if self._part.bookmark:
-            self._part.restore(self._holders())
-        self._part.join(self.model, [self._torch_optimizer])
+        if self._fit.bookmark:
+            self._fit.restore(self._holders())
+        self._fit.join(self.model, [self._torch_optimizer])
         self._refresh_wrapper()
         return prepared
 
@@ -110,10 +110,10 @@ class Trainer(transformers.Trainer):
     # Bookmarks.
 
     def _run_epoch(self, **keywords: Any) -> None:
-        assert self._part
+        assert self._fit
         self._epoch, steps = keywords["epoch"], self.state.global_step
         self._batch = keywords["steps_trained_in_current_epoch"] if self._epoch == keywords["epochs_trained"] else 0
-        if self._part.bookmark:
+        if self._fit.bookmark:
             keywords["resume_from_checkpoint"] = ""  # only with None does it skip no batches
         if self._split:
             self._split.start_epoch(self._epoch)
@@ -126,12 +126,12 @@ class Trainer(transformers.Trainer):
         super()._load_rng_state(checkpoint or None)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        if part := self._part:
-            part.check_optimizers([self._torch_optimizer])
-            part.note(self.state.global_step, self._position, self._holders)
-            self.control.should_training_stop |= part.stopped
+        if fit := self._fit:
+            fit.check_optimizers([self._torch_optimizer])
+            fit.note(self.state.global_step, self._position, self._holders)
+            self.control.should_training_stop |= fit.stopped
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if part:
+        if fit:
             self._batch += len(batches)
         return batches, items
 
@@ -164,8 +164,8 @@ class Trainer(transformers.Trainer):
     # Evaluating and saving.
 
     def _take_latest_weights(self) -> None:
-        if self._part:
-            self._part.take_latest_weights(last=self.state.global_step >= self.state.max_steps)
+        if self._fit:
+            self._fit.take_latest_weights(last=self.state.global_step >= self.state.max_steps)
 
     def _maybe_log_save_evaluate(self, *args: Any, **keywords: Any) -> None:
         if not self.args.should_save:
@@ -200,20 +200,20 @@ class Trainer(transformers.Trainer):
     # The end.
 
     def _finalize_training(self, *args: Any, **keywords: Any) -> Any:
-        assert self._part
+        assert self._fit
         early = self.control.should_training_stop and self.state.global_step < self.state.max_steps
-        stopped = self._part.stopped or (early and not self._ran_dry)
-        self._part.finish(self.state.global_step, self._position(), self._holders(), stopped)
-        part = self._part
+        stopped = self._fit.stopped or (early and not self._ran_dry)
+        self._fit.finish(self.state.global_step, self._position(), self._holders(), stopped)
+        fit = self._fit
         self._leave()
         output = super()._finalize_training(*args, **keywords)
-        part.tell_of_last_changes()
+        fit.tell_of_last_changes()
         return output
 
     def _leave(self) -> None:
-        if part := self._part:
-            self._part = None
-            part.abandon()
+        if fit := self._fit:
+            self._fit = None
+            fit.abandon()
             self._refresh_wrapper()
 
 

@@ -163,7 +163,7 @@ def _apply_entry(
 ) -> None:  # fmt: skip
     """Applies an entry's elements from `done` to `last`. The journal numbers them from `start`."""
     ids, row_length, arrays = words(source + entry[IDS]), stored[at.ROW_LENGTH], 1 | entry_step.arrays << 1
-    slots, pinned, checksum = slots_of(stored, entry, source), 0, 0
+    slots, pinned, checksum = slots_of(stored, entry, source), 0, np.int64(0)
     gradient_type, reply_type = entry[SOURCE_TYPE], entry[TARGET_TYPE]
     gradient_size, reply_size = size_as(itemsize, gradient_type), size_as(itemsize, reply_type)
     if lane_at:

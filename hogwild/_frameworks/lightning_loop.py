@@ -6,9 +6,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from hogwild._frameworks.bookmarks import Holders
+from hogwild._frameworks.fit import Fit, Options
 from hogwild._frameworks.groups import Groups
 from hogwild._frameworks.lightning_saves import Saves
-from hogwild._frameworks.part import Options, Part
 
 _GROUPS = "the optimizers' groups"  # an epoch's hooks may add one, and fail if it is there already
 
@@ -18,25 +18,25 @@ class Follower(Callback):
 
     def __init__(self, trainer: Trainer, options: Options, saves: Saves) -> None:
         self._trainer, self._saves, self._loop = trainer, saves, trainer.fit_loop.epoch_loop
-        self._part = Part(options, len(trainer.optimizers), str(trainer.ckpt_path or ""), trainer.global_step)
+        self._fit = Fit(options, len(trainer.optimizers), str(trainer.ckpt_path or ""), trainer.global_step)
         self._groups = Groups(trainer.lightning_module, trainer.optimizers)
         self._training = self._resuming = False
 
     def begin(self) -> None:
         trainer = self._trainer
         trainer.callbacks.insert(0, self)
-        if bookmark := self._part.bookmark:
+        if bookmark := self._fit.bookmark:
             bookmark.restore({name: each for name, each in self._holders().items() if name != _GROUPS})
             self._go_to(bookmark.position, bookmark.steps)
-        self._part.join(trainer.lightning_module, trainer.optimizers)
-        trainer.should_stop |= self._part.stopped
+        self._fit.join(trainer.lightning_module, trainer.optimizers)
+        trainer.should_stop |= self._fit.stopped
         self._training = True
 
     def take_latest_weights(self) -> None:
         if self._training:
             trainer = self._trainer
             last_batch = self._loop._num_ready_batches_reached() and trainer.current_epoch + 1 == trainer.max_epochs
-            self._part.take_latest_weights(last=not trainer.should_stop and (last_batch or self._is_at_max_steps()))
+            self._fit.take_latest_weights(last=not trainer.should_stop and (last_batch or self._is_at_max_steps()))
 
     def _is_at_max_steps(self) -> bool:
         return 0 <= self._trainer.max_steps <= self._trainer.global_step
@@ -44,24 +44,24 @@ class Follower(Callback):
     def finish(self) -> None:
         if self._training:
             self._training, trainer = False, self._trainer
-            self._part.check_optimizers(trainer.optimizers)
+            self._fit.check_optimizers(trainer.optimizers)
             if self._resuming:  # it has had no epoch to run
                 self._restore()
-            self._part.finish(trainer.global_step, self._position(-1), self._holders(), trainer.should_stop)
-            self._saves.make_sure_of_a_best(trainer, trainer.world_size > 1 and self._part.stopped)
+            self._fit.finish(trainer.global_step, self._position(-1), self._holders(), trainer.should_stop)
+            self._saves.make_sure_of_a_best(trainer, trainer.world_size > 1 and self._fit.stopped)
 
     def leave(self) -> None:
         self._training = False
         vars(self._loop).pop("on_run_start", None)
         self._trainer.callbacks[:] = [each for each in self._trainer.callbacks if each is not self]
-        self._part.abandon()
-        self._part.tell_of_last_changes()
+        self._fit.abandon()
+        self._fit.tell_of_last_changes()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._part.check_optimizers(trainer.optimizers)
+        self._fit.check_optimizers(trainer.optimizers)
         if batch_idx % trainer.accumulate_grad_batches == 0:
-            self._part.note(trainer.global_step, lambda: self._position(batch_idx), self._holders)
-            trainer.should_stop |= self._part.stopped
+            self._fit.note(trainer.global_step, lambda: self._position(batch_idx), self._holders)
+            trainer.should_stop |= self._fit.stopped
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -103,7 +103,7 @@ class Follower(Callback):
         self._resuming, module = False, self._trainer.lightning_module
         savers = [(each, Callback) for each in self._trainer.callbacks] + [(module, LightningModule)]
         unkept = [type(each) for each, base in savers if type(each).on_load_checkpoint is not base.on_load_checkpoint]
-        self._part.restore(self._holders(), [f"{kind.__name__}.on_save_checkpoint()" for kind in unkept])
+        self._fit.restore(self._holders(), [f"{kind.__name__}.on_save_checkpoint()" for kind in unkept])
 
     def _go_to(self, position: dict[str, int], steps: int) -> None:
         """To the start of the epoch, whose hooks then run as usual. Lightning's own way repeats the epoch's data."""

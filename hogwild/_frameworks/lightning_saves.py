@@ -17,12 +17,12 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from hogwild.worker import stage
+from hogwild.worker import worker_status
 
 
 @functools.cache
 def _private_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="hogwild-checkpoints-", dir=stage.scratch_folder())
+    return tempfile.TemporaryDirectory(prefix="hogwild-checkpoints-", dir=worker_status.scratch_folder())
 
 
 def _callbacks(trainer: Trainer) -> list[ModelCheckpoint]:

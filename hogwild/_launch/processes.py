@@ -14,7 +14,7 @@ from pathlib import Path
 
 from hogwild._launch.output import Output, say
 from hogwild.protocol.errors import HogwildError
-from hogwild.worker import job, stage
+from hogwild.worker import job, worker_status
 from hogwild.worker.discovery.server_process import Server
 
 USAGE_ERROR = 2  # a worker that exits with this would only do so again
@@ -51,7 +51,7 @@ def new_run_folder(label: str) -> Path:
 
 class _Keeper:
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="hogwild-stages-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="hogwild-status-"))
         command = [sys.executable, "-I", "-S", "-c", _KEEPER, str(self.folder)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
 
@@ -73,8 +73,8 @@ class _Worker:
         self.start()
 
     @property
-    def stage(self) -> str:
-        return stage.read(self._environment.get(stage.VARIABLE))
+    def status(self) -> str:
+        return worker_status.read(self._environment.get(worker_status.VARIABLE))
 
     def tell(self, event: str) -> None:
         say(f"worker {self.rank} {event}")
@@ -137,11 +137,11 @@ def launch(
     threads: int | None = None,
     watch: Callable[[str], None] | None = None,
     server_flags: Sequence[str] = (),
-    follows_stages: bool = True,
+    follows_status: bool = True,
 ) -> int:
     """Returns 0 once every worker has, else the code of the first to fail for good, or 128 + a signal.
 
-    `follows_stages` is for scripts that may train all over again when restarted, or may never join.
+    `follows_status` is for scripts that may train all over again when restarted, or may never join.
     """
     if isinstance(workers, bool) or not isinstance(workers, int) or workers < 1:
         raise ValueError(f"the number of workers must be at least 1, got {workers!r}")
@@ -153,7 +153,7 @@ def launch(
         "HOGWILD_JOB": part.id or secrets.token_hex(8),
         "PYTHONUNBUFFERED": "1",
     }
-    environment.pop(stage.VARIABLE, None)
+    environment.pop(worker_status.VARIABLE, None)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # with a thread a core each, workers stall one another
         if threads or "OMP_NUM_THREADS" not in os.environ:
             environment[name] = str(threads or max(len(os.sched_getaffinity(0)) // workers, 1))
@@ -169,8 +169,8 @@ def launch(
             for number in range(0 if signals else workers):
                 rank = part.rank * workers + number
                 own = environment | {"HOGWILD_RANK": str(rank), "HOGWILD_LOCAL_RANK": str(number)}
-                if follows_stages:
-                    own[stage.VARIABLE] = str(file := keeper.folder / str(rank))
+                if follows_status:
+                    own[worker_status.VARIABLE] = str(file := keeper.folder / str(rank))
                     file.touch()
                 running.append(_Worker(command, rank, own, keeper, Output(rank, logs)))
             started = list(running)
@@ -179,7 +179,7 @@ def launch(
             _stop(running)
         if watch and not _has_stopped(server):
             watch(address)
-        if follows_stages and code == 0:
+        if follows_status and code == 0:
             _tell_of_loners(started)
         return code
 
@@ -202,7 +202,7 @@ def _supervise(
                 continue
             how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
             code = code if code > 0 else 128 - code
-            if worker.stage == stage.FINISHED:
+            if worker.status == worker_status.FINISHED:
                 worker.tell(f"{how} after it had finished training, so it is not restarted")
                 failed_late = failed_late or code
             elif code == USAGE_ERROR:
@@ -223,7 +223,9 @@ def _supervise(
 
 
 def _tell_of_loners(workers: list[_Worker]) -> None:
-    loners = [worker.rank for worker in workers if worker.stage not in (stage.TRAINING, stage.FINISHED)]
+    loners = [
+        worker.rank for worker in workers if worker.status not in (worker_status.TRAINING, worker_status.FINISHED)
+    ]
     if len(loners) == len(workers):
         say(
             "no worker joined the server, since none made a hogwild optimizer. Whatever each trained, it trained alone."

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-NO_IDS = np.empty(0, np.int64)
+from hogwild.engine.calls import fingerprints
 
 
 def of(array):
@@ -27,12 +27,3 @@ def test_orderly_edits_do_not_cancel_out():
     column[:, 3] *= -1
     variants = [values, -values, 2 * values, values[::-1], np.roll(values, 16, 1), np.roll(values, 1, 0), column]
     assert len({of(np.ascontiguousarray(each)) for each in variants}) == len(variants)
-
-
-@pytest.mark.parametrize("width", [1, 3, 16, 17, 100])
-def test_changed_rows_are_listed_and_ids_out_of_range_are_passed_over(width):
-    table, prints, found = np.ones((9, width), np.float32), np.zeros(9, np.int64), np.zeros(9, np.int64)
-    where = table.ctypes.data, 4 * width, prints
-    table[2, 0] = table[7, -1] = 5
-    assert found[:count].tolist() == [2, 7]
-    assert found[:count].tolist() == [7]

@@ -10,8 +10,8 @@ from support import assert_same, mlp, shared_copy, train
 
 import hogwild
 from hogwild._frameworks import bookmarks
+from hogwild._frameworks.fit import Fit, Options
 from hogwild._frameworks.groups import Groups
-from hogwild._frameworks.part import Options, Part
 
 
 def parts(rule="Adam", lr=0.01):
@@ -25,7 +25,7 @@ def fit(at, until, rule="Adam", crash=False, lr=0.01):
     model, optimizer, scheduler = parts(rule, lr)
     kept = {"groups": Groups(model, [optimizer]), "scheduler": scheduler}
     holders = {name: (each.state_dict, each.load_state_dict) for name, each in kept.items()}
-    part = Part(Options(at), 1, "")
+    part = Fit(Options(at), 1, "")
     if part.bookmark:
         part.restore(holders)
     with warnings.catch_warnings(action="ignore"):  # that this process has trained the name before

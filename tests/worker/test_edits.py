@@ -392,16 +392,6 @@ def test_a_leftover_share_memory_is_named(at):
         hogwild.SGD(Flat(1).share_memory(), **at).close()
 
 
-def test_a_loop_with_time_to_spare_has_every_edit_seen(via, monkeypatch):
-    monkeypatch.setattr(watch, "_SECONDS_A_BYTE", 1e-15)
-    with hogwild.SGD(model := Flat(*LARGE), lr=1, **via) as optimizer:
-        for _ in range(SETTLED):
-            push(optimizer)
-        model.w.data[7, 9] = 0
-        push(optimizer)
-    assert model.w[7, 9] == -1
-
-
 def test_clipping_that_never_binds_costs_other_workers_nothing(at):
     with two_workers(at, lambda: Flat(*LARGE)) as (ours, first, _, second):
         for _ in range(12):

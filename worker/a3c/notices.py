@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from hogwild.protocol.errors import HogwildWarning
 from hogwild.worker.warn import warn
 
 
@@ -24,7 +25,7 @@ def one_line_warnings(prefix: str = "") -> Iterator[None]:
     usual = warnings.formatwarning
 
     def shorter(message: Any, category: Any, filename: str, lineno: int, line: str | None = None) -> str:
-        if filename.startswith(__file__.removesuffix("notices.py")):
+        if category is HogwildWarning:
             return f"{prefix}warning: {message}\n"
         return usual(message, category, filename, lineno, line)
 

@@ -20,9 +20,9 @@ from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import Bytes, as_bytes, padded
 from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import Policy
-from hogwild.worker.client.crew import Crew
 from hogwild.worker.client.portion import DividedLookups, Portion
 from hogwild.worker.client.shard import ShardClient, Transport, Values, same_tensors
+from hogwild.worker.client.shard_threads import ShardThreads
 
 Result = TypeVar("Result")
 Arrays = Mapping[tuple[int, str], np.ndarray]  # whole and flat, by tensor index and array name
@@ -53,7 +53,9 @@ class ModelClient:
             ShardClient(endpoint, name, index, timeout, transports()) for index, endpoint in enumerate(endpoints)
         ]
         self._first = self.shards[0]
-        self._crew = Crew(len(endpoints), functools.partial(_cancel, self.shards)) if len(endpoints) > 1 else None
+        self._threads = (
+            ShardThreads(len(endpoints), functools.partial(_cancel, self.shards)) if len(endpoints) > 1 else None
+        )
         self.lock = threading.RLock()  # callers hold it, since a socket takes one thread at a time
         self.busy = False  # true during a request, to detect re-entry from a signal handler
         self.closed, self._process = False, _process
@@ -95,12 +97,12 @@ class ModelClient:
 
     def _each(self, work: Callable[[ShardClient], Result], writes: bool = False) -> list[Result]:
         """On all shards at once. What `writes` reaches them all, even if the caller is interrupted."""
-        if self._crew is None:
+        if self._threads is None:
             return [self._on_first(work)]
         self._check_idle()
         self.busy = True
         try:
-            return self._crew.run([functools.partial(work, shard) for shard in self.shards], writes)
+            return self._threads.run([functools.partial(work, shard) for shard in self.shards], writes)
         finally:
             self.busy = False
 
@@ -230,7 +232,7 @@ class ModelClient:
 
         What follows from an array of entries is kept, so one that comes again may differ only in its SOURCE column.
         """
-        if self._crew is None and not self.busy:  # as `_on_first`, whose calls would show in a small model's step
+        if self._threads is None and not self.busy:  # as `_on_first`, whose calls would show in a small model's step
             self.busy = True
             try:
                 return self._first.transfer(entries, groups, clipping, lookups)
@@ -254,13 +256,13 @@ class ModelClient:
         """Or any shard of it."""
         return (
             self._first.transport.maps_the_model
-            if self._crew is None
+            if self._threads is None
             else any(shard.transport.maps_the_model for shard in self.shards)
         )
 
     def look_up_here(self, lookup: Lookup) -> bool:
         """False if that would take a message, or a thread."""
-        if self._crew or self.busy or not self._first.transport.maps_the_model:
+        if self._threads or self.busy or not self._first.transport.maps_the_model:
             return False
         self.busy = True
         try:
@@ -445,8 +447,8 @@ class ModelClient:
                     final_edit = shard.call(m.Leave(model=self.name, final_edit=final_edit)).final_edit
             shard.transport.detach()
             shard.connection.close()
-        if self._crew:
-            self._crew.close()
+        if self._threads:
+            self._threads.close()
 
 
 def _states_on_all(found: Sequence[m.Description]) -> set[tuple[int, str]]:

@@ -17,7 +17,7 @@ from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import RejectedError, UnreachableError
 from hogwild.protocol.messages import Counted
 from hogwild.protocol.rules import Options
-from hogwild.worker.client.errands import Errand
+from hogwild.worker.client.tasks import Task
 from hogwild.worker.hooks import Hook
 from hogwild.worker.local.changes import LocalChange, Measured, despite_interrupts
 from hogwild.worker.local.peers import Peers
@@ -68,7 +68,7 @@ class Exchanges:
         self.changes: dict[LocalTensor, LocalChange] = {}  # of every tensor that has been trained
         self._edited: dict[LocalTensor, bool] = {}  # untrained ones that a step has found so; whether by a load
         self._unsent_edits: list[Change] = []
-        self._under_way: tuple[Errand, _Exchange] | None = None
+        self._under_way: tuple[Task, _Exchange] | None = None
         self._refusals = self._steps_sent = self._counted_at = 0  # the last is by the server's clock
         self._lineage = lineage_of(self._client.shards[0].epoch)
         counted = self._census()
@@ -136,15 +136,15 @@ class Exchanges:
         exchange = _Exchange(
             self.rounds.steps, {each: each.measure() for each in self.changes.values()}, edits, untrained
         )
-        errand = Errand(functools.partial(self._exchange, exchange))
+        task = Task(functools.partial(self._exchange, exchange))
 
         def dispatch() -> None:
             for change, measured in exchange.measured.items():
                 change.start_from(measured)
             replica.bases.accept(dict.fromkeys(edited))
-            self._under_way, self._edited, self._unsent_edits = (errand, exchange), {}, []
+            self._under_way, self._edited, self._unsent_edits = (task, exchange), {}, []
             self.rounds.start_next()
-            self._thread.send(errand)
+            self._thread.send(task)
 
         despite_interrupts(dispatch)  # no change may be both forgotten and unsent
 
@@ -152,18 +152,18 @@ class Exchanges:
         """Waits for the reply. Trained tensors take it in when they `move`."""
         if not self._under_way:
             return None
-        errand, exchange = self._under_way
-        had_ended = errand.done
-        self._thread.finish(errand)
-        if errand.error:
+        task, exchange = self._under_way
+        had_ended = task.done
+        self._thread.finish(task)
+        if task.error:
             self._under_way = None
             if not exchange.weight:  # otherwise it may have been applied, and must never be twice
                 self._unsent_edits = exchange.edits
                 for change, measured in exchange.measured.items():
                     change.unsend(measured)
-                if had_ended and isinstance(errand.error, UnreachableError):
+                if had_ended and isinstance(task.error, UnreachableError):
                     return self.check_in()  # the server may be back, and nothing is lost
-            raise errand.error
+            raise task.error
         if not exchange.is_void:
             self._refusals = 0
             for change, measured in exchange.measured.items():

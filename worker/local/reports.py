@@ -8,7 +8,7 @@ from typing import Any
 
 from hogwild.protocol import limits
 from hogwild.protocol.errors import UnreachableError
-from hogwild.worker.client.errands import Errand
+from hogwild.worker.client.tasks import Task
 from hogwild.worker.local.thread import ExchangeThread
 from hogwild.worker.optim.progress import Progress
 from hogwild.worker.optim.session import Session
@@ -41,7 +41,7 @@ class Reports:
     def __init__(self, session: Session, thread: ExchangeThread, check_in: Callable[[], object]) -> None:
         self._session, self._thread, self._waiting = session, thread, _Waiting()
         self._deliver = functools.partial(_deliver, session, check_in, self._waiting)
-        self._errand: Errand | None = None
+        self._task: Task | None = None
 
     def post(self, fields: _Fields, then: Callable[[Progress], object] | None = None) -> None:
         self._waiting.append((fields, then))
@@ -49,22 +49,22 @@ class Reports:
 
     def keep_in_touch(self, silence: float = 2.0, patience: float = 0.0) -> None:
         """A round may outlast the server's lease. A dead server is left for the next exchange to find."""
-        if self._errand and not self._errand.done:
+        if self._task and not self._task.done:
             return
-        errand, self._errand = self._errand, None
-        if errand and errand.error and not isinstance(errand.error, UnreachableError):
-            raise errand.error
+        task, self._task = self._task, None
+        if task and task.error and not isinstance(task.error, UnreachableError):
+            raise task.error
         if self._waiting or time.monotonic() - self._session.heard_at > silence:
-            self._errand = errand = Errand(self._deliver)
-            self._thread.send(errand)
+            self._task = task = Task(self._deliver)
+            self._thread.send(task)
             if patience:
-                errand.wait_for(patience)
+                task.wait_for(patience)
 
     def flush(self) -> None:
-        if errand := self._errand:
-            self._thread.finish(errand)
-            self._errand = None
-            if errand.error and not isinstance(errand.error, UnreachableError):
-                raise errand.error
+        if task := self._task:
+            self._thread.finish(task)
+            self._task = None
+            if task.error and not isinstance(task.error, UnreachableError):
+                raise task.error
         if self._waiting:
             self._deliver()

@@ -20,7 +20,7 @@ from hogwild.protocol.errors import HogwildError, UnreachableError
 from hogwild.protocol.messages import check_tag
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import OUTER_RULE, RULES, Options
-from hogwild.worker import stage
+from hogwild.worker import worker_status
 from hogwild.worker.client.model import FROM_A_HANDLER
 from hogwild.worker.hooks import Hook, KeepingHook
 from hogwild.worker.local.exchanges import Exchanges
@@ -203,7 +203,7 @@ class LocalSteps(lifetime.Closable):
                 exchanges.land()
             if is_due and exchanges.rounds.steps:  # a refusal may just have undone them
                 exchanges.move(movable)
-                stage.note_step()
+                worker_status.note_step()
                 self._send()
                 if not self._settings.overlap:
                     exchanges.land()

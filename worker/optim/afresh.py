@@ -4,7 +4,7 @@ import collections
 import logging
 
 from hogwild.protocol.errors import HogwildError, InUseError
-from hogwild.worker import job, stage
+from hogwild.worker import job, worker_status
 from hogwild.worker.client import queries
 from hogwild.worker.discovery import hosting
 from hogwild.worker.optim import lifetime
@@ -21,7 +21,7 @@ def start_again(endpoints: list[str], name: str, timeout: float) -> str:
     _starts[here, address, name] += 1
     # A worker may be a shell script that runs several programs, so its launcher does the counting where it can.
     event = repr((here.rank, job.attempt(), address, name))
-    starts = stage.count(event) or hosting.count(here, event) or _starts[here, address, name]
+    starts = worker_status.count(event) or hosting.count(here, event) or _starts[here, address, name]
     if starts > 1 and here.workers > 1 and id_:
         raise HogwildError(
             f"with several workers, fresh=True starts {name!r} again only once in a job, since the others may still be"

@@ -19,7 +19,7 @@ from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import RULES, Options
 from hogwild.protocol.staleness import PLAIN
-from hogwild.worker import stage, torch_internals
+from hogwild.worker import torch_internals, worker_status
 from hogwild.worker.client.model import FROM_A_HANDLER
 from hogwild.worker.hooks import Hook
 from hogwild.worker.optim import lifetime
@@ -164,7 +164,7 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
             return
         self._push(window.close(replica.structure.trained) if window.calls else gradients, options, written)
         if replica.pushes < 16 or not replica.pushes % 128:
-            stage.note_step()
+            worker_status.note_step()
         self._session.heard_at = now = time.monotonic()
         if now > policy.outliner.due_at:
             policy.outliner.send()

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError
-from hogwild.worker import job, stage
+from hogwild.worker import job, worker_status
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import hosting
 from hogwild.worker.optim.keywords import Keywords
@@ -116,7 +116,7 @@ def opened(optimizer: Closable, replica: Replica) -> None:
     _clients.add(replica.client)
     if not replica.client.version:
         _trained_before.pop((replica.client.server, replica.client.name), None)
-    stage.note(stage.TRAINING)
+    worker_status.note(worker_status.TRAINING)
     # Registered anew so that it runs first, while any server that this process started is still up.
     atexit.unregister(close_all)
     atexit.register(close_all)
@@ -132,7 +132,7 @@ def closed(optimizer: Any, replica: Replica, done: bool) -> None:
     if replica.pushes and (trained := replica.structure.trained):
         _trained_before[replica.client.server, replica.client.name] = weakref.ref(trained[0].tensor)
     if ((done and replica.pushes) or replica.client.stopped) and not _open:
-        stage.note(stage.FINISHED)
+        worker_status.note(worker_status.FINISHED)
 
 
 def close_all(asked: bool = False, failed: bool = False) -> None:

@@ -146,11 +146,11 @@ class PushPlan:
         for position, local, cell in self._staged:
             if (gradient := gradients[position]) is None or gradient.layout is not torch.strided:
                 return False
-            cells[cell] = local.stage_gradient(gradient)
+            cells[cell] = local.copy_gradient_to_host(gradient)
             if local.value_type_of(gradient) is not None:  # it no longer needs staging
                 return False
         for local in self.written if self._arrive_staged else ():
-            local.stage()
+            local.copy_to_host()
         return True
 
     def _load_lookups(self, gradients: Gradients) -> bool:
@@ -214,8 +214,8 @@ class PushPlan:
     def finish(self) -> None:
         """Takes the reply to wherever the kernels could not."""
         for local in self._arrive_staged:
-            local.unstage()
+            local.copy_from_host()
         for local, ids, _, into in self.rows:
             if into is not None:
-                local.unstage_rows(ids, into)
+                local.copy_rows_from_host(ids, into)
         mark_edited(self._updated)  # as torch's optimizers do, so that a backward pass through old weights fails

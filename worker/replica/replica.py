@@ -287,7 +287,7 @@ class Replica:
                 try:
                     client.transfer(as_array(local.whole_entry(READ) for local in self._followed))
                     for local in self._followed:
-                        local.unstage()
+                        local.copy_from_host()
                 except BaseException:
                     self.bases.accept(dict.fromkeys(self._followed))
                     raise

@@ -188,7 +188,7 @@ class SparseTables:
         try:
             self._client.transfer(as_array([local.rows_entry(READ, index, 0, into)]))
             if into is not None:
-                local.unstage_rows(index, into)
+                local.copy_rows_from_host(index, into)
         except BaseException:
             self._bases.accept({local: ids})  # even half of a reply is not the script's edit
             raise

@@ -140,18 +140,18 @@ class LocalTensor:
             return Entry(*start, into.data_ptr(), 0, itemsize)
         return Entry(*start, self.pointer, spec.rows, itemsize, STORED, self.value_type, self._base_shift)
 
-    def stage(self) -> None:
+    def copy_to_host(self) -> None:
         """Brings its current values to where kernels find it."""
         if self.staged:
             self.reachable.copy_(self.data)
 
-    def unstage(self) -> None:
+    def copy_from_host(self) -> None:
         """Takes the values that have arrived there. For any other, kernels write the base copy too."""
         if self.staged:
             self.write(self.reachable)
             copy_values(self.data, self.base)
 
-    def unstage_rows(self, ids: Tensor, rows: Tensor) -> None:
+    def copy_rows_from_host(self, ids: Tensor, rows: Tensor) -> None:
         for table in (self.data, self.base):
             table.index_copy_(0, ids.to(table.device), rows.to(table))
 
@@ -181,7 +181,7 @@ class LocalTensor:
     def wrong_shape(self, gradient: Tensor) -> HogwildError:
         return HogwildError(f"the gradient of {self.spec.name!r} has shape {list(gradient.shape)}, not {self.spec}")
 
-    def stage_gradient(self, gradient: Tensor) -> int:
+    def copy_gradient_to_host(self, gradient: Tensor) -> int:
         """Copies a dense gradient to where kernels can reach it, and returns that address."""
         if gradient.shape != self.spec.shape:
             raise self.wrong_shape(gradient)

@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 from types import CodeType
 
-VARIABLE = "HOGWILD_STAGE_FILE"
+VARIABLE = "HOGWILD_STATUS_FILE"
 TRAINING, FINISHED = "training", "finished"
 OWN_THREAD = "hogwild-exchange"  # whose stack says nothing of the script
 
@@ -43,10 +43,10 @@ def scratch_folder() -> str | None:
     return os.path.dirname(_file) if _file and os.path.exists(_file) else None
 
 
-def note(stage: str) -> None:
+def note(status: str) -> None:
     if _file:
         with contextlib.suppress(OSError):  # the launcher is gone
-            Path(draft := f"{_file}.{os.getpid()}").write_text(stage)
+            Path(draft := f"{_file}.{os.getpid()}").write_text(status)
             os.replace(draft, _file)
 
 

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Errand:
+class Task:
     def __init__(self, work: Callable[[], Any], finished: "queue.SimpleQueue[None] | None" = None) -> None:
-        """Errands that are waited for together share `finished`."""
+        """Tasks that are waited for together share `finished`."""
         self._work: Callable[[], Any] | None = work  # until it is done
         self._claim = threading.Lock()  # never released: whichever thread gets it does the work
         self._finished = finished or queue.SimpleQueue()
@@ -39,10 +39,10 @@ class Errand:
                 self._finished.get(timeout=seconds)
 
 
-Inbox = queue.SimpleQueue[Errand | None]
+Inbox = queue.SimpleQueue[Task | None]
 
 
 def serve(inbox: Inbox) -> None:
-    while errand := inbox.get():
-        errand.run()
-        del errand  # or it would keep its result alive
+    while task := inbox.get():
+        task.run()
+        del task  # or it would keep its result alive

@@ -10,7 +10,7 @@ import msgspec
 from torch import nn
 from torch.optim import Optimizer
 
-from hogwild._frameworks import bookmarks, stages
+from hogwild._frameworks import bookmarks, fits
 from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.local import LocalStepsAdapter
 from hogwild.protocol.errors import InUseError, MismatchError
@@ -52,20 +52,20 @@ class Options:
         self.keywords = checked_options(sharing) if self.local else Keywords.from_keywords(sharing)
 
 
-class Part:
+class Fit:
     def __init__(self, options: Options, optimizers: int, origin: str, steps: int = 0) -> None:
         """`origin` is the framework's checkpoint, if the user has had it load one, and `steps` is its count."""
         self._options, self._here, self._origin = options, job.current(), origin[-512:]
         self._timeout = options.keywords.timeout
         self._endpoints = environment.endpoints(options.keywords.address, self._timeout, start=True)
         self._address, self._job = ",".join(self._endpoints), hosting.job_id(self._here)
-        self._names = stages.choose_names(self._endpoints, options.keywords, 1 if options.local else optimizers)
+        self._names = fits.choose_names(self._endpoints, options.keywords, 1 if options.local else optimizers)
         self._started_by = dict.fromkeys(self._names, "")
         self._adapters: list[OptimizerAdapter | LocalStepsAdapter] = []
         self._as_shared: dict[str, object] = {}
         self._waits = options.wait and self._here.rank == 0
         self._packer, self._due_at = bookmarks.Packer(), 0.0
-        stages.let_worker_0_begin(self._address, self._names[0], self._timeout)
+        fits.let_worker_0_begin(self._address, self._names[0], self._timeout)
         model = self._look()
         if options.keywords.fresh or (origin and not self._has_begun()):
             self._start_again()

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hogwild.worker.client.errands import Errand, Inbox, serve
+from hogwild.worker.client.tasks import Inbox, Task, serve
 
 log = logging.getLogger("hogwild")
 
@@ -21,7 +21,7 @@ def _dismiss(inboxes: list[Inbox]) -> None:
         inbox.put(None)
 
 
-class Crew:
+class ShardThreads:
     def __init__(self, size: int, cancel: Callable[[bool], None]) -> None:
         """`cancel(True)` has all work end soon, until `cancel(False)`."""
         self._cancel = cancel
@@ -42,7 +42,7 @@ class Crew:
         if threading.current_thread() in self._threads or not self.close.alive:  # the collector may run anywhere
             return [work() for work in works]
         finished = queue.SimpleQueue[None]()
-        tasks = [Errand(work, finished) for work in works]
+        tasks = [Task(work, finished) for work in works]
         interruption, cancelled = None, False
         self._cancel(False)
         while True:
@@ -66,7 +66,7 @@ class Crew:
         return [task.result for task in tasks]
 
 
-def _wait(tasks: list[Errand], finished: "queue.SimpleQueue[None]", explain: bool) -> None:
+def _wait(tasks: list[Task], finished: "queue.SimpleQueue[None]", explain: bool) -> None:
     began = time.monotonic()
     while not all(task.done for task in tasks):
         with contextlib.suppress(queue.Empty):
