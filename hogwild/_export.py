@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, get_args
 import msgspec
 import numpy as np
 
+from hogwild.engine import layout as at
+from hogwild.engine.model import SharedModel
 from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError
 from hogwild.protocol.model import ArrayKey, DType, TensorSpec
 from hogwild.protocol.outline import LEFT_OUT, Outline
@@ -20,11 +22,12 @@ from hogwild.protocol.staleness import Policy
 from hogwild.server import history
 from hogwild.server.reports import Reports
 from hogwild.server.storage import checkpoint
-from hogwild.server.storage.arena import read_pointer
+from hogwild.server.storage.arena import Arena, arena_of
 from hogwild.server.storage.files import StoredArray, chunks, safetensors_header, write_durably
 from hogwild.server.storage.keyed import WholeKeyed
 from hogwild.server.storage.layers import Source
 from hogwild.server.storage.manifest import SavedModel
+from hogwild.worker.warn import listed
 
 if TYPE_CHECKING:
     import torch
@@ -94,13 +97,26 @@ def folders(directory: str | Path) -> list[Path]:
 
 
 def _newest(folder: Path) -> checkpoint.Checkpoint:
-    pointer = read_pointer(folder) if folder.is_dir() else None
-    advice = "run `hogwild checkpoint` if its server is up, or `hogwild clean` if it died"
-    unsaved = pointer is not None and Path(pointer.arena).exists()
-    if (saved := checkpoint.latest(folder)) is None:
-        raise CheckpointError(f"there is no checkpoint in {folder}" + (f" yet: {advice}" if unsaved else ""))
-    if unsaved:
-        log.warning("%s may have newer state in shared memory: %s", folder, advice)
+    """Refuses one that lacks the end of the training, which is then only in shared memory."""
+    saved, memory = checkpoint.latest(folder), arena_of(folder.resolve()) if folder.is_dir() else None
+    versions = {entry.name: entry.version for entry in saved.manifest.models} if saved else {}
+    older = f". For the older weights of its last checkpoint, add --checkpoint {int(saved.path.name)}" if saved else ""
+    catalogs = list(memory.glob(f"model-*/{at.CATALOG_FILE}")) if memory else []
+    if memory and catalogs and (abandoned := Arena.take(memory)):
+        abandoned.release()
+        raise CheckpointError(
+            f"the server of {folder} died, and its newest weights are still in shared memory. Run `hogwild clean`,"
+            f" which saves them{older}"
+        )
+    for model in (SharedModel.open(catalog.parent) for catalog in catalogs):
+        if model.temporary or model.version == versions.get(model.name, 0):
+            continue
+        text = f"the server of {folder} has {model.name!r} at version {model.version}, which it has yet to save"
+        if not (saved and model.words[at.WORKERS_PRESENT]):
+            raise CheckpointError(f"{text}. Run `hogwild checkpoint`{older}")
+        log.warning("%s. Training goes on, so this is its last checkpoint", text)
+    if saved is None:
+        raise CheckpointError(f"there is no checkpoint in {folder}")
     return saved
 
 
@@ -146,11 +162,11 @@ def _merge(models: Sequence[WholeModel], saved: dict[str, list[_Part]]) -> _Sour
             sources[name] = _better(name, sources[name], source) if name in sources else source
     if names := [name for name, source in sources.items() if source in stale]:
         log.warning(
-            "%s: trained by another optimizer, whose model is not in this checkpoint, so exported from an old copy."
-            " Export that model too, and load it last",
-            _listed(names),
+            "the export lacks %s, which another optimizer trains, in a model that is not in this checkpoint. Export"
+            " that model too",
+            listed(names),
         )
-    return sources
+    return {name: source for name, source in sources.items() if source not in stale}
 
 
 def _same_shape(source: tuple[WholeModel, int], other: WholeModel, index: int) -> bool:
@@ -177,11 +193,11 @@ def _extras(models: Sequence[WholeModel]) -> dict[str, Any]:
 
             entries |= (sent := unpack(extras))
             if extras.left_out:
-                log.warning("the export lacks %s: %s", _listed(extras.left_out), LEFT_OUT)
+                log.warning("the export lacks %s: %s", listed(extras.left_out), LEFT_OUT)
             if sent and extras.version < model.version:
                 log.warning(
                     "%s: as a worker had them at version %d. Have a worker call checkpoint() or close() for newer ones",
-                    _listed(list(sent)), extras.version,
+                    listed(list(sent)), extras.version,
                 )  # fmt: skip
     return entries
 
@@ -196,10 +212,6 @@ def _ids(sources: _Sources) -> dict[str, Any]:
             key = f"{name.removesuffix('weight')}ids" if name.rpartition(".")[2] == "weight" else f"{name}.ids"
             found[key] = torch.empty(len(table.ids), dtype=torch.int64).copy_(torch.from_numpy(table.ids[table.by_id]))
     return found
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:4])) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def _spec(source: tuple[WholeModel, int]) -> TensorSpec:
@@ -270,7 +282,7 @@ def _warn_of_other_stages(saved: dict[str, list[_Part]], left_out: set[str]) -> 
         if trained := sorted(left_out & {entry.spec.tensors[index].name for index in entry.live}):
             log.warning(
                 "--trained-only leaves out %s, which model %r trained. If this model began there, export it whole",
-                ", ".join(map(repr, trained[:4])), name,
+                listed(trained), name,
             )  # fmt: skip
 
 
@@ -284,9 +296,7 @@ def export(
     if not names and len(saved) > 1:
         log.warning("exporting only 'default' of %s; choose with --name", sorted(saved))
     if any(model.entry.spec.positional for model in models):
-        log.warning(
-            "the optimizer was given bare parameters, so they are named by position; give it the module instead"
-        )
+        log.warning("this run's parameters came from no module, so they are named by position")
     for entry in (entry for model in models for entry in model.entries if entry.spoilt):
         if which is None:
             raise CheckpointError(checkpoint.spoilage(folders(directory)[0], entry))
