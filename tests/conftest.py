@@ -5,6 +5,7 @@ import shutil
 import signal
 import tempfile
 import textwrap
+import zlib
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,12 @@ TRANSPORTS = ["wire", "shm", "direct", "journaled"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="leave out slow tests, and use one transport for each case")
+    parser.addoption("--quick", action="store_true", help="leave out slow tests")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "every_transport: `make test` runs it on all four transports, not just on one")
+    config.addinivalue_line("filterwarnings", "error::hogwild.HogwildWarning")
 
 
 def pytest_sessionstart(session):
@@ -37,21 +43,23 @@ def pytest_sessionstart(session):
     everything.compile_all([*pushes, *everything.BESIDE_PUSH], [cpu.level()])
 
 
+def _is_its_turn(item):
+    """Each case has one transport, which depends on its id alone, so adding a test moves no other."""
+    transport = item.callspec.params["via"]
+    others = item.callspec.id.split("-")
+    others.remove(transport)
+    return transport == TRANSPORTS[zlib.crc32(" ".join([item.originalname, *others]).encode()) % len(TRANSPORTS)]
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--quick"):
-        return
-    turns, chosen, kept, left_out = itertools.cycle(TRANSPORTS), {}, [], []
     for item in items:
-        quick = not (item.get_closest_marker("slow") or "serve" in item.fixturenames)
-        if quick and "via" in item.fixturenames:
-            others = {name: value for name, value in item.callspec.params.items() if name != "via"}
-            case = item.path, item.originalname, repr(others)
-            if case not in chosen:
-                chosen[case] = next(turns)
-            quick = item.callspec.params["via"] == chosen[case]
-        (kept if quick else left_out).append(item)
-    items[:] = kept
-    config.hook.pytest_deselected(items=left_out)
+        if "via" in item.fixturenames and not (item.get_closest_marker("every_transport") or _is_its_turn(item)):
+            item.add_marker(pytest.mark.long)
+    if config.getoption("--quick"):
+        slow = {item for item in items if item.get_closest_marker("slow") or "serve" in item.fixturenames}
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -86,7 +94,7 @@ def at(server):
 
 @pytest.fixture(params=TRANSPORTS)
 def via(request, at):
-    """The same, over each transport in turn."""
+    """The same, over each transport. Unless the test is marked `every_transport`, three of the four are `long`."""
     return at | {"transport": request.param}
 
 

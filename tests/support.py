@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import msgpack
@@ -217,18 +216,16 @@ def train(model, *optimizers, steps=range(3), inputs=batch, after=lambda model: 
 
 
 def agrees_with_torch(script, at, rule="SGD", **options):
-    """`script(make)` must return the same, with no warning, whether `make` gives torch's optimizer or hogwild's."""
+    """`script(make)` must return the same, whether `make` gives torch's optimizer or hogwild's."""
     options, names = {"lr": 0.05} | options, (f"{at['name']}-{number}" for number in range(99))
     torch.manual_seed(0)
     expected = script(lambda model: getattr(torch.optim, rule)(model.parameters(), **options))
-    with contextlib.ExitStack() as stack, warnings.catch_warnings():
-        warnings.filterwarnings("error", module="hogwild")
+    with contextlib.ExitStack() as stack:
         torch.manual_seed(0)
         got = script(
             lambda model: stack.enter_context(getattr(hogwild, rule)(model, **options, **at | {"name": next(names)}))
         )
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
-        stack.close()
 
 
 class RawClient:

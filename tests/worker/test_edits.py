@@ -166,6 +166,7 @@ def test_a_restarted_worker_rewinds_nobody(at, change, then):
     assert [each.tolist() for each in running.parameters()] == [[-2, -2], [0, 0]]
 
 
+@pytest.mark.every_transport
 def test_an_edit_to_nan_is_refused_by_name_and_training_goes_on(via):
     model = Flat(2)
     with hogwild.SGD(model, lr=1, **via) as optimizer:

@@ -164,6 +164,7 @@ def test_tied_weights_are_updated_once_and_stay_tied(via):
     assert fresh[1].weight is fresh[0].weight
 
 
+@pytest.mark.every_transport
 def test_batch_norm_statistics_and_integer_buffers_are_shared(via):
     def make():
         model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 1))
@@ -195,6 +196,7 @@ def test_a_buffer_goes_to_its_last_writer_and_a_reader_does_not_overwrite_it(via
         assert models[1].seen.tolist() == [value, value]
 
 
+@pytest.mark.every_transport
 def test_odd_shapes_and_layouts(via):
     model = nn.Module()
     model.scalar = nn.Parameter(torch.tensor(1.5))

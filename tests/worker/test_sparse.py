@@ -30,6 +30,7 @@ def test_a_table_beside_dense_layers_matches_torch(via, table, rule):
     train_beside_torch(model, rule, via, lookup_loss, lr=0.1)
 
 
+@pytest.mark.every_transport
 def test_sparse_adam_matches_torch(via):
     train_beside_torch(nn.Embedding(50, 1500, sparse=True), "SparseAdam", via, lookup_loss, steps=100, eps=1e-4)
 
@@ -108,6 +109,7 @@ def test_repeated_rows_are_summed_before_clamping_and_accumulate(via):
         assert model.weight.flatten().tolist() == [-2, -0.5, -1]
 
 
+@pytest.mark.every_transport
 def test_a_forward_pass_and_state_dict_read_rows_that_only_others_changed(via):
     mine, theirs = (nn.Embedding(6, 2, sparse=True) for _ in range(2))
     with hogwild.SGD(mine, **via), hogwild.SGD(theirs, lr=1, **via) as optimizer:
@@ -129,6 +131,7 @@ def test_a_table_tied_to_a_dense_layer_is_read_whole(via):
     train_beside_torch(model, "SGD", via, lookup_loss, lr=0.01)
 
 
+@pytest.mark.every_transport
 def test_half_precision_table(via):
     model = nn.Embedding(4, 2, sparse=True, _weight=torch.zeros(4, 2, dtype=torch.bfloat16))
     with hogwild.SGD(model, lr=0.5, **via) as optimizer:
