@@ -11,11 +11,11 @@ import numpy as np
 from hogwild.engine.calls.loader import link
 from hogwild.engine.calls.push import scalars
 from hogwild.engine.calls.splits import split_for
+from hogwild.engine.compiler.build import object_code
+from hogwild.engine.compiler.decorators import kernel
+from hogwild.engine.compiler.lanes import SPLIT, run_lanes
 from hogwild.engine.kernels import update
 from hogwild.engine.kernels.spans import ARRAYS
-from hogwild.engine.llvm.build import object_code
-from hogwild.engine.llvm.compiler import kernel
-from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.entries import NO_CLIPPING, NO_TARGET, WHOLE, Entry, as_array
@@ -50,6 +50,6 @@ def bare_kernel(rule: str, elements: int, folder: Path, threads: int) -> Callabl
     gradient, claims = np.random.default_rng(0).standard_normal(elements, np.float32), np.ones(1, np.int64)
     entries = as_array([Entry(0, 0, WHOLE, elements, source=gradient.ctypes.data)])
     split = split_for(elements, threads, openmp_pool())
-    arguments = model.addresses, entries, scalars(RULES[rule], (options,)), model.kernel, claims.ctypes.data, split
+    arguments = model.addresses, entries, scalars(RULES[rule], (options,)), model.rule_index, claims.ctypes.data, split
     apply = _compiled()
     return lambda alive=(model, gradient, claims): apply(*arguments)

@@ -13,7 +13,7 @@ import torch
 from common import duration, make_model, print_table, time_steps
 
 import hogwild
-from hogwild.engine.calls import copies, keeping
+from hogwild.engine.calls import copies, push_copy
 from hogwild.engine.slot import WorkerSlot
 from hogwild.server.main import serve
 from hogwild.server.settings import Settings
@@ -53,7 +53,7 @@ def profile(address: str, transport: str, size: str) -> list[str]:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     clock(WorkerSlot, "push", KERNEL)
-    clock(keeping, "keep", COPIES)
+    clock(push_copy, "copy_push", COPIES)
     clock(copies, "copy_payload", COPIES)
     with contextlib.ExitStack() as cleanup:
         with socket.create_server(("127.0.0.1", 0)) as probe:

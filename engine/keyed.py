@@ -77,12 +77,15 @@ class KeyedRows:
         column = self.columns[name]
         return self._mappings[name].bytes[: (len(self) if rows is None else rows) * column.row_bytes].view(column.dtype)
 
-    def write_addresses(self, stored: np.ndarray) -> None:
+    def write_descriptor(self, descriptor: np.ndarray) -> None:
         """Into the table's row of a model's `addresses`."""
         for name, column in self.columns.items():
-            stored[column.address_column] = self._mappings[name].address
-        stored[at.HEADER_AT], stored[at.INDEX_AT] = self._mappings[_HEADER].address, self._mappings[_INDEX].address
-        stored[at.ORDER], stored[at.ROW_COUNT] = self.order, rows_within(self.order)
+            descriptor[column.address_column] = self._mappings[name].address
+        descriptor[at.HEADER_AT], descriptor[at.INDEX_AT] = (
+            self._mappings[_HEADER].address,
+            self._mappings[_INDEX].address,
+        )
+        descriptor[at.ORDER], descriptor[at.ROW_COUNT] = self.order, rows_within(self.order)
 
     @property
     def nbytes(self) -> int:
@@ -92,10 +95,10 @@ class KeyedRows:
     def row_bytes(self) -> int:
         return sum(column.row_bytes for column in self.columns.values())
 
-    def addresses(self) -> np.ndarray:
+    def descriptor(self) -> np.ndarray:
         """As its row of a model's would be."""
-        self.write_addresses(stored := np.zeros(at.ADDRESS_COLUMNS, np.int64))
-        return stored
+        self.write_descriptor(descriptor := np.zeros(at.ADDRESS_COLUMNS, np.int64))
+        return descriptor
 
     def private(self) -> "KeyedRows":
         twin, used = copy.copy(self), {name: len(self) * column.row_bytes for name, column in self.columns.items()}

@@ -39,7 +39,7 @@ REMAPS = 13  # rises when a keyed table outgrows its mappings, before it gains a
 DRAWING = 14  # while set, a fixed table's rows may have no values, and no memory, until the server has seen their ids
 WORKERS_PRESENT = 15  # how many have a session
 ALL_REJECTED, ALL_DROPPED, ALL_PARTIAL, ALL_STALENESS = range(16, 20)
-TURN = 24  # set during a small push under a journal. Others give way to it, but only for a moment
+SMALL_PUSH_LOCK = 24  # set during a small push under a journal. Others give way to it, but only for a moment
 HISTOGRAM, BUCKETS = 32, 16  # bucket b counts pushes of staleness below 2**b; the last takes the rest
 PUSHES = 64
 RECORDS = PUSHES + WORKERS
@@ -65,9 +65,9 @@ DIRECT, JOURNALED = 2, 3
 # Bytes of the arena's `lock` file. A `journaled` worker locks the one at its id, and a server this one once it serves.
 LOCK_FILE, SERVING = "lock", 0
 
-# A kept push has these words, then its entries from `KEPT_TABLE`, its groups' scalars, and its values.
-KEPT_ENTRIES, KEPT_GROUPS, KEPT_CLIPPING = range(3)  # two counts, and the first of three floats
-KEPT_TABLE = 64
+# A kept push has these words, then its entries from `COPY_ENTRIES_AT`, its groups' scalars, and its values.
+COPY_ENTRY_COUNT, COPY_GROUP_COUNT, COPY_CLIPPING = range(3)  # two counts, and the first of three floats
+COPY_ENTRIES_AT = 64
 
 # A tensor's own words.
 STEP = 0
@@ -85,7 +85,9 @@ RATE_CUT = 1  # a float: the share of the learning rate that the last push went 
 DENSE_MEANS, ROW_MEANS = 2, 9  # each is these floats, about the samples of such gradients:
 SHARED, ENERGY = range(2)  # moving means of a sample's product with the one before, and with itself
 RECENT_SIZE, USUAL_SIZE, SAMPLED = range(2, 5)  # a short and a long mean of the log of that energy; a count
-SWING, BRAKING = range(5, 7)  # a mean of its cosine with a snapshot, negated; the log of what the rate is divided by
+OSCILLATION, BACKOFF = range(
+    5, 7
+)  # a mean of its cosine with a snapshot, negated; the log of what the rate is divided by
 SNAPSHOT_DUE, SNAPSHOTS_TAKEN = 16, 17  # a float: the version at which to take the next; a count
 # For each slot, the floats of its open push's `Pace`. Only that slot's pusher writes them.
 PACES, PACE_WORDS = 24, 6
@@ -94,7 +96,7 @@ SAMPLES, SAMPLE_SLOTS, SNAPSHOTS = PACES + WORKERS * PACE_WORDS, 1 << 12, 4
 # A hash table of the rows pushed lately.
 HOT_ROWS, HOT_ROW_SLOTS, HOT_ROW_WORDS = SAMPLES + 2 * SAMPLE_SLOTS * (1 + SNAPSHOTS), 1 << 13, 4
 ROW_KEY, ROW_PUSHED = range(2)  # the latter is the version that its last gradient made
-ROW_HEAT, ROW_WORKERS = range(2, 4)  # floats: its pushes in a round; the workers that its last push contended with
+ROW_FREQUENCY, ROW_WORKERS = range(2, 4)  # floats: its pushes in a round; the workers that its last push contended with
 PACING_WORDS = HOT_ROWS + HOT_ROW_SLOTS * HOT_ROW_WORDS
 
 # A journal holds `MAX_LANES` lanes, then the step count that the open push claimed for each tensor.

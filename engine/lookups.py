@@ -32,7 +32,7 @@ def read(addresses: np.ndarray, lookup: Lookup, if_missing: int, split: Split = 
     return found
 
 
-def spread(
+def scatter(
     addresses: np.ndarray, entries: np.ndarray, source: int, gradients: Sequence[Lookup], start: int, end: int,
     split: Split,
 ) -> tuple[int, int]:  # fmt: skip
@@ -42,7 +42,7 @@ def spread(
     """
     for each in gradients:
         own_split = split_for(COPY_COST * len(each.ids) * each.values.shape[1], split[1], split[2])
-        fault, start = bags.spread(
+        fault, start = bags.scatter(
             addresses, entries, source, each.tensor, each.ids, each.pooling, each.offsets, each.weights, each.values,
             _work(6 * len(each.ids) + 8), start, end, own_split,
         )  # fmt: skip

@@ -118,7 +118,7 @@ class Allocator:
         return max(shutil.disk_usage(self._root).free - promised, 0)
 
     @contextlib.contextmanager
-    def _told_if_full(self, purpose: str, size: int) -> Iterator[str]:
+    def _explained_if_full(self, purpose: str, size: int) -> Iterator[str]:
         needs = f"{purpose} needs {size:,} bytes of shared memory"
         try:
             yield needs
@@ -133,7 +133,7 @@ class Allocator:
     @contextlib.contextmanager
     def _lengthened(self, path: Path, before: int, size: int, purpose: str) -> Iterator[None]:
         """Undone if it, or what follows, fails."""
-        with self._told_if_full(purpose, size - before) as needs:
+        with self._explained_if_full(purpose, size - before) as needs:
             try:
                 if size - before > self._free():
                     raise OSError(errno.ENOSPC, "full")
@@ -150,7 +150,7 @@ class Allocator:
 
     def allocate(self, path: Path, size: int, purpose: str, claimed: bool = True) -> Mapping:
         """Makes or extends a file. Its space must be claimed before it is used: a full tmpfs would be a SIGBUS."""
-        with self._told_if_full(purpose, size):
+        with self._explained_if_full(purpose, size):
             path.touch()
         self._has_promised |= not claimed
         with self._lengthened(path, path.stat().st_size, size, purpose):
@@ -161,7 +161,7 @@ class Allocator:
 
     def check_room(self, size: int, purpose: str) -> None:
         """Before several files grow, so that the first do not take memory in vain."""
-        with self._told_if_full(purpose, size) as needs, self._lock:
+        with self._explained_if_full(purpose, size) as needs, self._lock:
             if size > self._free():
                 raise OSError(errno.ENOSPC, "full")
             self._check_limit(size, needs)
@@ -173,19 +173,19 @@ class Allocator:
             with self._lengthened(mapping.path, before, size, purpose):
                 _claim(mapping, [range(before, size)])
 
-    def claim(self, mapping: Mapping, stretches: list[range], purpose: str) -> None:
+    def claim(self, mapping: Mapping, extents: list[range], purpose: str) -> None:
         """It changes no value, so may be repeated."""
-        with self._told_if_full(purpose, sum(map(len, stretches))):
-            _claim(mapping, stretches)
+        with self._explained_if_full(purpose, sum(map(len, extents))):
+            _claim(mapping, extents)
 
 
-def _claim(mapping: Mapping, stretches: Iterable[range]) -> None:
+def _claim(mapping: Mapping, extents: Iterable[range]) -> None:
     with open(mapping.path, "r+b", buffering=0) as file:
-        for stretch in stretches:
-            for page in range(stretch.start - stretch.start % _HUGE_PAGE, stretch.stop - _HUGE_PAGE + 1, _HUGE_PAGE):
+        for extent in extents:
+            for page in range(extent.start - extent.start % _HUGE_PAGE, extent.stop - _HUGE_PAGE + 1, _HUGE_PAGE):
                 os.posix_fallocate(file.fileno(), page, 1)  # a huge page is made far sooner from one small one than 512
                 use_huge_pages(mapping.address + page, _HUGE_PAGE)
-            os.posix_fallocate(file.fileno(), stretch.start, len(stretch))
+            os.posix_fallocate(file.fileno(), extent.start, len(extent))
 
 
 def replace_file(path: Path, content: bytes) -> None:

@@ -54,12 +54,12 @@ class SharedModel:
     ) -> None:
         self.folder = folder
         self.name, self.shard, self.temporary = catalog.name, catalog.shard, catalog.temporary
-        self.kernel = push.KERNELS.index(catalog.spec.rule_record.kernel)
+        self.rule_index = push.KERNELS.index(catalog.spec.rule_record.kernel)
         self.control = control
         self.words = control.bytes.data.cast("q")
         self._segments = list(segments)
-        self._turn = np.zeros(1, np.int64)  # taken by a thread of this process while it claims step counts
-        self.turn_at: int = self._turn.ctypes.data
+        self._claim_lock = np.zeros(1, np.int64)  # taken by a thread of this process while it claims step counts
+        self.claim_lock_at: int = self._claim_lock.ctypes.data
         self.growing = threading.RLock()  # held while it gains arrays, or a keyed table gains or loses rows
         self.keyed, self._pins = keyed or {}, pins
         self._map_pacing(pacing)
@@ -142,7 +142,7 @@ class SharedModel:
             if tensor.keyed and (index, WEIGHTS) in keys:
                 columns = _keyed_columns(share, index, keys)
                 keyed[index] = KeyedRows(self.folder / f"keyed-{index}", columns, self.keyed.get(index))
-                keyed[index].write_addresses(addresses[index])
+                keyed[index].write_descriptor(addresses[index])
                 if tensor.keyed.max_rows:
                     self._pins = self._pins or Mapping(self.folder / at.PINS_FILE)
                     addresses[index, at.PINS_AT] = self._pins.address
@@ -234,8 +234,8 @@ class SharedModel:
         for tensor, name, number, offset in self._catalog.arrays:
             if tensor == index and name != _WORDS:
                 size = self.share.row_length_of((index, name)) * self.share.itemsizes[index]
-                stretches = [range(offset + each.start * size, offset + each.stop * size) for each in rows]
-                allocator.claim(self._segments[number], stretches, f"table {self.spec.tensors[index].name!r}")
+                extents = [range(offset + each.start * size, offset + each.stop * size) for each in rows]
+                allocator.claim(self._segments[number], extents, f"table {self.spec.tensors[index].name!r}")
 
     def start_pacing(self, allocator: Allocator) -> None:
         """For a worker that has the model to itself: it owes nothing to the number of workers there once were."""

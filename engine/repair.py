@@ -33,20 +33,24 @@ def repair(model: SharedModel, slots: Iterable[WorkerSlot]) -> tuple[int, int]:
 
 
 def finish(slot: WorkerSlot) -> None:
-    """Applies the rest of a `journaled` worker's open push, from the copy that it kept. Safe to repeat."""
-    kept = slot.kept
-    assert kept and slot.journal
-    words, figures = kept.bytes.view(np.int64), kept.bytes.view(np.float64)
-    entries = kept_entries(kept, words[at.KEPT_ENTRIES])
-    groups = figures[at.KEPT_TABLE // 8 + entries.size :][: words[at.KEPT_GROUPS] * (STATE_BITS + 1)]
-    low, high, scale = figures[at.KEPT_CLIPPING :][:3].tolist()
+    """Applies the rest of a `journaled` worker's open push, from the copy that it push_copy. Safe to repeat."""
+    push_copy = slot.push_copy
+    assert push_copy and slot.journal
+    words, figures = push_copy.bytes.view(np.int64), push_copy.bytes.view(np.float64)
+    entries = copied_entries(push_copy, words[at.COPY_ENTRY_COUNT])
+    groups = figures[at.COPY_ENTRIES_AT // 8 + entries.size :][: words[at.COPY_GROUP_COUNT] * (STATE_BITS + 1)]
+    low, high, scale = figures[at.COPY_CLIPPING :][:3].tolist()
     repair(slot.model, [slot])
     scalars = groups.reshape(-1, STATE_BITS + 1)
-    slot.push(slot.seq, 0, entries, scalars, kept.address, NO_TARGET, clipping=(low, high, scale), own=True)
+    slot.push(slot.seq, 0, entries, scalars, push_copy.address, NO_TARGET, clipping=(low, high, scale), own=True)
 
 
-def kept_entries(kept: Mapping, count: int) -> np.ndarray:
-    return kept.bytes[at.KEPT_TABLE :].view(np.int64)[: count * COLUMNS].reshape(count, COLUMNS)
+def push_copy_size(payload_bytes: int, entries: int, groups: int) -> int:
+    return at.COPY_ENTRIES_AT + (8 * COLUMNS + 64) * entries + 8 * (STATE_BITS + 1) * groups + payload_bytes
+
+
+def copied_entries(push_copy: Mapping, count: int) -> np.ndarray:
+    return push_copy.bytes[at.COPY_ENTRIES_AT :].view(np.int64)[: count * COLUMNS].reshape(count, COLUMNS)
 
 
 def _close_block(model: SharedModel, lane: np.ndarray) -> None:

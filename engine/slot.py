@@ -54,11 +54,14 @@ class WorkerSlot:
         self.worker: int = self.record[at.ID]
         self.journal: Mapping | None = None
         self.journal_path = model.folder / f"journal-{index}"
-        self.kept: Mapping | None = None
-        self.kept_path = model.folder / f"kept-{index}"
+        self.push_copy: Mapping | None = None
+        self.push_copy_path = model.folder / f"kept-{index}"
         self._own_claims = np.zeros(0, np.int64)
         self._own_claims_at = 0
-        self._spread, self._spread_at = np.empty(0, np.uint8), 0  # the rows of its last push's lookups, unless kept
+        self._scattered, self._scattered_at = (
+            np.empty(0, np.uint8),
+            0,
+        )  # the rows of its last push's lookups, unless kept
         self._groups: tuple[Options, ...] = ()
         self._scalars = push.scalars(model.spec.rule_record, ())
         self._kernel: Callable[..., tuple[int, int]] = lambda *_: (push.WRONG_UNIT, 0)  # until it is needed
@@ -79,7 +82,7 @@ class WorkerSlot:
     def pushes(self) -> int:
         return self.model.words[at.PUSHES + self.index] - self.record[at.PUSHES_BEFORE]
 
-    def settle(self, seq: int, phase: int = at.PHASE_DONE) -> None:
+    def record_outcome(self, seq: int, phase: int = at.PHASE_DONE) -> None:
         """Records the outcome of a request other than a push."""
         self.abandon()
         self.record[at.STATE] = 4 * seq + phase
@@ -135,29 +138,29 @@ class WorkerSlot:
         self.count_rejection()
         return _refusal(self.model, entries, fault)
 
-    def spread_into(
+    def scatter_into(
         self, entries: np.ndarray, source: int, gradients: Sequence[Lookup], start: int, room: int, split: Split
     ) -> int:
         """Gives the entries their lookups' rows, and returns the bytes that those take, which may be over `room`."""
-        fault, end = lookups.spread(self.model.addresses, entries, source, gradients, start, start + room, split)
+        fault, end = lookups.scatter(self.model.addresses, entries, source, gradients, start, start + room, split)
         if fault >= 0:
             raise self.refuse(entries, fault)
         if end - start > limits.LOOKUP_BYTES:
             raise LimitError(f"a push may update {limits.LOOKUP_BYTES:,} bytes of tables, not {end - start:,}")
         return end - start
 
-    def spread(self, entries: np.ndarray, source: int, gradients: Sequence[Lookup], split: Split) -> np.ndarray:
-        """As `spread_into`, but for a copy of the entries, and in this process's own memory."""
+    def scatter(self, entries: np.ndarray, source: int, gradients: Sequence[Lookup], split: Split) -> np.ndarray:
+        """As `scatter_into`, but for a copy of the entries, and in this process's own memory."""
         copies = entries.copy()
         while True:
-            room = len(self._spread)
-            if (size := self.spread_into(copies, source, gradients, self._spread_at, room, split)) <= room:
+            room = len(self._scattered)
+            if (size := self.scatter_into(copies, source, gradients, self._scattered_at, room, split)) <= room:
                 return copies
-            self._spread = np.empty(size + size // 4 + 64, np.uint8)
-            self._spread_at = self._spread.ctypes.data
+            self._scattered = np.empty(size + size // 4 + 64, np.uint8)
+            self._scattered_at = self._scattered.ctypes.data
 
-    def forget_rows(self) -> None:
-        self._spread, self._spread_at = np.empty(0, np.uint8), 0
+    def free_scattered_rows(self) -> None:
+        self._scattered, self._scattered_at = np.empty(0, np.uint8), 0
 
     def push(
         self, seq: int, based_on: int, entries: np.ndarray, scalars: np.ndarray, source: int, target: int,
@@ -182,8 +185,8 @@ class WorkerSlot:
             journal, claims_at = 0, self._own_claims_at
         while True:
             outcome, number = self._kernel(
-                addresses, entries, scalars, model.kernel, model.control.address, self.index, self.worker, seq,
-                based_on, claims_at, journal, model.turn_at, model.pacing_at, source, target, look_ahead, own,
+                addresses, entries, scalars, model.rule_index, model.control.address, self.index, self.worker, seq,
+                based_on, claims_at, journal, model.claim_lock_at, model.pacing_at, source, target, look_ahead, own,
                 streamed, clipping is not None, clipping or NO_CLIPPING, split,
             )  # fmt: skip
             if outcome <= push.DROPPED:

@@ -22,7 +22,7 @@ BASE_SHIFT, LOOK_AHEAD, CHECKSUM = 11, 12, 13
 WIRE_COLUMNS, COLUMNS = 4, 14
 WRITE, READ = -1, -2  # actions. One of zero or more is a gradient, and the index of its group
 WHOLE = -1  # in ROWS: a dense entry
-SPREAD_ROWS = -1  # in HEIGHT: its ids and values come from a lookup, and have been checked, but are in no order
+SCATTERED_ROWS = -1  # in HEIGHT: its ids and values come from a lookup, and have been checked, but are in no order
 NO_TARGET = -1  # in TARGET or LOOK_AHEAD, or in place of the address that one of those is relative to
 STORED, BFLOAT16, FLOAT16 = range(3)  # how values lie: in the server's type, or as halves of its float32
 
@@ -130,7 +130,9 @@ class PayloadLayout:
             self.has_rows |= rows != WHOLE
             self.only_reads &= action == READ
         self.largest_size = max(self.request_size, self.reply_size)
-        self.mirrored = self.request_size == self.reply_size and not self.has_rows  # each value comes back in its place
+        self.replies_in_place = (
+            self.request_size == self.reply_size and not self.has_rows
+        )  # each value comes back in its place
         # The tensors whose gradients may come as lookups.
         self.open_to_lookups = {entry.tensor for entry in self.entries if entry.action >= 0 and entry.rows == 0}
         self.prepared = share.prepared(tuple(actions.items()))

@@ -77,7 +77,7 @@ def append(allocator: Allocator, model: SharedModel, spec: ModelSpec, first: int
     sent |= unpack(share, spec.rule_record, whole, payload)
     trained = [index for index, tensor in new if tensor.trainable and not tensor.frozen]
     keys = [(index, WEIGHTS) for index, _ in new] + [(index, name) for index in trained for name in spec.states]
-    later = {index for index, _ in new if drawing.is_drawn_later(share, index)}
+    later = {index for index, _ in new if drawing.is_initialized_later(share, index)}
 
     def fill(key: ArrayKey, into: np.ndarray) -> None:
         if key in sent:

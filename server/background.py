@@ -1,14 +1,20 @@
-"""Work that no request waits for. Its failures are logged and shown in status, and its caller tries again."""
+"""Keeps slow work off the event loop, and records the failures of work that no request waits for."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import logging
 import threading
 from collections.abc import Iterator
+from typing import Any
 
+from hogwild.engine.calls import loader
+from hogwild.engine.calls.cache import Unit
 from hogwild.protocol.errors import HogwildError
 
 log = logging.getLogger("hogwild")
+
+_loading: dict[Unit, asyncio.Task[object]] = {}
 
 
 class Failures:
@@ -39,3 +45,19 @@ def started_pool(threads: int, name: str) -> concurrent.futures.ThreadPoolExecut
         all_up.abort()
         raise HogwildError(f"cannot start {threads} threads: {error}") from None
     return pool
+
+
+async def loaded(unit: Unit) -> None:
+    """Waits for a unit's kernels. All who wait for one unit share a thread, which leaves the others free for saves."""
+    if unit not in _loading:
+        _loading[unit] = asyncio.create_task(asyncio.to_thread(loader.load, unit))
+        _loading[unit].add_done_callback(lambda _: _loading.pop(unit))
+    await asyncio.shield(_loading[unit])
+
+
+def free_in_thread(owner: list[Any]) -> None:
+    """Empties a list that holds the last references to a large block of memory, since freeing that takes time."""
+    try:
+        threading.Thread(target=owner.clear, name="hogwild-free", daemon=True).start()
+    except RuntimeError:  # there is no memory for a thread, so free it now
+        owner.clear()

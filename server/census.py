@@ -8,26 +8,26 @@ from hogwild.protocol import limits
 from hogwild.protocol.messages import Census, Tally
 
 
-class _Told(NamedTuple):
+class _Count(NamedTuple):
     made: int
     every: int
     clock: int
 
 
-class Tallies:
+class LocalStepCounts:
     def __init__(self) -> None:
-        self._told: dict[int, _Told] = {}  # by worker, the longest silent first
+        self._counts: dict[int, _Count] = {}  # by worker, the longest silent first
 
     def note(self, message: Census, present: Collection[int]) -> tuple[int, tuple[Tally, ...]]:
-        """Returns the clock, and the others: those that are there, and those heard from since it last asked."""
+        """Returns the clock, and the others: those that are there, and those known from since it last asked."""
         clock = time.time_ns() // 1000  # so that it goes on through a restart
-        self._told.pop(message.worker, None)
-        self._told[message.worker] = _Told(message.made, message.every, clock)
-        if len(self._told) > 2 * limits.WORKERS:
-            del self._told[next(iter(self._told))]
-        heard = dict.fromkeys(present, _Told(0, 0, 0)) | self._told
+        self._counts.pop(message.worker, None)
+        self._counts[message.worker] = _Count(message.made, message.every, clock)
+        if len(self._counts) > 2 * limits.WORKERS:
+            del self._counts[next(iter(self._counts))]
+        known = dict.fromkeys(present, _Count(0, 0, 0)) | self._counts
         return clock, tuple(
-            Tally(worker, told.made, told.every, worker in present)
-            for worker, told in heard.items()
-            if worker != message.worker and (worker in present or 0 < message.since <= told.clock)
+            Tally(worker, count.made, count.every, worker in present)
+            for worker, count in known.items()
+            if worker != message.worker and (worker in present or 0 < message.since <= count.clock)
         )

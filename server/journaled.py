@@ -16,7 +16,7 @@ from hogwild.engine.presence import Presence
 from hogwild.engine.repair import finish
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.errors import RejectedError
-from hogwild.server.compiling import loaded
+from hogwild.server.background import loaded
 from hogwild.server.workers import Workers
 
 log = logging.getLogger("hogwild")
@@ -46,7 +46,7 @@ class JournaledWorkers:
             if gone:
                 self._presence.release(slot.worker)
 
-    def finish_for_the_dead(self, may_compile: bool = False) -> bool:
+    def finish_dead_pushes(self, may_compile: bool = False) -> bool:
         """False if a push stays open because the rule is not yet compiled, which would hold up the loop for seconds."""
         for slot in self.pushing() if self.exist else ():
             with self._if_gone(slot) as gone:
@@ -56,15 +56,15 @@ class JournaledWorkers:
                     self.finish(slot)
         return True
 
-    async def catch_up(self) -> None:
+    async def compile_and_finish_dead_pushes(self) -> None:
         """Finishes the pushes of the dead, however long that takes to compile."""
-        while not self.finish_for_the_dead():
+        while not self.finish_dead_pushes():
             await loaded(self._shared.unit)
 
     def finish(self, slot: WorkerSlot) -> None:
         whose = f"worker {self._workers.label(slot)!r} of model {self._shared.name!r}"
         with contextlib.suppress(RejectedError):  # one of its buffers has since become finite
-            if slot.journal and slot.kept:
+            if slot.journal and slot.push_copy:
                 finish(slot)
         if slot.abandon():
             log.warning("the last push of %s cannot be finished, and is only partly applied", whose)
@@ -74,16 +74,16 @@ class JournaledWorkers:
     def map_files(self) -> None:
         """After a restart. What is mapped outlasts a wipe."""
         for slot in self._workers.slots.values():
-            if slot.is_journaled and slot.kept_path.exists() and slot.kept_path.stat().st_size:
-                slot.journal, slot.kept = Mapping(slot.journal_path), Mapping(slot.kept_path)
+            if slot.is_journaled and slot.push_copy_path.exists() and slot.push_copy_path.stat().st_size:
+                slot.journal, slot.push_copy = Mapping(slot.journal_path), Mapping(slot.push_copy_path)
 
-    def get_ready(self) -> None:
+    def preload_kernels(self) -> None:
         """Compiling only once a worker has died would keep all the others waiting."""
         if self.exist and (unit := self._shared.unit) != self._ready_for:
             self._ready_for = unit
             loader.load_meanwhile(unit)
 
-    def free_what_the_dead_left(self) -> None:
+    def free_dead_workers_files(self) -> None:
         """A silent worker that is alive still maps its files, and may push through them at any time."""
         for slot in self._workers.slots.values() if self.exist else ():
             if slot.is_journaled and slot.worker not in self._workers.sessions:

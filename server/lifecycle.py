@@ -60,7 +60,7 @@ def take_arena(directory: Path, scratch: Path | None = None) -> tuple[Arena, str
     if emptied:
         arena.point_from(directory, owner.server)
     with contextlib.suppress(LimitError):  # shared memory that is full must not keep a run from coming back
-        arena.mark_whole(owner.server, directory, scratch)
+        arena.mark_complete(owner.server, directory, scratch)
     return arena, owner.server
 
 
@@ -93,7 +93,7 @@ class Run:
         try:
             if saved:
                 run._restore(saved)
-            run.arena.mark_whole(server, directory, settings.scratch)
+            run.arena.mark_complete(server, directory, settings.scratch)
         except BaseException:
             run.arena.destroy()
             raise
@@ -128,9 +128,9 @@ class Run:
             (served := self.host(shared)).restore(model, saved.manifest.exact)
             served.tables.restore(saved.arrays[model.name])
             log.info("restored model %r at version %d from %s", model.name, model.version, saved.path)
-        self._tell_of_overflows(saved.manifest.models)
+        self._log_overflows(saved.manifest.models)
 
-    def _tell_of_overflows(self, models: list[SavedModel]) -> None:
+    def _log_overflows(self, models: list[SavedModel]) -> None:
         assert self.directory
         self.overflows = [checkpoint.spoilage(self.directory, model) for model in models if model.spoilt]
         for text in self.overflows:
@@ -171,7 +171,7 @@ class Run:
                 raise
             self.saved_at, self.save_error = time.time(), None
             self.failures.by_task.pop("saving", None)
-            self._tell_of_overflows([model for model, _ in snapshots])
+            self._log_overflows([model for model, _ in snapshots])
             return path
 
         return save
@@ -214,7 +214,7 @@ class Run:
         deadline = time.monotonic() + _GRACE_SECONDS
         while any(slot.phase == at.PHASE_OPEN for slot in own) and time.monotonic() < deadline:
             for model in self.models.values():
-                model.journaled.finish_for_the_dead(may_compile=True)
+                model.journaled.finish_dead_pushes(may_compile=True)
             time.sleep(0.005)
 
 

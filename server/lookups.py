@@ -41,7 +41,7 @@ class RequestLookups:
         try:
             self._tables.check(self._reads)
             if counts and self._slot and not self._is_push:
-                self._slot.settle(self._seen_at)  # first, so that a kill can lose a sighting but not double it
+                self._slot.record_outcome(self._seen_at)  # first, so that a kill can lose a sighting but not double it
             self._tables.read(self._reads, counts)
         except HogwildError:
             if not self._is_push:

@@ -25,7 +25,7 @@ from hogwild.server.net import access, endpoint
 from hogwild.server.net.inbox import Inbox
 from hogwild.server.service import Service
 from hogwild.server.settings import Settings
-from hogwild.server.storage.arena import check_no_server_lingers
+from hogwild.server.storage.arena import check_arena_is_free
 
 log = logging.getLogger("hogwild")
 
@@ -54,7 +54,7 @@ async def _serve(settings: Settings, keys: Keys | None) -> str | None:
             loop.add_signal_handler(number, stop.set)
     bind = access.resolve(settings.bind, secured=bool(keys) or settings.insecure)
     with contextlib.ExitStack() as cleanup:
-        carrier, address = await _take_over(settings, bind, keys, cleanup, stop)
+        server_socket, address = await _take_over(settings, bind, keys, cleanup, stop)
 
         async def status() -> dict[str, Any]:
             return service.status()
@@ -75,9 +75,9 @@ async def _serve(settings: Settings, keys: Keys | None) -> str | None:
             run.presence.claim(at.SERVING)
         events = EventFiles(run.directory, run.failures)
         events.start_over(run.models.values())
-        service = Service(run, events, carrier.connected)
+        service = Service(run, events, server_socket.connected)
         memory = settings.max_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        socket = endpoint.Endpoint(carrier, Inbox(memory), service.handle)
+        requests = endpoint.Endpoint(server_socket, Inbox(memory), service.handle)
         keep_freed_frames()
         gc.freeze()  # else full collections walk every module, in the middle of a push
         gc.enable()
@@ -87,11 +87,11 @@ async def _serve(settings: Settings, keys: Keys | None) -> str | None:
 
         saver_stop = asyncio.Event()
         saver = loop.create_task(_save_periodically(run, service, saver_stop))
-        await _keep_house(run, socket, events, stop)
+        await _run_housekeeping(run, requests, events, stop)
         saver_stop.set()
         await saver
-        await service.settle()
-        socket.close()
+        await service.drain()
+        requests.close()
         events.close(run.models.values())
         if path := run.close():
             log.info("saved %s", path)
@@ -100,7 +100,7 @@ async def _serve(settings: Settings, keys: Keys | None) -> str | None:
 
 async def _take_over(
     settings: Settings, bind: str, keys: Keys | None, cleanup: contextlib.ExitStack, stop: asyncio.Event
-) -> tuple[endpoint.Carrier, str]:
+) -> tuple[endpoint.ServerSocket, str]:
     """Locks the folder and binds the address."""
     deadline, said = time.monotonic() + settings.handover, False
     while True:
@@ -108,7 +108,7 @@ async def _take_over(
             with contextlib.ExitStack() as attempt:
                 if settings.dir:
                     attempt.callback(lock_folder(settings.dir).release)
-                    check_no_server_lingers(settings.dir)
+                    check_arena_is_free(settings.dir)
                 listening = access.listen(bind, keys, attempt)
                 cleanup.push(attempt.pop_all())
                 return listening
@@ -130,16 +130,16 @@ async def _stopped_within(stop: asyncio.Event, seconds: float) -> bool:
     return stop.is_set()
 
 
-async def _keep_house(run: Run, socket: endpoint.Endpoint, events: EventFiles, stop: asyncio.Event) -> None:
+async def _run_housekeeping(run: Run, requests: endpoint.Endpoint, events: EventFiles, stop: asyncio.Event) -> None:
     settings, messages = run.settings, 0
     busy_at = asked_at = time.monotonic()
     while not await _stopped_within(stop, _TICK_SECONDS):
         models = list(run.models.values())
         with run.failures.noted("tending workers"):
             for model in models:
-                model.tick(_TICK_SECONDS, socket.connected)
+                model.tick(_TICK_SECONDS, requests.connected)
         with run.failures.noted("tending connections"):
-            socket.tick()
+            requests.tick()
         with run.failures.noted("sampling for TensorBoard"):
             events.tick(models)
         with run.failures.noted("checking shared memory"):
@@ -150,8 +150,8 @@ async def _keep_house(run: Run, socket: endpoint.Endpoint, events: EventFiles, s
                 return log.warning("%s; saving what it held, and starting again", problem)
         if not any(model.stopped for model in models) or any(model.workers.sessions for model in models):
             busy_at = time.monotonic()
-        if socket.messages != messages:
-            messages, asked_at = socket.messages, time.monotonic()
+        if requests.messages != messages:
+            messages, asked_at = requests.messages, time.monotonic()
         leave_at = min(max(busy_at, asked_at) + _QUIET_SECONDS, busy_at + _MOST_LINGERING_SECONDS)
         if (settings.until_stopped and time.monotonic() > leave_at) or _is_orphan(settings):
             stop.set()

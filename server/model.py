@@ -23,7 +23,7 @@ from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy, lead
 from hogwild.server import redo
-from hogwild.server.census import Tallies
+from hogwild.server.census import LocalStepCounts
 from hogwild.server.edit_log import EditLog
 from hogwild.server.journaled import JournaledWorkers
 from hogwild.server.net.endpoint import Peer, Request
@@ -51,7 +51,7 @@ class ServedModel:
         self.journaled = JournaledWorkers(shared, self.workers, presence)
         self._reports_path = shared.folder / "board"
         self.reports = Reports()
-        self.tallies = Tallies()
+        self.local_steps = LocalStepCounts()
         self._outline_path = shared.folder / "outline"
         self.outline = Outline()
         self.inherited = False  # from an earlier server
@@ -64,7 +64,7 @@ class ServedModel:
     def recover(self) -> None:
         """Makes the model whole after a crash of the server."""
         shared, slots, self.inherited = self.shared, self.workers.slots, True
-        self.tables.mend()
+        self.tables.repair()
         served = [slot for slot in slots.values() if not slot.is_journaled]  # the others' pushes may be going on
         pushes, blocks = repair(shared, served)
         self.journaled.map_files()
@@ -76,7 +76,7 @@ class ServedModel:
         if self._outline_path.exists():
             self.outline = msgspec.msgpack.decode(self._outline_path.read_bytes(), type=Outline)
         if (reporter := slots.get(self.reports.worker)) and reporter.seq < self.reports.seq:
-            reporter.settle(self.reports.seq)
+            reporter.record_outcome(self.reports.seq)
         shared.words[at.CLOSED] = shared.words[at.HELD] = 0
         shared.add(at.REVISION)  # the kill may have come after a change, but before the revision rose
         log.info(
@@ -93,7 +93,7 @@ class ServedModel:
             copy.reports, copy.outline = self.reports, self.outline
             for slot in paused:
                 if (same := copy.workers.slots[slot.worker]).phase == at.PHASE_OPEN:
-                    same.journal, same.kept = slot.journal and slot.journal.private(), slot.kept
+                    same.journal, same.push_copy = slot.journal and slot.journal.private(), slot.push_copy
                     copy.journaled.finish(same)
             if before == [journal.bytes.tobytes() for journal in journals]:
                 return copy
@@ -117,7 +117,7 @@ class ServedModel:
 
     def snapshot(self, exact: bool) -> checkpoint.Part:
         shared, workers = self.shared, self.workers
-        self.journaled.finish_for_the_dead(may_compile=True)
+        self.journaled.finish_dead_pushes(may_compile=True)
         spec, live, arrays = shared.spec, shared.live, shared.arrays
         count = len(spec.tensors)  # a thread may be appending more
         keyed, keyed_arrays = self.tables.snapshot(count)
@@ -163,7 +163,7 @@ class ServedModel:
 
     def last_change(self) -> tuple[object, ...]:
         """Equal from one call to the next only if there is nothing new to save."""
-        counts = self.shared.version, self.shared.words[at.REVISION], self.edits, self.tables.sightings
+        counts = self.shared.version, self.shared.words[at.REVISION], self.edits, self.tables.misses
         return *counts, self.reports, self.outline
 
     @property
@@ -192,7 +192,7 @@ class ServedModel:
 
     def record(self, report: Report, slot: WorkerSlot) -> None:
         self._keep(self.reports.after(report))
-        slot.settle(report.seq)
+        slot.record_outcome(report.seq)
 
     def _keep(self, reports: Reports) -> None:
         replace_file(self._reports_path, msgspec.msgpack.encode(reports))
@@ -210,16 +210,16 @@ class ServedModel:
 
     def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> None:
         self.shared.words[at.TICKS] += 1
-        self.journaled.finish_for_the_dead()
+        self.journaled.finish_dead_pushes()
         for slot in self.workers.tick(seconds, connected):
             is_partial = slot.phase == at.PHASE_OPEN and not slot.is_journaled
             partial = "; its last push is only partly applied" if is_partial else ""
             log.warning("lost contact with worker %r of model %r%s", self.workers.label(slot), self.name, partial)
-        self.journaled.free_what_the_dead_left()
-        self.journaled.get_ready()
+        self.journaled.free_dead_workers_files()
+        self.journaled.preload_kernels()
         self.workers.release(self.lead)
         self.recovery.tick()
-        self.tables.drawing.go_on()
+        self.tables.drawing.resume()
 
     def done(self, version: int | None = None, dropped: bool = False, size: int = 0) -> Done:
         words = self.shared.words
@@ -251,7 +251,7 @@ class ServedModel:
 
     def status(self) -> dict[str, Any]:
         shared, share = self.shared, self.shared.share
-        self.journaled.finish_for_the_dead()
+        self.journaled.finish_dead_pushes()
         tables = self.tables.status()
         keyed = [table for table in tables.values() if table["keyed"]]
         fixed = sum(n for n, tensor in zip(share.elements, share.tensors, strict=True) if not tensor.buffer)

@@ -14,7 +14,7 @@ from hogwild.protocol.errors import DetachedError, LimitError, ProtocolError, Re
 from hogwild.protocol.int8 import PackedLayout
 from hogwild.protocol.messages import Done, Prepare, Pull, Push
 from hogwild.protocol.payload import Bytes
-from hogwild.server import arrays, views
+from hogwild.server import arrays, int8
 from hogwild.server.lookups import RequestLookups
 from hogwild.server.model import ServedModel
 from hogwild.server.net.endpoint import Request
@@ -54,7 +54,9 @@ class _Transfer:
         self._take_payload(self.layout.request_size)
         self._offsets = np.zeros(offsets_size, np.uint8) if offsets_size else None
         self.source, self.target = request.payload.address if request.payload else 0, NO_TARGET
-        if request.payload and self.layout.mirrored:  # each gradient is still in cache when its weights are ready
+        if (
+            request.payload and self.layout.replies_in_place
+        ):  # each gradient is still in cache when its weights are ready
             self.target = self.source
 
     def _take_payload(self, entries_size: int) -> None:
@@ -77,7 +79,7 @@ class _Transfer:
         try:
             if self.lookups:
                 self.lookups.before_push()
-                offsets = session.slot.spread(offsets, self.source, self.lookups.gradients, ALONE)
+                offsets = session.slot.scatter(offsets, self.source, self.lookups.gradients, ALONE)
             outcome = session.slot.push(
                 message.seq,
                 message.based_on,
@@ -145,7 +147,9 @@ class _Int8Transfer(_Transfer):
         self._take_payload(self._packing.request.size)
         try:
             self._request = np.zeros(self.layout.request_size + 8, np.uint8)
-            self._reply = self._request if self.layout.mirrored else np.zeros(self.layout.reply_size + 8, np.uint8)
+            self._reply = (
+                self._request if self.layout.replies_in_place else np.zeros(self.layout.reply_size + 8, np.uint8)
+            )
         except MemoryError:
             raise LimitError(f"the server has no memory to unpack {self.layout.largest_size:,} bytes") from None
         self.source, self.target = self._request.ctypes.data, self._reply.ctypes.data
@@ -154,12 +158,12 @@ class _Int8Transfer(_Transfer):
 
     def _unpack(self) -> None:
         if not self._unpacked:
-            views.make_room(self._allocator, self._session, self._packing)
-            views.unpack_request(self._packing, self.request.content, self._request)
+            int8.make_room(self._allocator, self._session, self._packing)
+            int8.unpack_request(self._packing, self.request.content, self._request)
             self._unpacked = True
 
     def _pack(self) -> None:
-        self._packed = views.pack_reply(self._session, self._packing, self._reply, self._held)
+        self._packed = int8.pack_reply(self._session, self._packing, self._reply, self._held)
         self._is_ready = True
 
     def apply(self, message: Push, session: Session, split: Split) -> tuple[int, bool]:

@@ -33,7 +33,7 @@ def _apply(
         arrays.store(allocator, slot.model, message, payload)
     else:
         arrays.edit(allocator, slot.model, message, payload, file[8:_HEADER_AT].view(np.int64))
-    slot.settle(message.seq)
+    slot.record_outcome(message.seq)
 
 
 def _read(file: np.ndarray) -> tuple[Store | Edit | None, np.ndarray]:

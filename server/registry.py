@@ -21,7 +21,7 @@ from hogwild.protocol.errors import (
 )
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.server import arrays
-from hogwild.server.freeing import free_in_thread
+from hogwild.server.background import free_in_thread
 from hogwild.server.lifecycle import Run
 from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net.endpoint import Peer, Request
@@ -104,7 +104,7 @@ class Registry:
         async with self._registering:
             model, keys = self._run.model(message.model), [(index, WEIGHTS) for index in message.tensors]
             arrays.check_keys(model.shared, keys)
-            await model.journaled.catch_up()
+            await model.journaled.compile_and_finish_dead_pushes()
             if model.tables.drawing.undrawn() & set(message.tensors):
                 await model.tables.drawing.wait()
 

@@ -29,8 +29,7 @@ from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes, padded
 from hogwild.protocol.staleness import AUTO, Policy
 from hogwild.server import arrays
-from hogwild.server.compiling import loaded
-from hogwild.server.freeing import free_in_thread
+from hogwild.server.background import free_in_thread, loaded
 from hogwild.server.lifecycle import Run
 from hogwild.server.model import ServedModel
 from hogwild.server.monitoring.tensorboard import EventFiles
@@ -108,7 +107,7 @@ class Service:
         model = self._run.model(message.model)
         if model.deferred is not None:
             return model.deferred.append(request)
-        if model.journaled.exist and type(message) is not m.Report and not model.journaled.finish_for_the_dead():
+        if model.journaled.exist and type(message) is not m.Report and not model.journaled.finish_dead_pushes():
             return self._spawn(request, self._handle_once_compiled(request, model.shared.unit))
         if isinstance(message, m.Pull):
             unit = model.shared.unit if type(message) is m.Push else reading.UNIT
@@ -161,7 +160,7 @@ class Service:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def settle(self) -> None:
+    async def drain(self) -> None:
         """Takes no more requests, and finishes those under way."""
         self._stopping = True
         while self._pool.jobs or self._tasks:
@@ -191,7 +190,7 @@ class Service:
     async def save(self, tag: Tag | None = None) -> str:
         async with self._saving:
             for model in list(self._run.models.values()):
-                await model.journaled.catch_up()
+                await model.journaled.compile_and_finish_dead_pushes()
             return str(await asyncio.to_thread(self._run.prepare_save(tag=tag)))
 
     async def _save_again(self) -> None:
@@ -257,7 +256,7 @@ class Service:
                 slot.open_journal(allocator)
             if journaled:
                 room = (message.bytes + 64) & ~63
-                slot.kept = allocator.allocate(slot.kept_path, room, "a worker's copy of its push")
+                slot.push_copy = allocator.allocate(slot.push_copy_path, room, "a worker's copy of its push")
             return allocator.allocate(Path(reply.path), size, "a worker's buffer") if size else None
 
         def answer(buffer: Mapping | None) -> None:
@@ -292,7 +291,7 @@ class Service:
     def _arrange(self, request: Request, message: m.Arrange, model: ServedModel, session: Session) -> None:
         if message.seq > session.slot.seq:
             model.arrange(message.outline, message.initial)
-            session.slot.settle(message.seq)
+            session.slot.record_outcome(message.seq)
         request.reply(model.done())
 
     def _inspect(self, request: Request, message: m.Inspect, model: ServedModel, session: Session | None) -> None:
@@ -302,7 +301,7 @@ class Service:
         done, alone = model.done(), not model.workers.has_others(session, self._connected)
         reply = m.Counted(version=done.version, revision=done.revision, stopped=done.stopped, alone=alone)
         if message.every:
-            reply.clock, reply.others = model.tallies.note(message, model.workers.sessions)
+            reply.clock, reply.others = model.local_steps.note(message, model.workers.sessions)
         request.reply(reply)
 
     def _report(self, request: Request, message: m.Report, model: ServedModel, session: Session | None) -> None:

@@ -19,7 +19,7 @@ from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
 from hogwild.protocol.errors import BusyError, ExpiredError, HogwildError, LimitError
 from hogwild.protocol.limits import PART_BYTES
-from hogwild.server.freeing import free_in_thread
+from hogwild.server.background import free_in_thread
 from hogwild.server.net.endpoint import Peer, Request
 
 _RETURN_SECONDS = 5.0
@@ -113,7 +113,7 @@ class Workers:
             if worker not in self.slots:
                 raise ExpiredError(f"worker {worker} has not joined, or its id has expired; nothing was applied")
             session = Session(self.slots[worker], self.now)
-            self._level(session)
+            self._align_clock(session)
             session.slot.record[at.PRESENT] = 1
             self.sessions[worker] = session
             self._model.words[at.WORKERS_PRESENT] = len(self.sessions)
@@ -128,7 +128,7 @@ class Workers:
             if session.held:
                 session.held[0].forget()
         slot.record[at.PRESENT], self._model.words[at.WORKERS_PRESENT] = 0, len(self.sessions)
-        slot.forget_rows()
+        slot.free_scattered_rows()
         if not slot.is_journaled:  # whose worker may go on pushing
             slot.journal = None
             if slot.phase != at.PHASE_OPEN:
@@ -140,9 +140,9 @@ class Workers:
         if slot.is_journaled:
             slot.record[at.TRANSPORT] = 0
         slot.journal_path.unlink(missing_ok=True)
-        slot.kept_path.unlink(missing_ok=True)
-        large = [slot.kept] if slot.kept and len(slot.kept.bytes) > PART_BYTES else []
-        slot.journal = slot.kept = None
+        slot.push_copy_path.unlink(missing_ok=True)
+        large = [slot.push_copy] if slot.push_copy and len(slot.push_copy.bytes) > PART_BYTES else []
+        slot.journal = slot.push_copy = None
         if large:
             free_in_thread(large)
 
@@ -200,20 +200,20 @@ class Workers:
 
     # Holding the replies of workers that are too far ahead, for a staleness policy that has a `lead`.
 
-    def _keeping_pace(self, session: Session) -> bool:
+    def _is_active(self, session: Session) -> bool:
         return session.held is not None or self.now - session.pushed_at <= self._patience
 
     def _slowest(self) -> int | None:
-        return min((session.clock for session in self.sessions.values() if self._keeping_pace(session)), default=None)
+        return min((session.clock for session in self.sessions.values() if self._is_active(session)), default=None)
 
-    def _level(self, session: Session) -> None:
+    def _align_clock(self, session: Session) -> None:
         """A joiner, or a worker back from a long silence, must not make the rest wait while it catches up."""
         if (slowest := self._slowest()) is not None:
             session.slot.record[at.CLOCK_BASE] += max(slowest - session.clock, 0)
 
     def note_push(self, session: Session) -> None:
-        if not self._keeping_pace(session):
-            self._level(session)
+        if not self._is_active(session):
+            self._align_clock(session)
         session.pushed_at = self.now
 
     def release(self, lead: int | None) -> None:

@@ -56,7 +56,7 @@ class WriteHandler:
         model.journaled.hold()  # with `deferred`, so that no push can slip in after the check
         if model.workers.pushing() or model.shared.version:
             model.journaled.release()
-            slot.settle(message.seq, at.PHASE_DROPPED)
+            slot.record_outcome(message.seq, at.PHASE_DROPPED)
             return answer()
         model.deferred = []
         return self._pool.run(request, session, store_alone, answer, writes=False)

@@ -4,7 +4,7 @@ from hogwild.engine.calls.cache import Unit
 from hogwild.engine.calls.loader import on_first_use
 
 UNIT = Unit("bases")
-__getattr__ = on_first_use(__name__, UNIT)
+__getattr__ = on_first_use(globals(), UNIT)
 
 # A row of `mark_changed`: a run of SIZE bytes at ADDRESS, and the same run of the base copy.
 # A push may leave the base copy's CHECKSUM, which spares reading that. Zero is none.

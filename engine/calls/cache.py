@@ -80,7 +80,7 @@ def _wait_for(lock: IO[str], seconds: float) -> bool:
 
 
 @contextlib.contextmanager
-def _turn_to_write(unit: Unit, level: str) -> Iterator[Path | None]:
+def _locked_cache_path(unit: Unit, level: str) -> Iterator[Path | None]:
     for path in _places(unit, level):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -101,7 +101,7 @@ def _turn_to_write(unit: Unit, level: str) -> Iterator[Path | None]:
 def machine_code(unit: Unit, level: str) -> bytes:
     if code := cached(unit, level):
         return code
-    with _turn_to_write(unit, level) as path:
+    with _locked_cache_path(unit, level) as path:
         if code := cached(unit, level):
             return code
         how_often = "once" if path else "at every start, until NUMBA_CACHE_DIR names a folder that can be written"
@@ -116,7 +116,7 @@ def machine_code(unit: Unit, level: str) -> bytes:
 def _compile(unit: Unit, level: str) -> bytes:
     paths = [*filter(None, sys.path), str(Path(sys.modules["hogwild"].__path__[0]).parent)]
     script = (
-        f"import sys; sys.path[:] = {list(map(str, paths))!a}; from hogwild.engine.llvm.build import main;"
+        f"import sys; sys.path[:] = {list(map(str, paths))!a}; from hogwild.engine.compiler.build import main;"
         f" main({level!r}, *{tuple(unit)!r})"
     )
     # numba's own settings, such as NUMBA_DISABLE_JIT, are meant for the user's code.

@@ -13,16 +13,16 @@ from hogwild.engine.calls import (
     clipping,
     copies,
     cpu,
-    drawing,
     fingerprints,
-    keeping,
     merging,
+    push_copy,
     reading,
     rows,
+    table_init,
 )
 from hogwild.engine.calls.cache import Unit
 
-_PARTS = admission, bags, bases, clipping, copies, drawing, fingerprints, keeping, merging, reading, rows
+_PARTS = admission, bags, bases, clipping, copies, fingerprints, merging, push_copy, reading, rows, table_init
 BESIDE_PUSH = [part.UNIT for part in _PARTS]
 
 

@@ -4,8 +4,8 @@ import contextlib
 import ctypes
 import functools
 import os
-import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -43,14 +43,14 @@ def symbol(name: str) -> str:
     return f"kernel_{name}"
 
 
-def _keep_for_good(thing: object) -> None:
+def _never_free(thing: object) -> None:
     """An optimizer may still close itself while the interpreter is clearing this module."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def _engine(source: str = "") -> llvm.ExecutionEngine:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), cpu.machine(cpu.level()))
-    _keep_for_good(engine)
+    _never_free(engine)
     return engine
 
 
@@ -68,7 +68,7 @@ def link(code: bytes) -> Kernels:
     engine.finalize_object()
     ctypes.c_int64.from_address(engine.get_global_value_address(SEQUENCE_AT)).value = _sequence_at()
     for name in ctypes.string_at(engine.get_global_value_address(NAMES)).decode().split():
-        _keep_for_good(method := _MethodDef(name.encode(), engine.get_function_address(symbol(name)), _FAST_CALL))
+        _never_free(method := _MethodDef(name.encode(), engine.get_function_address(symbol(name)), _FAST_CALL))
         kernels[name] = _new_function(ctypes.addressof(method), None, None)
     return kernels
 
@@ -107,16 +107,22 @@ def load_together(first: Unit, *others: Unit) -> None:
         load(unit)
 
 
-def on_first_use(module: str, unit: Unit) -> Callable[[str], Any]:
-    """A `__getattr__` that gives a module the unit's kernels."""
+def on_first_use(namespace: dict[str, Any], unit: Unit) -> Callable[[str], Any]:
+    """Returns a module's `__getattr__`, which loads the unit and stores the kernel in the module's `namespace`."""
 
     def find(name: str) -> Any:
         if name.startswith("_") or name not in (kernels := load(unit)):
-            raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        setattr(sys.modules[module], name, kernels[name])
-        return kernels[name]
+            raise AttributeError(f"there is no kernel {name!r} in {unit}")
+        return namespace.setdefault(name, kernels[name])
 
     return find
+
+
+def lazy_module(name: str) -> Any:
+    """Returns a module that holds only `UNIT` and that unit's kernels."""
+    namespace = vars(module := types.ModuleType(name))
+    namespace.update(UNIT=Unit(name), __getattr__=on_first_use(namespace, Unit(name)))
+    return module
 
 
 @functools.cache

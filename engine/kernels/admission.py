@@ -1,5 +1,6 @@
-"""The server's changes to a keyed table's ids. `index.py` has the rules that they keep, and `mend` ends one that a kill
-cut short.
+"""The server's changes to a keyed table's ids, under the rules in `index.py`.
+
+`repair` finishes a change that a kill cut short.
 """
 
 from typing import Any
@@ -7,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.compiler.decorators import helper, kernel, noinline
+from hogwild.engine.compiler.intrinsics import atomic_swap, fence, floats, pointer, prefetch, words
 from hogwild.engine.kernels import index
-from hogwild.engine.kernels.drawing import draw_row
-from hogwild.engine.llvm.compiler import helper, kernel, stage
-from hogwild.engine.llvm.intrinsics import atomic_swap, floats, in_order, pointer, prefetch, words
+from hogwild.engine.kernels.table_init import init_row
 
 _IDS_AHEAD = 16
 
 
 @helper
-def _uses(stored: Any) -> Any:
-    return pointer(np.int32(0), stored[at.USES_AT])
+def _uses(descriptor: Any) -> Any:
+    return pointer(np.int32(0), descriptor[at.USES_AT])
 
 
 @helper
@@ -29,10 +30,10 @@ def _insert(index_at: int, order: int, id_: int, slot: int) -> None:
     cells[position] = tag + slot + 1
 
 
-@stage
-def _remove(stored: Any, slot: int) -> None:
-    header, ids, order = words(stored[at.HEADER_AT]), words(stored[at.IDS_AT]), stored[at.ORDER]
-    cells, mask = index.cells_at(stored[at.INDEX_AT]), (1 << order) - 1
+@noinline
+def _remove(descriptor: Any, slot: int) -> None:
+    header, ids, order = words(descriptor[at.HEADER_AT]), words(descriptor[at.IDS_AT]), descriptor[at.ORDER]
+    cells, mask = index.cells_at(descriptor[at.INDEX_AT]), (1 << order) - 1
     hole, tag = index.home_and_tag(ids[slot], order)
     while cells[hole] != tag + slot + 1:
         if not cells[hole]:
@@ -44,105 +45,105 @@ def _remove(stored: Any, slot: int) -> None:
         home = index.home_and_tag(ids[(cell & mask) - 1], order)[0]
         if position - home & mask >= position - hole & mask:
             cells[hole], hole = cell, position
-            in_order()
+            fence()
             header[at.INDEX_MOVES] += 1
-            in_order()
+            fence()
         position = position + 1 & mask
     cells[hole] = 0
 
 
-@stage
-def _start_row(stored: Any, slot: int, id_: int) -> None:
-    header, length = words(stored[at.HEADER_AT]), stored[at.ROW_LENGTH]
-    figures = floats(stored[at.HEADER_AT])
-    draw_row(stored[at.WEIGHTS_AT] + 4 * length * slot, 4 * length, header[at.SEED], figures[at.STD], id_)
+@noinline
+def _start_row(descriptor: Any, slot: int, id_: int) -> None:
+    header, length = words(descriptor[at.HEADER_AT]), descriptor[at.ROW_LENGTH]
+    figures = floats(descriptor[at.HEADER_AT])
+    init_row(descriptor[at.WEIGHTS_AT] + 4 * length * slot, 4 * length, header[at.SEED], figures[at.STD], id_)
     for position in range(3):
-        if stored[at.STATE_0 + position]:
+        if descriptor[at.STATE_0 + position]:
             count = 1 if header[at.BY_ROW] >> position & 1 else length
             value = figures[at.FIRST_SUM] if header[at.ACCUMULATORS] >> position & 1 else 0.0
-            state = pointer(np.float32(0), stored[at.STATE_0 + position] + 4 * count * slot)
+            state = pointer(np.float32(0), descriptor[at.STATE_0 + position] + 4 * count * slot)
             for i in range(count):
                 state[i] = value
-    if stored[at.USES_AT]:
-        _uses(stored)[slot] = header[at.USES_FLOOR] - 1  # its first sighting is yet to be added
-    in_order()
-    words(stored[at.IDS_AT])[slot] = id_
-    in_order()
+    if descriptor[at.USES_AT]:
+        _uses(descriptor)[slot] = header[at.USES_FLOOR] - 1  # its first sighting is yet to be added
+    fence()
+    words(descriptor[at.IDS_AT])[slot] = id_
+    fence()
 
 
 @kernel("void(i8[::1], i8[::1])")
-def append(stored: Any, ids: Any) -> None:
+def append(descriptor: Any, ids: Any) -> None:
     """They must be new, and distinct, and have room."""
-    header, order = words(stored[at.HEADER_AT]), stored[at.ORDER]
+    header, order = words(descriptor[at.HEADER_AT]), descriptor[at.ORDER]
     for i in range(len(ids)):
-        prefetch(stored[at.INDEX_AT] + 4 * index.home_and_tag(ids[min(i + _IDS_AHEAD, len(ids) - 1)], order)[0])
+        prefetch(descriptor[at.INDEX_AT] + 4 * index.home_and_tag(ids[min(i + _IDS_AHEAD, len(ids) - 1)], order)[0])
         slot = header[at.KEYED_ROWS]
-        _start_row(stored, slot, ids[i])
+        _start_row(descriptor, slot, ids[i])
         header[at.KEYED_ROWS] = slot + 1
-        in_order()
-        _insert(stored[at.INDEX_AT], order, ids[i], slot)
+        fence()
+        _insert(descriptor[at.INDEX_AT], order, ids[i], slot)
 
 
 @helper
-def _is_pinned(stored: Any, control: int, pin: int) -> bool:
+def _is_pinned(descriptor: Any, control: int, pin: int) -> bool:
     for worker in range(words(control)[at.SLOTS_USED]):
         if words(control)[at.RECORDS + worker * at.RECORD_WORDS + at.STATE] & 3 == at.PHASE_OPEN:
             for lane in range(at.MAX_LANES):
                 for i in range(index.PINS):
-                    if words(index.pin_at(stored, worker, lane))[i] == pin:
+                    if words(index.pin_at(descriptor, worker, lane))[i] == pin:
                         return True
     return False
 
 
-@stage
-def _hand_over(stored: Any) -> None:
+@noinline
+def _reassign_slot(descriptor: Any) -> None:
     """Safe to repeat from any point."""
-    header = words(stored[at.HEADER_AT])
+    header = words(descriptor[at.HEADER_AT])
     slot, id_ = header[at.VICTIM] - 1, header[at.NEWCOMER]
-    if words(stored[at.IDS_AT])[slot] != id_:
-        _remove(stored, slot)
-        _start_row(stored, slot, id_)
-    _insert(stored[at.INDEX_AT], stored[at.ORDER], id_, slot)
-    in_order()
+    if words(descriptor[at.IDS_AT])[slot] != id_:
+        _remove(descriptor, slot)
+        _start_row(descriptor, slot, id_)
+    _insert(descriptor[at.INDEX_AT], descriptor[at.ORDER], id_, slot)
+    fence()
     header[at.REPLACING] = 0
-    in_order()
+    fence()
     header[at.VICTIM] = 0
 
 
 @kernel("i8(i8[::1], i8, i8, i8[::1], i8[::1], i4[::1])")
-def replace(stored: Any, tensor: int, control: int, ids: Any, victims: Any, their_uses: Any) -> int:
+def replace(descriptor: Any, tensor: int, control: int, ids: Any, victims: Any, their_uses: Any) -> int:
     """Gives new ids the slots of victims that have not been used since they were chosen, and are not being updated.
 
     Returns how many of the ids it placed.
     """
-    header, placed = words(stored[at.HEADER_AT]), 0
+    header, placed = words(descriptor[at.HEADER_AT]), 0
     for i in range(min(len(ids), len(victims))):
         slot, uses = victims[i], their_uses[i]
-        if _uses(stored)[slot] != uses:
+        if _uses(descriptor)[slot] != uses:
             continue
         header[at.NEWCOMER] = ids[placed]
-        atomic_swap(stored[at.HEADER_AT] + 8 * at.VICTIM, slot + 1)
-        if _is_pinned(stored, control, index.pin_for(tensor, slot)):
+        atomic_swap(descriptor[at.HEADER_AT] + 8 * at.VICTIM, slot + 1)
+        if _is_pinned(descriptor, control, index.pin_for(tensor, slot)):
             header[at.VICTIM] = 0
             continue
         header[at.REPLACING] = 1
-        in_order()
+        fence()
         header[at.EVICTED], header[at.USES_FLOOR] = header[at.EVICTED] + 1, max(header[at.USES_FLOOR], uses)
-        in_order()
-        _hand_over(stored)
+        fence()
+        _reassign_slot(descriptor)
         placed += 1
     return placed
 
 
 @kernel("void(i8[::1])")
-def mend(stored: Any) -> None:
-    header = words(stored[at.HEADER_AT])
+def repair(descriptor: Any) -> None:
+    header = words(descriptor[at.HEADER_AT])
     if header[at.REPLACING]:
-        _hand_over(stored)
+        _reassign_slot(descriptor)
     header[at.VICTIM] = 0
     last = header[at.KEYED_ROWS] - 1
     if last >= 0:
-        _insert(stored[at.INDEX_AT], stored[at.ORDER], words(stored[at.IDS_AT])[last], last)
+        _insert(descriptor[at.INDEX_AT], descriptor[at.ORDER], words(descriptor[at.IDS_AT])[last], last)
 
 
 @kernel("void(i8[::1], i8, i8)")
@@ -153,6 +154,6 @@ def fill_index(ids: Any, index_at: int, order: int) -> None:
 
 
 @kernel("i8(i8[::1], i8[::1], i8[::1])")
-def find(stored: Any, ids: Any, slots: Any) -> int:
+def find(descriptor: Any, ids: Any, slots: Any) -> int:
     """Returns how many have no row."""
-    return int(index.find_all(stored, np.int64(ids.ctypes.data), np.int64(slots.ctypes.data), len(ids)))
+    return int(index.find_all(descriptor, np.int64(ids.ctypes.data), np.int64(slots.ctypes.data), len(ids)))

@@ -10,24 +10,26 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls.bags import BAD_OFFSETS, GIVES_UP, MOST_USES, READS_FIRST_VALUES, SOUND
-from hogwild.engine.kernels import index
-from hogwild.engine.kernels.drawing import draw_row
-from hogwild.engine.kernels.pooled import LOOKUP, add_row, clear, members, prefetch_row, weight_of
-from hogwild.engine.kernels.spans import ROWS_AHEAD, Held, held_in, local_row
-from hogwild.engine.kernels.spreading import add_up, gather, group, spread  # noqa: F401 (they belong to this unit)
-from hogwild.engine.llvm.compiler import helper, kernel, stage
-from hogwild.engine.llvm.intrinsics import (
+from hogwild.engine.compiler.decorators import helper, kernel, noinline
+from hogwild.engine.compiler.intrinsics import (
     copy,
+    fence,
     floats,
-    in_order,
     pointer,
     prefetch,
     words,
 )
-from hogwild.engine.llvm.lanes import SPLIT, run_lanes
-from hogwild.engine.llvm.vectors import LINE_BYTES, load, mul_add, store
+from hogwild.engine.compiler.lanes import SPLIT, run_lanes
+from hogwild.engine.compiler.vectors import LINE_BYTES, load, mul_add, store
+from hogwild.engine.kernels import index
+from hogwild.engine.kernels.pooled import LOOKUP, add_row, clear, members, prefetch_row, weight_of
+from hogwild.engine.kernels.scatter_gradients import add_up, gather, group, scatter  # noqa: F401 (they belong to this unit)
+from hogwild.engine.kernels.spans import ROWS_AHEAD, RowRange, local_row, row_range
+from hogwild.engine.kernels.table_init import init_row
 
-_SIGHTING = 2  # in uses. A newcomer starts with one more than its victim had, so ranks below a row that is seen again
+_USES_PER_LOOKUP = (
+    2  # in uses. A newcomer starts with one more than its victim had, so ranks below a row that is seen again
+)
 
 
 class _Rows(NamedTuple):
@@ -35,7 +37,7 @@ class _Rows(NamedTuple):
 
     start: int
     size: int  # of one, in bytes
-    held: Held
+    shard_rows: RowRange
 
 
 @helper
@@ -67,19 +69,19 @@ def check(ids: Any, offsets: Any, least: int, most: int) -> int:
 
 
 @helper
-def _still_hold(stored: Any, ids: Any, slots_at: int, first: int, last: int, evicted: int) -> bool:
+def _still_hold(descriptor: Any, ids: Any, slots_at: int, first: int, last: int, evicted: int) -> bool:
     """If not, the slots are found again. `evicted` is the table's count from before they were first found."""
     slots, same = words(slots_at), True
-    in_order()
-    for i in range(first, last if words(stored[at.HEADER_AT])[at.EVICTED] != evicted else first):
-        if slots[i] != index.NO_SLOT and not index.holds(stored, slots[i], ids[i]):
-            slots[i], same = index.find(stored, ids[i]), False
+    fence()
+    for i in range(first, last if words(descriptor[at.HEADER_AT])[at.EVICTED] != evicted else first):
+        if slots[i] != index.NO_SLOT and not index.holds(descriptor, slots[i], ids[i]):
+            slots[i], same = index.find(descriptor, ids[i]), False
     return same
 
 
 @helper
 def _row_at(rows: _Rows, slot: int) -> int:
-    return int(rows.start + local_row(rows.held, slot) * rows.size)
+    return int(rows.start + local_row(rows.shard_rows, slot) * rows.size)
 
 
 @helper
@@ -115,21 +117,21 @@ def _pool_in_memory(
             if not spare_at:
                 continue
             row = spare_at
-            draw_row(row, size, words(header)[at.SEED], floats(header)[at.STD], ids[i])
+            init_row(row, size, words(header)[at.SEED], floats(header)[at.STD], ids[i])
         add_row(to, row, size, weight_of(pooling, weights, i, last - first), adds)
         adds = True
     if not adds:
         clear(to, size)
 
 
-@stage
+@noinline
 def _pool_lane(
-    stored: Any, ids: Any, pooling: int, offsets: Any, weights: Any, values: Any, slots_at: int, spare_at: int,
+    descriptor: Any, ids: Any, pooling: int, offsets: Any, weights: Any, values: Any, slots_at: int, spare_at: int,
     missing: bool, evicted: int, lane: int, lanes: int,
 ) -> int:  # fmt: skip
     """A fixed table's slots are its ids."""
-    size, bag, last_bag = 4 * stored[at.ROW_LENGTH], len(values) * lane // lanes, len(values) * (lane + 1) // lanes
-    rows = _Rows(stored[at.WEIGHTS_AT], size, held_in(stored))
+    size, bag, last_bag = 4 * descriptor[at.ROW_LENGTH], len(values) * lane // lanes, len(values) * (lane + 1) // lanes
+    rows = _Rows(descriptor[at.WEIGHTS_AT], size, row_range(descriptor))
     is_usual = not (missing or size % (4 * LINE_BYTES))
     while bag < last_bag:
         (first, last), to = members(len(ids), pooling, offsets, bag), np.int64(values.ctypes.data) + bag * size
@@ -138,9 +140,9 @@ def _pool_lane(
             _pool_in_registers(rows, words(slots_at), len(ids), first, last, pooling, weights, to)
         else:
             _pool_in_memory(
-                rows, stored[at.HEADER_AT], ids, words(slots_at), first, last, pooling, weights, to, spare_at
+                rows, descriptor[at.HEADER_AT], ids, words(slots_at), first, last, pooling, weights, to, spare_at
             )
-        if stored[at.USES_AT] and not _still_hold(stored, ids, slots_at, first, last, evicted):
+        if descriptor[at.USES_AT] and not _still_hold(descriptor, ids, slots_at, first, last, evicted):
             is_usual = False
         else:
             bag += 1
@@ -148,13 +150,13 @@ def _pool_lane(
 
 
 @helper
-def _note_uses(stored: Any, slots: Any, pooling: int, weights: Any, count: int) -> None:
-    uses = pointer(np.int32(0), stored[at.USES_AT])
+def _note_uses(descriptor: Any, slots: Any, pooling: int, weights: Any, count: int) -> None:
+    uses = pointer(np.int32(0), descriptor[at.USES_AT])
     for i in range(count):
-        prefetch(stored[at.USES_AT] + 4 * slots[min(i + ROWS_AHEAD, count - 1)])
+        prefetch(descriptor[at.USES_AT] + 4 * slots[min(i + ROWS_AHEAD, count - 1)])
         if slots[i] != index.NO_SLOT:
             times = 1 if pooling or not len(weights) or not 1 < weights[i] < MOST_USES else int(weights[i])
-            uses[slots[i]] = min(uses[slots[i]] + _SIGHTING * times, MOST_USES)
+            uses[slots[i]] = min(uses[slots[i]] + _USES_PER_LOOKUP * times, MOST_USES)
 
 
 @kernel(f"b1(i8[:, ::1], i8, {LOOKUP}, b1, i8, i8[::1], {SPLIT})")
@@ -163,20 +165,22 @@ def pool(
     if_missing: int, work: Any, split: Any,
 ) -> bool:  # fmt: skip
     """False if it has given up. `work` has room for a word an id, and a row."""
-    stored, slots_at, spare_at, missing = addresses[tensor], np.int64(ids.ctypes.data), np.int64(0), False
+    descriptor, slots_at, spare_at, missing = addresses[tensor], np.int64(ids.ctypes.data), np.int64(0), False
     evicted = 0
-    if stored[at.HEADER_AT]:
-        slots_at, evicted = np.int64(work.ctypes.data), words(stored[at.HEADER_AT])[at.EVICTED]
-        in_order()
-        missing = index.find_in_lanes(stored, np.int64(ids.ctypes.data), slots_at, len(ids), split)
+    if descriptor[at.HEADER_AT]:
+        slots_at, evicted = np.int64(work.ctypes.data), words(descriptor[at.HEADER_AT])[at.EVICTED]
+        fence()
+        missing = index.find_in_lanes(descriptor, np.int64(ids.ctypes.data), slots_at, len(ids), split)
         if missing and if_missing == GIVES_UP:
             return False
-        if sees and stored[at.USES_AT]:
-            _note_uses(stored, work, pooling, weights, len(ids))
+        if sees and descriptor[at.USES_AT]:
+            _note_uses(descriptor, work, pooling, weights, len(ids))
         if missing and if_missing == READS_FIRST_VALUES:
             spare_at, split = slots_at + 8 * len(ids), (1, 1, 0)
-    run_lanes(split, _pool_lane, (stored, ids, pooling, offsets, weights, values, slots_at, spare_at, missing, evicted))
-    if stored[at.USES_AT] and if_missing == GIVES_UP and words(stored[at.HEADER_AT])[at.EVICTED] != evicted:
+    run_lanes(
+        split, _pool_lane, (descriptor, ids, pooling, offsets, weights, values, slots_at, spare_at, missing, evicted)
+    )
+    if descriptor[at.USES_AT] and if_missing == GIVES_UP and words(descriptor[at.HEADER_AT])[at.EVICTED] != evicted:
         for i in range(len(ids)):
             if work[i] == index.NO_SLOT:  # it has just been evicted
                 return False

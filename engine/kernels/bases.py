@@ -17,14 +17,14 @@ from hogwild.engine.calls.bases import (
     SUMS,
     VALUE_TYPE,
 )
+from hogwild.engine.compiler.decorators import helper, kernel, noinline
+from hogwild.engine.compiler.halves import load_as, store_as
+from hogwild.engine.compiler.hashing import digest, mix
+from hogwild.engine.compiler.intrinsics import fetch_add, pointer, prefetch, same_bytes
+from hogwild.engine.compiler.lanes import SPLIT, run_lanes
+from hogwild.engine.compiler.vectors import LINE_BYTES, load
 from hogwild.engine.kernels.conversion import size_as
 from hogwild.engine.kernels.spans import CACHED_ELEMENTS, ROWS_AHEAD, lane_part
-from hogwild.engine.llvm.compiler import helper, kernel, stage
-from hogwild.engine.llvm.halves import load_as, store_as
-from hogwild.engine.llvm.hashing import digest, mix
-from hogwild.engine.llvm.intrinsics import fetch_add, pointer, prefetch, same_bytes
-from hogwild.engine.llvm.lanes import SPLIT, run_lanes
-from hogwild.engine.llvm.vectors import LINE_BYTES, load
 from hogwild.protocol.entries import BFLOAT16, STORED
 
 _BYTES_AHEAD, _PIECE_BYTES = 1024, 8192
@@ -36,7 +36,7 @@ def _mix_line(sums: Any, address: int, size: int) -> Any:
     return mix(sums, load(np.float32(0), address, size), address >> 6)
 
 
-@stage
+@noinline
 def _checksum(address: int, size: int) -> int:
     """As `kernels.update` makes it. The checksums of neighbouring runs of whole lines add up."""
     quarter, sums, line = size // 4 & -LINE_BYTES, load(np.float64(0), 0, 0), np.int64(LINE_BYTES)
@@ -52,7 +52,7 @@ def _checksum(address: int, size: int) -> int:
     return int(digest(sums))
 
 
-@stage
+@noinline
 def _mark_lane(runs: Any, by_checksum: bool, lane: int, lanes: int) -> int:
     total, start = 0, 0
     for run in runs:
@@ -125,7 +125,7 @@ def _add_lines(like: Any, row: Any, value_type: int) -> None:
         fetch_add(row.ctypes.data + 8 * FINGERPRINT, _checksum(row[SUMS] + piece, size))
 
 
-@stage
+@noinline
 def _add_lane(rows: Any, lane: int, lanes: int) -> int:
     for number in range(lane, len(rows), lanes):
         row = rows[number]
@@ -143,7 +143,7 @@ def add_offsets(rows: Any, split: Any) -> None:
     run_lanes(split, _add_lane, (rows,))
 
 
-@stage
+@noinline
 def _check_lane(rows: Any, lane: int, lanes: int) -> int:
     for number in range(lane, len(rows), lanes):
         if rows[number, FINGERPRINT] != _checksum(rows[number, SUMS], rows[number, SIZE]):

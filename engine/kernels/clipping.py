@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from hogwild.engine.compiler.decorators import kernel
+from hogwild.engine.compiler.lanes import SPLIT, run_lanes
 from hogwild.engine.kernels.validation import SHRINK, check_gradients
-from hogwild.engine.llvm.compiler import kernel
-from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 
 
 @kernel(f"Tuple((i8, f8))(i8[:, ::1], f8, f8, f8[::1], {SPLIT})")

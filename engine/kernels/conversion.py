@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from hogwild.engine.llvm.compiler import helper, stage
-from hogwild.engine.llvm.halves import load_as, store_as
-from hogwild.engine.llvm.intrinsics import copy
-from hogwild.engine.llvm.vectors import LINE_BYTES, clamp
+from hogwild.engine.compiler.decorators import helper, noinline
+from hogwild.engine.compiler.halves import load_as, store_as
+from hogwild.engine.compiler.intrinsics import copy
+from hogwild.engine.compiler.vectors import LINE_BYTES, clamp
 from hogwild.protocol import entries
 from hogwild.protocol.entries import NO_CLIPPING, Clipping
 
@@ -45,7 +45,7 @@ def _convert_lines(
         store_as(target + size_as(whole, target_type), line, size - whole, target_type)
 
 
-@stage
+@noinline
 def convert(
     target: int, target_type: int, source: int, source_type: int, size: int, itemsize: int, clipping: Clipping
 ) -> None:
@@ -56,7 +56,7 @@ def convert(
         _convert_lines(np.float64(0), target, target_type, source, source_type, size, clipping)
 
 
-@stage
+@noinline
 def copy_as(target: int, target_type: int, source: int, source_type: int, size: int) -> None:
     """Copies `size` bytes of any of the server's types."""
     if target_type == source_type:

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine.calls.splits import STREAM_OWN_BYTES, STREAM_SHARED_BYTES
+from hogwild.engine.compiler.decorators import helper, kernel, noinline
+from hogwild.engine.compiler.intrinsics import copy, prefetch, stream_fence, words
+from hogwild.engine.compiler.lanes import SPLIT, run_lanes
+from hogwild.engine.compiler.vectors import LINE_BYTES, load, stream
 from hogwild.engine.kernels.conversion import CLIPPING, clips, convert, copy_as, offsets_size, size_as
 from hogwild.engine.kernels.spans import ROWS_AHEAD, lane_part, row_target
-from hogwild.engine.llvm.compiler import helper, kernel, stage
-from hogwild.engine.llvm.intrinsics import copy, drain, prefetch, words
-from hogwild.engine.llvm.lanes import SPLIT, run_lanes
-from hogwild.engine.llvm.vectors import LINE_BYTES, load, stream
 from hogwild.protocol.entries import (
     ACTION,
     BASE_SHIFT,
@@ -70,7 +70,7 @@ def _whole_lines(entry: Any) -> int:
     return int(entry[COUNT] * entry[ITEMSIZE] + LINE_BYTES - 1 & -LINE_BYTES)
 
 
-@stage
+@noinline
 def _copy_lane(own: Any, offsets: Any, payload: int, outbound: bool, clipping: Clipping, lane: int, lanes: int) -> int:
     total = 0
     for sent in offsets:
@@ -102,7 +102,7 @@ def _copy_lane(own: Any, offsets: Any, payload: int, outbound: bool, clipping: C
             _move(target, source, size_as(last - first, source_type), streaming)
         else:
             convert(target, target_type, source, source_type, last - first, sent[ITEMSIZE], own_clipping)
-    drain()
+    stream_fence()
     return -1
 
 
@@ -115,7 +115,7 @@ def copy_payload(own: Any, offsets: Any, payload: int, outbound: bool, clipping:
     run_lanes(split, _copy_lane, (own, offsets, payload, outbound, clipping))
 
 
-@stage
+@noinline
 def _copy_lane_to_bases(entries: Any, lane: int, lanes: int) -> int:
     total = start = 0
     for entry in entries:
@@ -130,7 +130,7 @@ def _copy_lane_to_bases(entries: Any, lane: int, lanes: int) -> int:
             for row in range(entry[ROWS] * lane // lanes, entry[ROWS] * (lane + 1) // lanes):
                 place = row_target(entry, words(entry[IDS]), row, size // entry[ROWS])
                 copy(place + shift, place, size // entry[ROWS])
-    drain()
+    stream_fence()
     return -1
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from hogwild.engine.llvm.compiler import helper, kernel, stage
-from hogwild.engine.llvm.hashing import digest, mix
-from hogwild.engine.llvm.intrinsics import pointer
-from hogwild.engine.llvm.vectors import LINE_BYTES, load
+from hogwild.engine.compiler.decorators import helper, kernel, noinline
+from hogwild.engine.compiler.hashing import digest, mix
+from hogwild.engine.compiler.intrinsics import pointer
+from hogwild.engine.compiler.vectors import LINE_BYTES, load
 
 
 @helper
@@ -29,7 +29,7 @@ def _add_run(sums: Any, address: int, start: int, size: int) -> Any:
     return sums
 
 
-@stage
+@noinline
 def fingerprint(address: int, size: int) -> int:
     return int(digest(_add_run(_line_at(0, np.int64(0)), address, np.int64(0), size)))
 
@@ -40,7 +40,7 @@ def of_memory(address: int, size: int) -> int:
 
 
 @kernel("void(i8, i8, i8, i8[::1])")
-def of_stretches(address: int, size: int, stretch: int, prints: Any) -> None:
-    """One for every `stretch` bytes. The last stretch may be shorter."""
-    for number in range(len(prints)):
-        prints[number] = fingerprint(address + number * stretch, min(stretch, size - number * stretch))
+def of_extents(address: int, size: int, extent: int, hashes: Any) -> None:
+    """One for every `extent` bytes. The last extent may be shorter."""
+    for number in range(len(hashes)):
+        hashes[number] = fingerprint(address + number * extent, min(extent, size - number * extent))

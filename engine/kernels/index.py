@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.llvm.compiler import helper, stage
-from hogwild.engine.llvm.intrinsics import atomic_swap, in_order, mix, pointer, prefetch, words
-from hogwild.engine.llvm.lanes import run_lanes
+from hogwild.engine.compiler.decorators import helper, noinline
+from hogwild.engine.compiler.intrinsics import atomic_swap, fence, mix, pointer, prefetch, words
+from hogwild.engine.compiler.lanes import run_lanes
 
 NO_SLOT, PINS = -1, at.PIN_BYTES // 8
 _IDS_AHEAD = 24
@@ -39,36 +39,40 @@ def home_and_tag(id_: int, order: int) -> tuple[int, int]:
 
 
 @helper
-def holds(stored: Any, slot: int, id_: int) -> bool:
-    is_victim = words(stored[at.HEADER_AT])[at.VICTIM] == slot + 1
-    in_order()
-    return bool((not is_victim) & (words(stored[at.IDS_AT])[slot] == id_))
+def holds(descriptor: Any, slot: int, id_: int) -> bool:
+    is_victim = words(descriptor[at.HEADER_AT])[at.VICTIM] == slot + 1
+    fence()
+    return bool((not is_victim) & (words(descriptor[at.IDS_AT])[slot] == id_))
 
 
-@stage
-def find(stored: Any, id_: int) -> int:
-    header, cells, mask = words(stored[at.HEADER_AT]), cells_at(stored[at.INDEX_AT]), (1 << stored[at.ORDER]) - 1
-    home, tag = home_and_tag(id_, stored[at.ORDER])
+@noinline
+def find(descriptor: Any, id_: int) -> int:
+    header, cells, mask = (
+        words(descriptor[at.HEADER_AT]),
+        cells_at(descriptor[at.INDEX_AT]),
+        (1 << descriptor[at.ORDER]) - 1,
+    )
+    home, tag = home_and_tag(id_, descriptor[at.ORDER])
     while True:
         moves, position = header[at.INDEX_MOVES], home
-        in_order()
+        fence()
         while True:
             cell = np.int64(cells[position])
             if not cell:
                 break
-            if cell & ~mask == tag and holds(stored, (cell & mask) - 1, id_):
+            if cell & ~mask == tag and holds(descriptor, (cell & mask) - 1, id_):
                 return int((cell & mask) - 1)
             position = position + 1 & mask
-        in_order()
+        fence()
         if header[at.INDEX_MOVES] == moves:
             return NO_SLOT
 
 
-@stage
-def find_all(stored: Any, ids_at: int, slots_at: int, count: int) -> int:
+@noinline
+def find_all(descriptor: Any, ids_at: int, slots_at: int, count: int) -> int:
     """Returns how many have no row. It takes two passes, so that their cache misses overlap."""
     ids, slots, missing = words(ids_at), words(slots_at), 0
-    order, index_at, keys_at = stored[at.ORDER], stored[at.INDEX_AT], stored[at.IDS_AT]
+    order, index_at, keys_at = descriptor[at.ORDER], descriptor[at.INDEX_AT], descriptor[at.IDS_AT]
     cells, mask = cells_at(index_at), (1 << order) - 1
     for i in range(count):
         prefetch(index_at + 4 * home_and_tag(ids[min(i + _IDS_AHEAD, count - 1)], order)[0])
@@ -80,27 +84,27 @@ def find_all(stored: Any, ids_at: int, slots_at: int, count: int) -> int:
         slots[i] = (cell & mask) - 1
     for i in range(count):
         prefetch(keys_at + 8 * slots[min(i + _IDS_AHEAD, count - 1)])
-        if slots[i] == NO_SLOT or not holds(stored, slots[i], ids[i]):
-            slots[i] = find(stored, ids[i])
+        if slots[i] == NO_SLOT or not holds(descriptor, slots[i], ids[i]):
+            slots[i] = find(descriptor, ids[i])
             missing += slots[i] == NO_SLOT
     return missing
 
 
-@stage
-def _find_lane(stored: Any, ids_at: int, slots_at: int, count: int, lane: int, lanes: int) -> int:
+@noinline
+def _find_lane(descriptor: Any, ids_at: int, slots_at: int, count: int, lane: int, lanes: int) -> int:
     first, last = count * lane // lanes, count * (lane + 1) // lanes
-    return 0 if find_all(stored, ids_at + 8 * first, slots_at + 8 * first, last - first) else -1
+    return 0 if find_all(descriptor, ids_at + 8 * first, slots_at + 8 * first, last - first) else -1
 
 
 @helper
-def find_in_lanes(stored: Any, ids_at: int, slots_at: int, count: int, split: Any) -> bool:
+def find_in_lanes(descriptor: Any, ids_at: int, slots_at: int, count: int, split: Any) -> bool:
     """Returns whether any has no row."""
-    return bool(run_lanes(split, _find_lane, (stored, ids_at, slots_at, count)) == 0)
+    return bool(run_lanes(split, _find_lane, (descriptor, ids_at, slots_at, count)) == 0)
 
 
 @helper
-def pin_at(stored: Any, worker_slot: int, lane: int) -> int:
-    return int(stored[at.PINS_AT] + (worker_slot * at.MAX_LANES + lane) * at.PIN_BYTES)
+def pin_at(descriptor: Any, worker_slot: int, lane: int) -> int:
+    return int(descriptor[at.PINS_AT] + (worker_slot * at.MAX_LANES + lane) * at.PIN_BYTES)
 
 
 @helper
@@ -109,9 +113,9 @@ def pin_for(tensor: int, slot: int) -> int:
 
 
 @helper
-def pin_some(stored: Any, pins_at: int, tensor: int, slots: Any, first: int, last: int) -> int:
+def pin_some(descriptor: Any, pins_at: int, tensor: int, slots: Any, first: int, last: int) -> int:
     """Pins the slots from `first` on, as many as there is room for, in place of any before. Returns where they end."""
-    if not stored[at.PINS_AT]:
+    if not descriptor[at.PINS_AT]:
         return last
     count = min(last - first, PINS)
     for i in range(1, count):
@@ -121,6 +125,6 @@ def pin_some(stored: Any, pins_at: int, tensor: int, slots: Any, first: int, las
 
 
 @helper
-def may_update(stored: Any, slot: int, id_: int) -> bool:
+def may_update(descriptor: Any, slot: int, id_: int) -> bool:
     """Of a slot that is pinned. If so, it stays this id's until the lane pins others, or its push ends."""
-    return bool(slot != NO_SLOT and (not stored[at.PINS_AT] or holds(stored, slot, id_)))
+    return bool(slot != NO_SLOT and (not descriptor[at.PINS_AT] or holds(descriptor, slot, id_)))

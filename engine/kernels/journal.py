@@ -3,12 +3,12 @@
 from typing import Any
 
 from hogwild.engine import layout as at
-from hogwild.engine.llvm.compiler import helper
-from hogwild.engine.llvm.intrinsics import copy, in_order, words
+from hogwild.engine.compiler.decorators import helper
+from hogwild.engine.compiler.intrinsics import copy, fence, words
 
 
 @helper
-def open_block(lane_at: int, stored: Any, offset: int, size: int, arrays: int, position: int, n: int) -> None:
+def open_block(lane_at: int, descriptor: Any, offset: int, size: int, arrays: int, position: int, n: int) -> None:
     """Saves what the next block will overwrite."""
     lane = words(lane_at)
     lane[at.BLOCK_OFFSET], lane[at.BLOCK_LENGTH] = offset, n
@@ -16,16 +16,16 @@ def open_block(lane_at: int, stored: Any, offset: int, size: int, arrays: int, p
         if arrays >> array & 1:
             saved = lane_at + at.LANE_HEADER_BYTES + array * at.BLOCK_BYTES
             if size == at.BLOCK_BYTES:
-                copy(saved, stored[array] + offset, at.BLOCK_BYTES)  # unrolled
+                copy(saved, descriptor[array] + offset, at.BLOCK_BYTES)  # unrolled
             else:
-                copy(saved, stored[array] + offset, size)
-    in_order()
+                copy(saved, descriptor[array] + offset, size)
+    fence()
     lane[at.POSITION] = 2 * position + 1
-    in_order()
+    fence()
 
 
 @helper
 def close_block(lane_at: int, position: int) -> None:
-    in_order()
+    fence()
     words(lane_at)[at.POSITION] = 2 * position
-    in_order()
+    fence()

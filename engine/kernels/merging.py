@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine.calls.merging import OLD_VALUE, POSITION
-from hogwild.engine.llvm.compiler import helper, kernel
-from hogwild.engine.llvm.intrinsics import floats, in_order, pointer
+from hogwild.engine.compiler.decorators import helper, kernel
+from hogwild.engine.compiler.intrinsics import fence, floats, pointer
 
 
 @helper
@@ -40,13 +40,13 @@ def _merge_as(
             if begun < resume_at or (begun == resume_at and current != noted[OLD_VALUE]):
                 continue
             progress[POSITION] = begun - 1
-            in_order()
+            fence()
             noted[OLD_VALUE] = current
-            in_order()
+            fence()
             progress[POSITION] = begun
-            in_order()
+            fence()
             weights[first + column] = _merged(current, np.float64(old[number]), np.float64(new[number]), adds, rounding)
-            in_order()
+            fence()
     progress[POSITION] = max(2 * (start + number + 1), resume_at)
 
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.compiler.decorators import helper, noinline
+from hogwild.engine.compiler.halves import load_as
+from hogwild.engine.compiler.intrinsics import floats, mix, pointer, scramble, words
+from hogwild.engine.compiler.vectors import add_up
 from hogwild.engine.kernels.conversion import size_as
 from hogwild.engine.kernels.spans import origin_of
-from hogwild.engine.llvm.compiler import helper, stage
-from hogwild.engine.llvm.halves import load_as
-from hogwild.engine.llvm.intrinsics import floats, mix, pointer, scramble, words
-from hogwild.engine.llvm.vectors import add_up
 from hogwild.engine.rules import paced
 from hogwild.engine.rules.common import Step
 from hogwild.engine.rules.dispatch import PACED_BY_ROOT
@@ -29,12 +29,12 @@ _ROUNDS_OF_SIZE, _LEAST_RECENT = 64, 16.0
 _SPIKE = 16  # a gradient counts as at most this many usual ones, or one bad batch would pass for a long spell of noise
 _GROWTH = math.log(4)  # gradients whose energy has grown further are a sign of divergence
 _LEAST_SIGNAL = 0.003  # so that growth can raise it
-_SWING = 0.5  # as a cosine: gradients two rounds apart that are more opposed than this bring on the brake
-_HEADWAY = 0.5  # and ones that are more alike than this may grow freely, as they do on leaving a plateau
-_SNAPSHOTS_OF_SWING = 4
-_BRAKE_GAIN, _RELEASE, _MOST_BRAKING = 0.25, 0.1, math.log(32)  # slow to release, or the swings would keep returning
+_OSCILLATION = 0.5  # as a cosine: gradients two rounds apart that are more opposed than this bring on the backoff
+_PROGRESS = 0.5  # and ones that are more alike than this may grow freely, as they do on leaving a plateau
+_SNAPSHOTS_OF_OSCILLATION = 4
+_BACKOFF_GAIN, _RECOVERY, _MOST_BACKOFF = 0.25, 0.1, math.log(32)  # slow to release, or the swings would keep returning
 # Growth that goes on at half the rate is not the rate's fault. It becomes the usual size, and brakes little further.
-_TRIAL_BRAKING, _MOST_BRAKING_FOR_GROWTH = 0.7, 1.1
+_FIRST_BACKOFF, _MOST_BACKOFF_FOR_GROWTH = 0.7, 1.1
 _ALONE = 0.02  # fewer other workers than this are none, so that the mean comes all the way back
 _STEADY = 0.25  # a tensor that misses fewer pushes than this for each that it gets is in all of them
 _HOT = 1.5  # pushes in a round
@@ -46,8 +46,8 @@ class Pace(NamedTuple):
     weight: float  # of its gradient
     dense_agreement: float  # from 0, if neighbouring gradients are all noise, to 1, if they are the same
     row_agreement: float
-    dense_brake: float  # a further share of the rate, under 1 while the weights swing to and fro
-    row_brake: float
+    dense_backoff: float  # a further share of the rate, under 1 while the weights oscillation to and fro
+    row_backoff: float
 
 
 @helper
@@ -81,11 +81,11 @@ def row_workers(pacing: int, tensor: int, row: int) -> float:
 
 
 @helper
-def row_step(kernel: int, step: Step, pacing: int, pace: Pace, tensor: int, row: int) -> Any:
+def row_step(rule: int, step: Step, pacing: int, pace: Pace, tensor: int, row: int) -> Any:
     workers = row_workers(pacing, tensor, row)
     if workers == 1:
         return step
-    return paced.step_for(kernel, step, workers, pace.weight, pace.row_agreement, pace.row_brake, np.bool_(True))
+    return paced.step_for(rule, step, workers, pace.weight, pace.row_agreement, pace.row_backoff, np.bool_(True))
 
 
 @helper
@@ -123,18 +123,18 @@ def _note_tensor(words_at: int, version: int, workers: float) -> None:
 
 @helper
 def _note_row(pacing: int, key: int, version: int, based_on: int, workers: float) -> float:
-    """Returns how many contend for it. Pushed at steady intervals, its heat settles at its pushes in a round."""
+    """Returns how many contend for it. Pushed at steady intervals, its frequency settles at its pushes in a round."""
     address = _hot_row(pacing, key)
     marks, figures = words(address), floats(address)
     last = marks[at.ROW_PUSHED]
-    heat = figures[at.ROW_HEAT] * min(max(1 - (version - last) / workers, 0.0), 1.0)
+    frequency = figures[at.ROW_FREQUENCY] * min(max(1 - (version - last) / workers, 0.0), 1.0)
     if marks[at.ROW_KEY] != key:
-        if heat > _HOT:  # the many cold rows must not crowd out the few that matter
+        if frequency > _HOT:  # the many cold rows must not crowd out the few that matter
             return 1.0
-        marks[at.ROW_KEY], heat = key, 0.0
-    heat = min(heat + 1, workers)
-    marks[at.ROW_PUSHED], figures[at.ROW_HEAT] = version, heat
-    figures[at.ROW_WORKERS] = heat if last > based_on else 1.0
+        marks[at.ROW_KEY], frequency = key, 0.0
+    frequency = min(frequency + 1, workers)
+    marks[at.ROW_PUSHED], figures[at.ROW_FREQUENCY] = version, frequency
+    figures[at.ROW_WORKERS] = frequency if last > based_on else 1.0
     return float(figures[at.ROW_WORKERS])
 
 
@@ -176,7 +176,7 @@ def _growth(means_at: int) -> float:
 
 
 @helper
-def _agreement(means_at: int, sums: tuple[float, ...], workers: float, kernel: int) -> float:
+def _agreement(means_at: int, sums: tuple[float, ...], workers: float, rule: int) -> float:
     """Neighbouring gradients share their signal and not their noise, so their product gives the signal's share."""
     means, energy = floats(means_at), sums[1] / 2 + sums[2] / 2
     if 0 < energy < math.inf:
@@ -187,18 +187,18 @@ def _agreement(means_at: int, sums: tuple[float, ...], workers: float, kernel: i
         count, size = means[at.SAMPLED] + 1, math.log(energy)
         means[at.SAMPLED] = count
         means[at.RECENT_SIZE] += (size - means[at.RECENT_SIZE]) / min(count, max(workers, _LEAST_RECENT))
-        on_trial = 0 < means[at.BRAKING] < _TRIAL_BRAKING and _growth(means_at) > 0
-        if size < means[at.USUAL_SIZE] or not on_trial:  # or a slow divergence would become the usual size
+        backing_off = 0 < means[at.BACKOFF] < _FIRST_BACKOFF and _growth(means_at) > 0
+        if size < means[at.USUAL_SIZE] or not backing_off:  # or a slow divergence would become the usual size
             means[at.USUAL_SIZE] += (size - means[at.USUAL_SIZE]) / min(count, _ROUNDS_OF_SIZE * workers)
     if not means[at.ENERGY] > 0:
         return 1.0
     signal = min(max(means[at.SHARED] / means[at.ENERGY], 0.0), 1.0)
-    if PACED_BY_ROOT >> kernel & 1:
+    if PACED_BY_ROOT >> rule & 1:
         return float(signal)
     # When SGD starts to diverge its noise grows with its signal. So noise that has grown earns no larger rate.
-    calm = math.exp(-2 * _growth(means_at))
+    discount = math.exp(-2 * _growth(means_at))
     signal = max(signal, _LEAST_SIGNAL)
-    return float(signal / (signal + (1 - signal) * calm))
+    return float(signal / (signal + (1 - signal) * discount))
 
 
 @helper
@@ -213,7 +213,7 @@ def _spacing(entries: Any) -> int:
     return spacing
 
 
-@stage
+@noinline
 def _sample(addresses: Any, entries: Any, source: int, pacing: int, number: int) -> tuple[tuple[float, ...], ...]:
     """Compares a push with a table of samples. Returns the sums for its dense tensors, and for its contended rows."""
     table, spacing = pacing + 8 * (at.SAMPLES + 2 * at.SAMPLE_SLOTS * number), _spacing(entries)
@@ -250,27 +250,29 @@ def _snapshot_due(pacing: int, version: int, workers: float) -> int:
 
 
 @helper
-def _brake(means_at: int, sums: tuple[float, ...], workers: float, kernel: int) -> float:
+def _backoff(means_at: int, sums: tuple[float, ...], workers: float, rule: int) -> float:
     """A rate that one worker can bear may be too high for late gradients.
 
-    The weights then swing every four or five rounds, so a gradient opposes the one from two rounds before. Noise does
-    not, and nor does progress. Quicker swings look like noise, and show only by growing.
+    The weights then oscillate with a period of four or five rounds, so a gradient opposes the one from two rounds
+    before. Noise and steady progress do not. Quicker oscillations look like noise, and show only as growth.
     """
     means, size = floats(means_at), math.sqrt(sums[1]) * math.sqrt(sums[2])
     if workers == 1:
-        means[at.BRAKING] = 0.0
+        means[at.BACKOFF] = 0.0
     elif 0 < size < math.inf:
-        swing = means[at.SWING] = means[at.SWING] - (sums[0] / size + means[at.SWING]) / _SNAPSHOTS_OF_SWING
-        pressure = (swing - _SWING) * (1.0 if swing > _SWING else _RELEASE)
-        if swing > -_HEADWAY and means[at.BRAKING] < _MOST_BRAKING_FOR_GROWTH and not PACED_BY_ROOT >> kernel & 1:
+        oscillation = means[at.OSCILLATION] = (
+            means[at.OSCILLATION] - (sums[0] / size + means[at.OSCILLATION]) / _SNAPSHOTS_OF_OSCILLATION
+        )
+        pressure = (oscillation - _OSCILLATION) * (1.0 if oscillation > _OSCILLATION else _RECOVERY)
+        if oscillation > -_PROGRESS and means[at.BACKOFF] < _MOST_BACKOFF_FOR_GROWTH and not PACED_BY_ROOT >> rule & 1:
             pressure += min(_growth(means_at), 2.0)
-        means[at.BRAKING] = min(max(means[at.BRAKING] + _BRAKE_GAIN * pressure, 0.0), _MOST_BRAKING)
-    return math.exp(-means[at.BRAKING] * (1 - 1 / workers))
+        means[at.BACKOFF] = min(max(means[at.BACKOFF] + _BACKOFF_GAIN * pressure, 0.0), _MOST_BACKOFF)
+    return math.exp(-means[at.BACKOFF] * (1 - 1 / workers))
 
 
-@stage
+@noinline
 def measure(
-    addresses: Any, entries: Any, source: int, kernel: int, pacing: int, slot: int, version: int, based_on: int
+    addresses: Any, entries: Any, source: int, rule: int, pacing: int, slot: int, version: int, based_on: int
 ) -> None:
     """Sets the pace of the push that will make `version`. A retry reads it back, and so goes on as it began."""
     staleness = max(version - 1 - based_on, 0)
@@ -297,8 +299,8 @@ def measure(
     noted[0], noted[1] = workers, weight
     for kind in range(2):  # dense, then rows
         means_at = pacing + 8 * (at.ROW_MEANS if kind else at.DENSE_MEANS)
-        noted[2 + kind] = _agreement(means_at, with_last[kind], workers, kernel)
-        noted[4 + kind] = _brake(means_at, with_snapshot[kind], workers, kernel)
+        noted[2 + kind] = _agreement(means_at, with_last[kind], workers, rule)
+        noted[4 + kind] = _backoff(means_at, with_snapshot[kind], workers, rule)
     shown = 0 if has_dense else 1
-    share = paced.rate_share(kernel, workers if has_dense else most_for_a_row, noted[2 + shown])
+    share = paced.rate_share(rule, workers if has_dense else most_for_a_row, noted[2 + shown])
     floats(pacing)[at.RATE_CUT] = 1 - share * noted[4 + shown]

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from hogwild.engine.llvm.compiler import helper, stage
-from hogwild.engine.llvm.intrinsics import prefetch
-from hogwild.engine.llvm.vectors import LINE_BYTES, load, mul_add, store
+from hogwild.engine.compiler.decorators import helper, noinline
+from hogwild.engine.compiler.intrinsics import prefetch
+from hogwild.engine.compiler.vectors import LINE_BYTES, load, mul_add, store
 from hogwild.protocol.lookups import MEAN
 
 LOOKUP = "i8[::1], i8, i8[::1], f4[::1], f4[:, ::1]"  # ids, pooling, offsets, weights and values, in a signature
@@ -62,7 +62,7 @@ def add_row(to: int, row: int, size: int, weight: Any, adds: bool) -> Any:
     return check
 
 
-@stage
+@noinline
 def clear(to: int, size: int) -> None:
     for i in range(0, size, LINE_BYTES):
         store(to + i, load(np.float32(0), 0, 0), min(size - i, LINE_BYTES))

@@ -7,13 +7,13 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls.push import APPLIED, DROPPED, GONE, REFUSED, WRONG_UNIT
+from hogwild.engine.compiler import DOUBLES, PACED
+from hogwild.engine.compiler.decorators import helper, kernel
+from hogwild.engine.compiler.intrinsics import atomic_swap, copy, fence, fetch_add, floats, scramble, words, yield_core
+from hogwild.engine.compiler.lanes import SPLIT, run_lanes
 from hogwild.engine.kernels import pacing, reading, update, validation
 from hogwild.engine.kernels.conversion import CLIPPING, copy_as, size_as
 from hogwild.engine.kernels.spans import ARRAYS, gradient_elements
-from hogwild.engine.llvm.compiler import helper, kernel
-from hogwild.engine.llvm.intrinsics import atomic_swap, copy, fetch_add, floats, in_order, scramble, words, yield_core
-from hogwild.engine.llvm.lanes import SPLIT, run_lanes
-from hogwild.engine.llvm.variant import DOUBLES, PACED
 from hogwild.engine.rules import dispatch
 from hogwild.protocol.entries import (
     ACTION,
@@ -81,7 +81,7 @@ def _is_beyond_this_unit(addresses: Any, entries: Any, is_paced: bool) -> bool:
 
 @helper
 def _begin(
-    addresses: Any, entries: Any, groups: Any, kernel_index: int, control: int, slot: int, seq: int, based_on: int,
+    addresses: Any, entries: Any, groups: Any, rule: int, control: int, slot: int, seq: int, based_on: int,
     claims_at: int, journal: int, lanes: int, source: int, pacing_at: int, own: bool,
 ) -> bool:  # fmt: skip
     """Drops a push, or opens it and claims a step count for each of its tensors. False if it is kept out."""
@@ -98,7 +98,7 @@ def _begin(
         return True
 
     if PACED and pacing_at:
-        pacing.measure(addresses, entries, source, kernel_index, pacing_at, slot, latest + 1, based_on)
+        pacing.measure(addresses, entries, source, rule, pacing_at, slot, latest + 1, based_on)
     record[at.PUSHES_AFTER] = header[at.PUSHES + slot] + 1
     record[at.LANES] = lanes
     floats(record_at)[at.RATE_FACTOR] = factor
@@ -111,9 +111,9 @@ def _begin(
             words_at = addresses[tensor, at.WORDS_AT]
             claims[tensor] = words(words_at)[at.STEP] + 1  # a repair uses this if a kill prevents the add below
             bounds = floats(words_at)
-            bounds[at.MOMENT_BOUND] = dispatch.next_bound(kernel_index, (bounds[at.MOMENT_BOUND], groups[group]))
+            bounds[at.MOMENT_BOUND] = dispatch.next_bound(rule, (bounds[at.MOMENT_BOUND], groups[group]))
     before = record[at.STATE]
-    in_order()
+    fence()
     # The fence pairs with the one in closing or holding the arena: either we see that, or the server sees us open.
     fetch_add(record_at + 8 * at.STATE, 4 * seq + at.PHASE_OPEN - before)
     if own and _is_kept_out(header, journal):
@@ -132,25 +132,25 @@ def _commit(addresses: Any, entries: Any, control: int, slot: int, seq: int, sou
     """Writes the buffers and closes the push. Safe to repeat from any point."""
     for e in range(len(entries)):
         entry = entries[e]
-        stored = addresses[entry[TENSOR]]
+        descriptor = addresses[entry[TENSOR]]
         if entry[ACTION] == WRITE:
-            values, size = source + entry[SOURCE], entry[COUNT] * stored[at.ITEMSIZE]
-            copy_as(stored[at.WEIGHTS_AT], np.int64(STORED), values, entry[SOURCE_TYPE], size)
+            values, size = source + entry[SOURCE], entry[COUNT] * descriptor[at.ITEMSIZE]
+            copy_as(descriptor[at.WEIGHTS_AT], np.int64(STORED), values, entry[SOURCE_TYPE], size)
             if target != NO_TARGET and entry[TARGET] != NO_TARGET and target + entry[TARGET] != values:
                 copy_as(target + entry[TARGET], entry[TARGET_TYPE], values, entry[SOURCE_TYPE], size)
             if target != NO_TARGET and entry[BASE_SHIFT]:
                 copy(target + entry[TARGET] + entry[BASE_SHIFT], values, size_as(size, entry[SOURCE_TYPE]))
     record = words(_record(control, slot))
-    in_order()
+    fence()
     words(control)[at.PUSHES + slot] = record[at.PUSHES_AFTER]
-    in_order()
+    fence()
     record[at.STATE] = 4 * seq + at.PHASE_DONE
 
 
 @kernel(f"UniTuple(i8, 2)({ARRAYS}, f8[:, ::1], {'i8, ' * 13} b1, b1, b1, {CLIPPING}, {SPLIT})")
 def push(
-    addresses: Any, entries: Any, groups: Any, kernel_index: int, control: int, slot: int, worker: int, seq: int,
-    based_on: int, claims_at: int, journal: int, turn_at: int, pacing_at: int, source: int, target: int,
+    addresses: Any, entries: Any, groups: Any, rule: int, control: int, slot: int, worker: int, seq: int,
+    based_on: int, claims_at: int, journal: int, claim_lock_at: int, pacing_at: int, source: int, target: int,
     look_ahead: int, own: bool, streamed: bool, measured: bool, clipping: Clipping, split: Any,
 ) -> tuple[int, int]:  # fmt: skip
     """Applies a push, finishes it, or only answers it again. Returns the outcome, and the version or the fault.
@@ -169,7 +169,7 @@ def push(
         return GONE, 0
     if not is_paced:
         pacing_at = 0
-    fresh, turn = seq > record[at.STATE] >> 2, control + 8 * at.TURN
+    fresh, turn = seq > record[at.STATE] >> 2, control + 8 * at.SMALL_PUSH_LOCK
     elements = gradient_elements(entries)
     in_turn = journal != 0 and elements <= _SMALL_ELEMENTS
     if fresh:
@@ -182,13 +182,13 @@ def push(
             if not atomic_swap(turn, 1):
                 break
         # A process's threads take turns here. If two were killed while claiming step counts, one could be lost.
-        while atomic_swap(turn_at, 1):
+        while atomic_swap(claim_lock_at, 1):
             yield_core()
         begun = _begin(
-            addresses, entries, groups, kernel_index, control, slot, seq, based_on, claims_at, journal, split[0],
+            addresses, entries, groups, rule, control, slot, seq, based_on, claims_at, journal, split[0],
             source, pacing_at, own,
         )  # fmt: skip
-        atomic_swap(turn_at, 0)
+        atomic_swap(claim_lock_at, 0)
         if not begun:
             return GONE, 0
     written = NO_TARGET  # where the new weights went as they were made
@@ -199,7 +199,7 @@ def push(
         # everything in cache, catch up, and race it for every element from then on.
         first = (scramble(worker + seq) >> 32 & 0xFFFFFF) % max(len(entries), 1) if own else 0
         job = (
-            addresses, entries, groups, kernel_index, factor, clipping, claims_at, journal, source, written, look_ahead,
+            addresses, entries, groups, rule, factor, clipping, claims_at, journal, source, written, look_ahead,
             streamed, first, pacing_at, slot,
         )  # fmt: skip
         run_lanes((lanes, split[1], split[2]), update.apply, job)

@@ -6,12 +6,12 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls.faults import BAD_ROWS
+from hogwild.engine.compiler.decorators import kernel, noinline
+from hogwild.engine.compiler.intrinsics import copy, prefetch, words
+from hogwild.engine.compiler.lanes import SPLIT, run_lanes
 from hogwild.engine.kernels import validation
 from hogwild.engine.kernels.conversion import copy_as, size_as
 from hogwild.engine.kernels.spans import ARRAYS, ROWS_AHEAD, row_offset, row_target
-from hogwild.engine.llvm.compiler import kernel, stage
-from hogwild.engine.llvm.intrinsics import copy, prefetch, words
-from hogwild.engine.llvm.lanes import SPLIT, run_lanes
 from hogwild.protocol.entries import (
     ACTION,
     BASE_SHIFT,
@@ -28,29 +28,29 @@ from hogwild.protocol.entries import (
 )
 
 
-@stage
+@noinline
 def read(addresses: Any, entries: Any, source: int, target: int, everything: bool, lane: int, lanes: int) -> int:
     """Copies to `target` a lane's share of the weights of the entries that only read, or of all."""
     for e in range(len(entries)):
         entry = entries[e]
         if not (everything or entry[ACTION] == READ) or entry[TARGET] == NO_TARGET:
             continue
-        stored, rows, own_type, shift = addresses[entry[TENSOR]], entry[ROWS], entry[TARGET_TYPE], entry[BASE_SHIFT]
+        descriptor, rows, own_type, shift = addresses[entry[TENSOR]], entry[ROWS], entry[TARGET_TYPE], entry[BASE_SHIFT]
         if rows == WHOLE:
             if e % lanes == lane:
-                size = entry[COUNT] * stored[at.ITEMSIZE]
-                copy_as(target + entry[TARGET], own_type, stored[at.WEIGHTS_AT], np.int64(STORED), size)
+                size = entry[COUNT] * descriptor[at.ITEMSIZE]
+                copy_as(target + entry[TARGET], own_type, descriptor[at.WEIGHTS_AT], np.int64(STORED), size)
                 if shift:
                     copy(target + entry[TARGET] + shift, target + entry[TARGET], size_as(size, own_type))
             continue
-        ids, size = words(source + entry[IDS]), stored[at.ROW_LENGTH] * stored[at.ITEMSIZE]
+        ids, size = words(source + entry[IDS]), descriptor[at.ROW_LENGTH] * descriptor[at.ITEMSIZE]
         own_size = size_as(size, own_type)
         for row in range(rows * lane // lanes, rows * (lane + 1) // lanes):
             later = min(row + ROWS_AHEAD, rows - 1)
             for line in range(0, min(size, 512), 64):
-                prefetch(stored[at.WEIGHTS_AT] + row_offset(stored, ids[later]) + line)
+                prefetch(descriptor[at.WEIGHTS_AT] + row_offset(descriptor, ids[later]) + line)
                 prefetch(target + row_target(entry, ids, later, own_size) + line)
-            weights = stored[at.WEIGHTS_AT] + row_offset(stored, ids[row])
+            weights = descriptor[at.WEIGHTS_AT] + row_offset(descriptor, ids[row])
             into = target + row_target(entry, ids, row, own_size)
             copy_as(into, own_type, weights, np.int64(STORED), size)
             if shift:

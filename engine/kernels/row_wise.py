@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.compiler import DOUBLES, PACED, RULE
+from hogwild.engine.compiler.decorators import helper, noinline
+from hogwild.engine.compiler.halves import load_as, store_as
+from hogwild.engine.compiler.intrinsics import pointer, prefetch, words
+from hogwild.engine.compiler.restartable import shrink_and_move
+from hogwild.engine.compiler.vectors import LINE_BYTES, add_up, load, mul_add, only_first
 from hogwild.engine.kernels import index, journal, pacing
 from hogwild.engine.kernels.conversion import clip, offsets_size, size_as
-from hogwild.engine.kernels.spans import ROWS_AHEAD, held_in, local_row, origin_of, row_target, slots_of
-from hogwild.engine.llvm.compiler import helper, stage
-from hogwild.engine.llvm.halves import load_as, store_as
-from hogwild.engine.llvm.intrinsics import pointer, prefetch, words
-from hogwild.engine.llvm.restartable import shrink_and_move
-from hogwild.engine.llvm.variant import DOUBLES, PACED, RULE
-from hogwild.engine.llvm.vectors import LINE_BYTES, add_up, load, mul_add, only_first
+from hogwild.engine.kernels.spans import ROWS_AHEAD, local_row, origin_of, row_range, row_target, slots_of
 from hogwild.engine.rules import dispatch
 from hogwild.engine.rules.common import Step, column, further
 from hogwild.protocol.entries import (
@@ -71,25 +71,25 @@ def _rate(like: Any, step: Step, s: Any) -> Any:
     return kind(step.rate) / (np.sqrt(s + kind(step.eps_inside)) + kind(step.eps_outside))
 
 
-@stage
+@noinline
 def _apply_usual_rows(
-    step: Step, stored: Any, entry: Any, source: int, lane_at: int, start: int, first: int, last: int, pin: int
+    step: Step, descriptor: Any, entry: Any, source: int, lane_at: int, start: int, first: int, last: int, pin: int
 ) -> None:
     """Spread rows of whole lines and one block, with nothing to clip, adjust or pace. It takes far less time."""
-    like, size, length = np.float32(0), 4 * stored[at.ROW_LENGTH], stored[at.ROW_LENGTH]
-    ids, slots, values_at = words(source + entry[IDS]), slots_of(stored, entry, source), source + entry[SOURCE]
-    origins, keyed = words(source + entry[IDS] + 16 * entry[ROWS]), stored[at.HEADER_AT] != 0
-    weights_at, sums_at = stored[at.WEIGHTS_AT], stored[_SUMS]
-    held = held_in(stored)
+    like, size, length = np.float32(0), 4 * descriptor[at.ROW_LENGTH], descriptor[at.ROW_LENGTH]
+    ids, slots, values_at = words(source + entry[IDS]), slots_of(descriptor, entry, source), source + entry[SOURCE]
+    origins, keyed = words(source + entry[IDS] + 16 * entry[ROWS]), descriptor[at.HEADER_AT] != 0
+    weights_at, sums_at = descriptor[at.WEIGHTS_AT], descriptor[_SUMS]
+    shard_rows = row_range(descriptor)
     share, measured, mean_square, pinned = np.float32(1 / length), -1, like, 0
     for row in range(first, last):
-        later = local_row(held, slots[min(row + ROWS_AHEAD, last - 1)])
+        later = local_row(shard_rows, slots[min(row + ROWS_AHEAD, last - 1)])
         prefetch(sums_at + 4 * later)
         if row >= pinned:
-            pinned = index.pin_some(stored, pin, entry[TENSOR], slots, row, last)
-        if keyed and not index.may_update(stored, slots[row], ids[row]):
+            pinned = index.pin_some(descriptor, pin, entry[TENSOR], slots, row, last)
+        if keyed and not index.may_update(descriptor, slots[row], ids[row]):
             continue
-        slot, gradient = local_row(held, slots[row]), values_at + origins[row] * size
+        slot, gradient = local_row(shard_rows, slots[row]), values_at + origins[row] * size
         if origins[row] != measured:
             measured, total = origins[row], load(like, 0, 0)
             for i in range(0, size, LINE_BYTES):
@@ -98,7 +98,7 @@ def _apply_usual_rows(
             mean_square = np.float32(add_up(total))
         s = _add_to_sum(like, sums_at + 4 * slot, mean_square, lane_at)
         if lane_at:
-            journal.open_block(lane_at, stored, slot * size, size, np.int64(1), start + row * length, length)
+            journal.open_block(lane_at, descriptor, slot * size, size, np.int64(1), start + row * length, length)
         pointer(like, sums_at)[slot], scale = s, _rate(like, step, s)
         for i in range(0, size, LINE_BYTES):
             prefetch(weights_at + later * size + i)
@@ -111,30 +111,30 @@ def _apply_usual_rows(
 
 @helper
 def _apply_rows(
-    like: Any, itemsize: int, kernel: int, entry_step: Step, clipping: Clipping, stored: Any, entry: Any, source: int,
+    like: Any, itemsize: int, rule: int, entry_step: Step, clipping: Clipping, descriptor: Any, entry: Any, source: int,
     target: int, lane_at: int, start: int, done: int, last: int, pacing_at: int, pace: pacing.Pace, pin: int,
     offsets_at: int,
 ) -> None:  # fmt: skip
-    ids, slots, length = words(source + entry[IDS]), slots_of(stored, entry, source), stored[at.ROW_LENGTH]
+    ids, slots, length = words(source + entry[IDS]), slots_of(descriptor, entry, source), descriptor[at.ROW_LENGTH]
     kind, reply_type, row_bytes, named = entry[SOURCE_TYPE], entry[TARGET_TYPE], length * itemsize, entry[ROWS] != WHOLE
     replies = target != NO_TARGET and entry[TARGET] != NO_TARGET
-    held, last_row = held_in(stored), last // length
+    shard_rows, last_row = row_range(descriptor), last // length
     (first_row, resumed_at), pinned = divmod(done, length), 0
     for row in range(first_row, last_row):
         slot, step, skipped = row, entry_step, resumed_at * itemsize if row == first_row else 0
         if named:
-            later = local_row(held, slots[min(row + ROWS_AHEAD, last_row - 1)])
-            prefetch(stored[_SUMS] + later * itemsize)
+            later = local_row(shard_rows, slots[min(row + ROWS_AHEAD, last_row - 1)])
+            prefetch(descriptor[_SUMS] + later * itemsize)
             for line in range(0, min(row_bytes, at.BLOCK_BYTES), LINE_BYTES):
-                prefetch(stored[at.WEIGHTS_AT] + later * row_bytes + line)
+                prefetch(descriptor[at.WEIGHTS_AT] + later * row_bytes + line)
             if row >= pinned:
-                pinned = index.pin_some(stored, pin, entry[TENSOR], slots, row, last_row)
-            if stored[at.HEADER_AT] and not index.may_update(stored, slots[row], ids[row]):
+                pinned = index.pin_some(descriptor, pin, entry[TENSOR], slots, row, last_row)
+            if descriptor[at.HEADER_AT] and not index.may_update(descriptor, slots[row], ids[row]):
                 continue
-            slot = local_row(held, slots[row])
+            slot = local_row(shard_rows, slots[row])
             if PACED and pace.workers > 1:
-                step = pacing.row_step(kernel, step, pacing_at, pace, entry[TENSOR], ids[row])
-        weights, sum_at = stored[at.WEIGHTS_AT] + slot * row_bytes, stored[_SUMS] + slot * itemsize
+                step = pacing.row_step(rule, step, pacing_at, pace, entry[TENSOR], ids[row])
+        weights, sum_at = descriptor[at.WEIGHTS_AT] + slot * row_bytes, descriptor[_SUMS] + slot * itemsize
         gradient = source + entry[SOURCE] + size_as(origin_of(entry, source, row) * row_bytes, kind)
         reply_bytes = size_as(row_bytes, reply_type)
         reply = target + (row_target(entry, ids, row, reply_bytes) if named else entry[TARGET] + row * reply_bytes)
@@ -147,7 +147,7 @@ def _apply_rows(
             size, position = min(row_bytes - block, at.BLOCK_BYTES), start + row * length + block // itemsize
             if lane_at:
                 journal.open_block(
-                    lane_at, stored, slot * row_bytes + block, size, np.int64(1), position, size // itemsize
+                    lane_at, descriptor, slot * row_bytes + block, size, np.int64(1), position, size // itemsize
                 )
             if not block:
                 pointer(like, sum_at)[0] = s
@@ -167,9 +167,9 @@ def _apply_rows(
                 journal.close_block(lane_at, position + size // itemsize)
 
 
-@stage
+@noinline
 def apply_entry(
-    kernel: int, step: Step, clipping: Clipping, stored: Any, entry: Any, source: int, target: int, lane_at: int,
+    rule: int, step: Step, clipping: Clipping, descriptor: Any, entry: Any, source: int, target: int, lane_at: int,
     start: int, done: int, last: int, streamed: bool, pacing_at: int, pace: pacing.Pace, pin: int, offsets_at: int,
     is_usual: bool,
 ) -> None:  # fmt: skip
@@ -179,10 +179,10 @@ def apply_entry(
     if lane_at:
         words(lane_at)[at.BLOCK_TENSOR], words(lane_at)[at.BLOCK_ARRAYS] = entry[TENSOR], 1 | 1 << _SUMS
     span = (source, target, lane_at, start, done, last, pacing_at, pace, pin, offsets_at)
-    length = stored[at.ROW_LENGTH]
+    length = descriptor[at.ROW_LENGTH]
     if is_usual and not step.adjusted:
-        _apply_usual_rows(step, stored, entry, source, lane_at, start, done // length, last // length, pin)
-    elif DOUBLES and stored[at.ITEMSIZE] == 8:
-        _apply_rows(np.float64(0), np.int64(8), kernel, step, clipping, stored, entry, *span)
+        _apply_usual_rows(step, descriptor, entry, source, lane_at, start, done // length, last // length, pin)
+    elif DOUBLES and descriptor[at.ITEMSIZE] == 8:
+        _apply_rows(np.float64(0), np.int64(8), rule, step, clipping, descriptor, entry, *span)
     else:
-        _apply_rows(np.float32(0), np.int64(4), kernel, step, clipping, stored, entry, *span)
+        _apply_rows(np.float32(0), np.int64(4), rule, step, clipping, descriptor, entry, *span)

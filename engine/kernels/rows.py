@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine.calls.rows import DIGIT_BITS, DIGITS
+from hogwild.engine.compiler.decorators import helper, kernel, noinline
+from hogwild.engine.compiler.intrinsics import prefetch
+from hogwild.engine.compiler.lanes import SPLIT, run_lanes
+from hogwild.engine.compiler.vectors import LINE_BYTES, load, store
 from hogwild.engine.kernels.spans import ROWS_AHEAD
-from hogwild.engine.llvm.compiler import helper, kernel, stage
-from hogwild.engine.llvm.intrinsics import prefetch
-from hogwild.engine.llvm.lanes import SPLIT, run_lanes
-from hogwild.engine.llvm.vectors import LINE_BYTES, load, store
 
 
 @kernel("i8(i8[::1], i8[:, ::1])")
@@ -55,7 +55,7 @@ def _sum_run(
     store(to + at, total, size)
 
 
-@stage
+@noinline
 def _sum_lane(
     order: Any, starts: Any, values: int, sums: int, row_bytes: int, itemsize: int, lane: int, lanes: int
 ) -> int:

@@ -1,6 +1,6 @@
 """Finding an entry's elements: a lane's share of them, and where each row lies.
 
-In every kernel, `addresses` says where the model lies in this process, and `stored` is one tensor's row of it.
+In every kernel, `addresses` says where the model lies in this process, and `descriptor` is one tensor's row of it.
 The locations in `entries` are relative to `source` and `target`. There are no bounds checks, so `PayloadLayout`
 and `validation` must come first.
 """
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls.splits import STREAM_OWN_BYTES
-from hogwild.engine.llvm.compiler import helper
-from hogwild.engine.llvm.intrinsics import words
-from hogwild.engine.llvm.vectors import LINE_BYTES
-from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, IDS, ROWS, SPREAD_ROWS, TARGET
+from hogwild.engine.compiler.decorators import helper
+from hogwild.engine.compiler.intrinsics import words
+from hogwild.engine.compiler.vectors import LINE_BYTES
+from hogwild.protocol.entries import ACTION, COUNT, HEIGHT, IDS, ROWS, SCATTERED_ROWS, TARGET
 
 ARRAYS = "i8[:, ::1], i8[:, ::1]"  # `addresses` and `entries`, in a kernel's signature
 CACHED_ELEMENTS = STREAM_OWN_BYTES // 4
@@ -42,46 +42,46 @@ def lane_part(count: int, start: int, total: int, sliced: bool, lane: int, lanes
 
 
 @helper
-def slots_of(stored: Any, entry: Any, source: int) -> Any:
+def slots_of(descriptor: Any, entry: Any, source: int) -> Any:
     """The rows that an entry names. A keyed table's slots follow its ids."""
-    return words(source + entry[IDS] + (8 * entry[ROWS] if stored[at.HEADER_AT] else 0))
+    return words(source + entry[IDS] + (8 * entry[ROWS] if descriptor[at.HEADER_AT] else 0))
 
 
 @helper
 def origin_of(entry: Any, source: int, position: int) -> int:
     """Which row of an entry's values is for the id at `position`. The ids of one bag may share one."""
-    return int(words(source + entry[IDS])[2 * entry[ROWS] + position]) if entry[HEIGHT] == SPREAD_ROWS else position
+    return int(words(source + entry[IDS])[2 * entry[ROWS] + position]) if entry[HEIGHT] == SCATTERED_ROWS else position
 
 
 @helper
 def are_usual_rows(entry: Any, length: int, done: int) -> bool:
     """Spread rows of whole lines and at most one block, from the start of one. They are float32, and have no reply."""
     fits = 4 * length % LINE_BYTES == 0 and 4 * length <= at.BLOCK_BYTES
-    return bool(entry[HEIGHT] == SPREAD_ROWS and fits and done % length == 0)
+    return bool(entry[HEIGHT] == SCATTERED_ROWS and fits and done % length == 0)
 
 
-class Held(NamedTuple):
-    """The rows that this shard has. A loop keeps one, since `stored` would be read again after every store."""
+class RowRange(NamedTuple):
+    """The rows that this shard has. A loop keeps one, since `descriptor` would be read again after every store."""
 
     first: int
     count_less_one: int
 
 
 @helper
-def held_in(stored: Any) -> Held:
-    return Held(stored[at.FIRST_ROW], stored[at.ROW_COUNT] - 1)
+def row_range(descriptor: Any) -> RowRange:
+    return RowRange(descriptor[at.FIRST_ROW], descriptor[at.ROW_COUNT] - 1)
 
 
 @helper
-def local_row(held: Held, row: int) -> int:
+def local_row(shard_rows: RowRange, row: int) -> int:
     """A worker that shares the ids' memory could change them after the check, hence the clamp."""
-    return min(max(row - held.first, 0), held.count_less_one)
+    return min(max(row - shard_rows.first, 0), shard_rows.count_less_one)
 
 
 @helper
-def row_offset(stored: Any, row: int) -> int:
+def row_offset(descriptor: Any, row: int) -> int:
     """In bytes."""
-    return int(local_row(held_in(stored), row) * stored[at.ROW_LENGTH] * stored[at.ITEMSIZE])
+    return int(local_row(row_range(descriptor), row) * descriptor[at.ROW_LENGTH] * descriptor[at.ITEMSIZE])
 
 
 @helper

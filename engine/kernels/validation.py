@@ -7,13 +7,23 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls.faults import BAD_BUFFER, BAD_GRADIENT, BAD_ROWS, NOT_FINITE
+from hogwild.engine.compiler import DOUBLES
+from hogwild.engine.compiler.decorators import helper, noinline
+from hogwild.engine.compiler.halves import load_as, store_as
+from hogwild.engine.compiler.intrinsics import FLUSH_DENORMALS, floats, prefetch, swap_float_mode, words
+from hogwild.engine.compiler.vectors import (
+    LINE_BYTES,
+    add_up,
+    any_nan,
+    clamp,
+    if_above,
+    load,
+    mul_add,
+    only_first,
+    stream,
+)
 from hogwild.engine.kernels.conversion import clamps, size_as
 from hogwild.engine.kernels.spans import CACHED_ELEMENTS, gradient_elements, lane_part
-from hogwild.engine.llvm.compiler import helper, stage
-from hogwild.engine.llvm.halves import load_as, store_as
-from hogwild.engine.llvm.intrinsics import FLUSH_DENORMALS, floats, prefetch, swap_float_mode, words
-from hogwild.engine.llvm.variant import DOUBLES
-from hogwild.engine.llvm.vectors import LINE_BYTES, add_up, any_nan, clamp, if_above, load, mul_add, only_first, stream
 from hogwild.protocol.entries import (
     ACTION,
     BFLOAT16,
@@ -22,9 +32,9 @@ from hogwild.protocol.entries import (
     IDS,
     ITEMSIZE,
     ROWS,
+    SCATTERED_ROWS,
     SOURCE,
     SOURCE_TYPE,
-    SPREAD_ROWS,
     STORED,
     TENSOR,
     WRITE,
@@ -96,16 +106,16 @@ def check_lane(
         first, last = lane_part(entry[COUNT], start, total, total < CACHED_ELEMENTS, lane, lanes)
         first, last = first & -16, last if last == entry[COUNT] else last & -16  # lanes part between lines
         start += entry[COUNT]
-        if first >= last or entry[HEIGHT] == SPREAD_ROWS:
+        if first >= last or entry[HEIGHT] == SCATTERED_ROWS:
             continue
         itemsize, value_type = entry[ITEMSIZE], entry[SOURCE_TYPE]
         skipped, size = size_as(first * itemsize, value_type), itemsize * (last - first)
         address, to = source + entry[SOURCE] + skipped, copy_base + copies[e, SOURCE] + skipped if copy_base else 0
-        single, never, stored = np.float32(0), np.bool_(False), np.int64(STORED)
+        single, never, descriptor = np.float32(0), np.bool_(False), np.int64(STORED)
         if DOUBLES and itemsize == 8:
             squares += _sum_squares(np.float64(0), (address, value_type, low, high, to, streamed), size)
         elif value_type == STORED and not clamps(low, high):  # the usual cases get loops with fewer branches
-            squares += _sum_squares(single, (address, stored, -math.inf, math.inf, to, streamed), size)
+            squares += _sum_squares(single, (address, descriptor, -math.inf, math.inf, to, streamed), size)
         elif value_type == BFLOAT16 and not clamps(low, high):
             squares += _sum_squares(single, (address, np.int64(BFLOAT16), -math.inf, math.inf, to, never), size)
         else:
@@ -117,7 +127,7 @@ def check_lane(
     return fault, squares
 
 
-@stage
+@noinline
 def check_gradients(entries: Any, source: int, low: float, high: float, sums_at: int, lane: int, lanes: int) -> int:
     """With `sums_at`, leaves there the lane's sum of squares."""
     fault, squares = check_lane(entries, source, low, high, entries, np.int64(0), np.bool_(False), lane, lanes)
@@ -127,7 +137,7 @@ def check_gradients(entries: Any, source: int, low: float, high: float, sums_at:
 
 
 @helper
-def _spoils_lines(like: Any, new: int, new_type: int, old: int, old_type: int, size: int, limit: float) -> bool:
+def _lines_gain_invalid(like: Any, new: int, new_type: int, old: int, old_type: int, size: int, limit: float) -> bool:
     zero = found = load(like, 0, 0)
     for i in range(0, size, LINE_BYTES):
         left = min(size - i, LINE_BYTES)
@@ -138,20 +148,20 @@ def _spoils_lines(like: Any, new: int, new_type: int, old: int, old_type: int, s
     return bool(any_nan(found))
 
 
-@stage
-def spoils(new: int, new_type: int, old: int, old_type: int, size: int, itemsize: int, refused: int) -> bool:
+@noinline
+def gains_invalid(new: int, new_type: int, old: int, old_type: int, size: int, itemsize: int, refused: int) -> bool:
     """Whether an element of a buffer would gain what is `refused`."""
     limit = math.inf if refused == NOT_FINITE else 1.0
     if itemsize == 4:
-        return bool(_spoils_lines(np.float32(0), new, new_type, old, old_type, size, limit))
-    return bool(_spoils_lines(np.float64(0), new, new_type, old, old_type, size, limit))
+        return bool(_lines_gain_invalid(np.float32(0), new, new_type, old, old_type, size, limit))
+    return bool(_lines_gain_invalid(np.float64(0), new, new_type, old, old_type, size, limit))
 
 
 @helper
-def bad_rows(stored: Any, entry: Any, source: int) -> bool:
-    ids, least = words(source + entry[IDS]), stored[at.FIRST_ROW]
-    for i in range(0 if entry[HEIGHT] == SPREAD_ROWS else entry[ROWS]):
-        if not least <= ids[i] < stored[at.FIRST_ROW] + stored[at.ROW_COUNT]:
+def bad_rows(descriptor: Any, entry: Any, source: int) -> bool:
+    ids, least = words(source + entry[IDS]), descriptor[at.FIRST_ROW]
+    for i in range(0 if entry[HEIGHT] == SCATTERED_ROWS else entry[ROWS]):
+        if not least <= ids[i] < descriptor[at.FIRST_ROW] + descriptor[at.ROW_COUNT]:
             return True
         least = ids[i] + 1
     return False
@@ -161,13 +171,19 @@ def bad_rows(stored: Any, entry: Any, source: int) -> bool:
 def check_rows_and_buffers(addresses: Any, entries: Any, source: int) -> int:
     for e in range(len(entries)):
         entry = entries[e]
-        stored = addresses[entry[TENSOR]]
-        if bad_rows(stored, entry, source):
+        descriptor = addresses[entry[TENSOR]]
+        if bad_rows(descriptor, entry, source):
             return 4 * e + BAD_ROWS
-        if entry[ACTION] == WRITE and stored[at.REFUSES]:
-            new, old, itemsize = source + entry[SOURCE], stored[at.WEIGHTS_AT], entry[ITEMSIZE]
-            if spoils(
-                new, entry[SOURCE_TYPE], old, np.int64(STORED), entry[COUNT] * itemsize, itemsize, stored[at.REFUSES]
+        if entry[ACTION] == WRITE and descriptor[at.REFUSES]:
+            new, old, itemsize = source + entry[SOURCE], descriptor[at.WEIGHTS_AT], entry[ITEMSIZE]
+            if gains_invalid(
+                new,
+                entry[SOURCE_TYPE],
+                old,
+                np.int64(STORED),
+                entry[COUNT] * itemsize,
+                itemsize,
+                descriptor[at.REFUSES],
             ):
                 return 4 * e + BAD_BUFFER
     return -1

@@ -6,8 +6,8 @@ A race can keep one worker's m and another's v, so v is floored at the least tha
 import math
 from typing import Any
 
-from hogwild.engine.llvm.compiler import helper
-from hogwild.engine.llvm.vectors import mul_add, sqrt, store
+from hogwild.engine.compiler.decorators import helper
+from hogwild.engine.compiler.vectors import mul_add, sqrt, store
 from hogwild.engine.rules.common import SLACK, Coefficients, Location, Step, at_least, column, larger, moves, read
 
 PACED_BY_ROOT = True

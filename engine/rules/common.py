@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from hogwild.engine.llvm.compiler import helper
-from hogwild.engine.llvm.intrinsics import prefetch
-from hogwild.engine.llvm.vectors import if_above, load, mul_add
+from hogwild.engine.compiler.decorators import helper
+from hogwild.engine.compiler.intrinsics import prefetch
+from hogwild.engine.compiler.vectors import if_above, load, mul_add
 from hogwild.protocol.rules import Options
 
 column = Options.__struct_fields__.index  # in a group's row of scalars
@@ -41,9 +41,9 @@ class Step(NamedTuple):
     variant: bool
     arrays: int  # a bit for each state array that it writes
     # These come from pacing. Without it they are 1, 0, 0 and false.
-    intake: float  # how much less of a gradient the momentum takes in; `first_gain` already has it
-    reach: float  # the look-ahead is this many moves like this one,
-    lean: float  # and by this many more along the gradient alone
+    gain_scale: float  # how much less of a gradient the momentum takes in; `first_gain` already has it
+    moves_ahead: float  # the look-ahead is this many moves like this one,
+    gradient_ahead: float  # and by this many more along the gradient alone
     weights_follow: bool  # the weights themselves go that much further
 
 
@@ -75,13 +75,16 @@ def read(where: Location, address: int) -> Any:
 
 @helper
 def further(step: Step, direction: Any, g: Any) -> Any:
-    return mul_add(step.reach, direction, step.lean * g)
+    return mul_add(step.moves_ahead, direction, step.gradient_ahead * g)
 
 
 @helper
 def moves(step: Step, direction: Any, g: Any, scale: Any) -> tuple[Any, Any]:
-    """What to take from the weights, and what more to take to look ahead. The latter is junk if `lean` is zero."""
-    if step.lean:
+    """Returns what to subtract from the weights, and what more to subtract for the look-ahead.
+
+    The second is meaningless if `gradient_ahead` is zero.
+    """
+    if step.gradient_ahead:
         rate = step.rate / scale  # a second division would take half as long again
         return rate * direction, rate * further(step, direction, g)
     return step.rate * direction / scale, g

@@ -5,8 +5,8 @@ So a round of pushes adds up to one step of Nesterov's method on their sum.
 
 from typing import Any
 
-from hogwild.engine.llvm.compiler import helper
-from hogwild.engine.llvm.vectors import store
+from hogwild.engine.compiler.decorators import helper
+from hogwild.engine.compiler.vectors import store
 from hogwild.engine.rules.common import Coefficients, Location, Step, column, moves, read
 
 PACED_BY_ROOT = False

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine.calls.push import KERNELS, STATE_BITS
-from hogwild.engine.llvm.compiler import helper
-from hogwild.engine.llvm.restartable import shrink_and_move
-from hogwild.engine.llvm.variant import RULE
+from hogwild.engine.compiler import RULE
+from hogwild.engine.compiler.decorators import helper
+from hogwild.engine.compiler.restartable import shrink_and_move
 from hogwild.engine.rules.common import Location, Step, column, larger, read
 
 _DECOUPLED = column("decoupled_weight_decay")
@@ -22,7 +22,7 @@ _MODULES = {
     for index, name in enumerate(KERNELS)
     if RULE in ("", name)
 }
-PACED_BY_ROOT = sum(module.PACED_BY_ROOT << index for index, module in _MODULES.items())  # a bit for each kernel
+PACED_BY_ROOT = sum(module.PACED_BY_ROOT << index for index, module in _MODULES.items())  # a bit for each rule
 
 
 def _switch(functions: dict[int, Any]) -> Any:
@@ -38,10 +38,10 @@ def _switch(functions: dict[int, Any]) -> Any:
 
 
 def copied_for_each_rule(function: Any) -> Any:
-    """Makes `call(kernel, arguments)`, with a copy of `function(kernel, *arguments)` compiled for each rule."""
+    """Makes `call(rule, arguments)`, with a copy of `function(rule, *arguments)` compiled for each rule."""
 
     if len(_MODULES) == 1:
-        return helper(lambda kernel, arguments: function(kernel, *arguments))
+        return helper(lambda rule, arguments: function(rule, *arguments))
 
     def copy_for(index: int) -> Any:
         return helper(lambda *arguments: function(np.int64(index), *arguments))
@@ -61,11 +61,11 @@ next_bound = _switch({index: getattr(module, "next_bound", _same_bound) for inde
 
 
 @helper
-def make_step(kernel: int, options: Any, t: int, bound: float, rate_factor: float, itemsize: int) -> Step:
+def make_step(rule: int, options: Any, t: int, bound: float, rate_factor: float, itemsize: int) -> Step:
     rate, decay, keep = options[_LR] * rate_factor, options[_WEIGHT_DECAY], 1.0
     if options[_DECOUPLED]:
         decay, keep = 0.0, 1 - rate * decay
-    own = _coefficients(kernel, (options, rate, t, bound))
+    own = _coefficients(rule, (options, rate, t, bound))
     inside, outside = (own.eps, 0.0) if options[_EPS_INSIDE_SQRT] else (0.0, own.eps)
     outside = larger(outside, 2e-19 if itemsize == 4 else 2e-154)  # with eps=0, 0/0 would be NaN
     sign = -1.0 if options[_MAXIMIZE] else 1.0
@@ -83,13 +83,13 @@ def adjusted(g: Any, w: Any, step: Step) -> Any:
 @helper
 def take(move: Any, further: Any, weights_at: int, size: int, step: Step) -> tuple[Any, Any]:
     """Moves a line of weights. Returns them, and their look-ahead offsets."""
-    follows = step.weights_follow and step.lean != 0
+    follows = step.weights_follow and step.gradient_ahead != 0
     w = shrink_and_move(weights_at, step.keep, move + further if follows else move, size)
-    return w, (-1.0 if step.lean and not follows else 0.0) * further
+    return w, (-1.0 if step.gradient_ahead and not follows else 0.0) * further
 
 
 @helper
-def update(kernel: int, g: Any, where: Location, step: Step) -> tuple[Any, Any]:
+def update(rule: int, g: Any, where: Location, step: Step) -> tuple[Any, Any]:
     """Applies one line of a gradient. Returns the weights, and their look-ahead offsets."""
-    move, further = _move(kernel, (adjusted(g, read(where, where.weights), step), where, step))
+    move, further = _move(rule, (adjusted(g, read(where, where.weights), step), where, step))
     return take(move, further, where.weights, where.size, step)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from hogwild.engine.llvm.compiler import helper
-from hogwild.engine.llvm.vectors import if_above, mul_add, sqrt, store
+from hogwild.engine.compiler.decorators import helper
+from hogwild.engine.compiler.vectors import if_above, mul_add, sqrt, store
 from hogwild.engine.rules.common import (
     SLACK,
     Coefficients,

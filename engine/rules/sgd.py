@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from hogwild.engine.llvm.compiler import helper
-from hogwild.engine.llvm.vectors import store
+from hogwild.engine.compiler.decorators import helper
+from hogwild.engine.compiler.vectors import store
 from hogwild.engine.rules.common import Coefficients, Location, Step, column, further, read
 
 PACED_BY_ROOT = False
@@ -38,9 +38,9 @@ def coefficients(options: Any, rate: float, t: int, bound: float) -> Coefficient
 @helper
 def move(g: Any, where: Location, step: Step) -> Any:
     if not step.arrays:
-        return step.rate * g, step.rate * step.lean * g
+        return step.rate * g, step.rate * step.gradient_ahead * g
     momentum = step.first_decay
     b = momentum * read(where, where.first) + step.first_gain * g
     store(where.first, b, where.size)
-    direction = step.intake * g + momentum * b if step.variant else b
+    direction = step.gain_scale * g + momentum * b if step.variant else b
     return step.rate * direction, step.rate * further(step, direction, g)

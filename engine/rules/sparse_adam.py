@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hogwild.engine.llvm.compiler import helper
+from hogwild.engine.compiler.decorators import helper
 from hogwild.engine.rules import adam
 from hogwild.engine.rules.common import Coefficients, column
 

@@ -11,9 +11,9 @@ from hogwild.protocol import address
 from hogwild.protocol.errors import AuthenticationError, HogwildError, InUseError
 from hogwild.protocol.keys import Keys
 from hogwild.server.locks import FileLock
-from hogwild.server.net.encrypted import EncryptedCarrier
-from hogwild.server.net.endpoint import Carrier
-from hogwild.server.net.plain import PlainCarrier
+from hogwild.server.net.encrypted import EncryptedServerSocket
+from hogwild.server.net.endpoint import ServerSocket
+from hogwild.server.net.plain import PlainServerSocket
 
 
 def resolve(bind: str, secured: bool) -> str:
@@ -34,15 +34,15 @@ def resolve(bind: str, secured: bool) -> str:
     return endpoint
 
 
-def listen(endpoint: str, keys: Keys | None, cleanup: contextlib.ExitStack) -> tuple[Carrier, str]:
+def listen(endpoint: str, keys: Keys | None, cleanup: contextlib.ExitStack) -> tuple[ServerSocket, str]:
     """Binds, and returns the address too, with any wildcard port filled in."""
-    carrier = EncryptedCarrier(keys, cleanup) if keys else PlainCarrier(cleanup)
+    server_socket = EncryptedServerSocket(keys, cleanup) if keys else PlainServerSocket(cleanup)
     try:
         if endpoint.startswith("ipc://"):
             _claim_path(Path(endpoint.removeprefix("ipc://")), cleanup)
         umask = os.umask(0o077)
         try:
-            return carrier, carrier.bind(endpoint)
+            return server_socket, server_socket.bind(endpoint)
         finally:
             os.umask(umask)
     except OSError as error:

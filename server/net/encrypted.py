@@ -13,7 +13,7 @@ from hogwild.protocol import codec, limits
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.messages import Wait
 from hogwild.protocol.payload import Bytes
-from hogwild.server.net.crowd import Crowd
+from hogwild.server.net.connection_limit import ConnectionLimit
 from hogwild.server.net.endpoint import Endpoint
 
 # Plain integers: pyzmq's enums cost a microsecond an operation.
@@ -24,7 +24,7 @@ _BATCH = 64
 _LINGER_MS, _HANDSHAKE_MS = 500, 10_000
 
 
-class EncryptedCarrier:
+class EncryptedServerSocket:
     def __init__(self, keys: Keys, cleanup: contextlib.ExitStack) -> None:
         self._loop, self._keys = asyncio.get_running_loop(), keys
         self._full: set[bytes] = set()
@@ -52,7 +52,7 @@ class EncryptedCarrier:
             socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
 
         # libzmq accepts until no descriptor is left, and then spins. So we hang up on the surplus for it.
-        self._crowd = Crowd[int]()
+        self._limit = ConnectionLimit[int]()
         socket.monitor(monitor_at := "inproc://connections", zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._monitor = context.socket(zmq.PAIR)
         self._monitor.rcvhwm = self._monitor.linger = 0  # a full queue would block libzmq's own thread
@@ -68,8 +68,8 @@ class EncryptedCarrier:
             event = recv_monitor_message(self._monitor)
             surplus.discard(descriptor := int(event["value"]))
             if event["event"] == zmq.EVENT_DISCONNECTED:
-                self._crowd.remove(descriptor)
-            elif (oldest := self._crowd.admit(descriptor)) is not None:
+                self._limit.remove(descriptor)
+            elif (oldest := self._limit.admit(descriptor)) is not None:
                 surplus.add(oldest)
         for descriptor in surplus:
             with contextlib.suppress(OSError):
@@ -130,8 +130,8 @@ class EncryptedCarrier:
     def _receive(self) -> None:
         peer = self._socket.recv(_NOW)
         frame = header = self._socket.recv(_NOW, copy=False)
-        if self._crowd.silent:
-            self._crowd.silent.pop(header.get(zmq.SRCFD), None)  # type: ignore[call-overload]
+        if self._limit.silent:
+            self._limit.silent.pop(header.get(zmq.SRCFD), None)  # type: ignore[call-overload]
         request = self._endpoint.begin(peer, header.bytes)
         while frame.more:
             frame = self._socket.recv(_NOW, copy=False)

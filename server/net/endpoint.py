@@ -1,4 +1,4 @@
-"""Assembles requests and sends replies, without ever waiting for one client. A `Carrier` moves the bytes."""
+"""Assembles requests and sends replies, without ever waiting for one client. A `ServerSocket` moves the bytes."""
 
 import asyncio
 import itertools
@@ -25,7 +25,7 @@ _NOTHING: Iterator[bytes] = iter(())
 Peer = Hashable  # a connection, as its carrier names it
 
 
-class Carrier(Protocol):
+class ServerSocket(Protocol):
     """Calls `Endpoint.begin` for each message, and `flush` when a peer that was full has room."""
 
     def start(self, endpoint: "Endpoint") -> None: ...
@@ -106,8 +106,8 @@ class _Backlog:
 
 
 class Endpoint:
-    def __init__(self, carrier: Carrier, inbox: Inbox, handle: Callable[[Request], None]) -> None:
-        self._carrier, self._inbox, self._handle = carrier, inbox, handle
+    def __init__(self, server_socket: ServerSocket, inbox: Inbox, handle: Callable[[Request], None]) -> None:
+        self._server_socket, self._inbox, self._handle = server_socket, inbox, handle
         self._loop = asyncio.get_running_loop()
         self._requests: dict[Peer, Request] = {}  # each peer's latest, until it is answered
         self._backlogs: dict[Peer, _Backlog] = {}
@@ -115,12 +115,12 @@ class Endpoint:
         self._headers: dict[Peer, tuple[int, int, Callable[[], None]]] = {}  # size, tick of last progress, remedy
         self._ticks = self._evicted_at = self.messages = 0
         self._closed = False
-        self.connected = carrier.connected
-        carrier.start(self)
+        self.connected = server_socket.connected
+        server_socket.start(self)
 
     def close(self) -> None:
         self._closed = True
-        self._carrier.close()
+        self._server_socket.close()
 
     def begin(self, peer: Peer, header: bytes) -> Request | None:
         """Takes a message's header. The carrier gives the request any payload, and then calls `end`."""
@@ -227,7 +227,7 @@ class Endpoint:
             if backlog.unsent is None or self._closed:
                 return self._drop_backlog(peer)
             try:
-                if not self._carrier.try_send(peer, *backlog.unsent):
+                if not self._server_socket.try_send(peer, *backlog.unsent):
                     return
             except ConnectionError:
                 return self._drop_backlog(peer)
@@ -241,7 +241,7 @@ class Endpoint:
     def _try_send(self, peer: Peer, header: bytes, part: Bytes) -> bool:
         """False if the client is full. A message for a client that has gone counts as sent."""
         try:
-            return self._closed or self._carrier.try_send(peer, header, part)
+            return self._closed or self._server_socket.try_send(peer, header, part)
         except ConnectionError:
             return True
 
@@ -272,4 +272,4 @@ class Endpoint:
         self._moved_at = {peer: self._moved_at[peer] for peer in (*self._requests, *self._backlogs)}
         if self._ticks % _TRIM_TICKS == 0:
             self._inbox.trim()
-        self._carrier.tick()
+        self._server_socket.tick()

@@ -5,7 +5,7 @@ import collections
 import numpy as np
 
 from hogwild.protocol.errors import BusyError, LimitError
-from hogwild.server.freeing import free_in_thread
+from hogwild.server.background import free_in_thread
 
 FREE_BYTES = 16 << 10  # a connection may always hold this much, so small requests never wait behind large ones
 

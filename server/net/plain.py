@@ -9,7 +9,7 @@ import socket
 from hogwild.protocol import address as addresses
 from hogwild.protocol import limits, zmtp
 from hogwild.protocol.payload import Bytes, after
-from hogwild.server.net.crowd import Crowd
+from hogwild.server.net.connection_limit import ConnectionLimit
 from hogwild.server.net.endpoint import Endpoint, Request
 
 log = logging.getLogger("hogwild")
@@ -25,19 +25,19 @@ class PlainConnection:
     """One client's connection."""
 
     def __init__(
-        self, sock: socket.socket, endpoint: Endpoint, scratch: memoryview, crowd: Crowd["PlainConnection"]
+        self, sock: socket.socket, endpoint: Endpoint, scratch: memoryview, limit: ConnectionLimit["PlainConnection"]
     ) -> None:
-        self._socket, self._endpoint, self._scratch, self._crowd = sock, endpoint, scratch, crowd
+        self._socket, self._endpoint, self._scratch, self._limit = sock, endpoint, scratch, limit
         self._loop = asyncio.get_running_loop()
         self.open, self.ready, self.age = True, False, 0
         self._greeted = False
-        self._kept, self._wanted = bytearray(), 0  # the start of a header or command, and its full size
+        self._partial, self._wanted = bytearray(), 0  # the start of a header or command, and its full size
         self._request: Request | None = None  # the one that the payload now coming is for
         self._left, self._more = 0, False  # bytes still to come of a payload frame, and whether another follows
         self._read_size = len(scratch)
         self._unsent = memoryview(b"")
         self._loop.add_reader(sock.fileno(), self._read)
-        if surplus := crowd.admit(self):
+        if surplus := limit.admit(self):
             surplus.close()
         self._send_command(_HELLO)
 
@@ -47,8 +47,8 @@ class PlainConnection:
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
-            self._crowd.remove(self)
-            self._kept = bytearray()
+            self._limit.remove(self)
+            self._partial = bytearray()
             self._endpoint.hold_header(self, 0, self.close)
             self._loop.call_soon(self._endpoint.lost, self)
 
@@ -67,17 +67,17 @@ class PlainConnection:
         elif request and space:
             request.received += count
             self._passed(count)
-        elif not self._kept:
+        elif not self._partial:
             self._parse(self._scratch, count)
         else:
             self._gather(count)
 
     def _gather(self, count: int) -> None:
         try:
-            self._kept += self._scratch[:count]
-            if len(self._kept) >= self._wanted:
+            self._partial += self._scratch[:count]
+            if len(self._partial) >= self._wanted:
                 self._endpoint.hold_header(self, 0, self.close)
-                self._parse(memoryview(self._kept), len(self._kept))
+                self._parse(memoryview(self._partial), len(self._partial))
             else:
                 self._hold_header()
         except MemoryError:  # its place in the stream is lost, and the client will send it all again
@@ -93,7 +93,7 @@ class PlainConnection:
             if not zmtp.could_greet(bytes(data[: min(end, len(zmtp.GREETING))])):
                 return self.close()
             if end < len(zmtp.GREETING):
-                self._kept = bytearray(data[:end])
+                self._partial = bytearray(data[:end])
                 return None
             at, self._greeted = len(zmtp.GREETING), True
         while at < end and self.open:
@@ -122,14 +122,14 @@ class PlainConnection:
             else:
                 at = start + size
                 self._take(flags, data[start:at].tobytes())
-        if self.open and (at < end or self._kept):
-            self._kept = bytearray(data[at:end])
+        if self.open and (at < end or self._partial):
+            self._partial = bytearray(data[at:end])
         return None
 
     def _take(self, flags: int, frame: bytes) -> None:
         if not self.ready:
             self.ready = bool(flags & zmtp.COMMAND) and zmtp.socket_type(frame) in (b"DEALER", b"REQ", b"ROUTER")
-            self._crowd.silent.pop(self, None)
+            self._limit.silent.pop(self, None)
             if not self.ready:
                 self.close()
         elif flags & zmtp.COMMAND:
@@ -182,10 +182,10 @@ class PlainConnection:
             self._endpoint.flush(self)
 
 
-class PlainCarrier:
+class PlainServerSocket:
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
         self._loop, self._cleanup = asyncio.get_running_loop(), cleanup
-        self._crowd = Crowd[PlainConnection]()
+        self._limit = ConnectionLimit[PlainConnection]()
         self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
         self._accepting = False
 
@@ -212,7 +212,7 @@ class PlainCarrier:
         self.tick()
 
     def _accept(self) -> None:
-        if self._crowd.is_full:
+        if self._limit.is_full:
             return self._pause()
         try:
             sock, _ = self._socket.accept()
@@ -225,7 +225,7 @@ class PlainCarrier:
         with contextlib.suppress(OSError):  # it has gone already, which its first read will show
             for option in addresses.socket_options(sock.family == socket.AF_UNIX):
                 sock.setsockopt(*option)
-        PlainConnection(sock, self._endpoint, self._scratch, self._crowd)
+        PlainConnection(sock, self._endpoint, self._scratch, self._limit)
 
     def _pause(self) -> None:
         self._accepting = False
@@ -241,12 +241,12 @@ class PlainCarrier:
         if not self._accepting:
             self._accepting = True
             self._loop.add_reader(self._socket.fileno(), self._accept)
-        for connection in list(self._crowd.silent):
+        for connection in list(self._limit.silent):
             connection.age += 1
             if connection.age > _HANDSHAKE_TICKS:
                 connection.close()
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
-        for connection in list(self._crowd.all):
+        for connection in list(self._limit.all):
             connection.close()

@@ -92,7 +92,7 @@ def take_arena_of(directory: Path) -> "Arena | None":
     return arena
 
 
-def check_no_server_lingers(directory: Path) -> None:
+def check_arena_is_free(directory: Path) -> None:
     if arena := take_arena_of(directory):
         arena.release()
 
@@ -132,7 +132,7 @@ class Arena:
             if (path / LOCK_FILE).exists() and (arena := cls.take(path)):
                 yield arena
 
-    def mark_whole(self, server: str, directory: Path | None, scratch: Path | None) -> None:
+    def mark_complete(self, server: str, directory: Path | None, scratch: Path | None) -> None:
         folder, launcher = (str(path) if path else None for path in (directory, scratch))
         _write_json(self.path / "owner.json", Owner(_FORMAT, server, folder, socket.gethostname(), launcher))
 

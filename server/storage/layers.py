@@ -21,9 +21,9 @@ from hogwild.server.storage.files import CHUNK_BYTES, StoredArray, chunks, safet
 from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedModel
 
 Source = Callable[[ArrayKey], Iterable[np.ndarray]]
-_Prints = dict[ArrayKey, np.ndarray]
+_Hashes = dict[ArrayKey, np.ndarray]
 
-_STRETCH = 256  # bytes that are saved together if any has changed. Their fingerprint takes 8
+_EXTENT = 256  # bytes that are saved together if any has changed. Their fingerprint takes 8
 _LEAST_BYTES = 4 << 20  # a smaller model is saved whole
 _MOST_FILES, _MOST_CHANGED = 64, 0.5  # and so is one whose changes would add up to more of its size than this
 
@@ -51,15 +51,15 @@ def add_layer(folder: Path, number: int, model: SavedModel, content: list[Bytes]
         model.changes = (*earlier, write_durably(folder / names[-1], content))
 
 
-def _prints_of(values: np.ndarray) -> np.ndarray:
-    prints = np.empty(-(-values.nbytes // _STRETCH), np.int64)
-    fingerprints.of_stretches(values.ctypes.data, values.nbytes, _STRETCH, prints)
-    return prints
+def _hashes_of(values: np.ndarray) -> np.ndarray:
+    hashes = np.empty(-(-values.nbytes // _EXTENT), np.int64)
+    fingerprints.of_extents(values.ctypes.data, values.nbytes, _EXTENT, hashes)
+    return hashes
 
 
-def _lengthened(prints: np.ndarray, array: np.ndarray) -> np.ndarray:
-    missing = -(-array.nbytes // _STRETCH) - len(prints)
-    return np.pad(prints, (0, missing)) if missing else prints
+def _lengthened(hashes: np.ndarray, array: np.ndarray) -> np.ndarray:
+    missing = -(-array.nbytes // _EXTENT) - len(hashes)
+    return np.pad(hashes, (0, missing)) if missing else hashes
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:
@@ -70,7 +70,7 @@ def _stamp(path: Path) -> tuple[int, int, int]:
 class _Saved(NamedTuple):
     model: SavedModel
     files: dict[Path, tuple[int, int, int]]  # each with its stamp, which shows if it has been touched
-    prints: _Prints
+    hashes: _Hashes
 
 
 class Layers:
@@ -78,28 +78,28 @@ class Layers:
 
     def __init__(self) -> None:
         self._last: _Saved | None = None
-        self._prints: _Prints = {}
+        self._hashes: _Hashes = {}
 
     def write(self, folder: Path, number: int, model: SavedModel, arrays: Mapping[ArrayKey, np.ndarray]) -> None:
         last, self._last = self._last, None  # until this save is known to have worked
-        size, self._prints = sum(arrays[key].nbytes for key in model.arrays), {}
+        size, self._hashes = sum(arrays[key].nbytes for key in model.arrays), {}
         if size < _LEAST_BYTES:
             return write_whole(folder, number, model, lambda key: chunks(arrays[key]))
         if last and (changed := _changes(last, model, arrays, size)) is not None:
             model.sha256, model.changes = last.model.sha256, last.model.changes + ("",) * bool(changed)
             paths = [folder / name for name in model.file_names(number)]
             if _link(last, paths[: len(last.files)]):
-                self._prints = {key: _lengthened(prints, arrays[key]) for key, prints in last.prints.items()}
+                self._hashes = {key: _lengthened(hashes, arrays[key]) for key, hashes in last.hashes.items()}
                 if changed:
                     content = self._changed_content(model, arrays, changed)
                     model.changes = (*last.model.changes, write_durably(paths[-1], content))
                 return None
-        return write_whole(folder, number, model, lambda key: self._noting_prints(key, arrays[key]))
+        return write_whole(folder, number, model, lambda key: self._noting_hashes(key, arrays[key]))
 
     def saved_in(self, folder: Path, number: int, model: SavedModel) -> None:
-        if self._prints and not model.spoilt:
+        if self._hashes and not model.spoilt:
             paths = [folder / name for name in model.file_names(number)]
-            self._last = _Saved(model, {path: _stamp(path) for path in paths}, self._prints)
+            self._last = _Saved(model, {path: _stamp(path) for path in paths}, self._hashes)
 
     def rows_again(
         self, model: SavedModel, arrays: Mapping[ArrayKey, np.ndarray], slots: Mapping[int, np.ndarray]
@@ -109,17 +109,17 @@ class Layers:
         for index, name in model.arrays:
             if index in slots and name not in (WAITING_IDS, WAITING_COUNTS):
                 size = arrays[index, name].nbytes // model.keyed[index].rows
-                starts, ends = slots[index] * size // _STRETCH, ((slots[index] + 1) * size - 1) // _STRETCH
-                every = np.minimum(starts[:, None] + np.arange(size // _STRETCH + 2), ends[:, None])
+                starts, ends = slots[index] * size // _EXTENT, ((slots[index] + 1) * size - 1) // _EXTENT
+                every = np.minimum(starts[:, None] + np.arange(size // _EXTENT + 2), ends[:, None])
                 changed[index, name] = np.unique(every)
         return list(self._changed_content(model, arrays, changed)) if changed else []
 
     # Pushes go on meanwhile, so fingerprints are always taken of the copies that are written.
 
-    def _noting_prints(self, key: ArrayKey, array: np.ndarray) -> Iterator[np.ndarray]:
-        prints = self._prints[key] = np.empty(-(-array.nbytes // _STRETCH), np.int64)
+    def _noting_hashes(self, key: ArrayKey, array: np.ndarray) -> Iterator[np.ndarray]:
+        hashes = self._hashes[key] = np.empty(-(-array.nbytes // _EXTENT), np.int64)
         for number, chunk in enumerate(chunks(array)):
-            prints[number * CHUNK_BYTES // _STRETCH :][: CHUNK_BYTES // _STRETCH] = _prints_of(chunk)
+            hashes[number * CHUNK_BYTES // _EXTENT :][: CHUNK_BYTES // _EXTENT] = _hashes_of(chunk)
             yield chunk
 
     def _changed_content(
@@ -128,44 +128,44 @@ class Layers:
         stored, listed = model.stored_arrays(), []
         for key, ids in changed.items():
             listed.append(StoredArray(f"at/{stored[key].name}", "int64", ids.shape, ids.nbytes))
-            listed.append(StoredArray(stored[key].name, "uint8", (len(ids), _STRETCH), len(ids) * _STRETCH))
+            listed.append(StoredArray(stored[key].name, "uint8", (len(ids), _EXTENT), len(ids) * _EXTENT))
         yield safetensors_header(listed)
         for key, ids in changed.items():
             yield as_bytes(ids)
-            whole, tail = _stretches(arrays[key])
-            for start in range(0, len(ids), CHUNK_BYTES // _STRETCH):
-                some = ids[start : start + CHUNK_BYTES // _STRETCH]
-                values, inside = np.zeros((len(some), _STRETCH), np.uint8), some[some < len(whole)]
+            whole, tail = _extents(arrays[key])
+            for start in range(0, len(ids), CHUNK_BYTES // _EXTENT):
+                some = ids[start : start + CHUNK_BYTES // _EXTENT]
+                values, inside = np.zeros((len(some), _EXTENT), np.uint8), some[some < len(whole)]
                 values[: len(inside)], values[len(inside) :, : len(tail)] = whole[inside], tail
-                used = values.reshape(-1)[: len(inside) * _STRETCH + (len(some) - len(inside)) * len(tail)]
-                if self._prints:
-                    self._prints[key][some] = _prints_of(used)
+                used = values.reshape(-1)[: len(inside) * _EXTENT + (len(some) - len(inside)) * len(tail)]
+                if self._hashes:
+                    self._hashes[key][some] = _hashes_of(used)
                 model.check(key, used.view(arrays[key].dtype))
                 yield as_bytes(values.reshape(-1))
 
 
-def _stretches(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """An array's bytes: the whole stretches, and the rest."""
-    content, end = array.view(np.uint8), array.nbytes - array.nbytes % _STRETCH
-    return content[:end].reshape(-1, _STRETCH), content[end:]
+def _extents(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An array's bytes: the whole extents, and the rest."""
+    content, end = array.view(np.uint8), array.nbytes - array.nbytes % _EXTENT
+    return content[:end].reshape(-1, _EXTENT), content[end:]
 
 
 def _changes(
     last: _Saved, model: SavedModel, arrays: Mapping[ArrayKey, np.ndarray], size: int
 ) -> dict[ArrayKey, np.ndarray] | None:
-    """The numbers of the stretches that have changed, or None if the model is better saved whole."""
-    if set(model.arrays) != last.prints.keys() or len(last.files) >= _MOST_FILES:
+    """The numbers of the extents that have changed, or None if the model is better saved whole."""
+    if set(model.arrays) != last.hashes.keys() or len(last.files) >= _MOST_FILES:
         return None
     room, changed = _MOST_CHANGED * size - sum(stamp[1] for stamp in list(last.files.values())[1:]), {}
     for key, before in last.model.stored_arrays().items():
         if arrays[key].nbytes < before.nbytes:
             return None
-        differs = _prints_of(arrays[key]) != _lengthened(last.prints[key], arrays[key])
+        differs = _hashes_of(arrays[key]) != _lengthened(last.hashes[key], arrays[key])
         if arrays[key].nbytes > before.nbytes:  # a keyed table has grown
-            differs[before.nbytes // _STRETCH :] = True
+            differs[before.nbytes // _EXTENT :] = True
         if len(ids := np.flatnonzero(differs)):
             changed[key] = ids
-            if (room := room - len(ids) * _STRETCH) < 0:
+            if (room := room - len(ids) * _EXTENT) < 0:
                 return None
     return changed
 
@@ -213,8 +213,8 @@ def _lay_over(arrays: dict[str, np.ndarray], header: bytes, content: np.ndarray)
     places = json.loads(header)
     for name in places.keys() & arrays.keys():
         ids, values = (content[slice(*places[each]["data_offsets"])] for each in (f"at/{name}", name))
-        ids, values = ids.view(np.int64), values.reshape(-1, _STRETCH)
-        whole, tail = _stretches(arrays[name])
+        ids, values = ids.view(np.int64), values.reshape(-1, _EXTENT)
+        whole, tail = _extents(arrays[name])
         if len(ids) and ids[-1] == len(whole):
             tail[:], ids, values = values[-1, : len(tail)], ids[:-1], values[:-1]
         whole[ids] = values

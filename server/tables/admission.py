@@ -77,7 +77,7 @@ class Admission:
             self._evict_for(ids[room:], in_use)
 
     def _evict_for(self, ids: np.ndarray, in_use: np.ndarray) -> None:
-        stored, control, choices = self._shared.addresses[self._index], self._shared.control.address, 0
+        descriptor, control, choices = self._shared.addresses[self._index], self._shared.control.address, 0
         spared = self._find(in_use)
         while len(ids) and (len(self._victims) or choices < _MOST_CHOICES):
             if not len(self._victims):
@@ -88,7 +88,7 @@ class Admission:
             idle = ~np.isin(victims, spared)
             if self.replaced is not None:
                 self.replaced[victims[victims < len(self.replaced)]] = True
-            ids = ids[admission.replace(stored, self._index, control, ids, victims[idle], uses[idle]) :]
+            ids = ids[admission.replace(descriptor, self._index, control, ids, victims[idle], uses[idle]) :]
         self._victims = self._victims[: max(len(self._victims) - self._surplus, 0)]
         self._surplus = 0
         self.rows.header[at.EVICTED] += len(ids)  # as if they had come and gone

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls import drawing
+from hogwild.engine.calls import table_init
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.entries import Share
@@ -30,7 +30,7 @@ log = logging.getLogger("hogwild")
 
 _AT_ONCE_BYTES = 64 << 20  # a smaller table is drawn as it is registered
 _STREAM = 1 << 20  # elements
-_STRETCH_BYTES, _STRETCHES_A_TURN = 4096, 4096
+_EXTENT_BYTES, _EXTENTS_A_TURN = 4096, 4096
 
 
 def draw(share: Share, index: int, first: int, into: np.ndarray) -> None:
@@ -40,7 +40,7 @@ def draw(share: Share, index: int, first: int, into: np.ndarray) -> None:
     if not (len(into) and init.std):
         return
     if init.by_row and into.dtype == np.float32:
-        drawing.draw(into.reshape(-1, length), init.seed, init.std, first_id)
+        table_init.init_rows(into.reshape(-1, length), init.seed, init.std, first_id)
     else:
         _draw_in_streams(init, first_id * length, into)
     if init.zero_row is not None and init.zero_row >= first_id:
@@ -48,7 +48,7 @@ def draw(share: Share, index: int, first: int, into: np.ndarray) -> None:
 
 
 def _draw_in_streams(init: NormalInit, first: int, into: np.ndarray) -> None:
-    """Each stretch of the whole tensor has its own stream, so that sharding does not change the values."""
+    """Each extent of the whole tensor has its own stream, so that sharding does not change the values."""
     for start in range(first - first % _STREAM, first + len(into), _STREAM):
         count = min(_STREAM, first + len(into) - start)
         values = np.random.default_rng([init.seed, start // _STREAM]).standard_normal(count, np.float32)
@@ -56,7 +56,7 @@ def _draw_in_streams(init: NormalInit, first: int, into: np.ndarray) -> None:
         np.multiply(values[skipped:], init.std, out=into[start + skipped - first :][: count - skipped])
 
 
-def is_drawn_later(share: Share, index: int) -> bool:
+def is_initialized_later(share: Share, index: int) -> bool:
     tensor = share.tensors[index]
     by_row = tensor.init is not None and tensor.init.by_row and tensor.is_drawn
     return by_row and tensor.takes_lookups and share.nbytes[index] > _AT_ONCE_BYTES
@@ -66,8 +66,8 @@ def _path(shared: SharedModel, index: int) -> Path:
     return shared.folder / f"undrawn-{index}"
 
 
-def _stretch_rows(share: Share, index: int) -> int:
-    return max(_STRETCH_BYTES // (4 * share.row_lengths[index]), 1)
+def _extent_rows(share: Share, index: int) -> int:
+    return max(_EXTENT_BYTES // (4 * share.row_lengths[index]), 1)
 
 
 def mark_undrawn(
@@ -77,8 +77,8 @@ def mark_undrawn(
     for index in indices:
         _path(shared, index).unlink(missing_ok=True)  # left by a registration that failed
         if index in later:
-            stretches = -(-len(share.rows[index]) // _stretch_rows(share, index))
-            allocator.allocate(_path(shared, index), stretches, f"table {share.tensors[index].name!r}")
+            extents = -(-len(share.rows[index]) // _extent_rows(share, index))
+            allocator.allocate(_path(shared, index), extents, f"table {share.tensors[index].name!r}")
             shared.words[at.DRAWING] = 1
 
 
@@ -98,7 +98,7 @@ class Drawing:
         found = self._shared.folder.glob("undrawn-*") if self.is_under_way else ()
         return {int(path.name.partition("-")[2]) for path in found} & set(range(len(self._shared.spec.tensors)))
 
-    def go_on(self) -> None:
+    def resume(self) -> None:
         """Two threads, one from each end. It may be called at any time, and tries again after a lack of memory."""
         if self.is_under_way and not (self._stopped or any(thread.is_alive() for thread in self._threads)):
             self._threads = [threading.Thread(target=self._try, args=(way,), daemon=True) for way in (1, -1)]
@@ -120,7 +120,7 @@ class Drawing:
         """Until all is drawn, or the time is up."""
         deadline, self.error = time.monotonic() + seconds, None
         while self.undrawn() and time.monotonic() < deadline and not self._stopped:
-            self.go_on()
+            self.resume()
             await asyncio.sleep(0.01)
             if self.error:
                 raise self.error
@@ -132,10 +132,10 @@ class Drawing:
         for index in sorted(self.undrawn()):
             if (drawn := self._map(index)) is None:
                 continue
-            for first in range(0, len(drawn), _STRETCHES_A_TURN)[::way]:
+            for first in range(0, len(drawn), _EXTENTS_A_TURN)[::way]:
                 if self._stopped:
                     return
-                self._draw(index, drawn, [range(first, min(first + _STRETCHES_A_TURN, len(drawn)))])
+                self._draw(index, drawn, [range(first, min(first + _EXTENTS_A_TURN, len(drawn)))])
             _path(self._shared, index).unlink(missing_ok=True)
         if self.is_under_way:
             with self._shared.growing:  # or it might be about to gain another such table
@@ -156,29 +156,27 @@ class Drawing:
         if (drawn := self._map(index)) is None:
             yield from chunks(array)
             return
-        rows = _stretch_rows(share, index)
+        rows = _extent_rows(share, index)
         size = rows * share.row_length_of(key)
-        for first in range(0, len(drawn), _STRETCHES_A_TURN):
-            values = array[first * size :][: _STRETCHES_A_TURN * size]
+        for first in range(0, len(drawn), _EXTENTS_A_TURN):
+            values = array[first * size :][: _EXTENTS_A_TURN * size]
             chunk = np.full(len(values), self._shared.spec.first_value(name), values.dtype)
             if name == WEIGHTS:
                 draw(share, index, first * rows, chunk)
-            for run in _runs(np.flatnonzero(drawn[first : first + _STRETCHES_A_TURN])):
+            for run in _runs(np.flatnonzero(drawn[first : first + _EXTENTS_A_TURN])):
                 chunk[run.start * size : run.stop * size] = values[run.start * size : run.stop * size]
             yield chunk
 
     def draw_rows(self, index: int, ids: np.ndarray) -> None:
         if (drawn := self._map(index)) is not None:
             share = self._shared.share
-            stretches = np.unique((ids - share.rows[index].start) // _stretch_rows(share, index)).clip(
-                0, len(drawn) - 1
-            )
-            self._draw(index, drawn, _runs(stretches[drawn[stretches] == 0]))
+            extents = np.unique((ids - share.rows[index].start) // _extent_rows(share, index)).clip(0, len(drawn) - 1)
+            self._draw(index, drawn, _runs(extents[drawn[extents] == 0]))
 
     def _draw(self, index: int, drawn: np.ndarray, runs: list[range]) -> None:
-        """Some runs of stretches, without those that have been drawn, and so may have been trained."""
+        """Some runs of extents, without those that have been drawn, and so may have been trained."""
         shared, share = self._shared, self._shared.share
-        size, height = _stretch_rows(share, index), len(share.rows[index])
+        size, height = _extent_rows(share, index), len(share.rows[index])
         runs = [run for run in runs if not drawn[run.start : run.stop].all()]
         shared.claim(self._allocator, index, [range(run.start * size, min(run.stop * size, height)) for run in runs])
         arrays = {key[1]: values.reshape(height, -1) for key, values in shared.arrays.items() if key[0] == index}

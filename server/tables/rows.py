@@ -35,7 +35,7 @@ def load(
     for name in rows.columns.keys() & arrays.keys():
         rows.array(name, count)[:] = arrays[name]
     if count:
-        admission.fill_index(rows.array(IDS, count), rows.addresses()[at.INDEX_AT], rows.order)
+        admission.fill_index(rows.array(IDS, count), rows.descriptor()[at.INDEX_AT], rows.order)
     rows.header[at.KEYED_ROWS] = count
     return rows
 

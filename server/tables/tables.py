@@ -67,7 +67,7 @@ class Tables:
         self.drawing = Drawing(allocator, shared)
         self._admissions: dict[int, Admission] = {}
         self._making = threading.Lock()
-        self.sightings = 0  # of ids that had no row, since this server started
+        self.misses = 0  # of ids that had no row, since this server started
 
     def _admission(self, index: int) -> Admission:
         with self._making:
@@ -75,10 +75,10 @@ class Tables:
                 self._admissions[index] = Admission(self._allocator, self._shared, index)
         return self._admissions[index]
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """After a crash of the server."""
         for index in self._shared.keyed:
-            admission.mend(self._shared.addresses[index])
+            admission.repair(self._shared.addresses[index])
             self._admission(index)
 
     def restore(self, arrays: Mapping[ArrayKey, np.ndarray]) -> None:
@@ -116,7 +116,7 @@ class Tables:
                 continue
             with shared.growing, _busy_if_wiped():  # until it has been read, so that no other lookup evicts its rows
                 (table := self._admission(each.tensor)).admit(each, counts)
-                self.sightings += 1
+                self.misses += 1
                 # With no `min_count`, an id lacks a row only if the table is too small for this one lookup.
                 lookups.read(
                     shared.addresses, each, bags.READS_ZEROS if table.options.min_count > 1 else bags.READS_FIRST_VALUES

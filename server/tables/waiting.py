@@ -22,7 +22,7 @@ class WaitingIds:
         header = Path(f"{prefix}-header")
         if header.exists() and np.fromfile(header, np.int64).any():  # else a kill cut its making short
             self._rows = KeyedRows(prefix, _COLUMNS)
-            admission.mend(self._rows.addresses())
+            admission.repair(self._rows.descriptor())
             self._spent = int(np.count_nonzero(self._rows.array(USES) <= 0))
 
     def __len__(self) -> int:
@@ -41,7 +41,7 @@ class WaitingIds:
     def _find(self, ids: np.ndarray) -> np.ndarray:
         slots = np.full(len(ids), -1)
         if self._rows is not None:
-            admission.find(self._rows.addresses(), ids, slots)
+            admission.find(self._rows.descriptor(), ids, slots)
         return slots
 
     def counts(self, ids: np.ndarray) -> np.ndarray:
@@ -67,7 +67,7 @@ class WaitingIds:
         )
         table.array(USES)[slots[known]] = counts[known]
         first = len(table)
-        admission.append(table.addresses(), ids[new])
+        admission.append(table.descriptor(), ids[new])
         table.array(USES)[first:] = counts[new]
 
     def tidy(self, table_rows: int) -> None:

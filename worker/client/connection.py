@@ -9,9 +9,9 @@ from hogwild.protocol import address, codec, errors, limits
 from hogwild.protocol.messages import Error, Message, Part, Ping, Resend, Wait
 from hogwild.protocol.payload import Bytes, Scatter, keep_freed_frames, parts, with_padding
 from hogwild.worker.client import moves, secret
-from hogwild.worker.client.channel import RECONNECT_SECONDS, Channel, ConnectionLost
-from hogwild.worker.client.encrypted import EncryptedChannel
-from hogwild.worker.client.plain import PlainChannel
+from hogwild.worker.client.client_socket import RECONNECT_SECONDS, ClientSocket, ConnectionLost
+from hogwild.worker.client.encrypted import EncryptedClientSocket
+from hogwild.worker.client.plain import PlainClientSocket
 
 Pieces = Callable[[], Iterable[Bytes]]
 
@@ -32,24 +32,26 @@ class Connection:
         self._keys = secret.from_environment()
         self._id = 0
         self._obstacle = ""  # why the last try to connect failed
-        self._channel: Channel | None = None
+        self._socket: ClientSocket | None = None
         self._ever_answered = self._just_refused = False
         self._refused_since: float | None = None
         self._heard_at = self._opened_at = self._patience = 0.0
 
-    def _open(self) -> Channel:
+    def _open(self) -> ClientSocket:
         keep_freed_frames()
         self.endpoint = moves.current(self._first_endpoint)
-        self._channel = (
-            EncryptedChannel(self.endpoint, self._keys, self) if self._keys else PlainChannel(self.endpoint, self)
+        self._socket = (
+            EncryptedClientSocket(self.endpoint, self._keys, self)
+            if self._keys
+            else PlainClientSocket(self.endpoint, self)
         )
         self._opened_at = time.monotonic()
-        return self._channel
+        return self._socket
 
     def close(self) -> None:
-        if channel := self._channel:
-            self._channel = None
-            channel.close()
+        if socket := self._socket:
+            self._socket = None
+            socket.close()
 
     def call(self, message: Message, pieces: Pieces | None = None, into: list[memoryview] | None = None) -> Any:
         """Returns the reply, with its payload written to `into`; raises the server's error as its own kind."""
@@ -58,14 +60,14 @@ class Connection:
         while True:
             message.id = self._id = self._id + 1  # new each time, so that half of an earlier reply is ignored
             try:
-                channel = self._channel or self._open()
+                socket = self._socket or self._open()
                 if not (pieces and message.size):
-                    channel.send(codec.encode(message), [], 0)
+                    socket.send(codec.encode(message), [], 0)
                 elif message.size <= limits.PART_BYTES:
-                    channel.send(codec.encode(message), with_padding(pieces()), message.size)
+                    socket.send(codec.encode(message), with_padding(pieces()), message.size)
                 else:
-                    self._send_parts(channel, message, pieces)
-                reply = self._receive(channel, into)
+                    self._send_parts(socket, message, pieces)
+                reply = self._receive(socket, into)
             except _Reopen:
                 self.close()
                 reply = None
@@ -95,31 +97,31 @@ class Connection:
         """On a connection of its own, and so without disturbing a request that is under way."""
         return ask(self._first_endpoint, message, self.timeout, into)
 
-    def _send_parts(self, channel: Channel, message: Message, pieces: Pieces) -> None:
+    def _send_parts(self, socket: ClientSocket, message: Message, pieces: Pieces) -> None:
         for number, part in enumerate(parts(pieces())):
             header = Part(id=message.id, offset=number * limits.PART_BYTES) if number else message
-            channel.send(codec.encode(header), part, sum(map(len, part)))
+            socket.send(codec.encode(header), part, sum(map(len, part)))
             if number:
-                self.heard()  # the queue is moving
+                self.note_progress()  # the queue is moving
 
     def _ping(self) -> bytes:
         return codec.encode(Ping(id=self._id))
 
-    def _receive(self, channel: Channel, into: list[memoryview] | None) -> Message | None:
+    def _receive(self, socket: ClientSocket, into: list[memoryview] | None) -> Message | None:
         """None if the request must be sent again."""
         reply, received = None, 0
         scatter = Scatter(into) if into else None  # made while the server works
         while True:
-            header, more = channel.receive(self._ping)
+            header, more = socket.receive(self._ping)
             message = codec.decode_reply(header)
             kind = type(message)
             ours = message.id == self._id or (kind is Error and not message.id)
             gap = type(message) is Part and (reply is None or message.offset != received)
             if not ours or gap or kind is Wait or kind is Resend:
                 if more:
-                    channel.receive_payload(None)
+                    socket.receive_payload(None)
                 if ours:
-                    self.heard()
+                    self.note_progress()
                     self._check_cancelled()
                     if kind is not Wait:
                         return None
@@ -127,22 +129,22 @@ class Connection:
             if kind is not Part:
                 reply = message
             if more:
-                received += channel.receive_payload(scatter)
+                received += socket.receive_payload(scatter)
             if reply and received >= reply.size:
                 return reply
-            self.heard()
+            self.note_progress()
 
-    def heard(self) -> None:
+    def note_progress(self) -> None:
         self._heard_at = time.monotonic()
 
-    def shook_hands(self, accepted: bool) -> None:
+    def note_handshake(self, accepted: bool) -> None:
         self._just_refused, self._obstacle = not accepted, ""
         self._refused_since = None if accepted else self._refused_since or time.monotonic()
 
-    def could_not_connect(self, error: OSError) -> None:
+    def note_connect_error(self, error: OSError) -> None:
         self._obstacle = f" ({error.strerror})"
 
-    def waited(self) -> None:
+    def check_after_wait(self) -> None:
         refused, self._just_refused = self._just_refused, False
         self._check_deadline(refused)
         # Reconnect after a refusal, which libzmq would not, and after a long silence, in case the link is half-open.

@@ -10,7 +10,7 @@ from zmq.utils.monitor import recv_monitor_message
 from hogwild.protocol import limits
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import Bytes, Scatter
-from hogwild.worker.client.channel import POLL_MS, RECONNECT_SECONDS, ConnectionLost, Deadline
+from hogwild.worker.client.client_socket import POLL_MS, RECONNECT_SECONDS, ConnectionLost, Deadline
 
 _MORE = int(zmq.SNDMORE)
 _COPY_BELOW = 256 << 10  # copying less than this is quicker than having pyzmq track it
@@ -23,7 +23,7 @@ _HANDSHAKE_EVENTS = (
 )
 
 
-class EncryptedChannel:
+class EncryptedClientSocket:
     def __init__(self, endpoint: str, keys: Keys, deadline: Deadline) -> None:
         context = zmq.Context()
         socket = context.socket(zmq.DEALER)
@@ -54,10 +54,10 @@ class EncryptedChannel:
         self._socket.disable_monitor()
         self._socket.context.destroy()  # returns only once libzmq has let go of every frame
 
-    def _waited(self) -> None:
+    def _check_after_wait(self) -> None:
         while self._monitor.poll(0):
-            self._deadline.shook_hands(recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED)
-        self._deadline.waited()
+            self._deadline.note_handshake(recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        self._deadline.check_after_wait()
 
     def send(self, header: bytes, pieces: list[Bytes], size: int) -> None:
         if size < _COPY_BELOW or len(pieces) > _MOST_FRAMES:
@@ -68,7 +68,7 @@ class EncryptedChannel:
                 break
             except zmq.Again:
                 if not self._socket.poll(POLL_MS, zmq.POLLOUT):
-                    self._waited()
+                    self._check_after_wait()
         try:
             for number, piece in enumerate(pieces, 1):
                 self._socket.send(piece, _MORE if number < len(pieces) else 0, copy=len(piece) < _COPY_BELOW)
@@ -77,7 +77,7 @@ class EncryptedChannel:
 
     def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
         while not self._poller.poll(POLL_MS):
-            self._waited()
+            self._check_after_wait()
             with contextlib.suppress(zmq.Again):
                 self._socket.send(ping())
         header = self._socket.recv(copy=False)

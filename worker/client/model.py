@@ -20,9 +20,9 @@ from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import Bytes, as_bytes, padded
 from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import Policy
-from hogwild.worker.client.portion import DividedLookups, Portion
 from hogwild.worker.client.shard import ShardClient, Transport, Values, same_tensors
 from hogwild.worker.client.shard_threads import ShardThreads
+from hogwild.worker.client.sharding import ShardEntries, ShardLookups
 
 Result = TypeVar("Result")
 Arrays = Mapping[tuple[int, str], np.ndarray]  # whole and flat, by tensor index and array name
@@ -64,7 +64,7 @@ class ModelClient:
         self._servers: tuple[str, ...] = ()  # their ids, if there are several
         self.server = ""  # the first one's
         self._divided: np.ndarray | None = None
-        self._portions: list[Portion] = []
+        self._parts: list[ShardEntries] = []
 
     @property
     def usable(self) -> bool:
@@ -240,11 +240,11 @@ class ModelClient:
                 self.busy = False
         self._check_idle()
         if entries is not self._divided:
-            self._portions, self._divided = [Portion(entries, shard.share) for shard in self.shards], entries
-        portions = [portion.current() for portion in self._portions]
-        divided = DividedLookups(lookups, [shard.share for shard in self.shards])
+            self._parts, self._divided = [ShardEntries(entries, shard.share) for shard in self.shards], entries
+        parts = [part.current() for part in self._parts]
+        divided = ShardLookups(lookups, [shard.share for shard in self.shards])
         done = self._each(
-            lambda shard: shard.transfer(portions[shard.index], groups, clipping, divided.parts[shard.index]),
+            lambda shard: shard.transfer(parts[shard.index], groups, clipping, divided.parts[shard.index]),
             writes=groups is not None,
         )
         if not (unread := any(each.unread for each in done)):
@@ -277,7 +277,9 @@ class ModelClient:
         def search(shard: ShardClient) -> tuple[np.ndarray, np.ndarray]:
             ids, scores = np.empty((len(queries), k), np.int64), np.empty((len(queries), k), np.float32)
             message = m.TopK(model=self.name, tensor=index, queries=len(queries), k=k, size=padded(queries.nbytes))
-            done = shard.persist(shard.call, (message, lambda: [as_bytes(queries)], [as_bytes(ids), as_bytes(scores)]))
+            done = shard.with_retries(
+                shard.call, (message, lambda: [as_bytes(queries)], [as_bytes(ids), as_bytes(scores)])
+            )
             return scores[:, : done.rows], ids[:, : done.rows]
 
         scores, ids = zip(*self._each(search), strict=True)
@@ -288,7 +290,7 @@ class ModelClient:
 
         def count(shard: ShardClient) -> int:
             message = m.TopK(model=self.name, tensor=index, queries=0, k=0)
-            return int(shard.persist(shard.call, (message,)).rows)
+            return int(shard.with_retries(shard.call, (message,)).rows)
 
         return sum(self._each(count))
 
@@ -312,7 +314,7 @@ class ModelClient:
             return (
                 shard.connection.call_aside(message, into)
                 if aside
-                else shard.persist(lambda: shard.call(message, into=into))
+                else shard.with_retries(lambda: shard.call(message, into=into))
             )
 
         return ([fetch(shard, aside=True) for shard in self.shards] if self.busy else self._each(fetch))[0].steps
@@ -362,7 +364,7 @@ class ModelClient:
         self._request(m.Arrange(model=self.name, outline=outline, initial=initial))
 
     def _request(self, message: m.ModelRequest) -> Any:
-        return self._on_first(lambda first: first.persist(first.call, (message,)))
+        return self._on_first(lambda first: first.with_retries(first.call, (message,)))
 
     def outline(self, extras: bool = False) -> Outline:
         found: m.Outlined = self._request(m.Inspect(model=self.name, extras=extras))
@@ -387,7 +389,9 @@ class ModelClient:
                 shard.connection.call_aside(m.Report(model=self.name, stop=True))
             self._has_stopped = True
         else:
-            self._each(lambda shard: shard.persist(shard.call, (m.Report(model=self.name, stop=True),)), writes=True)
+            self._each(
+                lambda shard: shard.with_retries(shard.call, (m.Report(model=self.name, stop=True),)), writes=True
+            )
 
     def _status(self) -> dict[str, Any]:
         reply: m.Info = self._on_first(lambda first: first.connection.call(m.Status()))
@@ -414,7 +418,7 @@ class ModelClient:
 
     def check_in(self) -> None:
         """Rejoins any server that has been restored, which moves that forward to this worker's weights."""
-        self._each(lambda shard: shard.persist(shard.call, (m.Report(model=self.name),)))
+        self._each(lambda shard: shard.with_retries(shard.call, (m.Report(model=self.name),)))
 
     def is_restored_aside(self) -> bool:
         """Whether a server has been restored, and this worker has yet to rejoin it."""
@@ -456,7 +460,7 @@ def _states_on_all(found: Sequence[m.Description]) -> set[tuple[int, str]]:
 
 
 def _write(shard: ShardClient, message: m.Store | m.Edit, pieces: Sequence[Bytes]) -> m.Done:
-    done: m.Done = shard.persist(lambda: shard.call(message, lambda: pieces))
+    done: m.Done = shard.with_retries(lambda: shard.call(message, lambda: pieces))
     shard.wrote_at = shard.wrote_at if done.dropped else done.version
     return done
 

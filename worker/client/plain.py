@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from hogwild.protocol import address, limits, zmtp
 from hogwild.protocol.payload import Bytes, Scatter, after
-from hogwild.worker.client.channel import POLL_MS, POLL_SECONDS, RECONNECT_SECONDS, ConnectionLost, Deadline
+from hogwild.worker.client.client_socket import POLL_MS, POLL_SECONDS, RECONNECT_SECONDS, ConnectionLost, Deadline
 
 _BUFFER_BYTES = 128 << 10  # a small reply takes one read; the rest of a larger goes straight to its place
 _HEADER_READ_BYTES = 4 << 10
@@ -22,7 +22,7 @@ _NOW, _ALL = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT), int(socket.MSG_WAIT
 _POLL_TIMEVAL = struct.pack("ll", 0, int(1e6 * POLL_SECONDS))
 
 
-class PlainChannel:
+class PlainClientSocket:
     def __init__(self, endpoint: str, deadline: Deadline) -> None:
         self._endpoint, self._deadline = endpoint, deadline
         self._socket: socket.socket
@@ -42,17 +42,17 @@ class PlainChannel:
             try:
                 self._dial()
             except OSError as error:
-                self._deadline.could_not_connect(error)
+                self._deadline.note_connect_error(error)
             else:
                 try:
                     accepted = self._shake_hands()
                 except ConnectionLost:
                     accepted = False
-                self._deadline.shook_hands(accepted)
+                self._deadline.note_handshake(accepted)
                 if accepted:
                     return
             time.sleep(RECONNECT_SECONDS)
-            self._deadline.waited()
+            self._deadline.check_after_wait()
 
     def _dial(self) -> None:
         local = self._endpoint.startswith("ipc://")
@@ -69,7 +69,7 @@ class PlainChannel:
         )
         if error == errno.EINPROGRESS:
             while not self._poll(select.POLLOUT, POLL_SECONDS):
-                self._deadline.waited()
+                self._deadline.check_after_wait()
             error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if error:
             raise OSError(error, os.strerror(error))
@@ -122,7 +122,7 @@ class PlainChannel:
                 return
             pieces = after(pieces, sent)
             if not self._poll(select.POLLOUT, POLL_SECONDS):
-                self._deadline.waited()
+                self._deadline.check_after_wait()
 
     def _fill(self, ping: Callable[[], bytes] | None) -> None:
         """Reads at least one more byte into the buffer."""
@@ -132,7 +132,7 @@ class PlainChannel:
             buffer = buffer[kept:]
         self._at, self._end = 0, kept
         while not self._readable.poll(POLL_MS):
-            self._deadline.waited()
+            self._deadline.check_after_wait()
             if ping and self._poll(select.POLLOUT, 0):
                 opening = zmtp.opening(ping(), 0)
                 self._send([opening], len(opening))
@@ -175,7 +175,7 @@ class PlainChannel:
             return
         while targets:
             while not self._readable.poll(POLL_MS):
-                self._deadline.waited()
+                self._deadline.check_after_wait()
             try:
                 count = self._socket.recvmsg_into(targets[:_MOST_PIECES], 0, _ALL)[0]
             except OSError:
@@ -183,7 +183,7 @@ class PlainChannel:
             if not count:
                 raise ConnectionLost
             if targets := after(targets, count):
-                self._deadline.heard()
+                self._deadline.note_progress()
 
     def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
         self._midway = False

@@ -133,7 +133,7 @@ class ShardClient:
     def join(self, staleness: str | None, push_bytes: int) -> None:
         self._staleness = staleness
         self._join()
-        self.persist(lambda: self.transport.attach(self, push_bytes))
+        self.with_retries(lambda: self.transport.attach(self, push_bytes))
 
     def _join(self) -> None:
         here = job.current()
@@ -170,7 +170,7 @@ class ShardClient:
             based_on=self.based_on, look_ahead=self.wants_offsets,
         )  # fmt: skip
 
-    def persist(
+    def with_retries(
         self, attempt: Callable[..., Result], args: tuple[Any, ...] = (), instead: Callable[..., Result] | None = None
     ) -> Result:
         """Makes the request `attempt(*args)` under one sequence number, through any retries and rejoins.
@@ -273,13 +273,13 @@ class ShardClient:
         lookups: Sequence[Lookup] = (),
     ) -> m.Done:  # fmt: skip
         """A push, or with no groups a pull."""
-        return self.persist(
+        return self.with_retries(
             _transfer, (self, entries, groups, clipping, lookups), None if groups is None else _only_read
         )
 
     def look_up_here(self, lookup: Lookup) -> bool:
         """False if only the server can answer it."""
-        return self.persist(_look_up_here, (self, lookup)) is not None
+        return self.with_retries(_look_up_here, (self, lookup)) is not None
 
 
 def _look_up_here(shard: ShardClient, lookup: Lookup) -> m.Done | None:

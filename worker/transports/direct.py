@@ -20,7 +20,7 @@ from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import ShardClient
 from hogwild.worker.threads import split_reading, split_updating
 from hogwild.worker.transports.attach import attach_to_arena
-from hogwild.worker.transports.parcel import Parcel, call_with
+from hogwild.worker.transports.lookup_payload import LookupPayload, call_with
 
 _CHECK_IN_SECONDS = 1.0
 _READABLE_SECONDS = 0.002  # so that the lookups of one forward pass share their checks
@@ -124,7 +124,7 @@ class Direct:
     ) -> tuple[int, bool]:  # fmt: skip
         split, streamed = split_updating(layout.gradient_elements), layout.reply_size >= STREAM_REPLY_BYTES
         if gradients:
-            entries = slot.spread(entries, 0, gradients, split := split_with(layout, gradients))
+            entries = slot.scatter(entries, 0, gradients, split := split_with(layout, gradients))
         return slot.push(
             shard.seq, shard.based_on, entries, slot.scalars(groups), 0, 0, split, streamed, clipping, True, 0
         )
@@ -145,7 +145,7 @@ def _read(model: SharedModel, lookup: Lookup) -> bool:
 
 
 def _ask(shard: ShardClient, lookups: Sequence[Lookup]) -> Done:
-    return call_with(shard, Pull(model=shard.name, table=b""), tuple, [], Parcel(lookups, None))
+    return call_with(shard, Pull(model=shard.name, table=b""), tuple, [], LookupPayload(lookups, None))
 
 
 def _only_ids(gradient: Lookup) -> Lookup:

@@ -13,14 +13,14 @@ from hogwild.protocol.messages import Done
 from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import ShardClient
 from hogwild.worker.threads import split_copying
-from hogwild.worker.transports.parcel import Parcel
+from hogwild.worker.transports.lookup_payload import LookupPayload
 from hogwild.worker.transports.wire import Wire
 
 
 class Int8Wire(Wire):
     def __init__(self) -> None:
         super().__init__()
-        self._owed: dict[int, np.ndarray] = {}  # by tensor: what rounding has left out of its gradients so far
+        self._residuals: dict[int, np.ndarray] = {}  # by tensor: what rounding has left out of its gradients so far
         self._view, self._view_name = np.empty(0, np.float32), 0
         self._plain = np.empty(0, np.uint8)
         self._packed_for: PayloadLayout | None = None
@@ -38,20 +38,20 @@ class Int8Wire(Wire):
             self._plain = np.zeros(layout.largest_size + 8, np.uint8)
         plain, split = self._plain, split_copying(layout)
         copies.copy_payload(entries, layout.offsets, plain.ctypes.data, True, clipping or NO_CLIPPING, split)
-        sent, parcel = self._pack(), Parcel(lookups, clipping)
-        request = shard.push_or_pull(layout.table, groups, len(sent) + parcel.size, 0, False)
-        request.lookups = parcel.headers
+        sent, looked_up = self._pack(), LookupPayload(lookups, clipping)
+        request = shard.push_or_pull(layout.table, groups, len(sent) + looked_up.size, 0, False)
+        request.lookups = looked_up.headers
         request.int8, request.view = True, 0 if groups is None else self._view_name  # a pull is exact
         offsets_size = self._packing.look_ahead_size * shard.wants_offsets
-        room = max(layout.reply_size, self._packing.reply.size) + offsets_size + parcel.reply_size
+        room = max(layout.reply_size, self._packing.reply.size) + offsets_size + looked_up.reply_size
         received = np.empty(room, np.uint8)
-        done: Done = shard.call(request, lambda: [sent.data, *parcel.pieces], [received.data])
+        done: Done = shard.call(request, lambda: [sent.data, *looked_up.pieces], [received.data])
         size = self._packing.reply.size if done.int8 else layout.reply_size
-        if done.size != size + offsets_size + (0 if done.unread else parcel.reply_size):
+        if done.size != size + offsets_size + (0 if done.unread else looked_up.reply_size):
             raise ProtocolError(f"field 'size': the server's int8 reply of {done.size} bytes does not fit the table")
         if not done.dropped:
             self._note_rounding(sent)
-        parcel.read_from(received[size + offsets_size :])
+        looked_up.read_from(received[size + offsets_size :])
         reply = self._unpack(received, done)
         copies.copy_payload(entries, layout.offsets, reply.ctypes.data, False, NO_CLIPPING, split)
         copies.copy_to_bases(entries, split)
@@ -65,15 +65,15 @@ class Int8Wire(Wire):
         sent = self._packing.request.start(self._plain)
         for coded in self._packing.request.coded:
             values = coded.values(self._plain)
-            if coded.tensor in self._owed:
-                values += self._owed[coded.tensor]
+            if coded.tensor in self._residuals:
+                values += self._residuals[coded.tensor]
             coded.encode(values, sent)
         return sent
 
     def _note_rounding(self, sent: np.ndarray) -> None:
         for coded in self._packing.request.coded:
             coded.add_to(values := coded.values(self._plain), sent, sign=-1)
-            self._owed[coded.tensor] = values.copy()
+            self._residuals[coded.tensor] = values.copy()
 
     def _unpack(self, received: np.ndarray, done: Done) -> np.ndarray:
         packing, self._view_name = self._packing, 0  # in case this is interrupted

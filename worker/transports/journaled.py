@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls import keeping
+from hogwild.engine.calls import push_copy
 from hogwild.engine.calls.splits import STREAM_OWN_BYTES, STREAM_REPLY_BYTES, Split
 from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.presence import Presence
-from hogwild.engine.repair import kept_entries
+from hogwild.engine.repair import copied_entries, push_copy_size
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.entries import NO_CLIPPING, Clipping, PayloadLayout
 from hogwild.protocol.errors import DetachedError, MismatchError
@@ -32,7 +32,7 @@ _WAIT_SECONDS, _MOST_STUMBLES = 0.001, 300
 
 class Journaled(Direct):
     name = "journaled"
-    units = *Direct.units, keeping.UNIT
+    units = *Direct.units, push_copy.UNIT
 
     def __init__(self) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Journaled(Direct):
 
     def attach(self, shard: ShardClient, size: int) -> None:
         super().attach(shard, size)  # with no room yet, to find out cheaply whether the memory is in reach
-        self._room = keeping.room_for(size, len(shard.spec.tensors), 1)
+        self._room = push_copy_size(size, len(shard.spec.tensors), 1)
         self._map(shard)
 
     def detach(self) -> None:
@@ -66,7 +66,7 @@ class Journaled(Direct):
         try:
             self._claim(folder.parent, shard.worker)
             slot = WorkerSlot(SharedModel.open(folder), reply.slot)
-            slot.journal, slot.kept = Mapping(slot.journal_path), Mapping(slot.kept_path)
+            slot.journal, slot.push_copy = Mapping(slot.journal_path), Mapping(slot.push_copy_path)
         except FileNotFoundError as error:
             self._stumble(f"{error.filename} is gone")
             raise DetachedError("the server stopped") from None
@@ -97,7 +97,7 @@ class Journaled(Direct):
     def _ready(self, shard: ShardClient) -> WorkerSlot:
         slot, waited = self._slot or self._map(shard), False
         model = slot.model
-        while not keeping.is_clear(model.control.address, slot.index, self._locks, self._journal_at):
+        while not push_copy.may_push(model.control.address, slot.index, self._locks, self._journal_at):
             time.sleep(_WAIT_SECONDS * waited)
             shard.call(Fetch(model=shard.name, arrays=()))  # the server finishes dead workers' pushes before it answers
             waited = True
@@ -118,19 +118,19 @@ class Journaled(Direct):
         self._last_seen = seen
 
     def _fit(self, slot: WorkerSlot, layout: PayloadLayout, groups: int) -> None:
-        assert slot.kept and slot.journal
-        needed = keeping.room_for(layout.request_size, len(layout.entries), groups)
-        if needed > len(slot.kept.bytes):
+        assert slot.push_copy and slot.journal
+        needed = push_copy_size(layout.request_size, len(layout.entries), groups)
+        if needed > len(slot.push_copy.bytes):
             self._room = needed + (layout.request_size // 4 if layout.has_rows else 0)  # sparse pushes vary in size
-        if needed > len(slot.kept.bytes) or len(slot.journal.bytes) < at.CLAIMS_AT + 8 * len(slot.model.addresses):
+        if needed > len(slot.push_copy.bytes) or len(slot.journal.bytes) < at.CLAIMS_AT + 8 * len(slot.model.addresses):
             raise DetachedError("the push needs more room")
-        self._copies, self._kept_at = kept_entries(slot.kept, len(layout.entries)), slot.kept.address
+        self._copies, self._copy_at = copied_entries(slot.push_copy, len(layout.entries)), slot.push_copy.address
         self._fitted, self._rows_from = (layout, groups), needed
 
     def _keep_rows(self, slot: WorkerSlot, copies: np.ndarray, gradients: Sequence[Lookup], split: Split) -> None:
-        assert slot.kept
-        start, room = self._kept_at + self._rows_from, len(slot.kept.bytes) - self._rows_from
-        if (size := slot.spread_into(copies, self._kept_at, gradients, start, room, split)) > room:
+        assert slot.push_copy
+        start, room = self._copy_at + self._rows_from, len(slot.push_copy.bytes) - self._rows_from
+        if (size := slot.scatter_into(copies, self._copy_at, gradients, start, room, split)) > room:
             self._room = self._rows_from + size + size // 4 + 64
             raise DetachedError("the push needs more room")
 
@@ -143,7 +143,9 @@ class Journaled(Direct):
         assert self._copies is not None
         split, size = split_updating(layout.gradient_elements), layout.reply_size
         scalars, clipping = slot.scalars(groups), clipping or NO_CLIPPING
-        fault = keeping.keep(entries, self._copies, scalars, clipping, self._kept_at, size >= STREAM_OWN_BYTES, split)
+        fault = push_copy.copy_push(
+            entries, self._copies, scalars, clipping, self._copy_at, size >= STREAM_OWN_BYTES, split
+        )
         if fault >= 0:
             raise slot.refuse(entries, fault)
         if gradients:
@@ -152,5 +154,5 @@ class Journaled(Direct):
             split = at.MAX_LANES, *split[1:]
         streamed = size >= STREAM_REPLY_BYTES
         return slot.push(
-            shard.seq, shard.based_on, self._copies, scalars, self._kept_at, 0, split, streamed, clipping, True, 0
+            shard.seq, shard.based_on, self._copies, scalars, self._copy_at, 0, split, streamed, clipping, True, 0
         )

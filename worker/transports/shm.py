@@ -14,7 +14,7 @@ from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import ShardClient
 from hogwild.worker.threads import split_copying
 from hogwild.worker.transports.attach import attach_to_arena
-from hogwild.worker.transports.parcel import Parcel
+from hogwild.worker.transports.lookup_payload import LookupPayload
 
 
 class Shm:
@@ -49,18 +49,21 @@ class Shm:
         self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
         lookups: Sequence[Lookup],
     ) -> Done:  # fmt: skip
-        layout, parcel = shard.layout(entries), Parcel(lookups, clipping, thrifty=False) if lookups else None
+        layout, looked_up = (
+            shard.layout(entries),
+            LookupPayload(lookups, clipping, deduplicate=False) if lookups else None,
+        )
         returned = layout.reply_size + layout.look_ahead_size * shard.wants_offsets
-        size = max(layout.request_size, returned) + (max(parcel.size, parcel.reply_size) if parcel else 0)
+        size = max(layout.request_size, returned) + (max(looked_up.size, looked_up.reply_size) if looked_up else 0)
         buffer, split = self._reserve(shard, size), split_copying(layout)
         copies.copy_payload(entries, layout.offsets, buffer, True, clipping or NO_CLIPPING, split)
         request = shard.push_or_pull(layout.table, groups, 0, self._buffer_id, False)
-        if parcel and self._buffer:
-            request.lookups = parcel.headers
-            parcel.write_to(self._buffer.bytes[layout.request_size :])
+        if looked_up and self._buffer:
+            request.lookups = looked_up.headers
+            looked_up.write_to(self._buffer.bytes[layout.request_size :])
         done: Done = shard.call(request)
-        if parcel and self._buffer:
-            parcel.read_from(self._buffer.bytes[self._half + returned :])
+        if looked_up and self._buffer:
+            looked_up.read_from(self._buffer.bytes[self._half + returned :])
         copies.copy_payload(entries, layout.offsets, buffer + self._half, False, NO_CLIPPING, split)
         copies.copy_to_bases(entries, split)
         if shard.wants_offsets:

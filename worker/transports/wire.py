@@ -23,7 +23,7 @@ from hogwild.protocol.payload import Bytes, memory
 from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import ShardClient
 from hogwild.worker.threads import split_copying
-from hogwild.worker.transports.parcel import Parcel, call_with
+from hogwild.worker.transports.lookup_payload import LookupPayload, call_with
 
 
 class _Scratch:
@@ -86,7 +86,7 @@ class Wire:
             self._request.copy(entries, clipping or NO_CLIPPING)
         request = shard.push_or_pull(layout.table, groups, layout.request_size, 0, halve)
         if lookups:
-            done = call_with(shard, request, self._pieces, self._into, Parcel(lookups, clipping, halve))
+            done = call_with(shard, request, self._pieces, self._into, LookupPayload(lookups, clipping, halve))
         else:
             done = shard.call(request, self._pieces, self._into)
         if self._reply.used:

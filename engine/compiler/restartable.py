@@ -12,8 +12,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hogwild.engine.calls.loader import SEQUENCE_AT
-from hogwild.engine.llvm.variant import LEVEL
-from hogwild.engine.llvm.vectors import LINE_BYTES, repeat
+from hogwild.engine.compiler import LEVEL
+from hogwild.engine.compiler.vectors import LINE_BYTES, repeat
 
 _WORD, _INDEX = ir.IntType(64), ir.IntType(32)
 _REGISTER_BYTES = {"x86-64-v4": 64, "x86-64-v3": 32}.get(LEVEL, 16)

@@ -15,17 +15,17 @@ from hogwild.worker.client.connection import Pieces
 from hogwild.worker.client.shard import ShardClient
 
 
-class Parcel:
+class LookupPayload:
     def __init__(
-        self, lookups: Sequence[Lookup], clipping: Clipping | None, bfloat16: bool = False, thrifty: bool = True
+        self, lookups: Sequence[Lookup], clipping: Clipping | None, bfloat16: bool = False, deduplicate: bool = True
     ) -> None:
-        """Under `clipping`, gradients must have been summed. If it is `thrifty`, an id that repeats travels once."""
+        """With `clipping`, gradients must have been summed by id. With `deduplicate`, a repeated id is sent once."""
         self.pieces: list[memoryview] = []
         self.into: list[memoryview] = []
         self._unfinished: list[tuple[np.ndarray, np.ndarray, np.ndarray | None]] = []  # values, as sent, and places
         headers = []
         for lookup in lookups:
-            sent, places = _without_repeats(lookup) if thrifty and not lookup.pooling else (lookup, None)
+            sent, places = _without_repeats(lookup) if deduplicate and not lookup.pooling else (lookup, None)
             headers.append(sent.header())
             self.pieces += [as_bytes(each) for each in (sent.ids, sent.offsets, sent.weights) if len(each)]
             if sent.kind == GRADIENT:
@@ -58,12 +58,14 @@ class Parcel:
             values[:] = rows if places is None else rows[places]
 
 
-def call_with(shard: ShardClient, request: Pull, pieces: Pieces, into: list[memoryview], parcel: Parcel) -> Done:
-    """Sends a request that has the parcel after its own pieces."""
-    request.lookups, request.size = parcel.headers, request.size + parcel.size
-    done: Done = shard.call(request, lambda: itertools.chain(pieces(), parcel.pieces), into + parcel.into)
+def call_with(
+    shard: ShardClient, request: Pull, pieces: Pieces, into: list[memoryview], looked_up: LookupPayload
+) -> Done:
+    """Sends a request that has the looked_up after its own pieces."""
+    request.lookups, request.size = looked_up.headers, request.size + looked_up.size
+    done: Done = shard.call(request, lambda: itertools.chain(pieces(), looked_up.pieces), into + looked_up.into)
     if not done.unread:
-        parcel.finish()
+        looked_up.finish()
     return done
 
 

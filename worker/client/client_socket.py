@@ -17,17 +17,17 @@ class ConnectionLost(Exception):
 class Deadline(Protocol):
     """Keeps a call's deadline."""
 
-    def heard(self) -> None: ...
+    def note_progress(self) -> None: ...
 
-    def shook_hands(self, accepted: bool) -> None: ...
+    def note_handshake(self, accepted: bool) -> None: ...
 
-    def could_not_connect(self, error: OSError) -> None: ...
+    def note_connect_error(self, error: OSError) -> None: ...
 
-    def waited(self) -> None:
+    def check_after_wait(self) -> None:
         """Raises if it is time to give up, on the call or on this connection."""
 
 
-class Channel(Protocol):
+class ClientSocket(Protocol):
     def send(self, header: bytes, pieces: list[Bytes], size: int) -> None:
         """Connects if need be. It may go on reading the pieces until the reply has come, or it is closed."""
 

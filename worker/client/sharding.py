@@ -9,7 +9,7 @@ from hogwild.protocol.lookups import GRADIENT, MEAN, Lookup, shard_of
 from hogwild.protocol.payload import memory
 
 
-class Portion:
+class ShardEntries:
     """One shard's part of every entry. It gets even the empty parts, so that all shards count the same steps."""
 
     def __init__(self, whole: np.ndarray, share: Share) -> None:
@@ -24,7 +24,7 @@ class Portion:
         return self._entries
 
 
-class DividedLookups:
+class ShardLookups:
     """Each shard's part of some lookups. Each pools its own rows, and the sums are added here."""
 
     def __init__(self, lookups: Sequence[Lookup], shares: Sequence[Share]) -> None:

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from hogwild.engine.llvm.vectors import Line, repeat
+from hogwild.engine.compiler.vectors import Line, repeat
 
 _INT = ir.IntType(32)
 _INTS, _FLOATS = ir.VectorType(_INT, 16), ir.VectorType(ir.FloatType(), 16)

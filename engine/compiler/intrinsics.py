@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hogwild.engine.llvm.compiler import helper
+from hogwild.engine.compiler.decorators import helper
 
 _BYTES = ir.IntType(8).as_pointer()
 _WORDS = ir.IntType(64).as_pointer()
@@ -115,7 +115,7 @@ def mix(number: int) -> int:
 
 
 @intrinsic
-def in_order(_: Any) -> Any:
+def fence(_: Any) -> Any:
     """Keeps earlier stores before later ones, so that a kill leaves a prefix of them."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -126,7 +126,7 @@ def in_order(_: Any) -> Any:
 
 
 @intrinsic
-def drain(_: Any) -> Any:
+def stream_fence(_: Any) -> Any:
     """Finishes streamed stores, which no weaker fence orders."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from hogwild.engine.llvm.compiler import helper, kernel, stage
-from hogwild.engine.llvm.intrinsics import mix
-from hogwild.engine.llvm.randomness import exponent, mantissa, uniform
-from hogwild.engine.llvm.vectors import LINE_BYTES, sqrt, store
+from hogwild.engine.compiler.decorators import helper, kernel, noinline
+from hogwild.engine.compiler.intrinsics import mix
+from hogwild.engine.compiler.randomness import exponent, mantissa, uniform
+from hogwild.engine.compiler.vectors import LINE_BYTES, sqrt, store
 
 
 @helper
@@ -24,8 +24,8 @@ def _normal(u: Any) -> Any:
     return u * ((ratio * s + 0.7886304) * s + 0.7947899)
 
 
-@stage
-def draw_row(row_at: int, size: int, seed: int, std: float, id_: int) -> None:
+@noinline
+def init_row(row_at: int, size: int, seed: int, std: float, id_: int) -> None:
     key, whole = mix(mix(id_) ^ seed), size & -LINE_BYTES
     for i in range(0, whole, LINE_BYTES):
         store(row_at + i, _normal(uniform(key, i >> 2)) * std + 0.0, LINE_BYTES)  # the sum leaves no negative zero
@@ -34,7 +34,7 @@ def draw_row(row_at: int, size: int, seed: int, std: float, id_: int) -> None:
 
 
 @kernel("void(f4[:, ::1], i8, f8, i8)")
-def draw(rows: Any, seed: int, std: float, first_id: int) -> None:
+def init_rows(rows: Any, seed: int, std: float, first_id: int) -> None:
     size = 4 * rows.shape[1]
     for row in range(len(rows)):
-        draw_row(np.int64(rows.ctypes.data) + row * size, size, seed, std, first_id + row)
+        init_row(np.int64(rows.ctypes.data) + row * size, size, seed, std, first_id + row)

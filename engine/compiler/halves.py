@@ -11,8 +11,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hogwild.engine.calls.cpu import converts_float16
-from hogwild.engine.llvm.variant import LEVEL
-from hogwild.engine.llvm.vectors import LINE_BYTES, Line, emit_load, emit_store
+from hogwild.engine.compiler import LEVEL
+from hogwild.engine.compiler.vectors import LINE_BYTES, Line, emit_load, emit_store
 from hogwild.protocol.entries import BFLOAT16, FLOAT16
 
 _COUNT = LINE_BYTES // 4

@@ -10,8 +10,8 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from hogwild.engine import compiler
 from hogwild.engine.calls import cpu, loader
-from hogwild.engine.llvm import variant
 
 
 def _reachable(library: Any, seen: set[Any]) -> Iterator[llvm.ModuleRef]:
@@ -30,11 +30,11 @@ def object_code(namespace: Mapping[str, Any]) -> bytes:
     """Of all the kernels among some names."""
     from numba.core.compiler_lock import global_compiler_lock
 
-    from hogwild.engine.llvm.compiler import Kernel
-    from hogwild.engine.llvm.wrappers import emit_wrapper
+    from hogwild.engine.compiler.decorators import Kernel
+    from hogwild.engine.compiler.wrappers import emit_wrapper
 
     kernels = {name: each for name, each in namespace.items() if isinstance(each, Kernel)}
-    machine, front, parts, seen = cpu.machine(variant.LEVEL), ir.Module(), list[Any](), set[Any]()
+    machine, front, parts, seen = cpu.machine(compiler.LEVEL), ir.Module(), list[Any](), set[Any]()
     front.triple, front.data_layout = machine.triple, str(machine.target_data)
     for name, (function, signature) in kernels.items():
         function.compile(signature)
@@ -64,7 +64,7 @@ def object_code(namespace: Mapping[str, Any]) -> bytes:
 def main(level: str, module: str, rule: str, paced: bool, doubles: bool) -> None:
     gc.disable()
     sys.modules["scipy"] = None  # type: ignore[assignment]  # numba would load it, to look for BLAS
-    variant.LEVEL, variant.RULE, variant.PACED, variant.DOUBLES = level, rule, paced, doubles
+    compiler.LEVEL, compiler.RULE, compiler.PACED, compiler.DOUBLES = level, rule, paced, doubles
     sys.stdout.buffer.write(object_code(vars(importlib.import_module(f"hogwild.engine.kernels.{module}"))))
     sys.stdout.flush()
     os._exit(0)  # there is no need to free it all

@@ -82,6 +82,6 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(forceinline=True, **_OPTIONS)(function)
 
 
-def stage(function: Callable[..., Any]) -> Any:
+def noinline(function: Callable[..., Any]) -> Any:
     """As `helper`, but too large to be worth copying into each caller."""
     return numba.njit(**_OPTIONS)(function)

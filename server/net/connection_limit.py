@@ -8,28 +8,28 @@ from typing import Generic, TypeVar
 
 log = logging.getLogger("hogwild")
 
-_KEPT_BACK = 40
+_RESERVED_DESCRIPTORS = 40
 _Connection = TypeVar("_Connection", bound=Hashable)
 
 
-class Crowd(Generic[_Connection]):
+class ConnectionLimit(Generic[_Connection]):
     def __init__(self) -> None:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._most = max(descriptors - len(os.listdir("/proc/self/fd")) - _KEPT_BACK, 4)
+        self._most = max(descriptors - len(os.listdir("/proc/self/fd")) - _RESERVED_DESCRIPTORS, 4)
         self.all: set[_Connection] = set()
         self.silent: dict[_Connection, None] = {}  # those that have not yet spoken our protocol, oldest first
-        self._told = False
+        self._has_warned = False
 
     @property
     def is_full(self) -> bool:
         """Of connections that must not give way."""
-        return self._tell_if(len(self.all) - len(self.silent) >= self._most)
+        return self._warn_if(len(self.all) - len(self.silent) >= self._most)
 
     def admit(self, connection: _Connection) -> _Connection | None:
         """Returns one to hang up on, if there are now too many. It may be this one."""
         self.all.add(connection)
         self.silent[connection] = None
-        if not self._tell_if(len(self.all) > self._most):
+        if not self._warn_if(len(self.all) > self._most):
             return None
         self.remove(oldest := next(iter(self.silent)))
         return oldest
@@ -38,8 +38,8 @@ class Crowd(Generic[_Connection]):
         self.all.discard(connection)
         self.silent.pop(connection, None)
 
-    def _tell_if(self, crowded: bool) -> bool:
-        if crowded and not self._told:
-            self._told = True
+    def _warn_if(self, is_over: bool) -> bool:
+        if is_over and not self._has_warned:
+            self._has_warned = True
             log.warning("has descriptors for only %d connections, so some must wait; raise `ulimit -n`", self._most)
-        return crowded
+        return is_over

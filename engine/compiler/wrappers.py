@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from hogwild.engine.llvm.intrinsics import emit_call
+from hogwild.engine.compiler.intrinsics import emit_call
 
 _WORD, _OBJECT = ir.IntType(64), ir.IntType(8).as_pointer()
 # Words of a numpy array's object, which is part of numpy's binary interface.

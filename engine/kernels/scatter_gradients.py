@@ -6,19 +6,19 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls.faults import BAD_GRADIENT
-from hogwild.engine.kernels import index
-from hogwild.engine.kernels.pooled import LOOKUP, add_row, clear, members, prefetch_row, weight_of
-from hogwild.engine.kernels.spans import ARRAYS, ROWS_AHEAD
-from hogwild.engine.llvm.compiler import helper, kernel, stage
-from hogwild.engine.llvm.intrinsics import (
+from hogwild.engine.compiler.decorators import helper, kernel, noinline
+from hogwild.engine.compiler.intrinsics import (
     FLUSH_DENORMALS,
     copy,
     mix,
     swap_float_mode,
     words,
 )
-from hogwild.engine.llvm.lanes import SPLIT, run_lanes
-from hogwild.engine.llvm.vectors import LINE_BYTES, any_nan, load
+from hogwild.engine.compiler.lanes import SPLIT, run_lanes
+from hogwild.engine.compiler.vectors import LINE_BYTES, any_nan, load
+from hogwild.engine.kernels import index
+from hogwild.engine.kernels.pooled import LOOKUP, add_row, clear, members, prefetch_row, weight_of
+from hogwild.engine.kernels.spans import ARRAYS, ROWS_AHEAD
 from hogwild.protocol.entries import (
     ACTION,
     COUNT,
@@ -26,16 +26,16 @@ from hogwild.protocol.entries import (
     IDS,
     NO_TARGET,
     ROWS,
+    SCATTERED_ROWS,
     SOURCE,
     SOURCE_TYPE,
-    SPREAD_ROWS,
     STORED,
     TARGET,
     TENSOR,
 )
 
 
-@stage
+@noinline
 def _gather_lane(source: int, stride: int, into: Any, lane: int, lanes: int) -> int:
     size, target = 4 * into.shape[1], np.int64(into.ctypes.data)
     for row in range(len(into) * lane // lanes, len(into) * (lane + 1) // lanes):
@@ -51,7 +51,7 @@ def gather(source: int, stride: int, into: Any, split: Any) -> None:
     run_lanes(split, _gather_lane, (source, stride, into))
 
 
-@stage
+@noinline
 def _group(ids: Any, work: Any) -> int:
     """Leaves in `work` the place of each id among the distinct ones, and then those, in the order that they came."""
     count, bits, distinct = len(ids), 4, 0
@@ -93,7 +93,7 @@ def _place_sums(places: Any, count: int, offsets: Any, origins: Any, shared: int
     return used
 
 
-@stage
+@noinline
 def _add_up_lane(
     places_at: int, count: int, pooling: int, offsets: Any, weights: Any, values: Any, sums_at: int, origins_at: int,
     shared: int, used: int, lane: int, lanes: int,
@@ -120,7 +120,7 @@ def _add_up_lane(
     return 0 if any_nan(check) else -1
 
 
-@stage
+@noinline
 def _add_up(
     places: Any, count: int, rows: int, pooling: int, offsets: Any, weights: Any, values: Any, sums_at: int,
     origins_at: int, shared: int, split: Any,
@@ -144,7 +144,7 @@ def add_up(
 
 
 @kernel(f"UniTuple(i8, 2)({ARRAYS}, i8, i8, {LOOKUP}, i8[::1], i8, i8, {SPLIT})")
-def spread(
+def scatter(
     addresses: Any, entries: Any, source: int, tensor: int, ids: Any, pooling: int, offsets: Any, weights: Any,
     values: Any, work: Any, start: int, end: int, split: Any,
 ) -> tuple[int, int]:  # fmt: skip
@@ -152,22 +152,27 @@ def spread(
 
     They are written from the address `start`, unless they could pass `end`. Returns the fault, and where they end.
     """
-    stored, number, count = addresses[tensor], 0, len(ids)
+    descriptor, number, count = addresses[tensor], 0, len(ids)
     while entries[number, TENSOR] != tensor or entries[number, ACTION] < 0:
         number += 1
     rows = _group(ids, work) if len(values) else 0
     shared = len(values) if pooling and not len(weights) and len(values) < rows else 0
     sums_at = start + 24 * rows + LINE_BYTES - 1 & -LINE_BYTES
-    needed = sums_at + (shared + min(rows, count - rows) if shared else rows) * 4 * stored[at.ROW_LENGTH] + 7 & -8
+    needed = sums_at + (shared + min(rows, count - rows) if shared else rows) * 4 * descriptor[at.ROW_LENGTH] + 7 & -8
     if needed > end:
         return -1, needed
     for row in range(rows):
         words(start)[row] = work[count + row]
     if not _add_up(work, count, rows, pooling, offsets, weights, values, sums_at, start + 16 * rows, shared, split):
         return 4 * number + BAD_GRADIENT, needed
-    if stored[at.HEADER_AT]:
-        index.find_in_lanes(stored, start, start + 8 * rows, rows, split)
+    if descriptor[at.HEADER_AT]:
+        index.find_in_lanes(descriptor, start, start + 8 * rows, rows, split)
     entry = entries[number]
-    entry[ROWS], entry[COUNT], entry[HEIGHT], entry[TARGET] = rows, rows * stored[at.ROW_LENGTH], SPREAD_ROWS, NO_TARGET
+    entry[ROWS], entry[COUNT], entry[HEIGHT], entry[TARGET] = (
+        rows,
+        rows * descriptor[at.ROW_LENGTH],
+        SCATTERED_ROWS,
+        NO_TARGET,
+    )
     entry[IDS], entry[SOURCE], entry[SOURCE_TYPE] = start - source, sums_at - source, STORED
     return -1, needed

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from hogwild.engine.llvm.intrinsics import emit_call
+from hogwild.engine.compiler.intrinsics import emit_call
 
 LINE_BYTES = 64
 
@@ -180,7 +180,7 @@ def store(_: Any, address: Any, line: Any, size: Any) -> Any:
 
 @intrinsic
 def stream(_: Any, address: Any, line: Any) -> Any:
-    """Stores a whole, aligned line past the cache, which spares reading it first. `drain` must follow."""
+    """Stores a whole, aligned line past the cache, which spares reading it first. `stream_fence` must follow."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         instruction = builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=LINE_BYTES)

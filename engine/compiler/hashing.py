@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from hogwild.engine.llvm.intrinsics import emit_call
-from hogwild.engine.llvm.vectors import repeat
+from hogwild.engine.compiler.intrinsics import emit_call
+from hogwild.engine.compiler.vectors import repeat
 
 _WORD = ir.IntType(64)
 _WORDS = ir.VectorType(_WORD, 8)

@@ -7,8 +7,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from hogwild.engine.compiler.intrinsics import emit_call
 from hogwild.engine.layout import MAX_LANES
-from hogwild.engine.llvm.intrinsics import emit_call
 
 SPLIT = "UniTuple(i8, 3)"  # in a kernel's signature
 _WORD, _HALF_WORD, _POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()

@@ -1,1 +1,0 @@
-"""What the kernels need beyond plain numba, written as LLVM instructions."""
