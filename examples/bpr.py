@@ -80,7 +80,7 @@ def main() -> None:
     chances = 1 / users.bincount()[users]  # the metric counts all users alike, so draw them all equally often
 
     model = Recommender()
-    with hogwild.Adagrad(model, lr=0.05, row_wise=True, staleness="auto") as optimizer:
+    with hogwild.Adagrad(model.parameters(), lr=0.05, row_wise=True) as optimizer:
         while optimizer.version < args.pushes:
             batch = chances.multinomial(BATCH, replacement=True)
             user, liked, others = users[batch], movies[batch], catalogue[torch.randint(len(catalogue), (NEGATIVES,))]

@@ -19,7 +19,7 @@ def main() -> None:
     inputs, labels = inputs[mine], labels[mine]
 
     model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3))
-    optimizer = hogwild.Adam(model, lr=3e-3, staleness="auto")  # was: torch.optim.Adam(model.parameters(), lr=3e-3)
+    optimizer = hogwild.Adam(model.parameters(), lr=3e-3)  # was: torch.optim.Adam
 
     for epoch in range(1, 6):
         for batch in torch.randperm(len(inputs)).split(64):
@@ -27,8 +27,8 @@ def main() -> None:
             loss = nn.functional.cross_entropy(model(inputs[batch]), labels[batch])
             loss.backward()
             optimizer.step()
-        optimizer.pull()  # between steps, the model looks a little ahead of the shared weights
-        accuracy = (model(test_inputs).argmax(dim=1) == test_labels).float().mean()
+        with torch.no_grad():
+            accuracy = (model(test_inputs).argmax(dim=1) == test_labels).float().mean()
         optimizer.report(loss=loss, accuracy=accuracy)
         print(f"epoch {epoch}: accuracy {accuracy:.3f} after {optimizer.version} pushes by all workers")
 

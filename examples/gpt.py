@@ -101,9 +101,8 @@ def main() -> None:
             if step % 200 == 0:
                 local.report(loss=loss)
                 print(f"step {step}: loss {loss.item():.3f}")
-        local.pull()  # between exchanges, the model is this worker's own
-        with torch.no_grad():
-            print(f"held-out loss {model(text.held_out):.3f} after {local.version} exchanges by all workers")
+    with torch.no_grad():  # leaving the block has sent the last steps, and taken the shared weights
+        print(f"held-out loss {model(text.held_out):.3f} after {local.version} exchanges by all workers")
 
 
 if __name__ == "__main__":

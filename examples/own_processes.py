@@ -13,7 +13,7 @@ def train(rank: int, address: str) -> None:  # was: train(rank, model, optimizer
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     model = nn.Linear(3, 1, bias=False)
-    with hogwild.SGD(model, lr=0.05, staleness="auto", address=address) as optimizer:
+    with hogwild.SGD(model.parameters(), lr=0.05, address=address) as optimizer:
         for _ in range(300):
             inputs = torch.randn(32, 3)
             optimizer.zero_grad()
