@@ -69,26 +69,36 @@ class CallWrapper:
 
     def __init__(self, module: nn.Module, method: Callable[..., Any]) -> None:
         self._module = weakref.ref(module)
-        self._method: weakref.WeakMethod[Any] | None = weakref.WeakMethod(method)
-        self._inner = torch_internals.call_wrapper(module)
+        self._method = weakref.WeakMethod(method)
+        self._inner: Any = torch_internals.call_wrapper(module)  # another optimizer's, or `module.compile()`'s
         torch_internals.wrap_calls(module, self)
 
     @torch_internals.runs_eagerly
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         module: Any = self._module()
         if is_compiling():
             return torch_internals.unwrapped_call(module)(*args, **keywords)
         if (called := torch_internals.called_module()) is not module:  # DataParallel's replica of it
             return torch_internals.unwrapped_call(called)(*args, **keywords)
+        return self.call(module, *args, **keywords)
+
+    @torch_internals.runs_eagerly
+    def call(self, module: nn.Module, /, *args: Any, **keywords: Any) -> Any:
         forward = self._inner or torch_internals.unwrapped_call(module)
-        if self._method and (method := self._method()):
-            return method(module, forward, args, keywords)
-        return forward(*args, **keywords)
+        if type(forward) is CallWrapper:
+            forward = functools.partial(forward.call, module)
+        method = self._method()
+        return method(module, forward, args, keywords) if method else forward(*args, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # for a module that copies its own attributes
 
     def remove(self) -> None:
-        self._method = None  # another wrapper may have been put around this one
-        if (module := self._module()) is not None and torch_internals.call_wrapper(module) is self:
+        if (module := self._module()) is None:
+            return
+        if (outer := torch_internals.call_wrapper(module)) is self:
             torch_internals.wrap_calls(module, self._inner)
+        while isinstance(outer, CallWrapper):
+            if outer._inner is self:  # noqa: SLF001 (its own class)
+                outer._inner = self._inner  # noqa: SLF001
+            outer = outer._inner  # noqa: SLF001

@@ -195,9 +195,9 @@ class Exchanges:
         if offsets:
             self._replica.hook_look_ahead()
         self._replica.look_ahead.use(offsets)
-        for local, values in offsets.items():
-            if values is not (room := self._replica.look_ahead.offsets[local]):
-                self.changes[local].offsets = room.copy_(values)
+        for local, room in self._replica.look_ahead.offsets.items():
+            if offsets[local] is not room:
+                self.changes[local].offsets = room.copy_(offsets[local])
 
     def _start_from_shared(self) -> None:
         replica = self._replica

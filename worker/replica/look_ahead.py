@@ -16,7 +16,7 @@ from hogwild.engine.calls import bases as kernels
 from hogwild.worker import torch_internals
 from hogwild.worker.hooks import CallWrapper, HiddenHook, Hook
 from hogwild.worker.replica.base import Bases
-from hogwild.worker.replica.tensor import LocalTensor, differing
+from hogwild.worker.replica.tensor import LocalTensor, differing, look_ahead_values
 from hogwild.worker.threads import split_updating
 from hogwild.worker.torch_internals import runs_eagerly
 
@@ -30,17 +30,9 @@ class _Sums:
         self._swaps = [(local.tensor, local.data, local.pointer, sums, sums.data_ptr()) for local, _, sums in tensors]
         self.staged = [each for each in tensors if each[0].staged]
         rows = [
-            (
-                local.pointer,
-                sums.nbytes,
-                offsets.data_ptr(),
-                sums.data_ptr(),
-                local.stored.itemsize,
-                local.value_type,
-                0,
-            )
-            for local, offsets, sums in tensors
-            if not local.staged
+            (each.pointer, sums.nbytes, offsets.data_ptr(), sums.data_ptr(), each.stored.itemsize, each.value_type, 0)
+            for each, offsets, sums in tensors
+            if not each.staged
         ]
         self._rows = np.array(rows, np.int64).reshape(-1, kernels.LOOK_AHEAD_COLUMNS)
         self.elements = sum(local.count for local, _, _ in tensors)
@@ -120,9 +112,14 @@ class LookAhead:
 
     @torch.inference_mode(False)
     def use(self, tensors: Collection[LocalTensor]) -> None:
-        """Makes room for the offsets of just these, as they lie now."""
+        """Makes room for the offsets of just these, as they lie now. It leaves out any that another optimizer has."""
+        ours = set(map(id, self._sums.values()))
+        theirs = {key for key, sums in look_ahead_values.items() if id(sums) not in ours}
+        tensors = [local for local in tensors if id(local.tensor) not in theirs]
         if self._generation == self._bases.generation and self.offsets.keys() == set(tensors):
             return
+        for key in set(look_ahead_values) - theirs:
+            look_ahead_values.pop(key, None)
         old, self.offsets, self._by_modules, self._computed = self.offsets, {}, {}, None
         self._generation = self._bases.generation
         for local in tensors:
@@ -139,6 +136,7 @@ class LookAhead:
                 storages[storage.data_ptr()] = data.new_empty(storage.nbytes() // data.element_size())
             room = storages[storage.data_ptr()].view(data.dtype)
             self._sums[local] = room.as_strided(data.shape, data.stride(), data.storage_offset())
+        look_ahead_values.update({id(local.tensor): sums for local, sums in self._sums.items()})
 
     def _sums_of(self, modules: frozenset[int]) -> _Sums:
         if modules not in self._by_modules:

@@ -1,5 +1,6 @@
 """One tensor of a worker's model: what it is shared as, its base copy, and the memory that it is sent from."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import cast, get_args
 
@@ -20,6 +21,9 @@ from hogwild.worker.warn import listed
 
 _HALVES = {torch.bfloat16: BFLOAT16} | ({torch.float16: FLOAT16} if cpu.converts_float16(cpu.level()) else {})
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# By a parameter's `id`: the memory that it points at during a forward or backward pass. See `look_ahead.py`.
+look_ahead_values: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
 class LocalTensor:
@@ -64,6 +68,9 @@ class LocalTensor:
     def follow(self, tensor: Tensor) -> bool:
         """Catches up with `.to()`, `resize_()` or an assignment. Returns whether there was one."""
         if tensor is self.tensor and (tensor.data_ptr(), tensor.shape, tensor.stride()) == self._place:
+            return False
+        ahead = look_ahead_values.get(id(tensor)) if tensor is self.tensor else None
+        if ahead is not None and ahead.data_ptr() == tensor.data_ptr():
             return False
         if self.fits(tensor) and not self.private:
             self._bind(tensor)
