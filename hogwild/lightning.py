@@ -30,7 +30,7 @@ _Value = TypeVar("_Value")
 class HogwildStrategy(ParallelStrategy):
     """Each worker trains on its part of the data, and its torch optimizers step through the server.
 
-    It takes the options of hogwild's optimizers, with `staleness="auto"` by default, and `wait`.
+    It takes the options of hogwild's optimizers, and `wait`.
     With `local_steps=N` the optimizers, of any kind, step in the worker under `LocalSteps`.
     """
 

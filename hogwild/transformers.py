@@ -34,8 +34,8 @@ _KEPT = ("epoch", "best_metric", "best_global_step", "best_model_checkpoint", "n
 class Trainer(transformers.Trainer):
     """Each worker trains on its part of the data, and its torch optimizer steps through the server.
 
-    Beside transformers' arguments it takes the options of hogwild's optimizers, with `staleness="auto"` by default,
-    and `wait`. With `local_steps=N` the optimizer, of any kind, steps in the worker under `LocalSteps`.
+    Beside transformers' arguments it takes the options of hogwild's optimizers, and `wait`.
+    With `local_steps=N` the optimizer, of any kind, steps in the worker under `LocalSteps`.
     """
 
     get_train_dataloader: Callable[[], Any]

@@ -9,13 +9,13 @@ import sys
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import profiler
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 
@@ -71,14 +71,8 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
-def without_subclasses() -> contextlib.AbstractContextManager[None]:
-    """Inside it, torch does not call tensors' `__torch_function__`."""
-    return torch._C.DisableTorchFunctionSubclass()
-
-
-def without_dispatch() -> contextlib.AbstractContextManager[None]:
-    """Inside it, torch does not call tensors' `__torch_dispatch__`."""
-    return torch._C._DisableTorchDispatch()
+# Contexts in which torch does not call tensors' `__torch_function__`, or their `__torch_dispatch__`.
+without_subclasses, without_dispatch = torch._C.DisableTorchFunctionSubclass, torch._C._DisableTorchDispatch
 
 
 def swap_tensors(first: Tensor, second: Tensor) -> None:
@@ -92,25 +86,25 @@ _GRAD: Any = vars(torch._C.TensorBase)["grad"]
 
 def own_gradient(tensor: Tensor) -> Tensor | None:
     """What autograd holds, whatever a subclass calls `grad`."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         gradient: Tensor | None = _GRAD.__get__(tensor)
     return gradient
 
 
 def set_own_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         _GRAD.__set__(tensor, gradient)
 
 
 def requires_grad(tensor: Tensor) -> bool:
     """Several times quicker for a subclass."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         return tensor.requires_grad
 
 
 def gradient_state(tensor: Tensor) -> tuple[bool, bool, bool]:
     """Whether it requires a gradient, has hooks on that, and has its `own_gradient`. One call is quicker than three."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclasses():
         is_hooked = bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
         return tensor.requires_grad, is_hooked, _GRAD.__get__(tensor) is not None
 
@@ -143,13 +137,19 @@ def is_recording() -> bool:
     return is_tracing() or is_capturing()
 
 
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    state, set_state = torch._C._get_tracing_state(), vars(torch._C)["_set_tracing_state"]
+    set_state(None)
+    try:
+        yield
+    finally:
+        set_state(state)
+
+
 is_tracing = torch._C._is_tracing  # without the two calls that the public one adds
 in_transform = torch._C._are_functorch_transforms_active  # such as `torch.vmap` or `torch.func.grad`
-
-
-def outside_transforms() -> Any:
-    """A context in which tensors are plain again."""
-    return torch._C._DisableFuncTorch()
+outside_transforms = torch._C._DisableFuncTorch  # a context in which tensors are plain again
 
 
 def may_be_recomputed() -> bool:
@@ -161,18 +161,13 @@ def may_be_recomputed() -> bool:
 
 # Modules.
 
-
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The dict itself, in which a later assignment shows."""
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def own_children(module: nn.Module) -> dict[str, Any]:
-    return module._modules
+# The dicts themselves, in which a later assignment shows.
+_Dict = Callable[[nn.Module], dict[Any, Any]]
+own_parameters: _Dict = operator.attrgetter("_parameters")
+own_buffers: _Dict = operator.attrgetter("_buffers")
+own_children: _Dict = operator.attrgetter("_modules")
+save_hooks: _Dict = operator.attrgetter("_state_dict_pre_hooks")
+call_wrapper: Callable[[nn.Module], Callable[..., Any] | None] = operator.attrgetter("_compiled_call_impl")
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
@@ -190,33 +185,38 @@ def around_calls(module: nn.Module, hook: Any, before: Callable[..., Any], after
     return [first, last, hook(module._forward_hooks_always_called, None, key=last.key)]
 
 
-def save_hooks(module: nn.Module) -> Any:
-    return module._state_dict_pre_hooks
-
-
-def call_wrapper(module: nn.Module) -> Callable[..., Any] | None:
-    return module._compiled_call_impl
-
-
 def wrap_calls(module: nn.Module, wrapper: Callable[..., Any] | None) -> None:
-    """Has `module(...)` call `wrapper(...)`. Unlike a hook, this is left out of copies, pickles and TorchScript."""
+    """Has `module(...)` call `wrapper(...)`. Unlike a hook, this is left out of TorchScript."""
+    _set_hidden(module, "_compiled_call_impl", wrapper)
+
+
+def before_scripting(module: nn.Module, prepare: Callable[[], nn.Module] | None) -> None:
+    """Has `torch.jit.script` call it, and compile what it returns. Not for a class that has its own."""
+    if not hasattr(type(module), _HIDDEN[1]):
+        _set_hidden(module, _HIDDEN[1], prepare)
+
+
+_HIDDEN = "_compiled_call_impl", "__prepare_scriptable__"
+
+
+def _set_hidden(module: nn.Module, name: str, value: object) -> None:
+    """Sets an attribute that copies and pickles leave out. None removes it."""
     own, kind = vars(module), type(module)
-    if wrapper is None:
-        own.pop("_compiled_call_impl", None)
-        own.pop("__getstate__", None)
-        return
-    own["_compiled_call_impl"] = wrapper
-    if kind.__getstate__ is not nn.Module.__getstate__ and not hasattr(kind, "__deepcopy__"):  # as an RNN's keeps it
-        own["__getstate__"] = functools.partial(_state_without_wrapper, weakref.ref(module))
+    own.pop(name, None)
+    own.pop("__getstate__", None)
+    own.update({} if value is None else {name: value})
+    is_dropped = kind.__getstate__ is nn.Module.__getstate__ and _HIDDEN[1] not in own  # by torch. An RNN keeps it
+    if not (own.keys().isdisjoint(_HIDDEN) or is_dropped or hasattr(kind, "__deepcopy__")):
+        own["__getstate__"] = functools.partial(_state_without_hidden, weakref.ref(module))
 
 
-def _state_without_wrapper(reference: Callable[[], Any]) -> Any:
-    module = reference()
-    hidden = {name: vars(module).pop(name) for name in ("_compiled_call_impl", "__getstate__")}
+def _state_without_hidden(reference: Callable[[], Any]) -> Any:
+    own = vars(module := reference())
+    hidden = {name: own.pop(name) for name in (*_HIDDEN, "__getstate__") if name in own}
     try:
         return copy.copy(module.__getstate__())
     finally:
-        vars(module).update(hidden)
+        own.update(hidden)
 
 
 @runs_eagerly
@@ -341,10 +341,5 @@ def replace_step(optimizer: Optimizer, step: Callable[..., Any]) -> Callable[[],
 
 # Schedulers.
 
-
-def inner_schedulers(scheduler: lr_scheduler.SequentialLR | lr_scheduler.ChainedScheduler) -> list[Any]:
-    return list(scheduler._schedulers)
-
-
-def milestones(scheduler: lr_scheduler.SequentialLR) -> list[int]:
-    return scheduler._milestones
+inner_schedulers: Callable[[Any], list[Any]] = operator.attrgetter("_schedulers")  # of a sequence or a chain
+milestones: Callable[[Any], list[int]] = operator.attrgetter("_milestones")  # of a sequence

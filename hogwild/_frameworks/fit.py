@@ -18,7 +18,7 @@ from hogwild.worker import job
 from hogwild.worker.client import queries
 from hogwild.worker.discovery import environment, hosting
 from hogwild.worker.local.settings import Settings, checked_options
-from hogwild.worker.optim import afresh
+from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.adapter import OptimizerAdapter, rule_of
 from hogwild.worker.optim.keywords import Keywords, SharingOptions
 from hogwild.worker.optim.progress import Progress
@@ -100,7 +100,7 @@ class Fit:
     def _start_again(self) -> None:
         try:
             for name in self._names:
-                self._started_by[name] = afresh.start_again(self._endpoints, name, self._timeout)
+                self._started_by[name] = lifetime.start_again(self._endpoints, name, self._timeout)
         except InUseError:
             if self._options.keywords.fresh:
                 raise

@@ -3,12 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+from typing import Any
 
 from torch.optim import Optimizer
 
 from hogwild.worker.optim.base import SharedOptimizer
-from hogwild.worker.optim.keywords import Keywords
+from hogwild.worker.optim.keywords import Keywords, ServerOptions
 
 _NOT_HERE = {
     "groups": "the torch optimizers' own groups are used",
@@ -17,14 +17,6 @@ _NOT_HERE = {
     "clip_norm": "use torch.nn.utils.clip_grad_norm_ in the loop",
     "staleness": "it weights each worker's change by itself",
 }
-
-
-class ServerOptions(TypedDict, total=False):
-    address: str | None
-    name: str | None
-    fresh: bool
-    transport: str
-    timeout: float
 
 
 def _is_number(value: object) -> bool:

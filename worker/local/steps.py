@@ -4,12 +4,11 @@ import collections
 import contextlib
 import functools
 import gc
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NoReturn, Unpack
+from typing import Any, Literal, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -25,20 +24,20 @@ from hogwild.worker.client.model import FROM_A_HANDLER
 from hogwild.worker.hooks import Hook, KeepingHook
 from hogwild.worker.local.exchanges import Exchanges
 from hogwild.worker.local.reports import Reports
-from hogwild.worker.local.settings import ServerOptions, Settings, checked_options, optimizers_in
+from hogwild.worker.local.settings import Settings, checked_options, optimizers_in
 from hogwild.worker.local.thread import ExchangeThread
 from hogwild.worker.local.unwrapped import UnwrappedOptimizers
 from hogwild.worker.optim import lifetime
-from hogwild.worker.optim.keywords import Keywords
+from hogwild.worker.optim.keywords import Keywords, ServerOptions
 from hogwild.worker.optim.progress import checked_report
-from hogwild.worker.optim.session import Session
+from hogwild.worker.optim.session import STOP_POLL_SECONDS, Session, SessionOwner
 from hogwild.worker.replica.structure import Groups, Structure, parameters_in
 from hogwild.worker.replica.tensor import LocalTensor
 from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.torch_internals import call_uncompiled, is_inside_a_step
 from hogwild.worker.warn import warn
 
-_STOP_POLL_SECONDS, _STOP_PATIENCE_SECONDS = 0.5, 0.01
+_STOP_PATIENCE_SECONDS = 0.01
 
 _open: "weakref.WeakSet[LocalSteps]" = weakref.WeakSet()
 
@@ -54,7 +53,7 @@ def _trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [each for each in parameters_in(optimizer.param_groups) if each.requires_grad or each.grad is not None]
 
 
-class LocalSteps(lifetime.Closable):
+class LocalSteps(SessionOwner):
     """Lets torch optimizers step in this worker, and exchanges the change in the weights after every `every` steps.
 
     It hooks the optimizers, so the loop stays as it is. See docs/local-steps.md.
@@ -258,16 +257,6 @@ class LocalSteps(lifetime.Closable):
                     self._session.client.store({}, {local.index: 0 for local in self._exchanges.changes})
 
     @property
-    def version(self) -> int:
-        """Changes applied to this model by all workers, as of the last reply."""
-        return self._session.client.version
-
-    @property
-    def transport(self) -> str:
-        """The transport in use, to the first shard."""
-        return self._session.client.shards[0].transport.name
-
-    @property
     def waited(self) -> float:
         """The seconds that it has added to this worker's steps, mostly in exchanges."""
         return self._waited
@@ -281,18 +270,14 @@ class LocalSteps(lifetime.Closable):
         else:
             self._session.report_progress({}, metrics, {})
 
-    def stop(self) -> None:
-        """Ends the run: `stopped` becomes true for every worker of this model."""
-        self._session.stop()
-
     @property
     def stopped(self) -> bool:
         """Whether any worker has called `stop()`. With `overlap` it waits only a moment for the server's answer."""
         client = self._session.client
         if not (self._settings.overlap and client.usable):
-            return self._session.stopped
+            return super().stopped
         if not client.stopped:
-            self._reports.keep_in_touch(_STOP_POLL_SECONDS, _STOP_PATIENCE_SECONDS)
+            self._reports.keep_in_touch(STOP_POLL_SECONDS, _STOP_PATIENCE_SECONDS)
         return client.stopped
 
     def checkpoint(self, tag: str | None = None) -> None:
@@ -309,8 +294,8 @@ class LocalSteps(lifetime.Closable):
             self._exchanges.send_the_rest(touch_model)
         self._reports.flush()
 
-    def _share_before_checkpoint(self) -> None:
-        if self._policy.share_last_changes(asked=True, leaving=False):
+    def _share_before_checkpoint(self, tag: str | None) -> None:
+        if self._policy.share_for_checkpoint(tag):
             self._exchanges.note_shared()
 
     def close(self) -> None:
@@ -332,7 +317,7 @@ class LocalSteps(lifetime.Closable):
                 if not asked:
                     self._session.client.hurry()
                 self._send_the_rest(touch_model=asked)
-                if asked and self._policy.begun and self._fits():
+                if asked and self._policy.begun and self._replica.bases.all_fit():
                     self._exchanges.pull(self._replica.pull)
                 with self._session.call():
                     self._session.share_before_leaving(asked, failed)
@@ -342,9 +327,6 @@ class LocalSteps(lifetime.Closable):
                 warn(f"closing without sending the last steps: {error}")
             finally:
                 self._leave(asked)
-
-    def _fits(self) -> bool:
-        return all(local.spec.buffer or local.fits(local.tensor) for local in self._replica.own())
 
     def _leave(self, asked: bool) -> None:
         self._is_open = False
@@ -362,16 +344,7 @@ class LocalSteps(lifetime.Closable):
             self._thread.close()
 
     def __del__(self) -> None:
-        if not self._is_open or sys.is_finalizing():
-            return None
-        if self._thread.is_calling:  # the collector may run anywhere, and closing waits for that thread
-            return threading.Thread(target=self.__del__).start()
-        with contextlib.suppress(HogwildError):
-            self._close(asked=False, failed=False)
-        return None
-
-    def __getstate__(self) -> NoReturn:
-        raise HogwildError(
-            "LocalSteps belongs to the process that made it, and cannot be pickled or copied: build it in the child,"
-            " with the server's address. It has no state to save beyond the model's and the optimizers'"
-        )
+        if self._is_open and self._thread.is_calling:  # the collector may run anywhere, and closing waits for it
+            threading.Thread(target=self.__del__).start()
+        else:
+            super().__del__()

@@ -12,8 +12,7 @@ from hogwild.engine.lookups import summed
 from hogwild.protocol.lookups import GRADIENT, Lookup, joined
 from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.tensor import LocalTensor
-from hogwild.worker.tables.gradients import as_sparse, from_sparse
-from hogwild.worker.tables.rows import ids_and_values, sparse
+from hogwild.worker.tables.rows import as_sparse, from_sparse, ids_and_values, sparse
 
 
 class Window:

@@ -3,11 +3,10 @@
 import collections
 import contextlib
 import functools
-import sys
 import time
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +27,7 @@ from hogwild.worker.optim.groups import OptionReader, check_group, torch_default
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress
 from hogwild.worker.optim.schedule import ScheduleFollower
-from hogwild.worker.optim.session import Session
+from hogwild.worker.optim.session import Session, SessionOwner
 from hogwild.worker.optim.state_view import StateView
 from hogwild.worker.replica.members import modules_holding
 from hogwild.worker.replica.plan import Gradients
@@ -47,13 +46,13 @@ def _module_of(params: Params) -> nn.Module | None:
     return module if isinstance(module, nn.Module) else None
 
 
-class SharedOptimizer(Optimizer, lifetime.Closable):
+class SharedOptimizer(SessionOwner, Optimizer):
     _rule: str  # a key of RULES, and the name of the same optimizer in torch.optim
+    _has_joined = False
 
     def __init__(
         self, params: Params, hyperparameters: Mapping[str, Any], options: Mapping[str, Any] | Keywords, **extras: Any
     ) -> None:
-        self._has_joined = False
         keywords = Keywords.from_keywords(options)
         self._window = Window(keywords.accumulate)
         module, given_by = params if isinstance(params, nn.Module) else None, _module_of(params)
@@ -236,19 +235,9 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
             self._policy.publish()
 
     @property
-    def version(self) -> int:
-        """Pushes applied to this model by all workers, as of the last reply."""
-        return self._replica.client.version
-
-    @property
     def dropped(self) -> int:
         """How many of this worker's pushes were dropped as too stale."""
         return self._dropped
-
-    @property
-    def transport(self) -> str:
-        """The transport in use, to the first shard."""
-        return self._replica.client.shards[0].transport.name
 
     @property
     def join_number(self) -> int:
@@ -278,21 +267,12 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         """Adds to counters, appends to metrics and replaces notes, exactly once. Returns all workers' together."""
         return self._session.report_progress(counts or {}, metrics or {}, notes or {})
 
-    def stop(self) -> None:
-        """Ends the run: `stopped` becomes true for every worker of this model."""
-        self._session.stop()
-
-    @property
-    def stopped(self) -> bool:
-        """Whether any worker has called `stop()`. Asks the server if it has not just heard from it."""
-        return self._session.stopped
-
     def checkpoint(self, tag: str | None = None) -> None:
         """Has the server save now, and returns once that is on disk. A tagged one is kept until its tag is reused."""
         self._session.checkpoint(tag, self._share_before_checkpoint)
 
-    def _share_before_checkpoint(self) -> None:
-        if self._policy.share_last_changes(asked=True, leaving=False) and self._policy.begun:
+    def _share_before_checkpoint(self, tag: str | None) -> None:
+        if self._policy.share_for_checkpoint(tag) and self._policy.begun:
             self._state.publish()
 
     def state_dict(self) -> dict[str, Any]:
@@ -372,14 +352,3 @@ class SharedOptimizer(Optimizer, lifetime.Closable):
         self._follow()
         with self._replica.keeping_edits(self._replica.own()):
             self._push(self._window.close(self._replica.structure.trained), self._options(), [])
-
-    def __del__(self) -> None:
-        if getattr(self, "_has_joined", False) and not sys.is_finalizing():
-            with contextlib.suppress(HogwildError):
-                self._close(asked=False, failed=False)
-
-    def __getstate__(self) -> NoReturn:
-        raise HogwildError(
-            "a hogwild optimizer belongs to the process that made it, and cannot be pickled or copied: build it in"
-            " the child, with the server's address. To save its state, use state_dict()"
-        )

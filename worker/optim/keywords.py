@@ -10,12 +10,15 @@ from hogwild.protocol.staleness import Policy
 from hogwild.worker.transports import choice
 
 
-class SharingOptions(TypedDict, total=False):
+class ServerOptions(TypedDict, total=False):
     address: str | None
     name: str | None
     fresh: bool
     transport: str
     timeout: float
+
+
+class SharingOptions(ServerOptions, total=False):
     groups: Iterable[dict[str, Any]] | None
     accumulate: int
     clamp: tuple[float | None, float | None] | None

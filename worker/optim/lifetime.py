@@ -1,6 +1,7 @@
 """The optimizers open in this process: their default names, what each goes on from, and closing them at its end."""
 
 import atexit
+import collections
 import contextlib
 import gc
 import itertools
@@ -10,13 +11,14 @@ import multiprocessing.util
 import os
 import sys
 import weakref
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor
 
 from hogwild.protocol.entries import READ
-from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.errors import HogwildError, InUseError
 from hogwild.worker import job, worker_status
+from hogwild.worker.client import queries
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import hosting
 from hogwild.worker.optim.keywords import Keywords
@@ -28,22 +30,11 @@ log = logging.getLogger("hogwild")
 
 _open: "weakref.WeakKeyDictionary[Any, tuple[list[str], weakref.ref[Replica]]]" = weakref.WeakKeyDictionary()
 _watched_children: set[int] = set()
+_starts: collections.Counter[tuple[job.Job, str, str]] = collections.Counter()  # fresh ones, by address and name
 # Kept alive from here, or the collector could close an optimizer's sockets before the optimizer has used them to leave.
 _clients: set[ModelClient] = set()
 # By server and name: the first parameter of an optimizer that trained that model, and has closed.
 _trained_before: dict[tuple[str, str], "weakref.ref[Tensor]"] = {}
-
-
-class Closable:
-    def _close(self, asked: bool, failed: bool) -> None:
-        raise NotImplementedError
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with contextlib.suppress(HogwildError) if kind else contextlib.nullcontext():
-            self._close(asked=kind is None, failed=kind is not None)
 
 
 def open_names(endpoints: list[str]) -> set[str]:
@@ -67,12 +58,37 @@ def default_name(endpoints: list[str], fresh: bool) -> str:
     return next(name for name in names if name not in taken())
 
 
-def close_named(endpoints: list[str], name: str) -> None:
-    """Quietly, since their model is about to go."""
+def start_again(endpoints: list[str], name: str, timeout: float) -> str:
+    """For `fresh=True`: deletes the model, once for a job's workers. Returns the `started_by` to register it with."""
+    here, address = job.current(), ",".join(endpoints)
+    id_, (allocation, requeued) = hosting.job_id(here), job.allocation()
+    _starts[here, address, name] += 1
+    # A worker may be a shell script that runs several programs, so its launcher does the counting where it can.
+    event = repr((here.rank, job.attempt(), address, name))
+    starts = worker_status.count(event) or hosting.count(here, event) or _starts[here, address, name]
+    if starts > 1 and here.workers > 1 and id_:
+        raise HogwildError(
+            f"with several workers, fresh=True starts {name!r} again only once in a job, since the others may still be"
+            " training it. Give each fold or trial its own name="
+        )
     for optimizer, replica in _open_at(endpoints).items():
         if replica.client.name == name:
-            with contextlib.suppress(HogwildError):
+            with contextlib.suppress(HogwildError):  # their model is about to go
                 optimizer._close(asked=False, failed=True)  # noqa: SLF001 (ours, but hidden)
+    mark = f"{id_}/{starts}@{allocation}" if id_ else ""
+    if here.restarted and not id_:
+        return mark
+    if requeued:  # the job's id may have changed
+        started_by = queries.status(address, timeout)["models"].get(name, {}).get("started_by", "")
+        if started_by.endswith(f"/{starts}@{allocation}"):
+            return str(started_by)
+    try:
+        version = queries.delete(address, name, timeout, unless_started_by=mark)
+    except InUseError as error:
+        raise InUseError(f"{error}, so fresh=True cannot start it again. End those, or use another name=") from None
+    if version:
+        log.warning("hogwild: starting %r afresh, in place of the model at version %d", name, version)
+    return mark
 
 
 def tell_of_resuming(
@@ -111,7 +127,7 @@ def _is_merely_late(client: ModelClient) -> bool:
     return client.spec.started_by.startswith(f"{hosting.job_id(here)}/") or client.began_with_its_job()
 
 
-def opened(optimizer: Closable, replica: Replica) -> None:
+def opened(optimizer: Any, replica: Replica) -> None:
     _open[optimizer] = list(replica.client.endpoints), weakref.ref(replica)
     _clients.add(replica.client)
     if not replica.client.version:

@@ -4,8 +4,10 @@ import collections
 import contextlib
 import functools
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NoReturn, Self
 
 from torch import Tensor
 
@@ -15,7 +17,7 @@ from hogwild.protocol.model import ModelSpec
 from hogwild.worker.client.model import FROM_A_HANDLER, ModelClient
 from hogwild.worker.discovery import environment
 from hogwild.worker.hooks import Hook
-from hogwild.worker.optim import afresh, lifetime
+from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress, checked_report
 from hogwild.worker.replica.policy import Policy
@@ -25,7 +27,7 @@ from hogwild.worker.tables import moving
 from hogwild.worker.transports.choice import candidates
 from hogwild.worker.warn import warn
 
-_STOP_POLL_SECONDS = 0.5
+STOP_POLL_SECONDS = 0.5
 _BFLOAT16_ROUNDING = 2.0**-7
 
 
@@ -51,7 +53,7 @@ class Session:
             moving.fetch_rows(structure.tensors, groups(), lambda _: bool(stored), name if keywords.fresh else None)
             left_behind = moving.learned_elsewhere(structure.tensors, endpoints, name)
             structure.started_by(
-                afresh.start_again(endpoints, name, keywords.timeout) if keywords.fresh else keywords.started_by
+                lifetime.start_again(endpoints, name, keywords.timeout) if keywords.fresh else keywords.started_by
             )
             rounding = _BFLOAT16_ROUNDING if keywords.compress == "bfloat16" else 0.0
             self.replica = Replica(client, structure, keywords.clamp_bounds, keywords.clip_norm, rounding)
@@ -103,18 +105,7 @@ class Session:
             reply = client.progress_aside() if client.busy else client.report(**fields)
         return Progress(reply.counters, reply.metrics, reply.notes, reply.stopped)
 
-    def stop(self) -> None:
-        with self.call(may_interrupt=True):
-            self.client.stop()
-
-    @property
-    def stopped(self) -> bool:
-        client = self.client
-        if not (client.stopped or client.closed) and time.monotonic() - self.heard_at > _STOP_POLL_SECONDS:
-            self.report_progress({}, {}, {})
-        return client.stopped
-
-    def checkpoint(self, tag: str | None, share: Callable[[], object]) -> None:
+    def checkpoint(self, tag: str | None, share: Callable[[str | None], object]) -> None:
         """`share` sends what has changed here since the last step."""
         if tag is not None:
             check_tag(tag)
@@ -126,11 +117,11 @@ class Session:
                 return self.postponed.append(functools.partial(self.checkpoint, tag, share))
             if not self.interrupts:
                 self.replica.look_ahead.remove()
-                share()
+                share(tag)
             return client.checkpoint(tag)
 
     def share_before_leaving(self, asked: bool, failed: bool) -> bool:
-        """As `Policy.share_last_changes`. After a failure the weights may be half changed, so they are not shared."""
+        """As in `Policy`. After a failure the weights may be half changed, so they are not shared."""
         replica, is_shared = self.replica, False
         replica.look_ahead.remove()
         self.client.hurry()
@@ -138,9 +129,11 @@ class Session:
             with contextlib.suppress(MismatchError):  # a model that has since been deleted needs nothing more
                 if replica.pushes:
                     self.client.check_in()
-                is_shared = not failed and self.policy.share_last_changes(asked, leaving=True)
-                if asked:  # nothing will refresh them after this
-                    self.policy.refresh_tables()
+                is_shared = not failed and self.policy.share_before_leaving(asked)
+                if (
+                    threading.main_thread().is_alive()
+                ):  # the script may yet read them, and nothing else will refresh them
+                    self.policy.refresh_tables(again=asked)
                 moving.fetch_rows_before_closing(self.client, replica.structure.tensors)
         except UnreachableError as error:
             if asked and replica.bases.all_edited():
@@ -152,3 +145,54 @@ class Session:
     def close(self, owner: object, asked: bool) -> None:
         lifetime.closed(owner, self.replica, done=asked and sys.exc_info()[0] is None)
         self.replica.close()
+
+
+class SessionOwner:
+    """What a script can do alike with an optimizer and with `LocalSteps`."""
+
+    _session: Session
+
+    @property
+    def version(self) -> int:
+        """Pushes applied to this model by all workers, as of the last reply."""
+        return self._session.client.version
+
+    @property
+    def transport(self) -> str:
+        """The transport in use, to the first shard."""
+        return self._session.client.shards[0].transport.name
+
+    def stop(self) -> None:
+        """Ends the run: `stopped` becomes true for every worker of this model."""
+        with self._session.call(may_interrupt=True):
+            self._session.client.stop()
+
+    @property
+    def stopped(self) -> bool:
+        """Whether any worker has called `stop()`. Asks the server if it has not just heard from it."""
+        session, client = self._session, self._session.client
+        if not (client.stopped or client.closed) and time.monotonic() - session.heard_at > STOP_POLL_SECONDS:
+            session.report_progress({}, {}, {})
+        return client.stopped
+
+    def _close(self, asked: bool, failed: bool) -> None:
+        """It is not `asked` at exit or when collected, and has `failed` if an exception is on its way."""
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with contextlib.suppress(HogwildError) if kind else contextlib.nullcontext():
+            self._close(asked=kind is None, failed=kind is not None)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            with contextlib.suppress(HogwildError):
+                self._close(asked=False, failed=False)
+
+    def __getstate__(self) -> NoReturn:
+        raise HogwildError(
+            f"a hogwild.{type(self).__name__} belongs to the process that made it, and cannot be pickled or copied:"
+            " build it in the child, with the server's address. To save an optimizer's state, use state_dict()"
+        )

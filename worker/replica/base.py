@@ -114,6 +114,10 @@ class Bases:
         if any(moved) or any(local.tensor is not tensor for local, (tensor, _) in pairs):
             self._rebuild()
 
+    def all_fit(self) -> bool:
+        """False once the script has resized or freed a parameter, which `follow_moves` refuses."""
+        return all(local.spec.buffer or local.fits(local.tensor) for local in self.tensors)
+
     def _have_moved(self) -> bool:
         for tensor, pointer in self._pointers:
             if tensor.data_ptr() != pointer:

@@ -11,20 +11,8 @@ from torch import Tensor
 
 from hogwild.engine.calls import clipping, faults
 from hogwild.engine.lookups import summed
-from hogwild.protocol.entries import (
-    ACTION,
-    COLUMNS,
-    COUNT,
-    NO_TARGET,
-    READ,
-    SOURCE,
-    STORED,
-    TENSOR,
-    WRITE,
-    Clipping,
-    Entry,
-    as_array,
-)
+from hogwild.protocol import entries as column
+from hogwild.protocol.entries import NO_TARGET, READ, STORED, WRITE, Clipping, Entry, as_array
 from hogwild.protocol.lookups import Lookup
 from hogwild.worker.replica.tensor import LocalTensor
 from hogwild.worker.tables import moving
@@ -98,7 +86,7 @@ class PushPlan:
             self._sparse.append((position, local, number))
             self._add(local, Entry(local.index, local.group, 0, 0))
         else:
-            value_type, cell = local.value_type_of(gradient), COLUMNS * number + SOURCE
+            value_type, cell = local.value_type_of(gradient), column.COLUMNS * number + column.SOURCE
             offsets = self._offsets[local].data_ptr() if local in self._offsets else NO_TARGET
             if value_type is None or gradient.shape != local.spec.shape:
                 self._staged.append((position, local, cell))
@@ -181,14 +169,14 @@ class PushPlan:
     def measure(self, clamp: tuple[float, float] | None, clip_norm: float | None) -> Clipping:
         """Makes the server's check of the gradients here, and works out how they are to be clipped."""
         if self._gradient_elements is None:
-            self._gradient_elements = int(self.entries[self.entries[:, ACTION] >= 0, COUNT].sum())
+            self._gradient_elements = int(self.entries[self.entries[:, column.ACTION] >= 0, column.COUNT].sum())
         (low, high), entries = clamp or (-math.inf, math.inf), self.entries
         sums = {each.tensor: summed(each) for each in self.lookups}
         if sums:
             entries = entries.copy()
             for entry in entries:
-                if rows := sums.get(entry[TENSOR]):
-                    entry[COUNT], entry[SOURCE] = rows.values.size, rows.values.ctypes.data
+                if rows := sums.get(entry[column.TENSOR]):
+                    entry[column.COUNT], entry[column.SOURCE] = rows.values.size, rows.values.ctypes.data
             if clamp or clip_norm is not None:  # which apply to each row's sum
                 self.lookups = list(sums.values())
         split = split_updating(self._gradient_elements)

@@ -106,12 +106,16 @@ class Policy:
         replica = self._replica
         if not self.begun:
             self.offer()
-        elif self.trained_loads():
+        elif loaded := self._trained_loads():
+            warn(
+                f"pull() replaced the values loaded in {names(loaded)} with the shared ones. To evaluate or save what"
+                " was loaded, leave the pull() out. To give it to every worker, call publish()"
+            )
             replica.discard_edits(list(replica.loads.tensors))
         with marking_changes(replica.own()):
             replica.pull()
 
-    def trained_loads(self) -> list[LocalTensor]:
+    def _trained_loads(self) -> list[LocalTensor]:
         loaded = [local for local in self._replica.loads.tensors if local.group != READ and local.tensor.requires_grad]
         steps = self._client.fetch({}) if loaded else ()  # a target network is often in a group, but gets no gradient
         return [local for local in loaded if steps[local.index]]
@@ -129,57 +133,79 @@ class Policy:
             replica.pull()
         self.outliner.send()
 
-    def refresh_tables(self) -> None:
+    def refresh_tables(self, again: bool = True) -> None:
         for _, local in self._replica.sparse.all.values():
-            if local.fits(local.tensor):
+            if self._replica.bases.all_fit():
                 self._replica.bases.follow_moves()
-                self._replica.sparse.refresh(local, again=True)
+                self._replica.sparse.refresh(local, again)
 
     # After the last step, or what may be.
 
-    def share_last_changes(self, asked: bool, leaving: bool) -> bool:
-        """For a checkpoint or a close. Returns whether the servers now have this worker's model.
+    @property
+    def _holds_the_model(self) -> bool:
+        """Not once a newer optimizer trains it, or a tensor has been resized or freed."""
+        return self._replica.bases.all_fit() and not self._replica.owners.is_superseded
 
-        Unless the script has `asked`, it may be long done with this optimizer. Then only the edits that its loop makes
-        are shared, or an experiment on the trained model would replace that.
+    def share_for_checkpoint(self, tag: str | None) -> bool:
+        """Returns whether the servers now have this worker's model."""
+        if not self._holds_the_model:
+            return False
+        if self._share_if_alone():
+            return True
+        own = self._replica.own()
+        if not (unshared := [each for each in self._edited() if each in own and not self._is_edited_by_the_loop(each)]):
+            return False
+        text = (
+            f"no step has shared this worker's changes to {names(unshared)}, and a checkpoint does not, since that"
+            " could undo others' training. To give them to every worker, call publish() first. Or use torch.save"
+        )
+        if tag is not None and self.begun and self._trained_loads():  # the tag would name other weights than were meant
+            raise HogwildError(text)
+        warn(text)
+        return False
+
+    def share_before_leaving(self, asked: bool) -> bool:
+        """Likewise. Unless the script has `asked`, it may be long done with this optimizer.
+
+        Then only the edits that its loop makes are shared, or an experiment on the trained model would replace that.
         """
         replica, client = self._replica, self._client
-        if replica.owners.is_superseded or (not self.begun and (client.version or not asked)):
+        if not (self._holds_the_model and self.begun):
+            return asked and self._holds_the_model and self._share_if_alone()
+        edited, renamed = self._edited(), self._structure.changed_names()
+        if not asked and (
+            unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]
+        ):
+            if not self.others_pushes and client.is_alone():
+                self._warn_of_unshared(unusual, "To share such a change, call close()")
             return False
-        if not self.begun:
+        if self._share_if_alone():
+            return True
+        if edited and not renamed:
+            client.edit(replica.changes(dict.fromkeys(edited)), final=True)
+        if loaded := [local.name for local in self._trained_loads() if local in edited]:
+            self._warn_of_unshared(loaded, "Other workers are still training. To replace their weights, call publish()")
+        elif not (renamed or replica.loads.tensors):
+            self.outliner.send_if_needed()
+        return False
+
+    def _edited(self) -> list[LocalTensor]:
+        """Edits that only a whole comparison finds may be from before a step, so it shares them as that would have."""
+        replica = self._replica
+        found_by_steps, edited = replica.bases.edited(), replica.bases.all_edited()
+        if self.begun and (missed := [local for local in edited if local not in found_by_steps]):
+            replica.share(dict.fromkeys(missed), in_training=False)
+        return [local for local in edited if local in found_by_steps or not self.begun]
+
+    def _share_if_alone(self) -> bool:
+        replica = self._replica
+        if not self.begun and not self._client.version:
             self.follow(self._groups())
             self.offer(must_settle=False)
             return True
-        try:
-            renamed, found_by_steps = self._structure.changed_names(), replica.bases.edited()
-            edited = replica.bases.all_edited()
-        except HogwildError:  # a tensor has been resized or freed, so this is no longer the shared model
+        if not (self.begun and self._client.is_alone()):
             return False
-        unusual = [local for local in edited if not self._is_edited_by_the_loop(local)]
-        undated = [local for local in unusual if local not in found_by_steps]  # a step may have followed these
-        is_alone = client.is_alone()
-        if not asked and (renamed or len(undated) < len(unusual)):
-            if is_alone and not self.others_pushes:
-                self._warn_of_unshared(renamed or [local.name for local in unusual], "call close()")
-            return False
-        if is_alone:
-            self._share_now(bool(renamed))
-        elif leaving and edited and not renamed:
-            client.edit(replica.changes(dict.fromkeys(edited)), final=True)
-        if leaving and undated and not is_alone:
-            self._warn_of_unshared([local.name for local in undated], "make that edit under torch.no_grad()")
-        if is_alone or not (renamed or replica.loads.tensors):
-            self.outliner.send_if_needed()
-        return is_alone
-
-    def _is_edited_by_the_loop(self, local: LocalTensor) -> bool:
-        return local not in self._replica.loads.tensors and (
-            local.spec.buffer or local in self._replica.edited_in_training
-        )
-
-    def _share_now(self, renamed: bool) -> None:
-        replica = self._replica
-        if renamed or replica.owners.have_changed:
+        if self._structure.changed_names() or replica.owners.have_changed:
             self._restructure(self._groups())
         edited = replica.bases.all_edited()
         # A bad batch may have ruined a buffer, and no step has come to refuse that.
@@ -190,10 +216,14 @@ class Policy:
             replica.share(dict.fromkeys(edited), in_training=False)
         if replica.owners.have_changed:
             self._restructure(self._groups())
+        self.outliner.send_if_needed()
+        return True
+
+    def _is_edited_by_the_loop(self, local: LocalTensor) -> bool:
+        return local not in self._replica.loads.tensors and (
+            local.spec.buffer or local in self._replica.edited_in_training
+        )
 
     def _warn_of_unshared(self, changed: Sequence[str], remedy: str) -> None:
         if not self._client.is_temporary:  # else nothing outlives this worker
-            warn(
-                f"no step shared the changes to {listed(changed)}, so checkpoints and exports have the model as it was"
-                f" trained. To share such a change, {remedy}"
-            )
+            warn(f"no step shared the changes to {listed(changed)}, so checkpoints and exports may lack them. {remedy}")

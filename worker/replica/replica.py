@@ -70,7 +70,7 @@ class Replica:
         self.bases.follow_moves()
         own, is_sparse, structure = self.own(), self._has_sparse_gradient, self.structure
         tables = () if structure.steps_locally else sparse_weights(structure.module)
-        self.sparse.watch(local for local in own if is_sparse.get(local, id(local.tensor) in tables))
+        self.sparse.watch((each for each in own if is_sparse.get(each, id(each.tensor) in tables)), structure.module)
         self._followed = [local for local in own if local.index in self.client.live and not local.by_rows]
         trained = structure.trained if structure.steps_locally else is_sparse
         overwritten = self._followed + [local for local in trained if not local.by_rows]
@@ -250,7 +250,7 @@ class Replica:
         return dict(rows)
 
     def _after_pushing_rows(self, rows: Edited) -> None:
-        self.sparse.unpin(self.pushes)
+        self.sparse.unpin(self.pushes, rows)
         self.remote.after_step()
         for local in rows.keys() & self.edited_in_training:  # such a loop may edit the rows that it has just trained
             self.bases.suspect(local, rows[local])
@@ -332,8 +332,9 @@ class Replica:
 
     def close(self) -> None:
         self.look_ahead.hook(None)
+        self.look_ahead.use(())
         self.loads.hook(None)
-        self.sparse.watch(())
+        self.sparse.watch((), self.structure.module)
         self.remote.detach()
         if self.client.usable:
             self.owners.close()

@@ -76,11 +76,22 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[st
 def _before(weight: Tensor, ids: Tensor | None, may_edit: bool) -> None:
     with torch_internals.without_subclasses():
         for tables in list(_watchers.get(id(weight), ())):
-            if not torch_internals.in_transform():
+            if torch_internals.is_tracing():  # what it records may look up any row
+                with torch_internals.outside_tracing():
+                    tables.before_use(weight, None, may_edit)
+            elif not torch_internals.in_transform():
                 tables.before_use(weight, ids, may_edit)
             else:
                 with torch_internals.outside_transforms():  # under vmap, the whole batch
                     tables.before_use(weight, None if ids is None else debug_unwrap(ids), may_edit)
+
+
+def _before_scripting(reference: Callable[[], Any]) -> nn.Module:
+    """TorchScript reads tensors without `__torch_function__`."""
+    module: nn.Module = reference()
+    for weight in torch_internals.own_parameters(module).values():
+        _before(weight, None, False)
+    return module
 
 
 @functools.cache
@@ -105,11 +116,13 @@ class SparseTables:
         self._paused = False
         self._pinned: dict[LocalTensor, np.ndarray] = {}  # rows that activation checkpointing will read again
         self._fresh: set[LocalTensor] = set()  # refreshed whole since the last step
+        self._seen: set[LocalTensor] = set()  # in use since the last step
         self._refreshed_at: dict[LocalTensor, tuple[int, int]] = {}  # others' pushes, and the revision
         self._pushes = 0
 
-    def watch(self, tensors: Iterable[LocalTensor]) -> None:
+    def watch(self, tensors: Iterable[LocalTensor], module: nn.Module | None) -> None:
         """Just these, from now on."""
+        had_any = bool(self.all)
         for key, (weight, local) in self.all.items():
             local.by_rows = False
             _watchers[key].discard(self)
@@ -122,6 +135,10 @@ class SparseTables:
             _watchers.setdefault(key, weakref.WeakSet()).add(self)
             if not isinstance(weight, _Watched):
                 weight.__class__ = _watched_class(type(weight))
+        for part in module.modules() if module is not None and (had_any or self.all) else ():
+            is_watched = not _watchers.keys().isdisjoint(map(id, torch_internals.own_parameters(part).values()))
+            prepare = functools.partial(_before_scripting, weakref.ref(part))
+            torch_internals.before_scripting(part, prepare if is_watched else None)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -135,13 +152,14 @@ class SparseTables:
     def before_use(self, weight: Tensor, ids: Tensor | None, may_edit: bool) -> None:
         """Of these rows, or of any."""
         client, (_, local) = self._client, self.all[id(weight)]
-        if self._paused or not client.usable or torch_internals.is_tracing():
+        if self._paused or not client.usable:
             return
         with client.lock:
             if client.busy:  # a signal handler is reading it
                 return
             if weight.data_ptr() != local.pointer:
                 self._bases.follow_moves()
+            self._seen.add(local)
             if ids is None:
                 self.refresh(local)
                 if may_edit:
@@ -196,6 +214,9 @@ class SparseTables:
             self._client.caught_up()
         return len(ids) == wanted
 
-    def unpin(self, pushes: int) -> None:
+    def unpin(self, pushes: int, pushed: Iterable[LocalTensor] = ()) -> None:
         """After a step or a pull. `pushes` counts this worker's own."""
-        self._pinned, self._fresh, self._pushes = {}, set(), pushes
+        seen, self._seen, self._pinned, self._fresh, self._pushes = self._seen, set(), {}, set(), pushes
+        for local in pushed:
+            if local not in seen:  # its gradient came from a use that cannot be watched, as in a scripted module
+                self.refresh(local)

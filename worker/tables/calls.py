@@ -11,9 +11,8 @@ from hogwild.engine.calls.splits import COPY_COST
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.lookups import GRADIENT, NO_OFFSETS, Lookup
 from hogwild.worker import torch_internals
-from hogwild.worker.tables.gradients import as_sparse
 from hogwild.worker.tables.placeholder import Placeholder
-from hogwild.worker.tables.rows import sparse
+from hogwild.worker.tables.rows import as_sparse, sparse
 from hogwild.worker.threads import split_updating
 
 

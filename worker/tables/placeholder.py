@@ -13,7 +13,7 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.lookups import NO_OFFSETS, Lookup, joined
 from hogwild.protocol.model import Keyed, NormalInit
 from hogwild.worker.tables.given import GivenRows
-from hogwild.worker.tables.gradients import as_sparse, from_sparse, height_for
+from hogwild.worker.tables.rows import as_sparse, from_sparse, height_for
 from hogwild.worker.torch_internals import is_being_dropped, own_gradient, set_own_gradient, without_subclasses
 
 _VIEWS = {"T", "mT", "H", "mH", "real", "data"}  # the attributes that give a tensor's values
