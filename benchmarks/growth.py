@@ -139,7 +139,7 @@ def races() -> None:
                 def work(
                     _: int, barrier: Any, model: nn.Module = model, at: tuple[str, str] = (address, transport)
                 ) -> float:
-                    optimizer = hogwild.SGD(model, lr=1, address=at[0], transport=at[1])
+                    optimizer = hogwild.SGD(model, lr=1, staleness="plain", address=at[0], transport=at[1])
                     busy(optimizer, barrier, 2)
                     optimizer.pull()
                     return (

@@ -1,23 +1,21 @@
-"""The time of an Adam step under staleness="auto", as a multiple of a plain one.
+"""The time of a forward pass, a backward pass and an Adam step under staleness="auto", as a multiple of "plain".
 
 Four optimizers take turns, so that every push is stale and all of the policy is at work.
 """
 
 import itertools
-import random
 import time
-import warnings
 from collections.abc import Callable
 from statistics import median
 
 import torch
-from common import make_model, print_table
+from common import LAYERS, make_model, print_table
 from torch import nn
 
 import hogwild
 
-STEPS = {"tiny": 200, "mid": 24, "large": 4, "table": 24, "hot table": 48}  # in a turn
-TURNS, WORKERS = 15, 4
+STEPS = {"tiny": 200, "mid": 24, "table": 24, "hot table": 48}  # in a turn
+TURNS, WORKERS, BATCH = 15, 4, 128
 ROWS = {"table": 1_000_000, "hot table": 1000}  # of 64, read 4,096 at a time. All workers contend for the hot one's
 
 
@@ -27,19 +25,13 @@ def timer(size: str, **options: str) -> tuple[Callable[[], float], list[hogwild.
         nn.Sequential(hogwild.Embedding(ROWS[size], 64)) if size in ROWS else make_model(size) for _ in range(WORKERS)
     ]
     optimizers = [hogwild.Adam(model, **options) for model in models]
-    noise = [] if size in ROWS else [torch.randn_like(parameter) for parameter in models[0].parameters()]
     turns = itertools.cycle(zip(models, optimizers, strict=True))
 
-    def backward(model: nn.Module) -> None:
-        model.zero_grad()
-        if size in ROWS:
-            model(torch.randint(ROWS[size], (4096,))).square().sum().backward()
-        for parameter, values in zip(model.parameters(), noise, strict=False):
-            parameter.grad = values * random.uniform(-1.5, 2.5)
-
     def step(model: nn.Module, optimizer: hogwild.Adam) -> float:
-        backward(model)
+        batch = torch.randint(ROWS[size], (4096,)) if size in ROWS else torch.randn(BATCH, LAYERS[size][0][0])
         start = time.perf_counter()
+        model.zero_grad()
+        (model(batch).flatten(1).sum(1) - torch.randn(len(batch))).square().mean().backward()
         optimizer.step()
         return time.perf_counter() - start
 
@@ -60,6 +52,5 @@ def ratio(size: str, transport: str) -> float:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "other workers push")
     rows = ([f"`{way}`", *(f"{ratio(size, way):.2f}" for size in STEPS)] for way in ("journaled", "wire"))
     print_table(["", *STEPS], rows)

@@ -98,7 +98,6 @@ def asynchronous(task: Task, rule: str, seed: int, workers: int, policy: str, cu
                 except hogwild.RejectedError:
                     finite, taken.value = False, task.gradients
                 if curve and rank == 1 and worker.is_due(optimizer.version):
-                    optimizer.pull()
                     worker.snapshot()
             seconds = worker.seconds
             barrier.wait()

@@ -49,7 +49,7 @@ def restart(label: str, table_rows: int) -> list[str]:
 
 
 if __name__ == "__main__":
-    cases = "", 'staleness="auto"', 'transport="wire"'
+    cases = "", 'staleness="plain"', 'transport="wire"'
     print_table(["keywords", "to the first step, with nothing compiled", "from then on"], map(first_start, cases))
     print_table(
         ["parameters", "from the restart to the next step, median", "slowest"],

@@ -18,7 +18,7 @@ from common import ARCHITECTURES, ROOT, duration, make_model, print_table, time_
 from contenders import CONTENDERS
 
 STEPS = {"tiny": 1000, "mid": 120, "large": 18, "ResNet-50": 18, "distilgpt2": 15}
-WARM_UP_STEPS = 10  # or the first quarter, if that is more. Our first eight read every weight, to look for edits
+WARM_UP_STEPS = 10  # or the first quarter, if that is more
 COMPARISONS = [
     ("default", ("Ray actor", "torch RPC")),
     ("wire", ("torch RPC, TCP only",)),
