@@ -112,10 +112,13 @@ class LocalChange:
         else:
             self._target = shared.clone()
 
+    @property
+    def has_reply(self) -> bool:
+        return self._target is not None
+
     def move(self) -> None:
-        """To where the last reply says, with the steps and edits made since on top."""
-        if self._target is None:
-            return
+        """To where that says, with the steps and edits made since on top."""
+        assert self._target is not None
         local, start = self.local, self._target.to(self.local.data.dtype)
         old, new = self._start.to(local.data), start.to(local.data.device)
         data, base = (_wide(values) - old + new for values in (local.data, local.base))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from hogwild.protocol.rules import Options
 from hogwild.worker.client.tasks import Task
 from hogwild.worker.hooks import Hook
 from hogwild.worker.local.changes import LocalChange, Measured, despite_interrupts
+from hogwild.worker.local.copies import WeightCopies
 from hogwild.worker.local.peers import Peers
 from hogwild.worker.local.rounds import Rounds
 from hogwild.worker.local.settings import Settings
@@ -60,10 +61,12 @@ def _entry(local: LocalTensor, action: int, source: int, target: int) -> Entry:
 
 class Exchanges:
     def __init__(
-        self, session: Session, settings: Settings, thread: ExchangeThread, optimizers: Sequence[Optimizer]
-    ) -> None:
+        self, session: Session, settings: Settings, thread: ExchangeThread, optimizers: Sequence[Optimizer],
+        wrappers: Sequence[object],
+    ) -> None:  # fmt: skip
         self._session, self._replica, self._client = session, session.replica, session.client
         self._settings, self._thread, self._optimizers = settings, thread, optimizers
+        self._copies = WeightCopies([*optimizers, *wrappers])
         self.rounds = Rounds(settings.every, len(optimizers))
         self.changes: dict[LocalTensor, LocalChange] = {}  # of every tensor that has been trained
         self._edited: dict[LocalTensor, bool] = {}  # untrained ones that a step has found so; whether by a load
@@ -121,7 +124,8 @@ class Exchanges:
         replica.edited_in_training.update(edited.keys() - loaded.keys())
         loaded.clear()
 
-    def after_step(self, stepped: Iterable[LocalTensor]) -> None:
+    def after_step(self, stepped: Sequence[LocalTensor]) -> None:
+        self._copies.note_step(stepped)
         for local in stepped:
             self._replica.bases.accept({local: None})
             self.changes[local].note_step()
@@ -188,8 +192,9 @@ class Exchanges:
 
     def move(self, tensors: Collection[LocalTensor]) -> None:
         """Gives these the last reply, and every tensor its look-ahead from that."""
-        for local in tensors:
-            if local not in self._replica.loads.tensors:
+        due = [local for local in tensors if self.changes[local].has_reply and local not in self._replica.loads.tensors]
+        with self._copies.following(due):
+            for local in due:
                 self.changes[local].move()
         offsets = {local: each.offsets for local, each in self.changes.items() if each.offsets is not None}
         if offsets:
@@ -247,7 +252,7 @@ class Exchanges:
 
     def pull(self, take: Callable[[], object]) -> None:
         """`take` leaves the shared values in the base copies. Whatever has not been sent is dropped."""
-        with self._session.call():
+        with self._session.call(), self._copies.following(list(self.changes)):
             self._count_the_others()
             take()
             self._note_fresh_weights()

@@ -51,10 +51,12 @@ def checked_options(options: Mapping[str, Any]) -> Keywords:
     return Keywords.from_keywords({**options, "staleness": "plain"})  # so that the server leaves the weighting to it
 
 
-def optimizers_in(given: Optimizer | Iterable[Optimizer]) -> list[Optimizer]:
-    found = []
+def optimizers_in(given: Optimizer | Iterable[Optimizer]) -> tuple[list[Optimizer], list[Any]]:
+    """Those that take the steps, and any wrappers that they came in."""
+    found, wrappers = [], []
     for optimizer in given if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]:
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):  # a framework's wrapper
+        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+            wrappers.append(optimizer)
             optimizer = inner
         if isinstance(optimizer, SharedOptimizer):
             raise ValueError("LocalSteps wraps torch's optimizers, and a hogwild one pushes every step already")
@@ -63,4 +65,4 @@ def optimizers_in(given: Optimizer | Iterable[Optimizer]) -> list[Optimizer]:
         found.append(optimizer)
     if not found or len(set(map(id, found))) < len(found):
         raise ValueError("LocalSteps takes at least one optimizer, and each only once")
-    return found
+    return found, wrappers

@@ -75,7 +75,7 @@ class LocalSteps(SessionOwner):
         if not isinstance(model, nn.Module):
             kind = type(model).__name__
             raise ValueError(f"LocalSteps takes an nn.Module, not a {kind}; put several in an nn.ModuleDict")
-        self._settings, self._optimizers = settings, optimizers_in(optimizers)
+        self._settings, (self._optimizers, wrappers) = settings, optimizers_in(optimizers)
         self._take_over(keywords.fresh)
         self._lock, self._is_busy = threading.RLock(), False
         self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
@@ -84,7 +84,7 @@ class LocalSteps(SessionOwner):
         with torch.inference_mode(False):
             self._session = session = Session(functools.partial(self._describe, model), Hook(self._groups), keywords)
             self._replica, self._policy, self._thread = session.replica, session.policy, ExchangeThread()
-            self._exchanges = Exchanges(session, settings, self._thread, self._optimizers)
+            self._exchanges = Exchanges(session, settings, self._thread, self._optimizers, wrappers)
         self._reports = Reports(session, self._thread, self._exchanges.check_in)
         self._keeper, self._handles = KeepingHook(model, self), []
         for number, optimizer in enumerate(self._optimizers):

@@ -170,8 +170,8 @@ class Policy:
         Then only the edits that its loop makes are shared, or an experiment on the trained model would replace that.
         """
         replica, client = self._replica, self._client
-        if not (self._holds_the_model and self.begun):
-            return asked and self._holds_the_model and self._share_if_alone()
+        if not (self._holds_the_model and (self.begun or asked)):
+            return False
         edited, renamed = self._edited(), self._structure.changed_names()
         if not asked and (
             unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]
@@ -181,11 +181,11 @@ class Policy:
             return False
         if self._share_if_alone():
             return True
-        if edited and not renamed:
+        if edited and self.begun and not renamed:
             client.edit(replica.changes(dict.fromkeys(edited)), final=True)
         if loaded := [local.name for local in self._trained_loads() if local in edited]:
-            self._warn_of_unshared(loaded, "Other workers are still training. To replace their weights, call publish()")
-        elif not (renamed or replica.loads.tensors):
+            self._warn_of_unshared(loaded, "To replace what other workers have trained, call publish()")
+        elif self.begun and not (renamed or replica.loads.tensors):
             self.outliner.send_if_needed()
         return False
 
