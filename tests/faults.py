@@ -10,7 +10,6 @@ import threading
 import time
 import warnings
 
-import numpy as np
 from support import process_state, wait_until
 
 from hogwild.engine import layout
@@ -45,12 +44,24 @@ def step_through(faults, step):
     return steps
 
 
-def wait_for_an_open_block(server):
-    arena, deadline = server.arena, time.monotonic() + 60
-    journal = min(wait_until(lambda: list(arena.glob("*/journal-*"))))
-    lane = Mapping(journal).bytes.view(np.int64)
-    while not lane[layout.POSITION] & 1:
-        assert time.monotonic() < deadline
+def _stop_in(lanes, pid, seconds):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if any(lane[layout.POSITION] & 1 for lane in lanes):
+            os.kill(pid, signal.SIGSTOP)
+            while process_state(pid) != "T":
+                assert time.monotonic() < deadline + 60
+                time.sleep(0.0002)
+            if any(lane[layout.POSITION] & 1 for lane in lanes):
+                return True
+            os.kill(pid, signal.SIGCONT)
+        time.sleep(0.0001)  # spinning would keep the interpreter from the thread that steps
+    return False
+
+
+def pause_server_in_a_block(server):
+    journals = wait_until(lambda: list(server.arena.glob("*/journal-*")))
+    assert _stop_in([Mapping(min(journals)).bytes.data.cast("q")], server.process.pid, 60)
 
 
 def wait_for_any_open_block(server, seconds):
@@ -73,15 +84,7 @@ def stop_in_a_block(server, pid, seconds=60):
             if bytes(labels[int(journal.name.split("-")[1])]).rstrip(b"\0").endswith(b":%d" % pid):
                 with contextlib.suppress(OSError):  # it is just coming or going
                     lanes.append(Mapping(journal).bytes.data.cast("q"))
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        if any(lane[layout.POSITION] & 1 for lane in lanes):
-            os.kill(pid, signal.SIGSTOP)
-            wait_until(lambda: process_state(pid) == "T")
-            if any(lane[layout.POSITION] & 1 for lane in lanes):
-                return True
-            os.kill(pid, signal.SIGCONT)
-    return False
+    return _stop_in(lanes, pid, seconds)
 
 
 def kills(server, at_random, blocks):
@@ -95,7 +98,7 @@ def kills(server, at_random, blocks):
             if count < at_random:
                 time.sleep(chance.uniform(0, 0.03))
             else:
-                wait_for_an_open_block(server)
+                pause_server_in_a_block(server)
             server.kill()
             server.start()
             count += 1

@@ -58,7 +58,7 @@ def test_a_damaged_header_decodes_or_is_a_protocol_error(message, data):
     except ProtocolError:
         return
     assert isinstance(decoded, messages.REQUESTS)
-    assert codec.decode_request(codec.encode(decoded)).v == 1  # what got through is a valid message
+    assert codec.decode_request(codec.encode(decoded)).v == 2  # what got through is a valid message
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def table(*entries):
         ([1] * 4, {"table": "text"}, "malformed", "table"),
         ([1] * 4, {"groups": [{"lr": float("nan")}]}, "malformed", "lr"),
         ([1] * 4, {"groups": [{"lr": 1, "beta2": 1}]}, "malformed", "beta2"),
-        ([1] * 4, {"v": 2}, "malformed", "version 2"),
+        ([1] * 4, {"v": 3}, "malformed", "version 3"),
         ([1] * 4, {"colour": 1}, "malformed", "colour"),
         ([1] * 4, {"size": 8}, "malformed", "'size'"),
         ([1] * 4, {"size": 24}, "malformed", "'size'"),
@@ -261,7 +261,8 @@ def test_a_bad_store_is_refused_whole(client, name, value, words):
 def test_duplicates_are_only_answered_and_older_requests_refused(at, elements):
     with RawClient(at["address"], at["name"]) as first, RawClient(at["address"], at["name"]) as second:
         first.register(elements)
-        second.member = first.join().member
+        joined = first.ask("join", model=at["name"], token=1, staleness="plain")
+        first.member = second.member = {"model": at["name"], "worker": joined["worker"], "epoch": joined["epoch"]}
         for seq in (1, 2, 3):
             first.send_push(np.ones(elements), seq)
             second.send_push(np.ones(elements), seq)

@@ -135,6 +135,7 @@ def test_one_launchers_target_stops_another_launchers_workers(start, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.long
 def test_python_classes_train_and_their_statistics_are_saved(tmp_path):
     result = a3c.train(Cue, network=Narrow, dir=tmp_path, target_return=0.9, quiet=True)
     assert result.solved

@@ -6,7 +6,8 @@ import threading
 
 import pytest
 import torch
-from support import Flat, exported, push
+from commands import exported
+from support import Flat, push
 
 import hogwild
 
@@ -47,9 +48,17 @@ def test_a_worker_that_exits_early_is_an_error():
         hogwild.launch(lambda: os._exit(0), workers=1)
 
 
-def test_training_that_nothing_keeps_is_warned_of():
-    with pytest.warns(UserWarning, match="nothing was kept"):
-        hogwild.launch(lambda: push(hogwild.SGD(Flat(1))), workers=1)
+def test_workers_have_the_callers_default_dtype_and_training_that_nothing_keeps_is_warned_of():
+    def work():
+        push(hogwild.SGD(Flat(1)))
+        return torch.zeros(1).dtype
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.warns(hogwild.HogwildWarning, match="nothing was kept"):
+            assert hogwild.launch(work, workers=1) == [torch.float64]
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_bad_arguments_are_errors_at_once(at):
@@ -59,11 +68,3 @@ def test_bad_arguments_are_errors_at_once(at):
         hogwild.launch(print, workers=0)
     with hogwild.SGD(Flat(1), **at) as optimizer, pytest.raises(hogwild.HogwildError, match="inside the function"):
         hogwild.launch(lambda: optimizer.step())
-
-
-def test_workers_have_the_callers_default_dtype():
-    torch.set_default_dtype(torch.float64)
-    try:
-        assert hogwild.launch(lambda: torch.zeros(1).dtype, workers=1) == [torch.float64]
-    finally:
-        torch.set_default_dtype(torch.float32)

@@ -9,7 +9,8 @@ import subprocess
 import sys
 
 import pytest
-from support import HOGWILD, ROOT, alive, cli, error_line, exported, wait_until
+from commands import exported
+from support import HOGWILD, ROOT, alive, cli, error_line, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -144,6 +145,7 @@ def test_the_recommender_example_finds_tastes(script, tmp_path):
     assert ours > 0.35 > 0.1 > popularity
 
 
+@pytest.mark.long
 def test_the_knowledge_graph_example_infers_the_reverse_of_a_link(script, tmp_path):
     there, back = ([f"Q{n + side}\tspouse\tQ{n + 1 - side}" for n in range(0, 120, 2)] for side in (0, 1))
     for name, lines in {"train": there + back[20:], "valid": back[:10], "test": back[10:20]}.items():
@@ -276,6 +278,7 @@ def test_a_worker_that_is_merely_late_is_not_said_to_resume(script):
     assert "resuming" in cli("run", "--dir", "run", file).stderr
 
 
+@pytest.mark.long
 def test_the_recommender_example_names_a_file_with_too_little_in_it(script, tmp_path):
     (tmp_path / "few.csv").write_text("userId,movieId\n")
     result = cli("run", "-n", 1, ROOT / "examples/bpr.py", "few.csv")

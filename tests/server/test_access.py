@@ -13,7 +13,8 @@ import msgpack
 import numpy as np
 import pytest
 import zmq
-from support import Flat, RawClient, cli, error_line, free_port, push, resident_bytes, wait_until
+from commands import cli, refusal_to_serve
+from support import Flat, RawClient, error_line, free_port, push, resident_bytes, wait_until
 
 import hogwild
 from hogwild.protocol import limits
@@ -43,12 +44,12 @@ def test_only_the_secret_gets_in(serve, monkeypatch, tmp_path):
     monkeypatch.setenv("HOGWILD_SECRET", key.strip())
     server, keys = serve(), secret.from_environment()
     with pytest.raises(hogwild.AuthenticationError, match="another secret, or none"):
-        status(open_server.address, 60)
+        status(open_server.address, 60)  # it does not wait that long
     monkeypatch.setenv("HOGWILD_SECRET", secrets.token_hex(32))
     with pytest.raises(hogwild.AuthenticationError, match="another secret"):
-        hogwild.SGD(Flat(1), address=server.address)
+        hogwild.SGD(Flat(1), address=server.address, timeout=0.3)
     monkeypatch.delenv("HOGWILD_SECRET")
-    assert "needs a secret" in error_line(cli("status", "--address", server.address))
+    assert "needs a secret" in error_line(cli("status", "--address", server.address, "--timeout", 0.3))
 
     with zmq.Context.instance().socket(zmq.DEALER) as stranger:  # it knows the server's public key, and no more
         stranger.linger, stranger.curve_serverkey = 0, keys.server_public
@@ -73,8 +74,10 @@ def test_only_the_secret_gets_in(serve, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     "variables", [{"HOGWILD_SECRET": ""}, {"HOGWILD_SECRET": "hunter2"}, {"HOGWILD_SECRET_FILE": "hunter2"}]
 )
-def test_an_unusable_secret_fails_closed_and_is_not_shown(variables, shm):
-    line = error_line(cli("serve", "--bind", "127.0.0.1:0", env=os.environ | variables))
+def test_an_unusable_secret_fails_closed_and_is_not_shown(variables, shm, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    line = refusal_to_serve("--bind", "127.0.0.1:0")
     assert "HOGWILD_SECRET" in line
     assert "hunter2" not in line
 
@@ -86,9 +89,9 @@ def test_a_port_folder_or_socket_in_use_is_one_clear_line(serve, shm, tmp_path):
         other.bind(str(shm / "other"))
         other.listen()
         for bind in (server.address, on_socket.address, f"ipc://{shm}/other"):
-            assert "already in use" in error_line(cli("serve", "--bind", bind))
-    assert "exists" in error_line(cli("serve", "--bind", f"ipc://{shm}/notes"))
-    assert "another server" in error_line(cli("serve", "--bind", "127.0.0.1:0", "--dir", server.directory))
+            assert "already in use" in refusal_to_serve("--bind", bind)
+    assert "exists" in refusal_to_serve("--bind", f"ipc://{shm}/notes")
+    assert "another server" in refusal_to_serve("--bind", "127.0.0.1:0", "--dir", server.directory)
     with pytest.raises(hogwild.HogwildError, match="another server"):
         hogwild.Server(server.directory)
     assert (shm / "notes").read_text() == "precious"
@@ -120,7 +123,7 @@ def test_no_name_becomes_a_path(serve, shm, tmp_path):
 
 
 def test_too_little_shared_memory_is_reported_before_training(serve, shm):
-    server = serve("--max-memory", "16M")
+    server = serve("--max-memory", "17M")
     with pytest.raises(hogwild.LimitError, match=r"needs 24,000,064 bytes .* --max-memory"):
         hogwild.Adam(Flat(2_000_000), address=server.address)
     with pytest.raises(hogwild.LimitError, match="buffer needs"):

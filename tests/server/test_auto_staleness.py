@@ -1,4 +1,4 @@
-"""`staleness="auto"`, and the warning that names it. Optimizers that take turns are each a whole round stale."""
+"""`staleness="auto"`, the default. Optimizers that take turns are each a whole round stale."""
 
 import contextlib
 import copy
@@ -9,19 +9,9 @@ import warnings
 
 import pytest
 import torch
+from commands import cli
 from faults import kills, step_through
-from support import (
-    Flat,
-    RawClient,
-    assert_identical,
-    assert_same,
-    cli,
-    give_gradients,
-    mlp,
-    model_status,
-    push,
-    shared_copy,
-)
+from support import Flat, RawClient, assert_identical, assert_same, give_gradients, mlp, model_status, push, shared_copy
 from torch import nn
 
 import hogwild
@@ -37,19 +27,6 @@ RULES = [
     ("Adagrad", {}),
 ]
 every_rule = pytest.mark.parametrize(("rule", "options"), RULES, ids=str)
-
-
-@pytest.fixture
-def team():
-    """Makes workers of one model, as (module, optimizer) pairs, and closes them afterwards."""
-    with contextlib.ExitStack() as stack:
-
-        def team(count, model, rule, at, **options):
-            options = {"staleness": "auto"} | options
-            models = [copy.deepcopy(model) for _ in range(count)]
-            return [(each, stack.enter_context(getattr(hogwild, rule)(each, **options, **at))) for each in models]
-
-        yield team
 
 
 def in_turn(workers, pushes):
@@ -84,8 +61,8 @@ class Documented:
         self.w = self.m = self.v = self.t = 0
         self.n = 1
 
-    def push(self, g, staleness):
-        """Returns the reply."""
+    def push(self, g, staleness, looks_ahead):
+        """Returns the look-ahead's offsets. If its worker takes none, this is a Nesterov step."""
         get, adam = self.options.get, "Adam" in self.rule
         n = self.n = self.n + (min(1 + staleness, 4 * self.n) - self.n) / (2 * self.n)
         share, self.t = 1 / (n if self.rule in ("SGD", "RMSprop") else math.sqrt(n)), self.t + 1
@@ -103,25 +80,76 @@ class Documented:
         elif self.rule != "SGD":
             self.v = 0.99 * self.v + 0.01 * g * g if self.rule == "RMSprop" else self.v + g * g
             own = g / self.v.sqrt()
-        self.m = decay * self.m + intake * own
+        m_before, self.m = self.m, decay * self.m + intake * own
         move = lr * (intake * own + decay * self.m if get("nesterov") else self.m) / scale
-        self.w = self.w - move
+        self.w, moves_ahead = self.w - move, 2 * beta * (n - 1)
+        if not looks_ahead:  # the weights take the change in the momentum's part of the look-ahead
+            self.w = self.w - moves_ahead * lr * (decay if get("nesterov") else 1) * (self.m - m_before) / scale
+            return torch.zeros_like(g)
         lean = min((n - 1) / 4, (0.5 if self.rule in ("SGD", "RMSprop") else 1) / share)
-        return self.w - 2 * beta * (n - 1) * move - lean * lr * own / scale
+        return -moves_ahead * move - lean * lr * own / scale
+
+
+class Watched(Flat):
+    """A call notes the weights that it has, and its backward pass gives `gradient`."""
+
+    def forward(self, gradient=1.0):
+        self.seen = self.w.detach().clone()
+        return (self.w * gradient).sum()
+
+
+def step(model, optimizer, gradient=1.0):
+    model.zero_grad()
+    model(gradient).backward()
+    optimizer.step()
 
 
 @every_rule
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_replies_and_weights_follow_the_equations(team, via, rule, options, dtype):
-    workers, oracle = team(6, Flat(37, dtype=dtype), rule, via, lr=0.01, **options), Documented(rule, options, 0.01)
-    gradient, took = torch.rand(37, dtype=dtype) + 0.5, [0] * 6
-    for version, number in enumerate([0, 1, 2, 3, 4] * 8 + [5, 0]):  # the last worker is very late
+@pytest.mark.parametrize("job", ["six workers", "six that call no module", "two workers"])
+def test_weights_and_look_ahead_follow_the_equations(team, via, rule, options, dtype, job):
+    count, turns = (2, [0, 1] * 20) if job == "two workers" else (6, [0, 1, 2, 3, 4] * 8 + [5, 0])  # one is very late
+    workers = team(count, Watched(37, dtype=dtype), rule, via, lr=0.01, **options)
+    oracle, gradient = Documented(rule, options, 0.01), torch.rand(37, dtype=dtype) + 0.5
+    took, asks, offsets = [0] * count, [False] * count, [torch.zeros_like(gradient)] * count
+    rounding = 2**-8 if dtype == torch.float32 else 1e-4  # float32's offsets travel as bfloat16
+    for version, number in enumerate(turns):
         model, optimizer = workers[number]
-        model.w.grad = gradient.clone()
+        held, model.w.grad = model.w.detach().clone(), None
+        (model.forward if job == "six that call no module" else model)(gradient).backward()
+        torch.testing.assert_close(model.seen - held, offsets[number], rtol=rounding, atol=1e-6)
+        assert_identical(model.w.data, held)
         optimizer.step()
-        expected, took[number] = oracle.push(gradient, version - took[number]), version + 1
-        torch.testing.assert_close(model.w.data, expected, rtol=1e-4, atol=1e-6)
-    torch.testing.assert_close(shared_copy(model, via).w.data, oracle.w, rtol=1e-4, atol=1e-6)
+        offsets[number] = oracle.push(gradient, version - took[number], asks[number])
+        took[number], asks[number] = version + 1, job == "six workers" and oracle.n > 1
+        torch.testing.assert_close(model.w.data, oracle.w, rtol=1e-4, atol=1e-6)
+    assert_identical(shared_copy(model, via).w, model.w)
+    assert offsets[0].any() == (job == "six workers")
+
+
+def test_a_reply_has_the_offsets_after_the_weights_only_if_the_push_asks(at):
+    oracle, gradient, took = Documented("SGD", {"momentum": 0.9}, 0.1), torch.rand(6) + 0.5, [0] * 3
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(RawClient(at["address"], at["name"])) for _ in took]
+        clients[0].register(6, states=["momentum_buffer"])
+        for version, (number, client) in enumerate(in_turn(enumerate([each.join() for each in clients]), 12)):
+            asks, groups = version % 4 > 0, [{"lr": 0.1, "momentum": 0.9}]
+            reply = client.push(gradient.numpy(), groups=groups, based_on=took[number], look_ahead=asks)
+            offsets, took[number] = oracle.push(gradient, version - took[number], asks), version + 1
+            payload = torch.frombuffer(bytearray(reply["payload"]), dtype=torch.uint8)
+            assert (len(payload), reply.get("look_ahead", False)) == (24 + 16 * asks, version > 0)
+            torch.testing.assert_close(payload[:24].view(torch.float32), oracle.w)
+            if asks:
+                torch.testing.assert_close(payload[24:36].view(torch.bfloat16).float(), offsets, rtol=2**-8, atol=0)
+
+
+def test_a_new_model_gets_it_and_a_model_that_has_had_workers_keeps_its_own(team, at):
+    for asked, expected in [(None, "auto"), ("plain", "plain"), (None, "plain"), ("auto", "auto"), (None, "auto")]:
+        with hogwild.SGD(Flat(1), staleness=asked, **at), RawClient(at["address"]) as client:
+            assert model_status(at)["staleness"]["policy"] == expected
+            joined = client.ask("join", model=at["name"], token=5)
+            assert joined.get("staleness", "plain") == expected
+            client.ask("leave", model=at["name"], worker=joined["worker"], epoch=joined["epoch"], seq=1)
 
 
 def test_it_follows_the_workers_that_are_really_pushing(team, via):
@@ -142,7 +170,8 @@ def test_a_worker_that_comes_after_all_have_left_owes_them_nothing(team, via):
         push(optimizer)
     for _, optimizer in workers:
         optimizer.close()
-    ((model, optimizer),) = team(1, Flat(3), "SGD", via, lr=1, staleness=None)
+    with pytest.warns(hogwild.HogwildWarning, match="an earlier optimizer"):
+        ((model, optimizer),) = team(1, Flat(3), "SGD", via, lr=1)
     before = model.w.data.clone()
     push(optimizer)
     assert_identical(model.w.data, before - 1)
@@ -217,7 +246,7 @@ def test_only_the_rows_that_workers_contend_for_are_slowed(team, via, remote):
 
     with contextlib.ExitStack() as stack:
         tables = [nn.Sequential(make(), nn.Linear(4, 1)) for _ in range(4)]
-        workers = [(each, stack.enter_context(hogwild.SGD(each, lr=1, staleness="auto", **via))) for each in tables]
+        workers = [(each, stack.enter_context(hogwild.SGD(each, lr=1, **via))) for each in tables]
         read = torch.no_grad()(lambda: tables[0][0](torch.arange(5)))
         for rounds in (12, 1):
             before = read()
@@ -297,100 +326,110 @@ def test_it_learns_over_shards_with_a_table_and_a_schedule_that_moves_the_moment
     assert teach(workers, 600, at, lambda: torch.randint(20, (32,))) < 0.02
 
 
-@pytest.mark.parametrize("compress", [None, "bfloat16"])
-def test_a_wire_reply_looks_ahead_beside_rows_and_reads(team, at, compress):
-    def make():
-        return nn.ModuleList([Flat(3), nn.Embedding(9, 2, sparse=True), Flat(700_001), nn.BatchNorm1d(3), Flat(5)])
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.unused, self.table, self.norm = Flat(3), nn.Embedding(9, 2, sparse=True), nn.BatchNorm1d(3, affine=False)
+        self.large, self.small = Watched(700_001), Watched(5)
 
-    replies, start = [], make()
+    def forward(self, gradient=1.0):
+        self.norm(torch.eye(3))
+        return self.table(torch.tensor([1, 4])).sum() + self.large(gradient) + self.small(gradient)
+
+
+@pytest.mark.parametrize("compress", [None, "bfloat16", "int8"])
+def test_a_wire_reply_has_offsets_beside_rows_and_reads(team, at, compress):
+    results, start = [], Mixed()
     for transport, squeeze in (("wire", compress), ("direct", None)):
         where = at | {"name": at["name"] + transport, "transport": transport}
         for model, optimizer in in_turn(team(3, start, "SGD", where, lr=0.125, compress=squeeze), 9):
-            model.zero_grad()
-            model[1](torch.tensor([1, 4])).sum().backward()
-            model[3](torch.eye(3))
-            model[2].w.grad, model[4].w.grad = torch.ones(700_001), torch.ones(5)
-            optimizer.step()
-        replies.append(model)
-        assert (model[2].w < shared_copy(start, where)[2].w - 0.01).all()
-    assert_same(*replies, **({"rtol": 0.01, "atol": 0} if compress else {}))
+            step(model, optimizer)
+        model()
+        results.append([model.state_dict(), *(part.seen - part.w.data for part in (model.large, model.small))])
+        assert (model.large.seen < model.large.w - 0.01).all()
+    torch.testing.assert_close(*results, **({"rtol": 0.05, "atol": 0} if compress else {}))
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Watched(5), Watched(5)
+
+    def forward(self, gradient=1.0):
+        return self.first(gradient) + self.second(gradient)
 
 
 def warmed_up(team, at, model=None):
-    workers = team(3, model or Flat(5), "SGD", at, lr=0.1, momentum=0.9)
-    for _, optimizer in in_turn(workers, 12):
-        push(optimizer)
+    """Nobody has pushed since the last worker, which has a look-ahead."""
+    workers = team(3, model or Watched(5), "SGD", at, lr=0.1, momentum=0.9)
+    for model, optimizer in in_turn(workers, 12):
+        step(model, optimizer)
+    model()
+    assert all((part.seen < part.w - 0.01).all() for part in model.modules() if isinstance(part, Watched))
     return workers
 
 
-@pytest.mark.parametrize("how", ["pull", "close"])
-def test_pull_and_close_give_the_true_weights(team, via, how):
-    model, optimizer = warmed_up(team, via)[-1]  # nobody has pushed since
-    true = shared_copy(model, via)
-    assert (model.w < true.w - 0.01).all()
-    getattr(optimizer, how)()
-    assert_identical(model.w, true.w)
+def test_only_a_call_for_training_has_the_look_ahead(team, via):
+    model, optimizer = warmed_up(team, via)[-1]
+    true = shared_copy(model, via).w.data
+    assert_identical([model.w.data, model.state_dict()["w"], copy.deepcopy(model).w.data], [true] * 3)
+    with torch.no_grad():
+        model()
+    assert_identical(model.seen, true)
+    model.eval()()
+    assert_identical(model.seen, true)
+    for leave_it in (optimizer.pull, optimizer.close):
+        leave_it()
+        assert_identical(model.w.data, true)
+    model.train()()
+    assert_identical(model.seen, true)
 
 
 @pytest.mark.parametrize("how", ["exception", "dropped"])
 def test_an_optimizer_that_ends_unasked_leaves_the_true_weights(team, at, how):
     warmed_up(team, at)
-    optimizer = hogwild.SGD(model := Flat(5), lr=0.1, momentum=0.9, staleness="auto", **at)
-    push(optimizer)
-    true = shared_copy(model, at)
-    assert (model.w < true.w - 0.01).all()
+    optimizer = hogwild.SGD(model := Watched(5), lr=0.1, momentum=0.9, **at)
+    for _ in range(2):
+        step(model, optimizer)
+    loss, true = model(), shared_copy(model, at).w.data
+    assert (model.seen < true - 0.01).all()
     if how == "exception":
         with pytest.raises(ZeroDivisionError), optimizer:
-            raise ZeroDivisionError
+            model.w.register_hook(lambda _: 1 / 0)
+            loss.backward()
     else:
         del optimizer
         gc.collect()
-    assert_identical(model.w, true.w)
+    model()
+    assert_identical([model.w.data, model.seen, shared_copy(model, at).w.data], [true] * 3)
 
 
-def test_publish_does_not_share_the_look_ahead(team, via):
-    model, optimizer = warmed_up(team, via, nn.Sequential(Flat(5), Flat(5)))[-1]
-    true = shared_copy(model, via)
-    model[0].load_state_dict({"w": torch.full((5,), 7.0)})
-    optimizer.publish()
-    published = shared_copy(model, via)
-    assert published[0].w.eq(7).all()
-    assert_identical(published[1].w, true[1].w)
+@pytest.mark.parametrize("how", ["publish", "close"])
+def test_sharing_a_load_and_an_edit_shares_none_of_the_look_ahead(team, via, how):
+    workers = warmed_up(team, via, Pair())
+    model, optimizer = workers[-1]
+    expected = {"first.w": torch.full((5,), 7.0), "second.w": shared_copy(model, via).second.w.data}
+    model.first.load_state_dict({"w": expected["first.w"]})
+    model.second.w.data[0] = expected["second.w"][0] = 0
+    for _, other in workers[:-1] if how == "close" else ():
+        other.close()
+    getattr(optimizer, how)()
+    for each in (model, shared_copy(model, via)):
+        assert_identical(dict(each.state_dict()), expected)
 
 
-@pytest.mark.parametrize("pulls", [False, True])
-def test_an_edit_of_the_look_ahead_is_named(team, at, pulls):
-    model, optimizer = warmed_up(team, at)[-1]
-    if pulls:
-        optimizer.pull()
-    with torch.no_grad():
-        model.w[0] = 0
-    with contextlib.nullcontext() if pulls else pytest.warns(match="'w' changed after a step.*pull"):
-        optimizer.publish()
-    assert shared_copy(model, at).w[0] == 0
-
-
-@pytest.mark.filterwarnings("error")
-def test_clipping_after_every_step_holds_and_brings_no_warning(team, at):
-    workers = team(4, Flat(5), "SGD", at, lr=0.1, momentum=0.9)
+def test_clipping_after_every_step_holds(team, at):
+    workers = team(4, Watched(5), "SGD", at, lr=0.1, momentum=0.9)
     for model, optimizer in in_turn(workers, 80):
-        push(optimizer)
+        step(model, optimizer)
         with torch.no_grad():
             model.w[0].clamp_(-0.5, 0.5)
-    optimizer.close()
-    assert model.w[0].item() == pytest.approx(-0.5, abs=0.3)
-    assert shared_copy(model, at).w[0] > -1 > -10 > shared_copy(model, at).w[1]
+    for _, optimizer in workers:
+        optimizer.close()
+    assert model.w[0].item() == shared_copy(model, at).w[0] == -0.5
+    assert shared_copy(model, at).w[1] < -10
 
 
-def test_close_spares_what_the_script_has_loaded(team, at):
-    model, optimizer = warmed_up(team, at, nn.Sequential(Flat(5), Flat(5)))[-1]
-    model[0].load_state_dict({"w": torch.full((5,), 7.0)})
-    optimizer.close()
-    assert model[0].w.eq(7).all()
-    assert_identical(model[1].w, shared_copy(model, at)[1].w)
-
-
-@pytest.mark.long
 def test_a_checkpoint_holds_the_true_weights_and_the_policy(serve, team, tmp_path):
     server = serve()
     at = {"address": server.address, "name": "default"}
@@ -405,8 +444,8 @@ def test_a_checkpoint_holds_the_true_weights_and_the_policy(serve, team, tmp_pat
     assert_identical(torch.load(tmp_path / "model.pt"), dict(true.state_dict()))
     assert server.stop() == 0
     server.start()
-    for _, optimizer in in_turn(workers, 30):
-        push(optimizer)
+    for model, optimizer in in_turn(workers, 30):
+        step(model, optimizer)
     assert pace(at) == pytest.approx((3, 1 / 3), rel=0.02)
 
 
@@ -432,43 +471,14 @@ def test_a_kill_changes_nothing_about_a_paced_push(serve, team, at, transport):
     assert server.model()["version"] == 50 + steps
 
 
-def test_a_client_that_does_not_know_of_look_ahead_is_refused(team, at):
-    team(1, Flat(1), "SGD", at)
-    with RawClient(at["address"]) as client:
-        assert "by name" in client.ask("join", model=at["name"], token=5)["message"]
-
-
-def warnings_from(workers, pushes, after=lambda optimizer: None):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _, optimizer in in_turn(workers, pushes):
-            push(optimizer)
-            after(optimizer)
-    return [str(each.message) for each in caught]
-
-
-@pytest.mark.parametrize(
-    ("count", "rule", "options", "warned"),
-    [
-        (4, "SGD", {"momentum": 0.9}, True),
-        (8, "Adam", {}, True),
-        (2, "Adam", {}, False),
-        (8, "SGD", {}, False),
-        (8, "Adam", {"betas": (0.5, 0.99)}, False),
-        (8, "Adam", {"staleness": "scale"}, False),
-        (8, "Adam", {"staleness": "auto"}, False),
-    ],
-)
-def test_each_plain_worker_warns_once_when_trouble_is_likely(team, at, count, rule, options, warned):
-    said = warnings_from(team(count, Flat(1), rule, at, **{"staleness": None} | options), 50 * count)
-    assert len(said) == count * warned
-    assert all('staleness="auto"' in text for text in said)
-
-
-def test_neither_a_pause_nor_one_slow_worker_is_trouble(team, at):
-    first, second, *others = team(4, Flat(1), "Adam", at, staleness="plain")
-    assert not warnings_from([first] * 10 + [second], 600)
-    assert not warnings_from([first] * 20 + others * 100 + [first] * 30, 250)
+@pytest.mark.parametrize("policy", ["plain", "scale", "auto"])
+@pytest.mark.parametrize("pulls", [False, True])
+def test_stale_workers_with_momentum_draw_no_warning(team, at, policy, pulls, recwarn):
+    for model, optimizer in in_turn(team(8, Watched(1), "Adam", at, staleness=policy), 200):
+        step(model, optimizer)
+        if pulls:
+            optimizer.pull()
+    assert not recwarn
 
 
 @pytest.mark.parametrize(("count", "policy", "named"), [(4, "plain", True), (1, "plain", False), (4, "auto", False)])
@@ -481,9 +491,3 @@ def test_a_gradient_that_blows_up_among_plain_workers_names_auto(team, at, count
     with pytest.raises(hogwild.RejectedError) as caught:
         optimizer.step()
     assert ('staleness="auto"' in "".join(getattr(caught.value, "__notes__", []))) == named
-
-
-def test_pulling_before_every_step_is_named(team, at):
-    said = warnings_from(team(4, Flat(1), "Adam", at), 160, after=lambda optimizer: optimizer.pull())
-    assert len(said) == 4
-    assert all("pull() before most steps" in text for text in said)

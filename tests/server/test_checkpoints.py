@@ -11,12 +11,14 @@ import sys
 
 import pytest
 import safetensors.torch
+import support
 import torch
+from commands import cli, refusal_to_serve
 from support import (
     ROOT,
     Flat,
+    RawClient,
     assert_identical,
-    cli,
     error_line,
     give_gradients,
     process_state,
@@ -58,6 +60,7 @@ def weight(server):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_a_stop_and_resume_is_bit_identical_to_no_stop(serve, shm, at, number):
     server, model, calm = serve(prefix=[]), varied_model(), varied_model()
     with hogwild.AdamW(model, address=server.address, staleness="scale") as optimizer:
@@ -163,16 +166,17 @@ def test_a_damaged_checkpoint_gives_way_to_the_last_good_one(saved_twice, damage
 
 
 def test_with_no_good_checkpoint_or_a_newer_format_the_server_refuses_to_start(saved_twice, shm):
-    serve = ("serve", "--bind", "127.0.0.1:0", "--dir", saved_twice.directory)
+    flags = ("--bind", "127.0.0.1:0", "--dir", saved_twice.directory)
     newest = saved_twice.directory / "checkpoints/000002/manifest.json"
     newest.write_text(json.dumps({"format": 4, "something": "new"}))
-    assert "upgrade hogwild" in error_line(cli(*serve))
+    assert "upgrade hogwild" in refusal_to_serve(*flags)
     for manifest in saved_twice.directory.rglob("manifest.json"):
         manifest.write_text("")
-    assert "no good one" in error_line(cli(*serve))
+    assert "no good one" in refusal_to_serve(*flags)
     assert (checkpoints(saved_twice), list(shm.iterdir())) == (["000001", "000002"], [])
 
 
+@pytest.mark.filterwarnings("ignore:.*was restored")
 def test_a_kill_during_a_save_leaves_the_last_good_one(serve):
     server, model = serve("--checkpoint-every", 0.05), Flat(10_000_000)
 
@@ -189,8 +193,8 @@ def test_a_kill_during_a_save_leaves_the_last_good_one(serve):
         optimizer.checkpoint()
         wait_until(caught_saving)
         server.lose_memory()
-        server.start()
-    assert shared_copy(model, {"address": server.address}).w.eq(1).all()
+        with RawClient(server.start().address, "default") as reader:  # before the worker offers its copy
+            assert (reader.weights() == 1).all()
     assert "a save was cut short" in server.log
 
 
@@ -229,10 +233,10 @@ def test_leftover_memory_is_listed_then_saved_and_removed(serve, shm, tmp_path):
             push(optimizer)
     for server in servers[:2]:
         server.kill()
-    listed = cli("clean", "--list").stdout
+    listed = support.cli("clean", "--list").stdout
     assert str(servers[0].directory) in listed
     assert (len(listed.splitlines()), len(list(shm.iterdir()))) == (2, 3)
-    assert cli("clean", cwd=tmp_path).returncode == 0
+    assert support.cli("clean", cwd=tmp_path).returncode == 0
     assert len(list(shm.iterdir())) == 1
     (recovered,) = (tmp_path / "runs").iterdir()
     assert [weight(server) for server in (servers[0].start(), serve(directory=recovered), live)] == [-1] * 3

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import zmq
-from faults import kills, repaired_blocks, step_through, wait_for_an_open_block
+from faults import kills, pause_server_in_a_block, repaired_blocks, step_through
 from support import ROOT, Flat, RawClient, assert_identical, free_port, push, resident_bytes, shared_copy, wait_until
 from torch import nn
 
@@ -25,6 +25,7 @@ from hogwild.worker.client.queries import status
 pytestmark = pytest.mark.slow
 
 journalled = pytest.mark.parametrize("transport", ["wire", "shm"])
+journalled_mostly_by_wire = pytest.mark.parametrize("transport", ["wire", pytest.param("shm", marks=pytest.mark.long)])
 everywhere = pytest.mark.parametrize("transport", ["wire", "shm", "direct", "journaled"])
 
 
@@ -41,7 +42,7 @@ def test_a_hundred_kills_lose_and_repeat_nothing(serve, transport):
     assert (optimizer.version, server.model()["partial"]) == (steps, 0)
 
 
-@journalled
+@journalled_mostly_by_wire
 def test_kills_lose_and_repeat_nothing_with_a_secret(serve, transport, monkeypatch):
     monkeypatch.setenv("HOGWILD_SECRET", secrets.token_hex(32))
     server, model = serve(), Flat(1_000_000)
@@ -52,8 +53,15 @@ def test_kills_lose_and_repeat_nothing_with_a_secret(serve, transport, monkeypat
     assert optimizer.version == steps
 
 
-@journalled
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    ("transport", "sparse"),
+    [
+        ("wire", False),
+        ("shm", True),
+        pytest.param("wire", True, marks=pytest.mark.long),
+        pytest.param("shm", False, marks=pytest.mark.long),
+    ],
+)
 def test_adam_ends_bit_identical_to_an_undisturbed_run(serve, at, transport, sparse):
     server, noise = serve(), torch.randn(8000, 256)
 
@@ -85,7 +93,7 @@ def test_adam_ends_bit_identical_to_an_undisturbed_run(serve, at, transport, spa
 
 def test_a_direct_worker_trains_through_kills_beside_a_journalled_one(serve):
     server, models = serve(), [nn.Sequential(Flat(2_000_000), Flat(2_000_000)) for _ in range(2)]
-    at = {"address": server.address, "name": "default"}
+    at = {"address": server.address, "name": "default", "staleness": "plain"}
     optimizers = [hogwild.SGD(m, lr=1, transport=t, **at) for m, t in zip(models, ("shm", "direct"), strict=True)]
     for number, model in enumerate(models):
         model[number].w.grad = torch.ones(2_000_000)
@@ -148,7 +156,7 @@ def lossy_relay(address):
         context.destroy(0)
 
 
-@journalled
+@journalled_mostly_by_wire
 def test_lost_and_duplicated_messages_change_nothing(at, transport):
     model = Flat(100_000)
     with lossy_relay(at["address"]) as (address, faults):
@@ -160,7 +168,9 @@ def test_lost_and_duplicated_messages_change_nothing(at, transport):
     assert min(faults.values()) > 0
 
 
-@everywhere
+@pytest.mark.parametrize(
+    "transport", ["wire", *(pytest.param(each, marks=pytest.mark.long) for each in ("shm", "direct", "journaled"))]
+)
 def test_a_dead_server_is_an_error_not_a_hang_and_its_return_is_taken_up(serve, transport):
     server, model = serve(), Flat(3)
     with hogwild.SGD(model, lr=1, address=server.address, transport=transport, timeout=1) as optimizer:
@@ -174,7 +184,7 @@ def test_a_dead_server_is_an_error_not_a_hang_and_its_return_is_taken_up(serve, 
 
 @everywhere
 def test_a_silent_worker_is_let_go_and_returns_with_nothing_lost(serve, shm, transport):
-    server, model = serve("--lease", 0.5), Flat(3)
+    server, model = serve("--lease", 0.2), Flat(3)
     with hogwild.SGD(model, lr=1, address=server.address, transport=transport) as optimizer:
         push(optimizer)
         wait_until(lambda: not server.model()["workers"])
@@ -183,6 +193,7 @@ def test_a_silent_worker_is_let_go_and_returns_with_nothing_lost(serve, shm, tra
     assert model.w.eq(-2).all()
 
 
+@pytest.mark.long
 def test_a_paused_server_expires_nobody(serve):
     server = serve("--lease", 2)
     with hogwild.SGD(Flat(3), address=server.address):
@@ -300,7 +311,7 @@ def test_a_push_that_a_kill_cut_short_is_finished_after_a_clean_stop(serve, at, 
     def faults(took):
         while repaired_blocks(server) < 3:
             took()
-            wait_for_an_open_block(server)
+            pause_server_in_a_block(server)
             server.kill()
             address, server.address = server.address, f"127.0.0.1:{free_port()}"  # where no retry can reach it
             assert server.start().stop() == 0

@@ -1,17 +1,11 @@
 """Work that grows with a model's size must not hold up the server's other clients."""
 
-import concurrent.futures
-import contextlib
-import io
-import multiprocessing
-
 import numpy as np
 import pytest
 import torch
-from support import Flat, RawClient, free_port, push, shared_copy
+from support import Flat, RawClient, push, shared_copy
 
 import hogwild
-from hogwild.engine.calls import reading
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot
@@ -20,63 +14,11 @@ from hogwild.protocol.limits import PART_BYTES
 from hogwild.protocol.messages import Ping, Wait
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.payload import with_padding
-from hogwild.server import arrays, main
-from hogwild.server.settings import Settings
+from hogwild.server import arrays
+from hogwild.server import push as push_handler
 from hogwild.worker.client.queries import status
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 ELEMENTS = 3_000_000
-_context = multiprocessing.get_context("fork")
-
-
-class Gate:
-    """Once armed, stops the server in its next call of a function, for as long as the test likes."""
-
-    def __init__(self, owner, name):
-        self.owner, self.name = owner, name
-        self.armed, self.reached, self.opened = (_context.Event() for _ in range(3))
-
-    def serve(self, address):
-        function = getattr(self.owner, self.name)
-
-        def gated(*args, **keywords):
-            if self.armed.is_set():
-                self.armed.clear()
-                self.reached.set()
-                self.opened.wait(60)
-            return function(*args, **keywords)
-
-        setattr(self.owner, self.name, gated)
-        with contextlib.redirect_stdout(io.StringIO()):
-            main.serve(Settings(address), None)
-
-    @contextlib.contextmanager
-    def stuck_in(self, action):
-        self.armed.set()
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            result = thread.submit(action)
-            try:
-                assert self.reached.wait(60)
-                yield
-            finally:
-                self.opened.set()
-            result.result(60)
-
-
-@pytest.fixture
-def gated(shm):
-    servers = []
-
-    def gated(owner, name):
-        gate, address = Gate(owner, name), f"tcp://127.0.0.1:{free_port()}"
-        servers.append(_context.Process(target=gate.serve, args=(address,), daemon=True))
-        servers[-1].start()
-        return gate, address
-
-    yield gated
-    for server in servers:
-        server.kill()
-        server.join(60)
 
 
 def with_momentum(optimizer):
@@ -89,10 +31,17 @@ def load(optimizer):
     optimizer.pull()
 
 
+def edit(optimizer):
+    push(optimizer)
+    optimizer.param_groups[0]["params"][0].detach().fill_(3)
+    push(optimizer)
+
+
 WORK = {
     "push": (WorkerSlot, "push", "wire", push),
-    "pull": (reading, "pull", "shm", lambda optimizer: optimizer.pull()),
+    "pull": (push_handler, "pull", "shm", lambda optimizer: optimizer.pull()),
     "initial store": (arrays, "store", "wire", load),
+    "edit": (arrays, "edit", "wire", edit),
     "publish": (arrays, "store", "wire", lambda optimizer: optimizer.publish()),
     "new state for a push": (SharedModel, "grow", "shm", with_momentum),
     "new state for a direct push": (SharedModel, "grow", "direct", with_momentum),
@@ -102,37 +51,37 @@ WORK = {
 @pytest.mark.parametrize("work", WORK)
 def test_status_is_answered_during(gated, work):
     owner, name, transport, action = WORK[work]
-    gate, address = gated(owner, name)
-    with hogwild.SGD(Flat(ELEMENTS).parameters(), address=address, transport=transport) as optimizer:
+    gate, server = gated(owner, name)
+    with hogwild.SGD(Flat(ELEMENTS).parameters(), address=server.address, transport=transport) as optimizer:
         with gate.stuck_in(lambda: action(optimizer)):
-            assert len(status(address, 10)["models"]["default"]["workers"]) == 1
+            assert len(status(server.address, 10)["models"]["default"]["workers"]) == 1
 
 
 def test_status_is_answered_while_a_large_buffer_is_made(gated):
-    gate, address = gated(Allocator, "allocate")
-    with RawClient(address) as client:
+    gate, server = gated(Allocator, "allocate")
+    with RawClient(server.address) as client:
         client.register(1)
         client.join().push([1.0])  # now it has its journal
         with gate.stuck_in(lambda: client.ask("attach", transport="shm", bytes=4 * ELEMENTS, seq=2, **client.member)):
-            assert status(address, 10)["models"]["raw"]["version"] == 1
+            assert status(server.address, 10)["models"]["raw"]["version"] == 1
 
 
 def test_a_push_waits_for_an_initial_store_and_is_applied_on_top_of_it(gated):
-    gate, address = gated(arrays, "store")
-    model, at = Flat(5), {"address": address, "name": "raw"}
-    with hogwild.SGD(model, **at), RawClient(address) as other:
+    gate, server = gated(arrays, "store")
+    model, at = Flat(5), {"address": server.address, "name": "raw"}
+    with hogwild.SGD(model, **at), RawClient(server.address) as other:
         other.join()
         with gate.stuck_in(lambda: model.load_state_dict({"w": torch.full((5,), 10.0)})):
             other.send_push(np.ones(5))
             other.socket.send(codec.encode(Ping(id=other.id)))
-            assert codec.decode_reply(other.socket.recv()) == Wait(v=1, id=other.id)
+            assert codec.decode_reply(other.socket.recv()) == Wait(v=2, id=other.id)
         assert other.receive()["version"] == 1
     assert shared_copy(model, at).w.tolist() == [9] * 5
 
 
 def test_a_pull_under_way_does_not_make_an_initial_store_too_late(gated):
-    gate, address = gated(reading, "pull")
-    model, at = Flat(ELEMENTS), {"address": address, "name": "m"}
+    gate, server = gated(push_handler, "pull")
+    model, at = Flat(ELEMENTS), {"address": server.address, "name": "m"}
     with hogwild.SGD(model, transport="wire", **at), hogwild.SGD(Flat(ELEMENTS), transport="shm", **at) as other:
         with gate.stuck_in(other.pull):
             model.load_state_dict({"w": torch.ones(ELEMENTS)})

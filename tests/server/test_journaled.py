@@ -11,10 +11,12 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from commands import exported
 from faults import stop_in_a_block
-from support import ROOT, Flat, assert_identical, exported, push, shared_copy, wait_until
+from support import ROOT, Flat, RawClient, assert_identical, push, shared_copy, wait_until
 from torch import nn
 
 import hogwild
@@ -35,7 +37,8 @@ class Training:
         self.model = nn.Sequential(Flat(1_700_003), Flat(70_001, dtype=torch.bfloat16), table, Flat(5), Flat(300_000))
         self.model.register_buffer("seen", torch.zeros(3))
         self.noise = torch.randn(1_700_003)
-        self.optimizer = hogwild.Adam(self.model, amsgrad=True, clip_norm=100, weight_decay=0.1, **where)
+        options = {"amsgrad": True, "clip_norm": 100, "weight_decay": 0.1, "staleness": "plain"}
+        self.optimizer = hogwild.Adam(self.model, **options, **where)
 
     def step(self, number=None):
         model, number = self.model, self.optimizer.version if number is None else number
@@ -73,7 +76,7 @@ def train_for_ever(address):
 
 
 def count_for_ever(address):
-    with hogwild.SGD(model := Flat(3_000_000), lr=1, address=address) as optimizer:
+    with hogwild.SGD(model := Flat(3_000_000), lr=1, address=address, staleness="plain") as optimizer:
         model.w.grad = -torch.ones(3_000_000)
         while True:
             optimizer.step()
@@ -81,7 +84,7 @@ def count_for_ever(address):
 
 
 def count_in_silence(address):
-    with hogwild.SGD(model := Flat(17_000), lr=1, address=address) as optimizer:
+    with hogwild.SGD(model := Flat(17_000), lr=1, address=address, staleness="plain") as optimizer:
         model.w.grad = -torch.ones(17_000)
         print(flush=True)
         while True:
@@ -92,7 +95,7 @@ def count_in_silence(address):
 def worker(function, server):
     """Paused in the middle of a push."""
     code = f"import test_journaled; test_journaled.{function.__name__}({server.address!r})"
-    paths = {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/server"}
+    paths = {"PYTHONPATH": f"{ROOT}:{ROOT}/tests:{ROOT}/tests/server"}
     with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, text=True, env=os.environ | paths) as each:
         try:
             assert each.stdout.readline()
@@ -108,7 +111,6 @@ def kill(process):
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:rows of")
 @pytest.mark.parametrize("then", ["a pull", "a push", "a push by the server", "a killed server", "a clean stop"])
 def test_a_dead_workers_push_is_finished_before_anyone_goes_on(serve, at, then):
     server = serve()
@@ -137,7 +139,7 @@ def test_a_server_that_is_still_compiling_answers_while_a_dead_workers_push_wait
     place.parent.mkdir()
     with place.with_suffix(".lock").open("w") as lock, concurrent.futures.ThreadPoolExecutor(2) as threads:
         fcntl.lockf(lock, fcntl.LOCK_EX)
-        with hogwild.SGD(model, lr=1, address=server.address, timeout=2) as survivor:
+        with hogwild.SGD(model, lr=1, address=server.address, timeout=2, staleness="plain") as survivor:
             with worker(count_for_ever, server) as victim:
                 begun = server.model()["version"] + 1
                 kill(victim)
@@ -175,16 +177,19 @@ def test_a_paused_workers_push_is_applied_once(serve, shm, meanwhile):
             assert list(map(float, sleeper.stdout.readline().split())) == [expected] * 3
 
 
-def test_publishing_waits_for_a_push_that_is_under_way(serve):
-    server, model = serve(), Flat(3_000_000)
-    with hogwild.SGD(model, address=server.address) as optimizer, worker(count_for_ever, server) as other:
-        model.w.data.fill_(1e6)
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            publishing = thread.submit(optimizer.publish)
-            time.sleep(0.3)
-            other.send_signal(signal.SIGCONT)
-            publishing.result(60)
-        kill(other)
+@pytest.mark.parametrize("how", [pytest.param("publish", marks=pytest.mark.long), "load"])
+def test_replacing_the_weights_waits_for_a_push_that_is_under_way(gated, how):
+    (gate, server), model = gated(time, "sleep"), Flat(3_000_000)  # a server sleeps only while it waits for one
+    with hogwild.SGD(model, lr=0, address=server.address, staleness="plain") as optimizer:
+        push(optimizer)
+        with worker(count_for_ever, server) as other, RawClient(server.address, "default") as reader:
+            version = server.model()["version"]
+            model.load_state_dict({"w": torch.full((3_000_000,), 1e6)})
+            with gate.stuck_in(optimizer.publish if how == "publish" else lambda: push(optimizer)):
+                other.send_signal(signal.SIGCONT)
+                wait_until(lambda: server.model()["version"] > version)
+                assert np.unique(reader.weights()).tolist() == [version]
+            kill(other)
         (value,) = shared_copy(model, {"address": server.address}).w.unique().tolist()
         assert value >= 1e6
 
@@ -193,7 +198,8 @@ def test_publishing_waits_for_a_push_that_is_under_way(serve):
 @pytest.mark.skipif(not loader._sequence_at() or "-v" not in cpu.level(), reason="needs restartable sequences")
 def test_a_paused_worker_never_writes_back_a_weight_from_before_the_pause(serve):
     server, model = serve(), Flat(17_000)
-    with hogwild.SGD(model, lr=1, address=server.address) as optimizer, worker(count_in_silence, server) as other:
+    optimizer = hogwild.SGD(model, lr=1, address=server.address, staleness="plain")
+    with optimizer, worker(count_in_silence, server) as other:
         for _ in range(300):
             push(optimizer, -1000)
             least = model.w.min().item()
@@ -224,6 +230,7 @@ def test_no_step_returns_while_the_server_is_dead(serve):
 
 
 @pytest.mark.parametrize("replaced", [False, True])
+@pytest.mark.long
 def test_a_lock_file_that_was_tidied_away_has_auto_choose_shm(serve, shm, replaced):
     server = serve()
     (lock := next(shm.glob("*/lock"))).unlink()

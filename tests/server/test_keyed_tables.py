@@ -13,8 +13,9 @@ import threading
 import numpy as np
 import pytest
 import torch
+from commands import cli, exported
 from faults import kills, repaired_blocks, step_through, stop_in_a_block
-from support import ROOT, RawClient, assert_identical, cli, exported, wait_until
+from support import ROOT, RawClient, assert_identical, wait_until
 from tables import any_ids, rows_of, see
 from torch import nn
 
@@ -53,6 +54,7 @@ def train(address, steps):
     return found
 
 
+@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_restarts_restores_and_other_shards_change_nothing(serve, server, tmp_path):
     expected, first = train(server.address, range(8)), serve()
     train(first.address, range(2))
@@ -89,6 +91,7 @@ def test_other_shards_keep_every_row_and_the_limit(serve, tmp_path):
         assert len(table) == 300 and rows_of(table, names[:100]).ne(0).all()
 
 
+@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_a_save_of_a_growing_table_writes_only_what_is_new(serve):
     server, names = serve(), any_ids(21_000)
     with hogwild.Adagrad(table := hogwild.KeyedEmbedding(63), lr=1, address=server.address) as optimizer:
@@ -147,7 +150,8 @@ def test_reads_pushes_and_saves_that_race_evictions_never_mix_ids(serve, width):
 
     def work(transport):
         table = hogwild.KeyedEmbedding(width, std=0, max_rows=2000)
-        with hogwild.SGD(table, lr=1, address=server.address, transport=transport, name="default") as optimizer:
+        at = {"address": server.address, "name": "default", "transport": transport}
+        with hogwild.SGD(table, lr=1, staleness="plain", **at) as optimizer:
             while not done.is_set():
                 ids = names[torch.randperm(3000)[:900]]
                 assert_marked(ids, mark_rows(table, optimizer, ids))
@@ -180,7 +184,7 @@ with hogwild.Adagrad(table, lr=1, row_wise=True, address=sys.argv[1]) as optimiz
 """
 
 
-@pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGCONT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
 def test_a_push_that_is_paused_while_its_rows_are_evicted_lands_on_no_other(serve, ending):
     server, table, others = serve(), hogwild.KeyedEmbedding(512, std=0, max_rows=400), torch.arange(1000, 1400)
     with subprocess.Popen([sys.executable, "-c", PUSHER, server.address]) as pusher:

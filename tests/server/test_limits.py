@@ -53,8 +53,8 @@ def test_idle_connections_take_neither_the_descriptors_nor_the_cpu(serve):
         for _ in range(300):
             connect(server, stack)
         before = ticks()
-        time.sleep(2)
-        assert ticks() - before < os.sysconf("SC_CLK_TCK")  # spinning would take twice that
+        time.sleep(0.5)
+        assert ticks() - before < os.sysconf("SC_CLK_TCK") / 4  # spinning would take twice that
         optimizer.report(loss=1)
         optimizer.checkpoint()
         with hogwild.SGD(Flat(1), address=server.address, name="newcomer") as newcomer:

@@ -10,9 +10,11 @@ import sys
 import urllib.request
 
 import pytest
+import support
 import torch
+from commands import cli, refusal_to_serve
 from prometheus_client.parser import text_string_to_metric_families
-from support import HOGWILD, Flat, cli, error_line, free_port, push, wait_until
+from support import HOGWILD, Flat, free_port, push, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
@@ -28,7 +30,7 @@ def test_status_shows_models_and_workers_and_names_stay_text(serve):
         optimizer.report(**{AWKWARD: 0.5})
         optimizer.checkpoint()
         model = json.loads(cli("status", "--address", server.address, "--json").stdout)["models"][AWKWARD]
-        text = cli("status", env=os.environ | {"HOGWILD_ADDRESS": server.address}).stdout
+        text = support.cli("status", env=os.environ | {"HOGWILD_ADDRESS": server.address}).stdout
     assert (model["version"], model["rejected"], [worker["transport"] for worker in model["workers"]]) == (
         1,
         0,
@@ -38,6 +40,7 @@ def test_status_shows_models_and_workers_and_names_stay_text(serve):
     assert all(word in text for word in ("version 1", f":{os.getpid()}", "direct", "checkpoint "))
 
 
+@pytest.mark.long
 def test_watch_stays_live_through_a_restart_and_leaves_on_ctrl_c(serve):
     server, (screen, terminal), seen = serve(), pty.openpty(), bytearray()
 
@@ -81,7 +84,7 @@ def test_prometheus_metrics_and_health(serve):
     for name in ("pushes_total", "rejected_total", "workers", "staleness_count", "workers_pushing", "lr_factor"):
         assert values[f"hogwild_{name}"] == 1
     assert (values["hogwild_reported"], get("/health")) == (0.5, "ok\n")
-    assert "in use" in error_line(cli("serve", "--bind", "127.0.0.1:0", "--metrics", port))
+    assert "in use" in refusal_to_serve("--bind", "127.0.0.1:0", "--metrics", port)
 
 
 def test_prometheus_has_each_tables_rows_memory_and_evictions(serve):
@@ -120,6 +123,7 @@ def test_reports_become_tensorboard_events(serve):
     assert [(event.step, event.value) for event in events.Scalars("loss")] == [(n, 1 / 2**n) for n in range(1, 6)]
 
 
+@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_tensorboard_hides_the_steps_that_a_rollback_repeats(serve):
     server = serve()
     for loss in (1, 2):
@@ -161,6 +165,7 @@ def test_events_keep_their_names_and_load_neither_torch_nor_tensorboard(serve, t
     assert packages & {"torch", "tensorboard", "tensorboardX"} == {"tensorboardX"}
 
 
+@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_until_stopped_outlasts_the_workers(serve):
     server = serve("--until-stopped")
     with hogwild.SGD(Flat(3), address=server.address) as optimizer:

@@ -7,8 +7,10 @@ import time
 import warnings
 
 import pytest
+import support
 import torch
-from support import Flat, cli, error_line, exported, free_port, push, shared_copy, wait_until
+from commands import cli, exported, refusal_to_serve
+from support import Flat, free_port, push, shared_copy, wait_until
 from torch import nn
 
 import hogwild
@@ -19,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 def sgd(model, *servers, **options):
     address = ",".join(server.address for server in servers)
-    return hogwild.SGD(model, lr=1, address=address, name="default", **options)
+    return hogwild.SGD(model, lr=1, address=address, name="default", staleness="plain", **options)
 
 
 def pushes(optimizer, count):
@@ -165,7 +167,7 @@ def test_a_newcomers_weights_give_way_to_a_survivors_only_in_the_same_run(serve,
     assert counts(Flat(1), server) == [10 if same_folder else 4]
 
 
-def test_weights_that_the_script_has_swapped_in_are_not_offered(serve):
+def test_the_base_copy_is_offered_and_not_weights_that_the_script_has_swapped_in(serve):
     server, model = serve(), Flat(1)
     with sgd(model, server) as optimizer:
         pushes(optimizer, 1)
@@ -173,9 +175,9 @@ def test_weights_that_the_script_has_swapped_in_are_not_offered(serve):
         pushes(optimizer, 3)
         model.load_state_dict({"w": torch.tensor([99.0])})
         crash(server)
-        with pytest.warns(UserWarning, match="at least 3 pushes were lost"):
+        with pytest.warns(UserWarning, match="weights are those of version 4"):
             optimizer.report(loss=1)
-        assert counts(Flat(1), server) == [1]
+        assert (counts(Flat(1), server), model.w.item()) == ([4], 99)
 
 
 @pytest.mark.long
@@ -206,6 +208,7 @@ def test_clipping_after_each_step_does_not_keep_a_copy_back(serve, reports):
     assert counts(Flat(2), server) == [0.5, 20]
 
 
+@pytest.mark.long  # both workers must come back while the server waits for copies
 def test_rows_that_max_norm_has_just_edited_do_not_keep_the_dense_weights_back(serve):
     server, done, finish = serve(), [0, 0], threading.Event()
     models = [nn.Sequential(Flat(1), Flat(1), nn.Embedding(50, 4, max_norm=0.5)) for _ in done]
@@ -279,6 +282,7 @@ def test_a_worker_that_was_away_does_not_bring_a_deleted_model_back(serve, crash
 
 
 @pytest.mark.parametrize("transport", ["wire", "shm", "direct", "journaled"])
+@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_a_server_whose_memory_is_wiped_under_it_saves_and_starts_again(serve, shm, transport):
     server = serve("--metrics", free_port())
     with sgd(Flat(1), server, transport=transport) as optimizer:
@@ -313,7 +317,7 @@ def test_a_server_that_lingers_keeps_its_folder(serve, removed):
     with sgd(Flat(1), server) as optimizer:
         pushes(optimizer, 2)
     shutil.rmtree(server.directory) if removed == "the folder" else (server.directory / "server.lock").unlink()
-    assert "already using" in error_line(cli("serve", "--dir", server.directory, "--bind", "127.0.0.1:0"))
+    assert "already using" in refusal_to_serve("--dir", server.directory, "--bind", "127.0.0.1:0")
     assert server.stop() == 0
     assert counts(Flat(1), server.start()) == [2]
     assert "is gone" not in server.log
@@ -325,8 +329,8 @@ def test_a_run_whose_folder_was_deleted_is_not_silently_replaced(serve, tmp_path
         pushes(optimizer, 2)
     server.kill()
     shutil.rmtree(server.directory)
-    assert "hogwild clean" in error_line(cli("serve", "--dir", server.directory, "--bind", "127.0.0.1:0"))
-    assert "saved as" in cli("clean", cwd=tmp_path).stdout
+    assert "hogwild clean" in refusal_to_serve("--dir", server.directory, "--bind", "127.0.0.1:0")
+    assert "saved as" in support.cli("clean", cwd=tmp_path).stdout
     assert counts(Flat(1), serve(directory=next(tmp_path.glob("runs/*")))) == [2]
     server.start()
 

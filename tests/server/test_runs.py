@@ -7,14 +7,13 @@ import warnings
 
 import pytest
 import torch
+from commands import cli, exported
 from support import (
     Flat,
     RawClient,
     assert_identical,
     assert_same,
-    cli,
     error_line,
-    exported,
     mlp,
     model_status,
     push,

@@ -176,6 +176,7 @@ def test_a_peer_that_is_no_dealer_is_hung_up_on(tcp_server, opening):
     assert status(tcp_server)["servers"]
 
 
+@pytest.mark.long
 def test_libzmq_heartbeats_are_answered(tcp_server):
     with zmq.Context.instance().socket(zmq.DEALER) as client:
         client.linger, client.heartbeat_ivl, client.heartbeat_timeout = 0, 20, 1000

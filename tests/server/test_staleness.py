@@ -18,7 +18,7 @@ def weight(optimizer):
 
 
 def test_every_push_is_measured(via):
-    fast, slow = pair(via, None)
+    fast, slow = pair(via, "plain")
     for _ in range(5):
         push(fast)
     slow.report(a=1)  # hearing the version is not having the weights
@@ -106,7 +106,7 @@ def test_the_leader_waits_past_its_timeout_and_through_a_crash_and_a_joiner_star
 
 @pytest.mark.parametrize("how", ["hung", "dead", "stopped"])
 def test_nobody_blocks_the_leader_for_long(serve, how):
-    server = serve("--patience", 1 if how == "hung" else 600)
+    server = serve("--patience", 0.2 if how == "hung" else 600)
     with hogwild.SGD(Flat(1), staleness="bound:0", address=server.address, name="raw") as leader:
         with RawClient(server.address) as other, concurrent.futures.ThreadPoolExecutor(1) as thread:
             other.join()
