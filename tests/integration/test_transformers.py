@@ -15,7 +15,7 @@ from support import assert_same, cli, model_status, shared_copy, torchrun, wait_
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArguments
 
 import hogwild
-from hogwild._frameworks import part
+from hogwild._frameworks import fit as fitting
 from hogwild.transformers import Trainer
 from hogwild.worker.optim import lifetime
 
@@ -152,7 +152,7 @@ def crash_at(step):
 @pytest.mark.parametrize("step", [0, 3, 5, 8])
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_restarted_worker_goes_on_from_its_place(name, step, at, tmp_path, monkeypatch):
-    monkeypatch.setattr(part, "_TRAINING_PER_BOOKMARK", 0)
+    monkeypatch.setattr(fitting, "_TRAINING_PER_BOOKMARK", 0)
     theirs = train(make(transformers.Trainer, tmp_path / "theirs", **RECIPES[name]()))
     doomed = make(Trainer, tmp_path / "ours", options=at, **RECIPES[name]())
     doomed.add_callback(crash_at(step))

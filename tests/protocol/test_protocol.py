@@ -1,5 +1,6 @@
 """The codec in memory, the documented example, and bad messages against a real server."""
 
+import concurrent.futures
 import json
 import re
 import struct
@@ -9,10 +10,13 @@ import msgpack
 import numpy as np
 import pytest
 import torch
+import zmq
+from commands import cli
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, RawClient, model_status
+from support import ROOT, RawClient, error_line, model_status
 
+import hogwild
 from hogwild.protocol import address, codec, limits, messages, payload
 from hogwild.protocol.errors import ProtocolError
 from hogwild.protocol.model import TensorSpec, row_ranges
@@ -23,11 +27,31 @@ names = st.text(min_size=1, max_size=20)
 options = st.builds(Options, lr=st.floats(0, 1e9), beta1=st.floats(0, 0.99), amsgrad=st.booleans())
 requests = st.one_of(
     st.builds(
-        messages.Push, model=names, worker=counts, seq=counts, table=st.binary(), groups=st.tuples(options, options)
+        messages.Push,
+        model=names,
+        worker=counts,
+        seq=st.integers(0, limits.GROWING - 1),
+        table=st.binary(),
+        groups=st.tuples(options, options),
     ),
+    st.builds(
+        messages.Edit,
+        model=names,
+        load=counts,
+        final=st.booleans(),
+        edits=st.tuples(st.builds(messages.Edited, counts, counts, counts, st.integers(0, 2), st.floats(0, 1))),
+    ),
+    st.builds(messages.Leave, model=names, final_edit=counts),
     st.builds(messages.Join, id=counts, model=names, token=counts.filter(bool)),
     st.builds(messages.Report, model=names, metrics=st.dictionaries(names, st.lists(st.floats(allow_nan=False)))),
-    st.builds(messages.Store, model=names, size=counts, arrays=st.tuples(st.tuples(counts, names))),
+    st.builds(
+        messages.Store,
+        model=names,
+        size=counts,
+        arrays=st.tuples(st.tuples(counts, names)),
+        load=counts,
+        unbounded=st.tuples(counts),
+    ),
 )
 anything = st.recursive(
     st.none()
@@ -66,6 +90,8 @@ def test_a_damaged_header_decodes_or_is_a_protocol_error(message, data):
     [
         (codec.decode_request, "push", "groups"),
         (codec.decode_request, "fetch", "arrays"),
+        (codec.decode_request, "edit", "edits"),
+        (codec.decode_request, "store", "unbounded"),
         (codec.decode_request, "ping", "id"),
         (codec.decode_reply, "done", "steps"),
         (codec.decode_reply, "description", "live"),
@@ -280,39 +306,34 @@ def test_duplicates_are_only_answered_and_older_requests_refused(at, elements):
         assert model_status(at)["rejected"] == 1
 
 
-def edit_payload(mask, values, ids=()):
-    return np.array(ids, "<i8").tobytes() + bytes([mask]).ljust(8, b"\0") + np.array(values, "<f4").tobytes()
+@pytest.mark.parametrize("fields", [{"type": "describe", "model": "default"}, {"type": "unknown", "field": 1}])
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_worker_of_another_version_is_told_so_in_answer_to_its_request(client, version, fields):
+    client.socket.send(msgpack.packb({"v": version, "id": 77, **fields}))
+    reply = client.receive()
+    assert (reply["v"], reply["id"], reply["type"]) == (2, 77, "error")
+    assert re.search(f"version {version}.* version 2.*same", reply["message"])
 
 
-def test_an_edit_is_applied_once_and_is_no_push(at):
-    with RawClient(at["address"], at["name"]) as client:
-        client.register(4)
-        edit = {"edits": [{"tensor": 0, "rows": 2, "elements": 1}], "seq": 1, **client.join().member}
-        assert "version" not in client.ask("edit", edit_payload(0b10, [7], [1, 3]), **edit)
-        client.ask("edit", edit_payload(0b10, [9], [1, 3]), **edit)
-        assert client.weights().tolist() == [0, 0, 0, 7]
+@pytest.mark.parametrize("version", [1, 3])
+@pytest.mark.parametrize("who", ["an optimizer", "pull", "status"])
+def test_a_server_of_another_version_is_one_error_with_no_retry(version, who):
+    model = torch.nn.Linear(1, 1)
 
+    def connect():
+        if who == "status":
+            return error_line(cli("status", "--address", address))
+        with pytest.raises(hogwild.HogwildError) as caught:
+            (hogwild.pull if who == "pull" else hogwild.SGD)(model, address=address)
+        return str(caught.value)
 
-@pytest.mark.parametrize(
-    ("edit", "payload", "words"),
-    [
-        ({"tensor": 1}, edit_payload(1, [1]), "no tensor 1"),
-        ({}, edit_payload(1, [np.inf]), "'w': an edit"),
-        ({}, edit_payload(3, [1]), "1 bits set"),
-        ({}, edit_payload(1, []), "'size'"),
-        ({}, edit_payload(1, [1, 2, 3]), "'size'"),
-        ({"rows": 2**59}, edit_payload(1, [1]), "'size'"),
-        ({"rows": 1}, edit_payload(1, [1], [4]), "row ids"),
-        ({"rows": 2}, edit_payload(1, [1], [2, 2]), "row ids"),
-    ],
-)
-def test_a_bad_edit_is_refused_whole(client, edit, payload, words):
-    good = {"tensor": 0, "rows": -1, "elements": 1}
-    client.seq += 1
-    reply = client.ask(
-        "edit", edit_payload(1, [5, 0]) + payload, edits=[good, good | edit], seq=client.seq, **client.member
-    )
-    assert words in reply["message"]
+    with zmq.Context.instance().socket(zmq.ROUTER) as other, concurrent.futures.ThreadPoolExecutor(1) as thread:
+        other.linger, other.rcvtimeo = 0, 30_000
+        address = f"127.0.0.1:{other.bind_to_random_port('tcp://127.0.0.1')}"
+        result, (peer, header) = thread.submit(connect), other.recv_multipart()
+        refusal = {"type": "error", "v": version, "id": msgpack.unpackb(header)["id"], "code": "malformed"}
+        other.send_multipart([peer, msgpack.packb(refusal | {"message": "field 'v': got protocol version 2"})])
+        assert re.search(f"version {version}.* version 2.*same", result.result(30))  # well within its timeout
 
 
 def test_an_outline_cannot_place_a_tensor_that_the_model_lacks(client):

@@ -1,24 +1,20 @@
-"""What the released version promised: its files open, its clients are served, and its names and flags remain."""
+"""What each release promised: its files open, and its names and flags remain. test_stored.py has more files."""
 
 import argparse
 import json
-import os
 import shutil
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
-from released import client, recipes, surface
+from commands import cli
+from released import recipes, surface
 from released.recipes import ADAGRAD, ADAM, LATER_STEPS, SAVED_STEPS
-from support import ROOT, assert_identical, cli
+from support import ROOT, assert_identical
 from torch.testing import assert_close
 
 import hogwild
+from hogwild.worker.client.queries import status
 
-RELEASE = "3b6385b57a6faeb8b630889142180090cc2a9122"
 DATA = ROOT / "tests/data/released"
 
 pytestmark = [
@@ -81,6 +77,7 @@ def test_a_checkpoints_tables_train_on_as_in_torch(resumed, seen):
             recipes.train(each, optimizer, recipes.tables_backward, LATER_STEPS)
         assert ours.version == 9
         assert_close(recipes.tables_weights(model), recipes.tables_weights(twin))  # so the sums and counts were kept
+    assert status(resumed[0])["models"]["tables"]["staleness"]["policy"] == "plain"
 
 
 def test_a_checkpoint_exports(seen, tmp_path):
@@ -111,52 +108,9 @@ def test_pickled_tables_draw_the_same_rows_on_a_new_server_and_train(at, seen):
         assert_close(recipes.tables_weights(model), recipes.tables_weights(twin))
 
 
-@pytest.fixture(scope="module")
-def released_source(pytestconfig, tmp_path_factory):
-    """In pytest's cache, so that its kernels are compiled only once."""
-    if not shutil.which("git") or git("cat-file", "-e", RELEASE).returncode:
-        pytest.skip(f"git cannot find the released commit {RELEASE[:7]}, as in a zip or a shallow clone")
-    cache = (
-        pytestconfig.cache.mkdir("released") if hasattr(pytestconfig, "cache") else tmp_path_factory.mktemp("source")
-    )
-    if not (cache / RELEASE).exists():
-        draft = Path(tempfile.mkdtemp(dir=cache))  # so that an interrupted run leaves no half of it
-        archive = git("archive", RELEASE, "hogwild", "protocol", "server", "worker", check=True).stdout
-        subprocess.run(["tar", "-x", "-C", draft], input=archive, check=True, timeout=60)
-        draft.rename(cache / RELEASE)
-    return cache / RELEASE
-
-
-def git(*arguments, check=False):
-    return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=check, timeout=60)
-
-
-@pytest.fixture(scope="module")
-def client_results(released_source, server, tmp_path_factory):
-    file = tmp_path_factory.mktemp("client") / "results.pt"
-    command = [sys.executable, "-P", "-m", "released.client", released_source, server.address, file]
-    environment = os.environ | {"PYTHONPATH": f"{released_source}:{ROOT / 'tests'}"}
-    subprocess.run(command, env=environment, check=True, timeout=200)
-    return torch.load(file)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(("name", "transport"), client.RUNS)
-def test_the_released_client_trains_as_torch_does(client_results, server, name, transport):
-    case, result = client.CASES[name], client_results[name, transport]
-    twin, shared = case.model(), case.model()
-    theirs = getattr(torch.optim, case.rule)(twin.parameters(), **case.hyperparameters)
-    recipes.train(twin, theirs, case.backward, client.STEPS, case.in_torch)
-    version = hogwild.pull(shared, server.address, f"{name}-{transport}")
-    assert (result["transport"], result["version"], version) == (transport, len(client.STEPS), len(client.STEPS))
-    assert_close(shared.state_dict(), twin.state_dict())
-    assert_close(result["state"], state_of(theirs))
-    rounding = {"rtol": 2**-8, "atol": 1e-5} if "compress" in case.options else {}  # weights come back compressed too
-    assert_close(result["weights"], twin.state_dict(), **rounding)
-
-
-def test_every_released_name_signature_and_flag_remains():
-    assert surface.broken_promises(json.loads((DATA / "surface.json").read_text()), surface.describe()) == []
+@pytest.mark.parametrize("folder", [DATA, ROOT / "tests/data/b4c6283"], ids=lambda folder: folder.name)
+def test_every_released_name_signature_and_flag_remains(folder):
+    assert surface.broken_promises(json.loads((folder / "surface.json").read_text()), surface.describe()) == []
 
 
 def test_every_optimizer_accepts_the_options_that_it_declared(at):

@@ -1,23 +1,38 @@
-"""A store or an edit, whose server and worker are killed together."""
+"""A store or an edit is applied exactly once, whenever its server is killed, and whether or not its worker returns."""
 
 import signal
 import time
 
 import numpy as np
 import pytest
+from edits import ADD, ASSIGN, MERGE, Change, assert_weights, edit, register, request, send_edit
 from support import RawClient, process_state, wait_until
 
-from hogwild.engine.memory import Mapping
+from hogwild.engine.calls import merging
+from hogwild.engine.memory import Allocator, Mapping
+from hogwild.engine.slot import WorkerSlot
+from hogwild.protocol import codec, edits
+from hogwild.protocol.messages import Ping, Wait
+from hogwild.server import arrays
+from hogwild.server.net.endpoint import Request
 
-SIZE = 6_000_000
+SIZE = 2_000_000
+
+
+def returning(client, server):
+    again = RawClient(server.address)
+    again.member, again.seq = client.member, client.seq
+    return again
 
 
 def send(client, kind, value):
-    values, client.seq = np.full(SIZE, value, "<f4").tobytes(), client.seq + 1
+    """Takes every weight from `value` - 1 to `value`. Only a merge would go further if it were applied twice."""
+    new = np.full(SIZE, value, "<f4")
     if kind == "store":
-        return client.send("store", values, **client.member, seq=client.seq, arrays=[[0, "weights"]])
-    edits = [{"tensor": 0, "rows": -1, "elements": SIZE}]
-    return client.send("edit", b"\xff" * (SIZE // 8) + values, **client.member, seq=client.seq, edits=edits)
+        client.seq = value
+        return client.send("store", new.tobytes(), **client.member, seq=value, arrays=[[0, "weights"]])
+    method, old = {"assign": (ASSIGN, new - 1), "add": (ADD, new - 1), "merge": (MERGE, new + 10)}[kind]
+    return send_edit(client, Change(old + 1 if kind == "merge" else new, old, method), seq=value)
 
 
 def kill_in_the_middle(server, client, kind):
@@ -39,21 +54,119 @@ def kill_in_the_middle(server, client, kind):
     raise AssertionError("never caught it in the middle")
 
 
-@pytest.mark.parametrize("kind", ["store", "edit"])
-def test_the_next_server_finishes_it(kind, serve):
+@pytest.mark.parametrize("kind", ["store", "assign", "merge", "add"])
+def test_the_next_server_finishes_it_and_a_retry_adds_nothing(kind, serve):
     server = serve()
     with RawClient(server.address) as client:
         client.register(SIZE)
         value = kill_in_the_middle(server, client.join(), kind)
-    with RawClient(server.start().address) as reader:
-        assert np.unique(reader.weights()).tolist() == [value]
+    with returning(client, server.start()) as again:
+        assert (again.weights() == value).all()
+        send(again, kind, value)
+        assert again.receive()["type"] == "done"
+        assert (again.weights() == value).all()
     assert (server.model("raw")["partial"], list(server.arena.glob("*/redo-*"))) == (0, [])
 
 
-def test_with_no_room_for_a_copy_it_is_still_made_and_a_cut_is_counted(serve):
-    server = serve("--max-memory", "36M")
+@pytest.mark.parametrize(("kind", "memory"), [("assign", "14M"), ("merge", "20M")])
+def test_with_no_room_for_a_copy_a_cut_is_counted_and_a_retry_finishes_it(serve, kind, memory):
+    server = serve("--max-memory", memory)
     with RawClient(server.address) as client:
         client.register(SIZE)
-        kill_in_the_middle(server, client.join(), "edit")
+        value = kill_in_the_middle(server, client.join(), kind)
     assert server.start().model("raw")["partial"] == 1
     assert "part old and part new" in server.log
+    with returning(client, server) as again:
+        send(again, kind, value)
+        assert again.receive()["type"] == "done"
+        assert (again.weights() == value).all()
+
+
+def three_changes(client):
+    """Of three methods and two types. Returns them, and the weights before and after."""
+    drawn = np.random.default_rng(0).integers(-9, 9, (9, 5, 3)).astype("<f4")
+    before = register(client, a=drawn[0], b=drawn[1], c=drawn[2].astype("<f8"))
+    changes = [
+        Change(drawn[3], drawn[4], MERGE, 0),
+        Change(drawn[5], drawn[6], ASSIGN, 1),
+        Change(drawn[7, :2].astype("<f8"), drawn[8, :2].astype("<f8"), ADD, 2, [1, 4]),
+    ]
+    return changes, before, [change.applied_to(each) for change, each in zip(changes, before, strict=True)]
+
+
+# The call that the server is about to make, how many such calls come first, and whether the edit is safe by then.
+POINTS = {
+    "before its copy": (Allocator, "allocate", 0, False),
+    "before its first change": (arrays, "edit", 0, True),
+    "before its second change": (merging, "apply", 1, True),
+    "before its last change": (merging, "apply", 2, True),
+    "before it is marked done": (WorkerSlot, "record_outcome", 0, True),
+    "before its reply": (Request, "reply", 0, True),
+}
+
+
+@pytest.mark.parametrize("point", POINTS)
+@pytest.mark.parametrize("then", ["a restart", pytest.param("a clean stop too", marks=pytest.mark.long)])
+def test_an_edit_that_is_cut_short_between_two_steps_is_applied_once(gated, point, then):
+    owner, name, passes, is_safe = POINTS[point]
+    gate, server = gated(owner, name, passes=passes)
+    with RawClient(server.address) as client:
+        changes, before, after = three_changes(client)
+        client.join()
+        with gate.stuck_in(lambda: send_edit(client, *changes)):
+            server.kill()
+    if then == "a clean stop too":
+        assert server.start().stop() == 0
+    with returning(client, server.start()) as again:
+        assert_weights(again, after if is_safe else before)
+        again.member["epoch"] = again.ask("describe", model="raw")["epoch"]
+        for _ in range(2):
+            assert edit(again, *changes, seq=1)["type"] == "done"
+            assert_weights(again, after)
+    assert (server.model("raw")["partial"], list(server.arena.glob("*/redo-*"))) == (0, [])
+
+
+@pytest.mark.parametrize("point", ["before its last change", "before it is marked done"])
+def test_a_final_edit_that_is_cut_short_is_finished(gated, point):
+    owner, name, passes, _ = POINTS[point]
+    gate, server = gated(owner, name, passes=passes)
+    with RawClient(server.address) as client:
+        changes, _, after = three_changes(client)
+        edit(client.join(), *changes, final=True)
+        with gate.stuck_in(lambda: client.send("leave", seq=2, **client.member)):
+            server.kill()
+    with returning(client, server.start()) as again:
+        assert_weights(again, after)
+        assert request(again, "leave")["type"] == "done"
+        assert_weights(again, after)
+
+
+def test_a_copy_that_arrives_while_a_large_merge_runs_waits_and_adds_nothing(gated):
+    gate, server = gated(arrays, "edit")
+    with RawClient(server.address) as client:
+        client.register(SIZE)
+        with returning(client.join(), server) as again:
+            with gate.stuck_in(lambda: send(client, "add", 1)):
+                send(again, "add", 1)
+                again.socket.send(codec.encode(Ping(id=again.id)))
+                assert type(codec.decode_reply(again.socket.recv())) is Wait
+            assert again.receive()["type"] == client.receive()["type"] == "done"
+        assert (client.weights() == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["<f4", "<f8"])
+@pytest.mark.parametrize("method", [MERGE, ADD])
+def test_a_merge_goes_on_from_each_state_that_a_kill_can_leave(dtype, method):
+    """Inside the kernel, where no gate can stand. Each element is noted as begun, then written, then noted as done."""
+    before, new, old = np.random.default_rng(1).integers(-9, 9, (3, 4, 3)).astype(dtype)
+    after, mask, start = Change(new, old, method).applied_to(before), new != old, 5
+    change = edits.Change(0, None, mask, new[mask], old[mask], method)
+    for number, place in enumerate(np.flatnonzero(mask)):
+        for is_begun, is_written in [(False, False), (True, False), (True, True)]:
+            weights, progress = before.flatten(), np.zeros(merging.PROGRESS_WORDS, np.int64)
+            weights[: place + is_written] = after.flat[: place + is_written]
+            progress[merging.POSITION] = 2 * (start + number) + is_begun
+            progress.view(np.float64)[merging.OLD_VALUE] = before.flat[place] if is_begun else 1234
+            for _ in range(2):
+                merging.apply(change, weights, progress, start)
+                assert weights.tolist() == after.flatten().tolist()

@@ -1,0 +1,251 @@
+"""What a server remembers of edits: final ones, loads that several workers make, and edits of frozen tensors."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+from commands import exported
+from edits import ADD, ASSIGN, Change, edit, floats, register, request
+from support import Flat, RawClient, push, shared_copy, wait_until
+from torch import nn
+
+from hogwild.server.workers import Workers
+
+SIZE = 9000  # so that it is split among shards
+
+
+@pytest.fixture
+def raw(at):
+    """Joins workers to a plain model of two zeros."""
+    with contextlib.ExitStack() as stack:
+
+        def raw(count, address=at["address"]):
+            clients = [stack.enter_context(RawClient(address, at["name"])) for _ in range(count)]
+            register(clients[0], w=floats(0, 0))
+            for client in clients:
+                joined = client.ask("join", model=at["name"], token=id(client), staleness="plain")
+                client.member = {"model": at["name"], "worker": joined["worker"], "epoch": joined["epoch"]}
+            return clients
+
+        yield raw
+
+
+def adding(value):
+    return Change(floats(value, 0), floats(0, 0), ADD)
+
+
+def assigning(value):
+    return Change(floats(value, value), floats(np.nan, np.nan), ASSIGN)
+
+
+# Final edits.
+
+
+def test_it_waits_for_the_last_worker_and_is_applied_once(raw):
+    author, second, last = raw(3)
+    second.push([0, -1])
+    assert not edit(author, adding(5), final=True, based_on=1).get("dropped")
+    edit(author, adding(5), final=True, based_on=1, seq=author.seq)
+    for client in (author, second):
+        assert "final_edit" not in request(client, "leave")
+        assert last.weights().tolist() == [0, 1]
+    assert request(last, "leave")["final_edit"] == author.member["worker"]
+    assert "final_edit" not in request(raw(1)[0], "leave")
+    assert last.weights().tolist() == [5, 1]
+
+
+@pytest.mark.parametrize("pushed", ["before", "after", "by a newcomer"])
+def test_any_push_that_its_worker_has_not_seen_drops_it(raw, pushed):
+    author, other = raw(2)
+    if pushed == "before":
+        other.push([0, -1])
+    assert edit(author, adding(5), final=True).get("dropped", False) == (pushed == "before")
+    request(author, "leave")
+    if pushed == "by a newcomer":
+        (newcomer,) = raw(1)
+        request(other, "leave")
+        other = newcomer
+    if pushed != "before":
+        other.push([0, -1])
+    assert "final_edit" not in request(other, "leave")
+    assert other.weights().tolist() == [0, 1]
+
+
+def test_the_same_final_edit_from_every_worker_counts_once(raw):
+    clients = raw(3)
+    for client in clients:
+        edit(client, adding(5), final=True)
+    for client in clients:
+        request(client, "leave")
+    assert client.weights().tolist() == [5, 0]
+
+
+@pytest.mark.parametrize("dies", ["its author", "another"])
+def test_a_dead_worker_is_not_waited_for(raw, at, dies):
+    author, other = raw(2)
+    edit(author, adding(5), final=True)
+    dead, last = (author, other) if dies == "its author" else (other, author)
+    dead.socket.close()
+    wait_until(lambda: request(last, "census").get("alone"))
+    request(last, "leave")
+    assert last.weights().tolist() == [5, 0]
+
+
+def test_a_silent_worker_whose_lease_has_ended_is_waited_for(raw, at, serve):
+    server = serve("--lease", 0.1)
+    author, silent = raw(2, server.address)
+    wait_until(lambda: not server.model(at["name"])["workers"])
+    edit(author, adding(5), final=True)
+    request(author, "leave")
+    silent.push([0, -1])
+    request(silent, "leave")
+    assert silent.weights().tolist() == [0, 1]
+
+
+def plain(team, count, at, model=None):
+    """The first worker has made the last push, and every weight is -`count`."""
+    workers = team(count, model or Flat(SIZE), "SGD", at, lr=1, staleness="plain")
+    for _, optimizer in reversed(workers):
+        push(optimizer)
+    return workers
+
+
+def values(at):
+    return shared_copy(Flat(SIZE), at).w.unique().tolist()
+
+
+def clip_and_close(model, optimizer):
+    model.w.data.clamp_(min=-0.5)
+    optimizer.close()
+
+
+@pytest.mark.parametrize("count", [1, 3], ids=["one server", "shards"])
+@pytest.mark.parametrize("pushes", [False, True])
+def test_a_workers_last_clip_reaches_every_shard_unless_another_trains_on(team, at, shards, count, pushes):
+    at |= {"address": ",".join(shards[:count])}
+    first, (_, second), (_, last) = plain(team, 3, at)
+    clip_and_close(*first)
+    second.close()
+    assert values(at) == [-3]
+    if pushes:
+        push(last)
+    last.close()
+    assert values(at) == [-4 if pushes else -0.5]
+
+
+@pytest.mark.parametrize("how", ["publish", "close"])
+def test_it_does_not_undo_what_the_last_worker_shares_afterwards(team, at, how):
+    first, (model, last) = plain(team, 2, at)
+    clip_and_close(*first)
+    model.load_state_dict({"w": torch.full((SIZE,), -7.0)})
+    getattr(last, how)()
+    last.close()
+    assert values(at) == [-7]
+
+
+def test_it_is_in_the_runs_last_checkpoint(team, serve):
+    server = serve()
+    first, (_, last) = plain(team, 2, {"address": server.address, "name": "default"})
+    clip_and_close(*first)
+    last.checkpoint()
+    assert exported(server.directory)["w"].unique().tolist() == [-2]
+    last.close()
+    assert server.stop() == 0
+    assert exported(server.directory)["w"].unique().tolist() == [-0.5]
+
+
+@pytest.mark.parametrize("restarted", [0, 1], ids=["the first shard", "a later shard"])
+@pytest.mark.parametrize("ending", ["kill", "stop"])
+def test_after_a_restart_it_is_applied_by_every_shard_or_by_none(team, serve, restarted, ending):
+    servers = serve(), serve()
+    first, (_, last) = plain(team, 2, at := {"address": ",".join(each.address for each in servers), "name": "default"})
+    clip_and_close(*first)
+    getattr(servers[restarted], ending)()
+    servers[restarted].start()
+    last.close()
+    assert values(at) in ([-0.5], [-2])
+
+
+def test_it_is_applied_by_every_shard_or_by_none_if_the_first_is_killed_as_it_answers(team, serve, gated):
+    gate, server = gated(Workers, "leave")
+    first, (_, last) = plain(team, 2, at := {"address": f"{server.address},{serve().address}", "name": "default"})
+    clip_and_close(*first)
+    with gate.stuck_in(last.close):
+        server.kill()
+        server.start()
+    assert values(at) in ([-0.5], [-2])
+
+
+def test_a_worker_that_has_yet_to_return_after_a_restart_is_waited_for(team, serve):
+    server = serve()
+    first, (_, other) = plain(team, 2, at := {"address": server.address, "name": "default"})
+    server.kill()
+    server.start()
+    clip_and_close(*first)
+    assert values(at) == [-2]
+    other.close()
+    assert values(at) == [-0.5]
+
+
+# Loads.
+
+
+def test_the_same_load_counts_once_until_a_worker_has_seen_what_came_of_it(raw):
+    first, second, third = raw(3)
+    edit(first, assigning(7), load=1)
+    first.push([-1, -1])
+    edit(second, assigning(7), load=1)
+    second.push([-1, -1])
+    assert first.weights().tolist() == [9, 9]
+    for client, value, fields in [
+        (third, 3, {"load": 2}),  # another load
+        (third, 3, {"load": 2}),  # the same worker's again
+        (second, 7, {"load": 1, "based_on": 2}),
+    ]:
+        first.push([-1, -1])
+        edit(client, assigning(value), **fields)
+        assert first.weights().tolist() == [value] * 2
+
+
+def load_and_push(workers):
+    for model, optimizer in workers:
+        model.load_state_dict({"w": torch.full((SIZE,), 100.0)})
+        push(optimizer)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_workers_that_all_go_back_to_the_same_weights_keep_each_others_steps(team, via, shards, sharded):
+    via |= {"address": ",".join(shards)} if sharded else {}
+    workers = plain(team, 4, via)
+    for _ in range(2):
+        load_and_push(workers)
+        assert values(via) == [96]
+        for _, optimizer in workers:
+            push(optimizer)
+
+
+def test_workers_that_all_begin_from_one_load_keep_each_others_steps_with_no_warning(team, via):
+    load_and_push(team(4, Flat(SIZE), "SGD", via, lr=1, staleness="plain"))
+    assert values(via) == [96]
+
+
+# Frozen tensors.
+
+
+@pytest.mark.parametrize("size", [3, 3_000_000])
+def test_every_edit_of_a_frozen_tensor_reaches_the_others_at_their_next_step(team, via, size):
+    start = nn.Sequential(Flat(1), Flat(size).requires_grad_(False))
+    (model, optimizer), (others, other) = team(2, start, "SGD", via)
+    revisions = []
+    with RawClient(via["address"]) as client:
+        for number in range(5):
+            with torch.no_grad():
+                model[1].w[-1], others[1].w[0] = number, -number
+            for each, stepper in [(model, optimizer), (others, other), (model, optimizer)]:
+                each[0].w.grad = torch.ones(1)
+                stepper.step()
+            assert [each[1].w[[0, 1, -1]].tolist() for each in (model, others)] == [[-number, 0, number]] * 2
+            found = client.ask("describe", model=via["name"])
+            revisions.append(found["revision"])
+    assert found["live"] == [0, 1] and revisions[-1] == revisions[-3]  # it comes in each reply, with no pull
