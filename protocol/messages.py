@@ -178,6 +178,7 @@ class Edit(ModelRequest, kw_only=True):
     based_on: Count = 0
     load: Count = 0  # a hash of what the script loaded, so that several workers' same load counts once
     final: bool = False  # it is to wait for the last worker to leave, and to be dropped if anyone pushes
+    author: Count = 0  # of a final one: its worker's id on the first shard, since each shard has its own ids
 
 
 class Arrange(ModelRequest, kw_only=True):

@@ -19,7 +19,7 @@ class FinalEdit(NamedTuple):
 class EditLog:
     def __init__(self) -> None:
         self._loads: dict[int, tuple[int, int]] = {}  # by hash: the version that each was applied at, and its worker
-        self._final: dict[int, FinalEdit] = {}  # by worker, the newest last
+        self._final: dict[int, FinalEdit] = {}  # by author, the newest last
 
     def note_load(self, load: int, version: int, worker: int) -> None:
         self._loads.pop(load, None)
@@ -38,11 +38,11 @@ class EditLog:
         return worker != edit.worker and version >= edit.based_on
 
     def keep_final(self, edit: FinalEdit, first_shard: bool) -> None:
-        self._final[edit.message.worker] = edit
+        self._final[edit.message.author] = edit
         while len(self._final) > (1 if first_shard else _MOST_FINAL_EDITS):
             del self._final[next(iter(self._final))]
 
-    def take_final(self, worker: int = 0) -> FinalEdit | None:
-        """That worker's, or with none the newest. The rest are dropped."""
+    def take_final(self, author: int = 0) -> FinalEdit | None:
+        """That author's, or with none the newest. The rest are dropped."""
         kept, self._final = self._final, {}
-        return kept.get(worker or next(reversed(kept), 0))
+        return kept.get(author or next(reversed(kept), 0))

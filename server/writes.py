@@ -97,15 +97,16 @@ class WriteHandler:
     def _keep_final(request: Request, message: Edit, model: ServedModel) -> None:
         """The first shard decides for all whether it has come too late."""
         list(edits.unpack(model.shared.share, message, request.content))  # so that its own worker hears of any fault
+        named = msgspec.structs.replace(message, author=message.author or message.worker)
         version, first_shard = model.shared.version, model.shared.shard == 0
         if not (too_late := first_shard and version != message.based_on):
-            model.edit_log.keep_final(FinalEdit(message, request.content.copy(), version), first_shard)
+            model.edit_log.keep_final(FinalEdit(named, request.content.copy(), version), first_shard)
         request.reply(model.done(dropped=too_late))
 
     def before_leaving(
         self, request: Request, message: Leave, model: ServedModel, session: Session, then: Callable[[int], None]
     ) -> None:
-        """Applies the final edit that is due, if any. `then` is given its worker, or zero."""
+        """Applies the final edit that is due, if any. `then` is given its author, or zero."""
         final = None
         if model.shared.shard:
             final = model.edit_log.take_final(message.final_edit) if message.final_edit else None
@@ -115,4 +116,4 @@ class WriteHandler:
         if final is None:
             return then(0)
         edit = msgspec.structs.replace(final.message, worker=message.worker, seq=message.seq)
-        return self._apply(request, edit, final.payload, model, session, functools.partial(then, final.message.worker))
+        return self._apply(request, edit, final.payload, model, session, functools.partial(then, final.message.author))

@@ -346,7 +346,7 @@ class ModelClient:
             pieces = [piece for part in parts for piece in part.pieces()]
             message = m.Edit(
                 model=self.name, edits=tuple(part.header() for part in parts), based_on=shard.based_on, load=load,
-                final=final, size=sum(padded(len(piece)) for piece in pieces),
+                final=final, author=self._first.worker, size=sum(padded(len(piece)) for piece in pieces),
             )  # fmt: skip
             return _write(shard, message, pieces)
 

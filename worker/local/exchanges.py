@@ -129,6 +129,7 @@ class Exchanges:
         for local in stepped:
             self._replica.bases.accept({local: None})
             self.changes[local].note_step()
+        self._replica.stepped.update(local for local in stepped if local.tensor.grad is not None)
 
     def send(self) -> None:
         """Untrained tensors go as they are now, unless they have been loaded since the last step."""
@@ -185,6 +186,9 @@ class Exchanges:
             for local, values in received.items()
             if local in own and values.tobytes() != local.flatten(local.base).tobytes()
         ]
+        found = self._replica.bases.edited() if news else {}
+        missed = [local for local in self._replica.bases.all_edited(news) if local not in found]
+        self._edited = dict.fromkeys(missed, False) | self._edited  # in a large frozen tensor, and from before a step
         with self._replica.keeping_edits(news):
             for local in news:
                 local.assign(received[local])

@@ -166,7 +166,6 @@ class LocalSteps(SessionOwner):
         with self._call():
             self._follow()
             if not self._policy.begun:
-                _collect_abandoned(besides=1)  # this one has since taken its variable
                 self._begin()
             self._exchanges.before_step()
             self._in_mid_step.add(optimizer)
@@ -180,11 +179,12 @@ class LocalSteps(SessionOwner):
         self._exchanges.follow()
 
     def _begin(self) -> None:
+        has_collected = _collect_abandoned(besides=1)  # this one has since taken its variable
         self._exchanges.check_in()
         with self._session.call():
             self._policy.offer()
         first = self._session.client.shards[0]
-        if first.revision != first.known_revision:  # the weights that this worker joined have been replaced
+        if has_collected or first.revision != first.known_revision:  # so the weights that it joined are old
             self._exchanges.pull(self._replica.pull)
         self._exchanges.reset()
         self._policy.begun = True
@@ -316,11 +316,12 @@ class LocalSteps(SessionOwner):
             try:
                 if not asked:
                     self._session.client.hurry()
+                others_pushes = self._policy.others_pushes
                 self._send_the_rest(touch_model=asked)
                 if asked and self._policy.begun and self._replica.bases.all_fit():
                     self._exchanges.pull(self._replica.pull)
                 with self._session.call():
-                    self._session.share_before_leaving(asked, failed)
+                    self._session.share_before_leaving(asked, failed, self._policy.others_pushes > others_pushes)
             except UnreachableError as error:
                 if asked:
                     raise

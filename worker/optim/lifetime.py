@@ -96,7 +96,8 @@ def tell_of_resuming(
 ) -> None:
     """`adopted` are the tensors that dropped their own values, and `left_behind` the tables that dropped their rows."""
     client, structure = replica.client, replica.structure
-    discarded = [local for local in adopted + left_behind if local.group != READ]
+    left_behind = [local for local in left_behind if local.group != READ]
+    discarded = [local for local in adopted if local.group != READ] + left_behind
     closed_one = _trained_before.get((client.server, client.name)) if client.version else None
     # Another module that is given the name, and the same weights, means to go on.
     is_new_phase = closed_one and (not keywords.name or structure.find(closed_one()))

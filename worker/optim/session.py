@@ -120,7 +120,7 @@ class Session:
                 share(tag)
             return client.checkpoint(tag)
 
-    def share_before_leaving(self, asked: bool, failed: bool) -> bool:
+    def share_before_leaving(self, asked: bool, failed: bool, is_late: bool = False) -> bool:
         """As in `Policy`. After a failure the weights may be half changed, so they are not shared."""
         replica, is_shared = self.replica, False
         replica.look_ahead.remove()
@@ -129,7 +129,7 @@ class Session:
             with contextlib.suppress(MismatchError):  # a model that has since been deleted needs nothing more
                 if replica.pushes:
                     self.client.check_in()
-                is_shared = not failed and self.policy.share_before_leaving(asked)
+                is_shared = not failed and self.policy.share_before_leaving(asked, is_late)
                 if (
                     threading.main_thread().is_alive()
                 ):  # the script may yet read them, and nothing else will refresh them

@@ -110,6 +110,7 @@ class Bases:
     def follow_moves(self) -> None:
         """Catches up with `.to()` and the like, and with a `LocalTensor.follow` to another object."""
         moved = [local.follow(local.tensor) or local.private for local in self.tensors]
+        self._suspects.update(itertools.compress(self.tensors, moved))
         pairs = zip(self.tensors, self._pointers, strict=True)
         if any(moved) or any(local.tensor is not tensor for local, (tensor, _) in pairs):
             self._rebuild()

@@ -77,6 +77,19 @@ def _added(values: Tensor, offsets: Tensor) -> Tensor:
     return (values.to(wide) + offsets.to(values.device, wide)).to(values.dtype)
 
 
+class _AfterBackward:
+    """If a backward pass fails, torch drops its callbacks without calling them."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callbacks = [callback]
+
+    def __call__(self) -> None:
+        while self._callbacks:
+            self._callbacks.pop()()
+
+    __del__ = __call__
+
+
 class LookAhead:
     def __init__(self, bases: Bases) -> None:
         self._bases, self._generation = bases, -1
@@ -189,7 +202,7 @@ class LookAhead:
 
     def _before_backward(self, _: object) -> None:
         if self.called and not self._swapped:
-            torch_internals.after_backward(self.remove)
+            torch_internals.after_backward(_AfterBackward(self.remove))
             self._swap_in(self.called)
 
     def remove(self, *_: object) -> None:

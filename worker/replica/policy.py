@@ -10,7 +10,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.replica.outline import Outliner
 from hogwild.worker.replica.replica import Replica, marking_changes, weights_of
@@ -80,12 +79,12 @@ class Policy:
                 self.follow(self._groups())
                 self.offer(must_settle=False)
 
-    def offer(self, must_settle: bool = True) -> None:
-        """If it is refused and `must_settle`, the worker takes the shared values."""
+    def offer(self, must_settle: bool = True) -> bool:
+        """False if it is refused. Then, if it `must_settle`, the worker takes the shared values."""
         replica, loaded = self._replica, self._replica.loads.tensors
         edited = replica.bases.all_edited(replica.own())
         if all(local.spec.buffer and local not in loaded for local in edited):  # as the first forward pass leaves them
-            return
+            return True
         done = self._client.store(weights_of(edited), {}, initial=True, load=replica.hash_of_load())
         if not done.dropped:
             replica.accept(dict.fromkeys(edited))
@@ -98,6 +97,7 @@ class Policy:
                     f"training had begun before this worker's first step, so the values loaded in {names(undone)} gave"
                     " way to the shared ones. To replace those for every worker, call publish() after the load"
                 )
+        return not done.dropped
 
     # Between steps.
 
@@ -116,9 +116,9 @@ class Policy:
             replica.pull()
 
     def _trained_loads(self) -> list[LocalTensor]:
-        loaded = [local for local in self._replica.loads.tensors if local.group != READ and local.tensor.requires_grad]
-        steps = self._client.fetch({}) if loaded else ()  # a target network is often in a group, but gets no gradient
-        return [local for local in loaded if steps[local.index]]
+        """Not those into a target network, which is often in a group, but gets no gradient."""
+        trained = self._replica.stepped if self.begun else self._structure.trained
+        return [local for local in self._replica.loads.tensors if local in trained and local.tensor.requires_grad]
 
     def publish(self) -> None:
         replica = self._replica
@@ -164,10 +164,11 @@ class Policy:
         warn(text)
         return False
 
-    def share_before_leaving(self, asked: bool) -> bool:
+    def share_before_leaving(self, asked: bool, is_late: bool) -> bool:
         """Likewise. Unless the script has `asked`, it may be long done with this optimizer.
 
         Then only the edits that its loop makes are shared, or an experiment on the trained model would replace that.
+        It `is_late` if it has since taken in pushes that its last changes were made without.
         """
         replica, client = self._replica, self._client
         if not (self._holds_the_model and (self.begun or asked)):
@@ -181,7 +182,7 @@ class Policy:
             return False
         if self._share_if_alone():
             return True
-        if edited and self.begun and not renamed:
+        if edited and self.begun and not (renamed or is_late):
             client.edit(replica.changes(dict.fromkeys(edited)), final=True)
         if loaded := [local.name for local in self._trained_loads() if local in edited]:
             self._warn_of_unshared(loaded, "To replace what other workers have trained, call publish()")
@@ -201,8 +202,7 @@ class Policy:
         replica = self._replica
         if not self.begun and not self._client.version:
             self.follow(self._groups())
-            self.offer(must_settle=False)
-            return True
+            return self.offer(must_settle=False)
         if not (self.begun and self._client.is_alone()):
             return False
         if self._structure.changed_names() or replica.owners.have_changed:

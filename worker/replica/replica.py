@@ -44,6 +44,7 @@ class Replica:
         self.sparse = SparseTables(client, self.bases, self.loads.tensors)
         self.remote = RemoteTables(client)
         self.pushes = 0  # its own that were applied
+        self.stepped: set[LocalTensor] = set()  # those that have had a gradient in this worker
         self.edited_in_training: set[LocalTensor] = set()
         self._followed: list[LocalTensor] = []  # the tensors that every reply has whole
         self._has_sparse_gradient: dict[LocalTensor, bool] = {}  # as of the last gradient of each
@@ -123,8 +124,7 @@ class Replica:
         """Sends edits. If one is refused, those tensors go back to the shared values."""
         try:
             changes = self.changes(edited)
-            is_trained = any(local in self._has_sparse_gradient for local in self.loads.tensors)
-            self.client.edit(changes, self.hash_of_load() if is_trained or self.structure.steps_locally else 0)
+            self.client.edit(changes, 0 if self.stepped.isdisjoint(self.loads.tensors) else self.hash_of_load())
         except RejectedError:
             self.fetch(list(edited))
             self.note_refusal()
@@ -202,6 +202,8 @@ class Replica:
         self.bases.has_checksums = True
         if client.caught_up():
             self.pull(tables=False)
+            if missed := self.bases.edited():  # in a large frozen tensor, which the pull has compared whole
+                self.share(missed)
         if self.sparse.all or self.remote.all:
             self._after_pushing_rows(rows)
         self.look_ahead.after_step()
@@ -217,6 +219,7 @@ class Replica:
         }
         if changed := [local for local, is_sparse in kinds.items() if known.get(local) != is_sparse]:
             known.update(kinds)
+            self.stepped.update(kinds)
             self.classify()
             if edited := self.bases.all_edited(local for local in changed if not local.by_rows):
                 self.share(dict.fromkeys(edited))
