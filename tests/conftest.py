@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import secrets
@@ -34,6 +35,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_transport: `make test` runs it on all four transports, not just on one")
     config.addinivalue_line("filterwarnings", "error::hogwild.HogwildWarning")
+    config.addinivalue_line("filterwarnings", "error:(?s).*HogwildWarning:pytest.PytestUnraisableExceptionWarning")
 
 
 def pytest_sessionstart(session):
@@ -73,6 +75,13 @@ def _own_environment():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         torch.set_num_threads(2)  # so that large pushes are split into lanes on any machine
         yield
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Workers call the collector, and search its objects. With all of torch among those, that takes 0.3 s a time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

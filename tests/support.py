@@ -179,6 +179,10 @@ def assert_identical(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+def values(model):
+    return copy.deepcopy(dict(model.state_dict()))
+
+
 def shared_copy(model, at):
     """A copy of the model holding the server's weights."""
     fresh = copy.deepcopy(model)
@@ -276,8 +280,8 @@ class RawClient:
         spec = {"rule": rule, "states": states, "tensors": [{"name": "w", "shape": [elements]}]}
         return self.ask("register", bytes(4 * elements), model=self.model, spec=spec)
 
-    def join(self):
-        joined = self.ask("join", model=self.model, token=int.from_bytes(os.urandom(6), "little"))
+    def join(self, **fields):
+        joined = self.ask("join", model=self.model, token=int.from_bytes(os.urandom(6), "little"), **fields)
         self.member = {"model": self.model, "worker": joined["worker"], "epoch": joined["epoch"]}
         return self
 

@@ -327,8 +327,8 @@ def test_from_pretrained_is_torchs(at, kind):
         with hogwild.SGD(late := getattr(hogwild, kind).from_pretrained(rows, freeze=False, padding_idx=1), **at):
             assert_close(late(ids), twin(ids))  # it rewinds nobody
     with hogwild.SGD(hogwild.Embedding(ROWS, 4), **(at := at | {"name": f"drawn-{kind}"})):
-        with pytest.warns(UserWarning, match="from_pretrained are not used"):
-            hogwild.SGD(hogwild.Embedding.from_pretrained(rows, freeze=False), **at).close()
+        with pytest.raises(hogwild.MismatchError, match="'weight', so this worker's own would not be used"):
+            hogwild.SGD(hogwild.Embedding.from_pretrained(rows, freeze=False), **at)
     with pytest.raises(hogwild.RejectedError, match="NaN"):
         hogwild.SGD(hogwild.Embedding.from_pretrained(rows / 0, freeze=False), **at | {"name": "spoilt"})
 

@@ -1,53 +1,43 @@
-"""Scripts that edit or load their own weights and buffers: alone against torch, and beside other workers."""
+"""Scripts that edit their own weights and buffers: alone against torch, and beside other workers."""
 
 import contextlib
 import copy
-import warnings
 
 import pytest
 import torch
-from support import Flat, agrees_with_torch, assert_identical, assert_same, batch, mlp, push, shared_copy, train
+from support import Flat, agrees_with_torch, assert_identical, assert_same, batch, mlp, push, shared_copy, train, values
 from torch import nn
 from torch.ao import quantization
+from workers import ROUTES
 
 import hogwild
 
-pytestmark = pytest.mark.filterwarnings("error:::hogwild")
-LARGE = 400, 400  # more than any step reads whole
-SETTLED = 9  # steps, after which a large tensor has no shadow
-
-
-def values(model):
-    return copy.deepcopy(dict(model.state_dict()))
+LARGE = 160, 160  # over the 64 KiB from which a step compares checksums
+HUGE = 1500, 1500  # over the 8 MiB of frozen tensors that every step compares whole
 
 
 @contextlib.contextmanager
-def two_workers(at, make, steps=1, **options):
-    """Each has taken some steps with gradients of zero."""
+def two_workers(at, make):
+    """Each has taken a step with gradients of zero."""
     ours, theirs = make(), make()
-    with hogwild.SGD(ours, lr=1, **options, **at) as first, hogwild.SGD(theirs, lr=1, **options, **at) as second:
-        for optimizer in (first, second) * steps:
+    with hogwild.SGD(ours, lr=1, staleness="plain", **at) as first, hogwild.SGD(theirs, lr=1, **at) as second:
+        for optimizer in (first, second):
             push(optimizer, 0)
         yield ours, first, theirs, second
-
-
-def edit(parameter, way):
-    """The tensor to edit it through."""
-    return parameter.data if way == "data" else parameter.detach()
 
 
 @pytest.mark.parametrize("way", ["data", "no_grad"])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last, "gaps"])
 def test_clipping_after_each_step(via, way, layout):
     def script(make):
-        model = nn.Conv2d(40, 40, 10)
+        model = nn.Conv2d(20, 10, 10)
         if layout == "gaps":
-            model.weight.data = torch.randn(40, 40, 10, 20)[..., ::2] / 100
+            model.weight.data = torch.randn(10, 20, 10, 20)[..., ::2] / 100
         else:
             model.to(memory_format=layout)
         optimizer = make(model)
-        clip = lambda model: [edit(p, way).clamp_(-0.01, 0.01) for p in model.parameters()]  # noqa: E731
-        train(model, optimizer, steps=range(11), inputs=lambda step: batch(step, (2, 40, 10, 10)), after=clip)
+        clip = lambda model: [ROUTES[way](p, lambda w: w.clamp_(-0.01, 0.01)) for p in model.parameters()]  # noqa: E731
+        train(model, optimizer, steps=range(11), inputs=lambda step: batch(step, (2, 20, 10, 10)), after=clip)
         return values(model)
 
     agrees_with_torch(script, via, lr=1e-3)
@@ -68,102 +58,140 @@ def test_clipping_after_each_step(via, way, layout):
 )
 def test_a_late_edit_of_a_large_tensor(via, change):
     def script(make):
-        model = Flat(1024, 1024)
+        model = Flat(600, 600)  # enough to be split over threads
         optimizer = make(model)
-        for step in range(SETTLED + 2):
-            if step == SETTLED:
+        for step in range(11):
+            if step == 9:
                 change(model.w)
-            model.w.grad = batch(0, model.w.shape) if step in (0, SETTLED) else torch.ones_like(model.w).contiguous()
+            model.w.grad = batch(0, model.w.shape) if step in (0, 9) else torch.ones_like(model.w).contiguous()
             optimizer.step()
         return values(model)
 
     agrees_with_torch(script, via)
 
 
-def test_a_repeated_edit_that_the_sample_misses_is_caught_and_named(at):
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("shape", [(9, 9), LARGE], ids=["small", "large"])
+def test_an_edit_by_any_route_changes_only_its_own_elements(team, shape, route):
+    ours, theirs = team(2, lambda: Flat(*shape))
+    for quiet_steps, index in ((0, (0, 0)), (17, (7, 8)), (1, (-1, -1))):
+        ours.step(times=quiet_steps)
+        theirs.step(1.0, times=3)
+        expected = ours.shared().w.detach()
+        expected[index] = -1000  # further than the others have gone, in the same direction
+        ROUTES[route](ours.model.w, lambda w, index=index: w[index].fill_(-1000))
+        ours.step()
+        assert_identical((ours.model.w.data, ours.shared().w.data), (expected, expected))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_edit_of_one_element_of_a_huge_frozen_tensor_is_never_lost(team, route):
+    """Where torch does not count the edit, it may have to wait for a save."""
+    ours, theirs = team(2, lambda: nn.Sequential(Flat(1), Flat(*HUGE).requires_grad_(False)))
+    ROUTES[route](ours.model[1].w, lambda w: w[3, 5].fill_(7))
+    ours.step()
+    if route in ("no_grad", "detach"):
+        assert ours.shared()[1].w[3, 5] == 7
+    ROUTES["no_grad"](theirs.model[1].w, lambda w: w[9, 9].fill_(2))
+    for worker in (theirs, ours, theirs):
+        worker.step(1.0)
+    ours.session.close()
+    theirs.step(1.0)
+    for model in (ours.model, theirs.shared()):
+        assert (model[1].w[3, 5], model[1].w[9, 9], model[1].w.count_nonzero()) == (7, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("edit", "others", "merged"),
+    [(3, 0, 3), (3, 1, 3), (3, 5, 5), (3, -1, 2), (3, -5, -2), (-3, -5, -5), (-3, -1, -3), (-3, 5, 2)],
+)
+def test_changes_in_one_direction_give_the_larger_and_opposite_ones_their_sum(team, edit, others, merged):
+    ours, theirs = team(2, lambda: Flat(1))
+    for worker, change in ((theirs, others), (ours, edit)):
+        worker.model.w.data += change
+        worker.step()
+    assert ours.model.w.item() == ours.shared().w.item() == merged
+
+
+def ramp():
     model = Flat(*LARGE)
-    with hogwild.SGD(model, lr=1, **at) as optimizer:
-        with pytest.warns(UserWarning, match=r"\.data changed so few elements of 'w'"):
-            for step in range(70):
-                push(optimizer)
-                if step > SETTLED:
-                    model.w.data[7, 9] = 0
-        push(optimizer)
-        assert shared_copy(model, at).w[7, 9] == -1
+    model.w.data = torch.linspace(-8, 8, model.w.numel()).view(LARGE)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("route", "change"),
+    [("data", lambda w: w.clamp_(-1, 1)), ("no_grad", lambda w: w.mul_(0.5)), ("assigned", lambda w: w[::2].zero_())],
+    ids=["clip", "halve", "prune"],
+)
+def test_the_same_edit_by_every_worker_counts_once(team, anywhere, change, route):
+    workers = team(4, ramp, anywhere)
+    for worker in workers:
+        ROUTES[route](worker.model.w, change)
+    for worker in workers:
+        worker.step()
+    change(expected := ramp().w.data)
+    torch.testing.assert_close(workers[0].shared().w.data, expected)
+
+
+@pytest.mark.parametrize("route", ["data", "no_grad", "assigned"])
+def test_weight_decay_by_hand_keeps_the_others_progress(team, kind, route):
+    """The oracle is one process. It makes every worker's steps, or under `LocalSteps` their average."""
+    workers, expected = team(3, ramp), ramp().w.data
+    for _ in range(30):
+        for worker in workers:
+            ROUTES[route](worker.model.w, lambda w: w.mul_(0.995))
+            worker.step(-0.25)
+        for _ in range(3 if kind == "optimizer" else 1):
+            expected = 0.995 * expected + 0.25
+    assert expected.mean() > 6
+    torch.testing.assert_close(workers[0].shared().w.data, expected, rtol=0, atol=0.25)
 
 
 @pytest.mark.parametrize("way", ["data", "no_grad"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("sharded", [False, True], ids=["one server", "shards"])
-def test_repeated_edits_cost_other_workers_nothing_elsewhere(at, shards, sharded, dtype, way):
-    at = at | ({"address": ",".join(shards)} if sharded else {})
-    with two_workers(at, lambda: Flat(*LARGE, dtype=dtype)) as (ours, first, _, second):
-        for step in range(12):
+def test_repeated_edits_cost_other_workers_nothing_elsewhere(anywhere, dtype, way):
+    with two_workers(anywhere, lambda: Flat(*LARGE, dtype=dtype)) as (ours, first, _, second):
+        for step in range(1, 13):
             push(second, 1 + 2**-7)  # whose sums a bfloat16 cannot hold
-            edit(ours.w, way)[::150, 9] = step
+            ROUTES[way](ours.w, lambda w, step=step: w[::50, 9].fill_(-4 * step))
             push(first, 0)
     expected = torch.full(LARGE, -12 * (1 + 2**-7))
-    expected[::150, 9] = 11
-    assert_identical(shared_copy(Flat(*LARGE), at).w.data, expected)
+    expected[::50, 9] = -48
+    assert_identical(shared_copy(Flat(*LARGE), anywhere).w.data, expected)
 
 
 def test_a_first_edit_keeps_the_float32_masters_of_the_other_elements(at):
     model = Flat(*LARGE, dtype=torch.bfloat16)
     with hogwild.SGD(model, lr=1, **at) as optimizer:
-        for _ in range(SETTLED):
+        for _ in range(9):
             push(optimizer, 1 + 2**-7)
         model.w.detach()[0, 0] = 0
         push(optimizer, 0)
-    assert shared_copy(Flat(*LARGE), at).w.unique().tolist() == [-SETTLED * (1 + 2**-7), 0]
+    assert shared_copy(Flat(*LARGE), at).w.unique().tolist() == [-9 * (1 + 2**-7), 0]
 
 
 @pytest.mark.parametrize("way", ["load", "data", "no_grad"])
-def test_weights_swapped_out_for_a_long_evaluation_rewind_nobody(at, way):
-    with two_workers(at, lambda: Flat(*LARGE), SETTLED) as (ours, first, _, second):
-        for value in (5, 0):
-            if way == "load":
-                ours.load_state_dict({"w": torch.full(LARGE, value)})
-            else:
-                edit(ours.w, way).fill_(value)
-            for _ in range(51):
-                push(second)
-        with pytest.warns(UserWarning, match="'w' changed in place") if way == "no_grad" else contextlib.nullcontext():
-            push(first)
-        assert ours.w.unique().tolist() == [-103]
+def test_weights_swapped_out_for_a_long_evaluation_rewind_nobody(team, way):
+    ours, theirs = team(2, lambda: Flat(*LARGE))
+    for value in (5, 0):
+        if way == "load":
+            ours.model.load_state_dict({"w": torch.full(LARGE, value)})
+        else:
+            ROUTES[way](ours.model.w, lambda w, value=value: w.fill_(value))
+        theirs.step(1.0, times=10)
+    ours.step()
+    assert theirs.shared().w.max() < -10
+    assert_same(ours.model, theirs.model)
 
 
-def test_editing_everything_in_every_step_beside_others_is_named(at):
-    with two_workers(at, lambda: Flat(4)) as (ours, first, _, second), pytest.warns(UserWarning, match="most of 'w'"):
-        for _ in range(2):
-            push(second)
+def test_editing_everything_in_every_step_keeps_the_others_progress(at):
+    with two_workers(at, lambda: Flat(4)) as (ours, first, _, second):
+        for _ in range(3):
+            push(second, 5)
             ours.w.data.add_(1)
-            push(first)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model.load_state_dict({"0.w": torch.ones(2), "1.w": torch.ones(2)}),
-        lambda model: model[0].load_state_dict({"w": torch.ones(2)}),
-        lambda model: model[1].load_state_dict({"w": torch.ones(2)}),
-        lambda model: model[0].w.data.fill_(1),
-        lambda model: model[1].w.detach().fill_(1),
-        lambda model: setattr(model[0].w, "data", torch.ones(2)),
-    ],
-)
-@pytest.mark.parametrize("then", ["step", "pull", "close"])
-def test_a_restarted_worker_rewinds_nobody(at, change, then):
-    running, restarted = (nn.Sequential(Flat(2), Flat(2).requires_grad_(False)) for _ in range(2))
-    with hogwild.SGD(running, lr=1, **at) as first, hogwild.SGD(restarted, lr=1, **at) as second:
-        running[0].w.grad = torch.ones(2)
-        first.step()
-        with warnings.catch_warnings(record=True, action="always") as said:
-            change(restarted)
-            getattr(second, then)()
-        assert then == "close" or any(".w'" in str(each.message) and "publish()" in str(each.message) for each in said)
-        first.step()
-        first.pull()
-    assert [each.tolist() for each in running.parameters()] == [[-2, -2], [0, 0]]
+            push(first, 0)
+    assert ours.w.tolist() == [-12] * 4
 
 
 @pytest.mark.every_transport
@@ -218,82 +246,16 @@ def test_an_edit_of_a_frozen_tensor_reaches_the_next_step_of_another_worker(via,
             assert theirs[1].w.tolist() == [0, value, 0]
 
 
-@pytest.mark.parametrize("bare", [False, True])
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_loaded_weights_stay_through_close_and_are_not_shared(via, bare, accumulate):
-    model, best = (nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)) for _ in range(2))
-    with hogwild.SGD(model.parameters() if bare else model, lr=0.1, accumulate=accumulate, **via) as optimizer:
-        train(model, optimizer)
-        model.load_state_dict(best.state_dict())
-        assert_identical(model(batch(0)), best(batch(0)))
-    assert_identical(model.state_dict(), best.state_dict())
-    hogwild.pull(model, via["address"], via["name"], strict=False)
-    assert not torch.equal(model[0].weight, best[0].weight)
-
-
-@pytest.mark.parametrize("order", ["model first", "optimizer first"])
-@pytest.mark.parametrize("steps", [0, 3], ids=["restarted", "running"])
-def test_loading_both_and_publishing_rewinds_on_purpose(at, order, steps):
-    model, twin = mlp(), mlp()
-    theirs = torch.optim.Adam(twin.parameters())
-    train(twin, theirs)
-    with hogwild.Adam(other := mlp(), **at) as earlier, hogwild.Adam(model, **at) as ours:
-        train(other, earlier)
-        train(model, ours, steps=range(steps))
-        with warnings.catch_warnings(action="error" if steps else "ignore"):
-            for each, source in [(model, twin), (ours, theirs)][:: 1 if order == "model first" else -1]:
-                each.load_state_dict(source.state_dict())
-        ours.publish()
-        train(model, ours), train(twin, theirs)
-    assert_same(model, twin)
-
-
-def test_a_load_that_gives_way_is_named_and_takes_its_buffers_with_it(at):
-    model = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3))
-    first = values(model)
-    with hogwild.SGD(model, lr=0.1, **at) as optimizer:
-        train(model, optimizer)
-        trained = values(model)
-        model.load_state_dict(first)
-        with pytest.warns(UserWarning, match=r"'0\.weight'.*publish\(\)"):
-            optimizer.pull()
-    assert_identical(values(model), trained)
-
-
-def test_pull_undoes_a_new_edit_by_name_but_keeps_a_habit(at):
-    model = Flat(2)
-    with hogwild.SGD(model, lr=1, **at) as optimizer:
-        push(optimizer)
-        model.w.data[0] = 5
-        with pytest.warns(UserWarning, match=r"pull\(\) has undone the edits of 'w'"):
-            optimizer.pull()
-        model.w.data[0] = 7
-        push(optimizer)
-        model.w.data[1] = 9
-        optimizer.pull()
-    assert model.w.tolist() == [6, 9]
-
-
-@pytest.mark.parametrize(("part", "alone", "shared"), [(0, True, True), (0, False, False), (1, True, False)])
-def test_a_new_edit_after_the_last_step_is_shared_or_named(at, part, alone, shared):
-    model, other = (nn.Sequential(Flat(1), Flat(1).requires_grad_(False)) for _ in range(2))
-    with hogwild.SGD(other, **at) as second:
-        with contextlib.nullcontext() if shared else pytest.warns(UserWarning, match=f"'{part}.w' changed after"):
-            with hogwild.SGD(model, **at) as optimizer:
-                optimizer.step()
-                if not alone:
-                    second.step()
-                model[part].w.data.fill_(5)
-    assert (model[part].w.item(), shared_copy(model, at)[part].w.item()) == (5, 5 * shared)
-
-
-def test_nothing_half_done_is_shared_after_an_exception(at):
-    model = Flat(1)
-    with pytest.raises(KeyError), hogwild.SGD(model, lr=1, **at) as optimizer:
-        push(optimizer)
-        model.w.data.fill_(5)
-        raise KeyError
-    assert shared_copy(model, at).w.item() == -1
+def test_pull_keeps_an_edit_on_top_of_the_shared_weights_for_the_next_step_to_share(team):
+    ours, theirs = team(2, lambda: Flat(2))
+    theirs.step(1.0)
+    ours.model.w.data[0] = 5
+    ours.session.pull()
+    others = theirs.shared().w[1].item()
+    assert others < 0
+    assert (ours.model.w.tolist(), ours.shared().w.tolist()) == ([5 + others, others], [others, others])
+    ours.step()
+    assert ours.shared().w.tolist() == [5 + others, others]
 
 
 @pytest.mark.parametrize("reader", [False, True])
@@ -377,20 +339,15 @@ def test_an_overflow_in_running_statistics_is_still_refused(via):
     assert model.running_var.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("then", ["pull", "close"])
-def test_statistics_from_forward_passes_after_the_last_step_are_kept(at, then):
-    model = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3))
-    with hogwild.SGD(model, **at) as optimizer:
-        train(model, optimizer)
-        model(batch(7))
-        expected = values(model)
-        getattr(optimizer, then)()
-        assert_identical((values(model), values(shared_copy(model, at))), (expected, expected))
-
-
-def test_a_leftover_share_memory_is_named(at):
-    with pytest.warns(UserWarning, match=r"'w' is in shared memory.*share_memory\(\)"):
-        hogwild.SGD(Flat(1).share_memory(), **at).close()
+def test_share_memory_is_refused_before_the_optimizer_is_made_and_allowed_after(at):
+    with pytest.raises(hogwild.HogwildError, match=r"'w' is in shared memory.*share_memory\(\) after"):
+        hogwild.SGD(Flat(1).share_memory(), **at)
+    with hogwild.SGD(model := Flat(1), lr=1, **at) as optimizer:
+        push(optimizer)
+        model.share_memory()
+        push(optimizer)
+    assert model.w.is_shared()
+    assert model.w.item() == shared_copy(Flat(1), at).w.item() == -2
 
 
 def test_clipping_that_never_binds_costs_other_workers_nothing(at):
@@ -402,30 +359,35 @@ def test_clipping_that_never_binds_costs_other_workers_nothing(at):
     assert ours.w.unique().tolist() == [-12]
 
 
-def test_a_step_with_no_gradients_does_not_let_a_late_worker_rewind_the_rest(at):
-    with hogwild.SGD(running := Flat(2), lr=1, **at) as first:
-        push(first)
-        with hogwild.SGD(late := Flat(2), **at) as second, pytest.warns(UserWarning, match="'w' gave way"):
-            second.step()
-            late.w.data.fill_(5)
-            push(second, 0)
-    assert shared_copy(running, at).w.tolist() == [-1, -1]
-
-
 @pytest.mark.parametrize(
-    ("alias", "words"),
+    "alias",
     [
-        (lambda m: setattr(m[1].w, "data", m[0].w.data), "same memory"),
-        (lambda m: setattr(m[1].w, "data", m[0].w.data.t()), "same memory"),
-        (lambda m: setattr(m, "before", m[0].w.detach()), "same memory"),
-        (lambda m: m.share_memory(), "in shared memory"),
+        lambda m: setattr(m[1].w, "data", m[0].w.data),
+        lambda m: setattr(m[1].w, "data", m[0].w.data.t()),
+        lambda m: setattr(m, "before", m[0].w.detach()),
     ],
 )
-def test_memory_that_comes_to_be_shared_in_mid_run_is_named(at, alias, words):
+def test_memory_that_two_tensors_come_to_share_in_mid_run_is_refused(at, alias):
     model = nn.Sequential(Flat(2, 2), Flat(2, 2))
     model.register_buffer("before", torch.zeros(2, 2))
     with hogwild.SGD(model, **at) as optimizer:
         push(optimizer, 0)
         alias(model)
-        with pytest.warns(UserWarning, match=f"'0.w' .*{words}"):
-            push(optimizer, 0)
+        with pytest.raises(hogwild.HogwildError, match=r"'0\.w' .*same memory"):
+            push(optimizer)
+    assert optimizer.version == 1
+
+
+@pytest.mark.parametrize("size", [1, 4], ids=["one element", "several"])
+def test_a_buffer_takes_its_last_writers_value_in_just_the_elements_written(team, size):
+    def make():
+        model = Flat(1)
+        model.register_buffer("seen", torch.zeros(size))
+        return model
+
+    ours, theirs = team(2, make)
+    theirs.model.seen.fill_(9)
+    theirs.step()
+    ours.model.seen[0] = 2
+    ours.step()
+    assert ours.model.seen.tolist() == ours.shared().seen.tolist() == [2, 9, 9, 9][:size]

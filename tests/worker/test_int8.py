@@ -34,7 +34,10 @@ def test_rounding_does_not_add_up_in_either_direction(size, sharded, at, shards)
 
 def test_a_worker_follows_the_others_and_what_they_publish(at):
     ours, theirs = Flat(600), Flat(600)
-    with hogwild.SGD(ours, lr=1, compress="int8", **at) as packed, hogwild.SGD(theirs, lr=1, **at) as plain:
+    with (
+        hogwild.SGD(ours, lr=1, compress="int8", staleness="plain", **at) as packed,
+        hogwild.SGD(theirs, lr=1, **at) as plain,
+    ):
         for step in range(9):
             step_with(plain, theirs, torch.randn(600))
             if step == 4:
@@ -119,7 +122,7 @@ def test_the_bytes_are_as_documented_and_a_repeat_is_answered_in_full(at):
     expected = -codes * np.repeat([0.5, 2], 256)[:300]
     with RawClient(at["address"], at["name"]) as client:
         client.register(300)
-        request = client.join().member | {"table": table, "groups": [{"lr": 1.0}], "int8": True}
+        request = client.join(staleness="plain").member | {"table": table, "groups": [{"lr": 1.0}], "int8": True}
         first = client.ask("push", payload, **request, seq=1)
         assert np.array_equal(np.frombuffer(first["payload"], "<f4"), expected)
         second = client.ask("push", payload, **request, seq=2, view=first["view"])

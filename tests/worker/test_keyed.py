@@ -36,7 +36,11 @@ def has_row(table, ids):
 def test_every_rule_trains_a_growing_table_as_it_does_a_fixed_one(via, rule, options, width):
     names, table = any_ids(3000), hogwild.KeyedEmbedding(width)
     with hogwild.SGD(scout := copy.deepcopy(table), **via | {"name": via["name"] + "-scout"}):
-        fixed = nn.Embedding.from_pretrained(see(scout, names.flip(0)).flip(0), freeze=False, sparse=True)
+        first_rows = see(scout, names.flip(0)).flip(0)
+    if rule == "SGD":  # whose momentum moves every row of torch's kind of table
+        fixed = hogwild.Embedding.from_pretrained(first_rows, freeze=False)
+    else:
+        fixed = nn.Embedding.from_pretrained(first_rows, freeze=False, sparse=True)
     make = getattr(hogwild, rule)
     with (
         make(table, lr=0.1, **options, **via) as ours,
@@ -49,8 +53,7 @@ def test_every_rule_trains_a_growing_table_as_it_does_a_fixed_one(via, rule, opt
             for each, named, optimizer in ((table, names[ids], ours), (fixed, ids, theirs)):
                 optimizer.zero_grad()
                 each(named).sin().sum().backward()
-                with pytest.warns(UserWarning) if (rule, step) == ("SGD", 1) and each is fixed else torch.enable_grad():
-                    optimizer.step()
+                optimizer.step()
         assert len(table) == len(seen)
         assert_identical(see(table, names), fixed(torch.arange(3000)))
 

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -38,8 +37,7 @@ def same_as_without(script, at, **options):
     """`script(wrap)` returns its model, which must be bit for bit what it is if `wrap` does nothing."""
     torch.manual_seed(0)
     expected = script(lambda *_: None)
-    with contextlib.ExitStack() as stack, warnings.catch_warnings():
-        warnings.filterwarnings("error", module="hogwild")
+    with contextlib.ExitStack() as stack:
         torch.manual_seed(0)
         options = {"every": 4} | options | at
         model = script(lambda *wrapped: stack.enter_context(hogwild.LocalSteps(*wrapped, **options)))
@@ -238,7 +236,10 @@ def test_a_parameter_outside_the_model_and_a_subclass_that_calls_its_parent(at):
             push(optimizer)
             assert local.version == step // 3
     model, outside = Flat(2), nn.Parameter(torch.zeros(1))
-    with pytest.warns(UserWarning, match="fresh=True"), hogwild.LocalSteps(model, Noisy([model.w, outside]), **at):
+    with (
+        pytest.warns(hogwild.HogwildWarning, match="fresh=True"),
+        hogwild.LocalSteps(model, Noisy([model.w, outside]), **at),
+    ):
         assert model.w.tolist() + outside.tolist() == [-7] * 3
 
 
@@ -267,7 +268,7 @@ def test_a_change_that_is_not_finite_is_refused_and_training_goes_on(overlap, co
         train(model, optimizer)
         local.pull()
         good = shared_copy(model, at)
-        with pytest.warns(UserWarning, match=r"refused: tensor '[01]\..*goes on from the shared"):
+        with pytest.warns(hogwild.HogwildWarning, match=r"refused: tensor '[01]\..*goes on from the shared"):
             train(model, optimizer, steps=range(4 if overlap else 3), inputs=lambda step: batch(step) / 0)
             local.sync()
         assert_identical(model.state_dict(), good.state_dict())
@@ -287,24 +288,22 @@ def test_a_worker_that_only_diverges_fails(at):
                 push(optimizer, torch.nan)
 
 
-def test_values_loaded_at_the_end_stay_in_the_worker(at):
+def test_values_loaded_at_the_end_replace_the_steps_that_were_not_yet_sent(at):
     optimizer = torch.optim.SGD((model := Flat(1)).parameters(), lr=1)
     with hogwild.LocalSteps(model, optimizer, **at):
         push(optimizer)
         model.load_state_dict({"w": torch.tensor([5.0])})
-    assert (model.w.item(), shared_copy(model, at).w.item()) == (5, -1)
+    assert (model.w.item(), shared_copy(model, at).w.item()) == (5, 5)
 
 
-def test_an_adapter_merged_after_the_last_step_is_not_shared(at):
-    optimizer = sgd(model := tied())
-    before = model[0].bias.clone()
-    with pytest.warns(UserWarning, match="'0.bias' changed after the last step"):
-        with hogwild.LocalSteps(model, optimizer, **at):
-            train(model, optimizer)
-            model[0].bias.data += 1
-    shared = shared_copy(model, at)
-    assert_identical((model[0].bias, shared[0].bias), (before + 1, before))
-    torch.testing.assert_close(shared[0].weight, model[0].weight)
+def test_an_adapter_merged_after_the_last_step_is_shared(at):
+    def script(wrap):
+        wrap(model := tied(), optimizer := sgd(model))
+        train(model, optimizer)
+        model[0].bias.data += 1
+        return model
+
+    same_as_without(script, at)
 
 
 def test_it_lasts_as_long_as_its_model_and_then_sends_the_last_steps(at):
@@ -380,14 +379,20 @@ def test_export_has_the_models_own_keys_and_extra_state(serve):
     assert "0.0.bias" not in exported(server.directory, "--trained-only")
 
 
-def test_optimizers_that_it_cannot_see_are_named(at):
-    model = mlp()
-    first, second = sgd(model[0]), sgd(model[2])
-    with hogwild.LocalSteps(model, first, **at), pytest.warns(UserWarning, match="'2.*LocalSteps was not given"):
-        train(model, first, second)
-    with pytest.warns(UserWarning, match="made no step"), hogwild.LocalSteps(model, sgd(model), fresh=True, **at):
-        with pytest.warns(UserWarning, match="a SGD that LocalSteps was not given has stepped '2.weight'"):
-            train(model, second)
+def test_the_steps_of_an_optimizer_beside_the_wrapped_one_are_edits(at):
+    def script(wrap):
+        model = mlp()
+        wrap(model, first := sgd(model[0]))
+        train(model, first, sgd(model[2]), steps=range(10))
+        return model
+
+    same_as_without(script, at)
+
+
+def test_an_optimizer_that_takes_over_from_the_wrapped_one_is_refused(at):
+    with hogwild.LocalSteps(model := mlp(), sgd(model), **at):
+        with pytest.raises(hogwild.HogwildError, match=r"a SGD that LocalSteps was not given is training '2\.weight'"):
+            train(model, sgd(model[2]))
 
 
 @pytest.mark.parametrize(

@@ -263,40 +263,39 @@ def test_buffers_and_frozen_tensors_go_to_the_others(at):
         assert_identical(first[0].state_dict(), second[0].state_dict())
 
 
-def test_a_load_rewinds_nobody_unless_it_is_published(at, worker):
+def test_loads_before_in_the_middle_of_and_after_a_round(at, worker):
     first, second = worker(at), worker(at)
     first.model.load_state_dict({"w": torch.tensor([10.0])})  # before any step, so it is the initial state
     second.step()
     assert shared(at) == 11
     late = worker(at)
-    with pytest.warns(UserWarning, match="'w' gave way"):
-        late.model.load_state_dict({"w": torch.zeros(1)})
-    assert late.w == 11
+    late.model.load_state_dict({"w": torch.zeros(1)})
+    with pytest.warns(hogwild.HogwildWarning, match="'w' gave way.*publish"):
+        late.step(1, gradient=0.0)
     late.local.close()
+    assert late.w == shared(at) == 11
     second.step(1)
     second.model.load_state_dict({"w": torch.zeros(1)})
-    with pytest.warns(UserWarning, match="'w' gave way.*publish"):
-        second.step(1)
-    assert shared(at) > 11.5
+    second.step(1)
+    assert 0 < shared(at) <= 1  # the step before the load is gone, and the one after it has its share
     second.model.load_state_dict({"w": torch.tensor([-5.0])})
     second.local.publish()
     first.local.pull()
     assert first.w == second.w == shared(at) == -5
 
 
-def test_beside_others_an_edit_after_the_last_step_is_not_averaged_in(at, worker):
+def test_beside_others_the_last_steps_are_averaged_in_and_an_edit_after_them_is_not(at, worker):
     first, _ = worker(at), worker(at)
     first.step(3)
     first.model.w.data.fill_(1000)
-    with pytest.warns(UserWarning, match="'w' changed after the last step.*last steps there"):
-        first.local.close()
-    assert (first.w, shared(at)) == (1000, 1)
+    first.local.close()
+    assert (first.w, shared(at)) == (pytest.approx(1000, abs=1), pytest.approx(1.5, abs=0.2))
 
 
 def test_one_workers_nan_reaches_nobody(at, worker):
     sound, spoilt = worker(at), worker(at)
     sound.step()
-    with pytest.warns(UserWarning, match="refused: tensor 'w'"):
+    with pytest.warns(hogwild.HogwildWarning, match="refused: tensor 'w'"):
         spoilt.step(gradient=torch.inf)
     assert spoilt.w == shared(at) == 1
     spoilt.step()
@@ -352,14 +351,14 @@ def test_a_wiped_server_is_moved_forward_and_a_rollback_is_followed(serve, worke
     ours.step(5)
     server.lose_memory()
     server.start()
-    with pytest.warns(UserWarning, match="restored"):
+    with pytest.warns(hogwild.HogwildWarning, match="restored"):
         ours.step(1)
     assert ours.w == shared(at) == 8
     ours.step(1)
     server.stop()
     assert cli("rollback", server.directory, "early").returncode == 0
     server.start()
-    with pytest.warns(UserWarning, match="rolled back"):
+    with pytest.warns(hogwild.HogwildWarning, match="rolled back"):
         ours.step(1)
     assert ours.w == shared(at) == 2
 
@@ -381,12 +380,11 @@ def test_an_exchange_under_way_when_the_model_is_collected_is_applied_once(serve
     ours = Worker(at := {"address": server.address, "name": "default"}, overlap=True)
     ours.step(1)
     server.process.send_signal(signal.SIGSTOP)
-    (waking := threading.Timer(1, server.process.send_signal, [signal.SIGCONT])).start()
+    (waking := threading.Timer(0.3, server.process.send_signal, [signal.SIGCONT])).start()
     ours.step(2)
     del ours
-    gc.collect()
+    wait_until(lambda: (gc.collect(), server.model()["workers"])[1] == [])
     waking.join(30)
-    wait_until(lambda: not server.model()["workers"])
     assert (shared(at), server.model()["version"]) == (3, 2)
     Worker(at).local.close()  # which removes the global hook that the collector could not
 
@@ -404,6 +402,7 @@ def test_with_overlap_an_absence_that_is_over_raises_nothing(serve, worker):
     assert ours.w == shared(at) == 3
 
 
+@pytest.mark.long
 def test_a_round_may_outlast_the_lease(serve, worker):
     server = serve("--lease", 3)
     ours = worker({"address": server.address}, every=1000)
@@ -484,3 +483,28 @@ def test_a_job_with_a_killed_worker_learns_and_nobody_closes(script):
     assert result.returncode == 0, result.stderr
     torch.testing.assert_close(exported("run")["weight"][0], torch.arange(8.0), rtol=0, atol=0.3)
     assert re.search(r"version 16[67]\b", cli("export", "run", "model.pt").stdout)  # a push was under way at the kill
+
+
+class Lookahead(torch.optim.SGD):
+    """Keeps its own copy of the weights, and rebuilds them from that in every step."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            state.setdefault("squares", torch.zeros_like(parameter)).addcmul_(parameter.grad, parameter.grad)
+            parameter.copy_(state.setdefault("slow", parameter.clone()).sub_(parameter.grad))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_an_optimizers_own_copy_of_the_weights_takes_in_the_others_progress(overlap, at, worker):
+    (model := Flat(1)).w.data.fill_(100)
+    with hogwild.LocalSteps(model, optimizer := Lookahead(model.parameters()), 2, overlap, **at) as local:
+        other = worker(at)
+        for _ in range(10):
+            other.step()
+            push(optimizer, 0.125), push(optimizer, -0.125)
+        local.sync()
+        push(optimizer, 0.0)
+        assert model.w.item() == pytest.approx(shared(at)) and shared(at) > 108
+        assert optimizer.state[model.w]["squares"].item() == 20 * 0.125**2

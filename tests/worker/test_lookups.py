@@ -13,9 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import hogwild
 
-pytestmark = pytest.mark.filterwarnings("error:::hogwild")
 IDS = torch.tensor([1, 4, 4, 7])
-LARGE = 5000, 40  # more than any step reads whole, after the first few
+LARGE = 5000, 40
 
 
 def ids(step):
@@ -25,7 +24,7 @@ def ids(step):
 @contextlib.contextmanager
 def two_workers(at, make):
     ours, theirs = make(), make()
-    with hogwild.SGD(ours, lr=0.5, **at) as first, hogwild.SGD(theirs, lr=0.5, **at) as second:
+    with hogwild.SGD(ours, lr=0.5, staleness="plain", **at) as first, hogwild.SGD(theirs, lr=0.5, **at) as second:
         yield ours, first, theirs, lambda named=IDS: train(theirs, second, steps=[0], inputs=lambda _: named)
 
 
@@ -39,9 +38,9 @@ class Positions(nn.Embedding):
         return super().forward(torch.arange(len(tokens)))
 
 
-class Indexed(nn.Embedding):
+class Centred(nn.Embedding):
     def forward(self, input):
-        return torch.cat([self.weight])[input]
+        return super().forward(input + 10) - torch.cat([self.weight.detach()]).mean(0)
 
 
 class Bag(nn.EmbeddingBag):
@@ -55,7 +54,7 @@ def shifted_by_a_hook(*args, **options):
     return module
 
 
-@pytest.mark.parametrize("kind", [Shifted, Positions, Indexed, Bag, shifted_by_a_hook])
+@pytest.mark.parametrize("kind", [Shifted, Positions, Centred, Bag, shifted_by_a_hook])
 def test_a_subclass_reads_fresh_rows_whatever_it_does_with_its_input(at, kind):
     with two_workers(at, lambda: kind(20, 3, sparse=True)) as (ours, first, theirs, their_step):
         for _ in range(2):
@@ -64,16 +63,35 @@ def test_a_subclass_reads_fresh_rows_whatever_it_does_with_its_input(at, kind):
             train(ours, first, steps=[0], inputs=lambda _: IDS)
 
 
-def test_training_on_rows_read_around_the_module_is_named_unless_it_pulls(at):
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda w: functional.embedding(IDS, w, sparse=True), lambda w: w[IDS], lambda w: w.data, lambda w: w.T,
+        lambda w: w.detach().numpy(), lambda w: w.tolist(), lambda w: torch.cat([w, w]), lambda w: w.norm(),
+    ],
+)  # fmt: skip
+def test_rows_read_around_the_module_are_fresh(at, read):
     with two_workers(at, lambda: nn.Embedding(20, 3, sparse=True)) as (ours, first, _, their_step):
-        for pulls in (True, True, False):
+        for _ in range(2):
             their_step()
-            first.zero_grad()
-            if pulls:
-                first.pull()
-            functional.embedding(IDS, ours.weight, sparse=True).sum().backward()
-            with contextlib.nullcontext() if pulls else pytest.warns(UserWarning, match=r"'weight'.*F\.embedding"):
-                first.step()
+            assert_identical(read(ours.weight), read(shared_copy(nn.Embedding(20, 3), at).weight))
+            train(ours, first, steps=[0], inputs=lambda _: IDS + 10)
+
+
+@pytest.mark.parametrize("end", ["close", "exception", "del"])
+def test_however_an_optimizer_ends_its_table_has_the_rows_that_others_changed(at, end):
+    optimizer = hogwild.SGD(ours := nn.Embedding(20, 3, sparse=True), lr=0.5, **at)
+    train(ours, optimizer, inputs=lambda _: IDS + 10)
+    with hogwild.SGD(theirs := nn.Embedding(20, 3, sparse=True), lr=0.5, **at) as second:
+        train(theirs, second, inputs=lambda _: IDS)
+    if end == "del":
+        del optimizer
+    else:
+        with contextlib.suppress(KeyError), optimizer:
+            if end == "exception":
+                raise KeyError
+    assert type(ours.weight) is nn.Parameter
+    assert_identical(ours.weight, theirs.weight)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -117,6 +135,19 @@ CONVERTERS = {
     "export": lambda model: torch.export.export(model, (ids(0),)).module(),
     "strict export": lambda model: torch.export.export(model, (ids(0),), strict=True).module(),
 }
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("convert", CONVERTERS)
+def test_a_converted_model_has_the_rows_that_others_changed(at, convert):
+    def make():
+        return nn.Sequential(nn.Embedding(20, 3, sparse=True))
+
+    with two_workers(at, make) as (ours, _, theirs, their_step):
+        their_step(every := torch.arange(20))
+        converted = CONVERTERS[convert](ours)
+        assert_identical(converted(every[-6:]), theirs(every[-6:]))
 
 
 @pytest.mark.slow
@@ -182,20 +213,25 @@ def test_an_edit_of_a_table_leaves_alone_the_rows_that_are_stale_here(at, shards
         assert theirs(torch.tensor([3, 400])).eq(9).all()
 
 
-def test_an_edit_of_a_whole_table_that_is_long_stale_is_named(at):
+def test_an_edit_of_a_whole_table_is_made_to_the_newest_rows(at):
     with two_workers(at, lambda: nn.Embedding(20, 3, sparse=True)) as (ours, first, _, their_step):
-        for _ in range(101):
+        for _ in range(5):
             their_step()
-        train(ours, first, steps=[0], inputs=ids)
+        train(ours, first, steps=[0], inputs=lambda _: IDS + 10)
+        expected = 2 * shared_copy(nn.Embedding(20, 3), at).weight
         ours.weight.data.mul_(2)
-        with pytest.warns(UserWarning, match=r"most rows of 'weight'.*pull\(\)"):
-            first.step()
+        first.zero_grad()
+        first.step()
+        assert_identical(shared_copy(nn.Embedding(20, 3), at).weight, expected)
 
 
-def test_momentum_on_sparse_rows_is_named(at):
-    with hogwild.SGD(model := nn.Embedding(20, 3, sparse=True), momentum=0.9, **at) as optimizer:
-        with pytest.warns(UserWarning, match="only the rows of 'weight'"):
-            train(model, optimizer, inputs=ids)
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_momentum_moves_every_row_as_in_torch(via, nesterov):
+    def script(make):
+        train(model := nn.Embedding(20, 3, sparse=True), make(model), steps=range(6), inputs=ids)
+        return dict(model.state_dict())
+
+    agrees_with_torch(script, via, momentum=0.9, nesterov=nesterov)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +262,7 @@ def test_a_table_with_dense_gradients_costs_other_workers_nothing(at):
     def make():
         return nn.Sequential(nn.Embedding(*LARGE, sparse=True), Flat(400, 400))
 
-    with hogwild.SGD(ours := make(), lr=1, **at) as first, hogwild.SGD(make(), lr=1, **at) as second:
+    with hogwild.SGD(ours := make(), lr=1, staleness="plain", **at) as first, hogwild.SGD(make(), lr=1, **at) as second:
         for optimizer in (first, second) * 12:
             push(optimizer)
         first.pull()
@@ -259,14 +295,23 @@ def test_rows_edited_between_a_lookup_and_its_step(via, trick):
     agrees_with_torch(script, via)
 
 
-def test_a_repeated_edit_of_one_row_that_the_sample_misses_is_caught_and_named(at):
-    with hogwild.SGD(model := nn.Embedding(*LARGE, sparse=True), **at) as optimizer:
-        with pytest.warns(UserWarning, match="so few elements of 'weight'"):
-            for step in range(70):
-                optimizer.zero_grad()
-                model(torch.arange(100, 140)).sum().backward()
-                model.weight.data[101, -1] += step > 10
-                optimizer.step()
+@pytest.mark.parametrize("rows", [5000, 60_000], ids=["compared whole", "over 8 MiB"])
+@pytest.mark.parametrize("row", [101, 3333], ids=["in use", "never read"])
+def test_a_rare_edit_of_one_element_of_a_table(at, rows, row):
+    def script(make):
+        optimizer = make(model := nn.Embedding(rows, 40, sparse=True))
+        values = model.weight.detach().numpy()  # through which torch sees no edit
+        for step in range(12):
+            optimizer.zero_grad()
+            model(torch.arange(100, 140)).sum().backward()
+            values[row, -1] += step in (7, 10)
+            optimizer.step()
+        if isinstance(optimizer, hogwild.SGD):
+            optimizer.close()
+            return shared_copy(model, at | {"name": at["name"] + "-0"}).weight
+        return model.weight
+
+    agrees_with_torch(script, at)
 
 
 @pytest.mark.slow

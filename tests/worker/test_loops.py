@@ -12,7 +12,6 @@ import pytest
 import torch
 from support import (
     Flat,
-    assert_identical,
     assert_same,
     give_gradients,
     mlp,
@@ -195,6 +194,7 @@ def test_a_run_moves_from_torch_to_hogwild_and_back(via, rule, options):
             torch.save(previous.state_dict(), file)
             file.seek(0)
             optimizer.load_state_dict(torch.load(file))
+            getattr(previous, "close", lambda: None)()
         for _ in range(10):
             give_gradients(model, twin)
             optimizer.step()
@@ -224,49 +224,6 @@ def test_bad_loaded_state_changes_nothing(at):
             optimizer.load_state_dict(donor.state_dict())
         assert optimizer.param_groups[0]["lr"] == 1e-3
         assert optimizer.state_dict()["state"] == {}
-
-
-LOADS = {
-    "whole": lambda model, w: model.load_state_dict({"0.w": w}),
-    "assigned": lambda model, w: model.load_state_dict({"0.w": w}, assign=True),
-    "part": lambda model, w: model[0].load_state_dict({"w": w}),
-}
-
-
-@pytest.mark.parametrize(("load", "bare"), [("whole", False), ("assigned", False), ("part", False), ("whole", True)])
-def test_loaded_weights_are_the_initial_state_only_until_the_first_push(via, load, bare):
-    model, other = nn.Sequential(Flat(1)), nn.Sequential(Flat(1))
-    with (
-        hogwild.SGD(model.parameters() if bare else model, lr=1, **via) as optimizer,
-        hogwild.SGD(other, lr=1, **via) as second,
-    ):
-        LOADS[load](model, torch.tensor([10.0]))
-        model[0].w.sum().backward()
-        optimizer.step()
-        assert model[0].w.item() == 9
-        with pytest.warns(UserWarning, match=r"publish\(\)"):
-            LOADS[load](model, torch.tensor([50.0]))
-            push(optimizer)
-        assert model[0].w.item() == 8
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            LOADS[load](model, torch.tensor([70.0]))
-        optimizer.publish()
-        assert model[0].w.item() == 70
-        push(second)
-        assert other[0].w.item() == 69
-
-
-def test_a_restarted_worker_cannot_rewind_the_optimizer_state(via):
-    with hogwild.Adam(Flat(2), **via) as first, hogwild.Adam(Flat(2), **via) as restarted:
-        push(first)
-        old = first.state_dict()
-        push(first)
-        with pytest.warns(UserWarning, match=r"publish\(\)"):
-            restarted.load_state_dict(old)  # it has not yet heard of any push
-        assert first.state_dict()["state"][0]["step"] == 2
-        restarted.publish()
-        assert_identical(first.state_dict()["state"], old["state"])
 
 
 def test_published_frozen_weights_reach_the_other_workers(via):
@@ -306,7 +263,10 @@ def test_unnamed_optimizers_never_merge(serve):
     assert [model.w.item() for model in twins] == [-1, -5]
     assert (server.model("default")["version"], server.model("default-2")["version"]) == (1, 1)
     first.close()
-    with hogwild.SGD(model := Flat(1), address=server.address):
+    with (
+        pytest.warns(hogwild.HogwildWarning, match="fresh=True"),
+        hogwild.SGD(model := Flat(1), address=server.address),
+    ):
         assert model.w.item() == -1
 
 
@@ -350,7 +310,7 @@ def test_reports_and_stop_reach_everyone(via):
     with hogwild.SGD(Flat(1), **via) as first, hogwild.SGD(Flat(1), **via) as second:
         first.report(loss=torch.tensor(1.0, requires_grad=True))
         second.report(loss=3)
-        with pytest.warns(UserWarning, match="'loss' is nan"):
+        with pytest.warns(hogwild.HogwildWarning, match="'loss' is nan"):
             second.report(loss=float("nan"))
         with pytest.raises(ValueError, match="'loss'"):
             second.report(loss="high")

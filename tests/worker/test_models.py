@@ -65,17 +65,9 @@ def test_a_different_model_or_rule_is_refused_with_the_difference(at, make, word
         assert len(model_status(at)["workers"]) == 1
 
 
-def test_bare_parameters_are_matched_by_position(at):
-    named, bare = mlp(), mlp()
-    with hogwild.SGD(named, **at) as first, hogwild.SGD(bare.parameters(), **at) as second:
-        push(second)
-        first.pull()
-    assert_identical(named.state_dict(), bare.state_dict())
-
-
 def test_pull_needs_every_tensor_unless_told_otherwise(at):
-    model, fresh = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
-    with hogwild.SGD(model.parameters(), lr=1, **at) as optimizer:
+    model, fresh = nn.BatchNorm1d(3, track_running_stats=False), nn.BatchNorm1d(3)
+    with hogwild.SGD(model, lr=1, **at) as optimizer:
         push(optimizer)
     with pytest.raises(hogwild.MismatchError, match="running_mean"):
         hogwild.pull(fresh, **at)
@@ -148,7 +140,7 @@ def test_heads_that_some_steps_never_use(via):
 
 def test_a_head_that_only_another_worker_uses_is_still_refreshed(via):
     mine, theirs = (nn.Sequential(Flat(1), Flat(1)) for _ in range(2))
-    with hogwild.SGD(mine, lr=1, **via) as first, hogwild.SGD(theirs, lr=1, **via) as second:
+    with hogwild.SGD(mine, lr=1, staleness="plain", **via) as first, hogwild.SGD(theirs, lr=1, **via) as second:
         theirs[1].w.grad, mine[0].w.grad = torch.ones(1), torch.ones(1)
         second.step()
         first.step()
@@ -254,7 +246,7 @@ def test_a_compiled_module_shares_with_a_plain_one(at):
     twin = copy.deepcopy(plain)
     compiled = torch.compile(copy.deepcopy(plain), backend="aot_eager")
     theirs = torch.optim.SGD(twin.parameters(), lr=0.1)
-    workers = [(model, hogwild.SGD(model, lr=0.1, **at)) for model in (compiled, plain)]
+    workers = [(model, hogwild.SGD(model, lr=0.1, staleness="plain", **at)) for model in (compiled, plain)]
     compiled_step = torch.compile(lambda: workers[0][1].step(), backend="eager")
     for step in range(6):
         model, ours = workers[step % 2]

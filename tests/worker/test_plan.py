@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import warnings
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from torch import nn
 import hogwild
 from hogwild.worker.replica import replica
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*only the rows")
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 ROWS = 9
 _names = itertools.count()
@@ -244,12 +242,11 @@ def test_changing_a_buffers_type_does_not_overwrite_newer_values(at, before, aft
     assert models[1].mean.tolist() == shared_copy(models[0], at).mean.tolist() == [2, 2]
 
 
-def test_tensors_in_the_same_memory_are_named_but_neighbours_are_not(at):
+def test_tensors_in_the_same_memory_are_refused_but_adjacent_ones_are_not(at):
     flat = torch.zeros(6)
-    with warnings.catch_warnings(action="error"):
-        hogwild.SGD(nn.ParameterList([flat[:2], flat[2:2], flat[2:]]), **at).close()
-    with pytest.warns(UserWarning, match="'0' and '1' lie in the same memory"):
-        hogwild.SGD(nn.ParameterList([flat[:4], flat[3:]]), **at | {"name": f"{at['name']}-overlap"}).close()
+    hogwild.SGD(nn.ParameterList([flat[:2], flat[2:2], flat[2:]]), **at).close()
+    with pytest.raises(hogwild.HogwildError, match=r"'0' and '1' lie in the same memory.*clone\(\)"):
+        hogwild.SGD(nn.ParameterList([flat[:4], flat[3:]]), **at | {"name": f"{at['name']}-overlap"})
 
 
 @pytest.mark.parametrize("ids", [[1, 3000], [-1, 1], [2000, 1], [1, 1]])
@@ -273,10 +270,10 @@ def test_clamping_may_be_one_sided_as_in_torch(via, clamp, expected):
     assert model.w.tolist() == expected
 
 
-def test_views_of_one_tensor_train_with_no_word_of_an_edit(via):
+def test_views_of_one_tensor_are_not_taken_for_edits_of_each_other(via):
     flat = torch.zeros(3)
     model = nn.ParameterList([*flat.split(1), torch.zeros(1)])
-    with hogwild.SGD(model, lr=1, **via) as optimizer, warnings.catch_warnings(action="error"):
+    with hogwild.SGD(model, lr=1, **via) as optimizer:
         for pushed in ([0, 1, 2, 3], [0, 3], [3]):
             for _ in range(3):
                 optimizer.zero_grad()

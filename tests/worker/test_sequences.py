@@ -14,12 +14,12 @@ from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
-    precondition,
     rule,
     run_state_machine_as_test,
 )
 from torch import nn
 from torch.nn.utils import prune
+from workers import ROUTES
 
 import hogwild
 
@@ -43,9 +43,9 @@ seeds = st.integers(0, 99)
 
 
 class Net(nn.Module):
-    def __init__(self, sparse, max_norm):
+    def __init__(self, sparse, max_norm, rows):
         super().__init__()
-        self.table = nn.Embedding(30, 6, sparse=sparse, max_norm=max_norm)
+        self.table = nn.Embedding(rows, 6, sparse=sparse, max_norm=max_norm)
         self.body = nn.Sequential(nn.Linear(6, 40, bias=False), nn.BatchNorm1d(40), nn.Tanh())
         self.head = nn.Linear(40, 3)
         self.target = nn.Linear(40, 3).requires_grad_(False)
@@ -63,17 +63,17 @@ def noise(like, seed):
 
 class Script(RuleBasedStateMachine):
     at: dict
+    rows: int
 
     @initialize(name=st.sampled_from(sorted(RULES)), sparse=st.booleans(), max_norm=st.sampled_from([None, 2.0]))
     def start(self, name, sparse, max_norm):
         torch.manual_seed(0)
         self.sparse = sparse and name in ("SGD", "Adagrad")  # torch's others refuse sparse gradients
-        self.name, self.options = name, RULES[name] | ({"momentum": 0} if self.sparse and name == "SGD" else {})
-        self.model = Net(self.sparse, max_norm)
+        self.name, self.options = name, RULES[name]
+        self.model = Net(self.sparse, max_norm, self.rows)
         self.twin, self.place = copy.deepcopy(self.model), self.at | {"name": f"sequence-{next(_names)}"}
         self.ours = getattr(hogwild, name)(self.model, groups=self.groups(self.model), **self.options, **self.place)
         self.theirs = getattr(torch.optim, name)(self.groups(self.twin), **self.options)
-        self.steps = 0
 
     @staticmethod
     def groups(model):
@@ -92,15 +92,11 @@ class Script(RuleBasedStateMachine):
             optimizer.zero_grad(set_to_none=self.sparse or not keep_gradients)
             model(seed + number).backward()
             optimizer.step()
-        self.steps += count
 
-    @rule(seed=seeds, edit=st.sampled_from(sorted(EDITS)), way=st.sampled_from(["no_grad", "data", "assigned data"]))
-    def edit(self, seed, edit, way):
+    @rule(seed=seeds, edit=st.sampled_from(sorted(EDITS)), route=st.sampled_from(sorted(ROUTES)))
+    def edit(self, seed, edit, route):
         for parameter in self.parameters(seed):
-            with torch.no_grad():
-                if way == "assigned data":
-                    parameter.data = parameter.data.clone()
-                EDITS[edit](parameter if way == "no_grad" else parameter.data, seed)
+            ROUTES[route](parameter, lambda values: EDITS[edit](values, seed))
 
     @rule(seed=seeds, edit=st.sampled_from(sorted(EDITS)))
     def edit_between_backward_and_step(self, seed, edit):
@@ -110,7 +106,6 @@ class Script(RuleBasedStateMachine):
             with torch.no_grad():
                 EDITS[edit](parameter, seed)
             optimizer.step()
-        self.steps += 1
 
     @rule(seed=seeds, training=st.booleans())
     def evaluate(self, seed, training):
@@ -123,9 +118,6 @@ class Script(RuleBasedStateMachine):
         for model, _ in self.both():
             part = model if whole else model.head
             part.load_state_dict({name: noise(value, seed) for name, value in part.named_parameters()}, strict=False)
-        self.same()
-        if self.steps:
-            self.ours.publish()
 
     @rule(seed=seeds)
     def swap_weights_out_and_back(self, seed):
@@ -204,7 +196,6 @@ class Script(RuleBasedStateMachine):
                 model.float()
             optimizer.step()
             model.float()
-        self.steps += 1
 
     @rule(seed=seeds, way=st.sampled_from(["clear", "assign", "scale"]))
     def change_the_state(self, seed, way):
@@ -220,23 +211,22 @@ class Script(RuleBasedStateMachine):
     @rule(load_it=st.booleans())
     def state_dict(self, load_it):
         saved = [copy.deepcopy(optimizer.state_dict()) for _, optimizer in self.both()]
-        torch.testing.assert_close(
-            *({n: each for n, each in one["state"].items() if each} for one in saved), rtol=1e-3, atol=1e-4
+        states = (  # torch keeps the momentum of a sparse gradient sparse
+            {(n, name): value.to_dense() for n, each in one["state"].items() for name, value in each.items()}
+            for one in saved
         )
+        torch.testing.assert_close(*states, rtol=1e-3, atol=1e-4)
         if load_it:
             self.step(0, 1, False)
             for (_, optimizer), own in zip(self.both(), saved, strict=True):
                 optimizer.load_state_dict(own)
-            self.ours.publish()
 
-    @precondition(lambda self: self.steps)
     @rule(seed=seeds)
     def pull(self, seed):
-        self.step(seed, 1, False)
+        self.step(seed, 1, False)  # or it would give up a load
         self.ours.pull()
 
     def same(self, model=None):
-        """By parameters, since `state_dict()` would refresh the table."""
         ours, theirs = (
             {**dict(each.named_parameters()), **dict(each.named_buffers())} for each in (model or self.model, self.twin)
         )
@@ -247,12 +237,11 @@ class Script(RuleBasedStateMachine):
         self.same()
 
     def teardown(self):
-        if not hasattr(self, "steps"):
+        if not hasattr(self, "theirs"):
             return
-        with self.ours:
-            self.step(0, 1, False)
+        self.ours.close()
         self.same()
-        reader = Net(self.sparse, None)
+        reader = Net(self.sparse, None, self.rows)
         if prune.is_pruned(self.twin):
             prune.identity(reader.body[0], "weight")
         hogwild.pull(reader, self.place["address"], self.place["name"])
@@ -261,26 +250,22 @@ class Script(RuleBasedStateMachine):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("transport", "way"),
+    ("transport", "rows", "sharded"),
     [
-        ("journaled", "shadows"),
-        ("direct", "fingerprints"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("wire", "shadows"), ("direct", "shadows"), ("shm", "fingerprints"), ("wire", "shards")]
-        ),
+        ("journaled", 30, False), ("journaled", 3000, False), ("direct", 30, False), ("direct", 3000, False),
+        ("shm", 3000, False), ("wire", 30, False), ("wire", 3000, True),
     ],
-)
-def test_any_sequence_ends_where_torch_ends(at, transport, way, monkeypatch, request):
-    """A large model's tensors have fingerprints where this one's have shadows, so one way has no room for those."""
+)  # fmt: skip
+def test_any_sequence_ends_where_torch_ends(at, transport, rows, sharded, request):
+    """With 3,000 rows the table is over the 64 KiB from which a step compares checksums."""
     via = at | {"transport": transport}
-    if way == "shards":
+    if sharded:
         via = via | {"address": ",".join(request.getfixturevalue("shards"))}
-    script = type("Script", (Script,), {"at": via})
+    script = type("Script", (Script,), {"at": via, "rows": rows})
     with warnings.catch_warnings(action="error"):
         warnings.filterwarnings("ignore", "Sparse invariant|grad and param do not obey")
         run_state_machine_as_test(
-            hypothesis.seed(f"{transport} {way}")(script),
+            hypothesis.seed(f"{transport} {rows}")(script),
             settings=settings(
                 max_examples=EXAMPLES,
                 stateful_step_count=30,

@@ -91,7 +91,7 @@ def test_a_wrong_missing_or_reordered_list_is_caught(at, shards):
     assert at["name"] not in status(c)["models"]
 
 
-@pytest.mark.parametrize("transport", ["wire", "shm"])
+@pytest.mark.parametrize("transport", ["wire", pytest.param("shm", marks=pytest.mark.long)])
 def test_each_shard_survives_kills(serve, transport):
     servers, model = [serve(), serve()], Flat(3_000_000)
     address = ",".join(server.address for server in servers)
@@ -100,6 +100,7 @@ def test_each_shard_survives_kills(serve, transport):
     assert shared_copy(model, {"address": address}).w.eq(-steps).all()
 
 
+@pytest.mark.long
 def test_export_covers_the_set_and_a_checkpoint_moves_to_another_number_of_shards(serve, at, tmp_path):
     servers = [serve(), serve()]
     state, _, table = train(",".join(server.address for server in servers), range(5))

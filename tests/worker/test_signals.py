@@ -4,14 +4,17 @@ import concurrent.futures
 import contextlib
 import random
 import signal
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
-from support import Flat, exported, push, shared_copy
+from support import Flat, process_state, push, shared_copy, wait_until
 
 import hogwild
+from hogwild import _export
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120, method="thread")]
 
@@ -34,6 +37,19 @@ def stall(server):
 
 def wake(server):
     server.process.send_signal(signal.SIGCONT)
+
+
+def saved(directory, tag=None):
+    with tempfile.TemporaryDirectory() as folder:
+        _export.export(directory, file := Path(folder, "model.pt"), which=tag)
+        return torch.load(file)["w"]
+
+
+def unread_bytes(server):
+    """The most that wait at any of its sockets."""
+    port = f":{int(server.address.rpartition(':')[2]):04X}"
+    rows = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:])
+    return max(int(row[4].partition(":")[2], 16) for row in rows if row[1].endswith(port))
 
 
 def interrupt():
@@ -65,7 +81,7 @@ def test_a_preempted_jobs_handler_may_report_save_stop_and_close(serve, count, t
     assert seen == [True, [1]]
     assert model.w.eq(-2).all()
     assert shared_copy(model, at).w.eq(-2).all()
-    assert exported(",".join(str(server.directory) for server in servers))["w"].le(-1).all()
+    assert saved(",".join(str(server.directory) for server in servers)).le(-1).all()
     assert [servers[0].model()[key] for key in ("counters", "workers")] == [{"signals": 1}, []]
 
 
@@ -86,7 +102,7 @@ def test_a_handler_that_saves_while_its_step_waits_for_a_lost_server_saves_the_n
     with on_alarm(preempted):
         signal.setitimer(signal.ITIMER_REAL, 0.5)
         push(optimizer)
-    assert exported(server.directory, "--checkpoint=last")["w"].unique().tolist() in ([-5], [-6])
+    assert saved(server.directory, "last").unique().tolist() in ([-5], [-6])
     assert server.model()["workers"] == []
 
 
@@ -101,6 +117,7 @@ def test_reports_from_a_handler_at_any_moment_count_once_and_cost_no_push(via):
         assert optimizer.report_progress().counters == {"n": len(fired)}
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("any_carrier")
 @pytest.mark.parametrize("size", [1, 8_000_000])
 def test_a_frequent_signal_does_not_defeat_the_timeout(serve, size):
@@ -113,6 +130,7 @@ def test_a_frequent_signal_does_not_defeat_the_timeout(serve, size):
         wake(server)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("slow", [0, 1])
 def test_ctrl_c_finishes_the_push_on_every_shard_and_a_second_abandons_it(serve, slow, caplog):
     servers, model = [serve(), serve()], Flat(8_000_000)
@@ -136,6 +154,7 @@ def test_ctrl_c_finishes_the_push_on_every_shard_and_a_second_abandons_it(serve,
 @pytest.mark.parametrize("count", [1, 3])
 def test_wherever_ctrl_c_lands_the_shards_agree_and_nobody_loses_a_push(shards, count):
     chance, at = random.Random(0), {"address": ",".join(shards[:count]), "name": f"interrupted on {count}", "lr": 1}
+    at["staleness"] = "plain"
     model, other = Flat(9000), hogwild.SGD(Flat(9000), **at)
     with other, hogwild.SGD(model, **at) as optimizer, on_alarm(interrupt):
         for _ in range(1000):
@@ -152,16 +171,22 @@ def test_wherever_ctrl_c_lands_the_shards_agree_and_nobody_loses_a_push(shards, 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_zero_grad_in_another_thread_leaves_a_push_whole(serve, set_to_none):
+    """The gradient is far larger than the sockets' buffers, so most of it is unsent while the server is paused."""
     server, model = serve(), Flat(8_000_000)
     with hogwild.SGD(model, lr=1, address=server.address, transport="wire") as optimizer:
         push(optimizer)
         server.process.send_signal(signal.SIGSTOP)
-        threading.Timer(1, wake, [server]).start()
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            step = thread.submit(optimizer.step)
-            time.sleep(0.3)
-            optimizer.zero_grad(set_to_none)
-            reused = torch.full((8_000_000,), 99.0)
-            step.result()
+        wait_until(lambda: process_state(server.process.pid) == "T")
+        with concurrent.futures.ThreadPoolExecutor(2) as threads:
+            try:
+                step = threads.submit(optimizer.step)
+                wait_until(lambda: unread_bytes(server) > 10_000)
+                zeroing = threads.submit(optimizer.zero_grad, set_to_none)
+                concurrent.futures.wait([zeroing], timeout=60 if set_to_none else 0.2)  # the latter waits for the step
+                reused = torch.full((8_000_000,), 99.0)
+                assert (step.done(), zeroing.done()) == (False, set_to_none)
+            finally:
+                wake(server)
+            step.result(60), zeroing.result(60)
     assert model.w.eq(-2).all()
     assert reused.eq(99).all()

@@ -1,7 +1,6 @@
 """Sparse gradients, and tables that live only on the servers."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -38,7 +37,7 @@ def test_sparse_adam_matches_torch(via):
 @pytest.mark.parametrize(
     ("rule", "options"),
     [
-        ("SGD", {"momentum": 0.9}),
+        ("SGD", {}),
         ("RMSprop", {"centered": True, "momentum": 0.5}),
         ("Adagrad", {"lr_decay": 0.1}),
         ("Adam", {"amsgrad": True}),
@@ -113,11 +112,10 @@ def test_repeated_rows_are_summed_before_clamping_and_accumulate(via):
 def test_a_forward_pass_and_state_dict_read_rows_that_only_others_changed(via):
     mine, theirs = (nn.Embedding(6, 2, sparse=True) for _ in range(2))
     with hogwild.SGD(mine, **via), hogwild.SGD(theirs, lr=1, **via) as optimizer:
-        start = mine.weight.detach().clone()
+        start = shared_copy(nn.Embedding(6, 2), via).weight
         theirs(torch.tensor([1, 4])).sum().backward()
         optimizer.step()
         assert torch.equal(mine(input=torch.tensor([4], dtype=torch.int32))[0], start[4] - 1)
-        assert torch.equal(mine.weight[1], start[1])
         assert torch.equal(mine.state_dict()["weight"][1], start[1] - 1)
         with pytest.raises(IndexError):
             mine(torch.tensor([6]))
@@ -142,20 +140,20 @@ def test_half_precision_table(via):
 
 def test_a_gradient_sparse_in_every_dimension(at):
     model = Flat(3, 2)
-    with hogwild.SGD(model, lr=1, **at) as optimizer, pytest.warns(UserWarning, match="only the rows"):
+    with hogwild.SGD(model, lr=1, **at) as optimizer:
         model.w.grad = torch.tensor([[0.0, 1], [0, 0], [2, 0]]).to_sparse()
         optimizer.step()
     assert model.w.tolist() == [[0, -1], [0, 0], [-2, 0]]
 
 
-def test_bare_parameters_warn_once(at):
-    model = nn.Embedding(6, 2, sparse=True)
-    with hogwild.SGD(model.parameters(), **at) as optimizer, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            model(torch.tensor([1])).sum().backward()
-            optimizer.step()
-    assert len([each for each in caught if "only the rows that this worker pushes" in str(each.message)]) == 1
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_table_given_as_bare_parameters_reads_rows_that_only_others_changed(at, listed):
+    mine, theirs = (nn.Embedding(6, 2, sparse=True) for _ in range(2))
+    with hogwild.SGD([mine.weight] if listed else mine.parameters(), **at), hogwild.SGD(theirs, lr=1, **at) as other:
+        before = mine(ids := torch.tensor([1]))
+        theirs(ids).sum().backward()
+        other.step()
+        assert_identical(mine(ids), before - 1)
 
 
 def test_traffic_follows_the_rows_touched(at, monkeypatch):

@@ -3,42 +3,21 @@
 import copy
 import gc
 import itertools
-import pickle
 import weakref
 
 import pytest
-import safetensors.torch
 import torch
-from support import Flat, agrees_with_torch, assert_same, batch, mlp, push, shared_copy, train
+from support import Flat, agrees_with_torch, assert_same, mlp, push, shared_copy, train, values
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import hogwild
 from hogwild import _export
-from hogwild.worker.client import queries
-
-pytestmark = pytest.mark.filterwarnings("error:::hogwild")
 
 
 @pytest.fixture(scope="module")
-def server(_own_environment, tmp_path_factory):
-    with hogwild.Server(folder := tmp_path_factory.mktemp("run")) as server:
-        server.folder = folder
-        yield server
-
-
-@pytest.fixture
-def exported(server, at, tmp_path):
-    def exported(*names, suffix=".pt"):
-        queries.checkpoint(server.address, 60)
-        _export.export(server.folder, file := tmp_path / f"model{suffix}", names or [at["name"]])
-        return torch.load(file) if suffix == ".pt" else safetensors.torch.load_file(file)
-
-    return exported
-
-
-def values(model):
-    return copy.deepcopy(dict(model.state_dict()))
+def server(start_server):
+    return start_server(saves=True)
 
 
 def swap_groups(optimizer):
@@ -70,11 +49,15 @@ def test_groups_changed_from_outside(at, change, size):
     assert_same(*runs)
 
 
-def test_a_parameter_listed_twice_is_named(at):
+def test_a_parameter_listed_twice_is_refused(at):
     model = Flat(1)
-    with hogwild.SGD(model, **at) as optimizer, pytest.warns(UserWarning, match="'w' more than once"):
+    with hogwild.SGD(model, lr=1, **at) as optimizer:
         optimizer.param_groups[0]["params"].append(model.w)
-        optimizer.step()
+        with pytest.raises(ValueError, match="'w' more than once"):
+            push(optimizer)
+        optimizer.param_groups[0]["params"].pop()
+        push(optimizer)
+    assert model.w.item() == -1
 
 
 STATE_CHANGES = {
@@ -82,6 +65,7 @@ STATE_CHANGES = {
     "assigned": lambda optimizer, p: setattr(optimizer, "state", type(torch.optim.SGD([p]).state)(dict)),
     "one deleted": lambda optimizer, p: optimizer.state.pop(p),
     "one zeroed": lambda optimizer, p: optimizer.state[p]["exp_avg"].data.zero_(),
+    "beyond any run": lambda optimizer, p: optimizer.state[p]["exp_avg_sq"].mul_(1e-3),
     "count set": lambda optimizer, p: optimizer.state[p].update(step=torch.tensor(50.0)),
     "count zeroed": lambda optimizer, p: optimizer.state[p]["step"].zero_(),
     "through state_dict": lambda optimizer, p: optimizer.state_dict()["state"][0]["exp_avg"].zero_(),
@@ -112,20 +96,11 @@ def test_an_edit_of_state_that_was_read_before_the_last_step_is_an_error(at):
         push(optimizer)
 
 
-def test_moments_that_no_run_could_reach_are_named(at):
-    with hogwild.Adam(model := Flat(1), **at) as optimizer:
-        push(optimizer)
-        optimizer.state[model.w]["exp_avg_sq"].zero_()
-        with pytest.warns(UserWarning, match="state given to 'w'.*both together"):
-            push(optimizer)
-
-
 def test_a_restarted_worker_that_clears_its_state_rewinds_nobody(at):
     with hogwild.Adam(model := Flat(1), **at) as first, hogwild.Adam(Flat(1), **at) as restarted:
         push(first)
         restarted.state.clear()
-        with pytest.warns(UserWarning, match="state loaded or set for 'w'"):
-            push(restarted)
+        push(restarted)
         assert first.state[model.w]["step"] == 2
 
 
@@ -196,7 +171,7 @@ def test_a_restarted_worker_that_replays_a_replacement_takes_the_trained_layer(a
     with hogwild.SGD(model := mlp(), lr=0.1, **at) as first:
         replace_head(model, first)
         train(model, first)
-        with pytest.warns(UserWarning, match=r"replaced or renamed '2\.weight'"):
+        with pytest.warns(hogwild.HogwildWarning, match=r"replaced or renamed '2\.weight'"):
             second = hogwild.SGD(restarted := mlp(), **at)
         with second:
             push(second, 0)
@@ -218,7 +193,7 @@ def test_an_assigned_parameter_is_trained_and_named(at):
         push(optimizer)
         model.w = nn.Parameter(torch.full((2,), 5.0))
         model.w.sum().backward()
-        with pytest.warns(UserWarning, match="assigned to 'w'"):
+        with pytest.warns(hogwild.HogwildWarning, match="assigned to 'w'"):
             optimizer.step()
     assert shared_copy(model, at).w.tolist() == [4, 4]
 
@@ -328,8 +303,8 @@ def test_a_part_trained_on_another_server_is_named(at, exported, shards, caplog)
         train(model, body, head)
     with pytest.raises(hogwild.MismatchError, match=r"'2\.weight' .* another optimizer"):
         shared_copy(mlp(), at)
-    exported()
-    assert "'2.weight', '2.bias': trained by another optimizer" in caplog.text
+    assert exported().keys() == {"0.weight", "0.bias"}
+    assert "lacks '2.weight', '2.bias', which another optimizer trains" in caplog.text
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
@@ -357,7 +332,7 @@ def test_two_optimizers_may_hold_one_encoder(via):
 def test_a_new_optimizer_that_goes_on_from_an_old_one_says_so(at):
     with hogwild.Adam(model := mlp(), **at) as optimizer:
         train(model, optimizer)
-    with pytest.warns(UserWarning, match=r"'0\.weight'.* another name="):
+    with pytest.warns(hogwild.HogwildWarning, match=r"'0\.weight'.* another name="):
         hogwild.Adam(model, **at).close()
 
 
@@ -374,16 +349,6 @@ def test_a_module_that_owns_its_optimizer_is_freed_and_leaves_its_last_edit(at):
     assert shared_copy(Flat(2), at).w.tolist() == [5, -2]
 
 
-def test_a_pickled_model_does_not_need_hogwild(at):
-    model = nn.Sequential(nn.Embedding(3, 5, sparse=True), nn.Linear(5, 1))
-    with hogwild.SGD(model, **at):
-        content = pickle.dumps(model)
-    assert b"hogwild.worker" not in content
-    loaded = pickle.loads(content)
-    loaded.load_state_dict(model.state_dict())
-    assert torch.equal(loaded[1](batch(0)), model[1](batch(0)))
-
-
 @pytest.mark.parametrize("clips", [False, True])
 def test_an_old_optimizer_keeps_its_result_when_the_module_is_reset_for_a_new_one(at, clips):
     model = Flat(1)
@@ -396,23 +361,15 @@ def test_an_old_optimizer_keeps_its_result_when_the_module_is_reset_for_a_new_on
     assert shared_copy(Flat(1), at | {"name": f"{at['name']}-1"}).w.item() == (-1.5 if clips else -2)
 
 
-def test_a_new_edit_is_not_shared_by_an_optimizer_that_was_merely_dropped(at):
-    push(optimizer := hogwild.SGD(model := Flat(1), lr=1, **at))
-    model.w.data.fill_(5)
-    with pytest.warns(UserWarning, match="'w' changed after the last step"):
-        del optimizer
-    assert shared_copy(model, at).w.item() == -1
-
-
-def test_a_part_that_changes_after_its_own_optimizer_has_closed_is_named_and_can_be_published(at):
+@pytest.mark.parametrize("then", ["step", "checkpoint", "publish"])
+def test_a_part_that_changes_after_its_own_optimizer_has_closed_is_shared_by_the_other(at, then):
     with hogwild.SGD(model := mlp(), groups=[{"params": model[0].parameters()}], **at) as body:
         with hogwild.SGD(model[2], **at | {"name": at["name"] + "-head"}) as head:
             train(model, body, head)
-        train(model, body, torch.optim.SGD(model[2].parameters(), lr=0.1))
-        with pytest.warns(UserWarning, match=r"'2\.weight'.*publish"):
-            body.checkpoint()
-        body.publish()
-    assert_same(shared_copy(mlp(), at), model)
+        train(model, body, torch.optim.SGD(model[2].parameters(), lr=0.1), steps=[0])
+        for _ in range(2):
+            getattr(body, then)()
+        assert_same(shared_copy(mlp(), at), model)
 
 
 @pytest.mark.parametrize("momenta", [(0, 0, 0.9, 0.9), (0.9, 0, 0.9, 0.9), (0, 0.9, 0, 0.9)])
@@ -430,7 +387,7 @@ def test_damped_momentum_switched_on_and_off(via, momenta):
 def test_a_new_module_that_would_take_over_an_earlier_trials_weights_is_warned(shards):
     with hogwild.SGD(mlp(), address=shards[2]) as optimizer:
         push(optimizer)
-    with pytest.warns(UserWarning, match="fresh=True"):
+    with pytest.warns(hogwild.HogwildWarning, match="fresh=True"):
         hogwild.SGD(mlp(), address=shards[2]).close()
 
 

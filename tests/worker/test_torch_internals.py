@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import pickle
 import subprocess
 import sys
 import warnings
@@ -14,6 +15,7 @@ from torch.optim import lr_scheduler
 from torch.optim import optimizer as optimizer_module
 
 from hogwild.worker import torch_internals as internals
+from hogwild.worker.hooks import HiddenHook
 
 
 def sgd():
@@ -162,14 +164,6 @@ def test_composite_schedulers_show_their_parts():
     assert internals.inner_schedulers(lr_scheduler.ChainedScheduler(parts)) == parts
 
 
-def test_versions_are_summed_while_tensors_stay_in_place():
-    tensors = [torch.zeros(1).add_(1), torch.zeros(1).add_(1).add_(1)]
-    placed = [(tensor, tensor.data_ptr()) for tensor in tensors]
-    assert internals.sum_of_versions(placed) == 3
-    tensors[0].data = tensors[1]
-    assert internals.sum_of_versions(placed) == -1
-
-
 def test_a_gradient_property_can_reach_autograds_own_and_tell_when_it_is_being_dropped():
     class Watched(nn.Parameter):
         @property
@@ -210,9 +204,16 @@ def test_a_function_applied_directly_can_tell_what_its_backward_pass_is_for():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_tracing_is_noticed():
-    traced = torch.jit.trace(lambda x: x * int(internals.is_tracing()), torch.ones(()), check_trace=False)
-    assert (traced(torch.ones(())), internals.is_tracing()) == (1, False)
+def test_tracing_is_noticed_and_can_be_left():
+    def function(x):
+        with internals.outside_tracing():
+            seen.append(internals.is_recording())
+        seen.append(internals.is_recording())
+        return x * int(internals.is_tracing())
+
+    seen = []
+    traced = torch.jit.trace(function, torch.ones(()), check_trace=False)
+    assert (traced(torch.ones(())), seen, internals.is_tracing()) == (1, [False, True], False)
 
 
 def test_tensors_can_be_swapped_and_a_subclass_can_pass_a_call_on():
@@ -257,23 +258,86 @@ def test_a_checkpointed_pass_and_its_recomputation_are_told_from_others(reentran
     assert seen == [(False, False)] * 3 + [(False, True), (True, True)]
 
 
-def test_a_call_can_be_wrapped_and_copies_are_not():
-    module = nn.Sequential(nn.Identity())
-    assert internals.own_children(module) == {"0": module[0]}
-    internals.wrap_calls(module, wrapper := lambda x: internals.call_unwrapped(module, x) + 1)
-    assert (module(1), copy.deepcopy(module)(1), internals.call_wrapper(module)) == (2, 1, wrapper)
-    assert not internals.has_forward_pre_hooks(module)
+@pytest.mark.parametrize("make", [nn.Linear, nn.GRU])  # the second copies its own attributes
+def test_a_call_can_be_wrapped_and_copies_are_not(make):
+    def wrapper(x):
+        seen.append(internals.called_module())
+        return internals.unwrapped_call(module)(2 * x)
+
+    module, seen, x = make(1, 1), [], torch.ones(1, 1)
+    attributes, expected = set(vars(module)), module(2 * x)
+    internals.wrap_calls(module, wrapper)
+    torch.testing.assert_close(module(x), expected)
+    assert (seen, internals.call_wrapper(module)) == ([module], wrapper)
+    for duplicate in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert set(vars(duplicate)) == attributes
     internals.wrap_calls(module, None)
-    module.register_forward_pre_hook(lambda _, args: 5)
-    assert (module(1), internals.has_forward_pre_hooks(module)) == (5, True)
+    assert (set(vars(module)), internals.call_wrapper(module)) == (attributes, None)
+
+
+def test_hooks_around_a_call_run_even_if_it_raises():
+    module, seen = nn.Sequential(nn.Linear(1, 1)), []
+    assert internals.own_children(module) == {"0": module[0]}
+
+    class Watcher:
+        def before(self, *_):
+            seen.append("before")
+
+        def after(self, *_):
+            seen.append("after")
+
+    watcher = Watcher()
+    hooks = internals.around_calls(module, HiddenHook, watcher.before, watcher.after)
+    with pytest.raises(RuntimeError):
+        module(torch.ones(2))
+    for hook in hooks:
+        hook.remove()
+    module(torch.ones(1))
+    assert seen == ["before", "after"]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_loads_can_be_hooked_even_on_a_scripted_module():
-    module, seen = torch.jit.script(nn.Linear(1, 1)), []
-    internals.hook_loads(module, lambda _, saved, *__: seen.append(list(saved)), lambda *_: seen.append("after"))
+def test_scripting_calls_its_hook_and_copies_lack_that():
+    module, seen = nn.Linear(1, 1), []
+    attributes = set(vars(module))
+    internals.before_scripting(module, lambda: seen.append("prepared") or module)
+    assert set(vars(copy.deepcopy(module))) == attributes
+    torch.jit.script(module)
+    assert "prepared" in seen
+
+
+@pytest.mark.slow
+def test_a_function_that_runs_eagerly_is_skipped_but_not_what_it_calls():
+    seen = []
+
+    def inner(x):
+        return x + 1, torch.compiler.is_compiling()
+
+    @internals.runs_eagerly
+    def outer(x):
+        seen.extend([torch.compiler.is_compiling(), inner(x)[1], internals.call_eagerly(inner, x)[1]])
+
+    torch.compile(torch.compiler.disable(lambda x: outer(x), recursive=False), backend="eager")(torch.ones(1))
+    assert seen == [False, True, False]
+
+
+def test_a_callback_runs_after_the_backward_pass():
+    weight, seen = torch.ones((), requires_grad=True), []
+    loss = 2 * weight
+    loss.register_hook(lambda _: internals.after_backward(lambda: seen.append(weight.grad.item())))
+    loss.backward()
+    assert seen == [2]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("convert", [lambda module: module, torch.jit.script], ids=["plain", "scripted"])
+def test_saves_and_loads_can_be_hooked(convert):
+    module, seen = convert(nn.Linear(1, 1)), []
+    before, after = internals.load_hooks(module)
+    internals.save_hooks(module)[-1] = lambda *_: seen.append("saving")
+    before[-1], after[-1] = lambda saved, *_: seen.append(list(saved)), lambda loaded, _: seen.append(loaded)
     module.load_state_dict(module.state_dict())
-    assert seen == [["weight", "bias"], "after"]
+    assert seen == ["saving", ["weight", "bias"], module]
 
 
 @pytest.mark.slow

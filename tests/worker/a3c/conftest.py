@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-import hogwild
 from hogwild.worker.a3c.settings import resolve
 from hogwild.worker.a3c.training import work
 
@@ -14,9 +13,8 @@ def threads_restored():
 
 
 @pytest.fixture(scope="module")
-def address():
-    with hogwild.Server() as server:
-        yield server.address
+def address(server):
+    return server.address
 
 
 @pytest.fixture

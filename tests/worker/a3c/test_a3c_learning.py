@@ -116,6 +116,7 @@ def test_it_learns_from_each_kind_of_space(trained, address, arguments, given):
     assert a3c.evaluate(address=address, name=settings.name, episodes=50, greedy=True).returns == [1.0] * 50
 
 
+@pytest.mark.filterwarnings("ignore:.*go on from the shared weights")  # the two workers share a process
 def test_a_later_worker_gets_other_seeds_and_adds_to_the_same_statistics(tmp_path):
     SeedLog.seeds.clear()
     counts = []

@@ -1,9 +1,8 @@
-"""A table's rows go with its module, to a second optimizer or a copy, or a warning says that they do not."""
+"""A table's rows go with its module, to a second optimizer or a copy, or an error says that they do not."""
 
 import copy
 import gc
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -12,16 +11,14 @@ from tables import rows_of
 from torch import nn
 
 import hogwild
-from hogwild.worker.tables import moving as homes
+from hogwild.worker.tables import moving
 
 IDS = torch.tensor([3, 5])
 
 
 @pytest.fixture(params=["fixed", "keyed"])
 def table(request):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", module="hogwild")
-        yield hogwild.KeyedEmbedding(2, std=0) if request.param == "keyed" else hogwild.Embedding(9, 2, std=0)
+    return hogwild.KeyedEmbedding(2, std=0) if request.param == "keyed" else hogwild.Embedding(9, 2, std=0)
 
 
 def step(table, optimizer):
@@ -75,7 +72,7 @@ def test_an_older_optimizers_rows_never_come_back(at, table, private):
     if not private:
         with pytest.raises(hogwild.HogwildError, match=r"'weight'.* is closed"):
             table(IDS)
-    with pytest.warns(UserWarning, match="a newer optimizer has 'weight'"):
+    with pytest.raises(hogwild.HogwildError, match="a newer optimizer has 'weight'"):
         first.step()
     with first, hogwild.SGD(table, **at | {"name": at["name"] + "-3"}):
         assert learned(table) == [-11, 0, -11]
@@ -85,7 +82,7 @@ def test_going_back_to_an_earlier_name_says_that_the_rows_go_back(at, table):
     for name in (at["name"], at["name"] + "-2"):
         with hogwild.SGD(table, lr=1, **at | {"name": name}) as optimizer:
             step(table, optimizer)
-    with pytest.warns(UserWarning, match="'weight' go on from"), hogwild.SGD(table, **at):
+    with pytest.warns(hogwild.HogwildWarning, match="'weight' go on from"), hogwild.SGD(table, **at):
         assert learned(table) == [-1, 0, -1]
 
 
@@ -98,30 +95,32 @@ def test_an_optimizer_that_never_trained_a_table_leaves_it_to_the_one_before(at,
         assert learned(table) == [-2, 0, -2]
 
 
-def test_taking_over_a_table_that_was_only_read_is_named(at, table):
+def test_taking_over_a_table_that_was_only_read_is_refused(at, table):
     model, other = nn.Sequential(table, nn.Linear(2, 1)), at | {"name": at["name"] + "-2"}
     with (
         hogwild.SGD(table, lr=1, **at) as first,
         hogwild.SGD(model, groups=[{"params": model[1].parameters()}], **other) as second,
     ):
         step(table, first)
-        with pytest.warns(UserWarning, match="'0.weight' goes on from this optimizer's own copy"):
+        with pytest.raises(hogwild.HogwildError, match=r"'0\.weight' lacks.*make a new optimizer"):
             second.add_param_group({"params": table.parameters()})
+        step(table, first)
+        assert learned(table) == [-2, 0, -2]
 
 
-def test_a_load_that_would_change_a_tables_state_says_that_it_does_not(at, table):
+def test_a_load_that_would_change_a_tables_state_is_refused(at, table):
     with hogwild.Adagrad(table, **at) as first:
         unused = first.state_dict()
         step(table, first)
         first.load_state_dict(saved := copy.deepcopy(first.state_dict()))
-    with pytest.warns(UserWarning, match="go on from"):
+    with pytest.warns(hogwild.HogwildWarning, match="go on from"):
         resumed = hogwild.Adagrad(table, **at)
     with resumed:
         resumed.load_state_dict(saved)
     with hogwild.Adagrad(table, **at | {"name": at["name"] + "-2"}) as second:
         second.load_state_dict(unused)
         for each in (saved, saved, unused):
-            with pytest.warns(UserWarning, match="state of 'weight' is not used"):
+            with pytest.raises(hogwild.HogwildError, match="that of 'weight' cannot be loaded"):
                 second.load_state_dict(each)
             step(table, second)
 
@@ -135,18 +134,20 @@ def test_a_private_servers_rows_come_back_when_its_optimizer_closes(table):
 
 
 def test_rows_that_cannot_be_taken_along_are_named(at, table, monkeypatch):
-    monkeypatch.setattr(homes, "_MOST_BYTES", 8)
+    monkeypatch.setattr(moving, "_MOST_BYTES", 8)
     with hogwild.SGD(table, lr=1, **at) as optimizer:
         step(table, optimizer)
     with pytest.raises(hogwild.HogwildError, match=r"'weight' is closed.*hogwild\.pull"):
         table(IDS)
     with hogwild.SGD(table, lr=1, **at):
         assert learned(table) == [-1, 0, -1]
-    with pytest.warns(UserWarning, match="'weight' starts again"):
-        hogwild.SGD(table, fresh=True, **at).close()
+    with pytest.raises(hogwild.HogwildError, match="'weight' would start again"):
+        hogwild.SGD(table, fresh=True, **at)
+    with hogwild.SGD(table, **at):
+        assert learned(table) == [-1, 0, -1]
 
 
-def test_a_load_that_would_take_the_table_back_says_that_it_does_not(at, table):
+def test_a_load_that_would_take_the_table_back_is_refused(at, table):
     with hogwild.SGD(table, lr=1, **at) as optimizer:
         step(table, optimizer)
         table.load_state_dict(best := copy.deepcopy(table.state_dict()))
@@ -154,9 +155,12 @@ def test_a_load_that_would_take_the_table_back_says_that_it_does_not(at, table):
         with hogwild.SGD(other := copy.deepcopy(table), **at | {"name": at["name"] + "-2"}) as theirs:
             step(table, optimizer)
             step(other, theirs)
-        for saved in (best, dict(best), other.state_dict()):
-            with pytest.warns(UserWarning, match="no rows for 'weight'"):
+        for saved in (best, other.state_dict()):
+            with pytest.raises(RuntimeError, match="no rows for 'weight'"):
                 table.load_state_dict(saved)
+        with pytest.raises(RuntimeError, match=r'Missing key.*"weight"'):
+            table.load_state_dict(dict(best))
+        assert table.load_state_dict(dict(best), strict=False).missing_keys == ["weight"]
 
 
 def test_a_trained_table_that_is_added_to_an_optimizer_brings_its_rows(at, table):
@@ -168,22 +172,25 @@ def test_a_trained_table_that_is_added_to_an_optimizer_brings_its_rows(at, table
         second.add_param_group({"params": table.parameters()})
         step(table, second)
         assert learned(table) == [-2, 0, -2]
-        with pytest.warns(UserWarning, match="a newer optimizer has 'weight'"):
+        with pytest.raises(hogwild.HogwildError, match="a newer optimizer has 'weight'"):
             step(table, first)
 
 
-def test_a_table_whose_model_was_replaced_says_that_it_starts_again(at):
+def test_a_table_whose_model_was_replaced_is_refused(at):
     tables = [hogwild.Embedding.from_pretrained(torch.zeros(9, 2), freeze=False) for _ in range(2)]
     for table in tables:
         with hogwild.SGD(table, fresh=True, **at) as optimizer:
             step(table, optimizer)
-    with pytest.warns(UserWarning, match="starts again"):
-        hogwild.SGD(tables[0], **at | {"name": at["name"] + "-2"}).close()
+    with pytest.raises(hogwild.HogwildError, match="would start again"):
+        hogwild.SGD(tables[0], **at | {"name": at["name"] + "-2"})
 
 
-def test_torchs_state_for_a_table_is_said_not_to_be_used(at, table):
+def test_torchs_state_for_a_table_is_refused(at, table):
     step(twin := nn.Embedding(9, 2), theirs := torch.optim.Adagrad(twin.parameters()))
-    with hogwild.Adagrad(table, **at) as optimizer, pytest.warns(UserWarning, match="state of 'weight' is not used"):
+    with (
+        hogwild.Adagrad(table, **at) as optimizer,
+        pytest.raises(hogwild.HogwildError, match="that of 'weight' cannot be loaded"),
+    ):
         optimizer.load_state_dict(theirs.state_dict())
 
 

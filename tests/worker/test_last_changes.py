@@ -1,0 +1,180 @@
+"""What a script changes after its last step, and then saves, closes or drops."""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+from support import Flat, assert_identical, batch, model_status, shared_copy, train, values, wait_until
+from torch import nn
+from workers import Worker
+
+import hogwild
+from hogwild import HogwildWarning
+
+SIZE = 30_000  # so that every shard has a part
+
+CHANGES = {
+    "edit": lambda model: model[0].w.data.fill_(5),
+    "frozen": lambda model: model[1].w.data.fill_(5),
+    "load": lambda model: model[0].load_state_dict({"w": torch.full((SIZE,), 5.0)}),
+}
+
+
+@pytest.fixture(scope="module")
+def server(start_server):
+    return start_server(saves=True)
+
+
+def make():
+    return nn.Sequential(Flat(SIZE), Flat(SIZE).requires_grad_(False))
+
+
+def change_and_close(worker, change):
+    """Beside others. Returns its values."""
+    CHANGES[change](worker.model)
+    with pytest.warns(HogwildWarning, match=r"'0\.w'.*publish\(\)") if change == "load" else contextlib.nullcontext():
+        worker.session.close()
+    assert max(each.min() for each in worker.model.parameters()) > 0  # it stays in the worker
+    return values(worker.model)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("then", ["checkpoint", "close"])
+def test_a_lone_workers_last_change_is_shared(team, change, then):
+    (worker,) = team(1, make)
+    worker.step(1.0)
+    CHANGES[change](worker.model)
+    expected = values(worker.model)
+    getattr(worker.session, then)()
+    assert_identical((values(worker.model), values(worker.shared())), (expected, expected))
+
+
+def test_a_checkpoint_has_the_load_that_came_just_before_it(team, exported):
+    (worker,) = team(1, make)
+    CHANGES["load"](worker.model)
+    worker.session.checkpoint("best")
+    worker.step(1.0)
+    saved = exported(which="best")
+    assert (saved["0.w"].unique().tolist(), worker.model[0].w.unique().tolist()) == ([5], [4])
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("pushes", ["before", "after"])
+def test_a_last_change_never_rewinds_a_worker_that_trains_on(team, anywhere, change, pushes):
+    theirs, ours = team(2, make, anywhere)
+    if pushes == "before":
+        theirs.step(1.0)
+    change_and_close(ours, change)
+    assert theirs.shared()[0].w.max() <= 0
+    if pushes == "after":
+        theirs.step(1.0)
+    trained = values(theirs.model)
+    theirs.session.close()
+    assert trained["0.w"].max() < 0 and not trained["1.w"].any()
+    assert_identical(values(theirs.shared()), trained)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_last_change_after_the_runs_last_step_is_shared_when_the_last_worker_leaves(team, anywhere, change):
+    *idle, ours = team(3, make, anywhere)
+    ours.step(1.0)
+    before, expected = values(ours.shared()), change_and_close(ours, change)
+    for worker in idle:
+        assert_identical(values(ours.shared()), before)
+        worker.session.close()
+    assert_identical(values(ours.shared()), expected)
+
+
+@pytest.mark.parametrize("then", ["publish", "checkpoint", "close"])
+def test_what_the_last_worker_shares_is_not_undone_by_the_last_change_of_one_that_has_left(team, then):
+    ours, theirs = team(2, make)
+    theirs.step(1.0)
+    change_and_close(theirs, "load")
+    ours.model[0].load_state_dict({"w": torch.full((SIZE,), 9.0)})
+    getattr(ours.session, then)()
+    ours.session.close()
+    assert ours.shared()[0].w.unique().tolist() == [9]
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["in turn", "in reverse"])
+def test_a_run_that_clips_after_every_step_ends_clipped(team, anywhere, order):
+    workers = team(4, make, anywhere)
+    for worker in workers * 5:
+        worker.step(-1.0)
+        worker.model[0].w.data.clamp_(max=2)
+    for worker in workers[::order]:
+        worker.session.close()
+    assert 1 < workers[0].shared()[0].w.min() <= workers[0].shared()[0].w.max() <= 2
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_checkpoint_beside_others_leaves_a_change_for_the_next_step_and_says_so(team, change):
+    _, ours = team(2, make)
+    CHANGES[change](ours.model)
+    with pytest.warns(HogwildWarning, match=r"\.w'.*publish\(\)"):
+        ours.session.checkpoint()
+    assert not any(each.any() for each in ours.shared().parameters())
+    ours.step()
+    assert max(each.min() for each in ours.shared().parameters()) == 5
+
+
+def test_a_tag_that_would_name_other_weights_than_those_loaded_is_refused(team):
+    _, ours = team(2, make)
+    CHANGES["load"](ours.model)
+    with pytest.raises(hogwild.HogwildError, match=r"'0\.w'.*publish\(\)"):
+        ours.session.checkpoint("ema")
+    ours.session.publish()
+    ours.session.checkpoint("ema")
+
+
+def test_a_checkpoint_in_a_loop_that_clips_says_nothing(team):
+    for worker in (workers := team(2, make)) * 3:
+        worker.step(-1.0)
+        worker.model[0].w.data.clamp_(max=0.125)
+    workers[0].session.checkpoint()
+    assert workers[0].model[0].w.max() == 0.125
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_weights_loaded_at_the_end_outlast_an_open_window(via, bare, accumulate):
+    model, best = (nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)) for _ in range(2))
+    with hogwild.SGD(model.parameters() if bare else model, lr=0.1, accumulate=accumulate, **via) as optimizer:
+        train(model, optimizer)
+        model.load_state_dict(best.state_dict())
+    assert_identical((values(model), values(shared_copy(model, via))), (values(best), values(best)))
+
+
+@pytest.mark.parametrize("pulls", [False, True])
+def test_statistics_from_forward_passes_after_the_last_step_are_kept(team, pulls):
+    (worker,) = team(1, lambda: nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)), lr=0.1)
+    train(worker.model, worker.optimizer)
+    worker.model(batch(7))
+    expected = values(worker.model)
+    if pulls:
+        worker.session.pull()
+    worker.session.close()
+    assert_identical((values(worker.model), values(worker.shared())), (expected, expected))
+
+
+def test_nothing_half_done_is_shared_after_an_exception(team):
+    (worker,) = team(1, make)
+    with pytest.raises(KeyError), worker.session:
+        worker.step(1.0)
+        CHANGES["edit"](worker.model)
+        raise KeyError
+    assert worker.shared()[0].w.eq(-1).all()
+
+
+@pytest.mark.parametrize("by_the_loop", [False, True])
+def test_a_worker_that_is_merely_dropped_shares_only_the_edits_that_its_loop_makes(kind, at, by_the_loop):
+    worker = Worker(kind, Flat(1), at)
+    for step in range(2):
+        worker.step(1.0)
+        if by_the_loop or step:
+            worker.model.w.data.fill_(5)
+    with contextlib.nullcontext() if by_the_loop else pytest.warns(HogwildWarning, match=r"'w'.*close\(\)"):
+        del worker
+        wait_until(lambda: (gc.collect(), model_status(at)["workers"])[1] == [])
+    assert shared_copy(Flat(1), at).w.item() == (5 if by_the_loop else -2)
