@@ -8,30 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from hogwild.engine.calls.arguments import Addresses
 from hogwild.engine.calls.loader import link
-from hogwild.engine.calls.push import scalars
+from hogwild.engine.calls.push import PushArgs, SlotArgs, scalars
 from hogwild.engine.calls.splits import split_for
 from hogwild.engine.compiler.build import object_code
 from hogwild.engine.compiler.decorators import kernel
-from hogwild.engine.compiler.lanes import SPLIT, run_lanes
+from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.kernels import update
-from hogwild.engine.kernels.spans import ARRAYS
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
-from hogwild.protocol.entries import NO_CLIPPING, NO_TARGET, WHOLE, Entry, as_array
+from hogwild.protocol.entries import NO_TARGET, WHOLE, Entry, as_array
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.rules import RULES, Options
 from hogwild.server import arrays
 from hogwild.worker.threads import openmp_pool
 
 
-@kernel(f"void({ARRAYS}, f8[:, ::1], i8, i8, {SPLIT})")
-def _apply(addresses: Any, entries: Any, groups: Any, rule: int, claims_at: int, split: Any) -> None:
-    run_lanes(
-        split,
-        update.apply,
-        (addresses, entries, groups, rule, 1.0, NO_CLIPPING, claims_at, 0, 0, NO_TARGET, False, 0, 0, 0),
-    )
+@kernel
+def _apply(addresses: Addresses, slot: SlotArgs, push: PushArgs) -> None:
+    attempt = update.Attempt(rate_factor=1.0, first_entry=0, target=NO_TARGET, is_paced=False)
+    run_lanes(push.split, update.apply, (addresses, slot, push, attempt))
 
 
 @functools.cache
@@ -50,6 +47,10 @@ def bare_kernel(rule: str, elements: int, folder: Path, threads: int) -> Callabl
     gradient, claims = np.random.default_rng(0).standard_normal(elements, np.float32), np.ones(1, np.int64)
     entries = as_array([Entry(0, 0, WHOLE, elements, source=gradient.ctypes.data)])
     split = split_for(elements, threads, openmp_pool())
-    arguments = model.addresses, entries, scalars(RULES[rule], (options,)), model.rule_index, claims.ctypes.data, split
+    slot = SlotArgs(
+        number=0, worker=0, rule=model.rule_index, control_at=0, journal_at=0, claims_at=claims.ctypes.data,
+        claim_lock_at=0, pacing_at=0,
+    )  # fmt: skip
+    push = PushArgs(entries, scalars(RULES[rule], (options,)), source=0, target=NO_TARGET, split=split)
     apply = _compiled()
-    return lambda alive=(model, gradient, claims): apply(*arguments)
+    return lambda alive=(gradient, claims): apply(model.addresses, slot, push)

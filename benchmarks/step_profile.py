@@ -26,9 +26,9 @@ spent = multiprocessing.RawArray("d", 2)  # seconds, added to by worker and serv
 def clock(module: Any, name: str, account: int) -> None:
     function = getattr(module, name)
 
-    def clocked(*args: Any) -> Any:
+    def clocked(*args: Any, **keywords: Any) -> Any:
         start = time.perf_counter()
-        result = function(*args)
+        result = function(*args, **keywords)
         spent[account] += time.perf_counter() - start
         return result
 
@@ -54,7 +54,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     clock(WorkerSlot, "push", KERNEL)
     clock(push_copy, "copy_push", COPIES)
-    clock(copies, "copy_payload", COPIES)
+    for name in ("write_request", "read_reply", "copy_to_bases"):
+        clock(copies, name, COPIES)
     with contextlib.ExitStack() as cleanup:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             tcp = f"tcp://127.0.0.1:{probe.getsockname()[1]}"

@@ -9,15 +9,15 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator, Mapping
 
-IDS, USES = "ids", "uses"  # its arrays beside the weights and state
+IDS, USES = "ids", "uses"  # the arrays that it has beside weights and state
 _HEADER, _INDEX = "header", "index"
 _FIRST_ORDER, _FIRST_BYTES = 10, 4096
-_MOST_LOAD = 0.625  # of the index, which so takes from 6.4 to 12.8 bytes a row
+_MOST_LOAD = 0.625  # the index's load factor, so it takes 6.4 to 12.8 bytes a row
 _SPARE_ROWS, _SPARE_SHARE = 64, 256  # files grow in small steps, since spare rows count as overhead too
 
 
 class Column(NamedTuple):
-    """One of its arrays."""
+    """One of a keyed table's arrays."""
 
     address_column: int
     dtype: np.dtype
@@ -40,7 +40,7 @@ def order_for(rows: int) -> int:
 
 
 class KeyedRows:
-    """As they were mapped at one order of the index. It is replaced, not changed, since threads may be using it."""
+    """A keyed table, mapped at one size of its index. Other threads may be using it, so growth makes a new one."""
 
     _mappings: dict[str, Mapping]
 
@@ -59,7 +59,7 @@ class KeyedRows:
 
     @classmethod
     def create(cls, allocator: Allocator, prefix: Path, columns: dict[str, Column], purpose: str) -> "KeyedRows":
-        for leftover in prefix.parent.glob(f"{prefix.name}-*"):  # of a try that failed, or was killed
+        for leftover in prefix.parent.glob(f"{prefix.name}-*"):  # from an attempt that failed or was killed
             leftover.unlink()
         sizes = dict.fromkeys((_HEADER, *columns), _FIRST_BYTES) | {f"{_INDEX}-{_FIRST_ORDER}": 4 << _FIRST_ORDER}
         made = {name: allocator.allocate(Path(f"{prefix}-{name}"), size, purpose) for name, size in sizes.items()}
@@ -73,12 +73,11 @@ class KeyedRows:
         return self.header[at.KEYED_ROWS]
 
     def array(self, name: str, rows: int | None = None) -> np.ndarray:
-        """Flat. It has the rows that there are now, or some that have been reserved."""
+        """Returns a flat array, of the current rows or else of so many reserved ones."""
         column = self.columns[name]
         return self._mappings[name].bytes[: (len(self) if rows is None else rows) * column.row_bytes].view(column.dtype)
 
     def write_descriptor(self, descriptor: np.ndarray) -> None:
-        """Into the table's row of a model's `addresses`."""
         for name, column in self.columns.items():
             descriptor[column.address_column] = self._mappings[name].address
         descriptor[at.HEADER_AT], descriptor[at.INDEX_AT] = (
@@ -96,24 +95,23 @@ class KeyedRows:
         return sum(column.row_bytes for column in self.columns.values())
 
     def descriptor(self) -> np.ndarray:
-        """As its row of a model's would be."""
         self.write_descriptor(descriptor := np.zeros(at.ADDRESS_COLUMNS, np.int64))
         return descriptor
 
     def private(self) -> "KeyedRows":
-        twin, used = copy.copy(self), {name: len(self) * column.row_bytes for name, column in self.columns.items()}
-        twin._mappings = self._mappings | {name: self._mappings[name].private(size) for name, size in used.items()}  # noqa: SLF001
-        return twin
+        duplicate, used = copy.copy(self), {name: len(self) * column.row_bytes for name, column in self.columns.items()}
+        duplicate._mappings = self._mappings | {name: self._mappings[name].private(size) for name, size in used.items()}  # noqa: SLF001
+        return duplicate
 
     # Only the server changes the files.
 
     def lacks(self, rows: int) -> int:
-        """About how many more bytes it needs, to have this many in all."""
+        """Returns about how many more bytes it needs to hold this many rows."""
         index = 4 << order_for(rows) if rows > rows_within(self.order) else 0
         return 0 if rows <= self._reserved else (rows - len(self)) * self.row_bytes + index
 
     def reserve(self, allocator: Allocator, rows: int, purpose: str) -> None:
-        """Claims memory for this many rows in all, which must be within its order."""
+        """Claims memory for this many rows in all. The index must have room for them."""
         if rows > self._reserved:
             rows = min(rows + _SPARE_ROWS + rows // _SPARE_SHARE, rows_within(self.order))
             for name, column in self.columns.items():
@@ -121,14 +119,14 @@ class KeyedRows:
             self._reserved = rows
 
     def add_array(self, allocator: Allocator, name: str, column: Column, value: float, purpose: str) -> None:
-        """Makes its file, for a later mapping to find."""
+        """Makes the array's file. The next `KeyedRows` maps it."""
         self.path(name).unlink(missing_ok=True)
         size = len(self) * column.row_bytes
         made = allocator.allocate(self.path(name), max(size, _FIRST_BYTES), purpose)
         made.bytes[:size].view(column.dtype).fill(value)
 
     def new_index(self, allocator: Allocator, order: int, purpose: str) -> Mapping:
-        """An empty one, to be filled and then switched to."""
+        """Returns an empty index, to be filled and then given to `switch_index`."""
         self.path(f"{_INDEX}-new").unlink(missing_ok=True)
         return allocator.allocate(self.path(f"{_INDEX}-new"), 4 << order, purpose)
 

@@ -1,26 +1,24 @@
-"""The arena's memory layout, and who writes what. Everything is in 64-bit words.
+"""The arena's memory layout, who writes what, and in which order. Everything is in 64-bit words.
 
 A model is a folder of mapped files:
 
     table        the catalog: names, shapes and where each array lies; replaced whole, by the server alone
     control      a header, then `WORKERS` push counts, then as many records, then as many labels
-    segment-N    weights, optimizer state, and three words a tensor; never moved or resized
-    journal-N    the push in progress of the worker in slot N
+    segment-N    weights, optimizer state, and each tensor's own words; never moved or resized
+    journal-N    how far the open push of the worker in slot N has got
+    kept-N       the push copy: the last push of the `journaled` worker in slot N, which the server can finish
     buffer-N     gradients and replies of a `shm` worker; `buffer-view-N` is the view of an int8 worker
-    redo-N       the store or edit that the server is applying for the worker in slot N
-    kept-N       a copy of the last push of the `journaled` worker in slot N, for the server to finish if it dies
+    redo-N       the store or edit that the server is applying for the worker in slot N; see `server/redo.py`
     keyed-T-*    the keyed table T: its `header`, `ids`, `uses`, `index-ORDER`, weights and state. They grow in place
     waiting-T-*  likewise, its ids that have yet to be seen `min_count` times. Only the server maps these
     pins         for each slot and lane, the keyed rows that it is updating; only in a model that may evict rows
-    undrawn-T    while table T is being drawn, a byte for each stretch of its rows: whether that has been
+    undrawn-T    while table T is being initialized, a byte for each extent of its rows: whether that is done
     pacing       what `staleness="auto"` has measured; only in a model that has had that policy
     board        counters, metrics and notes; replaced whole, by the server alone
     outline      how the module's names differ from the catalog's, if they do; replaced whole, by the server alone
 
-Weights and optimizer state are written by every pusher at once, with no lock. A slot's count, record and
-journal have one writer at a time: the server thread applying that worker's push, or a `direct` or
-`journaled` worker itself. The model's version is the sum of the push counts, so committing a push is a single store.
-Words that several writers add to are added to atomically.
+Every pusher writes weights and optimizer state at once, with no lock. Counters that several writers share are added
+to atomically.
 
 Moving anything here, or changing its meaning, changes `FORMAT`. Adding does not, if zero means "as before".
 """
@@ -30,16 +28,16 @@ from hogwild.protocol.limits import WORKERS
 FORMAT = 2
 CATALOG_FILE = "table"
 
-# The header.
+# The file `control` begins with this header.
 EPOCH, REVISION, CLOSED, STOPPED, POLICY, POLICY_LIMIT, ORIGIN, EXACT, SLOTS_USED, JOINS = range(10)
-PUBLISHED = 10  # since the epoch began, so no worker's older copy may move it forward
+PUBLISHED = 10  # set once weights have been stored in this epoch. No worker's older copy may then replace them
 HELD = 11  # while this is above zero, `journaled` workers begin no push
-TICKS = 12  # rises twice a second while a server tends the model
+TICKS = 12  # rises twice a second while a server is running
 REMAPS = 13  # rises when a keyed table outgrows its mappings, before it gains another row
-DRAWING = 14  # while set, a fixed table's rows may have no values, and no memory, until the server has seen their ids
+DRAWING = 14  # set while a fixed table is being initialized. A row may have no memory until the server has seen its id
 WORKERS_PRESENT = 15  # how many have a session
 ALL_REJECTED, ALL_DROPPED, ALL_PARTIAL, ALL_STALENESS = range(16, 20)
-SMALL_PUSH_LOCK = 24  # set during a small push under a journal. Others give way to it, but only for a moment
+SMALL_PUSH_LOCK = 24  # held during a small push that has a journal. Others wait for it, but only briefly
 HISTOGRAM, BUCKETS = 32, 16  # bucket b counts pushes of staleness below 2**b; the last takes the rest
 PUSHES = 64
 RECORDS = PUSHES + WORKERS
@@ -48,13 +46,54 @@ LABELS = RECORDS + WORKERS * RECORD_WORDS
 LABEL_WORDS = 8
 CONTROL_WORDS = LABELS + WORKERS * LABEL_WORDS
 
-# A worker's record.
-ID = 0  # zero in a free slot
-STATE = 1  # sequence number * 4 + phase, of its last request that changed anything
+# A slot, and its journal
+# -----------------------
+# Each worker has a slot: a push count, a record, and usually a journal. A slot has one writer at a time, which is the
+# server thread that applies its push, or else a `direct` or `journaled` worker itself.
+#
+#   control    | header | PUSHES: a word a slot | RECORDS: 16 words a slot | LABELS |
+#   journal-N  | lane 0 | lane 1 | lane 2 | lane 3 | claims: for each tensor, the step count that this push uses |
+#   a lane     | POSITION, BLOCK_* | the open block's old weights | old state 0 | old state 1 | old state 2 |
+#   push copy  | two counts, the clipping | entries | groups | each entry's ids and values | the lookups' rows |
+#
+# A worker numbers its requests, and has one in flight. Its record's STATE holds that of the last one to change
+# anything, with a phase. So a push is applied once, however often it is sent:
+#
+#   its number    phase      what `kernels/push.py` does
+#   is higher     any        starts at 1, below. If the phase was OPEN, the earlier push is counted as partly applied
+#   is the same   OPEN       resumes at 5, from each lane's POSITION
+#   is the same   DONE       only reads the reply
+#   is the same   DROPPED    only reads the reply, which says that the push was too stale
+#
+# A push writes in this order, with fences, so that a kill leaves a prefix of it:
+#
+#   1. Nothing, while all of its values are validated. A `journaled` worker fills its push copy in the same pass.
+#   2. PUSHES_AFTER, LANES, RATE_FACTOR and its pace; zero to each POSITION; each tensor's expected claim and its
+#      MOMENT_BOUND. After a kill, a retry starts again.
+#   3. STATE, as OPEN. A worker that applies its own push then checks CLOSED and HELD, and undoes this if it must wait.
+#   4. Each tensor's STEP, by an atomic add whose result is the claim. A repair raises STEP to the claim.
+#   5. For each block, in each lane:
+#        a. BLOCK_*, and the block's old values.
+#        b. POSITION, now odd.
+#        c. From the lowest address up, a cache line of state and then that line of weights.
+#        d. POSITION, now even.
+#      If a kill leaves POSITION odd, the block is done as far as its last weight that differs from the old one.
+#      `repair.py` restores the state beyond there, and makes POSITION even. It never restores a weight.
+#   6. The model's buffers, which are safe to write again.
+#   7. PUSHES_AFTER to the slot's push count. This one store commits the push, since the model's version is ORIGIN plus
+#      all the push counts.
+#   8. STATE, as DONE.
+#
+# The server repairs the pushes that it was applying when it restarts, and the workers' retries finish them. If a
+# `journaled` worker dies, the server repairs its push and finishes it from the push copy. `direct` has no journal.
+
+# A record.
+ID = 0  # the worker's; zero in a free slot
+STATE = 1  # sequence number * 4 + phase
 PUSHES_AFTER = 2  # the slot's push count once the open push commits
 PUSHES_BEFORE = 3  # the slot's push count when this worker joined
-RATE_FACTOR = 4  # a float: the open push's share of the learning rate
-LANES = 5  # how many threads the open push is split over
+RATE_FACTOR = 4  # a float: what the open push's learning rate is multiplied by
+LANES = 5  # how many lanes the open push is split into
 PRESENT, TRANSPORT, NUMBER, CLOCK_BASE, TOKEN = range(6, 11)
 STALENESS, STALENESS_SUM, STALENESS_MAX, REJECTED, DROPPED = range(11, 16)
 
@@ -62,47 +101,10 @@ PHASE_DONE, PHASE_OPEN, PHASE_DROPPED = range(3)
 TRANSPORTS = ("wire", "shm", "direct", "journaled")
 DIRECT, JOURNALED = 2, 3
 
-# Bytes of the arena's `lock` file. A `journaled` worker locks the one at its id, and a server this one once it serves.
-LOCK_FILE, SERVING = "lock", 0
-
-# A kept push has these words, then its entries from `COPY_ENTRIES_AT`, its groups' scalars, and its values.
-COPY_ENTRY_COUNT, COPY_GROUP_COUNT, COPY_CLIPPING = range(3)  # two counts, and the first of three floats
-COPY_ENTRIES_AT = 64
-
-# A tensor's own words.
-STEP = 0
-MOMENT_BOUND = (
-    1  # a float: the most that Adam's m²/v can be in a serial run; negative if unknown. SGD has its own use for it
-)
-LAST_PUSHED = 2  # under pacing, the version that its last gradient made
-PUSH_INTERVAL = 3  # a float: the mean rise of the version from one of its gradients to the next, less one
-TENSOR_WORDS = 8
-
-# The file `pacing`. Every pusher writes it, with no lock: it holds only estimates, and any mix of them is safe.
-PACING_FILE = "pacing"
-OTHERS = 0  # a float: how many workers are pushing, less one
-RATE_CUT = 1  # a float: the share of the learning rate that the last push went without
-DENSE_MEANS, ROW_MEANS = 2, 9  # each is these floats, about the samples of such gradients:
-SHARED, ENERGY = range(2)  # moving means of a sample's product with the one before, and with itself
-RECENT_SIZE, USUAL_SIZE, SAMPLED = range(2, 5)  # a short and a long mean of the log of that energy; a count
-OSCILLATION, BACKOFF = range(
-    5, 7
-)  # a mean of its cosine with a snapshot, negated; the log of what the rate is divided by
-SNAPSHOT_DUE, SNAPSHOTS_TAKEN = 16, 17  # a float: the version at which to take the next; a count
-# For each slot, the floats of its open push's `Pace`. Only that slot's pusher writes them.
-PACES, PACE_WORDS = 24, 6
-# Hash tables of gradients' elements: a key, and the value as a float. The first has the latest, and the rest snapshots.
-SAMPLES, SAMPLE_SLOTS, SNAPSHOTS = PACES + WORKERS * PACE_WORDS, 1 << 12, 4
-# A hash table of the rows pushed lately.
-HOT_ROWS, HOT_ROW_SLOTS, HOT_ROW_WORDS = SAMPLES + 2 * SAMPLE_SLOTS * (1 + SNAPSHOTS), 1 << 13, 4
-ROW_KEY, ROW_PUSHED = range(2)  # the latter is the version that its last gradient made
-ROW_FREQUENCY, ROW_WORKERS = range(2, 4)  # floats: its pushes in a round; the workers that its last push contended with
-PACING_WORDS = HOT_ROWS + HOT_ROW_SLOTS * HOT_ROW_WORDS
-
-# A journal holds `MAX_LANES` lanes, then the step count that the open push claimed for each tensor.
-# A lane holds these words, then the open block's old weights and state.
-POSITION = 0  # gradient elements done * 2 + whether a block is open
-BLOCK_TENSOR, BLOCK_OFFSET, BLOCK_LENGTH, BLOCK_ARRAYS = 1, 2, 3, 5
+# A lane of a journal.
+POSITION = 0  # gradient elements done * 2, plus one while a block is open
+BLOCK_TENSOR, BLOCK_OFFSET, BLOCK_LENGTH = 1, 2, 3  # the offset is in bytes, and the length in elements
+BLOCK_ARRAYS = 5  # a bit for the weights and for each state array, if the block changes it
 UNCHECKED = 6  # in the first lane: how many steps a `journaled` worker may take before it looks for dead ones
 MAX_LANES = 4
 BLOCK_BYTES = 512  # small enough that saving one block overlaps with computing the one before
@@ -110,19 +112,63 @@ LANE_HEADER_BYTES = 64
 LANE_BYTES = LANE_HEADER_BYTES + 4 * BLOCK_BYTES
 CLAIMS_AT = MAX_LANES * LANE_BYTES
 
+# A push copy.
+COPY_ENTRY_COUNT, COPY_GROUP_COUNT, COPY_CLIPPING = range(3)  # the clipping is three floats
+COPY_ENTRIES_AT = 64  # in bytes
+
+# The arena's lock file shows who is alive. A `journaled` worker locks the byte at its id, and the server this one.
+LOCK_FILE, SERVING = "lock", 0
+
+# Tensors
+# -------
+# A tensor's own words.
+STEP = 0
+# A float. For Adam, the most that m²/v can be in a serial run, or negative if that is unknown. SGD has another use.
+MOMENT_BOUND = 1
+LAST_PUSHED = 2  # under pacing, the version that its last gradient made
+PUSH_INTERVAL = 3  # a float: the mean number of other pushes between two of its gradients
+TENSOR_WORDS = 8
+
 # A keyed table's header. The server alone writes it, and `kernels/index.py` says how others read the table meanwhile.
 KEYED_ROWS, INDEX_ORDER = range(2)  # the rows fill the first slots of each array; the index has 2**order cells
 VICTIM = 2  # the slot that is about to be given to another id, plus one
-NEWCOMER, REPLACING = 3, 4  # that id; whether it is too late to go back
+NEWCOMER = 3  # that id
+REPLACING = 4  # set once the eviction can no longer be abandoned
 INDEX_MOVES = 5  # rises whenever a cell of the index is moved
-EVICTED, USES_FLOOR = 6, 7  # how many rows have been; the uses of the most used among them
+EVICTED, USES_FLOOR = 6, 7  # how many rows have been evicted, and the highest count of uses among them
 ROW_LIMIT = 8
-SEED, STD, FIRST_SUM = range(9, 12)  # how a new row starts. The last two are floats
-ACCUMULATORS, BY_ROW = 12, 13  # a bit for each state array that starts at that sum; for each with one value a row
+SEED, STD, FIRST_SUM = range(9, 12)  # a new row's initial values. The last two are floats
+ACCUMULATORS = 12  # a bit for each state array that starts at FIRST_SUM
+BY_ROW = 13  # a bit for each state array that has one value a row
 HEADER_WORDS = 16
-PINS_FILE, PIN_BYTES = "pins", 128  # a lane's
+PINS_FILE, PIN_BYTES = "pins", 128  # for each lane
 
-# Not shared: each process's own addresses, a row for each tensor. A missing state array is zero.
+# A tensor's *descriptor* says where it lies in one process, so it is not shared. A missing state array is zero.
 WEIGHTS_AT, STATE_0, STATE_1, STATE_2, WORDS_AT, ITEMSIZE, REFUSES, ROW_LENGTH, FIRST_ROW, ROW_COUNT = range(10)
 HEADER_AT, IDS_AT, USES_AT, INDEX_AT, ORDER, PINS_AT = range(10, 16)  # of a keyed table. Only one that evicts has uses
 ADDRESS_COLUMNS = 16
+
+# Pacing
+# ------
+# Every pusher writes this file, with no lock. It holds only estimates, and any mix of old and new ones is safe.
+PACING_FILE = "pacing"
+OTHERS = 0  # a float: how many workers are pushing, less one
+RATE_CUT = 1  # a float: the fraction by which the last push's learning rate was reduced
+# Two sets of floats begin here, for dense gradients and for rows. Each is about the samples of those gradients:
+DENSE_MEANS, ROW_MEANS = 2, 9
+SHARED, ENERGY = range(2)  # moving means of a sample's product with the one before, and with itself
+RECENT_SIZE, USUAL_SIZE = 2, 3  # a short and a long mean of the log of that energy
+SAMPLED = 4  # a count
+OSCILLATION = 5  # a moving mean of a sample's cosine with a snapshot, negated
+BACKOFF = 6  # the log of what the rate is divided by
+SNAPSHOT_DUE, SNAPSHOTS_TAKEN = 16, 17  # the version at which to take the next, as a float; a count
+# For each slot, the measures in its open push's `Pace`. Only that slot's pusher writes them.
+PACES, PACE_WORDS = 24, 6
+# Hash tables of gradients' elements: a key, and the value as a float. The first has the latest, and the rest snapshots.
+SAMPLES, SAMPLE_SLOTS, SNAPSHOTS = PACES + WORKERS * PACE_WORDS, 1 << 12, 4
+# A hash table of the rows pushed lately.
+HOT_ROWS, HOT_ROW_SLOTS, HOT_ROW_WORDS = SAMPLES + 2 * SAMPLE_SLOTS * (1 + SNAPSHOTS), 1 << 13, 4
+ROW_KEY = 0
+ROW_PUSHED = 1  # the version that its last gradient made
+ROW_FREQUENCY, ROW_WORKERS = 2, 3  # floats: its pushes in a round; the workers that its last push contended with
+PACING_WORDS = HOT_ROWS + HOT_ROW_SLOTS * HOT_ROW_WORDS

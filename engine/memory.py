@@ -24,19 +24,19 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def use_huge_pages(address: int, size: int) -> None:
-    """Spares random row access most of its TLB misses. It changes no value, and before Linux 6.1 does nothing."""
+    """Saves most of the TLB misses of random row access. It changes no value, and before Linux 6.1 does nothing."""
     for start in range(address + -address % _HUGE_PAGE, address + size - _HUGE_PAGE + 1, _HUGE_PAGE):
         _libc.madvise(start, _HUGE_PAGE, _MADV_COLLAPSE)  # one at a time, since a failure ends the call
 
 
 def _reserve(size: int) -> np.ndarray:
-    """Addresses that take no memory until they are written. They are aligned for huge pages."""
+    """Returns address space, aligned for huge pages, that takes no memory until it is written."""
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
     reserved = np.frombuffer(mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
     return reserved[-reserved.ctypes.data % alignment :][:size]
 
 
-def _lay_over(space: np.ndarray, path: Path, offset: int, private: bool) -> None:
+def _map_into(space: np.ndarray, path: Path, offset: int, private: bool) -> None:
     access = mmap.PROT_READ | mmap.PROT_WRITE
     flags = (mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED) | _MAP_FIXED
     with open(path, "rb" if private else "r+b") as file:
@@ -45,11 +45,11 @@ def _lay_over(space: np.ndarray, path: Path, offset: int, private: bool) -> None
 
 
 def with_room(path: Path, start: int, end: int, size: int) -> np.ndarray:
-    """`size` bytes, of which the first are part of a file. Only the pages that are written take memory."""
+    """Returns `size` bytes that begin with part of a file, copy-on-write. Only pages that are written take memory."""
     skipped = start % mmap.PAGESIZE
     space = _reserve(skipped + size)
     if end > start:
-        _lay_over(space[: skipped + end - start], path, start - skipped, private=True)
+        _map_into(space[: skipped + end - start], path, start - skipped, private=True)
     return space[skipped:]
 
 
@@ -63,17 +63,17 @@ class Mapping:
         self.path = path
         self.bytes = _reserve(max(path.stat().st_size, room))
         self.address: int = self.bytes.ctypes.data
-        _lay_over(self.bytes, path, 0, private)
+        _map_into(self.bytes, path, 0, private)
 
     def private(self, used: int | None = None) -> "Mapping":
-        """What is written to this stays in this process. One with room must be told how many bytes are `used`."""
+        """Returns a copy-on-write mapping. If the file has room to grow, `used` must say how many bytes it holds."""
         try:
             return Mapping(self.path, private=True, room=len(self.bytes))
-        except FileNotFoundError:  # it has been wiped, and lives on only here
-            twin = copy.copy(self)
-            twin.bytes = self.bytes[:used].copy()
-            twin.address = twin.bytes.ctypes.data
-            return twin
+        except FileNotFoundError:  # the file has been deleted, so only this mapping has its content
+            duplicate = copy.copy(self)
+            duplicate.bytes = self.bytes[:used].copy()
+            duplicate.address = duplicate.bytes.ctypes.data
+            return duplicate
 
 
 class Allocator:
@@ -84,8 +84,8 @@ class Allocator:
         self._limit = limit
         self._lock = threading.Lock()
         self._claimed = 0  # as last counted, plus all that has been made since
-        self._count_in = 0  # allocations
-        self._has_promised = False  # space that it has not claimed
+        self._count_in = 0  # allocations until the files are counted again
+        self._has_promised = False  # whether it has made a sparse file, whose space is claimed later
 
     def _sizes(self) -> list[int]:
         sizes = []
@@ -98,7 +98,7 @@ class Allocator:
         return sum(self._sizes())
 
     def _check_limit(self, extra: int, needs: str) -> None:
-        """Counting walks every file, so it is done before a refusal, and otherwise more rarely as they grow."""
+        """Counting visits every file, so it is done before a refusal, and otherwise less often as files multiply."""
         if self._limit is None:
             return
         self._count_in -= 1
@@ -132,7 +132,7 @@ class Allocator:
 
     @contextlib.contextmanager
     def _lengthened(self, path: Path, before: int, size: int, purpose: str) -> Iterator[None]:
-        """Undone if it, or what follows, fails."""
+        """Extends a file, and undoes that if it or the body of the `with` fails."""
         with self._explained_if_full(purpose, size - before) as needs:
             try:
                 if size - before > self._free():
@@ -149,7 +149,7 @@ class Allocator:
                 raise
 
     def allocate(self, path: Path, size: int, purpose: str, claimed: bool = True) -> Mapping:
-        """Makes or extends a file. Its space must be claimed before it is used: a full tmpfs would be a SIGBUS."""
+        """Makes or extends a file. Space must be claimed before it is used, since on a full tmpfs that is a SIGBUS."""
         with self._explained_if_full(purpose, size):
             path.touch()
         self._has_promised |= not claimed
@@ -160,7 +160,7 @@ class Allocator:
         return mapping
 
     def check_room(self, size: int, purpose: str) -> None:
-        """Before several files grow, so that the first do not take memory in vain."""
+        """Checks the total before several files grow, so that none takes memory only for another to fail."""
         with self._explained_if_full(purpose, size) as needs, self._lock:
             if size > self._free():
                 raise OSError(errno.ENOSPC, "full")
@@ -168,13 +168,13 @@ class Allocator:
             self._claimed -= size
 
     def extend(self, mapping: Mapping, size: int, purpose: str) -> None:
-        """Within its room."""
+        """Extends a file within the `room` that it was mapped with."""
         if size > (before := mapping.path.stat().st_size):
             with self._lengthened(mapping.path, before, size, purpose):
                 _claim(mapping, [range(before, size)])
 
     def claim(self, mapping: Mapping, extents: list[range], purpose: str) -> None:
-        """It changes no value, so may be repeated."""
+        """Gives memory to parts of a sparse file. It changes no value, so it may be repeated."""
         with self._explained_if_full(purpose, sum(map(len, extents))):
             _claim(mapping, extents)
 
@@ -183,7 +183,7 @@ def _claim(mapping: Mapping, extents: Iterable[range]) -> None:
     with open(mapping.path, "r+b", buffering=0) as file:
         for extent in extents:
             for page in range(extent.start - extent.start % _HUGE_PAGE, extent.stop - _HUGE_PAGE + 1, _HUGE_PAGE):
-                os.posix_fallocate(file.fileno(), page, 1)  # a huge page is made far sooner from one small one than 512
+                os.posix_fallocate(file.fileno(), page, 1)  # collapsing 1 small page is far quicker than 512
                 use_huge_pages(mapping.address + page, _HUGE_PAGE)
             os.posix_fallocate(file.fileno(), extent.start, len(extent))
 

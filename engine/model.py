@@ -34,11 +34,11 @@ class _Catalog(msgspec.Struct):
     segments: int = 0
     arrays: list[tuple[int, str, int, int]] = msgspec.field(default_factory=list)  # tensor, name, segment, offset
     live: list[int] = msgspec.field(default_factory=list)
-    rewritten: list[int] = msgspec.field(default_factory=list)  # by an edit or a store, while they were not live
+    rewritten: list[int] = msgspec.field(default_factory=list)  # changed by an edit or a store while not live
 
 
 class _Addresses(np.ndarray):
-    keyed: dict[int, KeyedRows]  # which stay mapped for whoever is still using it
+    keyed: dict[int, KeyedRows]  # keeps their files mapped for as long as these addresses are in use
 
 
 class SharedModel:
@@ -58,7 +58,7 @@ class SharedModel:
         self.control = control
         self.words = control.bytes.data.cast("q")
         self._segments = list(segments)
-        self._claim_lock = np.zeros(1, np.int64)  # taken by a thread of this process while it claims step counts
+        self._claim_lock = np.zeros(1, np.int64)  # held by a thread of this process while it claims step counts
         self.claim_lock_at: int = self._claim_lock.ctypes.data
         self.growing = threading.RLock()  # held while it gains arrays, or a keyed table gains or loses rows
         self.keyed, self._pins = keyed or {}, pins
@@ -70,7 +70,7 @@ class SharedModel:
         cls, allocator: Allocator, folder: Path, name: str, spec: ModelSpec, shard: int, temporary: bool = False,
         lineage: int = 0,
     ) -> "SharedModel":  # fmt: skip
-        """An empty model, which no restart will see before its first `grow`."""
+        """Makes an empty model. A restarted server ignores it until its first `grow`."""
         folder.mkdir()
         control = allocator.allocate(folder / "control", 8 * at.CONTROL_WORDS, f"model {name!r}")
         model = cls(folder, _Catalog(at.FORMAT, name, spec, shard, temporary), control)
@@ -82,7 +82,7 @@ class SharedModel:
         return cls(folder, cls._read_catalog(folder), Mapping(folder / "control"))
 
     def private(self) -> "SharedModel":
-        """What a push writes to this stays in this process."""
+        """Returns a copy-on-write mapping of the model, whose changes stay in this process."""
         segments = [segment.private() for segment in self._segments]
         keyed, pins = {index: rows.private() for index, rows in self.keyed.items()}, self._pins and self._pins.private()
         return SharedModel(self.folder, self._catalog, self.control.private(), segments, self._pacing, keyed, pins)
@@ -98,11 +98,11 @@ class SharedModel:
         return catalog
 
     def reload(self) -> None:
-        """Catches up with growth by another process."""
+        """Maps any arrays that another process has added."""
         self._adopt(self._read_catalog(self.folder))
 
     def remap(self) -> None:
-        """After a keyed table has switched to a larger index."""
+        """Maps a keyed table's larger index, and tells other processes to."""
         self._adopt(self._catalog)
         self.add(at.REMAPS)
 
@@ -136,7 +136,7 @@ class SharedModel:
         self.share = share
 
     def _map_keyed(self, share: Share, keys: Collection[ArrayKey], addresses: np.ndarray) -> np.ndarray:
-        """In the catalog their arrays are empty."""
+        """Adds the keyed tables' addresses. Their arrays have files of their own, and are empty in the catalog."""
         keyed = {}
         for index, tensor in enumerate(share.tensors):
             if tensor.keyed and (index, WEIGHTS) in keys:
@@ -155,6 +155,7 @@ class SharedModel:
         allocator: Allocator,
         keys: Iterable[ArrayKey],
         live: Iterable[int] = (),
+        *,
         spec: ModelSpec | None = None,
         fill: Fill | None = None,
         rewritten: Iterable[int] = (),
@@ -163,7 +164,7 @@ class SharedModel:
     ) -> None:
         """Adds the arrays that are missing, all or none. `spec` may append tensors.
 
-        The arrays of the tensors that are left `unclaimed` have neither memory nor values until they are drawn.
+        The tensors in `unclaimed` get neither memory nor values here. `claim` gives them memory later.
         """
         with self.growing:
             old, spec = self._catalog, spec or self.spec
@@ -226,7 +227,7 @@ class SharedModel:
         return KeyedRows.create(allocator, self.folder / f"keyed-{index}", columns, purpose)
 
     def whole(self, key: ArrayKey) -> np.ndarray:
-        """An array, even a keyed table's."""
+        """Returns an array, which may be a keyed table's."""
         return self.keyed[key[0]].array(key[1]) if key[0] in self.keyed else self.arrays[key]
 
     def claim(self, allocator: Allocator, index: int, rows: list[range]) -> None:
@@ -238,7 +239,7 @@ class SharedModel:
                 allocator.claim(self._segments[number], extents, f"table {self.spec.tensors[index].name!r}")
 
     def start_pacing(self, allocator: Allocator) -> None:
-        """For a worker that has the model to itself: it owes nothing to the number of workers there once were."""
+        """Resets the estimates, when a worker joins a model that has no others."""
         if not self._pacing:
             draft = self.folder / f"{at.PACING_FILE}.new"  # a kill must not leave a short file under the real name
             pacing = allocator.allocate(draft, 8 * at.PACING_WORDS, f"model {self.name!r}")
@@ -252,14 +253,14 @@ class SharedModel:
         self._pacing_words = pacing.bytes.view(np.int64).data if pacing else memoryview(b"")
 
     def pace(self) -> tuple[float, float]:
-        """Under pacing: how many workers are pushing, and the share of the learning rate that the last push had."""
+        """Returns how many workers are pushing, and the factor on the last push's learning rate."""
         assert self._pacing
         figures = self._pacing.bytes.view(np.float64)
         return 1 + float(figures[at.OTHERS]), 1 - float(figures[at.RATE_CUT])
 
     @property
     def looks_ahead(self) -> bool:
-        """Whether workers should ask for look-ahead offsets. With only two, Nesterov steps are as good, and quicker."""
+        """Whether workers should ask for look-ahead offsets. With two, Nesterov steps are as good, and quicker."""
         words = self.words
         return (
             words[at.WORKERS_PRESENT] > 2
@@ -269,7 +270,7 @@ class SharedModel:
         )
 
     def pace_of(self, slot: int) -> np.ndarray:
-        """The floats that pace a slot's open push. Empty if the model has never been paced."""
+        """Returns the measures of a slot's open push. They are empty if the model has never been paced."""
         figures = self._pacing.bytes.view(np.float64) if self._pacing else np.zeros(0)
         return figures[at.PACES + slot * at.PACE_WORDS :][: at.PACE_WORDS]
 

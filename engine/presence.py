@@ -1,4 +1,4 @@
-"""Who is alive, by locks that the operating system releases however their holder dies. A pause keeps them."""
+"""Shows who is alive, by file locks. The system releases them when their holder dies, but not when it pauses."""
 
 import fcntl
 import os
@@ -32,7 +32,7 @@ class Presence:
         return True
 
     def is_claimed(self, who: int) -> bool:
-        """By any other opening."""
+        """Whether another opening of the file has claimed it."""
         return bool(struct.unpack_from("h", self._call(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, who))[0] != fcntl.F_UNLCK)
 
     def release(self, who: int) -> None:
@@ -40,7 +40,7 @@ class Presence:
 
 
 def _close_all() -> None:
-    """Or a loader's processes would keep a dead worker alive."""
+    """Otherwise a DataLoader's forked processes would make a dead worker seem alive."""
     for presence in list(_open):
         presence.close()
 

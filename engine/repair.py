@@ -1,11 +1,11 @@
-"""Makes a model whole after a process was killed in the middle of a push."""
+"""Repairs a model after a process was killed in the middle of a push. `layout.py` describes the journal."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls.push import STATE_BITS
+from hogwild.engine.calls.push import STATE_BITS, PushArgs
 from hogwild.engine.memory import Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot
@@ -33,7 +33,7 @@ def repair(model: SharedModel, slots: Iterable[WorkerSlot]) -> tuple[int, int]:
 
 
 def finish(slot: WorkerSlot) -> None:
-    """Applies the rest of a `journaled` worker's open push, from the copy that it push_copy. Safe to repeat."""
+    """Applies the rest of a `journaled` worker's open push, from its push copy. Safe to repeat."""
     push_copy = slot.push_copy
     assert push_copy and slot.journal
     words, figures = push_copy.bytes.view(np.int64), push_copy.bytes.view(np.float64)
@@ -41,8 +41,11 @@ def finish(slot: WorkerSlot) -> None:
     groups = figures[at.COPY_ENTRIES_AT // 8 + entries.size :][: words[at.COPY_GROUP_COUNT] * (STATE_BITS + 1)]
     low, high, scale = figures[at.COPY_CLIPPING :][:3].tolist()
     repair(slot.model, [slot])
-    scalars = groups.reshape(-1, STATE_BITS + 1)
-    slot.push(slot.seq, 0, entries, scalars, push_copy.address, NO_TARGET, clipping=(low, high, scale), own=True)
+    push = PushArgs(
+        entries=entries, groups=groups.reshape(-1, STATE_BITS + 1), source=push_copy.address, target=NO_TARGET,
+        clipping=(low, high, scale), is_checked=True, by_worker=True,
+    )  # fmt: skip
+    slot.push(push, seq=slot.seq, based_on=0)
 
 
 def push_copy_size(payload_bytes: int, entries: int, groups: int) -> int:
@@ -54,10 +57,10 @@ def copied_entries(push_copy: Mapping, count: int) -> np.ndarray:
 
 
 def _close_block(model: SharedModel, lane: np.ndarray) -> None:
-    """Weights are stored in order, each after its state. So the block is done as far as its last changed weight.
+    """Closes a block at its last changed weight, and restores the state beyond that. Safe to repeat.
 
-    If another push changed that weight, the two were racing, and this one loses the rest of the block. No weight is
-    ever put back, so no other push can be erased. Safe to repeat.
+    If another push changed that weight, the two were racing, and this one loses the elements between. No weight is ever
+    restored, so a repair cannot erase another push.
     """
     words = lane.view(np.int64)
     tensor, start = int(words[at.BLOCK_TENSOR]), int(words[at.BLOCK_OFFSET])

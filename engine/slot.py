@@ -7,12 +7,13 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine import lookups
-from hogwild.engine.calls import faults, loader, push, reading
+from hogwild.engine.calls import faults, loader, reading
+from hogwild.engine.calls.push import DROPPED, REFUSED, WRONG_UNIT, PushArgs, SlotArgs, scalars
 from hogwild.engine.calls.splits import ALONE, Split
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
-from hogwild.protocol.entries import NO_CLIPPING, NO_TARGET, TENSOR, Clipping
+from hogwild.protocol.entries import TENSOR
 from hogwild.protocol.errors import ExpiredError, LimitError, RejectedError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.rules import Options
@@ -23,21 +24,21 @@ def _refusal(model: SharedModel, entries: np.ndarray, fault: int) -> RejectedErr
     return faults.refusal(model.spec.tensors[entries[entry, TENSOR]].name, reason)
 
 
-def pull(model: SharedModel, entries: np.ndarray, source: int, target: int, split: Split = ALONE) -> int:
-    """Returns a version that the weights are at least as new as."""
+def pull(model: SharedModel, entries: np.ndarray, split: Split = ALONE, *, source: int, target: int) -> int:
+    """Copies weights to `target`. Returns a version that they are at least as new as."""
     version = model.version
-    if (fault := reading.pull(model.addresses, entries, source, target, split)) >= 0:
+    if (fault := reading.pull(model.addresses, entries, split, source=source, target=target)) >= 0:
         raise _refusal(model, entries, fault)
     return version
 
 
 class OpenPush(msgspec.Struct):
-    """How far a push had got when a kill cut it short, after the repair."""
+    """How far a push had got when a kill cut it short, once it has been repaired. Checkpoints store this."""
 
     positions: list[int]  # one for each lane
     claims: list[int]
     rate_factor: float
-    counted: bool  # in the version
+    counted: bool  # whether the version includes it
     pace: list[float]
 
     def __post_init__(self) -> None:
@@ -56,15 +57,11 @@ class WorkerSlot:
         self.journal_path = model.folder / f"journal-{index}"
         self.push_copy: Mapping | None = None
         self.push_copy_path = model.folder / f"kept-{index}"
-        self._own_claims = np.zeros(0, np.int64)
-        self._own_claims_at = 0
-        self._scattered, self._scattered_at = (
-            np.empty(0, np.uint8),
-            0,
-        )  # the rows of its last push's lookups, unless kept
+        self._args_key: tuple[int, int, int] | None = None
+        self._scattered, self._scattered_at = np.empty(0, np.uint8), 0  # scratch space for `scatter`
         self._groups: tuple[Options, ...] = ()
-        self._scalars = push.scalars(model.spec.rule_record, ())
-        self._kernel: Callable[..., tuple[int, int]] = lambda *_: (push.WRONG_UNIT, 0)  # until it is needed
+        self._scalars = scalars(model.spec.rule_record, ())
+        self._kernel: Callable[..., tuple[int, int]] = lambda *_, **__: (WRONG_UNIT, 0)  # loaded at the first push
 
     @property
     def seq(self) -> int:
@@ -105,7 +102,7 @@ class WorkerSlot:
             self.journal = allocator.allocate(self.journal_path, size, "a worker's journal")
 
     def open_push(self) -> OpenPush | None:
-        """None too if no retry could finish it, as with a `direct` worker's."""
+        """None if no push is open, or if it has no journal, so that no retry could finish it."""
         if self.phase != at.PHASE_OPEN or not self.journal_path.exists():
             return None
         journal = np.fromfile(self.journal_path, np.int64)
@@ -131,68 +128,68 @@ class WorkerSlot:
 
     def scalars(self, groups: tuple[Options, ...]) -> np.ndarray:
         if groups is not self._groups and groups != self._groups:
-            self._groups, self._scalars = groups, push.scalars(self.model.spec.rule_record, groups)
+            self._groups, self._scalars = groups, scalars(self.model.spec.rule_record, groups)
         return self._scalars
 
     def refuse(self, entries: np.ndarray, fault: int) -> RejectedError:
         self.count_rejection()
         return _refusal(self.model, entries, fault)
 
-    def scatter_into(
-        self, entries: np.ndarray, source: int, gradients: Sequence[Lookup], start: int, room: int, split: Split
-    ) -> int:
-        """Gives the entries their lookups' rows, and returns the bytes that those take, which may be over `room`."""
-        fault, end = lookups.scatter(self.model.addresses, entries, source, gradients, start, start + room, split)
+    def scatter_into(self, push: PushArgs, gradients: Sequence[Lookup], split: Split, *, start: int, room: int) -> int:
+        """Writes the gradients' rows from the address `start`, and points the push's entries at them.
+
+        Returns the bytes that they need. If that is more than `room`, it must be called again with enough.
+        """
+        fault, end = lookups.scatter(self.model.addresses, push, gradients, split, start=start, end=start + room)
         if fault >= 0:
-            raise self.refuse(entries, fault)
+            raise self.refuse(push.entries, fault)
         if end - start > limits.LOOKUP_BYTES:
             raise LimitError(f"a push may update {limits.LOOKUP_BYTES:,} bytes of tables, not {end - start:,}")
         return end - start
 
-    def scatter(self, entries: np.ndarray, source: int, gradients: Sequence[Lookup], split: Split) -> np.ndarray:
-        """As `scatter_into`, but for a copy of the entries, and in this process's own memory."""
-        copies = entries.copy()
+    def scatter(self, push: PushArgs, gradients: Sequence[Lookup], split: Split) -> PushArgs:
+        """As `scatter_into`, but in this process's own memory. Returns a push with new entries."""
+        push = push._replace(entries=push.entries.copy())
         while True:
             room = len(self._scattered)
-            if (size := self.scatter_into(copies, source, gradients, self._scattered_at, room, split)) <= room:
-                return copies
+            if (size := self.scatter_into(push, gradients, split, start=self._scattered_at, room=room)) <= room:
+                return push
             self._scattered = np.empty(size + size // 4 + 64, np.uint8)
             self._scattered_at = self._scattered.ctypes.data
 
     def free_scattered_rows(self) -> None:
         self._scattered, self._scattered_at = np.empty(0, np.uint8), 0
 
-    def push(
-        self, seq: int, based_on: int, entries: np.ndarray, scalars: np.ndarray, source: int, target: int,
-        split: Split = ALONE, streamed: bool = False, clipping: Clipping | None = None, own: bool = False,
-        look_ahead: int = NO_TARGET,
-    ) -> tuple[int, bool]:  # fmt: skip
-        """Applies a push, finishes it, or only answers it again. Returns the version, and if it was dropped.
+    def args(self, tensors: int) -> SlotArgs:
+        """This slot as kernels take it, for a model of so many tensors. It is made again only when it has changed."""
+        model, journal_at = self.model, self.journal.address if self.journal else 0
+        if (key := (journal_at, model.pacing_at, tensors)) != self._args_key:
+            self._private_claims = np.zeros(0 if journal_at else tensors, np.int64)
+            self._args = SlotArgs(
+                number=self.index,
+                worker=self.worker,
+                rule=model.rule_index,
+                control_at=model.control.address,
+                journal_at=journal_at,
+                claims_at=journal_at + at.CLAIMS_AT if journal_at else self._private_claims.ctypes.data,
+                claim_lock_at=model.claim_lock_at,
+                pacing_at=key[1],
+            )
+            self._args_key = key
+        return self._args
 
-        The entries' state arrays must exist. A push is `own` if its worker applies it, or began to.
-        A caller that gives `clipping` has checked the gradients. Look-ahead offsets are written relative to
-        `look_ahead`, but only for the elements that this call updates.
+    def push(self, push: PushArgs, *, seq: int, based_on: int) -> tuple[int, bool]:
+        """Applies a push, finishes it, or only repeats its reply. Returns the version, and whether it was dropped.
+
+        The entries' state arrays must exist.
         """
-        model = self.model
-        addresses = model.addresses
-        if self.journal:
-            journal = self.journal.address
-            claims_at = journal + at.CLAIMS_AT
-        else:
-            if len(self._own_claims) < len(addresses):
-                self._own_claims = np.zeros(len(addresses), np.int64)
-                self._own_claims_at = self._own_claims.ctypes.data
-            journal, claims_at = 0, self._own_claims_at
+        addresses = self.model.addresses
         while True:
-            outcome, number = self._kernel(
-                addresses, entries, scalars, model.rule_index, model.control.address, self.index, self.worker, seq,
-                based_on, claims_at, journal, model.claim_lock_at, model.pacing_at, source, target, look_ahead, own,
-                streamed, clipping is not None, clipping or NO_CLIPPING, split,
-            )  # fmt: skip
-            if outcome <= push.DROPPED:
-                return number, outcome == push.DROPPED
-            if outcome == push.REFUSED:
-                raise self.refuse(entries, number)
-            if outcome != push.WRONG_UNIT:
+            outcome, number = self._kernel(addresses, self.args(len(addresses)), push, seq=seq, based_on=based_on)
+            if outcome <= DROPPED:
+                return number, outcome == DROPPED
+            if outcome == REFUSED:
+                raise self.refuse(push.entries, number)
+            if outcome != WRONG_UNIT:
                 raise ExpiredError("the server has left or holds this shared memory, or has given away this slot")
-            self._kernel = loader.load(model.unit)["push"]
+            self._kernel = loader.load(self.model.unit)["push"]

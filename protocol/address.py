@@ -12,7 +12,7 @@ _LONGEST_IPC_PATH = 107
 
 
 def parse(text: str, *, binding: bool = False) -> str:
-    """The ZeroMQ endpoint for `tcp://host:port`, `host:port` or `ipc://path`."""
+    """Returns the ZeroMQ endpoint for `tcp://host:port`, `host:port` or `ipc://path`."""
     text = text.strip()
     if text.startswith("ipc://"):
         path = text.removeprefix("ipc://")
@@ -44,7 +44,8 @@ def host_and_port(endpoint: str) -> tuple[str, int]:
 def socket_options(ipc: bool) -> list[tuple[int, int, int]]:
     """The arguments of `setsockopt`, for either end of a connection."""
     if ipc:
-        return [(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * limits.PART_BYTES)]  # unlike TCP's, it does not grow
+        # Unlike TCP's buffer, this does not grow by itself.
+        return [(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * limits.PART_BYTES)]
     idle, interval = limits.KEEPALIVE_SECONDS
     tcp = {socket.TCP_NODELAY: 1, socket.TCP_KEEPIDLE: idle, socket.TCP_KEEPINTVL: interval}
     return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), *((socket.IPPROTO_TCP, *option) for option in tcp.items())]

@@ -17,7 +17,7 @@ _BAD_BYTES = (msgspec.DecodeError, ValueError, OverflowError, RecursionError)
 
 
 class MalformedError(ProtocolError):
-    """A header that cannot be decoded, with its `id` where that much could be read."""
+    """A header that cannot be decoded. It has the request's `id`, if that could be read."""
 
     def __init__(self, message: str, request_id: object = 0) -> None:
         super().__init__(message[:1000])

@@ -11,9 +11,9 @@ from hogwild.protocol.messages import Edit, Edited
 from hogwild.protocol.model import TensorSpec
 from hogwild.protocol.payload import as_bytes, padded
 
-# How an edit meets what other workers have done to an element since its worker last had that.
+# How an edit is combined with what other workers have done to an element since its worker last received that.
 ASSIGN = 0  # the new value replaces it
-MERGE = 1  # of two changes in the same direction the larger counts, and opposite ones are added
+MERGE = 1  # of two changes in the same direction the larger counts; opposite ones are added
 ADD = 2  # both count in full
 
 
@@ -21,13 +21,13 @@ class Change(NamedTuple):
     tensor: int
     ids: np.ndarray | None  # its rows, in increasing order, or None for all
     mask: np.ndarray  # [rows, row length]: which of their elements change
-    values: np.ndarray  # of those alone, in the server's type
-    old: np.ndarray  # what the worker had in their place. Empty under ASSIGN
+    values: np.ndarray  # the new values of just those elements, in the server's type
+    old: np.ndarray  # the values that the worker had before. Empty under ASSIGN
     method: int = ASSIGN
     rounding: float = 0.0  # the relative error of `old`, if the worker has less precision than the server
 
     def part(self, held: range) -> "Change":
-        """For the shard that holds these rows."""
+        """Returns the part for the shard that holds these rows."""
         bounds = held.start, held.stop
         first, last = bounds if self.ids is None else self.ids.searchsorted(bounds).tolist()
         mask, skipped = self.mask[first:last], np.count_nonzero(self.mask[:first])
@@ -54,7 +54,7 @@ class Change(NamedTuple):
 
 
 def unpack(share: Share, message: Edit, payload: np.ndarray) -> Iterator[Change]:
-    """Checks each change against the model. Its ids count from this shard's first row."""
+    """Checks each change against the model. The ids that it yields count from this shard's first row."""
     offset = 0
 
     def take(size: int) -> np.ndarray:

@@ -20,11 +20,11 @@ from hogwild.protocol.rules import Options, Rule
 TENSOR, ACTION, ROWS, COUNT, IDS, SOURCE, TARGET, HEIGHT, ITEMSIZE, SOURCE_TYPE, TARGET_TYPE = range(11)
 BASE_SHIFT, LOOK_AHEAD, CHECKSUM = 11, 12, 13
 WIRE_COLUMNS, COLUMNS = 4, 14
-WRITE, READ = -1, -2  # actions. One of zero or more is a gradient, and the index of its group
+WRITE, READ = -1, -2  # in ACTION. Zero or more means a gradient, and is the index of its group
 WHOLE = -1  # in ROWS: a dense entry
-SCATTERED_ROWS = -1  # in HEIGHT: its ids and values come from a lookup, and have been checked, but are in no order
+SCATTERED_ROWS = -1  # in HEIGHT: the rows are a lookup's gradient, so they are already checked, and in no order
 NO_TARGET = -1  # in TARGET or LOOK_AHEAD, or in place of the address that one of those is relative to
-STORED, BFLOAT16, FLOAT16 = range(3)  # how values lie: in the server's type, or as halves of its float32
+STORED, BFLOAT16, FLOAT16 = range(3)  # value types. STORED is the server's own; the others stand for its float32
 
 # What a gradient's values are clamped between, and then what they are multiplied by.
 Clipping = tuple[float, float, float]
@@ -34,7 +34,7 @@ _ENTRY = struct.Struct("<4q")
 
 
 def size_as(size: int, value_type: int) -> int:
-    """How many bytes of this type hold `size` bytes of the server's. Kernels compile this too."""
+    """Returns the bytes that values take in this type, if they take `size` on the server. Kernels compile this too."""
     return size if value_type == STORED else size >> 1
 
 
@@ -60,9 +60,7 @@ class Entry(NamedTuple):
     target_type: int = STORED
     base_shift: int = 0  # if set, the values returned also go this many bytes further on, to the worker's base copy
     look_ahead: int = NO_TARGET  # where a dense gradient's look-ahead offsets go
-    checksum: int = (
-        0  # the address of a word, to which a worker that applies a dense gradient adds its reply's checksum
-    )
+    checksum: int = 0  # if set, the address of a word that gets the checksum of a dense gradient's reply
 
     @property
     def is_dense_gradient(self) -> bool:
@@ -70,7 +68,7 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Of the values returned. In a payload, those sent take as many."""
+        """The size of the values returned. In a payload, those sent are the same size."""
         return size_as(self.elements * self.itemsize, self.target_type)
 
     @property
@@ -87,7 +85,7 @@ def from_array(entries: np.ndarray) -> list[Entry]:
 
 
 class PreparedGroups:
-    """The last groups for which some tensors' state arrays were known to exist."""
+    """The last groups whose state arrays were known to exist, for some set of tensors."""
 
     groups: tuple[Options, ...] | None = None
 
@@ -130,9 +128,8 @@ class PayloadLayout:
             self.has_rows |= rows != WHOLE
             self.only_reads &= action == READ
         self.largest_size = max(self.request_size, self.reply_size)
-        self.replies_in_place = (
-            self.request_size == self.reply_size and not self.has_rows
-        )  # each value comes back in its place
+        # Whether each value of the reply has the same offset as in the request, and so can overwrite it.
+        self.replies_in_place = self.request_size == self.reply_size and not self.has_rows
         # The tensors whose gradients may come as lookups.
         self.open_to_lookups = {entry.tensor for entry in self.entries if entry.action >= 0 and entry.rows == 0}
         self.prepared = share.prepared(tuple(actions.items()))
@@ -143,7 +140,7 @@ class PayloadLayout:
 
 
 class Share:
-    """The part of a model that one server holds: all of its tensors, some rows of each."""
+    """The part of a model that one server holds, which is some rows of every tensor."""
 
     def __init__(self, spec: ModelSpec, shard: int) -> None:
         self.rule = spec.rule_record

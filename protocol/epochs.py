@@ -6,7 +6,7 @@ _OWN_BITS = _LINEAGE_BITS = 29
 
 
 def new_epoch(lineage: int = 0) -> int:
-    """Of a new lineage, unless one is given."""
+    """Starts a new lineage, unless one is given."""
     return (lineage or new_lineage()) << _OWN_BITS | secrets.randbits(_OWN_BITS)
 
 

@@ -1,7 +1,7 @@
 """`compress="int8"`: a byte for each element, and a scale for each block of them.
 
-A request carries gradients. A reply carries the difference between the weights and the worker's *view* of them, which
-both ends keep. So whatever rounding leaves out of one reply is in the next.
+A request carries gradients. A reply carries the difference between the weights and the worker's last copy of them, its
+*view*, which both ends keep. So the rounding error of one reply is corrected by the next.
 
 A rule such as Adam's gives a tiny gradient as large a step as any other. Its gradients are *wide*: a byte is the
 fourth root of its value, so that one a million times smaller than its block's largest is not rounded to zero.
@@ -51,7 +51,7 @@ class Coded(NamedTuple):
 
     @np.errstate(all="ignore")
     def encode(self, values: np.ndarray, packed: np.ndarray) -> None:
-        """A block with a NaN or an infinity gets such a scale, and so is refused like any other."""
+        """A block with a NaN or an infinity gets a scale that is not finite, so the server still refuses it."""
         for some, codes, scales in self._chunks(values, packed):
             work = np.abs(some)
             np.divide(work.max(axis=1, keepdims=True), _LARGEST**4 if self.is_wide else _LARGEST, out=scales)
@@ -73,7 +73,7 @@ class Packing:
     """Where the pieces of a plain payload lie once it is packed."""
 
     def __init__(self, pieces: Sequence[tuple[int, int, int | None]], is_wide: bool = False) -> None:
-        """Each piece is its offset, its bytes, and its tensor if it is to be coded."""
+        """Each piece is an offset, a size in bytes, and a tensor's index, or None if it is not to be coded."""
         self.coded: list[Coded] = []
         self._others: list[tuple[slice, slice]] = []  # plain, and packed
         self.size = 0
@@ -86,7 +86,7 @@ class Packing:
                 self.size += padded(4 * coded.blocks) + padded(coded.elements)
 
     def start(self, plain: np.ndarray) -> np.ndarray:
-        """A packed payload that lacks only the coded pieces."""
+        """Returns a packed payload, with all but the coded pieces filled in."""
         packed = np.zeros(self.size, np.uint8)
         for source, target in self._others:
             packed[target] = plain[source]
@@ -108,7 +108,7 @@ class PackedLayout:
             if entry.action != READ:
                 request.append((entry.source, entry.nbytes, tensor))
             reply.append((entry.target, entry.nbytes, tensor))
-        # Look-ahead offsets are coded as one array, with no view: they are used once, so their rounding is not carried.
+        # Look-ahead offsets are coded as one array. They are used only once, so they need no view.
         self._codes_offsets = all(entry.itemsize == 4 for entry in layout.entries if entry.is_dense_gradient)
         self._offsets = Packing([(0, 2 * layout.look_ahead_size, 0)])
         self.look_ahead_size = self._offsets.size if self._codes_offsets else layout.look_ahead_size

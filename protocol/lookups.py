@@ -14,20 +14,20 @@ from hogwild.protocol.errors import LimitError, ProtocolError
 from hogwild.protocol.messages import LookedUp
 from hogwild.protocol.payload import from_bfloat16, padded
 
-PEEK, SEE, GRADIENT = range(3)  # kinds. Only what is seen counts as a use of a keyed row, and may be given one
+PEEK, SEE, GRADIENT = range(3)  # kinds. Only SEE counts as a use of a keyed row, or gives a new id a row
 UNPOOLED, SUM, MEAN = range(3)
 NO_OFFSETS, NO_WEIGHTS, NO_VALUES = np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
 
 
 class Lookup(msgspec.Struct, eq=False):
-    """Kernels read its arrays, so they must be contiguous, and of these types."""
+    """Kernels take its arrays, so they must be contiguous, and of these types."""
 
     tensor: int
     kind: int
     ids: np.ndarray  # int64
     pooling: int = UNPOOLED
     offsets: np.ndarray = NO_OFFSETS  # int64: where each bag begins
-    weights: np.ndarray = NO_WEIGHTS  # float32, or none. If it is not pooled, they say how often each id was seen
+    weights: np.ndarray = NO_WEIGHTS  # float32, or empty. If it is not pooled, how often each id occurred
     values: np.ndarray = NO_VALUES  # float32 [bags, row length]: the gradient, or where the answer goes
 
     @property
@@ -41,18 +41,18 @@ class Lookup(msgspec.Struct, eq=False):
         pairs = (self.ids, other.ids), (self.offsets, other.offsets), (self.weights, other.weights)
         return self.pooling == other.pooling and all(np.array_equal(*pair) for pair in pairs)
 
-    def only(self, kept: np.ndarray) -> "Lookup":
-        """With the ids that a mask keeps. If it is pooled, every bag stays."""
-        ids, weights = self.ids[kept], self.weights[kept] if len(self.weights) else NO_WEIGHTS
+    def only(self, mask: np.ndarray) -> "Lookup":
+        """Returns a lookup of just the ids that a mask selects. If it is pooled, every bag stays."""
+        ids, weights = self.ids[mask], self.weights[mask] if len(self.weights) else NO_WEIGHTS
         offsets, values = self.offsets, self.values
         if self.pooling:
-            offsets = np.concatenate([[0], np.cumsum(kept)])[offsets]
+            offsets = np.concatenate([[0], np.cumsum(mask)])[offsets]
         elif self.kind == GRADIENT:
-            values = values[kept]
+            values = values[mask]
         return Lookup(self.tensor, self.kind, ids, self.pooling, offsets, weights, values)
 
     def as_sum(self) -> "Lookup":
-        """The same, as weighted sums."""
+        """Returns the same lookup, as weighted sums."""
         offsets, weights = self.offsets if self.pooling else np.arange(len(self.ids)), self.weights
         if self.pooling == MEAN:
             lengths = np.diff(offsets, append=len(self.ids))
@@ -76,14 +76,14 @@ def joined(gradients: Sequence[Lookup]) -> Lookup:
 
 
 def shard_of(ids: np.ndarray, shards: int) -> np.ndarray:
-    """For a keyed table. Checkpoints depend on this, so it cannot change."""
+    """Returns the shard of each id of a keyed table. Checkpoints depend on this, so it cannot change."""
     mixed = ids.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
     return (mixed >> np.uint64(32)).astype(np.int64) % shards
 
 
 def row_limits(max_rows: int | None, held: Sequence[int]) -> list[int]:
-    """How many rows of a keyed table each shard may have: those that it holds, and an even share of the rest."""
+    """Returns how many rows of a keyed table each shard may have: those that it holds, and an even part of the rest."""
     if max_rows is None:
         return [limits.KEYED_ROWS] * len(held)
     share, odd = divmod(max(max_rows - sum(held), 0), len(held))
@@ -95,7 +95,7 @@ class LookupsLayout:
 
     def __init__(self, share: Share, headers: Sequence[LookedUp], bfloat16: bool) -> None:
         self._share, self._headers, self._itemsize = share, headers, 2 if bfloat16 else 4
-        self.request_size = self.reply_size = self.row_bytes = 0  # the last is of all the rows that are named
+        self.request_size = self.reply_size = self.row_bytes = 0  # the last counts every row that is named
         read = 0
         for each in headers:
             share.check_index(each.tensor, "lookups")
@@ -119,7 +119,7 @@ class LookupsLayout:
             raise LimitError(f"one call may read {limits.LOOKUP_BYTES:,} bytes of tables, not {read:,}: read in parts")
 
     def unpack(self, payload: np.ndarray, reply: np.ndarray | None) -> list[Lookup]:
-        """From the pieces in `payload`. Answers will go to their places in `reply`, or else to memory of their own."""
+        """Reads the lookups from `payload`. Their answers will go into `reply`, or with none into new arrays."""
         found, at, reply_at = [], 0, 0
 
         def take(size: int) -> np.ndarray:
@@ -129,7 +129,7 @@ class LookupsLayout:
 
         for each in self._headers:
             ids, offsets = (take(8 * count).view(np.int64) for count in (each.ids, each.bags * bool(each.pooling)))
-            offsets = offsets.copy()  # so that they stay as they are checked, though a worker may share the payload
+            offsets = offsets.copy()  # a worker that shares the payload could change them after they are checked
             weights = take(4 * each.ids * each.weighted).view(np.float32)
             length = self._share.row_lengths[each.tensor]
             size = each.bags * length * self._itemsize

@@ -52,7 +52,7 @@ class Status(Message, kw_only=True):
 
 
 class Checkpoint(Message, kw_only=True):
-    tag: Name | None = None  # rotation keeps it, until the same model uses this tag again
+    tag: Name | None = None  # pruning keeps this checkpoint until the same model uses the tag again
     model: Name | None = None
 
     def __post_init__(self) -> None:
@@ -74,7 +74,7 @@ class Register(Message, kw_only=True):
     spec: ModelSpec
     first: Count = 0  # the payload holds the tensors from this index on
     temporary: bool = False  # forget the model when its last worker leaves
-    heir_of: Count = 0  # the epoch of the lost model that it stands for
+    heir_of: Count = 0  # the epoch of the lost model that this one replaces
 
 
 class Offer(Message, kw_only=True):
@@ -106,13 +106,13 @@ class ModelRequest(Message, kw_only=True):
 
 
 class Leave(ModelRequest, kw_only=True):
-    final_edit: Count = 0  # to a later shard: the worker whose final edit the first shard has applied
+    final_edit: Count = 0  # for the other shards: the worker whose final edit the first shard has applied
 
 
 class Attach(ModelRequest, kw_only=True):
     transport: Transport
     bytes: Count = 0
-    lookups: bool = False  # it reaches tables by lookups alone, and knows that their rows may not all be drawn yet
+    lookups: bool = False  # it reaches tables only by lookups, so it need not wait until they are initialized
 
 
 class LookedUp(Record, frozen=True, array_like=True):
@@ -131,7 +131,7 @@ class Pull(ModelRequest, kw_only=True):
     buffer: Count = 0
     bfloat16: bool = False
     int8: bool = False
-    view: Count = 0  # with `int8`, the one that the worker holds
+    view: Count = 0  # with `int8`, the id of the view that the worker holds
     lookups: Annotated[tuple[LookedUp, ...], Meta(max_length=limits.ARRAYS)] = ()
 
 
@@ -162,7 +162,8 @@ class Store(ModelRequest, kw_only=True):
     steps: Annotated[tuple[tuple[Count, Growing], ...], Meta(max_length=limits.ARRAYS)] = ()
     initial: bool = False  # only if nothing has been pushed yet
     load: Count = 0  # with `initial`, a hash of what the script loaded
-    unbounded: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()  # Adam's moments that no run reaches
+    # The tensors whose loaded Adam moments are beyond what a serial run could reach, so that no bound applies.
+    unbounded: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
 
 
 class Edited(Record, frozen=True):
@@ -177,13 +178,13 @@ class Edit(ModelRequest, kw_only=True):
     edits: Annotated[tuple[Edited, ...], Meta(max_length=limits.TENSORS)]
     based_on: Count = 0
     load: Count = 0  # a hash of what the script loaded, so that several workers' same load counts once
-    final: bool = False  # it is to wait for the last worker to leave, and to be dropped if anyone pushes
+    final: bool = False  # apply it when the last worker leaves, unless anyone pushes first
     author: Count = 0  # of a final one: its worker's id on the first shard, since each shard has its own ids
 
 
 class Arrange(ModelRequest, kw_only=True):
     outline: Outline = Outline()
-    initial: bool = False  # only what the model's outline lacks
+    initial: bool = False  # only add what the model's outline lacks
 
 
 class Inspect(ModelRequest, kw_only=True):
@@ -191,9 +192,9 @@ class Inspect(ModelRequest, kw_only=True):
 
 
 class Census(ModelRequest, kw_only=True):
-    made: Count = 0  # this worker's local steps, up to those that it is about to push
-    every: Count = 0  # how many it makes in a round. With zero, it only asks
-    since: Count = 0  # the `clock` of the last reply that it took note of
+    made: Count = 0  # this worker's local steps, including those that it is about to push
+    every: Count = 0  # its local steps in a round. With zero, the request only asks, and records nothing
+    since: Count = 0  # the `clock` of the last reply that it used
 
 
 class Report(ModelRequest, kw_only=True):
@@ -253,13 +254,13 @@ class Done(Message, kw_only=True):
     revision: Count = 0  # rises when weights or the tensor list change other than by a push
     stopped: bool = False
     dropped: bool = False  # a push that was too stale, or an initial store or final edit that came too late
-    repeated: bool = False  # the run began from the same load as that store has
+    repeated: bool = False  # that initial store has the same load as the run began from
     look_ahead: bool = False  # three or more workers are under "auto", so the next push should ask for offsets
     final_edit: Count = 0  # the worker whose final edit a `leave` has applied
     steps: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
     int8: bool = False  # the payload is packed, and is to be added to the worker's view
-    view: Count = 0  # names the view that results
-    unread: bool = False  # a push's lookups that read have no answer here, and must be asked for again
+    view: Count = 0  # the id of the view that results
+    unread: bool = False  # the reads among a push's lookups were not answered, and must be sent again
     rows: Count = 0  # how many the table of a `topk` has
 
 

@@ -29,7 +29,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
 
 
 class NormalInit(Record, frozen=True):
-    """Has the server draw a tensor's first values, so that no worker need ever hold them.
+    """Has the server generate a tensor's initial values, so that no worker need ever hold them.
 
     Users' pickled tables name this class, so it must stay importable from here.
     """
@@ -38,11 +38,11 @@ class NormalInit(Record, frozen=True):
     seed: Count
     zero_row: Count | None = None
     given: Count = 0  # how many rows its first worker sends instead
-    by_row: bool = False  # each row is drawn by itself, which is quicker. Keyed tables always are
+    by_row: bool = False  # each row has its own random stream, which is quicker. Keyed tables always do
 
 
 class Keyed(Record, frozen=True):
-    """Makes a table's rows go by any int64 id. Its shape has no rows: they come, and may go, as it is used."""
+    """Makes a table take any int64 id. Its shape has zero rows, since rows are added and evicted as it is used."""
 
     max_rows: Annotated[int, Meta(ge=1, lt=1 << 60)] | None = None
     min_count: Annotated[int, Meta(ge=1, lt=1 << 30)] = 1
@@ -72,7 +72,7 @@ class TensorSpec(Record, frozen=True):
 
     @property
     def is_drawn(self) -> bool:
-        """Whether it is registered with no values."""
+        """Whether the server generates its initial values, so that it is registered with none."""
         return self.init is not None and not self.init.given
 
     @property
@@ -81,7 +81,7 @@ class TensorSpec(Record, frozen=True):
 
     @property
     def is_statistic(self) -> bool:
-        """Whether its name says so, as `running_var` does. An infinity there is an overflow; in a mask it is meant."""
+        """Judged by its name, such as `running_var`. An infinity there is an overflow, but in a mask it is intended."""
         return not _STATISTICS.isdisjoint(self.name.rpartition(".")[2].split("_"))
 
     @property
@@ -144,7 +144,7 @@ class ModelSpec(Record, frozen=True):
         return RULES[self.rule]
 
     def first_value(self, array: str) -> float:
-        """What a state array holds before any push."""
+        """Returns what a state array holds before any push."""
         state = self.rule_record.state(array)
         return self.initial_accumulator if state and state.accumulator else 0.0
 

@@ -15,7 +15,7 @@ _SUCCESSOR = re.compile(r".* \(\d+\)")
 
 
 def successor_name(name: str, number: int) -> str:
-    """In the spec, for the `number`-th tensor that a module has held under one name."""
+    """Returns the spec's name for the `number`-th tensor that a module has held under one name."""
     return f"{name} ({number})"
 
 
@@ -54,7 +54,7 @@ class Outline(Record, frozen=True):
         return self.places.get(index) or usual_place(tensor)
 
     def every_place(self, spec: ModelSpec) -> dict[int, Place]:
-        """The usual ones come first, so that any other wins a name that both claim."""
+        """The usual places come first, so that any other overrides them if both have the same name."""
         usual = {index: usual_place(tensor) for index, tensor in enumerate(spec.tensors) if index not in self.places}
         return usual | {index: place for index, place in sorted(self.places.items()) if index < len(spec.tensors)}
 

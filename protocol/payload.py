@@ -31,13 +31,17 @@ def padded(size: int) -> int:
     return (size + 7) & ~7
 
 
+def total_size(pieces: Iterable[Bytes]) -> int:
+    return sum(padded(len(piece)) for piece in pieces)
+
+
 def as_bytes(array: np.ndarray) -> memoryview:
     """A contiguous array's memory, which the view keeps alive."""
     return array.reshape(-1).view(np.uint8).data
 
 
 def with_padding(pieces: Iterable[Bytes]) -> list[Bytes]:
-    """A payload that fits in one part."""
+    """Returns the pieces of a payload that fits in one part."""
     part = []
     for piece in pieces:
         part.append(piece)
@@ -77,7 +81,7 @@ def keep_freed_frames() -> None:
 
 
 def after(pieces: list[Piece], count: int) -> list[Piece]:
-    """What is left of the pieces without their first `count` bytes."""
+    """Returns the pieces without their first `count` bytes."""
     for number, piece in enumerate(pieces):
         if count < len(piece):
             return [piece[count:], *pieces[number + 1 :]]  # type: ignore[list-item]
@@ -118,5 +122,5 @@ def to_bfloat16(values: Bytes) -> memoryview:
     """Rounds float32 values to the nearest bfloat16, ties to even."""
     bits = np.frombuffer(values, np.uint32)
     rounded = ((bits + (np.uint32(0x7FFF) + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
-    rounded[np.isnan(bits.view(np.float32))] = 0x7FC0  # rounding could carry a NaN over to zero
+    rounded[np.isnan(bits.view(np.float32))] = 0x7FC0  # rounding could turn a NaN into zero
     return as_bytes(rounded)

@@ -56,7 +56,7 @@ class State(NamedTuple):
     never_negative: bool = False
     accumulator: bool = False  # starts at the model's `initial_accumulator` instead of zero
     unless: str | None = None  # the hyperparameter that turns it off
-    mean_of: str = ""  # it has one value a row, the mean of that array's, and goes by that name in a state dict
+    mean_of: str = ""  # if set, it has one value a row: the mean of that array's row. State dicts use that name
 
     @property
     def by_row(self) -> bool:
@@ -72,7 +72,7 @@ class Rule(NamedTuple):
     kernel: str  # the module of `engine.rules` that holds its equation
     hyperparameters: tuple[str, ...]  # the fields of `Options` that it takes, beside `lr`
     states: tuple[State, ...]  # at most three, in the order that its kernel takes them
-    # How its namesake in torch writes a state dict.
+    # How the torch optimizer of the same name writes a state dict.
     saved_step: Literal["tensor", "int", "none"] = "tensor"
     saved_before_first_step: bool = False
 
@@ -144,4 +144,4 @@ RULES = {
         states=(State("momentum_buffer", only_with="momentum"), State("round_sum", only_with="momentum")),
     ),
 }
-TORCH_RULES = [name for name in RULES if name != OUTER_RULE]  # those with a namesake in `torch.optim`
+TORCH_RULES = [name for name in RULES if name != OUTER_RULE]  # those that `torch.optim` has too

@@ -27,7 +27,7 @@ _KINDS = {
 
 
 def rate_factor(kind: int, limit: int, staleness: int) -> float:
-    """The share of the learning rate that a push gets. Zero drops it. Only what numba can compile goes here."""
+    """Returns the factor on a push's learning rate. Zero drops the push. numba compiles this."""
     if kind == _SCALE:
         return 1 / (1 + staleness)
     return 0.0 if kind == _DROP and staleness > limit else 1.0
@@ -70,7 +70,7 @@ class Policy(NamedTuple):
         return is_paced(self.kind)
 
     def conflict(self, *, sharded: bool = False, transport: str = "") -> str | None:
-        """Why it cannot be used like this, if it cannot."""
+        """Returns why the policy cannot be used like this, or None."""
         kind = _KINDS[self.kind]
         if sharded and kind.not_with_shards:
             return f"staleness={_pattern(kind)!r} cannot work with shards: {kind.not_with_shards}"

@@ -38,7 +38,7 @@ def opening(header: bytes, payload_bytes: int) -> bytes:
 
 
 def could_greet(data: bytes) -> bool:
-    """Whether this is a greeting that we can go on from, or the start of one."""
+    """Whether this is a greeting that we support, or the start of one."""
     return (
         data[:1] in (b"", b"\xff")
         and (len(data) <= 9 or bool(data[9] & 1))
@@ -68,5 +68,5 @@ def socket_type(command: bytes) -> bytes | None:
 
 
 def pong(command: bytes) -> bytes | None:
-    """The answer to a heartbeat, which a libzmq client sends if it is asked to."""
+    """Returns the answer to a heartbeat, which libzmq clients can be set to send. None for any other command."""
     return _command(b"PONG", command[7:23]) if command.startswith(b"\x04PING") else None

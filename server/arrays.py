@@ -52,7 +52,7 @@ def _check_values(tensor: TensorSpec, rule: Rule, name: str, values: np.ndarray)
 
 
 def _unpack_keyed(spec: ModelSpec, first: int, payload: np.ndarray) -> tuple[dict[ArrayKey, np.ndarray], np.ndarray]:
-    """The first ids and rows of keyed tables, with which a registration's payload begins, and the rest of that."""
+    """Returns the keyed tables' first ids and rows, which begin a registration's payload, and the rest of it."""
     arrays = {}
     for index, tensor in list(enumerate(spec.tensors))[first:]:
         if tensor.keyed and tensor.init and (count := tensor.init.given):
@@ -83,12 +83,12 @@ def append(allocator: Allocator, model: SharedModel, spec: ModelSpec, first: int
         if key in sent:
             into[:] = sent[key]
         elif key[1] == WEIGHTS:
-            drawing.draw(share, key[0], 0, into)
+            drawing.init_rows(share, key[0], 0, into)
 
     with model.growing:
-        drawing.mark_undrawn(allocator, model, share, [index for index, _ in new], later)
+        drawing.mark_uninitialized(allocator, model, share, [index for index, _ in new], later)
         fill_keyed = functools.partial(start_keyed, allocator, spec, model.shard, sent)
-        model.grow(allocator, keys, trained, spec, fill, fill_keyed=fill_keyed, unclaimed=later)
+        model.grow(allocator, keys, trained, spec=spec, fill=fill, fill_keyed=fill_keyed, unclaimed=later)
 
 
 def check_keys(model: SharedModel, keys: Iterable[ArrayKey]) -> None:
@@ -129,7 +129,7 @@ def edit(allocator: Allocator, model: SharedModel, message: Edit, payload: np.nd
     """Changes only the elements named. Safe to repeat with the same `progress`."""
     changes = list(edits.unpack(model.share, message, payload))
     if unread := {change.tensor for change in changes} - model.live:
-        # Edited a second time, it is likely to be edited often, so every step reads it from now on.
+        # A tensor that is edited a second time is likely to be edited often, so every step reads it from now on.
         model.grow(allocator, (), unread & model.rewritten, rewritten=unread)
     start = 0
     for change in changes:
@@ -183,7 +183,7 @@ def reply_pieces(model: SharedModel, layout: PayloadLayout, request: np.ndarray)
 
 
 def _parts(values: np.ndarray, row_length: int, rows: np.ndarray | None) -> Iterator[np.ndarray]:
-    """A tensor or some of its rows, about a message's worth at a time. Each but the last needs no padding."""
+    """Yields a tensor or some of its rows, about one message at a time. Only the last part may need padding."""
     if rows is None:
         step = PART_BYTES // values.itemsize
         return (values[start : start + step] for start in range(0, len(values), step))

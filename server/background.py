@@ -18,8 +18,10 @@ _loading: dict[Unit, asyncio.Task[object]] = {}
 
 
 class Failures:
+    """The last failure of each periodic task, for the log and for status."""
+
     def __init__(self) -> None:
-        self.by_task: dict[str, str] = {}  # until it next succeeds
+        self.by_task: dict[str, str] = {}  # each stays until its task succeeds
 
     @contextlib.contextmanager
     def noted(self, task: str) -> Iterator[None]:
@@ -36,7 +38,7 @@ class Failures:
 
 
 def started_pool(threads: int, name: str) -> concurrent.futures.ThreadPoolExecutor:
-    """A pool that later failed to start a thread would raise, and yet run that job at some unknown time."""
+    """Starts every thread now. If one failed to start later, `submit` would raise and yet still run the job."""
     pool, all_up = concurrent.futures.ThreadPoolExecutor(threads, name), threading.Barrier(threads)
     try:
         for _ in range(threads):

@@ -1,4 +1,4 @@
-"""What workers that take local steps have said of their progress. It only tunes their weights, so it is not saved."""
+"""How many local steps each `LocalSteps` worker has reported. That only tunes their weights, so it is not saved."""
 
 import time
 from collections.abc import Collection
@@ -16,11 +16,11 @@ class _Count(NamedTuple):
 
 class LocalStepCounts:
     def __init__(self) -> None:
-        self._counts: dict[int, _Count] = {}  # by worker, the longest silent first
+        self._counts: dict[int, _Count] = {}  # by worker, oldest report first
 
     def note(self, message: Census, present: Collection[int]) -> tuple[int, tuple[Tally, ...]]:
-        """Returns the clock, and the others: those that are there, and those known from since it last asked."""
-        clock = time.time_ns() // 1000  # so that it goes on through a restart
+        """Returns the clock, and the other workers that are present or have reported since this one last asked."""
+        clock = time.time_ns() // 1000  # wall time, so that it keeps rising through a restart
         self._counts.pop(message.worker, None)
         self._counts[message.worker] = _Count(message.made, message.every, clock)
         if len(self._counts) > 2 * limits.WORKERS:

@@ -7,7 +7,7 @@ import numpy as np
 from hogwild.protocol.messages import Edit
 
 _MOST_LOADS = 256
-_MOST_FINAL_EDITS = 4  # on a later shard, where the last few can arrive in any order
+_MOST_FINAL_EDITS = 4  # on shards other than the first, where the last few can arrive in any order
 
 
 class FinalEdit(NamedTuple):
@@ -43,6 +43,6 @@ class EditLog:
             del self._final[next(iter(self._final))]
 
     def take_final(self, author: int = 0) -> FinalEdit | None:
-        """That author's, or with none the newest. The rest are dropped."""
+        """Returns that author's final edit, or with zero the newest. All the others are dropped."""
         kept, self._final = self._final, {}
         return kept.get(author or next(reversed(kept), 0))

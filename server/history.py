@@ -23,7 +23,7 @@ log = logging.getLogger("hogwild")
 
 
 def listing(directory: Path) -> list[dict[str, Any]]:
-    """Oldest first. It reads only the manifests, so damage to the arrays does not show."""
+    """Lists the checkpoints, oldest first. It reads only the manifests, so damage to the arrays does not show."""
     _check_folder(directory)
     holders, entries = checkpoint.tags(directory), []
     for path in reversed(checkpoint.existing(directory)):
@@ -47,7 +47,7 @@ def _check_folder(directory: Path) -> None:
 
 
 def find(directory: Path, which: str, models: Sequence[str] = ()) -> checkpoint.Checkpoint:
-    """By number or by tag. A tag that one of `models` gave comes before a newer one of another model's."""
+    """Finds one by number or by tag. If several models have the tag, one of `models` is preferred to the newest."""
     _check_folder(directory)
     paths, tags = checkpoint.existing(directory), checkpoint.tags(directory)
     if which.isdecimal():
@@ -82,7 +82,7 @@ def roll_back(directories: Sequence[Path], which: str, model: str | None = None)
 
 
 def _check_shards(chosen: Sequence[checkpoint.Checkpoint]) -> None:
-    """Half of a model that went back would match nothing."""
+    """Warns if the shards of a model would not all go back to the same version."""
     servers, versions = {saved.manifest.server for saved in chosen}, collections.defaultdict(set)
     for model in (model for saved in chosen for model in saved.manifest.models):
         versions[model.name].add(model.version)

@@ -24,7 +24,10 @@ def unpack_request(layout: PackedLayout, packed: np.ndarray, zeros: np.ndarray) 
 
 
 def pack_reply(session: Session, layout: PackedLayout, plain: np.ndarray, held: int) -> np.ndarray | None:
-    """Moves the view on. None if the reply must go plain, as when the worker has `held` another view than ours."""
+    """Packs the difference from the view, and updates the view.
+
+    Returns None if the reply must be sent unpacked, as when the view that the worker has `held` is not the server's.
+    """
     assert session.buffer
     views = list(layout.views(session.buffer.bytes.view(np.float32)))
     agreed, session.view = 0 != held == session.view, 0
@@ -40,5 +43,5 @@ def pack_reply(session: Session, layout: PackedLayout, plain: np.ndarray, held: 
             view[:] = coded.values(plain)
         else:
             coded.add_to(view, packed)
-    session.view = secrets.randbits(59) + 1  # not the request's number, which a late duplicate would have too
+    session.view = secrets.randbits(59) + 1  # not the request's number, which a late duplicate would share
     return packed

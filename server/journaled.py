@@ -1,4 +1,4 @@
-"""A server's part in the pushes that `journaled` workers apply themselves."""
+"""The server's side of `journaled`: finishing dead workers' pushes, and holding back the others'."""
 
 import contextlib
 import logging
@@ -28,7 +28,7 @@ class JournaledWorkers:
     def __init__(self, shared: SharedModel, workers: Workers, presence: Presence) -> None:
         self._shared, self._workers, self._presence = shared, workers, presence
         self._records = np.asarray(shared.words[at.RECORDS : at.LABELS]).reshape(-1, at.RECORD_WORDS)
-        self.exist = any(slot.is_journaled for slot in workers.slots.values())  # or may
+        self.exist = any(slot.is_journaled for slot in workers.slots.values())  # may stay true after they leave
         self._ready_for: Unit | None = None
 
     def pushing(self) -> list[WorkerSlot]:
@@ -38,7 +38,7 @@ class JournaledWorkers:
 
     @contextlib.contextmanager
     def _if_gone(self, slot: WorkerSlot) -> Iterator[bool]:
-        """One that has only let go of the memory cannot come back meanwhile."""
+        """Yields whether the worker's lock is free, and holds it meanwhile, so that the worker cannot attach again."""
         gone = self._presence.claim(slot.worker)
         try:
             yield gone
@@ -47,7 +47,7 @@ class JournaledWorkers:
                 self._presence.release(slot.worker)
 
     def finish_dead_pushes(self, may_compile: bool = False) -> bool:
-        """False if a push stays open because the rule is not yet compiled, which would hold up the loop for seconds."""
+        """False if a push stays open because its kernel needs compiling, which would block the loop for seconds."""
         for slot in self.pushing() if self.exist else ():
             with self._if_gone(slot) as gone:
                 if gone and slot.phase == at.PHASE_OPEN:
@@ -57,13 +57,12 @@ class JournaledWorkers:
         return True
 
     async def compile_and_finish_dead_pushes(self) -> None:
-        """Finishes the pushes of the dead, however long that takes to compile."""
         while not self.finish_dead_pushes():
             await loaded(self._shared.unit)
 
     def finish(self, slot: WorkerSlot) -> None:
         whose = f"worker {self._workers.label(slot)!r} of model {self._shared.name!r}"
-        with contextlib.suppress(RejectedError):  # one of its buffers has since become finite
+        with contextlib.suppress(RejectedError):  # a NaN in one of its buffers would now replace a finite value
             if slot.journal and slot.push_copy:
                 finish(slot)
         if slot.abandon():
@@ -72,19 +71,19 @@ class JournaledWorkers:
             log.info("finished the last push of %s", whose)
 
     def map_files(self) -> None:
-        """After a restart. What is mapped outlasts a wipe."""
+        """Maps the workers' files after a restart, so that they survive if the arena's folder is deleted."""
         for slot in self._workers.slots.values():
             if slot.is_journaled and slot.push_copy_path.exists() and slot.push_copy_path.stat().st_size:
                 slot.journal, slot.push_copy = Mapping(slot.journal_path), Mapping(slot.push_copy_path)
 
     def preload_kernels(self) -> None:
-        """Compiling only once a worker has died would keep all the others waiting."""
+        """If the kernels were compiled only when a worker died, all the other workers would wait for that."""
         if self.exist and (unit := self._shared.unit) != self._ready_for:
             self._ready_for = unit
-            loader.load_meanwhile(unit)
+            loader.load_in_background(unit)
 
     def free_dead_workers_files(self) -> None:
-        """A silent worker that is alive still maps its files, and may push through them at any time."""
+        """A worker that is silent but alive keeps its files, since it may push through them at any time."""
         for slot in self._workers.slots.values() if self.exist else ():
             if slot.is_journaled and slot.worker not in self._workers.sessions:
                 with self._if_gone(slot) as gone:
@@ -99,7 +98,7 @@ class JournaledWorkers:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """For a thread that overwrites weights. A push that raced it could undo a part of that."""
+        """Holds back pushes while a thread overwrites weights, since a racing push could undo part of that."""
         self.hold()
         try:
             deadline = time.monotonic() + _LONGEST_WAIT_SECONDS

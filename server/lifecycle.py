@@ -44,14 +44,14 @@ def lock_folder(directory: Path) -> FileLock:
 
 
 def take_arena(directory: Path, scratch: Path | None = None) -> tuple[Arena, str] | None:
-    """The shared memory that this folder's last server left, and that server's id."""
+    """Returns the shared memory that this folder's last server left, and that server's id."""
     if (arena := take_arena_of(directory)) is None:
         return None
     owner, emptied = read_owner(arena.path), read_pointer(directory) is None
     if owner is None or (emptied and not arena.model_folders()):
         arena.destroy()
         return None
-    if emptied and not (scratch and owner.scratch == str(scratch)):  # a launcher's restart means to go on
+    if emptied and not (scratch and owner.scratch == str(scratch)):  # a launcher's restart continues the run
         arena.release()
         raise HogwildError(
             f"{directory} has been emptied, but the run that it held is still in shared memory, at {arena.path}."
@@ -76,8 +76,8 @@ class Run:
         self.save_error: str | None = None
         self.failures = Failures()
         self.overflows: list[str] = []  # as of the last save
-        self.lost_its_memory = False  # so its workers may hold models that it knows nothing of
-        self.deleted: set[str] = set()  # names, by this server
+        self.lost_its_memory = False  # if so, its workers may hold models that it has no record of
+        self.deleted: set[str] = set()  # the names that this server has deleted
         self.deletions = Deletions(self.directory)
 
     @classmethod
@@ -124,7 +124,14 @@ class Run:
             )
             fill = functools.partial(_copy, saved.arrays[model.name])
             fill_keyed = functools.partial(restore_keyed, self.allocator, model, saved.arrays[model.name])
-            shared.grow(self.allocator, model.weights_and_state(), model.live, None, fill, model.rewritten, fill_keyed)
+            shared.grow(
+                self.allocator,
+                model.weights_and_state(),
+                model.live,
+                fill=fill,
+                rewritten=model.rewritten,
+                fill_keyed=fill_keyed,
+            )
             (served := self.host(shared)).restore(model, saved.manifest.exact)
             served.tables.restore(saved.arrays[model.name])
             log.info("restored model %r at version %d from %s", model.name, model.version, saved.path)
@@ -152,12 +159,12 @@ class Run:
     def forget(self, model: ServedModel) -> None:
         del self.models[model.name]
         model.tables.drawing.stop()
-        model.shared.add(at.CLOSED)  # for a `direct` worker that has been away, and still maps it
+        model.shared.add(at.CLOSED)  # stops a `direct` worker that still maps it
         (model.shared.folder / at.CATALOG_FILE).unlink()
         shutil.rmtree(model.shared.folder)
 
     def prepare_save(self, exact: bool = False, tag: Tag | None = None) -> Callable[[], Path]:
-        """Notes the counts now, and returns the slow part, for any thread to run."""
+        """Takes the snapshots now, and returns the slow part, which any thread may run."""
         if (directory := self.directory) is None:
             raise CheckpointError("this server has no folder to save in: start it with --dir, or Server(dir=...)")
         snapshots = [model.snapshot(exact) for model in self.models.values()]
@@ -177,7 +184,7 @@ class Run:
         return save
 
     def _check_folder(self, directory: Path) -> None:
-        """It may have been deleted, or taken over from another machine while this one was cut off."""
+        """The folder may have been deleted, or taken over by another machine while this one was cut off."""
         try:
             if (pointer := read_pointer(directory)) is None:
                 directory.mkdir(parents=True, exist_ok=True)

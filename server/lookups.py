@@ -33,15 +33,15 @@ class RequestLookups:
 
     def before_push(self) -> None:
         self._tables.check(self.gradients)
-        self._tables.draw_for(self.gradients)
+        self._tables.init_rows_of(self.gradients)
 
     def read(self) -> None:
-        """After a push, a failure must not pass for the push's own."""
+        """After a push, a failure only sets `unread`, so that the worker does not think that the push failed."""
         counts, self._counts = self._counts, False
         try:
             self._tables.check(self._reads)
             if counts and self._slot and not self._is_push:
-                self._slot.record_outcome(self._seen_at)  # first, so that a kill can lose a sighting but not double it
+                self._slot.record_outcome(self._seen_at)  # first, so a kill cannot count the ids twice
             self._tables.read(self._reads, counts)
         except HogwildError:
             if not self._is_push:

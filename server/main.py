@@ -31,7 +31,7 @@ log = logging.getLogger("hogwild")
 
 _TICK_SECONDS = 0.5
 # After a run ends, its server stays until requests have stopped for a few seconds, but a minute at most.
-_QUIET_SECONDS, _MOST_LINGERING_SECONDS = 4, 60
+_QUIET_SECONDS, _MOST_EXTRA_SECONDS = 4, 60
 
 
 def serve(settings: Settings, keys: Keys | None) -> None:
@@ -47,7 +47,7 @@ def serve(settings: Settings, keys: Keys | None) -> None:
 
 
 async def _serve(settings: Settings, keys: Keys | None) -> str | None:
-    """Returns its address if it has stopped only to start again."""
+    """Returns its address if it must be started again there, or None to exit."""
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup, go on ignoring it
@@ -101,7 +101,7 @@ async def _serve(settings: Settings, keys: Keys | None) -> str | None:
 async def _take_over(
     settings: Settings, bind: str, keys: Keys | None, cleanup: contextlib.ExitStack, stop: asyncio.Event
 ) -> tuple[endpoint.ServerSocket, str]:
-    """Locks the folder and binds the address."""
+    """Locks the folder and binds the address, waiting for an earlier server to release them."""
     deadline, said = time.monotonic() + settings.handover, False
     while True:
         try:
@@ -152,7 +152,7 @@ async def _run_housekeeping(run: Run, requests: endpoint.Endpoint, events: Event
             busy_at = time.monotonic()
         if requests.messages != messages:
             messages, asked_at = requests.messages, time.monotonic()
-        leave_at = min(max(busy_at, asked_at) + _QUIET_SECONDS, busy_at + _MOST_LINGERING_SECONDS)
+        leave_at = min(max(busy_at, asked_at) + _QUIET_SECONDS, busy_at + _MOST_EXTRA_SECONDS)
         if (settings.until_stopped and time.monotonic() > leave_at) or _is_orphan(settings):
             stop.set()
 

@@ -54,7 +54,7 @@ class ServedModel:
         self.local_steps = LocalStepCounts()
         self._outline_path = shared.folder / "outline"
         self.outline = Outline()
-        self.inherited = False  # from an earlier server
+        self.inherited = False  # whether an earlier server had it
         self.recovery = Recovery(shared)
         self._layers = Layers()
         self.edits = 0  # since this server started
@@ -62,10 +62,10 @@ class ServedModel:
         self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
 
     def recover(self) -> None:
-        """Makes the model whole after a crash of the server."""
+        """Repairs the model after a crash of the server."""
         shared, slots, self.inherited = self.shared, self.workers.slots, True
         self.tables.repair()
-        served = [slot for slot in slots.values() if not slot.is_journaled]  # the others' pushes may be going on
+        served = [slot for slot in slots.values() if not slot.is_journaled]  # `journaled` workers may still be pushing
         pushes, blocks = repair(shared, served)
         self.journaled.map_files()
         redo.finish(self._allocator, shared, slots)
@@ -85,7 +85,10 @@ class ServedModel:
         )  # fmt: skip
 
     def with_every_push_finished(self) -> "ServedModel":
-        """For its last checkpoint. A paused worker may wake, so its push is finished in a copy that it cannot see."""
+        """Returns a model for the last checkpoint.
+
+        A paused worker may wake at any time, so its push is finished in a private copy that it cannot see.
+        """
         while paused := self.journaled.pushing():
             journals = [slot.journal for slot in paused if slot.journal]
             before = [journal.bytes.tobytes() for journal in journals]
@@ -123,12 +126,12 @@ class ServedModel:
         keyed, keyed_arrays = self.tables.snapshot(count)
         arrays = arrays | keyed_arrays
         bounds = (float(words.view(np.float64)[at.MOMENT_BOUND]) for words in shared.tensor_words[:count])
-        kept = [
+        saved_workers = [
             SavedWorker(slot.worker, slot.record[at.STATE], slot.record[at.NUMBER], workers.label(slot), push)
             for slot in workers.slots.values()
             if exact and ((push := slot.open_push()) or slot.phase != at.PHASE_OPEN)
         ]
-        partial = shared.words[at.ALL_PARTIAL] + len(workers.slots) - len(kept)
+        partial = shared.words[at.ALL_PARTIAL] + len(workers.slots) - len(saved_workers)
         saved = SavedModel(
             name=self.name,
             spec=spec,
@@ -144,8 +147,8 @@ class ServedModel:
             totals=self._totals() | ({"partial": partial} if exact else {}),
             reports=self.reports,
             outline=self.outline,
-            workers=[worker for worker in kept if not worker.push],
-            unfinished=tuple(worker for worker in kept if worker.push),
+            workers=[worker for worker in saved_workers if not worker.push],
+            unfinished=tuple(worker for worker in saved_workers if worker.push),
             lineage=lineage_of(shared.words[at.EPOCH]),
             keyed=keyed,
         )
@@ -162,7 +165,7 @@ class ServedModel:
         return saved, checkpoint.Served(arrays, self._layers, self.tables.replaced)
 
     def last_change(self) -> tuple[object, ...]:
-        """Equal from one call to the next only if there is nothing new to save."""
+        """Returns a value that stays the same only while there is nothing new to save."""
         counts = self.shared.version, self.shared.words[at.REVISION], self.edits, self.tables.misses
         return *counts, self.reports, self.outline
 
@@ -171,7 +174,7 @@ class ServedModel:
         return Policy(self.shared.words[at.POLICY], self.shared.words[at.POLICY_LIMIT])
 
     def set_policy(self, policy: Policy) -> None:
-        """While no worker is there."""
+        """No worker may be present."""
         if policy.paced:
             self.shared.start_pacing(self._allocator)
         self.shared.words[at.POLICY], self.shared.words[at.POLICY_LIMIT] = policy

@@ -9,7 +9,7 @@ from hogwild.server.background import started_pool
 from hogwild.server.net.endpoint import Request
 from hogwild.server.workers import Session
 
-_INLINE_BYTES = 256 << 10  # work on this much is done sooner than a thread wakes
+_INLINE_BYTES = 256 << 10  # work on this much takes less time than waking a thread
 _INLINE_ALONE_BYTES = 8 << 20  # a few milliseconds
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from hogwild.engine.calls.push import PushArgs
 from hogwild.engine.calls.splits import ALONE, STREAM_SHARED_BYTES, Split, split_for
 from hogwild.engine.memory import Allocator
 from hogwild.engine.slot import pull
@@ -39,7 +40,7 @@ class _Transfer:
         if message.buffer:
             if session is None or session.buffer is None or message.buffer != session.buffer_id:
                 raise DetachedError("field 'buffer': this is not the worker's current buffer")
-            self._buffer = session.buffer  # stays mapped while we point into it
+            self._buffer = session.buffer  # keeps it mapped while this transfer points into it
             half = len(self._buffer.bytes) // 2
             layout, lookups = self.layout, self.lookups
             sent, returned = layout.request_size, layout.reply_size + offsets_size  # before any lookups
@@ -54,9 +55,7 @@ class _Transfer:
         self._take_payload(self.layout.request_size)
         self._offsets = np.zeros(offsets_size, np.uint8) if offsets_size else None
         self.source, self.target = request.payload.address if request.payload else 0, NO_TARGET
-        if (
-            request.payload and self.layout.replies_in_place
-        ):  # each gradient is still in cache when its weights are ready
+        if request.payload and self.layout.replies_in_place:  # the gradient's memory is still in cache
             self.target = self.source
 
     def _take_payload(self, entries_size: int) -> None:
@@ -72,37 +71,30 @@ class _Transfer:
         return is_small(self.layout.reply_size, alone)
 
     def apply(self, message: Push, session: Session, split: Split) -> tuple[int, bool]:
-        layout, offsets, target = self.layout, self.layout.offsets, self.target
-        look_ahead = NO_TARGET if self._offsets is None else self._offsets.ctypes.data
-        streamed = message.buffer != 0 and layout.reply_size >= STREAM_SHARED_BYTES
-        scalars = session.slot.scalars(message.groups)
+        push = PushArgs(
+            entries=self.layout.offsets,
+            groups=session.slot.scalars(message.groups),
+            source=self.source,
+            target=self.target,
+            look_ahead=NO_TARGET if self._offsets is None else self._offsets.ctypes.data,
+            streams_reply=message.buffer != 0 and self.layout.reply_size >= STREAM_SHARED_BYTES,
+            split=split,
+        )
         try:
             if self.lookups:
                 self.lookups.before_push()
-                offsets = session.slot.scatter(offsets, self.source, self.lookups.gradients, ALONE)
-            outcome = session.slot.push(
-                message.seq,
-                message.based_on,
-                offsets,
-                scalars,
-                self.source,
-                target,
-                split,
-                streamed,
-                None,
-                False,
-                look_ahead,
-            )
+                push = session.slot.scatter(push, self.lookups.gradients, ALONE)
+            outcome = session.slot.push(push, seq=message.seq, based_on=message.based_on)
         except RejectedError as error:
-            session.refusal = message.seq, RejectedError(str(error))  # without its traceback's payload
+            session.refusal = message.seq, RejectedError(str(error))  # a copy, since the traceback holds the payload
             raise
-        if self.lookups and self._model.lead is None:  # else they are read when its wait is over
+        if self.lookups and self._model.lead is None:  # otherwise they are read when the held reply is released
             self.lookups.read()
         return outcome
 
     def read(self) -> int:
         """Writes the weights to the target, if there is one, and returns their version."""
-        version = pull(self._model.shared, self.layout.offsets, self.source, self.target)
+        version = pull(self._model.shared, self.layout.offsets, source=self.source, target=self.target)
         if self.lookups:
             self.lookups.read()
         return version
@@ -133,7 +125,7 @@ class _Transfer:
 
 
 class _Int8Transfer(_Transfer):
-    """Its values are unpacked into memory of its own, and go on from there as any others do."""
+    """Unpacks its values into private memory, and from there is like any other transfer."""
 
     def __init__(
         self, request: Request, message: Pull, model: ServedModel, session: Session | None, allocator: Allocator
@@ -169,7 +161,7 @@ class _Int8Transfer(_Transfer):
     def apply(self, message: Push, session: Session, split: Split) -> tuple[int, bool]:
         self._unpack()
         outcome = super().apply(message, session, split)
-        if self._model.lead is None:  # else the weights are read again when its wait is over
+        if self._model.lead is None:  # otherwise the weights are read when the held reply is released
             self._pack()
         return outcome
 
@@ -204,9 +196,9 @@ class PushHandler:
         transfer = self._transfer(request, message, model, session)
         if not transfer.layout.only_reads:
             raise ProtocolError("field 'table': a pull may only read")
-        self._answer_afresh(transfer, model, session)
+        self._read_and_answer(transfer, model, session)
 
-    def _answer_afresh(self, transfer: _Transfer, model: ServedModel, session: Session | None) -> None:
+    def _read_and_answer(self, transfer: _Transfer, model: ServedModel, session: Session | None) -> None:
         # With no target nothing is copied now: the reply is read part by part, as the client takes it.
         copies_nothing = transfer.target == NO_TARGET and not transfer.lookups
         if copies_nothing or transfer.is_small(model.has_one_worker):
@@ -253,6 +245,6 @@ class PushHandler:
     ) -> None:
         if (lead := model.lead) is None:
             return transfer.answer(*outcome)
-        answer_later = functools.partial(self._answer_afresh, transfer, model, session)
+        answer_later = functools.partial(self._read_and_answer, transfer, model, session)
         session.held = transfer.request, functools.partial(transfer.request.guard, answer_later)
         return model.workers.release(lead)

@@ -1,4 +1,4 @@
-"""After a restore, moves a model's dense weights forward to the newest copy that a returning worker offers."""
+"""After a restore, replaces a model's dense weights with the newest copy that a returning worker offers."""
 
 import logging
 import time
@@ -15,16 +15,16 @@ from hogwild.protocol.model import ArrayKey
 
 log = logging.getLogger("hogwild")
 
-_GATHERING_SECONDS = 1.0  # workers that were waiting come back together, and none trains until all have had their say
+_GATHERING_SECONDS = 1.0  # joins wait this long after the first offer, so that all offers come before any push
 _BASE_SECONDS = 300
-# Two runs of pushes from the same weights are added together if one is this short. Two long ones would overshoot.
+# The lost pushes and those since the restore are added together, if either are this few. More would overshoot.
 _MOST_ADDED = 64
 
 
 class Recovery:
     def __init__(self, shared: SharedModel) -> None:
         self._shared = shared
-        self.takes_any_lineage = False  # a newcomer registered it, in place of one that was lost with no checkpoint
+        self.takes_any_lineage = False  # a new worker registered it, after the old model was lost with no checkpoint
         self._base: dict[ArrayKey, np.ndarray] = {}  # the weights as of the model's origin
         self._began_at = -np.inf
 
@@ -54,7 +54,7 @@ class Recovery:
                 weights += values - base[key]
             else:
                 weights[:] = values
-        if not related:  # which has the newcomers join again
+        if not related:  # a new epoch makes the current workers join again
             words[at.EPOCH] = new_epoch(lineage_of(offer.epoch))
         words[at.EXACT], words[at.ORIGIN] = False, offer.version
         shared.add(at.REVISION)

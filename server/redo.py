@@ -1,7 +1,7 @@
-"""Stores and edits that a kill cuts short. Their worker may have died too, so the next server finishes them.
+"""A redo log for stores and edits. If a kill cuts one short, the next server finishes it, even if its worker died.
 
 While one is being applied, its slot's file `redo-N` holds the length of its header, a merge's progress, the header, and
-the payload. With no room for the payload it holds the rest, so that the worker's retry merges no element twice.
+the payload. If there is no room for the payload, the progress still keeps a retry from merging an element twice.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ def _apply(
 
 
 def _read(file: np.ndarray) -> tuple[Store | Edit | None, np.ndarray]:
-    """No message if a kill came before the file was whole."""
+    """Returns the message and its payload. The message is None if a kill came before the file was complete."""
     if len(file) < _HEADER_AT or not (length := int(file[:8].view(np.int64)[0])):
         return None, file[:0]
     message = codec.decode_request(file[_HEADER_AT:][:length].tobytes())
@@ -53,22 +53,22 @@ def write(allocator: Allocator, slot: WorkerSlot, message: Store | Edit, payload
     path, header = slot.model.folder / f"redo-{slot.index}", codec.encode(message)
     start = _HEADER_AT + padded(len(header))
 
-    def keep(values: np.ndarray) -> np.ndarray:
+    def log_with(values: np.ndarray) -> np.ndarray:
         path.unlink(missing_ok=True)
         file = allocator.allocate(path, start + len(values), "a copy of the new weights").bytes
         file[_HEADER_AT:][: len(header)], file[start:] = np.frombuffer(header, np.uint8), values
-        file[:8].view(np.int64)[0] = len(header)  # last, since it says that the rest is there
+        file[:8].view(np.int64)[0] = len(header)  # last, since it marks the file as complete
         return file
 
     try:
         begun, _ = _read(file := _map(path))
         if begun and (begun.worker, begun.seq) == (message.worker, message.seq):
             return _apply(allocator, slot, message, payload, file)
-        with contextlib.suppress(LimitError):  # which the write itself raises only before it has changed anything
-            return _apply(allocator, slot, message, payload, keep(payload))
+        with contextlib.suppress(LimitError):  # the write itself raises this only before it has changed anything
+            return _apply(allocator, slot, message, payload, log_with(payload))
         file = np.zeros(_HEADER_AT, np.uint8)
         with contextlib.suppress(LimitError):
-            file = keep(payload[:0])
+            file = log_with(payload[:0])
         return _apply(allocator, slot, message, payload, file)
     finally:
         path.unlink(missing_ok=True)

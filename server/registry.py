@@ -1,4 +1,4 @@
-"""The requests that make, extend, move forward and delete models, one at a time."""
+"""The requests that make, extend, recover and delete models. They run one at a time."""
 
 import asyncio
 import logging
@@ -28,7 +28,8 @@ from hogwild.server.net.endpoint import Peer, Request
 
 log = logging.getLogger("hogwild")
 
-_DRAWING_SECONDS = 2.0  # steps are slow while a table is being drawn, so its first worker waits this long for that
+# Steps are slow while a table is being initialized, so its first worker waits up to this long for that to end.
+_INIT_SECONDS = 2.0
 
 
 class Registry:
@@ -62,7 +63,7 @@ class Registry:
         request.reply(model.description(server) if model else m.Description(server=server))
 
     async def register(self, request: Request, message: m.Register) -> None:
-        """The first to come wins. Everyone gets the winner's description, and checks it against its own."""
+        """The first registration wins. Every worker gets the resulting description, and checks it against its own."""
         run, spec, first = self._run, message.spec, message.first
         async with self._registering:
             model = run.models.get(message.model)
@@ -77,7 +78,7 @@ class Registry:
                     raise ProtocolError(str(error)) from None
                 await asyncio.to_thread(arrays.append, run.allocator, model.shared, spec, first, request.content)
         if model := run.models.get(message.model):
-            await model.tables.drawing.wait(_DRAWING_SECONDS)
+            await model.tables.drawing.wait(_INIT_SECONDS)
         self.describe(request, message)
 
     async def _create(self, message: m.Register, payload: np.ndarray) -> None:
@@ -105,7 +106,7 @@ class Registry:
             model, keys = self._run.model(message.model), [(index, WEIGHTS) for index in message.tensors]
             arrays.check_keys(model.shared, keys)
             await model.journaled.compile_and_finish_dead_pushes()
-            if model.tables.drawing.undrawn() & set(message.tensors):
+            if model.tables.drawing.unfinished() & set(message.tensors):
                 await model.tables.drawing.wait()
 
             def consider() -> bool:

@@ -18,7 +18,7 @@ class Series(msgspec.Struct):
 
 
 def mean(values: list[float]) -> float:
-    """Finite if they all are, though their sum may not be."""
+    """The result is finite if the values are, even if their sum overflows."""
     total = sum(values)
     return total / len(values) if math.isfinite(total) else statistics.mean(values)
 
@@ -27,7 +27,7 @@ class Reports(msgspec.Struct):
     counters: dict[str, int] = msgspec.field(default_factory=dict)
     metrics: dict[str, Series] = msgspec.field(default_factory=dict)
     notes: dict[str, str] = msgspec.field(default_factory=dict)
-    # The report that made these. Stored with it, it keeps a retry after a crash from counting twice.
+    # The last report. It is stored with its effects, so that a retry after a crash is not counted twice.
     worker: int = 0
     seq: int = 0
 

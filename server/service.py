@@ -45,12 +45,12 @@ from hogwild.server.writes import WriteHandler
 log = logging.getLogger("hogwild")
 
 
-def _needs_whole(message: m.ModelRequest, model: ServedModel) -> bool:
-    """Whether it may reach rows of a table that is still being drawn, other than by a lookup."""
-    undrawn, named = model.tables.drawing.undrawn(), list[int]()
+def _needs_initialized_table(message: m.ModelRequest, model: ServedModel) -> bool:
+    """Whether a request may reach a table that is still being initialized, other than by a lookup."""
+    unfinished, named = model.tables.drawing.unfinished(), list[int]()
     match message:
         case m.Attach():
-            named = list(undrawn) if message.transport in ("direct", "journaled") and not message.lookups else []
+            named = list(unfinished) if message.transport in ("direct", "journaled") and not message.lookups else []
         case m.Pull():
             named = [
                 entry.tensor for entry in model.shared.share.layout(message.table, False).entries if entry.elements
@@ -63,7 +63,7 @@ def _needs_whole(message: m.ModelRequest, model: ServedModel) -> bool:
             named = [edit.tensor for edit in message.edits]
         case m.TopK():
             named = [message.tensor]
-    return not undrawn.isdisjoint(named)
+    return not unfinished.isdisjoint(named)
 
 
 class Service:
@@ -121,8 +121,8 @@ class Service:
             and not loader.is_loaded(merging.UNIT)
         ):
             return self._spawn(request, self._handle_once_compiled(request, merging.UNIT))
-        if model.tables.drawing.is_under_way and _needs_whole(message, model):
-            return self._spawn(request, self._handle_once_drawn(request, model))
+        if model.tables.drawing.is_under_way and _needs_initialized_table(message, model):
+            return self._spawn(request, self._handle_once_initialized(request, model))
         if not message.worker and type(message) in self._read_handlers:
             return self._read_handlers[type(message)](request, message, model, None)
         if message.epoch != model.shared.words[at.EPOCH]:
@@ -145,7 +145,7 @@ class Service:
         await loaded(unit)
         self.handle(request)
 
-    async def _handle_once_drawn(self, request: Request, model: ServedModel) -> None:
+    async def _handle_once_initialized(self, request: Request, model: ServedModel) -> None:
         await model.tables.drawing.wait()
         self.handle(request)
 
@@ -229,7 +229,7 @@ class Service:
             model.workers.release(model.lead)
             if model.shared.temporary and not model.workers.slots:
                 self._run.forget(model)
-                self._loop.call_soon(free_in_thread, [model])  # once this request has let go of it
+                self._loop.call_soon(free_in_thread, [model])  # by then this request no longer refers to it
             request.reply(msgspec.structs.replace(model.done(), final_edit=final_edit))
 
         self._writes.before_leaving(request, message, model, session, leave)

@@ -28,4 +28,4 @@ class Settings:
     parent: int | None = None
     job: str | None = None  # shown in status, so that workers can tell their own job's server from another's
     handover: float = 0.0  # seconds to wait for the folder and the address, while an earlier server saves
-    scratch: Path | None = None  # removed at a clean stop; as `dir`, it only finds the arena after a crash
+    scratch: Path | None = None  # removed at a clean stop. If it is also `dir`, it only locates the arena after a crash

@@ -1,7 +1,7 @@
 """Who works on a model.
 
-A worker's *slot* is its record in shared memory. It outlives crashes and silence, so that a retry is recognised.
-It is given away only when all slots are taken.
+A worker's *slot* is its record in shared memory. It survives crashes and silence, so that a retry is recognised.
+It is given to another worker only when all slots are taken.
 
 Its *session* holds what is costly, such as its buffer. That ends with its connection or its lease, and its next
 request starts a new one.
@@ -33,11 +33,11 @@ class Session:
         self.seq = slot.seq
         self.buffer: Mapping | None = None
         self.buffer_id = 0
-        self.view = 0  # the name of the one in its buffer, under int8
-        self.viewed: tuple[int, ...] | None = None  # the tensors that it has room for
+        self.view = 0  # under int8, the id of the view in its buffer
+        self.viewed: tuple[int, ...] | None = None  # the tensors that the view has room for
         self.refusal: tuple[int, HogwildError] | None = None  # a repeat must get the same answer
         self.busy = False  # a thread is working on its request
-        self.writing = False  # and may be changing the weights
+        self.writing = False  # that thread may be changing the weights
         self.queued: Request | None = None  # a request that came meanwhile
         self.held: tuple[Request, Callable[[], None]] | None = None  # a reply that waits for slower workers
         self.samples = collections.deque([(now, slot.pushes)], maxlen=7)
@@ -52,7 +52,7 @@ class Session:
         return (after - before) / (end - start) if end > start else 0.0
 
     def take_buffer(self) -> list[Mapping]:
-        """Removes its file, if it has one. The memory is freed with the list."""
+        """Removes its buffer's file. Returns any mapping in a list, so that the caller chooses where it is freed."""
         taken, self.buffer, self.buffer_id = [self.buffer] if self.buffer else [], None, 0
         self.view, self.viewed = 0, None
         for buffer in taken:
@@ -63,9 +63,9 @@ class Session:
 class Workers:
     def __init__(self, model: SharedModel, lease: float, patience: float) -> None:
         self._model, self._lease, self._patience = model, lease, patience
-        self.now = 0.0  # counts ticks, so that a paused server does not wake to find every lease over
+        self.now = 0.0  # advances by ticks, so that leases do not expire while the server is paused
         slots = (WorkerSlot(model, index) for index in range(model.words[at.SLOTS_USED]))
-        self.slots = {slot.worker: slot for slot in slots if slot.worker}  # the longest gone come first
+        self.slots = {slot.worker: slot for slot in slots if slot.worker}  # ordered by when their sessions ended
         self._idle: dict[int, Peer] = {}  # by worker: the connection that was still open when its lease ended
         self.sessions = {id_: Session(slot, 0.0) for id_, slot in self.slots.items() if slot.record[at.PRESENT]}
         model.words[at.WORKERS_PRESENT] = len(self.sessions)
@@ -129,7 +129,7 @@ class Workers:
                 session.held[0].forget()
         slot.record[at.PRESENT], self._model.words[at.WORKERS_PRESENT] = 0, len(self.sessions)
         slot.free_scattered_rows()
-        if not slot.is_journaled:  # whose worker may go on pushing
+        if not slot.is_journaled:  # a `journaled` worker may go on pushing with no session
             slot.journal = None
             if slot.phase != at.PHASE_OPEN:
                 self.free_files(slot)
@@ -175,7 +175,7 @@ class Workers:
         return lost
 
     def attached(self, connected: Callable[[Peer], bool]) -> list[str]:
-        """The labels of those that are alive, however long they have been silent."""
+        """Returns the labels of the workers that are connected, however long they have been silent."""
         if self.now < _RETURN_SECONDS and any(session.peer is None for session in self.sessions.values()):
             raise BusyError("the server has just restarted, and its workers may be about to return")
         peers = self._idle | {id_: session.peer for id_, session in self.sessions.items() if session.peer}
@@ -185,7 +185,7 @@ class Workers:
         return [self.label(self.slots[id_]) for id_ in alive]
 
     def has_others(self, session: Session, connected: Callable[[Peer], bool]) -> bool:
-        """Whether any other worker may still train. One that has yet to return after a restart may."""
+        """Whether any other worker may still train. That includes one that has not reconnected since a restart."""
         peers = [*self._idle.values(), *(other.peer for other in self.sessions.values() if other is not session)]
         return any(peer is None or connected(peer) for peer in peers)
 
@@ -194,7 +194,7 @@ class Workers:
         return in_a_thread or any(slot.phase == at.PHASE_OPEN for slot in self.slots.values())
 
     def partial_pushes(self) -> int:
-        """Pushes that were begun, and whose workers are not here to finish them."""
+        """Counts the pushes that were begun, and whose workers are not here to finish them."""
         orphans = (slot for slot in self.slots.values() if slot.worker not in self.sessions and not slot.is_journaled)
         return self._model.words[at.ALL_PARTIAL] + sum(slot.phase == at.PHASE_OPEN for slot in orphans)
 
@@ -207,7 +207,7 @@ class Workers:
         return min((session.clock for session in self.sessions.values() if self._is_active(session)), default=None)
 
     def _align_clock(self, session: Session) -> None:
-        """A joiner, or a worker back from a long silence, must not make the rest wait while it catches up."""
+        """Moves a new or returning worker's clock up to the slowest, so that the others need not wait for it."""
         if (slowest := self._slowest()) is not None:
             session.slot.record[at.CLOCK_BASE] += max(slowest - session.clock, 0)
 
@@ -217,7 +217,7 @@ class Workers:
         session.pushed_at = self.now
 
     def release(self, lead: int | None) -> None:
-        """Answers the held workers that are within `lead` pushes of the slowest; with None, all."""
+        """Answers the held workers that are within `lead` pushes of the slowest. With None, it answers all."""
         slowest = self._slowest() or 0
         for session in list(self.sessions.values()):
             if session.held and (lead is None or session.clock - slowest <= lead):

@@ -79,7 +79,7 @@ class WriteHandler:
         self, request: Request, edit: Edit, payload: np.ndarray, model: ServedModel, session: Session,
         then: Callable[[], None],
     ) -> None:  # fmt: skip
-        # The rest of a push that is under way would land on only a part of a load.
+        # Otherwise a push that is under way would change only part of the loaded weights.
         holds_pushes = bool(edit.load) and model.journaled.exist and not model.has_one_worker
 
         def apply() -> None:
@@ -96,7 +96,7 @@ class WriteHandler:
     @staticmethod
     def _keep_final(request: Request, message: Edit, model: ServedModel) -> None:
         """The first shard decides for all whether it has come too late."""
-        list(edits.unpack(model.shared.share, message, request.content))  # so that its own worker hears of any fault
+        list(edits.unpack(model.shared.share, message, request.content))  # so that any error goes to its author
         named = msgspec.structs.replace(message, author=message.author or message.worker)
         version, first_shard = model.shared.version, model.shared.shard == 0
         if not (too_late := first_shard and version != message.based_on):
@@ -106,7 +106,7 @@ class WriteHandler:
     def before_leaving(
         self, request: Request, message: Leave, model: ServedModel, session: Session, then: Callable[[int], None]
     ) -> None:
-        """Applies the final edit that is due, if any. `then` is given its author, or zero."""
+        """Applies the final edit that is due, if any. Calls `then` with its author, or zero."""
         final = None
         if model.shared.shard:
             final = model.edit_log.take_final(message.final_edit) if message.final_edit else None

@@ -1,4 +1,4 @@
-"""Machine code on disk. What is missing is compiled by a child process, once, however many processes want it."""
+"""Machine code on disk. A child process compiles what is missing, once, however many processes want it."""
 
 import contextlib
 import fcntl
@@ -27,7 +27,7 @@ class Unit(NamedTuple):
     """The kernels of one module of `engine.kernels`. The other fields leave out what a model does not need."""
 
     module: str
-    rule: str = ""  # a module of `engine.rules`, or all
+    rule: str = ""  # a module of `engine.rules`; empty for all
     paced: bool = True
     doubles: bool = True
 
@@ -39,7 +39,7 @@ class Unit(NamedTuple):
 
 @functools.cache
 def _source_digest() -> str:
-    """Of every file whose code or constants can end up in a kernel."""
+    """Covers every file whose code or constants can end up in a kernel."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     sources += [Path(str(module.__file__)) for module in (entries, limits, lookups, rules, staleness)]
     interpreter = f"{sys.implementation.cache_tag}{sys.abiflags}".encode()
@@ -47,7 +47,7 @@ def _source_digest() -> str:
 
 
 def _places(unit: Unit, level: str) -> list[Path]:
-    """In the folders that numba's own cache would use, best first."""
+    """Returns paths in the folders that numba's own cache would use, best first."""
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         folders = [Path(chosen, "hogwild")]
     else:
@@ -57,7 +57,7 @@ def _places(unit: Unit, level: str) -> list[Path]:
 
 
 def cached(unit: Unit, level: str) -> bytes | None:
-    """A unit that leaves nothing out serves for any other. Only `everything` makes one."""
+    """A unit that leaves nothing out can stand in for any variant of it. Only `everything` compiles one."""
     for path in (*_places(unit, level), *_places(Unit(unit.module), level)):
         with contextlib.suppress(OSError):
             content = path.read_bytes()
@@ -67,12 +67,12 @@ def cached(unit: Unit, level: str) -> bytes | None:
 
 
 def _wait_for(lock: IO[str], seconds: float) -> bool:
-    """False if its holder, who may be paused, has it still. Going without it costs only a second compilation."""
+    """False if the time runs out, as when the holder is paused. Going on without the lock only compiles twice."""
     deadline = time.monotonic() + seconds
     with contextlib.suppress(OSError):
         while time.monotonic() < deadline:
             with contextlib.suppress(BlockingIOError, PermissionError):
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, it stays out of forks
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks do not inherit it
                 return True
             time.sleep(0.05)
         return False

@@ -1,4 +1,4 @@
-"""The instruction set that kernels are compiled for. It is a level that many CPUs share, so that a cache can too."""
+"""The instruction set that kernels are compiled for. Many CPUs share each level, so machines can share a cache."""
 
 import functools
 import os
@@ -31,7 +31,7 @@ def level() -> str:
 
 
 def has_slow_shared_cache() -> bool:
-    """As Intel's server CPUs do: one core reads their last level hardly faster than it reads memory."""
+    """True of Intel's server CPUs, where one core reads the L3 cache hardly faster than it reads memory."""
     return level() == "x86-64-v4" and not llvm.get_host_cpu_name().startswith("znver")
 
 

@@ -1,4 +1,4 @@
-"""Fills the cache ahead of time, as for an image: `python -m hogwild.engine.calls.everything`."""
+"""Fills the cache ahead of time, as for a Docker image: `python -m hogwild.engine.calls.everything`."""
 
 import concurrent.futures
 import itertools
@@ -32,4 +32,4 @@ def compile_all(units: Iterable[Unit], levels: Iterable[str]) -> None:
 
 
 if __name__ == "__main__":
-    compile_all([Unit("push"), *BESIDE_PUSH], cpu.LEVELS)  # it may run on another CPU than this one
+    compile_all([Unit("push"), *BESIDE_PUSH], cpu.LEVELS)  # the image may run on another CPU

@@ -10,7 +10,7 @@ _REASONS = {
     BAD_ROWS: "its row ids must be in range, in increasing order, and not repeated",
     BAD_BUFFER: "the buffer would become NaN or infinite",
 }
-NOTHING, NAN, NOT_FINITE = range(3)  # what a buffer may not gain
+NOTHING, NAN, NOT_FINITE = range(3)  # the values that a buffer refuses
 
 
 def refusal(name: str, reason: int) -> RejectedError:

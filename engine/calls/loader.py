@@ -1,9 +1,10 @@
-"""Makes machine code callable."""
+"""Links a unit's machine code into this process, and makes its kernels callable."""
 
 import contextlib
 import ctypes
 import functools
 import os
+import pkgutil
 import threading
 import types
 from collections.abc import Callable
@@ -16,11 +17,13 @@ from hogwild.engine.calls.cache import Unit
 from hogwild.protocol.errors import HogwildError
 
 Kernels = dict[str, Any]
-NAMES = "kernel_names"  # a string that every unit has. Each kernel's own symbol is `symbol(name)`
-SEQUENCE_AT = "sequence_at"  # a word that every unit has: see `_sequence_at`
+# Every unit has these symbols, and `symbol(name)` for each of its kernels.
+KERNEL_NAMES = "kernel_names"  # a string, with spaces between the names
+CLASS_NAMES = "class_names"  # likewise: the classes that arguments are checked against, each as `module:name`
+SEQUENCE_AT = "sequence_at"  # a word, which gets the result of `_sequence_at`
 
-_FAST_CALL = 0x80
-_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(
+_FAST_CALL_WITH_KEYWORDS = 0x82
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
 _FETCH_ADD = """
@@ -44,7 +47,7 @@ def symbol(name: str) -> str:
 
 
 def _never_free(thing: object) -> None:
-    """An optimizer may still close itself while the interpreter is clearing this module."""
+    """An optimizer may still call a kernel while the interpreter is clearing this module at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
@@ -55,11 +58,15 @@ def _engine(source: str = "") -> llvm.ExecutionEngine:
 
 
 def _sequence_at() -> int:
-    """How far from a thread's own pointer it notes its restartable sequence. Zero before glibc 2.35 and Linux 4.18."""
+    """Returns the offset of `rseq_cs` from the thread pointer, or zero before glibc 2.35 and Linux 4.18."""
     libc = ctypes.CDLL(None)
     if not (hasattr(libc, "__rseq_size") and ctypes.c_uint.in_dll(libc, "__rseq_size").value):
         return 0
     return ctypes.c_ssize_t.in_dll(libc, "__rseq_offset").value + 8
+
+
+def _read_list(engine: llvm.ExecutionEngine, symbol: str) -> list[str]:
+    return ctypes.string_at(engine.get_global_value_address(symbol)).decode().split()
 
 
 def link(code: bytes) -> Kernels:
@@ -67,9 +74,11 @@ def link(code: bytes) -> Kernels:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     ctypes.c_int64.from_address(engine.get_global_value_address(SEQUENCE_AT)).value = _sequence_at()
-    for name in ctypes.string_at(engine.get_global_value_address(NAMES)).decode().split():
-        _never_free(method := _MethodDef(name.encode(), engine.get_function_address(symbol(name)), _FAST_CALL))
-        kernels[name] = _new_function(ctypes.addressof(method), None, None)
+    classes = tuple(map(pkgutil.resolve_name, _read_list(engine, CLASS_NAMES)))
+    for name in _read_list(engine, KERNEL_NAMES):
+        method = _MethodDef(name.encode(), engine.get_function_address(symbol(name)), _FAST_CALL_WITH_KEYWORDS)
+        _never_free(method)
+        kernels[name] = _new_function(ctypes.addressof(method), classes, None)
     return kernels
 
 
@@ -86,13 +95,13 @@ def is_loaded(unit: Unit) -> bool:
 
 
 def is_compiled(unit: Unit) -> bool:
-    """Whether `load` would take only a moment."""
+    """Whether `load` can do without compiling."""
     return unit in _loaded or cache.cached(unit, cpu.level()) is not None
 
 
-def load_meanwhile(*units: Unit) -> None:
+def load_in_background(*units: Unit) -> None:
     def load_all() -> None:
-        with contextlib.suppress(HogwildError):  # whoever needs one will meet it too
+        with contextlib.suppress(HogwildError):  # a caller that needs the unit gets the same error
             for unit in units:
                 load(unit)
 
@@ -100,9 +109,9 @@ def load_meanwhile(*units: Unit) -> None:
 
 
 def load_together(first: Unit, *others: Unit) -> None:
-    """Another core compiles the others. Together they take less time than a rule does."""
+    """Loads several units. If `first` needs compiling, the others are compiled meanwhile, on another core."""
     if not is_compiled(first):
-        load_meanwhile(*others)
+        load_in_background(*others)
     for unit in (first, *reversed(others)):
         load(unit)
 
@@ -132,5 +141,5 @@ def _fetch_add() -> Callable[[int, int], int]:
 
 
 def fetch_add(address: int, amount: int) -> int:
-    """Atomic, and a full fence. It is no kernel, so that a server which applies no push compiles nothing."""
+    """An atomic add, and a full fence. It is not a kernel, so that a server which applies no push compiles nothing."""
     return _fetch_add()(address, amount)

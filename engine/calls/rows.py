@@ -1,4 +1,4 @@
-"""`kernels.rows`, which put a worker's row ids in order and sum the rows that repeat."""
+"""Calls `kernels.rows`, which sorts a worker's row ids and sums the rows that repeat."""
 
 import numpy as np
 
@@ -11,13 +11,13 @@ DIGIT_BITS = 10
 DIGITS = 1 << DIGIT_BITS
 
 _Grouping = tuple[np.ndarray, np.ndarray, np.ndarray]
-# A gradient usually names the very ids that a lookup has just sorted. They are kept by their first few.
+# A gradient usually has the same ids as a lookup that has just sorted them. The cache's key is the first few ids.
 _recent: dict[bytes, tuple[bytes, _Grouping]] = {}
 _KEY_BYTES, _MOST_RECENT, _MOST_RECENT_BYTES = 64, 64, 256 << 10
 
 
 def distinct(ids: np.ndarray) -> np.ndarray:
-    """Each of some contiguous int64 ids once, in order. Any negative ones come last."""
+    """Returns each id once, in rising order, except that negative ones come last."""
     if len(_recent) >= _MOST_RECENT:
         _recent.clear()
     grouping, named = _group(ids), ids.tobytes()
@@ -27,14 +27,17 @@ def distinct(ids: np.ndarray) -> np.ndarray:
 
 
 def grouped(ids: np.ndarray) -> _Grouping:
-    """The distinct ids, and then what `sum_groups` needs."""
+    """Returns the distinct ids, and the two arrays that `sum_groups` needs."""
     named, grouping = _recent.pop(ids[: _KEY_BYTES // 8].tobytes(), (None, None))
     return grouping if grouping and named == ids.tobytes() else _group(ids)
 
 
 def sum_groups(grouping: _Grouping, values: int, sums: int, row_bytes: int, itemsize: int, split: Split) -> None:
     """Writes the sum of each distinct id's rows to the address `sums`."""
-    load(UNIT)["sum_runs"](grouping[1], grouping[2], values, sums, row_bytes, itemsize, split)
+    _, order, starts = grouping
+    load(UNIT)["sum_runs"](
+        split, order=order, starts=starts, values_at=values, sums_at=sums, row_bytes=row_bytes, itemsize=itemsize
+    )
 
 
 def _group(ids: np.ndarray) -> _Grouping:

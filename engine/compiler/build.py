@@ -4,7 +4,7 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -26,8 +26,14 @@ def _reachable(library: Any, seen: set[Any]) -> Iterator[llvm.ModuleRef]:
         yield from _reachable(callee, seen)
 
 
+def _add_list(module: ir.Module, symbol: str, names: Iterable[str]) -> None:
+    content = bytearray(" ".join(names).encode() + bytes(1))
+    kind = ir.ArrayType(ir.IntType(8), len(content))
+    ir.GlobalVariable(module, kind, symbol).initializer = kind(content)
+
+
 def object_code(namespace: Mapping[str, Any]) -> bytes:
-    """Of all the kernels among some names."""
+    """Compiles all the kernels that are in a namespace."""
     from numba.core.compiler_lock import global_compiler_lock
 
     from hogwild.engine.compiler.decorators import Kernel
@@ -36,19 +42,20 @@ def object_code(namespace: Mapping[str, Any]) -> bytes:
     kernels = {name: each for name, each in namespace.items() if isinstance(each, Kernel)}
     machine, front, parts, seen = cpu.machine(compiler.LEVEL), ir.Module(), list[Any](), set[Any]()
     front.triple, front.data_layout = machine.triple, str(machine.target_data)
-    for name, (function, signature) in kernels.items():
-        function.compile(signature)
-        (compiled,) = function.overloads.values()
-        emit_wrapper(front, loader.symbol(name), compiled)
+    classes: list[type] = []
+    for name, kernel in kernels.items():
+        kernel.function.compile(kernel.signature)
+        (compiled,) = kernel.function.overloads.values()
+        emit_wrapper(front, loader.symbol(name), kernel, compiled, classes)
         with global_compiler_lock:
             parts += _reachable(compiled.library, seen)
-    names = bytearray(" ".join(kernels).encode() + b"\0")
-    text = ir.ArrayType(ir.IntType(8), len(names))
-    ir.GlobalVariable(front, text, loader.NAMES).initializer = text(names)
+    _add_list(front, loader.KERNEL_NAMES, kernels)
+    _add_list(front, loader.CLASS_NAMES, (f"{cls.__module__}:{cls.__qualname__}" for cls in classes))
     ir.GlobalVariable(front, ir.IntType(64), loader.SEQUENCE_AT).initializer = ir.IntType(64)(0)
 
     llvm.initialize_native_asmparser()
-    whole, exported = llvm.parse_assembly(str(front)), {loader.NAMES, loader.SEQUENCE_AT, *map(loader.symbol, kernels)}
+    whole = llvm.parse_assembly(str(front))
+    exported = {loader.KERNEL_NAMES, loader.CLASS_NAMES, loader.SEQUENCE_AT, *map(loader.symbol, kernels)}
     for part in parts:
         whole.link_in(part)
     for value in (*whole.functions, *whole.global_variables):
@@ -67,4 +74,4 @@ def main(level: str, module: str, rule: str, paced: bool, doubles: bool) -> None
     compiler.LEVEL, compiler.RULE, compiler.PACED, compiler.DOUBLES = level, rule, paced, doubles
     sys.stdout.buffer.write(object_code(vars(importlib.import_module(f"hogwild.engine.kernels.{module}"))))
     sys.stdout.flush()
-    os._exit(0)  # there is no need to free it all
+    os._exit(0)  # skips freeing numba's objects, which is slow

@@ -1,16 +1,22 @@
-"""The decorators of compiled functions. numba turns each into LLVM's code, and `build` does the rest."""
+"""The decorators of compiled functions. numba turns each function into LLVM IR, and `build` links them."""
 
-from collections.abc import Callable
+import inspect
+import typing
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 from llvmlite import ir
+from numba import types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 
+from hogwild.engine.calls.arguments import Array
+
 
 class Unlinked(JITCodeLibrary):
-    """Only holds a function's code. Left alone, numba would optimise it once more for every caller above it."""
+    """Holds a function's IR without optimising it. numba's own library would optimise it again in every caller."""
 
     def __init__(self, codegen: Any) -> None:
         super().__init__(codegen, "unlinked")
@@ -39,7 +45,7 @@ class Unlinked(JITCodeLibrary):
         pass
 
 
-# They serve features of Python that no kernel uses, and only take time.
+# These passes support features of Python that no kernel uses, so they only take time.
 _IDLE_PASSES = {
     "AnnotateTypes", "InlineClosureLikes", "InlineInlinables", "InlineOverloads", "LiteralPropagationSubPipelinePass",
     "LiteralUnroll", "FindLiterallyCalls", "WithLifting", "MakeFunctionToJitFunction", "RewriteDynamicRaises",
@@ -64,24 +70,54 @@ _OPTIONS = {
 }  # fmt: skip
 
 
+_SCALARS = {int: types.int64, float: types.float64, bool: types.boolean, None: types.void}
+
+
+def array_of(annotation: Any) -> Array | None:
+    return annotation.__metadata__[0] if typing.get_origin(annotation) is typing.Annotated else None
+
+
+def is_record(annotation: Any) -> bool:
+    return hasattr(annotation, "_fields")
+
+
+def fields_of(annotation: Any) -> dict[str, Any]:
+    """Returns the annotations of a record's fields or a tuple's items. Any other type has none."""
+    if is_record(annotation):
+        return typing.get_type_hints(annotation, include_extras=True)
+    items = typing.get_args(annotation) if typing.get_origin(annotation) is tuple else ()
+    return {str(position): item for position, item in enumerate(items)}
+
+
+def numba_type(annotation: Any) -> Any:
+    if array := array_of(annotation):
+        return types.Array(numba.from_dtype(np.dtype(array.dtype)), len(array.shape), "C")
+    if fields := fields_of(annotation):
+        items = [numba_type(field) for field in fields.values()]
+        return types.BaseTuple.from_types(items, annotation if is_record(annotation) else None)
+    if annotation not in _SCALARS:
+        raise TypeError(f"a kernel cannot take or return {annotation}; `engine.calls.arguments` says what it can")
+    return _SCALARS[annotation]
+
+
 class Kernel(NamedTuple):
     function: Any
-    signature: str
+    parameters: Mapping[str, inspect.Parameter]
+    signature: Any  # numba's
 
 
-def kernel(signature: str) -> Callable[[Callable[..., Any]], Kernel]:
-    """An entry point, which runs without the GIL. Callers reach it through `engine.calls`.
-
-    They must keep to its arrays' types. Those are not checked, since for a small push that takes as long as the kernel.
-    """
-    return lambda function: Kernel(helper(function), signature)
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """An entry point, which Python calls through `engine.calls`. Its annotations are its signature."""
+    declared = inspect.signature(function)
+    arguments = [numba_type(parameter.annotation) for parameter in declared.parameters.values()]
+    return Kernel(helper(function), declared.parameters, numba_type(declared.return_annotation)(*arguments))
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """A function for kernels to call."""
+    """A function for kernels to call, which is inlined into each caller."""
     return numba.njit(forceinline=True, **_OPTIONS)(function)
 
 
 def noinline(function: Callable[..., Any]) -> Any:
-    """As `helper`, but too large to be worth copying into each caller."""
+    """As `helper`, for a function that is too large to be worth inlining."""
     return numba.njit(**_OPTIONS)(function)

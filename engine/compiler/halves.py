@@ -31,17 +31,17 @@ def _from_bfloat16(builder: Any, shorts: Any) -> Any:
 
 
 def _to_bfloat16(builder: Any, floats: Any) -> Any:
-    """To the nearest, ties to even."""
+    """Rounds to the nearest, with ties to even."""
     bits = cgutils.alloca_once_value(builder, builder.bitcast(floats, _INTS))
-    # Rounding could carry a NaN over to zero. One comparison of the two halves finds any, in less time than mending.
+    # Rounding could turn a NaN into zero. Comparing the two halves finds any NaN, and is quicker than replacing them.
     halves = (builder.shuffle_vector(floats, floats, pick) for pick in _HALF_PICKS)
     flags = builder.bitcast(builder.fcmp_unordered("uno", *halves), ir.IntType(_COUNT // 2))
     with builder.if_then(cgutils.is_not_null(builder, flags), likely=False):
         is_nan = builder.fcmp_unordered("uno", floats, floats)
         builder.store(builder.select(is_nan, _each(0x7FC00000), builder.load(bits)), bits)
-    sound = builder.load(bits)
-    odd = builder.and_(builder.lshr(sound, _each(16)), _each(1))
-    return builder.trunc(builder.lshr(builder.add(builder.add(sound, _each(0x7FFF)), odd), _each(16)), _SHORTS)
+    safe = builder.load(bits)
+    odd = builder.and_(builder.lshr(safe, _each(16)), _each(1))
+    return builder.trunc(builder.lshr(builder.add(builder.add(safe, _each(0x7FFF)), odd), _each(16)), _SHORTS)
 
 
 def _from_float16(builder: Any, shorts: Any) -> Any:

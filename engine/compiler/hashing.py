@@ -16,13 +16,13 @@ from hogwild.engine.compiler.vectors import repeat
 
 _WORD = ir.IntType(64)
 _WORDS = ir.VectorType(_WORD, 8)
-# Fixed, and as good as random. Keys that were multiples of one number would let some changes stand in for others.
+# Fixed pseudo-random keys. If they were multiples of one number, some changes would cancel out.
 _KEY_STEP, *_FIRST_KEYS = struct.unpack("<9q", hashlib.shake_128(b"hogwild").digest(72))
 
 
 @intrinsic
 def mix(_: Any, sums: Any, line: Any, number: Any) -> Any:
-    """Adds the line that has this number."""
+    """Adds a line to the sums. `number` is its position, which selects its keys."""
 
     def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
         before, words = (builder.bitcast(each, _WORDS) for each in args[:2])

@@ -40,6 +40,11 @@ def words(address: int) -> Any:
 
 
 @helper
+def address_of(array: Any) -> Any:
+    return np.int64(array.ctypes.data)
+
+
+@helper
 def floats(address: int) -> Any:
     return pointer(np.float64(0), address)
 
@@ -66,9 +71,9 @@ def _copy_line(_: Any, target: Any, source: Any) -> Any:
 
 @helper
 def copy(target: int, source: int, size: int) -> None:
-    """A cache line at a time: from a few kilobytes up memcpy uses `rep movsb`, which some CPUs do badly."""
+    """Copies a cache line at a time. From a few kilobytes up memcpy uses `rep movsb`, which is slow on some CPUs."""
     fours, whole = size & ~255, size & ~63
-    for offset in range(0, fours, 256):  # a table's row is often just this, and a loop of four is mostly overhead
+    for offset in range(0, fours, 256):  # unrolled, since a table's row is often just four lines
         to, start = target + offset, source + offset
         _copy_line(to, start), _copy_line(to + 64, start + 64)
         _copy_line(to + 128, start + 128), _copy_line(to + 192, start + 192)
@@ -99,7 +104,7 @@ def fetch_add(_: Any, address: Any, amount: Any) -> Any:
 
 @intrinsic
 def scramble(_: Any, number: Any) -> Any:
-    """Times a large odd number, wrapping around. With `*`, LLVM may assume that a product never overflows."""
+    """Multiplies by a large odd number, wrapping around. With `*`, LLVM may assume that nothing overflows."""
 
     def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.mul(args[0], ir.IntType(64)(0x2545F4914F6CDD1D))
@@ -109,7 +114,7 @@ def scramble(_: Any, number: Any) -> Any:
 
 @helper
 def mix(number: int) -> int:
-    """Each bit of the result depends on all of the number's, and no two numbers give the same."""
+    """A bijective hash. Each bit of the result depends on every bit of the number."""
     number = scramble(number ^ (number >> 32 & 0xFFFFFFFF))
     return int(scramble(number ^ (number >> 32 & 0xFFFFFFFF)))
 
@@ -127,7 +132,7 @@ def fence(_: Any) -> Any:
 
 @intrinsic
 def stream_fence(_: Any) -> Any:
-    """Finishes streamed stores, which no weaker fence orders."""
+    """Finishes streamed stores, which `fence` does not order."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if platform.machine() == "x86_64":

@@ -10,12 +10,11 @@ from numba.extending import intrinsic
 from hogwild.engine.compiler.intrinsics import emit_call
 from hogwild.engine.layout import MAX_LANES
 
-SPLIT = "UniTuple(i8, 3)"  # in a kernel's signature
 _WORD, _HALF_WORD, _POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()
 
 
 def _emit_member(context: Any, module: Any, compiled: Any, job_type: Any) -> Any:
-    """What each thread runs: the caller takes lane 0, and then everyone takes lanes until none is left."""
+    """Emits what each thread runs. The calling thread starts with lane 0, and all take lanes until none is left."""
     member = ir.Function(module, ir.FunctionType(_POINTER, [_POINTER]), module.get_unique_name("lane_member"))
     member.linkage = "internal"
     builder = ir.IRBuilder(member.append_basic_block())
@@ -48,7 +47,7 @@ def _emit_member(context: Any, module: Any, compiled: Any, job_type: Any) -> Any
 
 
 def _emit_new_threads(builder: Any, member: Any, job: Any, threads: Any) -> None:
-    """Where a thread cannot be started, the others take its lane."""
+    """If a thread cannot be started, the others take its lanes."""
     ids, started = cgutils.alloca_once(builder, _WORD, size=MAX_LANES), cgutils.alloca_once_value(builder, _WORD(0))
     with cgutils.for_range(builder, builder.sub(threads, _WORD(1))):
         count = builder.load(started)

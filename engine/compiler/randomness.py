@@ -16,20 +16,22 @@ def _each(value: int) -> Any:
     return _INTS([value] * 16)
 
 
-def _stir(builder: Any, bits: Any, odd: int) -> Any:
+def _xorshift_multiply(builder: Any, bits: Any, odd: int) -> Any:
     return builder.mul(builder.xor(bits, builder.lshr(bits, _each(16))), _each(odd))
 
 
 @intrinsic
 def uniform(_: Any, key: Any, first: Any) -> Any:
-    """The elements from `first` on, strictly between -1 and 1. The key must be well mixed."""
+    """Returns a line of the key's sequence from `first` on, strictly between -1 and 1. The key must be well mixed."""
 
     def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
         halves = args[0], builder.lshr(args[0], args[0].type(32)), args[1]
         low, high, start = (repeat(builder, builder.trunc(each, _INT), 16) for each in halves)
         bits = builder.add(low, builder.mul(builder.add(start, _INTS(list(range(16)))), _each(0x61C88647)))
-        bits = _stir(
-            builder, _stir(builder, builder.xor(_stir(builder, bits, 0x2C1B3C6D), high), 0x297A2D39), 0x7FEB352D
+        bits = _xorshift_multiply(
+            builder,
+            _xorshift_multiply(builder, builder.xor(_xorshift_multiply(builder, bits, 0x2C1B3C6D), high), 0x297A2D39),
+            0x7FEB352D,
         )
         odd = builder.or_(builder.ashr(bits, _each(7)), _each(1))
         return builder.fmul(builder.sitofp(odd, _FLOATS), _FLOATS([2.0**-24] * 16))
@@ -39,7 +41,7 @@ def uniform(_: Any, key: Any, first: Any) -> Any:
 
 @intrinsic
 def exponent(_: Any, line: Any) -> Any:
-    """Of positive float32 values, to base 2."""
+    """Returns the base-2 exponents of positive float32 values."""
 
     def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.sitofp(
@@ -51,7 +53,7 @@ def exponent(_: Any, line: Any) -> Any:
 
 @intrinsic
 def mantissa(_: Any, line: Any) -> Any:
-    """From 1 to 2."""
+    """Returns the mantissas of positive float32 values, which are from 1 to 2."""
 
     def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
         fraction = builder.and_(builder.bitcast(args[0], _INTS), _each((1 << 23) - 1))

@@ -1,7 +1,7 @@
 """Changing weights in place, with no pause between reading one and writing it.
 
-A worker that lost its core there would write back a value from before everyone else's pushes since. So on x86 the two
-lie in one of Linux's restartable sequences: a thread that is interrupted inside one starts it again.
+A worker that was preempted there would write back an old value, and undo every push since. So on x86 the read and write
+are in a restartable sequence (Linux's rseq): a thread that is interrupted inside one starts it again.
 """
 
 from typing import Any
@@ -34,7 +34,7 @@ _SEQUENCE = """
 
 
 def _in_a_sequence(builder: Any, address: Any, keep: Any, move: Any, sequence_at: Any) -> Any:
-    """For one register: a whole vector, or a single value."""
+    """Emits the change of one register, which holds a vector or a single value."""
     packed = isinstance(move.type, ir.VectorType)
     kind = "sp"[packed] + "sd"[(move.type.element if packed else move.type) == ir.DoubleType()]
     text = _SEQUENCE.format(kind=kind, store=f"vmovu{kind}" if packed else f"vmov{kind}")
@@ -44,7 +44,7 @@ def _in_a_sequence(builder: Any, address: Any, keep: Any, move: Any, sequence_at
 
 
 def _plainly(builder: Any, address: Any, keep: Any, move: Any, _: Any) -> Any:
-    builder.fence("acq_rel", "singlethread")  # binds only the compiler: a kill comes between instructions
+    builder.fence("acq_rel", "singlethread")  # a compiler barrier is enough, since a kill comes between instructions
     where = builder.inttoptr(address, move.type.as_pointer())
     builder.store(result := builder.fsub(builder.fmul(builder.load(where, align=1), keep), move), where, align=1)
     return result

@@ -78,7 +78,7 @@ def sqrt(_: Any, line: Any) -> Any:
 
 @intrinsic
 def mul_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, fused where the CPU can. Only here, so that every copy of a loop rounds alike."""
+    """`a * b + c`, fused where the CPU can. Nothing else is fused, so every copy of a loop rounds alike."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _call(
@@ -180,7 +180,7 @@ def store(_: Any, address: Any, line: Any, size: Any) -> Any:
 
 @intrinsic
 def stream(_: Any, address: Any, line: Any) -> Any:
-    """Stores a whole, aligned line past the cache, which spares reading it first. `stream_fence` must follow."""
+    """Stores a whole, aligned line, bypassing the cache, so it need not be read first. `stream_fence` must follow."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         instruction = builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=LINE_BYTES)

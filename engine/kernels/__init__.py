@@ -1,1 +1,4 @@
-"""The compiled passes over a model's values. Each module compiles, or loads from the cache, when imported."""
+"""The compiled passes over a model's values. Only the compiler's process imports these; others use `engine.calls`.
+
+To follow a push, start at `push.py`.
+"""

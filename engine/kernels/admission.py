@@ -8,8 +8,13 @@ from typing import Any
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls.arguments import (
+    Descriptor,
+    Int32s,
+    Int64s,
+)
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
-from hogwild.engine.compiler.intrinsics import atomic_swap, fence, floats, pointer, prefetch, words
+from hogwild.engine.compiler.intrinsics import address_of, atomic_swap, fence, floats, pointer, prefetch, words
 from hogwild.engine.kernels import index
 from hogwild.engine.kernels.table_init import init_row
 
@@ -65,15 +70,15 @@ def _start_row(descriptor: Any, slot: int, id_: int) -> None:
             for i in range(count):
                 state[i] = value
     if descriptor[at.USES_AT]:
-        _uses(descriptor)[slot] = header[at.USES_FLOOR] - 1  # its first sighting is yet to be added
+        _uses(descriptor)[slot] = header[at.USES_FLOOR] - 1  # the lookup that admits it has yet to be counted
     fence()
     words(descriptor[at.IDS_AT])[slot] = id_
     fence()
 
 
-@kernel("void(i8[::1], i8[::1])")
-def append(descriptor: Any, ids: Any) -> None:
-    """They must be new, and distinct, and have room."""
+@kernel
+def append(descriptor: Descriptor, ids: Int64s) -> None:
+    """Gives rows to ids that are new and distinct. There must be room for them."""
     header, order = words(descriptor[at.HEADER_AT]), descriptor[at.ORDER]
     for i in range(len(ids)):
         prefetch(descriptor[at.INDEX_AT] + 4 * index.home_and_tag(ids[min(i + _IDS_AHEAD, len(ids) - 1)], order)[0])
@@ -90,14 +95,14 @@ def _is_pinned(descriptor: Any, control: int, pin: int) -> bool:
         if words(control)[at.RECORDS + worker * at.RECORD_WORDS + at.STATE] & 3 == at.PHASE_OPEN:
             for lane in range(at.MAX_LANES):
                 for i in range(index.PINS):
-                    if words(index.pin_at(descriptor, worker, lane))[i] == pin:
+                    if words(index.pins_of(descriptor, worker, lane))[i] == pin:
                         return True
     return False
 
 
 @noinline
 def _reassign_slot(descriptor: Any) -> None:
-    """Safe to repeat from any point."""
+    """Gives the VICTIM's slot to the NEWCOMER. Safe to repeat from any point."""
     header = words(descriptor[at.HEADER_AT])
     slot, id_ = header[at.VICTIM] - 1, header[at.NEWCOMER]
     if words(descriptor[at.IDS_AT])[slot] != id_:
@@ -110,11 +115,13 @@ def _reassign_slot(descriptor: Any) -> None:
     header[at.VICTIM] = 0
 
 
-@kernel("i8(i8[::1], i8, i8, i8[::1], i8[::1], i4[::1])")
-def replace(descriptor: Any, tensor: int, control: int, ids: Any, victims: Any, their_uses: Any) -> int:
-    """Gives new ids the slots of victims that have not been used since they were chosen, and are not being updated.
+@kernel
+def replace(
+    descriptor: Descriptor, *, tensor: int, control: int, ids: Int64s, victims: Int64s, their_uses: Int32s
+) -> int:
+    """Gives new ids the slots of victims, and returns how many ids it placed.
 
-    Returns how many of the ids it placed.
+    It skips a victim that has been used since it was chosen, or that a push is updating.
     """
     header, placed = words(descriptor[at.HEADER_AT]), 0
     for i in range(min(len(ids), len(victims))):
@@ -135,8 +142,8 @@ def replace(descriptor: Any, tensor: int, control: int, ids: Any, victims: Any, 
     return placed
 
 
-@kernel("void(i8[::1])")
-def repair(descriptor: Any) -> None:
+@kernel
+def repair(descriptor: Descriptor) -> None:
     header = words(descriptor[at.HEADER_AT])
     if header[at.REPLACING]:
         _reassign_slot(descriptor)
@@ -146,14 +153,14 @@ def repair(descriptor: Any) -> None:
         _insert(descriptor[at.INDEX_AT], descriptor[at.ORDER], words(descriptor[at.IDS_AT])[last], last)
 
 
-@kernel("void(i8[::1], i8, i8)")
-def fill_index(ids: Any, index_at: int, order: int) -> None:
+@kernel
+def fill_index(ids: Int64s, *, index_at: int, order: int) -> None:
     for slot in range(len(ids)):
         prefetch(index_at + 4 * index.home_and_tag(ids[min(slot + _IDS_AHEAD, len(ids) - 1)], order)[0])
         _insert(index_at, order, ids[slot], slot)
 
 
-@kernel("i8(i8[::1], i8[::1], i8[::1])")
-def find(descriptor: Any, ids: Any, slots: Any) -> int:
-    """Returns how many have no row."""
-    return int(index.find_all(descriptor, np.int64(ids.ctypes.data), np.int64(slots.ctypes.data), len(ids)))
+@kernel
+def find(descriptor: Descriptor, *, ids: Int64s, slots: Int64s) -> int:
+    """Fills `slots`, and returns how many of the ids have no row."""
+    return int(index.find_all(descriptor, address_of(ids), address_of(slots), len(ids)))

@@ -1,7 +1,7 @@
-"""A lookup where the rows are: checking it, and pooling them into its bags.
+"""Checks a lookup, and pools a table's rows into its bags.
 
-A worker that shares a lookup's memory could change it after `check`, so ids are clamped as well. Its offsets must be
-this process's own.
+A worker that shares a lookup's memory could change it after `check`, so ids are clamped as well. The offsets are
+not, so they must be in this process's private memory.
 """
 
 from typing import Any, NamedTuple
@@ -9,9 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls.bags import BAD_OFFSETS, GIVES_UP, MOST_USES, READS_FIRST_VALUES, SOUND
+from hogwild.engine.calls.arguments import (
+    Addresses,
+    Int64s,
+)
+from hogwild.engine.calls.bags import BAD_OFFSETS, GIVES_UP, MOST_USES, READS_FIRST_VALUES, SOUND, LookupArgs
+from hogwild.engine.calls.splits import ALONE, Split
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
 from hogwild.engine.compiler.intrinsics import (
+    address_of,
     copy,
     fence,
     floats,
@@ -19,25 +25,28 @@ from hogwild.engine.compiler.intrinsics import (
     prefetch,
     words,
 )
-from hogwild.engine.compiler.lanes import SPLIT, run_lanes
+from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.compiler.vectors import LINE_BYTES, load, mul_add, store
 from hogwild.engine.kernels import index
-from hogwild.engine.kernels.pooled import LOOKUP, add_row, clear, members, prefetch_row, weight_of
-from hogwild.engine.kernels.scatter_gradients import add_up, gather, group, scatter  # noqa: F401 (they belong to this unit)
+from hogwild.engine.kernels.pooled import add_row, clear, members, prefetch_row, weight_of
+from hogwild.engine.kernels.scatter_gradients import add_up, gather, group, scatter  # noqa: F401 (part of this unit)
 from hogwild.engine.kernels.spans import ROWS_AHEAD, RowRange, local_row, row_range
 from hogwild.engine.kernels.table_init import init_row
+from hogwild.protocol.lookups import SEE
 
-_USES_PER_LOOKUP = (
-    2  # in uses. A newcomer starts with one more than its victim had, so ranks below a row that is seen again
-)
+# A new row starts with one more use than the row that it evicted, so it ranks below an old row that is used again.
+_USES_PER_LOOKUP = 2
 
 
 class _Rows(NamedTuple):
-    """Where a table lies."""
+    """Where the rows of a lookup's ids lie."""
 
-    start: int
-    size: int  # of one, in bytes
+    start: int  # of the table's weights
+    size: int  # of a row, in bytes
     shard_rows: RowRange
+    slots_at: int  # a word for each id. A fixed table's slots are its ids
+    header_at: int  # zero for a fixed table
+    spare_at: int  # if set, an id that has no row is given its initial values here
 
 
 @helper
@@ -48,15 +57,16 @@ def _first_outside(ids: Any, least: int, most: int) -> int:
     return SOUND
 
 
-@kernel("i8(i8, i8[::1], i8, i8)")
-def take_ids(source: int, ids: Any, least: int, most: int) -> int:
-    """Copies them from an address, and then checks them."""
-    copy(np.int64(ids.ctypes.data), source, 8 * len(ids))
+@kernel
+def take_ids(source: int, ids: Int64s, least: int, most: int) -> int:
+    """Fills `ids` from the address `source`, and checks them as `check` does."""
+    copy(address_of(ids), source, 8 * len(ids))
     return int(_first_outside(ids, least, most))
 
 
-@kernel("i8(i8[::1], i8[::1], i8, i8)")
-def check(ids: Any, offsets: Any, least: int, most: int) -> int:
+@kernel
+def check(ids: Int64s, offsets: Int64s, least: int, most: int) -> int:
+    """Returns SOUND, BAD_OFFSETS, or the position of an id that is out of range."""
     position: int = _first_outside(ids, least, most)
     if position != SOUND:
         return position
@@ -70,7 +80,10 @@ def check(ids: Any, offsets: Any, least: int, most: int) -> int:
 
 @helper
 def _still_hold(descriptor: Any, ids: Any, slots_at: int, first: int, last: int, evicted: int) -> bool:
-    """If not, the slots are found again. `evicted` is the table's count from before they were first found."""
+    """Whether the slots still belong to their ids. Any that does not is looked up again.
+
+    `evicted` is the table's count of evictions from before the slots were first found.
+    """
     slots, same = words(slots_at), True
     fence()
     for i in range(first, last if words(descriptor[at.HEADER_AT])[at.EVICTED] != evicted else first):
@@ -85,17 +98,15 @@ def _row_at(rows: _Rows, slot: int) -> int:
 
 
 @helper
-def _pool_in_registers(
-    rows: _Rows, slots: Any, count: int, first: int, last: int, pooling: int, weights: Any, to: int
-) -> None:
-    """For rows of four whole lines, or a multiple of that, which all have slots."""
-    like = np.float32(0)
+def _pool_in_registers(rows: _Rows, lookup: LookupArgs, first: int, last: int, to: int) -> None:
+    """Pools one bag. Its rows must all exist, and be a multiple of four cache lines long."""
+    like, slots, count = np.float32(0), words(rows.slots_at), len(lookup.ids)
     for part in range(0, rows.size, 4 * LINE_BYTES):
         a = b = c = d = load(like, 0, 0)
         for i in range(first, last):
             row = _row_at(rows, slots[i]) + part
             later = _row_at(rows, slots[min(i + ROWS_AHEAD, count - 1)]) + part
-            weight = weight_of(pooling, weights, i, last - first)
+            weight = weight_of(lookup, i, last - first)
             prefetch(later), prefetch(later + 64), prefetch(later + 128), prefetch(later + 192)
             a, b = mul_add(weight, load(like, row, 64), a), mul_add(weight, load(like, row + 64, 64), b)
             c, d = mul_add(weight, load(like, row + 128, 64), c), mul_add(weight, load(like, row + 192, 64), d)
@@ -104,21 +115,18 @@ def _pool_in_registers(
 
 
 @helper
-def _pool_in_memory(
-    rows: _Rows, header: int, ids: Any, slots: Any, first: int, last: int, pooling: int, weights: Any, to: int,
-    spare_at: int,
-) -> None:  # fmt: skip
-    """With `spare_at`, an id that has no row is drawn there."""
-    size, adds = rows.size, False
+def _pool_in_memory(rows: _Rows, lookup: LookupArgs, first: int, last: int, to: int) -> None:
+    """Pools one bag, of any rows."""
+    ids, slots, header, size, adds = lookup.ids, words(rows.slots_at), rows.header_at, rows.size, False
     for i in range(first, last):
         row, later = _row_at(rows, slots[i]), _row_at(rows, slots[min(i + ROWS_AHEAD, len(ids) - 1)])
         prefetch_row(later, size)
         if header and slots[i] == index.NO_SLOT:
-            if not spare_at:
+            if not rows.spare_at:
                 continue
-            row = spare_at
+            row = rows.spare_at
             init_row(row, size, words(header)[at.SEED], floats(header)[at.STD], ids[i])
-        add_row(to, row, size, weight_of(pooling, weights, i, last - first), adds)
+        add_row(to, row, size, weight_of(lookup, i, last - first), adds)
         adds = True
     if not adds:
         clear(to, size)
@@ -126,31 +134,27 @@ def _pool_in_memory(
 
 @noinline
 def _pool_lane(
-    descriptor: Any, ids: Any, pooling: int, offsets: Any, weights: Any, values: Any, slots_at: int, spare_at: int,
-    missing: bool, evicted: int, lane: int, lanes: int,
-) -> int:  # fmt: skip
-    """A fixed table's slots are its ids."""
-    size, bag, last_bag = 4 * descriptor[at.ROW_LENGTH], len(values) * lane // lanes, len(values) * (lane + 1) // lanes
-    rows = _Rows(descriptor[at.WEIGHTS_AT], size, row_range(descriptor))
-    is_usual = not (missing or size % (4 * LINE_BYTES))
+    descriptor: Any, rows: _Rows, lookup: LookupArgs, missing: bool, evicted: int, lane: int, lanes: int
+) -> int:
+    size, bags = rows.size, len(lookup.values)
+    bag, last_bag, is_usual = bags * lane // lanes, bags * (lane + 1) // lanes, not (missing or size % (4 * LINE_BYTES))
     while bag < last_bag:
-        (first, last), to = members(len(ids), pooling, offsets, bag), np.int64(values.ctypes.data) + bag * size
+        (first, last), to = members(lookup, bag), address_of(lookup.values) + bag * size
         prefetch_row(to + ROWS_AHEAD * size, size)
         if is_usual:
-            _pool_in_registers(rows, words(slots_at), len(ids), first, last, pooling, weights, to)
+            _pool_in_registers(rows, lookup, first, last, to)
         else:
-            _pool_in_memory(
-                rows, descriptor[at.HEADER_AT], ids, words(slots_at), first, last, pooling, weights, to, spare_at
-            )
-        if descriptor[at.USES_AT] and not _still_hold(descriptor, ids, slots_at, first, last, evicted):
-            is_usual = False
+            _pool_in_memory(rows, lookup, first, last, to)
+        if descriptor[at.USES_AT] and not _still_hold(descriptor, lookup.ids, rows.slots_at, first, last, evicted):
+            is_usual = False  # and the bag is pooled again
         else:
             bag += 1
     return -1
 
 
 @helper
-def _note_uses(descriptor: Any, slots: Any, pooling: int, weights: Any, count: int) -> None:
+def _note_uses(descriptor: Any, slots: Any, lookup: LookupArgs) -> None:
+    pooling, weights, count = lookup.pooling, lookup.weights, len(lookup.ids)
     uses = pointer(np.int32(0), descriptor[at.USES_AT])
     for i in range(count):
         prefetch(descriptor[at.USES_AT] + 4 * slots[min(i + ROWS_AHEAD, count - 1)])
@@ -159,29 +163,28 @@ def _note_uses(descriptor: Any, slots: Any, pooling: int, weights: Any, count: i
             uses[slots[i]] = min(uses[slots[i]] + _USES_PER_LOOKUP * times, MOST_USES)
 
 
-@kernel(f"b1(i8[:, ::1], i8, {LOOKUP}, b1, i8, i8[::1], {SPLIT})")
-def pool(
-    addresses: Any, tensor: int, ids: Any, pooling: int, offsets: Any, weights: Any, values: Any, sees: bool,
-    if_missing: int, work: Any, split: Any,
-) -> bool:  # fmt: skip
-    """False if it has given up. `work` has room for a word an id, and a row."""
-    descriptor, slots_at, spare_at, missing = addresses[tensor], np.int64(ids.ctypes.data), np.int64(0), False
-    evicted = 0
-    if descriptor[at.HEADER_AT]:
-        slots_at, evicted = np.int64(work.ctypes.data), words(descriptor[at.HEADER_AT])[at.EVICTED]
+@kernel
+def pool(addresses: Addresses, lookup: LookupArgs, work: Int64s, split: Split, if_missing: int) -> bool:
+    """Fills the lookup's values. False if it has given up. `work` has room for a word an id, and for a row."""
+    descriptor, ids_at, count = addresses[lookup.tensor], address_of(lookup.ids), len(lookup.ids)
+    header_at, slots_at, spare_at, missing, evicted = descriptor[at.HEADER_AT], ids_at, 0, False, 0
+    if header_at:
+        slots_at, evicted = address_of(work), words(header_at)[at.EVICTED]
         fence()
-        missing = index.find_in_lanes(descriptor, np.int64(ids.ctypes.data), slots_at, len(ids), split)
+        missing = index.find_in_lanes(descriptor, ids_at, slots_at, count, split)
         if missing and if_missing == GIVES_UP:
             return False
-        if sees and descriptor[at.USES_AT]:
-            _note_uses(descriptor, work, pooling, weights, len(ids))
+        if lookup.kind == SEE and descriptor[at.USES_AT]:
+            _note_uses(descriptor, work, lookup)
         if missing and if_missing == READS_FIRST_VALUES:
-            spare_at, split = slots_at + 8 * len(ids), (1, 1, 0)
-    run_lanes(
-        split, _pool_lane, (descriptor, ids, pooling, offsets, weights, values, slots_at, spare_at, missing, evicted)
-    )
-    if descriptor[at.USES_AT] and if_missing == GIVES_UP and words(descriptor[at.HEADER_AT])[at.EVICTED] != evicted:
-        for i in range(len(ids)):
+            spare_at, split = slots_at + 8 * count, ALONE  # there is only one spare row
+    rows = _Rows(
+        start=descriptor[at.WEIGHTS_AT], size=4 * descriptor[at.ROW_LENGTH], shard_rows=row_range(descriptor),
+        slots_at=slots_at, header_at=header_at, spare_at=spare_at,
+    )  # fmt: skip
+    run_lanes(split, _pool_lane, (descriptor, rows, lookup, missing, evicted))
+    if descriptor[at.USES_AT] and if_missing == GIVES_UP and words(header_at)[at.EVICTED] != evicted:
+        for i in range(count):
             if work[i] == index.NO_SLOT:  # it has just been evicted
                 return False
     return True

@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from hogwild.engine.calls.arguments import (
+    Int64s,
+)
 from hogwild.engine.calls.bases import (
     ADDRESS,
     BASE,
@@ -16,12 +19,15 @@ from hogwild.engine.calls.bases import (
     SIZE,
     SUMS,
     VALUE_TYPE,
+    Compared,
+    Summed,
 )
+from hogwild.engine.calls.splits import Split
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
 from hogwild.engine.compiler.halves import load_as, store_as
 from hogwild.engine.compiler.hashing import digest, mix
 from hogwild.engine.compiler.intrinsics import fetch_add, pointer, prefetch, same_bytes
-from hogwild.engine.compiler.lanes import SPLIT, run_lanes
+from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.compiler.vectors import LINE_BYTES, load
 from hogwild.engine.kernels.conversion import size_as
 from hogwild.engine.kernels.spans import CACHED_ELEMENTS, ROWS_AHEAD, lane_part
@@ -38,14 +44,14 @@ def _mix_line(sums: Any, address: int, size: int) -> Any:
 
 @noinline
 def _checksum(address: int, size: int) -> int:
-    """As `kernels.update` makes it. The checksums of neighbouring runs of whole lines add up."""
+    """The checksum that `kernels.update` computes. Those of consecutive runs of whole lines can be added together."""
     quarter, sums, line = size // 4 & -LINE_BYTES, load(np.float64(0), 0, 0), np.int64(LINE_BYTES)
     for i in range(address, address + quarter, LINE_BYTES):  # four streams keep more reads in flight than one
         sums = _mix_line(_mix_line(sums, i, line), i + quarter, line)
         sums = _mix_line(_mix_line(sums, i + 2 * quarter, line), i + 3 * quarter, line)
     for i in range(4 * quarter, size & -4, LINE_BYTES):
         sums = _mix_line(sums, address + i, min(size - i & -4, LINE_BYTES))
-    if size & 2:  # the last of an odd number of halves
+    if size & 2:  # the last of an odd number of half-precision values
         sums = mix(
             sums, load(np.float64(0), 0, 0) + np.float64(pointer(np.uint16(0), address + size - 2)[0]), address + size
         )
@@ -69,9 +75,9 @@ def _mark_lane(runs: Any, by_checksum: bool, lane: int, lanes: int) -> int:
     return -1
 
 
-@kernel(f"b1(i8[:, ::1], b1, {SPLIT})")
-def mark_changed(runs: Any, by_checksum: bool, split: Any) -> bool:
-    """Sets each run's CHANGED, and returns whether any is. It clears their checksums, for the next push to set."""
+@kernel
+def mark_changed(runs: Compared, by_checksum: bool, split: Split) -> bool:
+    """Sets each run's CHANGED, and returns whether any has changed. It clears CHECKSUM for the next push."""
     for run in runs:
         run[CHANGED] = run[FOUND_CHECKSUM] = 0
     run_lanes(split, _mark_lane, (runs, by_checksum))
@@ -84,9 +90,9 @@ def mark_changed(runs: Any, by_checksum: bool, split: Any) -> bool:
     return found != 0
 
 
-@kernel("i8(i8, i8, i8, i8, i8[::1], i8[::1])")
-def changed_rows(table: int, base: int, row_bytes: int, height: int, ids: Any, found: Any) -> int:
-    """Lists in `found` those of these rows that differ, and returns how many do. It skips ids that are out of range."""
+@kernel
+def changed_rows(table: int, base: int, row_bytes: int, height: int, ids: Int64s, found: Int64s) -> int:
+    """Lists in `found` the ids whose rows differ from the base, and returns their count. It skips ids out of range."""
     count = 0
     for number in range(len(ids)):
         later, row = ids[min(number + ROWS_AHEAD, len(ids) - 1)] * row_bytes, ids[number]
@@ -112,7 +118,7 @@ def _add_line(like: Any, run: Any, start: int, size: int, value_type: int) -> No
 
 @helper
 def _add_lines(like: Any, row: Any, value_type: int) -> None:
-    """It takes the fingerprint piece by piece, while each is in the nearest cache."""
+    """Fingerprints each piece just after writing it, while it is in the L1 cache."""
     run, widening = (row[ADDRESS], row[OFFSETS], row[SUMS]), 1 if value_type == STORED else 2
     row[FINGERPRINT] = 0
     for piece in range(0, row[SIZE], _PIECE_BYTES):
@@ -138,8 +144,8 @@ def _add_lane(rows: Any, lane: int, lanes: int) -> int:
     return -1
 
 
-@kernel(f"void(i8[:, ::1], {SPLIT})")
-def add_offsets(rows: Any, split: Any) -> None:
+@kernel
+def add_offsets(rows: Summed, split: Split) -> None:
     run_lanes(split, _add_lane, (rows,))
 
 
@@ -151,7 +157,7 @@ def _check_lane(rows: Any, lane: int, lanes: int) -> int:
     return -1
 
 
-@kernel(f"b1(i8[:, ::1], {SPLIT})")
-def are_sums_intact(rows: Any, split: Any) -> bool:
-    """Whether they still hold what `add_offsets` wrote."""
+@kernel
+def are_sums_intact(rows: Summed, split: Split) -> bool:
+    """Whether the sums still hold what `add_offsets` wrote."""
     return bool(run_lanes(split, _check_lane, (rows,)) < 0)

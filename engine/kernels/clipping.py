@@ -1,20 +1,24 @@
 """A worker's own pass over its gradients before a push, which checks them and finds their norm."""
 
 import math
-from typing import Any
 
-import numpy as np
-
+from hogwild.engine.calls.arguments import (
+    Entries,
+    Float64s,
+)
+from hogwild.engine.calls.splits import Split
 from hogwild.engine.compiler.decorators import kernel
-from hogwild.engine.compiler.lanes import SPLIT, run_lanes
-from hogwild.engine.kernels.validation import SHRINK, check_gradients
+from hogwild.engine.compiler.intrinsics import address_of
+from hogwild.engine.compiler.lanes import run_lanes
+from hogwild.engine.kernels.validation import SHRINK, Gradients, check_gradients
 
 
-@kernel(f"Tuple((i8, f8))(i8[:, ::1], f8, f8, f8[::1], {SPLIT})")
-def measure(entries: Any, low: float, high: float, sums: Any, split: Any) -> tuple[int, float]:
-    """Returns the fault, and the norm after clamping. `sums` has room for each lane's part of it."""
-    fault = run_lanes(split, check_gradients, (entries, 0, low, high, np.int64(sums.ctypes.data)))
+@kernel
+def measure(entries: Entries, low: float, high: float, sums: Float64s, split: Split) -> tuple[int, float]:
+    """Returns the fault or -1, and the norm after clamping. `sums` is scratch space, with an element for each lane."""
+    gradients = Gradients(entries=entries, source=0, low=low, high=high)
+    fault = run_lanes(split, check_gradients, (gradients, address_of(sums)))
     total = 0.0
-    for lane in range(split[0]):
+    for lane in range(split.lanes):
         total += sums[lane]
     return fault, math.sqrt(total) / SHRINK

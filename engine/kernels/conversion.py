@@ -1,7 +1,7 @@
 """Moving values between the server's types and a worker's, clipping them on the way."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,15 @@ from hogwild.engine.compiler.vectors import LINE_BYTES, clamp
 from hogwild.protocol import entries
 from hogwild.protocol.entries import NO_CLIPPING, Clipping
 
-CLIPPING = "UniTuple(f8, 3)"  # in a kernel's signature
 size_as, offsets_size = helper(entries.size_as), helper(entries.offsets_size)
+
+
+class Conversion(NamedTuple):
+    target: int
+    target_type: int
+    source: int
+    source_type: int
+    size: int  # in bytes of the server's type
 
 
 @helper
@@ -33,9 +40,8 @@ def clip(line: Any, clipping: Clipping) -> Any:
 
 
 @helper
-def _convert_lines(
-    like: Any, target: int, target_type: int, source: int, source_type: int, size: int, clipping: Clipping
-) -> None:
+def _convert_lines(like: Any, conversion: Conversion, clipping: Clipping) -> None:
+    target, target_type, source, source_type, size = conversion
     whole = size & -LINE_BYTES
     for i in range(0, whole, LINE_BYTES):
         line = clip(load_as(like, source + size_as(i, source_type), LINE_BYTES, source_type), clipping)
@@ -46,20 +52,18 @@ def _convert_lines(
 
 
 @noinline
-def convert(
-    target: int, target_type: int, source: int, source_type: int, size: int, itemsize: int, clipping: Clipping
-) -> None:
-    """`size` and `itemsize` are those of the server's type, which must be a float."""
+def convert(conversion: Conversion, itemsize: int, clipping: Clipping) -> None:
+    """`itemsize` is that of the server's type, which must be a float."""
     if itemsize == 4:
-        _convert_lines(np.float32(0), target, target_type, source, source_type, size, clipping)
+        _convert_lines(np.float32(0), conversion, clipping)
     else:
-        _convert_lines(np.float64(0), target, target_type, source, source_type, size, clipping)
+        _convert_lines(np.float64(0), conversion, clipping)
 
 
 @noinline
 def copy_as(target: int, target_type: int, source: int, source_type: int, size: int) -> None:
-    """Copies `size` bytes of any of the server's types."""
+    """Copies values that take `size` bytes on the server, converting them if the two types differ."""
     if target_type == source_type:
         copy(target, source, size_as(size, source_type))
     else:
-        convert(target, target_type, source, source_type, size, np.int64(4), NO_CLIPPING)
+        convert(Conversion(target, target_type, source, source_type, size), np.int64(4), NO_CLIPPING)

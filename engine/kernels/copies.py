@@ -1,15 +1,18 @@
 """A worker's copies between its tensors and a payload, which may be in a shared buffer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hogwild.engine.calls.splits import STREAM_OWN_BYTES, STREAM_SHARED_BYTES
+from hogwild.engine.calls.arguments import (
+    Entries,
+)
+from hogwild.engine.calls.splits import STREAM_OWN_BYTES, STREAM_SHARED_BYTES, Split
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
 from hogwild.engine.compiler.intrinsics import copy, prefetch, stream_fence, words
-from hogwild.engine.compiler.lanes import SPLIT, run_lanes
+from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.compiler.vectors import LINE_BYTES, load, stream
-from hogwild.engine.kernels.conversion import CLIPPING, clips, convert, copy_as, offsets_size, size_as
+from hogwild.engine.kernels.conversion import Conversion, clips, convert, copy_as, offsets_size, size_as
 from hogwild.engine.kernels.spans import ROWS_AHEAD, lane_part, row_target
 from hogwild.protocol.entries import (
     ACTION,
@@ -34,6 +37,12 @@ from hogwild.protocol.entries import (
 _BYTES_AHEAD = 2048
 
 
+class _Payload(NamedTuple):
+    entries: Any
+    address: int
+    outbound: bool
+
+
 @helper
 def _move(target: int, source: int, size: int, streaming: bool) -> None:
     if streaming:
@@ -54,7 +63,7 @@ def _move(target: int, source: int, size: int, streaming: bool) -> None:
 
 @helper
 def _scatter(entry: Any, rows_at: int, rows_type: int, size: int, lane: int, lanes: int) -> None:
-    """Puts each row in its own place. Prefetching hides the cache misses, which are nearly all of the cost."""
+    """Copies each row of a reply to its place in the tensor. Prefetching hides the cache misses, its main cost."""
     ids, rows, own_type = words(entry[IDS]), entry[ROWS], entry[TARGET_TYPE]
     own_size, sent_size = size_as(size, own_type), size_as(size, rows_type)
     for row in range(rows * lane // lanes, rows * (lane + 1) // lanes):
@@ -66,12 +75,13 @@ def _scatter(entry: Any, rows_at: int, rows_type: int, size: int, lane: int, lan
 
 @helper
 def _whole_lines(entry: Any) -> int:
-    """Its bytes, rounded up so that lanes never part in the middle of an element."""
+    """Returns an entry's bytes, rounded up so that no lane begins in the middle of an element."""
     return int(entry[COUNT] * entry[ITEMSIZE] + LINE_BYTES - 1 & -LINE_BYTES)
 
 
 @noinline
-def _copy_lane(own: Any, offsets: Any, payload: int, outbound: bool, clipping: Clipping, lane: int, lanes: int) -> int:
+def _copy_lane(own: Any, other_side: _Payload, clipping: Clipping, lane: int, lanes: int) -> int:
+    offsets, payload, outbound = other_side
     total = 0
     for sent in offsets:
         total += _whole_lines(sent)
@@ -101,18 +111,24 @@ def _copy_lane(own: Any, offsets: Any, payload: int, outbound: bool, clipping: C
         if target_type == source_type and not clips(own_clipping):
             _move(target, source, size_as(last - first, source_type), streaming)
         else:
-            convert(target, target_type, source, source_type, last - first, sent[ITEMSIZE], own_clipping)
+            convert(Conversion(target, target_type, source, source_type, last - first), sent[ITEMSIZE], own_clipping)
     stream_fence()
     return -1
 
 
-@kernel(f"void(i8[:, ::1], i8[:, ::1], i8, b1, {CLIPPING}, {SPLIT})")
-def copy_payload(own: Any, offsets: Any, payload: int, outbound: bool, clipping: Clipping, split: Any) -> None:
-    """Copies a worker's values into a request's payload, or a reply's out of it.
+@kernel
+def write_request(*, own: Entries, sent: Entries, payload_at: int, clipping: Clipping, split: Split) -> None:
+    """Copies a worker's ids and values into a payload.
 
-    `own` has the worker's entries and `offsets` the payload's. Values whose COUNT is zero there are left out.
+    `own` has the worker's addresses, and `sent` the offsets in the payload. It skips values whose COUNT there is zero.
     """
-    run_lanes(split, _copy_lane, (own, offsets, payload, outbound, clipping))
+    run_lanes(split, _copy_lane, (own, _Payload(sent, payload_at, outbound=True), clipping))
+
+
+@kernel
+def read_reply(*, own: Entries, sent: Entries, payload_at: int, split: Split) -> None:
+    """The reverse of `write_request`: copies a reply's weights to the worker's targets."""
+    run_lanes(split, _copy_lane, (own, _Payload(sent, payload_at, outbound=False), NO_CLIPPING))
 
 
 @noinline
@@ -134,16 +150,16 @@ def _copy_lane_to_bases(entries: Any, lane: int, lanes: int) -> int:
     return -1
 
 
-@kernel(f"void(i8[:, ::1], {SPLIT})")
-def copy_to_bases(entries: Any, split: Any) -> None:
-    """Copies what lies at a worker's targets to its base copies."""
+@kernel
+def copy_to_bases(entries: Entries, split: Split) -> None:
+    """Copies the values at a worker's targets to its base copies."""
     run_lanes(split, _copy_lane_to_bases, (entries,))
 
 
-@kernel("void(i8[:, ::1], i8[:, ::1], i8)")
-def copy_offsets(own: Any, sent: Any, source: int) -> None:
-    """Copies a reply's look-ahead offsets, which begin at `source`, to where a worker's entries want them."""
+@kernel
+def read_offsets(*, own: Entries, sent: Entries, offsets_at: int) -> None:
+    """Copies a reply's look-ahead offsets to the addresses in the worker's entries."""
     for e in range(len(own)):
         if own[e, LOOK_AHEAD] != NO_TARGET:
             size = offsets_size(own[e, COUNT] * own[e, ITEMSIZE], own[e, ITEMSIZE])
-            copy(own[e, LOOK_AHEAD], source + sent[e, LOOK_AHEAD], size)
+            copy(own[e, LOOK_AHEAD], offsets_at + sent[e, LOOK_AHEAD], size)

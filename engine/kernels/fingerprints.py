@@ -4,9 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from hogwild.engine.calls.arguments import (
+    Bytes,
+    Int64s,
+)
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
 from hogwild.engine.compiler.hashing import digest, mix
-from hogwild.engine.compiler.intrinsics import pointer
+from hogwild.engine.compiler.intrinsics import address_of, pointer
 from hogwild.engine.compiler.vectors import LINE_BYTES, load
 
 
@@ -17,7 +21,7 @@ def _line_at(address: int, size: int) -> Any:
 
 @helper
 def _add_run(sums: Any, address: int, start: int, size: int) -> Any:
-    """Adds a run's bytes from `start`, which begins a line."""
+    """Adds a run's bytes to the sums, from `start`, which must begin a cache line."""
     whole = max(size & -LINE_BYTES, start)
     for offset in range(start, whole, LINE_BYTES):
         sums = mix(sums, _line_at(address + offset, np.int64(LINE_BYTES)), offset >> 6)
@@ -34,13 +38,14 @@ def fingerprint(address: int, size: int) -> int:
     return int(digest(_add_run(_line_at(0, np.int64(0)), address, np.int64(0), size)))
 
 
-@kernel("i8(i8, i8)")
+@kernel
 def of_memory(address: int, size: int) -> int:
     return int(fingerprint(address, size))
 
 
-@kernel("void(i8, i8, i8, i8[::1])")
-def of_extents(address: int, size: int, extent: int, hashes: Any) -> None:
-    """One for every `extent` bytes. The last extent may be shorter."""
+@kernel
+def of_extents(content: Bytes, extent: int, hashes: Int64s) -> None:
+    """Stores a hash of every `extent` bytes. The last extent may be shorter."""
+    address, size = address_of(content), len(content)
     for number in range(len(hashes)):
         hashes[number] = fingerprint(address + number * extent, min(extent, size - number * extent))

@@ -1,17 +1,17 @@
 """Finding a keyed table's rows while the server changes which ids it has. Every race between the two is here.
 
-The index is open addressing, with linear probing. A cell holds a slot plus one, under whatever bits of the id's hash
-there is room for. It is only a hint: a slot is an id's if `ids` says so, and it is not the header's VICTIM.
+The index is open addressing, with linear probing. A cell's low bits hold a slot plus one, and the rest hold bits of
+the id's hash. A cell is only a hint: a slot belongs to an id if `ids` says so, and it is not the header's VICTIM.
 
 The server alone writes, and never waits for a reader. Nor does a reader wait for the server, which may be dead.
 
-- A new row is whole before its cell is written.
+- A new row is complete before its cell is written.
 - Removing a cell moves later ones back. Each is copied before it is overwritten, and INDEX_MOVES rises in between.
   So a search that finds nothing is right if that count has not changed.
 - To give a slot to another id, the server names it as VICTIM, and then looks at the pins. A push pins a few slots, and
-  then checks that each is still its id's. Each has a fence in between, so at least one sees the other, and gives way.
+  then checks that each is still its id's. Each has a fence in between, so at least one sees the other, and skips it.
 - EVICTED rises before a slot is overwritten. If it has risen, a read checks its slots afterwards, and is made again
-  if one has changed hands.
+  if one now belongs to another id.
 """
 
 from typing import Any
@@ -70,7 +70,7 @@ def find(descriptor: Any, id_: int) -> int:
 
 @noinline
 def find_all(descriptor: Any, ids_at: int, slots_at: int, count: int) -> int:
-    """Returns how many have no row. It takes two passes, so that their cache misses overlap."""
+    """Fills the slots, and returns how many ids have no row. It takes two passes, so that cache misses overlap."""
     ids, slots, missing = words(ids_at), words(slots_at), 0
     order, index_at, keys_at = descriptor[at.ORDER], descriptor[at.INDEX_AT], descriptor[at.IDS_AT]
     cells, mask = cells_at(index_at), (1 << order) - 1
@@ -98,12 +98,12 @@ def _find_lane(descriptor: Any, ids_at: int, slots_at: int, count: int, lane: in
 
 @helper
 def find_in_lanes(descriptor: Any, ids_at: int, slots_at: int, count: int, split: Any) -> bool:
-    """Returns whether any has no row."""
+    """As `find_all`, but returns only whether any id has no row."""
     return bool(run_lanes(split, _find_lane, (descriptor, ids_at, slots_at, count)) == 0)
 
 
 @helper
-def pin_at(descriptor: Any, worker_slot: int, lane: int) -> int:
+def pins_of(descriptor: Any, worker_slot: int, lane: int) -> int:
     return int(descriptor[at.PINS_AT] + (worker_slot * at.MAX_LANES + lane) * at.PIN_BYTES)
 
 
@@ -114,7 +114,7 @@ def pin_for(tensor: int, slot: int) -> int:
 
 @helper
 def pin_some(descriptor: Any, pins_at: int, tensor: int, slots: Any, first: int, last: int) -> int:
-    """Pins the slots from `first` on, as many as there is room for, in place of any before. Returns where they end."""
+    """Replaces a lane's pins with as many slots as fit, from `first` on. Returns where those end."""
     if not descriptor[at.PINS_AT]:
         return last
     count = min(last - first, PINS)
@@ -126,5 +126,5 @@ def pin_some(descriptor: Any, pins_at: int, tensor: int, slots: Any, first: int,
 
 @helper
 def may_update(descriptor: Any, slot: int, id_: int) -> bool:
-    """Of a slot that is pinned. If so, it stays this id's until the lane pins others, or its push ends."""
+    """Whether a pinned slot belongs to this id. If so, it will until the lane pins others or its push ends."""
     return bool(slot != NO_SLOT and (not descriptor[at.PINS_AT] or holds(descriptor, slot, id_)))

@@ -1,6 +1,6 @@
 """Merges an edit with what other workers have done meanwhile. `protocol/edits.py` gives the rule.
 
-Each element is read and written at once, as a push does it, so pushes need not wait.
+Like a push, it writes each element just after reading it, so pushes need not wait for it.
 """
 
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hogwild.engine.calls.merging import OLD_VALUE, POSITION
+from hogwild.engine.calls.merging import OLD_VALUE, POSITION, MergeArgs, Progress
 from hogwild.engine.compiler.decorators import helper, kernel
 from hogwild.engine.compiler.intrinsics import fence, floats, pointer
 
@@ -24,11 +24,9 @@ def _merged(current: float, old: float, new: float, adds: bool, rounding: float)
 
 
 @helper
-def _merge_as(
-    like: Any, weights_at: int, ids: Any, mask: Any, new_at: int, old_at: int, adds: bool, rounding: float,
-    progress: Any, start: int,
-) -> None:  # fmt: skip
-    weights, new, old = pointer(like, weights_at), pointer(like, new_at), pointer(like, old_at)
+def _merge_as(like: Any, edit: MergeArgs, progress: Any, start: int) -> None:
+    weights, ids, mask = pointer(like, edit.weights.ctypes.data), edit.ids, edit.mask
+    new, old = pointer(like, edit.new.ctypes.data), pointer(like, edit.old.ctypes.data)
     noted, resume_at, number = floats(progress.ctypes.data), progress[POSITION], -1
     for row in range(mask.shape[0]):
         first = (ids[row] if len(ids) else row) * mask.shape[1]
@@ -37,6 +35,7 @@ def _merge_as(
                 continue
             number += 1
             begun, current = 2 * (start + number) + 1, np.float64(weights[first + column])
+            # After a kill, the element that was being written is done if it no longer holds its old value.
             if begun < resume_at or (begun == resume_at and current != noted[OLD_VALUE]):
                 continue
             progress[POSITION] = begun - 1
@@ -45,19 +44,16 @@ def _merge_as(
             fence()
             progress[POSITION] = begun
             fence()
-            weights[first + column] = _merged(current, np.float64(old[number]), np.float64(new[number]), adds, rounding)
+            before, after = np.float64(old[number]), np.float64(new[number])
+            weights[first + column] = _merged(current, before, after, edit.adds, edit.rounding)
             fence()
     progress[POSITION] = max(2 * (start + number + 1), resume_at)
 
 
-@kernel("void(i8, i8, i8[::1], u1[:, ::1], i8, i8, b1, f8, i8[::1], i8)")
-def merge(
-    weights_at: int, itemsize: int, ids: Any, mask: Any, new_at: int, old_at: int, adds: bool, rounding: float,
-    progress: Any, start: int,
-) -> None:  # fmt: skip
-    """Goes on from where `progress` stands. With no `ids`, the mask covers every row."""
-    edit = weights_at, ids, mask, new_at, old_at, adds, rounding, progress, start
-    if itemsize == 4:
-        _merge_as(np.float32(0), *edit)
+@kernel
+def merge(edit: MergeArgs, progress: Progress, start: int) -> None:
+    """Resumes from `progress`, in which this edit's elements are numbered from `start`."""
+    if edit.itemsize == 4:
+        _merge_as(np.float32(0), edit, progress, start)
     else:
-        _merge_as(np.float64(0), *edit)
+        _merge_as(np.float64(0), edit, progress, start)

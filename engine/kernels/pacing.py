@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls.push import PushArgs, SlotArgs
 from hogwild.engine.compiler.decorators import helper, noinline
 from hogwild.engine.compiler.halves import load_as
 from hogwild.engine.compiler.intrinsics import floats, mix, pointer, scramble, words
@@ -26,33 +27,46 @@ _ON_TIME_ROUNDS = 2  # a gradient that is staler counts for less
 _COUNTED_ROUNDS = 4  # staleness beyond this comes from a pause, and says nothing of the number of workers
 _ROUNDS_OF_WORKERS, _ROUNDS_OF_AGREEMENT, _PUSHES_OF_INTERVAL = 2, 4, 8  # the spans of the moving means
 _ROUNDS_OF_SIZE, _LEAST_RECENT = 64, 16.0
-_SPIKE = 16  # a gradient counts as at most this many usual ones, or one bad batch would pass for a long spell of noise
+_SPIKE = 16  # the most usual gradients that one counts as, so that one bad batch does not look like lasting noise
 _GROWTH = math.log(4)  # gradients whose energy has grown further are a sign of divergence
 _LEAST_SIGNAL = 0.003  # so that growth can raise it
-_OSCILLATION = 0.5  # as a cosine: gradients two rounds apart that are more opposed than this bring on the backoff
-_PROGRESS = 0.5  # and ones that are more alike than this may grow freely, as they do on leaving a plateau
+_OSCILLATION = 0.5  # a cosine: gradients two rounds apart that are more opposed than this start a backoff
+_PROGRESS = 0.5  # gradients that are more alike than this may grow freely, as they do on leaving a plateau
 _SNAPSHOTS_OF_OSCILLATION = 4
-_BACKOFF_GAIN, _RECOVERY, _MOST_BACKOFF = 0.25, 0.1, math.log(32)  # slow to release, or the swings would keep returning
-# Growth that goes on at half the rate is not the rate's fault. It becomes the usual size, and brakes little further.
+# Recovery is slow, or the oscillation would keep returning.
+_BACKOFF_GAIN, _RECOVERY, _MOST_BACKOFF = 0.25, 0.1, math.log(32)
+# If growth goes on at half the rate, the rate is not its cause. It becomes the usual size, and adds little backoff.
 _FIRST_BACKOFF, _MOST_BACKOFF_FOR_GROWTH = 0.7, 1.1
-_ALONE = 0.02  # fewer other workers than this are none, so that the mean comes all the way back
-_STEADY = 0.25  # a tensor that misses fewer pushes than this for each that it gets is in all of them
-_HOT = 1.5  # pushes in a round
+_ALONE = 0.02  # a mean of fewer other workers than this counts as none, so that it can reach zero
+_STEADY = 0.25  # a tensor that misses fewer pushes than this, for each that it gets, counts as being in all
+_HOT = 1.5  # a row is hot if it is pushed more often than this in a round
 _MOST_SAMPLES, _LEAST_SPACING, _SAMPLES_A_ROW = 1024, 32, 4
 
 
 class Pace(NamedTuple):
+    """What was measured as a push opened."""
+
+    pacing_at: int
     workers: float
-    weight: float  # of its gradient
-    dense_agreement: float  # from 0, if neighbouring gradients are all noise, to 1, if they are the same
+    weight: float  # of its gradient, which is less than 1 if it is very stale
+    dense_agreement: float  # from 0, if consecutive gradients are all noise, to 1, if they are the same
     row_agreement: float
-    dense_backoff: float  # a further share of the rate, under 1 while the weights oscillation to and fro
+    dense_backoff: float  # a further factor on the rate, which is less than 1 while the weights oscillate
     row_backoff: float
+
+
+class _Sampled(NamedTuple):
+    """Elements of an entry's values, of which one in every `spacing` is sampled."""
+
+    key: int  # of the first, in a table of samples
+    start: int
+    length: int
+    spacing: int
 
 
 @helper
 def _hash(key: int) -> int:
-    """A product's low bits owe nothing to the key's high ones, which name the tensor, so those are folded down."""
+    """A product's low bits do not depend on the key's high ones, which name the tensor, so those are mixed in first."""
     return int(scramble(key ^ scramble(key >> 44)) >> 32 & 0x7FFFFFFF)
 
 
@@ -63,7 +77,7 @@ def _key(tensor: int, position: int) -> int:
 
 @helper
 def _row_key(tensor: int, row: int, length: int) -> int:
-    """For the first of a row's `length` positions. A keyed table's ids are too long to be positions."""
+    """Returns the key of the first of a row's `length` positions. Ids that are too large are hashed."""
     return int(_key(tensor, (row if 0 <= row < 1 << 32 else mix(row) >> 32 & 0xFFFFFFFF) * length))
 
 
@@ -74,39 +88,46 @@ def _hot_row(pacing: int, key: int) -> int:
 
 @helper
 def row_workers(pacing: int, tensor: int, row: int) -> float:
-    """How many workers contend for a row. For most it is 1."""
+    """Returns how many workers contend for a row. For most rows it is 1."""
     key = _row_key(tensor, row, np.int64(1))
     address = _hot_row(pacing, key)
     return float(max(floats(address)[at.ROW_WORKERS], 1.0)) if words(address)[at.ROW_KEY] == key else 1.0
 
 
 @helper
-def row_step(rule: int, step: Step, pacing: int, pace: Pace, tensor: int, row: int) -> Any:
-    workers = row_workers(pacing, tensor, row)
+def row_step(rule: int, step: Step, pace: Pace, tensor: int, row: int) -> Any:
+    workers = row_workers(pace.pacing_at, tensor, row)
     if workers == 1:
         return step
-    return paced.step_for(rule, step, workers, pace.weight, pace.row_agreement, pace.row_backoff, np.bool_(True))
+    measures = paced.Measures(workers, weight=pace.weight, agreement=pace.row_agreement, backoff=pace.row_backoff)
+    return paced.step_for(rule, step, measures, is_nesterov=np.bool_(True))
+
+
+@helper
+def dense_step(rule: int, step: Step, pace: Pace, workers: float, is_nesterov: bool) -> Any:
+    measures = paced.Measures(workers, weight=pace.weight, agreement=pace.dense_agreement, backoff=pace.dense_backoff)
+    return paced.step_for(rule, step, measures, is_nesterov)
 
 
 @helper
 def tensor_workers(workers: float, words_at: int) -> float:
-    """How many of them push a dense tensor, which may be one task's head, or one expert of many."""
+    """Returns how many workers push a dense tensor. One task's head, or one expert of many, has fewer than all."""
     missed = floats(words_at)[at.PUSH_INTERVAL]
     return workers if missed < _STEADY else float(max(workers / (1 + missed), 1.0))
 
 
 @helper
 def pace_of(pacing: int, slot: int) -> Pace:
-    """Of a slot's open push."""
+    """Returns the pace of a slot's open push."""
     if not pacing:
-        return Pace(1.0, 1.0, 1.0, 1.0, 1.0, 1.0)
+        return Pace(pacing, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0)
     noted = floats(pacing + 8 * (at.PACES + slot * at.PACE_WORDS))
-    return Pace(noted[0], noted[1], noted[2], noted[3], noted[4], noted[5])
+    return Pace(pacing, noted[0], noted[1], noted[2], noted[3], noted[4], noted[5])
 
 
 @helper
 def _count_workers(pacing: int, staleness: int) -> float:
-    """Each push is missed by every other worker once, so mean staleness is their number, whatever their speeds."""
+    """Every other worker misses each push once, so the mean staleness is their number, whatever their speeds."""
     others = floats(pacing)[at.OTHERS]
     others += (min(staleness, _COUNTED_ROUNDS * (1 + others) - 1) - others) / (_ROUNDS_OF_WORKERS * (1 + others))
     others = floats(pacing)[at.OTHERS] = 0.0 if others < _ALONE else min(others, WORKERS - 1.0)
@@ -123,13 +144,13 @@ def _note_tensor(words_at: int, version: int, workers: float) -> None:
 
 @helper
 def _note_row(pacing: int, key: int, version: int, based_on: int, workers: float) -> float:
-    """Returns how many contend for it. Pushed at steady intervals, its frequency settles at its pushes in a round."""
+    """Updates a row's frequency, an estimate of its pushes in a round. Returns how many workers contend for it."""
     address = _hot_row(pacing, key)
     marks, figures = words(address), floats(address)
     last = marks[at.ROW_PUSHED]
     frequency = figures[at.ROW_FREQUENCY] * min(max(1 - (version - last) / workers, 0.0), 1.0)
     if marks[at.ROW_KEY] != key:
-        if frequency > _HOT:  # the many cold rows must not crowd out the few that matter
+        if frequency > _HOT:  # the many cold rows must not evict the few hot ones
             return 1.0
         marks[at.ROW_KEY], frequency = key, 0.0
     frequency = min(frequency + 1, workers)
@@ -150,11 +171,9 @@ def _element(entry: Any, source: int, position: int) -> float:
 
 
 @helper
-def _compare(
-    table: int, key: int, entry: Any, source: int, start: int, count: int, spacing: int, sums: tuple[float, ...]
-) -> tuple[float, ...]:
-    """Swaps a sample of `count` elements for those in a table. Adds to the sums of new × old, new² and old²."""
-    both, new, old = sums
+def _compare(table: int, entry: Any, source: int, sampled: _Sampled, sums: tuple[float, ...]) -> tuple[float, ...]:
+    """Replaces a table's old samples with new ones. Returns the sums of new × old, new² and old², with these added."""
+    (key, start, count, spacing), (both, new, old) = sampled, sums
     first = _hash(key)
     for number in range((count + spacing - 1) // spacing):
         # Not evenly spaced, or the sample of a matrix could all lie in one column.
@@ -177,7 +196,7 @@ def _growth(means_at: int) -> float:
 
 @helper
 def _agreement(means_at: int, sums: tuple[float, ...], workers: float, rule: int) -> float:
-    """Neighbouring gradients share their signal and not their noise, so their product gives the signal's share."""
+    """Consecutive gradients share their signal but not their noise, so their product estimates the signal."""
     means, energy = floats(means_at), sums[1] / 2 + sums[2] / 2
     if 0 < energy < math.inf:
         gain, usual = 1 / (_ROUNDS_OF_AGREEMENT * workers), means[at.ENERGY]
@@ -195,7 +214,7 @@ def _agreement(means_at: int, sums: tuple[float, ...], workers: float, rule: int
     signal = min(max(means[at.SHARED] / means[at.ENERGY], 0.0), 1.0)
     if PACED_BY_ROOT >> rule & 1:
         return float(signal)
-    # When SGD starts to diverge its noise grows with its signal. So noise that has grown earns no larger rate.
+    # When SGD starts to diverge, its noise grows with its signal. So noise that has grown must not raise the rate.
     discount = math.exp(-2 * _growth(means_at))
     signal = max(signal, _LEAST_SIGNAL)
     return float(signal / (signal + (1 - signal) * discount))
@@ -203,7 +222,7 @@ def _agreement(means_at: int, sums: tuple[float, ...], workers: float, rule: int
 
 @helper
 def _spacing(entries: Any) -> int:
-    """A power of two, so that pushes of nearly the same tensors sample the same elements."""
+    """Returns a power of two, so that pushes of nearly the same tensors sample the same elements."""
     total, spacing = 0, 1
     for e in range(len(entries)):
         if entries[e, ACTION] >= 0 and entries[e, ROWS] == WHOLE:
@@ -224,8 +243,8 @@ def _sample(addresses: Any, entries: Any, source: int, pacing: int, number: int)
         if entry[ACTION] < 0:
             continue
         if entry[ROWS] == WHOLE:
-            key = _key(tensor, np.int64(0))
-            dense_sums = _compare(table, key, entry, source, np.int64(0), entry[COUNT], spacing, dense_sums)
+            whole = _Sampled(key=_key(tensor, np.int64(0)), start=0, length=entry[COUNT], spacing=spacing)
+            dense_sums = _compare(table, entry, source, whole, dense_sums)
             continue
         ids, length, row_spacing = words(source + entry[IDS]), addresses[tensor, at.ROW_LENGTH], 1
         while length > row_spacing * _SAMPLES_A_ROW:
@@ -234,13 +253,14 @@ def _sample(addresses: Any, entries: Any, source: int, pacing: int, number: int)
             if rows_left and row_workers(pacing, tensor, ids[row]) > _HOT:
                 key, rows_left = _row_key(tensor, ids[row], length), rows_left - 1
                 start = origin_of(entry, source, row) * length
-                row_sums = _compare(table, key, entry, source, start, length, row_spacing, row_sums)
+                one_row = _Sampled(key=key, start=start, length=length, spacing=row_spacing)
+                row_sums = _compare(table, entry, source, one_row, row_sums)
     return dense_sums, row_sums
 
 
 @helper
 def _snapshot_due(pacing: int, version: int, workers: float) -> int:
-    """The table whose turn it is, or 0 for none. Each has a turn in every two rounds."""
+    """Returns the snapshot table that is due, or 0 for none. Each is due once in two rounds."""
     due, taken = floats(pacing)[at.SNAPSHOT_DUE], words(pacing)[at.SNAPSHOTS_TAKEN]
     if version < due:
         return 0
@@ -251,7 +271,7 @@ def _snapshot_due(pacing: int, version: int, workers: float) -> int:
 
 @helper
 def _backoff(means_at: int, sums: tuple[float, ...], workers: float, rule: int) -> float:
-    """A rate that one worker can bear may be too high for late gradients.
+    """Returns a further factor on the rate, since a rate that suits one worker may be too high for stale gradients.
 
     The weights then oscillate with a period of four or five rounds, so a gradient opposes the one from two rounds
     before. Noise and steady progress do not. Quicker oscillations look like noise, and show only as growth.
@@ -271,10 +291,9 @@ def _backoff(means_at: int, sums: tuple[float, ...], workers: float, rule: int) 
 
 
 @noinline
-def measure(
-    addresses: Any, entries: Any, source: int, rule: int, pacing: int, slot: int, version: int, based_on: int
-) -> None:
-    """Sets the pace of the push that will make `version`. A retry reads it back, and so goes on as it began."""
+def measure(addresses: Any, slot: SlotArgs, push: PushArgs, version: int, based_on: int) -> None:
+    """Stores the pace of the push that will make `version`. A retry reads it back, so both attempts use the same."""
+    entries, source, rule, pacing = push.entries, push.source, slot.rule, slot.pacing_at
     staleness = max(version - 1 - based_on, 0)
     workers = _count_workers(pacing, staleness)
     weight = min(_ON_TIME_ROUNDS * workers / (1 + staleness), 1.0)
@@ -295,7 +314,7 @@ def measure(
         table = _snapshot_due(pacing, version, workers)
         if table:
             with_snapshot = _sample(addresses, entries, source, pacing, table)
-    noted = floats(pacing + 8 * (at.PACES + slot * at.PACE_WORDS))
+    noted = floats(pacing + 8 * (at.PACES + slot.number * at.PACE_WORDS))
     noted[0], noted[1] = workers, weight
     for kind in range(2):  # dense, then rows
         means_at = pacing + 8 * (at.ROW_MEANS if kind else at.DENSE_MEANS)

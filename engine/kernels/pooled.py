@@ -1,35 +1,36 @@
-"""What pooling bags and spreading their gradients have in common."""
+"""What pooling bags and scattering their gradients have in common."""
 
 from typing import Any
 
 import numpy as np
 
+from hogwild.engine.calls.bags import LookupArgs
 from hogwild.engine.compiler.decorators import helper, noinline
 from hogwild.engine.compiler.intrinsics import prefetch
 from hogwild.engine.compiler.vectors import LINE_BYTES, load, mul_add, store
 from hogwild.protocol.lookups import MEAN
 
-LOOKUP = "i8[::1], i8, i8[::1], f4[::1], f4[:, ::1]"  # ids, pooling, offsets, weights and values, in a signature
 _MOST_PREFETCHED_BYTES = 512
 
 
 @helper
-def members(count: int, pooling: int, offsets: Any, bag: int) -> tuple[int, int]:
-    if not pooling:
+def members(lookup: LookupArgs, bag: int) -> tuple[int, int]:
+    """Returns the range of a bag's ids."""
+    if not lookup.pooling:
         return bag, bag + 1
-    return offsets[bag], offsets[bag + 1] if bag + 1 < len(offsets) else count
+    return lookup.offsets[bag], lookup.offsets[bag + 1] if bag + 1 < len(lookup.offsets) else len(lookup.ids)
 
 
 @helper
-def weight_of(pooling: int, weights: Any, member: int, size: int) -> Any:
-    if pooling and len(weights):
-        return weights[member]
-    return np.float32(1 / size) if pooling == MEAN else np.float32(1)
+def weight_of(lookup: LookupArgs, member: int, bag_size: int) -> Any:
+    if lookup.pooling and len(lookup.weights):
+        return lookup.weights[member]
+    return np.float32(1 / bag_size) if lookup.pooling == MEAN else np.float32(1)
 
 
 @helper
 def prefetch_row(row: int, size: int) -> None:
-    """Its first lines. Four at once cost less than a loop over them."""
+    """Prefetches a row's first lines. Four at once cost less than a loop over them."""
     first = 0
     if size >= 4 * LINE_BYTES:
         prefetch(row), prefetch(row + 64), prefetch(row + 128), prefetch(row + 192)
@@ -48,7 +49,10 @@ def _add_line(to: int, row: int, size: int, weight: Any, adds: bool, check: Any)
 
 @helper
 def add_row(to: int, row: int, size: int, weight: Any, adds: bool) -> Any:
-    """Or overwrites. The line that it returns has a NaN if the square of any result is not finite."""
+    """Adds a weighted row to `to`, or unless it `adds` overwrites `to`.
+
+    Returns a line that has a NaN if the square of any result is not finite.
+    """
     check, fours, whole, line = load(np.float32(0), 0, 0), size & -256, size & -LINE_BYTES, np.int64(LINE_BYTES)
     for i in range(0, fours, 256):
         check = _add_line(to + i, row + i, line, weight, adds, check)

@@ -1,35 +1,42 @@
-"""What a `journaled` worker does before it applies a push: sees that it may, and leaves a copy for the server."""
+"""What a `journaled` worker does before it applies a push: checks that it may, and leaves a copy for the server."""
 
 import math
-from typing import Any
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls.arguments import (
+    Entries,
+)
+from hogwild.engine.calls.push import PushArgs, SlotArgs
+from hogwild.engine.calls.splits import Split
 from hogwild.engine.compiler.decorators import kernel, noinline
 from hogwild.engine.compiler.intrinsics import copy, floats, is_locked, stream_fence, words
-from hogwild.engine.compiler.lanes import SPLIT, run_lanes
-from hogwild.engine.kernels.conversion import CLIPPING, size_as
-from hogwild.engine.kernels.spans import ARRAYS
-from hogwild.engine.kernels.validation import check_lane
-from hogwild.protocol.entries import ACTION, COUNT, IDS, ITEMSIZE, READ, ROWS, SOURCE, SOURCE_TYPE, WRITE, Clipping
+from hogwild.engine.compiler.lanes import run_lanes
+from hogwild.engine.kernels.conversion import size_as
+from hogwild.engine.kernels.validation import Destination, Gradients, check_lane
+from hogwild.protocol.entries import ACTION, COUNT, IDS, ITEMSIZE, READ, ROWS, SOURCE, SOURCE_TYPE, WRITE
 
-# Each probe is a system call. Among so many open pushes a new one races some anyway, so the next few do not look.
+# Each probe of a lock is a system call. If this many pushes are open, a new one races with some of them anyway, so the
+# next few pushes skip the probes.
 _MOST_PROBES, _PUSHES_UNCHECKED = 4, 15
 
 
-@kernel("b1(i8, i8, i8, i8)")
-def may_push(control: int, slot: int, locks: int, journal: int) -> bool:
-    """Whether the server is alive and holds nobody back, and no dead worker's push waits to be finished."""
-    header = words(control)
+@kernel
+def may_push(slot: SlotArgs, locks: int) -> bool:
+    """Whether the server is alive and is not holding pushes, and no dead worker's push waits to be finished.
+
+    `locks` is a file descriptor of the arena's lock file.
+    """
+    header = words(slot.control_at)
     if header[at.HELD] or not is_locked(locks, at.SERVING):
         return False
-    own = words(journal)
+    own = words(slot.journal_at)
     if own[at.UNCHECKED]:
         own[at.UNCHECKED] -= 1
         return True
     used, probes = header[at.SLOTS_USED], 0
     for distance in range(1, used):
-        other = slot + distance if slot + distance < used else slot + distance - used
-        record = words(control + 8 * (at.RECORDS + other * at.RECORD_WORDS))
+        other = slot.number + distance - (0 if slot.number + distance < used else used)
+        record = words(slot.control_at + 8 * (at.RECORDS + other * at.RECORD_WORDS))
         if record[at.STATE] & 3 == at.PHASE_OPEN and record[at.TRANSPORT] == at.JOURNALED:
             if not is_locked(locks, record[at.ID]):
                 return False
@@ -41,23 +48,23 @@ def may_push(control: int, slot: int, locks: int, journal: int) -> bool:
 
 
 @noinline
-def _copy_lane(entries: Any, copies: Any, copy_at: int, streamed: bool, lane: int, lanes: int) -> int:
-    fault, _ = check_lane(entries, 0, -math.inf, math.inf, copies, copy_at, streamed, lane, lanes)
+def _copy_lane(gradients: Gradients, destination: Destination, lane: int, lanes: int) -> int:
+    fault, _ = check_lane(gradients, destination, lane, lanes)
     stream_fence()
     return int(fault)
 
 
-@kernel(f"i8({ARRAYS}, f8[:, ::1], {CLIPPING}, i8, b1, {SPLIT})")
-def copy_push(
-    entries: Any, copies: Any, groups: Any, clipping: Clipping, copy_at: int, streamed: bool, split: Any
-) -> int:
-    """Copies a push to `copy_at`, checking its gradients on the way. Returns the fault, or -1.
+@kernel
+def copy_push(entries: Entries, into: PushArgs, streams: bool, split: Split) -> int:
+    """Writes the push copy that `into` is to be applied from, and checks its gradients. Returns the fault, or -1.
 
-    `copies` lies there, and gets the entries: their targets as they are, and their sources relative to `copy_at`.
+    `into.source` is the address of the copy, and `into.entries` must be the entries inside it. They become `entries`,
+    except that their ids and sources point into the copy.
     """
+    copy_at, copies, groups = into.source, into.entries, into.groups
     words(copy_at)[at.COPY_ENTRY_COUNT], words(copy_at)[at.COPY_GROUP_COUNT] = len(entries), len(groups)
     for number in range(3):
-        floats(copy_at)[at.COPY_CLIPPING + number] = clipping[number]
+        floats(copy_at)[at.COPY_CLIPPING + number] = into.clipping[number]
     end = at.COPY_ENTRIES_AT + 8 * entries.size
     copy(copy_at + at.COPY_ENTRIES_AT, entries.ctypes.data, 8 * entries.size)
     copy(copy_at + end, groups.ctypes.data, 8 * groups.size)
@@ -70,4 +77,5 @@ def copy_push(
         if entry[ACTION] == WRITE:
             copy(copy_at + copies[e, SOURCE], entry[SOURCE], size)
         end = copies[e, SOURCE] + size + 7 & -8
-    return int(run_lanes(split, _copy_lane, (entries, copies, copy_at, streamed)))
+    gradients = Gradients(entries=entries, source=0, low=-math.inf, high=math.inf)
+    return int(run_lanes(split, _copy_lane, (gradients, Destination(entries=copies, source=copy_at, streams=streams))))

@@ -1,17 +1,22 @@
 """Copying weights out of the arena."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls.arguments import (
+    Addresses,
+    Entries,
+)
 from hogwild.engine.calls.faults import BAD_ROWS
+from hogwild.engine.calls.splits import Split
 from hogwild.engine.compiler.decorators import kernel, noinline
 from hogwild.engine.compiler.intrinsics import copy, prefetch, words
-from hogwild.engine.compiler.lanes import SPLIT, run_lanes
+from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.kernels import validation
 from hogwild.engine.kernels.conversion import copy_as, size_as
-from hogwild.engine.kernels.spans import ARRAYS, ROWS_AHEAD, row_offset, row_target
+from hogwild.engine.kernels.spans import ROWS_AHEAD, row_offset, row_target
 from hogwild.protocol.entries import (
     ACTION,
     BASE_SHIFT,
@@ -28,12 +33,20 @@ from hogwild.protocol.entries import (
 )
 
 
+class Read(NamedTuple):
+    entries: Any
+    source: int  # for their ids
+    target: int
+    all_entries: bool  # or only those whose action is READ
+
+
 @noinline
-def read(addresses: Any, entries: Any, source: int, target: int, everything: bool, lane: int, lanes: int) -> int:
-    """Copies to `target` a lane's share of the weights of the entries that only read, or of all."""
+def read(addresses: Any, request: Read, lane: int, lanes: int) -> int:
+    """Copies a lane's part of the entries' weights to their targets, and to any base copies."""
+    entries, source, target, all_entries = request
     for e in range(len(entries)):
         entry = entries[e]
-        if not (everything or entry[ACTION] == READ) or entry[TARGET] == NO_TARGET:
+        if not (all_entries or entry[ACTION] == READ) or entry[TARGET] == NO_TARGET:
             continue
         descriptor, rows, own_type, shift = addresses[entry[TENSOR]], entry[ROWS], entry[TARGET_TYPE], entry[BASE_SHIFT]
         if rows == WHOLE:
@@ -58,12 +71,12 @@ def read(addresses: Any, entries: Any, source: int, target: int, everything: boo
     return -1
 
 
-@kernel(f"i8({ARRAYS}, i8, i8, {SPLIT})")
-def pull(addresses: Any, entries: Any, source: int, target: int, split: Any) -> int:
-    """Checks the row ids, and copies every entry's weights to any `target`. Returns the fault, or -1."""
+@kernel
+def pull(addresses: Addresses, entries: Entries, split: Split, *, source: int, target: int) -> int:
+    """Checks the row ids and, unless `target` is NO_TARGET, reads every entry. Returns the fault, or -1."""
     for e in range(len(entries)):
         if validation.bad_rows(addresses[entries[e, TENSOR]], entries[e], source):
             return 4 * e + BAD_ROWS
     if target != NO_TARGET:
-        run_lanes(split, read, (addresses, entries, source, target, True))
+        run_lanes(split, read, (addresses, Read(entries, source=source, target=target, all_entries=True)))
     return -1

@@ -1,24 +1,33 @@
-"""A lookup's gradient: copying it, and summing it for each distinct id. These kernels are compiled with `bags`."""
+"""Turns a lookup's gradient, which has a row for each bag, into a row for each distinct id. Compiled with `bags`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls.arguments import (
+    Addresses,
+    Float32Rows,
+    Int64s,
+)
+from hogwild.engine.calls.bags import LookupArgs
 from hogwild.engine.calls.faults import BAD_GRADIENT
+from hogwild.engine.calls.push import PushArgs
+from hogwild.engine.calls.splits import Split
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
 from hogwild.engine.compiler.intrinsics import (
     FLUSH_DENORMALS,
+    address_of,
     copy,
     mix,
     swap_float_mode,
     words,
 )
-from hogwild.engine.compiler.lanes import SPLIT, run_lanes
+from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.compiler.vectors import LINE_BYTES, any_nan, load
 from hogwild.engine.kernels import index
-from hogwild.engine.kernels.pooled import LOOKUP, add_row, clear, members, prefetch_row, weight_of
-from hogwild.engine.kernels.spans import ARRAYS, ROWS_AHEAD
+from hogwild.engine.kernels.pooled import add_row, clear, members, prefetch_row, weight_of
+from hogwild.engine.kernels.spans import ROWS_AHEAD
 from hogwild.protocol.entries import (
     ACTION,
     COUNT,
@@ -35,9 +44,19 @@ from hogwild.protocol.entries import (
 )
 
 
+class _Sums(NamedTuple):
+    """Where a gradient's sums go. The ids of a bag share a row of them, unless they repeat or are weighted."""
+
+    places_at: int  # for each id, its number among the distinct ids
+    distinct: int  # how many there are
+    origins_at: int  # for each distinct id, the row of the sums that it gets
+    rows_at: int
+    shared: int  # how many of the first rows are shared: one for each bag, or none
+
+
 @noinline
 def _gather_lane(source: int, stride: int, into: Any, lane: int, lanes: int) -> int:
-    size, target = 4 * into.shape[1], np.int64(into.ctypes.data)
+    size, target = 4 * into.shape[1], address_of(into)
     for row in range(len(into) * lane // lanes, len(into) * (lane + 1) // lanes):
         prefetch_row(source + (row + ROWS_AHEAD) * stride, size)
         prefetch_row(target + (row + ROWS_AHEAD) * size, size)
@@ -45,20 +64,23 @@ def _gather_lane(source: int, stride: int, into: Any, lane: int, lanes: int) -> 
     return -1
 
 
-@kernel(f"void(i8, i8, f4[:, ::1], {SPLIT})")
-def gather(source: int, stride: int, into: Any, split: Any) -> None:
-    """Copies contiguous rows that lie `stride` bytes apart, as a slice of a concatenation's gradient does."""
+@kernel
+def gather(source: int, stride: int, into: Float32Rows, split: Split) -> None:
+    """Copies rows that lie `stride` bytes apart, as those in a slice of a concatenation's gradient do."""
     run_lanes(split, _gather_lane, (source, stride, into))
 
 
 @noinline
 def _group(ids: Any, work: Any) -> int:
-    """Leaves in `work` the place of each id among the distinct ones, and then those, in the order that they came."""
+    """Returns the number of distinct ids.
+
+    `work` gets each id's number among them, followed by the distinct ids in the order that they first appear.
+    """
     count, bits, distinct = len(ids), 4, 0
     while 1 << bits < 4 * count:
         bits += 1
-    places, found = words(np.int64(work.ctypes.data)), words(np.int64(work.ctypes.data) + 8 * count)
-    cells_at, mask = np.int64(work.ctypes.data) + 16 * count, (1 << bits) - 1
+    places, found = words(address_of(work)), words(address_of(work) + 8 * count)
+    cells_at, mask = address_of(work) + 16 * count, (1 << bits) - 1
     cells = index.cells_at(cells_at)
     clear(cells_at, 4 << bits)
     for i in range(count):
@@ -73,18 +95,19 @@ def _group(ids: Any, work: Any) -> int:
     return distinct
 
 
-@kernel("i8(i8[::1], i8[::1])")
-def group(ids: Any, work: Any) -> int:
+@kernel
+def group(ids: Int64s, work: Int64s) -> int:
     """`work` has room for six words an id, and eight more."""
     return int(_group(ids, work))
 
 
 @helper
-def _place_sums(places: Any, count: int, offsets: Any, origins: Any, shared: int) -> int:
-    """With a row for each of `shared` bags, an id gets its own only if it comes again. Returns how many there are."""
+def _place_sums(lookup: LookupArgs, sums: _Sums) -> int:
+    """Gives each id its bag's shared row, or a row of its own if it repeats. Returns the number of rows in use."""
+    places, origins, shared = words(sums.places_at), words(sums.origins_at), sums.shared
     begun, used = 0, shared
     for bag in range(shared):
-        first, last = members(count, np.int64(1), offsets, bag)
+        first, last = members(lookup, bag)
         for i in range(first, last):
             if places[i] == begun:
                 origins[begun], begun = bag, begun + 1
@@ -94,19 +117,17 @@ def _place_sums(places: Any, count: int, offsets: Any, origins: Any, shared: int
 
 
 @noinline
-def _add_up_lane(
-    places_at: int, count: int, pooling: int, offsets: Any, weights: Any, values: Any, sums_at: int, origins_at: int,
-    shared: int, used: int, lane: int, lanes: int,
-) -> int:  # fmt: skip
-    """A lane has a part of the sums, and adds to each in the ids' order. So the result is the same for any lanes."""
-    size, places, origins, begun = 4 * values.shape[1], words(places_at), words(origins_at), 0
+def _add_up_lane(lookup: LookupArgs, sums: _Sums, used: int, lane: int, lanes: int) -> int:
+    """Each lane has some of the sums, and adds to them in the ids' order, so any split gives the same result."""
+    values, sums_at, shared = lookup.values, sums.rows_at, sums.shared
+    size, places, origins, begun = 4 * values.shape[1], words(sums.places_at), words(sums.origins_at), 0
     low, high = shared + (used - shared) * lane // lanes, shared + (used - shared) * (lane + 1) // lanes
     first_shared, last_shared = shared * lane // lanes, shared * (lane + 1) // lanes
     float_mode, check = swap_float_mode(FLUSH_DENORMALS), load(np.float32(0), 0, 0)
     for bag in range(len(values)):
-        (first, last), row = members(count, pooling, offsets, bag), np.int64(values.ctypes.data) + bag * size
+        (first, last), row = members(lookup, bag), address_of(values) + bag * size
         if first_shared <= bag < last_shared and first < last:
-            weight = weight_of(pooling, weights, first, last - first)
+            weight = weight_of(lookup, first, last - first)
             check = check + add_row(sums_at + bag * size, row, size, weight, np.bool_(False))
         for i in range(first, last):
             place = places[i]
@@ -115,55 +136,58 @@ def _add_up_lane(
                 to = sums_at + origins[place] * size
                 prefetch_row(row + ROWS_AHEAD * size, size)
                 prefetch_row(to + ROWS_AHEAD * size, size)
-                check = check + add_row(to, row, size, weight_of(pooling, weights, i, last - first), adds)
+                check = check + add_row(to, row, size, weight_of(lookup, i, last - first), adds)
     swap_float_mode(float_mode)
     return 0 if any_nan(check) else -1
 
 
 @noinline
-def _add_up(
-    places: Any, count: int, rows: int, pooling: int, offsets: Any, weights: Any, values: Any, sums_at: int,
-    origins_at: int, shared: int, split: Any,
-) -> bool:  # fmt: skip
-    """Leaves at `origins_at` which row of the sums is each distinct id's. Returns whether all can be squared."""
-    origins, places_at = words(origins_at), np.int64(places.ctypes.data)
-    for row in range(0 if shared else rows):
-        origins[row] = row
-    used = _place_sums(places, count, offsets, origins, shared) if shared else rows
-    job = places_at, count, pooling, offsets, weights, values, sums_at, origins_at, shared, used
-    return bool(run_lanes(split, _add_up_lane, job) == -1)
+def _add_up(lookup: LookupArgs, sums: _Sums, split: Split) -> bool:
+    """Writes the origins and the rows. Returns whether the square of every sum is finite."""
+    for row in range(0 if sums.shared else sums.distinct):
+        words(sums.origins_at)[row] = row
+    used = _place_sums(lookup, sums) if sums.shared else sums.distinct
+    return bool(run_lanes(split, _add_up_lane, (lookup, sums, used)) == -1)
 
 
-@kernel(f"b1(i8[::1], i8, i8[::1], f4[::1], f4[:, ::1], f4[:, ::1], i8[::1], {SPLIT})")
-def add_up(
-    places: Any, pooling: int, offsets: Any, weights: Any, values: Any, sums: Any, work: Any, split: Any
-) -> bool:
-    """`sums` gets a row for each distinct id, and `work` has a word for each."""
-    to = np.int64(sums.ctypes.data), np.int64(work.ctypes.data), np.int64(0)
-    return bool(_add_up(places, len(places), len(sums), pooling, offsets, weights, values, *to, split))
+@kernel
+def add_up(lookup: LookupArgs, split: Split, *, places: Int64s, rows: Float32Rows, work: Int64s) -> bool:
+    """`places` is from `group`. `rows` gets a sum for each distinct id, and `work` has a word for each."""
+    sums = _Sums(
+        places_at=address_of(places), distinct=len(rows), origins_at=address_of(work),
+        rows_at=address_of(rows), shared=0,
+    )  # fmt: skip
+    return bool(_add_up(lookup, sums, split))
 
 
-@kernel(f"UniTuple(i8, 2)({ARRAYS}, i8, i8, {LOOKUP}, i8[::1], i8, i8, {SPLIT})")
+@kernel
 def scatter(
-    addresses: Any, entries: Any, source: int, tensor: int, ids: Any, pooling: int, offsets: Any, weights: Any,
-    values: Any, work: Any, start: int, end: int, split: Any,
-) -> tuple[int, int]:  # fmt: skip
+    addresses: Addresses, push: PushArgs, lookup: LookupArgs, work: Int64s, split: Split, *, start: int, end: int
+) -> tuple[int, int]:
     """Makes a gradient into its tensor's entry: the distinct ids, their slots, the origins of their sums, and the sums.
 
-    They are written from the address `start`, unless they could pass `end`. Returns the fault, and where they end.
+    They are written from the address `start`, unless they might pass `end`. Returns the fault or -1, and their end.
     """
-    descriptor, number, count = addresses[tensor], 0, len(ids)
+    entries, source, tensor, bags = push.entries, push.source, lookup.tensor, len(lookup.values)
+    descriptor, number, count = addresses[tensor], 0, len(lookup.ids)
     while entries[number, TENSOR] != tensor or entries[number, ACTION] < 0:
         number += 1
-    rows = _group(ids, work) if len(values) else 0
-    shared = len(values) if pooling and not len(weights) and len(values) < rows else 0
+    rows = _group(lookup.ids, work) if bags else 0
+    shared = bags if lookup.pooling and not len(lookup.weights) and bags < rows else 0
     sums_at = start + 24 * rows + LINE_BYTES - 1 & -LINE_BYTES
     needed = sums_at + (shared + min(rows, count - rows) if shared else rows) * 4 * descriptor[at.ROW_LENGTH] + 7 & -8
     if needed > end:
         return -1, needed
     for row in range(rows):
         words(start)[row] = work[count + row]
-    if not _add_up(work, count, rows, pooling, offsets, weights, values, sums_at, start + 16 * rows, shared, split):
+    sums = _Sums(
+        places_at=address_of(work),
+        distinct=rows,
+        origins_at=start + 16 * rows,
+        rows_at=sums_at,
+        shared=shared,
+    )
+    if not _add_up(lookup, sums, split):
         return 4 * number + BAD_GRADIENT, needed
     if descriptor[at.HEADER_AT]:
         index.find_in_lanes(descriptor, start, start + 8 * rows, rows, split)

@@ -1,11 +1,12 @@
-"""A table's first values. A row's depend only on its id and the table's seed, so sharding does not change them."""
+"""A table's initial values. A row's depend only on its id and the table's seed, so sharding does not change them."""
 
 from typing import Any
 
-import numpy as np
-
+from hogwild.engine.calls.arguments import (
+    Float32Rows,
+)
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
-from hogwild.engine.compiler.intrinsics import mix
+from hogwild.engine.compiler.intrinsics import address_of, mix
 from hogwild.engine.compiler.randomness import exponent, mantissa, uniform
 from hogwild.engine.compiler.vectors import LINE_BYTES, sqrt, store
 
@@ -28,13 +29,13 @@ def _normal(u: Any) -> Any:
 def init_row(row_at: int, size: int, seed: int, std: float, id_: int) -> None:
     key, whole = mix(mix(id_) ^ seed), size & -LINE_BYTES
     for i in range(0, whole, LINE_BYTES):
-        store(row_at + i, _normal(uniform(key, i >> 2)) * std + 0.0, LINE_BYTES)  # the sum leaves no negative zero
+        store(row_at + i, _normal(uniform(key, i >> 2)) * std + 0.0, LINE_BYTES)  # adding 0.0 turns -0.0 into 0.0
     if whole < size:
         store(row_at + whole, _normal(uniform(key, whole >> 2)) * std + 0.0, size - whole)
 
 
-@kernel("void(f4[:, ::1], i8, f8, i8)")
-def init_rows(rows: Any, seed: int, std: float, first_id: int) -> None:
+@kernel
+def init_rows(rows: Float32Rows, *, seed: int, std: float, first_id: int) -> None:
     size = 4 * rows.shape[1]
     for row in range(len(rows)):
-        init_row(np.int64(rows.ctypes.data) + row * size, size, seed, std, first_id + row)
+        init_row(address_of(rows) + row * size, size, seed, std, first_id + row)

@@ -1,7 +1,7 @@
-"""The pass over all of a push's values that comes before any is applied. It also measures the gradients' norm."""
+"""Checks all of a push's values before any is applied. The same pass can copy the gradients and find their norm."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,11 +42,37 @@ from hogwild.protocol.entries import (
 
 SHRINK = 2.0**-24  # values are summed as (SHRINK * value)², so that a sum of finite squares stays finite
 _BYTES_AHEAD = 1024
-_RUN_BYTES = 16 << 10  # summed in the values' own type; a longer run would lose digits
+_RUN_BYTES = 16 << 10  # summed in the values' own type; a longer run would lose precision
+
+
+class Gradients(NamedTuple):
+    """A push's gradients, and the bounds that they are clamped to for their norm."""
+
+    entries: Any
+    source: int
+    low: float
+    high: float
+
+
+class Destination(NamedTuple):
+    """Where gradients are copied to as they are checked."""
+
+    entries: Any  # each gradient goes to the SOURCE of its entry here, which must begin a cache line
+    source: int  # zero for no copy
+    streams: bool
+
+
+class _Values(NamedTuple):
+    address: int
+    value_type: int
+    low: float
+    high: float
+    copy_at: int  # zero for no copy
+    streams: bool
 
 
 @helper
-def _add_squares(like: Any, values: Any, offset: int, size: int, sofar: Any) -> Any:
+def _add_squares(like: Any, values: _Values, offset: int, size: int, sofar: Any) -> Any:
     address, value_type, low, high, copy_at, streamed = values
     line = load_as(like, address + size_as(offset, value_type), size, value_type)
     if streamed and size == LINE_BYTES:
@@ -62,8 +88,8 @@ def _add_squares(like: Any, values: Any, offset: int, size: int, sofar: Any) -> 
 
 
 @helper
-def _sum_squares(like: Any, values: Any, size: int) -> float:
-    """Not finite if any one square is not."""
+def _sum_squares(like: Any, values: _Values, size: int) -> float:
+    """The result is not finite if any one square is not."""
     zero, quarter, total = load(like, 0, 0), size // 4 & -LINE_BYTES, 0.0
     for start in range(0, quarter, _RUN_BYTES):
         a = b = c = d = zero
@@ -82,21 +108,9 @@ def _sum_squares(like: Any, values: Any, size: int) -> float:
 
 
 @helper
-def check_lane(
-    entries: Any,
-    source: int,
-    low: float,
-    high: float,
-    copies: Any,
-    copy_base: int,
-    streamed: bool,
-    lane: int,
-    lanes: int,
-) -> tuple[int, float]:
-    """Returns the fault in a lane's share, and its sum of squares after clamping.
-
-    With `copy_base`, each value is copied too, to where the entries `copies` have it. Those must begin cache lines.
-    """
+def check_lane(gradients: Gradients, copy: Destination, lane: int, lanes: int) -> tuple[int, float]:
+    """Returns the fault in a lane's elements or -1, and their sum of squares after clamping."""
+    entries, source, low, high = gradients
     float_mode = swap_float_mode(FLUSH_DENORMALS)
     start, total, squares, fault = 0, gradient_elements(entries), 0.0, -1
     for e in range(len(entries)):
@@ -104,22 +118,23 @@ def check_lane(
         if entry[ACTION] < 0:
             continue
         first, last = lane_part(entry[COUNT], start, total, total < CACHED_ELEMENTS, lane, lanes)
-        first, last = first & -16, last if last == entry[COUNT] else last & -16  # lanes part between lines
+        first, last = first & -16, last if last == entry[COUNT] else last & -16  # lanes meet at the end of a line
         start += entry[COUNT]
         if first >= last or entry[HEIGHT] == SCATTERED_ROWS:
             continue
         itemsize, value_type = entry[ITEMSIZE], entry[SOURCE_TYPE]
         skipped, size = size_as(first * itemsize, value_type), itemsize * (last - first)
-        address, to = source + entry[SOURCE] + skipped, copy_base + copies[e, SOURCE] + skipped if copy_base else 0
-        single, never, descriptor = np.float32(0), np.bool_(False), np.int64(STORED)
+        address = source + entry[SOURCE] + skipped
+        to = copy.source + copy.entries[e, SOURCE] + skipped if copy.source else 0
+        single = np.float32(0)
         if DOUBLES and itemsize == 8:
-            squares += _sum_squares(np.float64(0), (address, value_type, low, high, to, streamed), size)
+            squares += _sum_squares(np.float64(0), _Values(address, value_type, low, high, to, copy.streams), size)
         elif value_type == STORED and not clamps(low, high):  # the usual cases get loops with fewer branches
-            squares += _sum_squares(single, (address, descriptor, -math.inf, math.inf, to, streamed), size)
+            squares += _sum_squares(single, _Values(address, STORED, -math.inf, math.inf, to, copy.streams), size)
         elif value_type == BFLOAT16 and not clamps(low, high):
-            squares += _sum_squares(single, (address, np.int64(BFLOAT16), -math.inf, math.inf, to, never), size)
+            squares += _sum_squares(single, _Values(address, BFLOAT16, -math.inf, math.inf, to, False), size)
         else:
-            squares += _sum_squares(single, (address, value_type, low, high, to, never), size)
+            squares += _sum_squares(single, _Values(address, value_type, low, high, to, False), size)
         if not squares < math.inf:
             fault = 4 * e + BAD_GRADIENT
             break
@@ -128,33 +143,35 @@ def check_lane(
 
 
 @noinline
-def check_gradients(entries: Any, source: int, low: float, high: float, sums_at: int, lane: int, lanes: int) -> int:
-    """With `sums_at`, leaves there the lane's sum of squares."""
-    fault, squares = check_lane(entries, source, low, high, entries, np.int64(0), np.bool_(False), lane, lanes)
+def check_gradients(gradients: Gradients, sums_at: int, lane: int, lanes: int) -> int:
+    """Returns the fault in a lane's elements, or -1. If `sums_at` is set, stores their sum of squares in that array."""
+    no_copy = Destination(entries=gradients.entries, source=0, streams=False)
+    fault, squares = check_lane(gradients, no_copy, lane, lanes)
     if sums_at:
         floats(sums_at)[lane] = squares
     return int(fault)
 
 
 @helper
-def _lines_gain_invalid(like: Any, new: int, new_type: int, old: int, old_type: int, size: int, limit: float) -> bool:
+def _lines_gain_invalid(like: Any, descriptor: Any, entry: Any, source: int) -> bool:
+    new, new_type, old = source + entry[SOURCE], entry[SOURCE_TYPE], descriptor[at.WEIGHTS_AT]
+    size, limit = entry[COUNT] * entry[ITEMSIZE], math.inf if descriptor[at.REFUSES] == NOT_FINITE else 1.0
     zero = found = load(like, 0, 0)
     for i in range(0, size, LINE_BYTES):
         left = min(size - i, LINE_BYTES)
         # Times zero, a finite value gives zero and any other gives NaN. A finite limit lets infinities through.
-        before = clamp(load_as(like, old + size_as(i, old_type), left, old_type), -limit, limit) * 0.0
+        before = clamp(load(like, old + i, left), -limit, limit) * 0.0
         after = clamp(load_as(like, new + size_as(i, new_type), left, new_type), -limit, limit) * 0.0
         found = found + if_above(zero + 1.0, before, after, zero)
     return bool(any_nan(found))
 
 
 @noinline
-def gains_invalid(new: int, new_type: int, old: int, old_type: int, size: int, itemsize: int, refused: int) -> bool:
-    """Whether an element of a buffer would gain what is `refused`."""
-    limit = math.inf if refused == NOT_FINITE else 1.0
-    if itemsize == 4:
-        return bool(_lines_gain_invalid(np.float32(0), new, new_type, old, old_type, size, limit))
-    return bool(_lines_gain_invalid(np.float64(0), new, new_type, old, old_type, size, limit))
+def _gains_invalid(descriptor: Any, entry: Any, source: int) -> bool:
+    """Whether writing a buffer would replace a valid element with one that its descriptor REFUSES."""
+    if entry[ITEMSIZE] == 4:
+        return bool(_lines_gain_invalid(np.float32(0), descriptor, entry, source))
+    return bool(_lines_gain_invalid(np.float64(0), descriptor, entry, source))
 
 
 @helper
@@ -169,21 +186,12 @@ def bad_rows(descriptor: Any, entry: Any, source: int) -> bool:
 
 @helper
 def check_rows_and_buffers(addresses: Any, entries: Any, source: int) -> int:
+    """Returns the fault, or -1."""
     for e in range(len(entries)):
         entry = entries[e]
         descriptor = addresses[entry[TENSOR]]
         if bad_rows(descriptor, entry, source):
             return 4 * e + BAD_ROWS
-        if entry[ACTION] == WRITE and descriptor[at.REFUSES]:
-            new, old, itemsize = source + entry[SOURCE], descriptor[at.WEIGHTS_AT], entry[ITEMSIZE]
-            if gains_invalid(
-                new,
-                entry[SOURCE_TYPE],
-                old,
-                np.int64(STORED),
-                entry[COUNT] * itemsize,
-                itemsize,
-                descriptor[at.REFUSES],
-            ):
-                return 4 * e + BAD_BUFFER
+        if entry[ACTION] == WRITE and descriptor[at.REFUSES] and _gains_invalid(descriptor, entry, source):
+            return 4 * e + BAD_BUFFER
     return -1

@@ -2,7 +2,7 @@
 
     coefficients(options, rate, t, bound)   the scalars for a tensor's t-th step
     move(g, where, step)                    updates a cache line of state, and returns `moves`, from `common`
-    PACED_BY_ROOT                           whether `paced` slows it by only the square root of the usual share
+    PACED_BY_ROOT                           whether pacing multiplies its rate by the square root of the usual factor
     next_bound(bound, options)              optional: advances `bound`, a number that the arena keeps for each tensor
 
 A racing write may be lost, but must never make a step huge. So `move` reads each element once, computes from

@@ -21,8 +21,8 @@ _EPS = column("eps")
 def next_bound(bound: float, options: Any) -> float:
     """The most that m²/v can be after one more serial step, by Cauchy-Schwarz. With the default betas it nears 52.9.
 
-    It is advanced step by step, so that it stays true when a scheduler moves the betas. It never falls, because
-    a sparse row may have skipped steps.
+    It is advanced step by step, so that it stays true when a scheduler moves the betas. It never falls, because a
+    sparse row may have skipped steps.
     """
     beta1, beta2 = options[_BETA1], options[_BETA2]
     fresh = (1 - beta1) ** 2 / (1 - beta2)

@@ -69,9 +69,12 @@ def make_step(rule: int, options: Any, t: int, bound: float, rate_factor: float,
     inside, outside = (own.eps, 0.0) if options[_EPS_INSIDE_SQRT] else (0.0, own.eps)
     outside = larger(outside, 2e-19 if itemsize == 4 else 2e-154)  # with eps=0, 0/0 would be NaN
     sign = -1.0 if options[_MAXIMIZE] else 1.0
+    is_adjusted = sign != 1 or decay != 0 or keep != 1
     return Step(
-        sign != 1 or decay != 0 or keep != 1, sign, decay, keep, own.rate, inside, outside, own.first_decay,
-        own.first_gain, own.second_decay, own.floor, own.variant, int(options[STATE_BITS]), 1.0, 0.0, 0.0, False,
+        adjusted=is_adjusted, sign=sign, decay=decay, keep=keep, rate=own.rate, eps_inside=inside, eps_outside=outside,
+        first_decay=own.first_decay, first_gain=own.first_gain, second_decay=own.second_decay, floor=own.floor,
+        variant=own.variant, arrays=int(options[STATE_BITS]), gain_scale=1.0, moves_ahead=0.0, gradient_ahead=0.0,
+        weights_follow=False,
     )  # fmt: skip
 
 
@@ -82,7 +85,7 @@ def adjusted(g: Any, w: Any, step: Step) -> Any:
 
 @helper
 def take(move: Any, further: Any, weights_at: int, size: int, step: Step) -> tuple[Any, Any]:
-    """Moves a line of weights. Returns them, and their look-ahead offsets."""
+    """Updates a line of weights. Returns them, and their look-ahead offsets."""
     follows = step.weights_follow and step.gradient_ahead != 0
     w = shrink_and_move(weights_at, step.keep, move + further if follows else move, size)
     return w, (-1.0 if step.gradient_ahead and not follows else 0.0) * further

@@ -17,7 +17,7 @@ from hogwild.engine.rules.common import (
     read,
 )
 
-PACED_BY_ROOT = False  # its first steps are ten times the rate, and with the root it swings widely
+PACED_BY_ROOT = False  # its first steps are ten times the rate, so with the root it oscillates
 _ALPHA = column("alpha")
 _CENTERED = column("centered")
 _EPS = column("eps")
@@ -42,7 +42,7 @@ def move(g: Any, where: Location, step: Step) -> Any:
     alpha, gain, old = step.second_decay, 1 - step.second_decay, read(where, where.first)
     if step.variant:
         mean = read(where, where.second)
-        # Only a race leaves v below the squared mean. Take the v that one spike would have left.
+        # Only a race leaves v below the squared mean. Use the v that a single large gradient would have left.
         old = if_above(mean * mean, old * SLACK, mean * mean * (1 / larger(gain, 1e-6)), old)
         v = alpha * old + gain * g * g
         change = g - mean

@@ -10,7 +10,7 @@ PACED_BY_ROOT = False
 _DAMPENING = column("dampening")
 _MOMENTUM = column("momentum")
 _NESTEROV = column("nesterov")
-# torch leaves undamped the first gradient that has momentum, which need not be the first. A tensor's bound tells which.
+# torch does not damp the gradient that starts the momentum, which may come late. A tensor's `bound` tracks that.
 _UNPUSHED, _NEVER_HAD_MOMENTUM, _BEGINS_MOMENTUM, _HAS_MOMENTUM = 0.0, 1.0, 2.0, 3.0
 
 

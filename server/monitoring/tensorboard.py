@@ -13,7 +13,7 @@ from hogwild.server.background import Failures, started_pool
 from hogwild.server.model import ServedModel
 from hogwild.server.reports import mean
 
-_POINTS_A_FLUSH = 200  # a metric; past that they are thinned
+_POINTS_A_FLUSH = 200  # for each metric; any more are subsampled
 _SAMPLE_SECONDS = 5
 # tensorboardX loads each of these if it is installed. Scalars need none, and torch alone takes about 200 MB.
 _UNWANTED = ("torch", "boto3", "google.cloud", "comet_ml")
@@ -44,7 +44,7 @@ class EventFiles:
         self._thread = started_pool(1, "hogwild-events")
         self._writer: Any = None
         self._path = Path()
-        self._start: int | None = None  # the writing thread's copy of the next
+        self._start: int | None = None  # the writing thread's copy of the attribute below
         self._starts_at: int | None = None
 
     def start_over(self, models: Iterable[ServedModel]) -> None:

@@ -1,4 +1,4 @@
-"""Who may reach the server: where it binds, and with which carrier."""
+"""Who may reach the server: where it binds, and whether its socket is encrypted."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ from hogwild.server.net.plain import PlainServerSocket
 
 
 def resolve(bind: str, secured: bool) -> str:
-    """The endpoint to bind, with its host looked up, if the server may listen there."""
+    """Returns the endpoint to bind, with its host looked up. Raises if the server may not listen there."""
     endpoint = address.parse(bind, binding=True)
     if endpoint.startswith("tcp://"):
         host, port = address.host_and_port(endpoint)

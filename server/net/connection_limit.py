@@ -22,11 +22,11 @@ class ConnectionLimit(Generic[_Connection]):
 
     @property
     def is_full(self) -> bool:
-        """Of connections that must not give way."""
+        """Whether the connections that have spoken our protocol are at the limit by themselves."""
         return self._warn_if(len(self.all) - len(self.silent) >= self._most)
 
     def admit(self, connection: _Connection) -> _Connection | None:
-        """Returns one to hang up on, if there are now too many. It may be this one."""
+        """Returns a connection to close, if there are now too many. It may be the new one."""
         self.all.add(connection)
         self.silent[connection] = None
         if not self._warn_if(len(self.all) > self._most):

@@ -1,4 +1,4 @@
-"""The carrier for a server with a secret: a libzmq ROUTER, with CURVE and a check of the client's key."""
+"""The socket of a server with a secret: a libzmq ROUTER, with CURVE and a check of the client's key."""
 
 import asyncio
 import contextlib
@@ -51,7 +51,7 @@ class EncryptedServerSocket:
         with contextlib.suppress(zmq.ZMQError):  # not in every libzmq, and not needed while our handler is bound
             socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
 
-        # libzmq accepts until no descriptor is left, and then spins. So we hang up on the surplus for it.
+        # libzmq accepts until no descriptor is left, and then spins. So we close the surplus connections ourselves.
         self._limit = ConnectionLimit[int]()
         socket.monitor(monitor_at := "inproc://connections", zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._monitor = context.socket(zmq.PAIR)
@@ -143,7 +143,7 @@ class EncryptedServerSocket:
 
     def try_send(self, peer: bytes, header: bytes, part: Bytes) -> bool:
         if not self._draining:
-            self._loop.call_soon(self._drain)  # using the socket may swallow its signal
+            self._loop.call_soon(self._drain)  # a send may consume the descriptor's edge-triggered event
         try:
             self._socket.send(peer, _MORE_NOW)
             self._socket.send(header, _MORE_NOW if part else _NOW)

@@ -17,12 +17,12 @@ from hogwild.server.net.inbox import FREE_BYTES, Inbox, Payload
 
 log = logging.getLogger("hogwild")
 
-_PARTS_A_TURN = 16
+_PARTS_AT_ONCE = 16
 _STALLED_TICKS, _ABANDONED_TICKS, _TRIM_TICKS = 10, 120, 10
 
 _NOTHING: Iterator[bytes] = iter(())
 
-Peer = Hashable  # a connection, as its carrier names it
+Peer = Hashable  # a connection, as its `ServerSocket` identifies it
 
 
 class ServerSocket(Protocol):
@@ -52,7 +52,7 @@ class Request:
         self.arriving = True
 
     def space(self, size: int) -> memoryview | None:
-        """Where the next `size` bytes of payload go, if they are wanted. Whoever writes them adds to `received`."""
+        """Returns where the next `size` bytes of payload go, or None to discard them. The caller adds to `received`."""
         if not self.arriving:
             return None
         if (end := self.received + size) > self.message.size:
@@ -64,7 +64,7 @@ class Request:
         return self.payload.array[: self.message.size] if self.payload else np.zeros(0, np.uint8)
 
     def reply(self, message: Message, pieces: Iterable[Bytes] = (), keeps_payload: bool = False) -> None:
-        """`pieces` is read only as fast as the client takes it. It may refer to the payload only if that is kept."""
+        """`pieces` is read as fast as the client takes it. It may point into the payload only if `keeps_payload`."""
         message.id, kept = self.message.id, self.payload if keeps_payload else None
         if kept:
             self.payload = None
@@ -73,7 +73,7 @@ class Request:
         self._endpoint.send(self, message, next(rest, b""), rest, kept)
 
     def reply_in_place(self, message: Message) -> None:
-        """The reply's payload has been written over the request's."""
+        """Sends a reply whose payload has been written over the request's."""
         payload, self.payload, message.id = self.payload, None, self.message.id
         assert payload
         view = payload.view[: message.size]
@@ -112,7 +112,7 @@ class Endpoint:
         self._requests: dict[Peer, Request] = {}  # each peer's latest, until it is answered
         self._backlogs: dict[Peer, _Backlog] = {}
         self._moved_at: dict[Peer, int] = {}  # the tick of an upload's or a backlog's last progress
-        self._headers: dict[Peer, tuple[int, int, Callable[[], None]]] = {}  # size, tick of last progress, remedy
+        self._headers: dict[Peer, tuple[int, int, Callable[[], None]]] = {}  # size, tick of last progress, `close`
         self._ticks = self._evicted_at = self.messages = 0
         self._closed = False
         self.connected = server_socket.connected
@@ -123,7 +123,7 @@ class Endpoint:
         self._server_socket.close()
 
     def begin(self, peer: Peer, header: bytes) -> Request | None:
-        """Takes a message's header. The carrier gives the request any payload, and then calls `end`."""
+        """Takes a message's header. The socket then gives the request any payload, and calls `end`."""
         self.messages += 1
         request = None
         try:
@@ -148,8 +148,8 @@ class Endpoint:
             (request or Request(self, peer, Message(id=getattr(error, "request_id", 0)))).fail(error)
             return None
 
-    def hold_header(self, peer: Peer, size: int, hang_up: Callable[[], None]) -> bool:
-        """Whether a carrier may gather a long header as it arrives. It calls again as that moves, and with 0 after."""
+    def hold_header(self, peer: Peer, size: int, close: Callable[[], None]) -> bool:
+        """Whether a socket may buffer a header of this size. It calls again on each read, and with 0 at the end."""
         if peer in self._headers:
             self._inbox.count(-self._headers.pop(peer)[0])
         if size <= FREE_BYTES:
@@ -157,7 +157,7 @@ class Endpoint:
         if not self._make_room(size):
             return False
         self._inbox.count(size)
-        self._headers[peer] = size, self._ticks, hang_up
+        self._headers[peer] = size, self._ticks, close
         return True
 
     def _make_room(self, size: int) -> bool:
@@ -223,7 +223,7 @@ class Endpoint:
     def flush(self, peer: Peer) -> None:
         if not (backlog := self._backlogs.get(peer)):
             return
-        for _ in range(_PARTS_A_TURN):
+        for _ in range(_PARTS_AT_ONCE):
             if backlog.unsent is None or self._closed:
                 return self._drop_backlog(peer)
             try:
@@ -246,7 +246,7 @@ class Endpoint:
             return True
 
     def lost(self, peer: Peer) -> None:
-        """A carrier that can tell when a connection closes says so, which frees its memory sooner."""
+        """Called by a socket that can tell when a connection closes, which frees its memory sooner."""
         if (request := self._requests.get(peer)) and request.arriving:
             self.finish(request)
         self._drop_backlog(peer)
@@ -256,9 +256,9 @@ class Endpoint:
         return silence > ticks or (silence > 1 and not self.connected(peer))
 
     def _evict(self, ticks: int) -> None:
-        for _, moved_at, hang_up in list(self._headers.values()):
+        for _, moved_at, close in list(self._headers.values()):
             if self._ticks - moved_at > ticks:
-                hang_up()
+                close()
         for peer, request in list(self._requests.items()):
             if request.arriving and request.payload and self._is_stalled(peer, ticks):
                 request.fail(BusyError("the upload stalled, and its memory was taken back"))

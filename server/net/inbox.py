@@ -30,7 +30,7 @@ class Inbox:
         return size <= FREE_BYTES or not self._held or self._held + size <= self._budget
 
     def count(self, size: int) -> None:
-        """Memory that a carrier holds, or with a negative size has freed."""
+        """Counts memory that a socket holds. A negative size frees it."""
         self._held += size
 
     def take(self, size: int) -> Payload:

@@ -1,4 +1,4 @@
-"""The carrier for a server without a secret: plain sockets, on which it speaks as a ZeroMQ ROUTER."""
+"""The socket of a server without a secret: plain sockets that speak as a ZeroMQ ROUTER."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from hogwild.server.net.endpoint import Endpoint, Request
 log = logging.getLogger("hogwild")
 
 _HELLO = zmtp.GREETING + zmtp.ready(b"ROUTER")
-_SCRATCH_BYTES = 128 << 10  # a small request takes one read; the rest of a larger goes straight to its place
+_SCRATCH_BYTES = 128 << 10  # a small request takes one read; the rest of a larger one is read into its payload
 _HEADER_READ_BYTES = 4 << 10
 _HANDSHAKE_TICKS = 60
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
@@ -53,7 +53,7 @@ class PlainConnection:
             self._loop.call_soon(self._endpoint.lost, self)
 
     def _read(self) -> None:
-        """Once a call, so that every client gets its turn."""
+        """Reads only once, so that no client starves the others."""
         request = self._request
         space = request.space(self._left) if request and self._left else None
         try:
@@ -66,7 +66,7 @@ class PlainConnection:
             self.close()
         elif request and space:
             request.received += count
-            self._passed(count)
+            self._consumed(count)
         elif not self._partial:
             self._parse(self._scratch, count)
         else:
@@ -80,7 +80,7 @@ class PlainConnection:
                 self._parse(memoryview(self._partial), len(self._partial))
             else:
                 self._hold_header()
-        except MemoryError:  # its place in the stream is lost, and the client will send it all again
+        except MemoryError:  # the position in the stream is lost, so the client must send it all again
             self.close()
 
     def _hold_header(self) -> None:
@@ -103,7 +103,7 @@ class PlainConnection:
                     space[:count] = data[at : at + count]
                     self._request.received += count
                 at += count
-                self._passed(count)
+                self._consumed(count)
                 continue
             if not (head := zmtp.read_head(data, at, end)):
                 break
@@ -114,7 +114,7 @@ class PlainConnection:
                 at, self._left, self._more = start, size, bool(flags & zmtp.MORE)
                 self._read_size = _HEADER_READ_BYTES if size > len(self._scratch) else len(self._scratch)
                 if not size:
-                    self._passed(0)
+                    self._consumed(0)
             elif start + size > end:
                 self._wanted = start + size - at
                 self._hold_header()
@@ -140,7 +140,7 @@ class PlainConnection:
         elif request := self._endpoint.begin(self, frame):
             self._endpoint.end(request, False)
 
-    def _passed(self, count: int) -> None:
+    def _consumed(self, count: int) -> None:
         self._left -= count
         if not (self._left or self._more) and (request := self._request):
             self._request = None

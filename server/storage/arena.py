@@ -27,7 +27,7 @@ class Owner(msgspec.Struct):
     format: int
     server: str
     dir: str | None
-    host: str = ""  # containers may share memory, and each have a folder of its own at the same path
+    host: str = ""  # containers may share memory, yet have different folders at the same path
     scratch: str | None = None  # the same for all the servers that one launcher starts
 
 
@@ -35,7 +35,7 @@ class ArenaPointer(msgspec.Struct):
     format: int
     server: str
     arena: str
-    stopped: bool | None = None  # cleanly; the first release does not say
+    stopped: bool | None = None  # whether it stopped cleanly; None in a folder from the first release
 
 
 def read_pointer(directory: Path) -> ArenaPointer | None:
@@ -60,14 +60,14 @@ def _write_json(path: Path, value: msgspec.Struct) -> None:
 
 
 def note_clean_stop(directory: Path, arena: Path | None = None) -> None:
-    """So that the next server does not take its memory for lost. With `arena`, only if the folder points to that."""
+    """Tells the next server that no memory was lost. With `arena`, it does so only if the folder points to that."""
     with contextlib.suppress(OSError, HogwildError):
         if (pointer := read_pointer(directory)) and (arena is None or pointer.arena == str(arena)):
             _write_json(directory / "server.json", msgspec.structs.replace(pointer, stopped=True))
 
 
 def arena_of(directory: Path) -> Path | None:
-    """The shared memory of this folder's last server, if that is still there. The folder may have been emptied."""
+    """Returns the shared memory of this folder's last server, if that still exists. The folder may be empty."""
     if (pointer := read_pointer(directory)) is None:
         for path in sorted(shared_memory_folder().glob("hogwild-*")):
             with contextlib.suppress(OSError):  # another user's
@@ -84,7 +84,7 @@ def arena_of(directory: Path) -> Path | None:
 
 
 def take_arena_of(directory: Path) -> "Arena | None":
-    """The folder's lock is not enough: people remove one that looks stale, or the whole folder."""
+    """Locks the folder's arena. The folder's own lock is not enough, since people delete one that looks stale."""
     if (path := arena_of(directory)) is None:
         return None
     if (arena := Arena.take(path)) is None and path.exists():
@@ -127,7 +127,7 @@ class Arena:
 
     @classmethod
     def abandoned(cls) -> Iterator["Arena"]:
-        """Those that dead servers left, each locked until it is released or destroyed."""
+        """Yields the arenas that dead servers left. Each is locked until it is released or destroyed."""
         for path in sorted(shared_memory_folder().glob("hogwild-*")):
             if (path / LOCK_FILE).exists() and (arena := cls.take(path)):
                 yield arena
@@ -143,7 +143,7 @@ class Arena:
         return self.path / f"model-{secrets.token_hex(8)}"
 
     def model_folders(self) -> list[Path]:
-        """Sweeps away those whose registration a kill cut short."""
+        """Also deletes any folder whose registration a kill cut short."""
         for folder in self.path.glob("model-*"):
             if not (folder / CATALOG_FILE).exists():
                 shutil.rmtree(folder)
@@ -151,7 +151,7 @@ class Arena:
 
     @property
     def is_wiped(self) -> bool:
-        """What is mapped is still there, but nothing can be added, and no later server would find it."""
+        """Whether its files have been deleted. Mappings still work, but nothing can be added or found again."""
         return not (self.path / "owner.json").exists()
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""A run's checkpoints: adding one whole or not at all, choosing which to keep, and opening the newest sound one."""
+"""A run's checkpoints: adding one whole or not at all, choosing which to keep, and opening the newest intact one."""
 
 import contextlib
 import logging
@@ -31,13 +31,13 @@ _DRAFT = "unfinished"
 
 
 class Served(NamedTuple):
-    """The arrays of a model that is saved again and again, of which a save may write only what has changed."""
+    """The arrays of a running model, of which a save may write only what has changed."""
 
     arrays: Mapping[ArrayKey, np.ndarray]
     layers: layers.Layers
-    # By keyed table, the slots that have changed hands since its arrays were taken. No more do while it is open.
+    # Gives each keyed table's slots that have been reassigned since the snapshot, and blocks further evictions.
     replaced: Callable[[], contextlib.AbstractContextManager[dict[int, np.ndarray]]]
-    instead: layers.Source | None = None  # of reading the arrays, which cannot all be read yet
+    instead: layers.Source | None = None  # used in place of the arrays, while a table is being initialized
 
 
 Part = tuple[SavedModel, layers.Source | Served]
@@ -109,11 +109,11 @@ def _prune(directory: Path, keep: int) -> None:
     spared: set[Path | None] = set(_tags(manifests).values())
     for newest in next(iter(manifests.values())).models if manifests else ():
         history = [(path, each) for path in manifests for each in manifests[path].models if each.name == newest.name]
-        sound = [(path, each) for path, each in history if not each.spoilt]
+        finite = [(path, each) for path, each in history if not each.spoilt]
         if newest.spoilt:
-            spared.add(next((path for path, _ in sound), None))
-        elif keep > 1 and _is_shared(sound[0][0]):  # damage to the file that the newest share must not cost them all
-            spared.add(next((path for path, each in sound if each.sha256 != newest.sha256), None))
+            spared.add(next((path for path, _ in finite), None))
+        elif keep > 1 and _is_shared(finite[0][0]):  # so that damage to one shared file cannot ruin them all
+            spared.add(next((path for path, each in finite if each.sha256 != newest.sha256), None))
     for old in existing(directory)[keep:]:
         if old not in spared:
             with contextlib.suppress(OSError):  # renamed first, so that a kill leaves no half of it
@@ -133,12 +133,12 @@ def _tags(manifests: dict[Path, Manifest]) -> dict[Tag, Path]:
 
 
 def tags(directory: Path) -> dict[Tag, Path]:
-    """The checkpoint that last took each, newest first."""
+    """Returns the newest checkpoint that has each tag, newest first."""
     return _tags(_manifests(directory))
 
 
 def spoilage(directory: Path, model: SavedModel) -> str:
-    """What has become of a model that has overflowed, and the remedy."""
+    """Describes a model that has overflowed, and the remedy."""
     for path, each in _manifests(directory).items():
         if any(other.name == model.name and not other.spoilt for other in each.models):
             number = int(path.name)
@@ -156,7 +156,7 @@ def existing(directory: Path) -> list[Path]:
 
 
 class Checkpoint:
-    """A verified checkpoint. Its files stay mapped, so pruning cannot pull them from under a reader."""
+    """A verified checkpoint. Its files stay mapped, so it can still be read if it is pruned."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -166,7 +166,7 @@ class Checkpoint:
 
 
 def latest(directory: Path, *, set_aside: bool = False) -> Checkpoint | None:
-    """The newest sound checkpoint; None if there never was one. Damaged ones are named, never deleted."""
+    """Returns the newest intact checkpoint, or None if there are none. Damaged ones are logged, never deleted."""
     damaged: dict[Path, DamagedError] = {}
     if set_aside and (directory / "checkpoints" / _DRAFT).exists():
         log.warning("a save was cut short in %s; using the last good checkpoint", directory)

@@ -41,7 +41,7 @@ def safetensors_header(arrays: Iterable[StoredArray]) -> bytes:
 
 
 def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Copies of a flat array's successive parts: a checksum must see the same bytes as the file."""
+    """Yields copies of a flat array's parts. Pushes may change the array, but a checksum must match the file."""
     step = CHUNK_BYTES // array.itemsize
     return (array[start : start + step].copy() for start in range(0, len(array), step))
 

@@ -34,7 +34,7 @@ class WholeKeyed:
         return np.argsort(self.ids)
 
     def chunks(self, name: str, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Of those rows of an array. Each shard's uses count from its own floor."""
+        """Yields those rows of an array. Counts of uses are made relative to each shard's floor."""
         length = 1 if name in (IDS, USES) else self._rule.row_length(name, self._tensor.row_length)
         starts, step = np.cumsum([0, *(each.rows for each in self._figures)]), CHUNK_BYTES // (8 * length) + 1
         for first in range(0, len(rows), step):
@@ -47,7 +47,7 @@ class WholeKeyed:
             yield chunk.reshape(-1)
 
     def part(self, shard: int, shards: int) -> tuple[SavedKeyed, Callable[[str], Iterator[np.ndarray]]]:
-        """For one of some new shards: its figures, and the chunks of each of its arrays."""
+        """Returns the counts and the arrays' chunks for one of a new set of shards."""
         assert self._tensor.keyed
         rows = np.flatnonzero((owners := shard_of(self.ids, shards)) == shard)
         waiting = np.flatnonzero(shard_of(self._joined(WAITING_IDS), shards) == shard)

@@ -23,9 +23,9 @@ from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedMo
 Source = Callable[[ArrayKey], Iterable[np.ndarray]]
 _Hashes = dict[ArrayKey, np.ndarray]
 
-_EXTENT = 256  # bytes that are saved together if any has changed. Their fingerprint takes 8
+_EXTENT = 256  # bytes that are saved together if any of them has changed. Their hash takes 8
 _LEAST_BYTES = 4 << 20  # a smaller model is saved whole
-_MOST_FILES, _MOST_CHANGED = 64, 0.5  # and so is one whose changes would add up to more of its size than this
+_MOST_FILES, _MOST_CHANGED = 64, 0.5  # as is one with more layers, or whose layers exceed this part of its size
 
 
 def write_whole(folder: Path, number: int, model: SavedModel, source: Source) -> None:
@@ -42,7 +42,7 @@ def write_whole(folder: Path, number: int, model: SavedModel, source: Source) ->
 
 
 def add_layer(folder: Path, number: int, model: SavedModel, content: list[Bytes]) -> None:
-    """Over the files that have just been written."""
+    """Adds a layer over the files that have just been written."""
     if content:
         first, earlier = model.file_names(number)[0], model.changes
         model.changes += ("",)
@@ -53,7 +53,7 @@ def add_layer(folder: Path, number: int, model: SavedModel, content: list[Bytes]
 
 def _hashes_of(values: np.ndarray) -> np.ndarray:
     hashes = np.empty(-(-values.nbytes // _EXTENT), np.int64)
-    fingerprints.of_extents(values.ctypes.data, values.nbytes, _EXTENT, hashes)
+    fingerprints.of_extents(values.view(np.uint8), _EXTENT, hashes)
     return hashes
 
 
@@ -69,12 +69,12 @@ def _stamp(path: Path) -> tuple[int, int, int]:
 
 class _Saved(NamedTuple):
     model: SavedModel
-    files: dict[Path, tuple[int, int, int]]  # each with its stamp, which shows if it has been touched
+    files: dict[Path, tuple[int, int, int]]  # each with its stamp, which shows if it has been modified
     hashes: _Hashes
 
 
 class Layers:
-    """Saves one served model, again and again."""
+    """Saves one running model incrementally."""
 
     def __init__(self) -> None:
         self._last: _Saved | None = None
@@ -104,7 +104,7 @@ class Layers:
     def rows_again(
         self, model: SavedModel, arrays: Mapping[ArrayKey, np.ndarray], slots: Mapping[int, np.ndarray]
     ) -> list[Bytes]:
-        """The content of a layer with some rows of keyed tables, which may have been saved under other rows' ids."""
+        """Returns a layer with the keyed rows that were reassigned during the save, whose ids may not match them."""
         changed = {}
         for index, name in model.arrays:
             if index in slots and name not in (WAITING_IDS, WAITING_COUNTS):
@@ -114,7 +114,7 @@ class Layers:
                 changed[index, name] = np.unique(every)
         return list(self._changed_content(model, arrays, changed)) if changed else []
 
-    # Pushes go on meanwhile, so fingerprints are always taken of the copies that are written.
+    # Pushes go on meanwhile, so hashes are always taken of the copies that are written.
 
     def _noting_hashes(self, key: ArrayKey, array: np.ndarray) -> Iterator[np.ndarray]:
         hashes = self._hashes[key] = np.empty(-(-array.nbytes // _EXTENT), np.int64)
@@ -145,7 +145,7 @@ class Layers:
 
 
 def _extents(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """An array's bytes: the whole extents, and the rest."""
+    """Returns an array's bytes, as whole extents and the remainder."""
     content, end = array.view(np.uint8), array.nbytes - array.nbytes % _EXTENT
     return content[:end].reshape(-1, _EXTENT), content[end:]
 
@@ -171,7 +171,7 @@ def _changes(
 
 
 def _link(last: _Saved, links: list[Path]) -> bool:
-    """False if the last save's files have been touched, or this filesystem has no hard links."""
+    """False if the last save's files have been modified, or this filesystem has no hard links."""
     try:
         if all(_stamp(path) == stamp for path, stamp in last.files.items()):
             for path, link in zip(last.files, links, strict=True):
@@ -203,13 +203,13 @@ def read(folder: Path, number: int, model: SavedModel) -> dict[ArrayKey, np.ndar
         arrays[key], offset = values.view(array.dtype), offset + sizes[key]
     for path, sha256 in zip(later, model.changes, strict=True):
         try:
-            _lay_over({stored[key].name: array for key, array in arrays.items()}, *_map(path, sha256, "r"))
+            _apply_layer({stored[key].name: array for key, array in arrays.items()}, *_map(path, sha256, "r"))
         except (LookupError, TypeError):
             raise ValueError(f"{path.name} does not fit the arrays that the manifest lists") from None
     return arrays
 
 
-def _lay_over(arrays: dict[str, np.ndarray], header: bytes, content: np.ndarray) -> None:
+def _apply_layer(arrays: dict[str, np.ndarray], header: bytes, content: np.ndarray) -> None:
     places = json.loads(header)
     for name in places.keys() & arrays.keys():
         ids, values = (content[slice(*places[each]["data_offsets"])] for each in (f"at/{name}", name))

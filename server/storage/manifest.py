@@ -58,11 +58,11 @@ class SavedModel(msgspec.Struct, kw_only=True):
     workers: list[SavedWorker]  # saved only at a clean stop, so that they can carry on after the restart
     outline: Outline = Outline()
     rewritten: tuple[Count, ...] = ()  # tensors that have changed, though they are not live
-    unfinished: tuple[SavedWorker, ...] = ()  # likewise, but each with a push that its retry will finish
+    unfinished: tuple[SavedWorker, ...] = ()  # as `workers`, but each has an open push that its retry will finish
     lineage: Count = 0
     spoilt: tuple[Count, ...] = ()  # trained tensors whose weights or state are not finite
     sha256: str = ""
-    changes: tuple[str, ...] = ()  # the checksums of the files that are laid over the first
+    changes: tuple[str, ...] = ()  # the checksums of the layers that follow the first file
     keyed: dict[Count, SavedKeyed] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -86,12 +86,12 @@ class SavedModel(msgspec.Struct, kw_only=True):
         return [key for key in self.arrays if not (key[0] in self.keyed and key[1] in _KEYED_TYPES)]
 
     def without_workers(self) -> "SavedModel":
-        """As the start of another history, which no worker's own copy may move forward."""
+        """Returns the model as the start of a new lineage, so that no worker's own copy can replace it."""
         totals = self.totals | {"partial": self.totals.get("partial", 0) + len(self.unfinished)}
         return msgspec.structs.replace(self, workers=[], unfinished=(), totals=totals, lineage=new_lineage())
 
     def check(self, key: ArrayKey, values: np.ndarray) -> None:
-        """Notes whether some values that are being saved spoil their tensor."""
+        """Notes the tensor as overflowed if these values, which are being saved, are not all finite."""
         if self.steps[key[0]] and key[0] not in self.spoilt and not np.isfinite(values).all():
             self.spoilt += (key[0],)
 
@@ -100,7 +100,7 @@ class SavedModel(msgspec.Struct, kw_only=True):
         return f"model {self.name!r} has overflowed: {names} holds a NaN or an infinity at version {self.version}"
 
     def file_names(self, number: int) -> list[str]:
-        """A file that lacks later changes gets another name, so that nobody reads it for the whole."""
+        """With layers, the first file has another name, so that nobody mistakes it for the whole model."""
         parts = [".base", *(f".changes-{n + 1}" for n in range(len(self.changes)))] if self.changes else [""]
         return [f"model-{number}{part}.safetensors" for part in parts]
 
@@ -108,7 +108,7 @@ class SavedModel(msgspec.Struct, kw_only=True):
         return row_ranges(self.spec.tensors, len(self.spec.shards) or 1)[self.shard]
 
     def stored_arrays(self) -> dict[ArrayKey, StoredArray]:
-        """In file order, which is widest type first so that every array is aligned."""
+        """Returns them in file order, which is widest type first so that every array is aligned."""
         rows = self.rows()
         found = {key: self._stored_array(*key, len(rows[key[0]])) for key in self.arrays}
         return dict(sorted(found.items(), key=lambda item: (-np.dtype(item[1].dtype).itemsize, item[0])))
@@ -139,7 +139,7 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     copy_of: Count = 0  # the checkpoint that a rollback went back to
 
 
-class _Sealed(msgspec.Struct):
+class _Checksummed(msgspec.Struct):
     format: int
     sha256: str = ""  # with defaults, so that the number of any later format can be read
     content: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
@@ -161,14 +161,14 @@ def reading(path: Path) -> Iterator[None]:
 
 def read_manifest(path: Path) -> Manifest:
     with reading(path):
-        sealed = msgspec.json.decode((path / "manifest.json").read_bytes(), type=_Sealed)
-        if sealed.format > FORMAT:
+        outer = msgspec.json.decode((path / "manifest.json").read_bytes(), type=_Checksummed)
+        if outer.format > FORMAT:
             raise CheckpointError(
-                f"checkpoint {path} has format {sealed.format}, and this release reads up to {FORMAT}: upgrade hogwild"
+                f"checkpoint {path} has format {outer.format}, and this release reads up to {FORMAT}: upgrade hogwild"
             )
-        if sealed.format < 1 or hashlib.sha256(sealed.content).hexdigest() != sealed.sha256:
+        if outer.format < 1 or hashlib.sha256(outer.content).hexdigest() != outer.sha256:
             raise ValueError("manifest.json does not match its checksum")
-        return msgspec.json.decode(sealed.content, type=Manifest)
+        return msgspec.json.decode(outer.content, type=Manifest)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -177,5 +177,5 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         msgspec.json.decode(content, type=Manifest)
     except msgspec.DecodeError as error:
         raise CheckpointError(f"this checkpoint could not be read back ({error}), so it is not kept") from None
-    sealed = _Sealed(FORMAT, hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
-    write_durably(folder / "manifest.json", [msgspec.json.encode(sealed)])
+    outer = _Checksummed(FORMAT, hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
+    write_durably(folder / "manifest.json", [msgspec.json.encode(outer)])

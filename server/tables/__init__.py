@@ -1,1 +1,1 @@
-"""The server's part in the tables that no worker holds: drawing them, giving ids their rows, and searching them."""
+"""The tables that only servers hold: initializing them, giving ids their rows, and searching them."""

@@ -1,7 +1,7 @@
 """Giving a keyed table's new ids their rows, and choosing which to evict for them.
 
-A row's *uses* are counted as in Space-Saving (Metwally et al. 2005): a newcomer starts from its victim's count. So
-the counts of rows that are no longer used are overtaken in the end, with no clock.
+A row's *uses* are counted as in Space-Saving (Metwally et al. 2005): a new row starts from its victim's count. So
+a row that is no longer used is overtaken in the end, and no clock is needed.
 """
 
 import logging
@@ -23,11 +23,11 @@ from hogwild.server.tables.waiting import WaitingIds
 log = logging.getLogger("hogwild")
 
 _VICTIMS_SHARE = 16  # choosing them reads every row's uses, so a sixteenth are chosen at once
-_MOST_CHOICES = 3  # for one lookup. Other workers' lookups and pushes may spoil a choice
+_MOST_CHOICES = 3  # for one lookup. Other workers may use a victim after it is chosen
 
 
 class Admission:
-    """Its caller holds the model's `growing`."""
+    """The caller must hold the model's `growing` lock."""
 
     def __init__(self, allocator: Allocator, shared: SharedModel, index: int) -> None:
         self._allocator, self._shared, self._index = allocator, shared, index
@@ -36,8 +36,8 @@ class Admission:
         self.options, self._purpose = tensor.keyed, f"table {tensor.name!r}"
         self.waiting = WaitingIds(allocator, shared.folder / f"waiting-{index}", self._purpose)
         self._victims, self._their_uses = np.zeros(0, np.int64), np.zeros(0, np.int32)  # the least used first
-        self._surplus = 0  # how many of the last of those were chosen for one large lookup, and must not outlast it
-        self.replaced: np.ndarray | None = None  # while a save goes on: which of its slots have changed hands
+        self._surplus = 0  # how many at the end of those were chosen for one large lookup, and are dropped after it
+        self.replaced: np.ndarray | None = None  # during a save: which of its slots have been reassigned
         self._has_warned = False
 
     @property
@@ -45,11 +45,12 @@ class Admission:
         return self._shared.keyed[self._index]
 
     def _find(self, ids: np.ndarray) -> np.ndarray:
-        admission.find(self._shared.addresses[self._index], ids, slots := np.empty(len(ids), np.int64))
+        slots = np.empty(len(ids), np.int64)
+        admission.find(self._shared.addresses[self._index], ids=ids, slots=slots)
         return slots
 
     def admit(self, lookup: Lookup, counts: bool) -> None:
-        """Unless it `counts`, it has been here before. Nothing changes if there is not the memory for all of it."""
+        """Gives rows to the lookup's new ids, or changes nothing if memory is short. `counts` is false on a retry."""
         missing = self._find(lookup.ids) < 0
         ids, places = grouped(lookup.ids[missing])
         if self.options.min_count == 1:
@@ -88,10 +89,13 @@ class Admission:
             idle = ~np.isin(victims, spared)
             if self.replaced is not None:
                 self.replaced[victims[victims < len(self.replaced)]] = True
-            ids = ids[admission.replace(descriptor, self._index, control, ids, victims[idle], uses[idle]) :]
+            placed = admission.replace(
+                descriptor, tensor=self._index, control=control, ids=ids, victims=victims[idle], their_uses=uses[idle]
+            )
+            ids = ids[placed:]
         self._victims = self._victims[: max(len(self._victims) - self._surplus, 0)]
         self._surplus = 0
-        self.rows.header[at.EVICTED] += len(ids)  # as if they had come and gone
+        self.rows.header[at.EVICTED] += len(ids)  # as if they had been admitted and then evicted
         if len(ids) and not self._has_warned:
             self._has_warned = True
             log.warning("one call of %s has more ids than max_rows has room for; the rest do not train", self._purpose)

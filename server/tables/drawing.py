@@ -1,8 +1,8 @@
-"""Giving a fixed table its first values.
+"""Gives a fixed table its initial values.
 
-Most of that time goes to the operating system, which must clear the memory. So a large table is drawn in the
-background, while the rows that lookups name are drawn out of turn. A save draws the rest as it writes, and
-anything else that needs all of the table waits.
+Most of that time goes to the operating system, which must clear the memory. So a large table is initialized in the
+background, and the rows that lookups name are done first. A save generates the rest as it writes. Anything else that
+needs the whole table waits.
 """
 
 import asyncio
@@ -28,27 +28,27 @@ from hogwild.server.storage.files import chunks
 
 log = logging.getLogger("hogwild")
 
-_AT_ONCE_BYTES = 64 << 20  # a smaller table is drawn as it is registered
+_AT_ONCE_BYTES = 64 << 20  # a smaller table is initialized as it is registered
 _STREAM = 1 << 20  # elements
-_EXTENT_BYTES, _EXTENTS_A_TURN = 4096, 4096
+_EXTENT_BYTES, _EXTENTS_AT_ONCE = 4096, 4096
 
 
-def draw(share: Share, index: int, first: int, into: np.ndarray) -> None:
-    """Some whole rows, from this shard's `first`."""
+def init_rows(share: Share, index: int, first: int, into: np.ndarray) -> None:
+    """Fills whole rows, starting at this shard's row `first`."""
     init, length, first_id = share.tensors[index].init, share.row_lengths[index], share.rows[index].start + first
     assert init
     if not (len(into) and init.std):
         return
     if init.by_row and into.dtype == np.float32:
-        table_init.init_rows(into.reshape(-1, length), init.seed, init.std, first_id)
+        table_init.init_rows(into.reshape(-1, length), seed=init.seed, std=init.std, first_id=first_id)
     else:
-        _draw_in_streams(init, first_id * length, into)
+        _init_in_streams(init, first_id * length, into)
     if init.zero_row is not None and init.zero_row >= first_id:
         into[(init.zero_row - first_id) * length :][:length] = 0
 
 
-def _draw_in_streams(init: NormalInit, first: int, into: np.ndarray) -> None:
-    """Each extent of the whole tensor has its own stream, so that sharding does not change the values."""
+def _init_in_streams(init: NormalInit, first: int, into: np.ndarray) -> None:
+    """Each part of the whole tensor has its own random stream, so that sharding does not change the values."""
     for start in range(first - first % _STREAM, first + len(into), _STREAM):
         count = min(_STREAM, first + len(into) - start)
         values = np.random.default_rng([init.seed, start // _STREAM]).standard_normal(count, np.float32)
@@ -70,10 +70,10 @@ def _extent_rows(share: Share, index: int) -> int:
     return max(_EXTENT_BYTES // (4 * share.row_lengths[index]), 1)
 
 
-def mark_undrawn(
+def mark_uninitialized(
     allocator: Allocator, shared: SharedModel, share: Share, indices: Iterable[int], later: set[int]
 ) -> None:
-    """Of the tensors that a model is about to gain, those in `later`."""
+    """Marks the tensors in `later`, of those that a model is about to gain."""
     for index in indices:
         _path(shared, index).unlink(missing_ok=True)  # left by a registration that failed
         if index in later:
@@ -94,12 +94,12 @@ class Drawing:
     def is_under_way(self) -> bool:
         return self._shared.words[at.DRAWING] != 0
 
-    def undrawn(self) -> set[int]:
+    def unfinished(self) -> set[int]:
         found = self._shared.folder.glob("undrawn-*") if self.is_under_way else ()
         return {int(path.name.partition("-")[2]) for path in found} & set(range(len(self._shared.spec.tensors)))
 
     def resume(self) -> None:
-        """Two threads, one from each end. It may be called at any time, and tries again after a lack of memory."""
+        """Starts two threads, one from each end, unless they are running. Calling it again retries after a failure."""
         if self.is_under_way and not (self._stopped or any(thread.is_alive() for thread in self._threads)):
             self._threads = [threading.Thread(target=self._try, args=(way,), daemon=True) for way in (1, -1)]
             for thread in self._threads:
@@ -111,15 +111,15 @@ class Drawing:
             self.error = None
         except HogwildError as error:
             if not self.error:
-                log.error("cannot finish drawing, and will try again: %s", error)
+                log.error("cannot finish initializing a table, and will try again: %s", error)
             self.error = error
         except FileNotFoundError:  # the model has been deleted, or its memory wiped
             self.error = HogwildError(f"the shared memory of model {self._shared.name!r} is gone")
 
     async def wait(self, seconds: float = math.inf) -> None:
-        """Until all is drawn, or the time is up."""
+        """Waits until every table is initialized, or the time is up."""
         deadline, self.error = time.monotonic() + seconds, None
-        while self.undrawn() and time.monotonic() < deadline and not self._stopped:
+        while self.unfinished() and time.monotonic() < deadline and not self._stopped:
             self.resume()
             await asyncio.sleep(0.01)
             if self.error:
@@ -129,17 +129,17 @@ class Drawing:
         self._stopped = True
 
     def _finish(self, way: int) -> None:
-        for index in sorted(self.undrawn()):
-            if (drawn := self._map(index)) is None:
+        for index in sorted(self.unfinished()):
+            if (done := self._map(index)) is None:
                 continue
-            for first in range(0, len(drawn), _EXTENTS_A_TURN)[::way]:
+            for first in range(0, len(done), _EXTENTS_AT_ONCE)[::way]:
                 if self._stopped:
                     return
-                self._draw(index, drawn, [range(first, min(first + _EXTENTS_A_TURN, len(drawn)))])
+                self._init_extents(index, done, [range(first, min(first + _EXTENTS_AT_ONCE, len(done)))])
             _path(self._shared, index).unlink(missing_ok=True)
         if self.is_under_way:
             with self._shared.growing:  # or it might be about to gain another such table
-                self._shared.words[at.DRAWING] = bool(self.undrawn())
+                self._shared.words[at.DRAWING] = bool(self.unfinished())
 
     def _map(self, index: int) -> np.ndarray | None:
         with contextlib.suppress(FileNotFoundError):
@@ -147,53 +147,53 @@ class Drawing:
         return None
 
     def share_drawn(self, index: int) -> float:
-        drawn = self._map(index) if self.is_under_way else None
-        return 1.0 if drawn is None else np.count_nonzero(drawn) / len(drawn)
+        done = self._map(index) if self.is_under_way else None
+        return 1.0 if done is None else np.count_nonzero(done) / len(done)
 
     def chunks(self, key: ArrayKey, array: np.ndarray) -> Iterator[np.ndarray]:
-        """An array as it will be once it is drawn. What has not been has no memory, and is not touched."""
+        """Yields an array as it will be once it is initialized, without touching the parts that have no memory yet."""
         (index, name), share = key, self._shared.share
-        if (drawn := self._map(index)) is None:
+        if (done := self._map(index)) is None:
             yield from chunks(array)
             return
         rows = _extent_rows(share, index)
         size = rows * share.row_length_of(key)
-        for first in range(0, len(drawn), _EXTENTS_A_TURN):
-            values = array[first * size :][: _EXTENTS_A_TURN * size]
+        for first in range(0, len(done), _EXTENTS_AT_ONCE):
+            values = array[first * size :][: _EXTENTS_AT_ONCE * size]
             chunk = np.full(len(values), self._shared.spec.first_value(name), values.dtype)
             if name == WEIGHTS:
-                draw(share, index, first * rows, chunk)
-            for run in _runs(np.flatnonzero(drawn[first : first + _EXTENTS_A_TURN])):
+                init_rows(share, index, first * rows, chunk)
+            for run in _runs(np.flatnonzero(done[first : first + _EXTENTS_AT_ONCE])):
                 chunk[run.start * size : run.stop * size] = values[run.start * size : run.stop * size]
             yield chunk
 
     def draw_rows(self, index: int, ids: np.ndarray) -> None:
-        if (drawn := self._map(index)) is not None:
+        if (done := self._map(index)) is not None:
             share = self._shared.share
-            extents = np.unique((ids - share.rows[index].start) // _extent_rows(share, index)).clip(0, len(drawn) - 1)
-            self._draw(index, drawn, _runs(extents[drawn[extents] == 0]))
+            extents = np.unique((ids - share.rows[index].start) // _extent_rows(share, index)).clip(0, len(done) - 1)
+            self._init_extents(index, done, _runs(extents[done[extents] == 0]))
 
-    def _draw(self, index: int, drawn: np.ndarray, runs: list[range]) -> None:
-        """Some runs of extents, without those that have been drawn, and so may have been trained."""
+    def _init_extents(self, index: int, done: np.ndarray, runs: list[range]) -> None:
+        """Initializes some runs of extents. It skips those that are done, since they may have been trained."""
         shared, share = self._shared, self._shared.share
         size, height = _extent_rows(share, index), len(share.rows[index])
-        runs = [run for run in runs if not drawn[run.start : run.stop].all()]
+        runs = [run for run in runs if not done[run.start : run.stop].all()]
         shared.claim(self._allocator, index, [range(run.start * size, min(run.stop * size, height)) for run in runs])
         arrays = {key[1]: values.reshape(height, -1) for key, values in shared.arrays.items() if key[0] == index}
         sums = {name: value for name in arrays if (value := shared.spec.first_value(name))}
         with self._lock:
             for run in runs:
-                left = drawn[run.start : run.stop] == 0
+                left = done[run.start : run.stop] == 0
                 for part in [run] if left.all() else _runs(run.start + np.flatnonzero(left)):
                     rows = slice(part.start * size, part.stop * size)
-                    draw(share, index, rows.start, arrays[WEIGHTS][rows].reshape(-1))
+                    init_rows(share, index, rows.start, arrays[WEIGHTS][rows].reshape(-1))
                     for name, value in sums.items():
                         arrays[name][rows] = value
-                    drawn[part.start : part.stop] = 1
+                    done[part.start : part.stop] = 1
 
 
 def _runs(numbers: np.ndarray) -> list[range]:
-    """Of consecutive ones, among some that increase."""
+    """Returns the runs of consecutive numbers in an increasing array."""
     starts = np.flatnonzero(np.diff(numbers, prepend=-2) > 1)
     lengths = np.diff(starts, append=len(numbers))
     return [

@@ -12,15 +12,15 @@ from hogwild.protocol.model import ModelSpec
 
 
 def reindexed(allocator: Allocator, rows: KeyedRows, count: int, purpose: str) -> KeyedRows:
-    """With a new index, that has room for `count` rows."""
+    """Returns the table with a new index, which has room for `count` rows."""
     index = rows.new_index(allocator, order := order_for(count), purpose)
-    admission.fill_index(rows.array(IDS), index.address, order)
+    admission.fill_index(rows.array(IDS), index_at=index.address, order=order)
     rows.switch_index(index, order)
     return KeyedRows(rows.prefix, rows.columns, rows)
 
 
 def with_room(allocator: Allocator, rows: KeyedRows, count: int, purpose: str) -> KeyedRows:
-    """Its index has room for `count` rows, though they have yet to be reserved."""
+    """Returns the table with an index that has room for `count` rows. Their memory has yet to be reserved."""
     if lacking := rows.lacks(count):
         allocator.check_room(lacking, purpose)
     return reindexed(allocator, rows, count, purpose) if count > rows_within(rows.order) else rows
@@ -29,13 +29,13 @@ def with_room(allocator: Allocator, rows: KeyedRows, count: int, purpose: str) -
 def load(
     allocator: Allocator, rows: KeyedRows, arrays: Mapping[str, np.ndarray | float], count: int, purpose: str
 ) -> KeyedRows:
-    """Into an empty table that nobody reads yet. An array that is not given is zero."""
+    """Fills an empty table that nobody reads yet. An array that is not given is zero."""
     rows = with_room(allocator, rows, count, purpose)
     rows.reserve(allocator, count, purpose)
     for name in rows.columns.keys() & arrays.keys():
         rows.array(name, count)[:] = arrays[name]
     if count:
-        admission.fill_index(rows.array(IDS, count), rows.descriptor()[at.INDEX_AT], rows.order)
+        admission.fill_index(rows.array(IDS, count), index_at=rows.descriptor()[at.INDEX_AT], order=rows.order)
     rows.header[at.KEYED_ROWS] = count
     return rows
 

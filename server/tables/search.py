@@ -28,17 +28,17 @@ def queries_of(shared: SharedModel, message: TopK, payload: np.ndarray) -> np.nd
 
 
 def best_rows(shared: SharedModel, index: int, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """For each query, `k` ids and their scores, in no order, and then how many rows there are.
+    """Returns each query's best `k` ids and their scores, in no order, and the table's number of rows.
 
-    If those are fewer than `k`, only as many columns count.
+    If the table has fewer than `k` rows, only that many columns are filled.
     """
     keyed, length = shared.keyed.get(index), queries.shape[1]
     height = len(shared.share.rows[index]) if keyed is None else len(keyed)
     if keyed is None:
-        weights, named, steady = shared.arrays[index, WEIGHTS], None, contextlib.nullcontext()
+        weights, named, lock = shared.arrays[index, WEIGHTS], None, contextlib.nullcontext()
     else:
         keyed = shared.keyed[index]  # again, since the one before may have no room for `height` rows
-        weights, named, steady = keyed.array(WEIGHTS, height), keyed.array(IDS, height), shared.growing  # type: ignore[assignment]
+        weights, named, lock = keyed.array(WEIGHTS, height), keyed.array(IDS, height), shared.growing  # type: ignore[assignment]
     table, first_id = weights.reshape(height, length), shared.share.rows[index].start
     ids, scores = np.zeros((len(queries), k), np.int64), np.zeros((len(queries), k), np.float32)
     for first in range(0, len(queries) if k else 0, _QUERIES_AT_ONCE):
@@ -47,7 +47,7 @@ def best_rows(shared: SharedModel, index: int, queries: np.ndarray, k: int) -> t
         step = max(min(_SCORES_AT_ONCE // len(some), _MOST_ROWS_AT_ONCE), k)
         for start in range(0, height, step):
             stop = min(start + step, height)
-            with steady, np.errstate(all="ignore"):  # so that no slot changes hands between its score and its id
+            with lock, np.errstate(all="ignore"):  # so that no row is evicted between reading its score and its id
                 found = some @ table[start:stop].T
                 their_ids = np.arange(first_id + start, first_id + stop) if named is None else named[start:stop].copy()
             best.consider(their_ids, found)

@@ -67,7 +67,7 @@ class Tables:
         self.drawing = Drawing(allocator, shared)
         self._admissions: dict[int, Admission] = {}
         self._making = threading.Lock()
-        self.misses = 0  # of ids that had no row, since this server started
+        self.misses = 0  # lookups with an id that had no row, since this server started
 
     def _admission(self, index: int) -> Admission:
         with self._making:
@@ -76,13 +76,13 @@ class Tables:
         return self._admissions[index]
 
     def repair(self) -> None:
-        """After a crash of the server."""
+        """Finishes any eviction that a crash of the server cut short."""
         for index in self._shared.keyed:
             admission.repair(self._shared.addresses[index])
             self._admission(index)
 
     def restore(self, arrays: Mapping[ArrayKey, np.ndarray]) -> None:
-        """What `restore_keyed` has left."""
+        """Restores the waiting ids, which `restore_keyed` leaves out."""
         for index in self._shared.keyed:
             if len(ids := arrays.get((index, WAITING_IDS), ())):
                 self._admission(index).waiting.note(np.asarray(ids), arrays[index, WAITING_COUNTS])
@@ -102,15 +102,15 @@ class Tables:
             if fault != bags.SOUND:
                 raise faults.refusal(tensor.name, faults.BAD_ROWS)
 
-    def draw_for(self, asked: Sequence[Lookup]) -> None:
+    def init_rows_of(self, asked: Sequence[Lookup]) -> None:
         with _busy_if_wiped():
             for each in asked if self.drawing.is_under_way else ():
                 self.drawing.draw_rows(each.tensor, each.ids)
 
     def read(self, asked: Sequence[Lookup], counts: bool) -> None:
-        """Unless it `counts`, these have been seen before."""
+        """Answers lookups. `counts` is false on a retry, so that no id is counted twice."""
         shared = self._shared
-        self.draw_for(asked)
+        self.init_rows_of(asked)
         for each in asked:
             if lookups.read(shared.addresses, each, bags.GIVES_UP if each.kind == SEE else bags.READS_ZEROS):
                 continue
@@ -123,7 +123,7 @@ class Tables:
                 )
 
     def snapshot(self, count: int) -> tuple[dict[int, SavedKeyed], dict[ArrayKey, np.ndarray]]:
-        """The figures of the keyed tables among the first `count` tensors, and their arrays, as long as they are."""
+        """Returns the counts and the current arrays of the keyed tables among the first `count` tensors."""
         figures, arrays = {}, dict[ArrayKey, np.ndarray]()
         with self._shared.growing if self._shared.keyed else contextlib.nullcontext():
             for index, table in self._shared.keyed.items():
@@ -142,7 +142,7 @@ class Tables:
 
     @contextlib.contextmanager
     def replaced(self) -> Iterator[dict[int, np.ndarray]]:
-        """By table, the slots that have changed hands since the snapshot. No more do while this is open."""
+        """Yields each table's slots that have been reassigned since the snapshot, and blocks evictions meanwhile."""
         watched = {index: each for index, each in self._admissions.copy().items() if each.replaced is not None}
         with self._shared.growing if watched else contextlib.nullcontext():
             found = {

@@ -11,22 +11,22 @@ from hogwild.server.tables import rows
 
 _COLUMNS = {IDS: ID_COLUMN, USES: USES_COLUMN}
 _LEAST_ROOM = 1 << 22  # ids; or as many as the table has rows, if that is more
-_LEAST_SPENT = 1024
+_LEAST_ADMITTED = 1024
 
 
 class WaitingIds:
     def __init__(self, allocator: Allocator, prefix: Path, purpose: str) -> None:
         self._allocator, self._prefix, self._purpose = allocator, prefix, purpose
         self._rows: KeyedRows | None = None
-        self._spent = 0  # how many of those have since been given rows, and have a count of zero
+        self._admitted = 0  # how many of those ids have since been given rows, and have a count of zero
         header = Path(f"{prefix}-header")
-        if header.exists() and np.fromfile(header, np.int64).any():  # else a kill cut its making short
+        if header.exists() and np.fromfile(header, np.int64).any():  # otherwise a kill came while it was being made
             self._rows = KeyedRows(prefix, _COLUMNS)
             admission.repair(self._rows.descriptor())
-            self._spent = int(np.count_nonzero(self._rows.array(USES) <= 0))
+            self._admitted = int(np.count_nonzero(self._rows.array(USES) <= 0))
 
     def __len__(self) -> int:
-        return len(self._rows or ()) - self._spent
+        return len(self._rows or ()) - self._admitted
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +41,7 @@ class WaitingIds:
     def _find(self, ids: np.ndarray) -> np.ndarray:
         slots = np.full(len(ids), -1)
         if self._rows is not None:
-            admission.find(self._rows.descriptor(), ids, slots)
+            admission.find(self._rows.descriptor(), ids=ids, slots=slots)
         return slots
 
     def counts(self, ids: np.ndarray) -> np.ndarray:
@@ -58,11 +58,11 @@ class WaitingIds:
         return self._rows
 
     def note(self, ids: np.ndarray, counts: np.ndarray) -> None:
-        """For distinct ids."""
+        """Sets the counts of some distinct ids."""
         slots = self._find(ids)
         known, new = slots >= 0, (slots < 0) & (counts > 0)
         table = self.reserve(int(np.count_nonzero(new)))
-        self._spent += int(
+        self._admitted += int(
             np.count_nonzero(counts[known] <= 0) - np.count_nonzero(table.array(USES)[slots[known]] <= 0)
         )
         table.array(USES)[slots[known]] = counts[known]
@@ -71,14 +71,14 @@ class WaitingIds:
         table.array(USES)[first:] = counts[new]
 
     def tidy(self, table_rows: int) -> None:
-        """Drops the spent ids once they are many. If too many wait, the half that were seen least go too."""
+        """Drops the admitted ids once there are many. If too many are waiting, the half seen least often go too."""
         table, room = self._rows, max(_LEAST_ROOM, table_rows)
-        if table is None or not (len(self) > room or self._spent > max(len(self), _LEAST_SPENT)):
+        if table is None or not (len(self) > room or self._admitted > max(len(self), _LEAST_ADMITTED)):
             return
         ids, counts = self.saved()
         kept = np.flatnonzero(counts > 0)
         if len(kept) > room:
             kept = np.sort(np.argsort(counts, kind="stable")[-room // 2 :])
-        table.path("header").unlink()  # so that a kill from here on forgets the counts, and mixes up none
-        self._rows, self._spent = None, 0
+        table.path("header").unlink()  # so that a kill from here on loses the counts, and cannot corrupt them
+        self._rows, self._admitted = None, 0
         self.note(ids[kept], counts[kept])

@@ -6,8 +6,6 @@ import sys
 
 import pytest
 
-from hogwild.engine.calls import fingerprints
-
 pytestmark = pytest.mark.slow
 
 FINGERPRINT = """if True:
@@ -53,9 +51,3 @@ def test_a_first_start_compiles_only_what_it_uses_and_imports_no_numba(tmp_path,
     assert finish(start(tmp_path, code)) == ("1 False\n", 5)
     units = {file.name.split(".")[0] for file in tmp_path.rglob("*.kernels")}
     assert units == {"push-adagrad", "push_copy", "bases", "reading", "fingerprints"}
-
-
-@pytest.mark.parametrize("arguments", [(0,), (0, 0, 0), (0, "none")])
-def test_wrong_arguments_are_an_error_and_not_a_crash(arguments):
-    with pytest.raises(TypeError):
-        fingerprints.of_memory(*arguments)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hogwild.engine.calls import clipping, copies, cpu
-from hogwild.engine.calls.splits import ALONE
+from hogwild.engine.calls.splits import ALONE, Split
 from hogwild.protocol.entries import BFLOAT16, FLOAT16, NO_CLIPPING, STORED, WHOLE, Entry, as_array
 
 TYPES = {torch.float32: STORED, torch.float64: STORED, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
@@ -26,7 +26,7 @@ def convert(values, dtype, lanes=1):
     """Also checks that nothing past the end is written."""
     result = torch.full((len(values) + 40,), 7, dtype=dtype)
     own, sent = as_array([entry_for(values)]), as_array([entry_for(result[: len(values)])])
-    copies.copy_payload(own, sent, 0, True, NO_CLIPPING, (lanes, lanes, 0))
+    copies.write_request(own=own, sent=sent, payload_at=0, clipping=NO_CLIPPING, split=Split(lanes, lanes, 0))
     assert result[len(values) :].eq(7).all()
     return result[: len(values)]
 
@@ -67,7 +67,9 @@ def test_every_short_length_converts(dtype):
 )
 def test_the_norm_is_that_of_the_clamped_gradients(tensors, bounds, lanes):
     gradients = [torch.randn(length).to(dtype) for length, dtype in tensors]
-    fault, norm = clipping.measure(as_array(map(entry_for, gradients)), *bounds, np.empty(lanes), (lanes, lanes, 0))
+    fault, norm = clipping.measure(
+        as_array(map(entry_for, gradients)), *bounds, np.empty(lanes), Split(lanes, lanes, 0)
+    )
     assert fault == -1
     assert norm == pytest.approx(
         torch.cat([each.double() for each in gradients]).clamp(*bounds).norm().item(), rel=1e-6

@@ -17,11 +17,13 @@ from support import Flat, assert_same, give_gradients, push, shared_copy, wait_u
 
 import hogwild
 from hogwild.engine import layout as at
+from hogwild.engine.calls.push import PushArgs
+from hogwild.engine.calls.splits import ALONE, Split
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.engine.repair import repair
 from hogwild.engine.slot import WorkerSlot
-from hogwild.protocol.entries import Entry, as_array
+from hogwild.protocol.entries import NO_TARGET, Entry, as_array
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.rules import Options
 from hogwild.server import arrays
@@ -42,6 +44,11 @@ def make_model(root, shapes, rule="SGD", states=(), dtype="float64"):
     for slot in slots:
         slot.open_journal(allocator)
     return model, slots
+
+
+def push_with_no_reply(slot, seq, entries, split=ALONE):
+    args = PushArgs(entries, slot.scalars((Options(1.0),)), source=0, target=NO_TARGET, split=split)
+    return slot.push(args, seq=seq, based_on=0)
 
 
 @settings(max_examples=60)
@@ -70,11 +77,12 @@ def test_any_mix_of_dense_and_sparse_pushes_matches_a_plain_loop(tmp_path, shape
             expected.append((reply, reply.copy()))
             expected[-1][1][ids if in_place else slice(None)] = p[index][ids]
         groups, lanes = (Options(0.1, eps=0.01, beta1=0.8, beta2=0.9),), data.draw(st.integers(1, at.MAX_LANES))
-        split = lanes, data.draw(st.integers(1, at.MAX_LANES)), data.draw(st.sampled_from([0, openmp_pool()]))
+        split = Split(lanes, data.draw(st.integers(1, at.MAX_LANES)), data.draw(st.sampled_from([0, openmp_pool()])))
         for _ in range(data.draw(st.integers(1, 2))):  # a repeat changes nothing
             table = as_array(entries)
             slot, own = slots[seq % 2], data.draw(st.booleans())
-            assert slot.push(seq, 0, table, slot.scalars(groups), 0, 0, split, own=own) == (seq, False)
+            args = PushArgs(table, slot.scalars(groups), source=0, target=0, by_worker=own, split=split)
+            assert slot.push(args, seq=seq, based_on=0) == (seq, False)
         for reply, values in expected:
             np.testing.assert_allclose(reply, values, rtol=0, atol=1e-14)
     for index in range(len(shapes)):
@@ -106,9 +114,9 @@ def test_validation_sees_every_element_and_refuses_only_squares_that_overflow(tm
     for position, lanes in itertools.product(range(334), (1, 3)):
         gradient[position] = (np.nan, -np.inf, overflowing)[position % 3]
         with pytest.raises(hogwild.RejectedError):
-            slot.push(1, 0, entries, slot.scalars((Options(1.0),)), 0, -1, (lanes, lanes, 0))
+            push_with_no_reply(slot, 1, entries, Split(lanes, lanes, 0))
         gradient[position] = -np.nextafter(overflowing, 0)
-    assert slot.push(1, 0, entries, slot.scalars((Options(1.0),)), 0, -1) == (1, False)
+    assert push_with_no_reply(slot, 1, entries) == (1, False)
 
 
 @pytest.mark.slow
@@ -155,7 +163,7 @@ def test_repair_erases_no_push_that_passed_the_block(journalled, tmp_path):
     gradient, other = np.full(10, 5.0), slots[1] if journalled else WorkerSlot(model, slots[1].index)
     entries = as_array([Entry(0, 0, -1, 10, source=gradient.ctypes.data, itemsize=8)])
     for seq in (1, 2):
-        other.push(seq, 0, entries, other.scalars((Options(1.0),)), 0, -1)
+        push_with_no_reply(other, seq, entries)
     repair(model, slots)
     assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION]) == ([-11] * 4 + [-10] * 6, 2 * 8)
 
@@ -201,7 +209,7 @@ def test_two_pushes_are_applied_at_the_same_time(serve, transport):
 def race(rule, via, gradients, **options):
     """Two workers each push `gradients[worker]`, one value a step. Returns the shared weights."""
     models = [Flat(100_000), Flat(100_000)]
-    optimizers = [getattr(hogwild, rule)(model, lr=1, **options, **via) for model in models]
+    optimizers = [getattr(hogwild, rule)(model, lr=1, staleness="plain", **options, **via) for model in models]
 
     def work(optimizer, values):
         for value in values:
@@ -256,7 +264,7 @@ def test_a_bad_gradient_is_refused_whole_by_name(via, dtype, bad, options):
     assert status(via["address"])["models"][via["name"]]["rejected"] == 1
 
 
-def test_training_goes_on_after_a_batch_that_spoils_batch_norm(via):
+def test_training_goes_on_after_a_batch_that_makes_batch_norm_nan(via):
     model = torch.nn.BatchNorm1d(2)
     with hogwild.SGD(model, **via) as optimizer:
         model(torch.full((4, 2), torch.nan))

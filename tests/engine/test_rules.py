@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ import torch
 from support import Flat, assert_same, give_gradients, mlp, push
 
 import hogwild
+from hogwild.engine.model import SharedModel
 from hogwild.protocol.rules import TORCH_RULES
+from hogwild.worker.client.queries import status
 
 DENSE_RULES = [rule for rule in TORCH_RULES if rule != "SparseAdam"]  # torch's takes only sparse gradients
 SETTINGS = [
@@ -53,7 +56,10 @@ def test_workers_taking_turns_match_one_torch_optimizer(at, rule, transports):
     models = [mlp(torch.float64), mlp(torch.float64)]
     twin = copy.deepcopy(models[0])
     theirs = getattr(torch.optim, rule)(twin.parameters(), **options)
-    ours = [getattr(hogwild, rule)(m, transport=t, **options, **at) for m, t in zip(models, transports, strict=True)]
+    ours = [
+        getattr(hogwild, rule)(m, transport=t, staleness="plain", **options, **at)
+        for m, t in zip(models, transports, strict=True)
+    ]
     for step in range(100):
         give_gradients(models[step % 2], twin)
         ours[step % 2].step()
@@ -244,11 +250,17 @@ def test_closure_and_rate_for_one_step(at):
 
 
 def moved_by_one_step(rule, at, state, gradient, **options):
+    """Late in a run, once a race has left this state in the server's memory."""
     model = Flat(64)
     with rule(model, lr=1, **options, **at) as optimizer:
         saved = optimizer.state_dict()
-        saved["state"] = {0: {"step": 10_000} | {name: torch.full((64,), value) for name, value in state.items()}}
+        saved["state"] = {0: {"step": 10_000} | {name: torch.zeros(64) for name in state}}
         optimizer.load_state_dict(saved)
+        push(optimizer, 0.0)
+        folders = Path(status(at["address"])["servers"][0]["shared_memory"]).glob("model-*")
+        (shared,) = (each for each in map(SharedModel.open, folders) if each.name == at["name"])
+        for name, value in state.items():
+            shared.arrays[0, name][:] = value
         push(optimizer, gradient)
     return model.w.abs().max().item()
 

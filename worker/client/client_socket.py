@@ -15,7 +15,7 @@ class ConnectionLost(Exception):
 
 
 class Deadline(Protocol):
-    """Keeps a call's deadline."""
+    """Keeps a call's deadline. A socket reports to it."""
 
     def note_progress(self) -> None: ...
 
@@ -24,7 +24,7 @@ class Deadline(Protocol):
     def note_connect_error(self, error: OSError) -> None: ...
 
     def check_after_wait(self) -> None:
-        """Raises if it is time to give up, on the call or on this connection."""
+        """Raises if it is time to give up on the call, or on this connection."""
 
 
 class ClientSocket(Protocol):
@@ -32,7 +32,7 @@ class ClientSocket(Protocol):
         """Connects if need be. It may go on reading the pieces until the reply has come, or it is closed."""
 
     def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
-        """The next message's header, and whether payload follows. Sends `ping()` after each silence."""
+        """Returns the next message's header, and whether payload follows. Sends `ping()` after each silent poll."""
 
     def receive_payload(self, into: Scatter | None) -> int: ...
 

@@ -15,7 +15,7 @@ from hogwild.worker.client.plain import PlainClientSocket
 
 Pieces = Callable[[], Iterable[Bytes]]
 
-_FIRST_PATIENCE_SECONDS = 5.0
+_FIRST_SILENCE_SECONDS = 5.0
 _HANDSHAKE_SECONDS = 1.5
 
 
@@ -31,11 +31,11 @@ class Connection:
         self.cancelled = False  # set from another thread, to end a call early
         self._keys = secret.from_environment()
         self._id = 0
-        self._obstacle = ""  # why the last try to connect failed
+        self._connect_error = ""  # why the last try to connect failed
         self._socket: ClientSocket | None = None
         self._ever_answered = self._just_refused = False
         self._refused_since: float | None = None
-        self._heard_at = self._opened_at = self._patience = 0.0
+        self._heard_at = self._opened_at = self._longest_silence = 0.0
 
     def _open(self) -> ClientSocket:
         keep_freed_frames()
@@ -55,7 +55,7 @@ class Connection:
 
     def call(self, message: Message, pieces: Pieces | None = None, into: list[memoryview] | None = None) -> Any:
         """Returns the reply, with its payload written to `into`; raises the server's error as its own kind."""
-        self._heard_at, self._patience = time.monotonic(), _FIRST_PATIENCE_SECONDS
+        self._heard_at, self._longest_silence = time.monotonic(), _FIRST_SILENCE_SECONDS
         backoff = 0.005
         while True:
             message.id = self._id = self._id + 1  # new each time, so that half of an earlier reply is ignored
@@ -94,7 +94,7 @@ class Connection:
             backoff = min(2 * backoff, 0.2)
 
     def call_aside(self, message: Message, into: list[memoryview] | None = None) -> Any:
-        """On a connection of its own, and so without disturbing a request that is under way."""
+        """Makes a request on a new connection, so that it does not disturb one that is under way."""
         return ask(self._first_endpoint, message, self.timeout, into)
 
     def _send_parts(self, socket: ClientSocket, message: Message, pieces: Pieces) -> None:
@@ -138,19 +138,19 @@ class Connection:
         self._heard_at = time.monotonic()
 
     def note_handshake(self, accepted: bool) -> None:
-        self._just_refused, self._obstacle = not accepted, ""
+        self._just_refused, self._connect_error = not accepted, ""
         self._refused_since = None if accepted else self._refused_since or time.monotonic()
 
     def note_connect_error(self, error: OSError) -> None:
-        self._obstacle = f" ({error.strerror})"
+        self._connect_error = f" ({error.strerror})"
 
     def check_after_wait(self) -> None:
         refused, self._just_refused = self._just_refused, False
         self._check_deadline(refused)
         # Reconnect after a refusal, which libzmq would not, and after a long silence, in case the link is half-open.
-        stuck = time.monotonic() - max(self._heard_at, self._opened_at) > self._patience
+        stuck = time.monotonic() - max(self._heard_at, self._opened_at) > self._longest_silence
         if refused or stuck or moves.current(self._first_endpoint) != self.endpoint:
-            self._patience *= 2 if stuck else 1
+            self._longest_silence *= 2 if stuck else 1
             raise _Reopen
 
     def _check_cancelled(self) -> None:
@@ -171,7 +171,7 @@ class Connection:
             )
         if timed_out:
             raise errors.UnreachableError(
-                f"no answer from a hogwild server at {self.endpoint} for {self.timeout:g} s{self._obstacle};"
+                f"no answer from a hogwild server at {self.endpoint} for {self.timeout:g} s{self._connect_error};"
                 " is it running?"
             )
 

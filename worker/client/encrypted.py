@@ -1,4 +1,4 @@
-"""The channel to a server with a secret: a libzmq DEALER, with CURVE."""
+"""The socket to a server with a secret: a libzmq DEALER, with CURVE."""
 
 import contextlib
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class EncryptedClientSocket:
         context = zmq.Context()
         socket = context.socket(zmq.DEALER)
         socket.linger, socket.immediate = 0, 1  # or a queued message could reach a later server
-        socket.sndtimeo = socket.rcvtimeo = 0  # every signal would start them again, so we wait in `poll`
+        socket.sndtimeo = socket.rcvtimeo = 0  # every signal would restart these timeouts, so we wait in `poll`
         socket.sndhwm = socket.rcvhwm = 16
         socket.reconnect_ivl = int(1000 * RECONNECT_SECONDS)
         socket.maxmsgsize = limits.FRAME_BYTES

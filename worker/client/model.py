@@ -17,23 +17,24 @@ from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
 from hogwild.protocol.outline import Outline
-from hogwild.protocol.payload import Bytes, as_bytes, padded
+from hogwild.protocol.payload import as_bytes, padded
 from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import Policy
-from hogwild.worker.client.shard import ShardClient, Transport, Values, same_tensors
+from hogwild.worker.client.shard import ShardClient, Transfer, Transport, Values, same_tensors
 from hogwild.worker.client.shard_threads import ShardThreads
 from hogwild.worker.client.sharding import ShardEntries, ShardLookups
 
+Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 Arrays = Mapping[tuple[int, str], np.ndarray]  # whole and flat, by tensor index and array name
 
-_PARTING_SECONDS = 2.0
+_CLOSING_SECONDS = 2.0
 FROM_A_HANDLER = (
     "this call came while the optimizer was in the middle of another, as a signal handler's may. Have the handler set a"
     " flag, and make the call from the training loop"
 )
 
-_process = os.getpid()  # kept up to date, to spare each step a system call
+_process = os.getpid()  # cached, to save a system call in each step
 
 
 def _note_fork() -> None:
@@ -59,10 +60,10 @@ class ModelClient:
         self.lock = threading.RLock()  # callers hold it, since a socket takes one thread at a time
         self.busy = False  # true during a request, to detect re-entry from a signal handler
         self.closed, self._process = False, _process
-        self.has_unread_changes = False  # a `refresh` has found some that no push made. A pull clears this
-        self._has_stopped = False  # a reply that was already under way would not say so
+        self.has_unread_changes = False  # `refresh` has seen a change that no push made. A pull clears this
+        self._has_stopped = False  # `stop` was called during a request, whose reply will not say so
         self._servers: tuple[str, ...] = ()  # their ids, if there are several
-        self.server = ""  # the first one's
+        self.server = ""  # the first server's id
         self._divided: np.ndarray | None = None
         self._parts: list[ShardEntries] = []
 
@@ -80,7 +81,7 @@ class ModelClient:
 
     @property
     def is_temporary(self) -> bool:
-        """Whether the model goes with its last worker."""
+        """Whether the model is deleted when its last worker leaves."""
         return self._first.temporary
 
     @property
@@ -95,28 +96,24 @@ class ModelClient:
     def policy(self) -> Policy:
         return self._first.policy
 
-    def _each(self, work: Callable[[ShardClient], Result], writes: bool = False) -> list[Result]:
-        """On all shards at once. What `writes` reaches them all, even if the caller is interrupted."""
-        if self._threads is None:
-            return [self._on_first(work)]
-        self._check_idle()
-        self.busy = True
-        try:
-            return self._threads.run([functools.partial(work, shard) for shard in self.shards], writes)
-        finally:
-            self.busy = False
-
-    def _on_first(self, work: Callable[[ShardClient], Result]) -> Result:
-        self._check_idle()
-        self.busy = True
-        try:
-            return work(self._first)
-        finally:
-            self.busy = False
-
-    def _check_idle(self) -> None:
+    def _exclusively(self, call: Callable[[Argument], Result], argument: Argument) -> Result:
         if self.busy:
             raise HogwildError(FROM_A_HANDLER)
+        self.busy = True
+        try:
+            return call(argument)
+        finally:
+            self.busy = False
+
+    def _each(self, work: Callable[[ShardClient], Result], writes: bool = False) -> list[Result]:
+        """Runs `work` on all shards at once. If it `writes`, it reaches them all even if the caller is interrupted."""
+        if self._threads is None:
+            return [self._exclusively(work, self._first)]
+        run = functools.partial(self._threads.run, finishes=writes)
+        return self._exclusively(run, [functools.partial(work, shard) for shard in self.shards])
+
+    def _request(self, message: m.ModelRequest) -> Any:
+        return self._exclusively(self._first.request, message)
 
     def _describe(self) -> list[m.Description]:
         found = self._each(ShardClient.describe)
@@ -139,18 +136,18 @@ class ModelClient:
             order = ",".join(self.shards[self._servers.index(server)].connection.endpoint for server in expected)
             problem = f"the addresses are in the wrong order; it is {order}"
         else:
-            stranger = next(one for one, id_ in zip(self.shards, self._servers, strict=True) if id_ not in expected)
-            problem = f"{stranger.connection.endpoint} is not one of them"
+            unknown = next(one for one, id_ in zip(self.shards, self._servers, strict=True) if id_ not in expected)
+            problem = f"{unknown.connection.endpoint} is not one of them"
         raise MismatchError(
             f"model {self.name!r} at {shard.connection.endpoint} is held by {len(expected)} shard(s), but {problem}"
         )
 
     def stored_spec(self) -> ModelSpec | None:
-        """The model's, if it has been registered."""
+        """Returns the model's spec, if it has been registered."""
         return self._describe()[0].spec
 
     def refresh(self) -> None:
-        if self.busy:  # that request depends on all the rest
+        if self.busy:  # the interrupted request depends on everything but `states`
             found = [shard.connection.call_aside(m.Describe(model=self.name)) for shard in self.shards]
             self.states = _states_on_all(found)
         else:
@@ -173,9 +170,9 @@ class ModelClient:
         self.states, self.epoch = _states_on_all(found), found[0].epoch
 
     def agree(self, own: ModelSpec, values: Values) -> list[int]:
-        """Registers what the servers lack of `own`, whose weights `values` gives by position.
+        """Registers the tensors of `own` that the servers lack. Returns each tensor's index in the shared model.
 
-        Returns each tensor's index in the shared model.
+        `values` gives their weights, by their positions in `own`.
         """
         found = self._describe()
         self._check_none_is_empty(found)
@@ -206,7 +203,7 @@ class ModelClient:
         return [index for index in indices if index is not None]
 
     def _check_none_is_empty(self, found: Sequence[m.Description]) -> None:
-        """Shards lack a model while it is being registered, but nobody can have pushed by then."""
+        """A shard may lack the model while that is being registered, but not once anyone has pushed."""
         holders = [shard for shard, description in zip(self.shards, found, strict=True) if description.spec]
         if not 0 < len(holders) < len(self.shards):
             return
@@ -230,69 +227,52 @@ class ModelClient:
     ) -> m.Done:  # fmt: skip
         """Pushes, or with no groups pulls. The reply says if a push was dropped, or left its lookups unread.
 
-        What follows from an array of entries is kept, so one that comes again may differ only in its SOURCE column.
+        The same array of entries may come again only if nothing but its SOURCE column has changed.
         """
-        if self._threads is None and not self.busy:  # as `_on_first`, whose calls would show in a small model's step
-            self.busy = True
-            try:
-                return self._first.transfer(entries, groups, clipping, lookups)
-            finally:
-                self.busy = False
-        self._check_idle()
+        if self._threads is None:
+            return self._exclusively(self._first.transfer, Transfer(entries, groups, clipping, lookups))
+        if self.busy:  # and the interrupted request is using the entries below
+            raise HogwildError(FROM_A_HANDLER)
         if entries is not self._divided:
             self._parts, self._divided = [ShardEntries(entries, shard.share) for shard in self.shards], entries
-        parts = [part.current() for part in self._parts]
         divided = ShardLookups(lookups, [shard.share for shard in self.shards])
-        done = self._each(
-            lambda shard: shard.transfer(parts[shard.index], groups, clipping, divided.parts[shard.index]),
-            writes=groups is not None,
-        )
+        transfers = [
+            Transfer(part.current(), groups, clipping, own)
+            for part, own in zip(self._parts, divided.parts, strict=True)
+        ]
+        done = self._each(lambda shard: shard.transfer(transfers[shard.index]), writes=groups is not None)
         if not (unread := any(each.unread for each in done)):
             divided.gather()
         return msgspec.structs.replace(done[0], unread=unread)
 
     @property
     def maps_the_model(self) -> bool:
-        """Or any shard of it."""
-        return (
-            self._first.transport.maps_the_model
-            if self._threads is None
-            else any(shard.transport.maps_the_model for shard in self.shards)
-        )
+        """Whether this process maps any shard."""
+        if self._threads is None:
+            return self._first.transport.maps_the_model
+        return any(shard.transport.maps_the_model for shard in self.shards)
 
     def look_up_here(self, lookup: Lookup) -> bool:
-        """False if that would take a message, or a thread."""
-        if self._threads or self.busy or not self._first.transport.maps_the_model:
+        """Reads rows from mapped memory. False if that would take a message or a thread."""
+        if self._threads or self.busy:
             return False
-        self.busy = True
-        try:
-            found = self._first.transport.look_up_again(lookup)  # type: ignore[attr-defined]
-            return self._first.look_up_here(lookup) if found is None else bool(found)
-        finally:
-            self.busy = False
+        return self._exclusively(lambda first: first.transport.look_up_here(first, lookup), self._first)
 
     def top_k(self, index: int, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """For each query, up to `k` scores from each shard, and their ids. They are in no order."""
 
         def search(shard: ShardClient) -> tuple[np.ndarray, np.ndarray]:
             ids, scores = np.empty((len(queries), k), np.int64), np.empty((len(queries), k), np.float32)
-            message = m.TopK(model=self.name, tensor=index, queries=len(queries), k=k, size=padded(queries.nbytes))
-            done = shard.with_retries(
-                shard.call, (message, lambda: [as_bytes(queries)], [as_bytes(ids), as_bytes(scores)])
-            )
+            message = m.TopK(model=self.name, tensor=index, queries=len(queries), k=k)
+            done = shard.request(message, [as_bytes(queries)], [as_bytes(ids), as_bytes(scores)])
             return scores[:, : done.rows], ids[:, : done.rows]
 
         scores, ids = zip(*self._each(search), strict=True)
         return np.concatenate(scores, axis=1), np.concatenate(ids, axis=1)
 
     def rows(self, index: int) -> int:
-        """Of a table."""
-
-        def count(shard: ShardClient) -> int:
-            message = m.TopK(model=self.name, tensor=index, queries=0, k=0)
-            return int(shard.with_retries(shard.call, (message,)).rows)
-
-        return sum(self._each(count))
+        """Returns how many rows a table has."""
+        return sum(self._each(lambda shard: shard.request(m.TopK(model=self.name, tensor=index, queries=0, k=0)).rows))
 
     def caught_up(self) -> bool:
         """Notes that the worker's weights are as of the last reply. Its next push's staleness counts from there.
@@ -307,17 +287,14 @@ class ModelClient:
 
     def fetch(self, arrays: Arrays) -> tuple[int, ...]:
         """Fills the arrays, and returns every tensor's step count."""
+        aside = self.busy
 
-        def fetch(shard: ShardClient, aside: bool = False) -> m.Done:
-            into = [shard.held(key, values) for key, values in arrays.items()]
+        def fetch(shard: ShardClient) -> Any:
+            into = [shard.own_part(key, values) for key, values in arrays.items()]
             message = m.Fetch(model=self.name, arrays=tuple(arrays))
-            return (
-                shard.connection.call_aside(message, into)
-                if aside
-                else shard.with_retries(lambda: shard.call(message, into=into))
-            )
+            return shard.connection.call_aside(message, into) if aside else shard.request(message, into=into)
 
-        return ([fetch(shard, aside=True) for shard in self.shards] if self.busy else self._each(fetch))[0].steps
+        return tuple((list(map(fetch, self.shards)) if aside else self._each(fetch))[0].steps)
 
     def store(
         self, arrays: Arrays, steps: Mapping[int, int], initial: bool = False, load: int = 0,
@@ -327,17 +304,17 @@ class ModelClient:
 
         def store(shard: ShardClient, initial: bool) -> m.Done:
             sent = {} if initial and shard.version else arrays  # it will be dropped, so only its hash matters
-            pieces = [shard.held(key, values) for key, values in sent.items()]
+            pieces = [shard.own_part(key, values) for key, values in sent.items()]
             message = m.Store(
                 model=self.name, arrays=tuple(sent), steps=tuple(steps.items()), initial=initial, load=load,
-                unbounded=tuple(unbounded), size=sum(padded(len(piece)) for piece in pieces),
+                unbounded=tuple(unbounded),
             )  # fmt: skip
-            return _write(shard, message, pieces)
+            return shard.write(message, pieces)
 
         return self._write_to_all(lambda shard: store(shard, initial and shard is self._first), initial)
 
     def edit(self, changes: Sequence[Change], load: int = 0, final: bool = False) -> m.Done:
-        """Applies all the changes, or refuses them all. If `final`, it is dropped unless no push follows."""
+        """Applies all the changes, or refuses them all. A `final` edit is dropped if any push follows it."""
         for change in changes:
             change.check_values(self.spec.tensors[change.tensor])
 
@@ -346,9 +323,9 @@ class ModelClient:
             pieces = [piece for part in parts for piece in part.pieces()]
             message = m.Edit(
                 model=self.name, edits=tuple(part.header() for part in parts), based_on=shard.based_on, load=load,
-                final=final, author=self._first.worker, size=sum(padded(len(piece)) for piece in pieces),
+                final=final, author=self._first.worker,
             )  # fmt: skip
-            return _write(shard, message, pieces)
+            return shard.write(message, pieces)
 
         return self._write_to_all(edit, final)
 
@@ -356,15 +333,12 @@ class ModelClient:
         """The first shard decides for all whether it is dropped."""
         if not may_be_dropped:
             return self._each(write, writes=True)[0]
-        if not (done := self._on_first(write)).dropped:
+        if not (done := self._exclusively(write, self._first)).dropped:
             self._each(lambda shard: shard is self._first or write(shard), writes=True)
         return done
 
     def arrange(self, outline: Outline, initial: bool) -> None:
         self._request(m.Arrange(model=self.name, outline=outline, initial=initial))
-
-    def _request(self, message: m.ModelRequest) -> Any:
-        return self._on_first(lambda first: first.with_retries(first.call, (message,)))
 
     def outline(self, extras: bool = False) -> Outline:
         found: m.Outlined = self._request(m.Inspect(model=self.name, extras=extras))
@@ -389,36 +363,32 @@ class ModelClient:
                 shard.connection.call_aside(m.Report(model=self.name, stop=True))
             self._has_stopped = True
         else:
-            self._each(
-                lambda shard: shard.with_retries(shard.call, (m.Report(model=self.name, stop=True),)), writes=True
-            )
+            self._each(lambda shard: shard.request(m.Report(model=self.name, stop=True)), writes=True)
 
     def _status(self) -> dict[str, Any]:
-        reply: m.Info = self._on_first(lambda first: first.connection.call(m.Status()))
+        reply: m.Info = self._exclusively(self._first.connection.call, m.Status())
         return reply.info
 
-    def _present(self) -> list[dict[str, Any]]:
-        model = self._status()["models"].get(self.name)
-        return [worker for worker in model["workers"] if worker.get("heard", True)] if model else []
-
     def is_alone(self) -> bool:
-        """Whether no other worker is there, however long one may have been silent."""
+        """Whether no other worker is connected. A silent one counts as connected."""
         counted: m.Counted = self._request(m.Census(model=self.name))
         return counted.alone
 
     def comes_after_all_have_left(self) -> bool:
-        """Whether others had this model before, and none of them is still here."""
-        number = self._first.number
-        return number > 0 and not any(worker["number"] < number for worker in self._present())
+        """Whether other workers joined this model before this one, and all of them have left."""
+        if not (number := self._first.number):
+            return False
+        workers = self._status()["models"].get(self.name, {}).get("workers", ())
+        return not any(worker["heard"] and worker["number"] < number for worker in workers)
 
     def began_with_its_job(self) -> bool:
         """Whether a launcher or a script started the server, and the model is no older than it."""
         info = self._status()
-        return bool(info["server"].get("parent")) and not info["models"].get(self.name, {}).get("inherited")
+        return bool(info["server"]["parent"]) and not info["models"].get(self.name, {}).get("inherited")
 
     def check_in(self) -> None:
-        """Rejoins any server that has been restored, which moves that forward to this worker's weights."""
-        self._each(lambda shard: shard.with_retries(shard.call, (m.Report(model=self.name),)))
+        """Rejoins any server that has been restored, and offers it this worker's weights."""
+        self._each(lambda shard: shard.request(m.Report(model=self.name)))
 
     def is_restored_aside(self) -> bool:
         """Whether a server has been restored, and this worker has yet to rejoin it."""
@@ -435,9 +405,9 @@ class ModelClient:
             self._each(lambda shard: shard.connection.call(message()))
 
     def hurry(self) -> None:
-        """On the way out, a dead server is not worth the full timeout."""
+        """Shortens the timeout, so that a dead server does not delay an exit for long."""
         for shard in self.shards:
-            shard.connection.timeout = min(shard.connection.timeout, _PARTING_SECONDS)
+            shard.connection.timeout = min(shard.connection.timeout, _CLOSING_SECONDS)
 
     def close(self) -> None:
         if not self.usable:
@@ -457,12 +427,6 @@ class ModelClient:
 
 def _states_on_all(found: Sequence[m.Description]) -> set[tuple[int, str]]:
     return set.intersection(*(set(description.states) for description in found))
-
-
-def _write(shard: ShardClient, message: m.Store | m.Edit, pieces: Sequence[Bytes]) -> m.Done:
-    done: m.Done = shard.with_retries(lambda: shard.call(message, lambda: pieces))
-    shard.wrote_at = shard.wrote_at if done.dropped else done.version
-    return done
 
 
 def _cancel(shards: Sequence[ShardClient], cancelled: bool) -> None:

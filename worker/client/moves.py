@@ -13,7 +13,7 @@ _VARIABLE = "HOGWILD_ADDRESS_FILES"
 
 
 def environment(files: Mapping[str, str]) -> dict[str, str]:
-    """For workers. `files` is by the address that they are given."""
+    """Returns the workers' variables. `files` maps each address that they are given to its file."""
     return {_VARIABLE: json.dumps(files)}
 
 

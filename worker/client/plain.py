@@ -1,4 +1,4 @@
-"""The channel to a server without a secret: a plain socket, on which it speaks as a ZeroMQ DEALER."""
+"""The socket to a server without a secret: a plain socket that speaks as a ZeroMQ DEALER."""
 
 import contextlib
 import errno
@@ -14,10 +14,10 @@ from hogwild.protocol import address, limits, zmtp
 from hogwild.protocol.payload import Bytes, Scatter, after
 from hogwild.worker.client.client_socket import POLL_MS, POLL_SECONDS, RECONNECT_SECONDS, ConnectionLost, Deadline
 
-_BUFFER_BYTES = 128 << 10  # a small reply takes one read; the rest of a larger goes straight to its place
+_BUFFER_BYTES = 128 << 10  # a small reply takes one read; the rest of a larger one is read into its tensors
 _HEADER_READ_BYTES = 4 << 10
 _MOST_PIECES = 1024  # that one system call takes
-_SURELY_UP_SECONDS = 0.1  # no server is back this soon after its death
+_FASTEST_RESTART_SECONDS = 0.1  # no server restarts sooner than this
 _NOW, _ALL = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 _POLL_TIMEVAL = struct.pack("ll", 0, int(1e6 * POLL_SECONDS))
 
@@ -28,7 +28,7 @@ class PlainClientSocket:
         self._socket: socket.socket
         self._close: Callable[[], object] = lambda: None
         self._used_at: float | None = None
-        self._midway = False  # through a request's parts
+        self._midway = False  # true between the parts of a request
         self._buffer = memoryview(bytearray(_BUFFER_BYTES))
         self._at = self._end = 0  # what has been read into it, and not yet taken
         self._read_size = _BUFFER_BYTES
@@ -40,12 +40,12 @@ class PlainClientSocket:
         while True:
             self.close()
             try:
-                self._dial()
+                self._open()
             except OSError as error:
                 self._deadline.note_connect_error(error)
             else:
                 try:
-                    accepted = self._shake_hands()
+                    accepted = self._handshake()
                 except ConnectionLost:
                     accepted = False
                 self._deadline.note_handshake(accepted)
@@ -54,12 +54,12 @@ class PlainClientSocket:
             time.sleep(RECONNECT_SECONDS)
             self._deadline.check_after_wait()
 
-    def _dial(self) -> None:
+    def _open(self) -> None:
         local = self._endpoint.startswith("ipc://")
         family = socket.AF_UNIX if local else socket.AF_INET6 if "[" in self._endpoint else socket.AF_INET
         self._socket = sock = socket.socket(family)
-        self._close = weakref.finalize(self, _hang_up, sock, os.getpid())
-        self._close.atexit = False  # optimizers still have their leave to take
+        self._close = weakref.finalize(self, _disconnect, sock, os.getpid())
+        self._close.atexit = False  # optimizers still send their `Leave` at exit
         self._at = self._end = 0
         for option in address.socket_options(local):
             sock.setsockopt(*option)
@@ -73,7 +73,7 @@ class PlainClientSocket:
             error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if error:
             raise OSError(error, os.strerror(error))
-        # Every signal starts the kernel's timeouts again, so a call may block only after a poll has promised it a byte.
+        # Every signal restarts the kernel's timeouts, so a blocking call is made only after `poll` has seen data.
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
         sock.setblocking(True)
@@ -84,7 +84,7 @@ class PlainClientSocket:
         poller.register(self._socket, events)
         return bool(poller.poll(1000 * seconds))
 
-    def _shake_hands(self) -> bool:
+    def _handshake(self) -> bool:
         self._send([zmtp.GREETING[: zmtp.OPENING_BYTES]], zmtp.OPENING_BYTES)
         while self._end < len(zmtp.GREETING):
             self._fill(None)
@@ -99,7 +99,7 @@ class PlainClientSocket:
         now = time.monotonic()
         # After a pause, check that the connection is alive. A request sent into a dead one has an unknown outcome.
         if self._used_at is None or (
-            now - self._used_at > _SURELY_UP_SECONDS and not self._midway and self._poll(select.POLLRDHUP, 0)
+            now - self._used_at > _FASTEST_RESTART_SECONDS and not self._midway and self._poll(select.POLLRDHUP, 0)
         ):
             self._connect()
         self._used_at = now
@@ -202,7 +202,7 @@ class PlainClientSocket:
         return total
 
 
-def _hang_up(sock: socket.socket, owner: int) -> None:
+def _disconnect(sock: socket.socket, owner: int) -> None:
     if os.getpid() == owner:
         with contextlib.suppress(OSError):
             sock.shutdown(socket.SHUT_RDWR)  # closing alone would leave it open in any forked child

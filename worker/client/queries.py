@@ -1,4 +1,4 @@
-"""Asking servers things without joining a model."""
+"""Requests that need no worker: status, stop, checkpoint and delete."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from hogwild.worker.client.connection import ask
 
 
 def status(address: str, timeout: float = 5.0) -> dict[str, Any]:
-    """Of one server, or of a set of shards as a whole."""
+    """Returns the status of one server, or of a set of shards as a whole."""
     endpoints = addresses.parse_list(address)
     shards = [ask(endpoint, Status(), timeout).info for endpoint in endpoints]
     whole: dict[str, Any] = {"servers": [], "models": {}}
@@ -22,7 +22,7 @@ def status(address: str, timeout: float = 5.0) -> dict[str, Any]:
         if (model := whole["models"].setdefault(name, part)) is not part:
             for key in ("parameters", "bytes"):
                 model[key] += part[key]
-            for table, figures in part.get("tables", {}).items():
+            for table, figures in part["tables"].items():
                 for key in ("rows", "bytes", "evictions", "waiting") if table in model["tables"] else ():
                     model["tables"][table][key] += figures[key]
                     model["tables"][table]["drawn"] = min(model["tables"][table]["drawn"], figures["drawn"])

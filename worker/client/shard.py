@@ -1,11 +1,13 @@
-"""A worker's requests to one server about one model. It rejoins after whatever happens to that server."""
+"""A worker's requests to one server about one model. It rejoins after a restart, a restore or an expired id."""
 
 import contextlib
 import os
+import re
 import secrets
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar, cast
+from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -25,7 +27,7 @@ from hogwild.protocol.errors import (
 )
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.model import ArrayKey, ModelSpec, TensorSpec
-from hogwild.protocol.payload import as_bytes, padded
+from hogwild.protocol.payload import Bytes, as_bytes, padded, total_size
 from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.protocol.staleness import Policy
 from hogwild.worker import job
@@ -36,15 +38,27 @@ Result = TypeVar("Result")
 Values = Callable[[int], np.ndarray]  # this worker's weights, flat, by their index in the shared model
 
 
+_ARENA_PATH = re.compile(r"(/(?:.*/)?hogwild-[0-9a-f]{16}/model-[0-9a-f]{16})(?:/buffer-[0-9]+)?")
+
+
 class NoSharedMemoryError(HogwildError):
     """The server's memory is out of reach or full, or this transport cannot use it."""
 
 
-class Transport(Protocol):
+class Transfer(msgspec.Struct):
+    """A push, or with no groups a pull."""
+
+    entries: np.ndarray  # the same array may come again only if nothing but its SOURCE column has changed
+    groups: tuple[Options, ...] | None = None
+    clipping: Clipping | None = None  # if set, the worker has validated the gradients
+    lookups: Sequence[Lookup] = ()
+
+
+class Transport:
     """How tensors get to one server and back."""
 
     name: str
-    maps_the_model: bool  # if so, it is a `Mapped` too
+    maps_the_model = False
 
     def attach(self, shard: "ShardClient", size: int) -> None:
         """Gets ready for pushes of about `size` bytes."""
@@ -52,23 +66,16 @@ class Transport(Protocol):
     def detach(self) -> None:
         """Lets go of the server's memory. The next transfer attaches again."""
 
-    def transfer(
-        self, shard: "ShardClient", entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
-        lookups: Sequence[Lookup],
-    ) -> m.Done:  # fmt: skip
-        """Pushes, or with no groups pulls. An array that comes again may differ only in its SOURCE column."""
+    def transfer(self, shard: "ShardClient", transfer: Transfer) -> m.Done:
+        raise NotImplementedError
 
-
-class Mapped(Transport, Protocol):
-    def look_up(self, shard: "ShardClient", lookup: Lookup) -> m.Done | None:
-        """None if only the server can answer it."""
-
-    def look_up_again(self, lookup: Lookup) -> bool | None:
-        """Without the checks, if they have just been made. None if they are due."""
+    def look_up_here(self, shard: "ShardClient", lookup: Lookup) -> bool:
+        """Reads rows from mapped memory. False if only the server can answer."""
+        return False
 
 
 def same_tensors(some: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> bool:
-    """Whether the shorter list begins the longer."""
+    """Whether the shorter list is a prefix of the longer."""
     return all(a.is_like(b) for a, b in zip(some, others, strict=False))
 
 
@@ -78,15 +85,15 @@ class ShardClient:
         self.name, self.index = name, index
         self.transport, *self._fallbacks = transports
         self.worker = self.epoch = self.seq = self.number = 0
-        self.version = self.based_on = 0  # as of the last reply, and of the last that held weights
+        self.version = self.based_on = 0  # that of the last reply, and of the last one that own_part weights
         self.revision, self.stopped = -1, False
-        self.known_revision: int | None = None  # the one that the worker has caught up with
+        self.known_revision: int | None = None  # the revision that the worker's weights reflect
         self.values: Values | None = None
         self.own_copy: Callable[[], dict[int, np.ndarray]] = dict  # its dense weights as of `based_on`, by index
-        self.holds_copy = False  # of this epoch
-        self.wrote_at = -1  # the version at which it last stored or edited weights
+        self.holds_copy = False  # whether `own_copy` is from this epoch
+        self._wrote_at = -1  # the version at which it last stored or edited weights
         self.temporary = False
-        self.looks_up = False  # it has tables on the servers, and holds a copy of none of them
+        self.looks_up = False  # whether it reaches all of the model's tables by lookups, and holds none
         self.policy = Policy()
         self._staleness: str | None = None
 
@@ -105,13 +112,13 @@ class ShardClient:
             self.wants_offsets = bool((entries[:, LOOK_AHEAD] != NO_TARGET).any())
         return self._layout
 
-    def held(self, key: ArrayKey, values: np.ndarray) -> memoryview:
-        """The bytes of a whole flat array that belong on this shard."""
+    def own_part(self, key: ArrayKey, values: np.ndarray) -> memoryview:
+        """Returns the part of a whole flat array that belongs on this shard."""
         rows, length = self.share.rows[key[0]], self.share.row_length_of(key)
         return as_bytes(values[rows.start * length : rows.stop * length])
 
     def register(self, spec: ModelSpec, found: m.Description, values: Values, heir_of: int = 0) -> m.Description:
-        """Offers whatever of `spec` the server lacks. Another worker's offer may win."""
+        """Sends the tensors of `spec` that the server lacks. Another worker may register its own first."""
         first = len(found.spec.tensors) if found.spec else 0
         if first >= len(spec.tensors):
             return found
@@ -119,11 +126,11 @@ class ShardClient:
         sent = [index for index in range(first, len(spec.tensors)) if not spec.tensors[index].is_drawn]
         keyed = [as_bytes(values(index)) for index in sent if spec.tensors[index].keyed]
         whole = [index for index in sent if not spec.tensors[index].keyed]
-        size = sum(padded(len(piece)) for piece in keyed) + sum(padded(self.share.nbytes[index]) for index in whole)
+        size = total_size(keyed) + sum(padded(self.share.nbytes[index]) for index in whole)
 
         def pieces() -> Iterator[memoryview]:
             yield from keyed
-            yield from (self.held((index, WEIGHTS), values(index)) for index in whole)
+            yield from (self.own_part((index, WEIGHTS), values(index)) for index in whole)
 
         message = m.Register(model=self.name, spec=spec, first=first, temporary=self.temporary, size=size)
         message.heir_of = heir_of
@@ -140,11 +147,12 @@ class ShardClient:
         label = f"{socket.gethostname()[:32]}:{os.getpid()}" + (f" rank {here.rank}"[:14] if here.launcher else "")
         message = m.Join(model=self.name, token=secrets.randbits(59) + 1, label=label, staleness=self._staleness)
         joined: m.Joined = self.connection.call(message)
-        self.policy, self._staleness = Policy.parse(joined.staleness), joined.staleness  # a lost model gets it back
+        # To ask for again, if the model is lost.
+        self.policy, self._staleness = Policy.parse(joined.staleness), joined.staleness
         self.worker, self.epoch, self.number = joined.worker, joined.epoch, joined.number
 
     def keep_in_reserve(self, transport: Transport) -> None:
-        """For a push that runs out of shared memory here, and that other shards will take."""
+        """Adds a fallback, so that this shard can take a push that the others take, even with no shared memory."""
         if not self._fallbacks and self.transport.name != transport.name:
             self._fallbacks = [transport]
 
@@ -160,20 +168,48 @@ class ShardClient:
         message.worker, message.epoch, message.seq = self.worker, self.epoch, self.seq
         return self.connection.call(message, pieces, into)
 
-    def push_or_pull(
-        self, table: bytes, groups: tuple[Options, ...] | None, size: int, buffer: int, bfloat16: bool
-    ) -> m.Pull:
-        if groups is None:
-            return m.Pull(model=self.name, table=table, size=size, buffer=buffer, bfloat16=bfloat16)
+    def request(
+        self, message: m.ModelRequest, pieces: Sequence[Bytes] = (), into: list[memoryview] | None = None
+    ) -> Any:
+        """As `call`, under a new sequence number and with retries."""
+        message.size = total_size(pieces)
+        return self.with_retries(lambda: self.call(message, lambda: pieces, into))
+
+    def write(self, message: m.Store | m.Edit, pieces: Sequence[Bytes]) -> m.Done:
+        done: m.Done = self.request(message, pieces)
+        self._wrote_at = self._wrote_at if done.dropped else done.version
+        return done
+
+    def message_for(self, transfer: Transfer, layout: PayloadLayout) -> m.Pull:
+        if transfer.groups is None:
+            return m.Pull(model=self.name, table=layout.table)
         return m.Push(
-            model=self.name, table=table, size=size, buffer=buffer, bfloat16=bfloat16, groups=groups,
-            based_on=self.based_on, look_ahead=self.wants_offsets,
+            model=self.name, table=layout.table, groups=transfer.groups, based_on=self.based_on,
+            look_ahead=self.wants_offsets,
         )  # fmt: skip
 
-    def with_retries(
-        self, attempt: Callable[..., Result], args: tuple[Any, ...] = (), instead: Callable[..., Result] | None = None
-    ) -> Result:
-        """Makes the request `attempt(*args)` under one sequence number, through any retries and rejoins.
+    def attach_to_arena(self, transport: m.Transport, size: int = 0) -> tuple[m.Attached, Path]:
+        """Asks for `size` bytes of shared memory, and checks that this process can map it."""
+        message = m.Attach(
+            model=self.name, transport=transport, bytes=size, lookups=self.looks_up and transport != "shm"
+        )
+        for _ in range(2):  # the server may have stopped, and removed the folder, just after it answered
+            try:
+                reply: m.Attached = self.call(message)
+            except LimitError as error:
+                raise NoSharedMemoryError(str(error)) from error
+            # A server must not be able to point a worker at any other file.
+            found = _ARENA_PATH.fullmatch(reply.path)
+            with contextlib.suppress(OSError):
+                if found and os.stat(found[1]).st_uid == os.geteuid():
+                    return reply, Path(reply.path)
+        raise NoSharedMemoryError(
+            f"transport={transport!r} needs the shared memory of the server at {self.connection.endpoint}, which is on"
+            " another machine, in another container or another user's; use transport='wire' or 'auto'"
+        )
+
+    def with_retries(self, attempt: Callable[[], Result], instead: Callable[[], Result] | None = None) -> Result:
+        """Makes a request under one sequence number, through any retries and rejoins.
 
         If it may have been applied already, and the server can no longer tell, `instead` is called in its place.
         """
@@ -181,7 +217,7 @@ class ShardClient:
         repeats = self.connection.repeats
         while True:
             try:
-                result = attempt(*args)
+                result = attempt()
             except DetachedError:
                 self.transport.detach()
             except NoSharedMemoryError as error:
@@ -220,7 +256,7 @@ class ShardClient:
             found.spec and (found.spec.rule != spec.rule or not same_tensors(found.spec.tensors, spec.tensors))
         ):
             raise MismatchError(f"{where} is no longer the one that this worker joined")
-        self.adopt(spec)  # what was known to be prepared may be gone
+        self.adopt(spec)  # forgets which state arrays exist, since some may be gone
         self.known_revision = None
         if found.exact and lost <= 0:
             self.epoch = found.epoch
@@ -234,66 +270,45 @@ class ShardClient:
         self.version = self.based_on = origin = self.describe().origin
         related = lineage_of(self.epoch) == lineage_of(old_epoch)
         if not related:
-            news = (
+            outcome = (
                 f"has been rolled back or started afresh, at version {origin}, and this worker leaves version {newest}"
             )
         elif origin >= newest:
-            news = (
+            outcome = (
                 f"was restored after its server lost its memory. Its dense weights are those of version {origin}, from"
                 " the newest copy; optimizer state and tables may be older"
             )
         else:
-            news = f"was restored at version {origin}: at least {newest - origin} pushes were lost"
-        goes_on = related and not repeated
+            outcome = f"was restored at version {origin}: at least {newest - origin} pushes were lost"
+        may_retry = related and not repeated
         warn(
-            f"{where} {news}"
-            + ("; this worker's pending push is dropped" if pushing and not goes_on else "")
+            f"{where} {outcome}"
+            + ("; this worker's pending push is dropped" if pushing and not may_retry else "")
             + ("" if found.spec else ". The server had no checkpoint, so it took a worker's weights")
         )
-        return goes_on
+        return may_retry
 
     def _offer_copy(self) -> None:
         if not self.holds_copy or not (copy := self.own_copy()):
             return
-        pieces = [self.held((index, WEIGHTS), values) for index, values in copy.items()]
+        pieces = [self.own_part((index, WEIGHTS), values) for index, values in copy.items()]
         message = m.Offer(
             model=self.name, epoch=self.epoch, version=self.based_on, published=self.has_published,
-            started_by=self.spec.started_by, tensors=tuple(copy), size=sum(padded(len(piece)) for piece in pieces),
+            started_by=self.spec.started_by, tensors=tuple(copy), size=total_size(pieces),
         )  # fmt: skip
         with contextlib.suppress(RejectedError, LimitError):  # a copy that has overflowed, or does not fit
             self.connection.call(message, lambda: pieces)
 
     @property
     def has_published(self) -> bool:
-        """Whether its copy may be newer than others of the same version."""
-        return self.wrote_at == self.based_on
+        """Whether it has written weights at its copy's version, so that the copy may be newer than others'."""
+        return self._wrote_at == self.based_on
 
-    def transfer(
-        self, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
-        lookups: Sequence[Lookup] = (),
-    ) -> m.Done:  # fmt: skip
-        """A push, or with no groups a pull."""
-        return self.with_retries(
-            _transfer, (self, entries, groups, clipping, lookups), None if groups is None else _only_read
-        )
+    def transfer(self, transfer: Transfer) -> m.Done:
+        instead = None if transfer.groups is None else lambda: self._only_read(transfer)
+        return self.with_retries(lambda: self.transport.transfer(self, transfer), instead)
 
-    def look_up_here(self, lookup: Lookup) -> bool:
-        """False if only the server can answer it."""
-        return self.with_retries(_look_up_here, (self, lookup)) is not None
-
-
-def _look_up_here(shard: ShardClient, lookup: Lookup) -> m.Done | None:
-    return cast(Mapped, shard.transport).look_up(shard, lookup) if shard.transport.maps_the_model else None
-
-
-def _transfer(
-    shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
-    lookups: Sequence[Lookup],
-) -> m.Done:  # fmt: skip
-    return shard.transport.transfer(shard, entries, groups, clipping, lookups)  # a retry may find another transport
-
-
-def _only_read(shard: ShardClient, entries: np.ndarray, *_: object) -> m.Done:
-    reads = entries.copy()
-    reads[:, ACTION], reads[:, LOOK_AHEAD] = READ, NO_TARGET
-    return msgspec.structs.replace(_transfer(shard, reads, None, None, ()), unread=True)
+    def _only_read(self, push: Transfer) -> m.Done:
+        reads = push.entries.copy()
+        reads[:, ACTION], reads[:, LOOK_AHEAD] = READ, NO_TARGET
+        return msgspec.structs.replace(self.transport.transfer(self, Transfer(reads)), unread=True)

@@ -16,14 +16,14 @@ log = logging.getLogger("hogwild")
 _SILENT_SECONDS = 1.0
 
 
-def _dismiss(inboxes: list[Inbox]) -> None:
+def _stop(inboxes: list[Inbox]) -> None:
     for inbox in inboxes:
         inbox.put(None)
 
 
 class ShardThreads:
     def __init__(self, size: int, cancel: Callable[[bool], None]) -> None:
-        """`cancel(True)` has all work end soon, until `cancel(False)`."""
+        """`cancel(True)` makes all work end soon, until `cancel(False)`."""
         self._cancel = cancel
         self._inboxes = [Inbox() for _ in range(size)]
         self._threads = [
@@ -31,15 +31,15 @@ class ShardThreads:
         ]
         for thread in self._threads:
             thread.start()
-        self.close = weakref.finalize(self, _dismiss, self._inboxes)
-        self.close.atexit = False  # optimizers still have their leave to take
+        self.close = weakref.finalize(self, _stop, self._inboxes)
+        self.close.atexit = False  # optimizers still send their `Leave` at exit
 
     def run(self, works: Sequence[Callable[[], Any]], finishes: bool) -> list[Any]:
-        """Returns only once all have ended, since they point into the caller's tensors.
+        """Returns only once all the works have ended, since they point into the caller's tensors.
 
-        If it `finishes`, the first interruption is raised once the work is done, and only a second cancels it.
+        If it `finishes`, the first interruption is raised once the work is done, and only a second one cancels it.
         """
-        if threading.current_thread() in self._threads or not self.close.alive:  # the collector may run anywhere
+        if threading.current_thread() in self._threads or not self.close.alive:  # garbage collection may call this
             return [work() for work in works]
         finished = queue.SimpleQueue[None]()
         tasks = [Task(work, finished) for work in works]

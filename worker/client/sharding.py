@@ -10,7 +10,7 @@ from hogwild.protocol.payload import memory
 
 
 class ShardEntries:
-    """One shard's part of every entry. It gets even the empty parts, so that all shards count the same steps."""
+    """One shard's part of every entry. Empty parts are included, so that all shards count the same steps."""
 
     def __init__(self, whole: np.ndarray, share: Share) -> None:
         self._whole_sources = whole[:, SOURCE]
@@ -19,13 +19,13 @@ class ShardEntries:
         self._skipped = self._sources - self._whole_sources
 
     def current(self) -> np.ndarray:
-        """The entries, with their sources following the whole's."""
+        """Returns the entries, with their sources updated from the whole model's."""
         np.add(self._whole_sources, self._skipped, out=self._sources)
         return self._entries
 
 
 class ShardLookups:
-    """Each shard's part of some lookups. Each pools its own rows, and the sums are added here."""
+    """Each shard's part of some lookups. A shard pools its own rows, and `gather` adds up the results."""
 
     def __init__(self, lookups: Sequence[Lookup], shares: Sequence[Share]) -> None:
         self._lookups, self._owners = lookups, [_owners(each, shares) for each in lookups]

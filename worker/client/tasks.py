@@ -14,7 +14,7 @@ from typing import Any
 class Task:
     def __init__(self, work: Callable[[], Any], finished: "queue.SimpleQueue[None] | None" = None) -> None:
         """Tasks that are waited for together share `finished`."""
-        self._work: Callable[[], Any] | None = work  # until it is done
+        self._work: Callable[[], Any] | None = work  # None once it is done
         self._claim = threading.Lock()  # never released: whichever thread gets it does the work
         self._finished = finished or queue.SimpleQueue()
         self.result: Any = None

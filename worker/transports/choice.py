@@ -21,5 +21,5 @@ COMPRESSED: dict[str, Callable[[], Transport]] = {"bfloat16": lambda: Wire(bfloa
 
 
 def candidates(name: str = "wire", compress: str | None = None) -> list[Transport]:
-    """Best first. Each takes over if the one before cannot be used."""
+    """Returns the transports to try, best first."""
     return [COMPRESSED[compress]()] if compress else [make() for make in _TRIED[name]]

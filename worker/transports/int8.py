@@ -1,17 +1,13 @@
 """The `wire` transport under `compress="int8"`."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from hogwild.engine.calls import copies
-from hogwild.protocol.entries import NO_CLIPPING, Clipping, PayloadLayout
+from hogwild.protocol.entries import NO_CLIPPING, PayloadLayout
 from hogwild.protocol.errors import ProtocolError
 from hogwild.protocol.int8 import PackedLayout
-from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.messages import Done
-from hogwild.protocol.rules import Options
-from hogwild.worker.client.shard import ShardClient
+from hogwild.worker.client.shard import ShardClient, Transfer
 from hogwild.worker.threads import split_copying
 from hogwild.worker.transports.lookup_payload import LookupPayload
 from hogwild.worker.transports.wire import Wire
@@ -20,48 +16,47 @@ from hogwild.worker.transports.wire import Wire
 class Int8Wire(Wire):
     def __init__(self) -> None:
         super().__init__()
-        self._residuals: dict[int, np.ndarray] = {}  # by tensor: what rounding has left out of its gradients so far
+        self._residuals: dict[int, np.ndarray] = {}  # by tensor: the rounding error to add to its next gradient
         self._view, self._view_name = np.empty(0, np.float32), 0
         self._plain = np.empty(0, np.uint8)
         self._packed_for: PayloadLayout | None = None
 
-    def transfer(
-        self, shard: ShardClient, entries: np.ndarray, groups: tuple[Options, ...] | None, clipping: Clipping | None,
-        lookups: Sequence[Lookup],
-    ) -> Done:  # fmt: skip
-        layout = shard.layout(entries)
-        if groups is None and (layout.has_rows or lookups):
-            return super().transfer(shard, entries, groups, clipping, lookups)
+    def transfer(self, shard: ShardClient, transfer: Transfer) -> Done:
+        entries, is_pull, layout = transfer.entries, transfer.groups is None, shard.layout(transfer.entries)
+        if is_pull and (layout.has_rows or transfer.lookups):
+            return super().transfer(shard, transfer)
         if layout is not self._packed_for:
             self._packing, self._packed_for = PackedLayout(shard.share, layout), layout
         if len(self._plain) <= layout.largest_size:
             self._plain = np.zeros(layout.largest_size + 8, np.uint8)
-        plain, split = self._plain, split_copying(layout)
-        copies.copy_payload(entries, layout.offsets, plain.ctypes.data, True, clipping or NO_CLIPPING, split)
-        sent, looked_up = self._pack(), LookupPayload(lookups, clipping)
-        request = shard.push_or_pull(layout.table, groups, len(sent) + looked_up.size, 0, False)
-        request.lookups = looked_up.headers
-        request.int8, request.view = True, 0 if groups is None else self._view_name  # a pull is exact
+        clipping, split = transfer.clipping or NO_CLIPPING, split_copying(layout)
+        copies.write_request(
+            own=entries, sent=layout.offsets, payload_at=self._plain.ctypes.data, clipping=clipping, split=split
+        )
+        sent, lookups = self._pack(), LookupPayload(transfer.lookups, transfer.clipping)
+        request = shard.message_for(transfer, layout)
+        request.size, request.lookups = len(sent) + lookups.size, lookups.headers
+        request.int8, request.view = True, 0 if is_pull else self._view_name  # with no view, the reply is exact
         offsets_size = self._packing.look_ahead_size * shard.wants_offsets
-        room = max(layout.reply_size, self._packing.reply.size) + offsets_size + looked_up.reply_size
+        room = max(layout.reply_size, self._packing.reply.size) + offsets_size + lookups.reply_size
         received = np.empty(room, np.uint8)
-        done: Done = shard.call(request, lambda: [sent.data, *looked_up.pieces], [received.data])
+        done: Done = shard.call(request, lambda: [sent.data, *lookups.pieces], [received.data])
         size = self._packing.reply.size if done.int8 else layout.reply_size
-        if done.size != size + offsets_size + (0 if done.unread else looked_up.reply_size):
+        if done.size != size + offsets_size + (0 if done.unread else lookups.reply_size):
             raise ProtocolError(f"field 'size': the server's int8 reply of {done.size} bytes does not fit the table")
         if not done.dropped:
-            self._note_rounding(sent)
-        looked_up.read_from(received[size + offsets_size :])
+            self._update_residuals(sent)
+        lookups.read_from(received[size + offsets_size :])
         reply = self._unpack(received, done)
-        copies.copy_payload(entries, layout.offsets, reply.ctypes.data, False, NO_CLIPPING, split)
+        copies.read_reply(own=entries, sent=layout.offsets, payload_at=reply.ctypes.data, split=split)
         copies.copy_to_bases(entries, split)
         if offsets_size:
             offsets = self._packing.unpack_offsets(received[size:])
-            copies.copy_offsets(entries, layout.offsets, offsets.ctypes.data)
+            copies.read_offsets(own=entries, sent=layout.offsets, offsets_at=offsets.ctypes.data)
         return done
 
     def _pack(self) -> np.ndarray:
-        """It changes nothing that lasts, so a retry sends the same bytes."""
+        """Leaves the residuals unchanged, so that a retry sends the same bytes."""
         sent = self._packing.request.start(self._plain)
         for coded in self._packing.request.coded:
             values = coded.values(self._plain)
@@ -70,7 +65,7 @@ class Int8Wire(Wire):
             coded.encode(values, sent)
         return sent
 
-    def _note_rounding(self, sent: np.ndarray) -> None:
+    def _update_residuals(self, sent: np.ndarray) -> None:
         for coded in self._packing.request.coded:
             coded.add_to(values := coded.values(self._plain), sent, sign=-1)
             self._residuals[coded.tensor] = values.copy()

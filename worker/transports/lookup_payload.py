@@ -10,7 +10,7 @@ from hogwild.engine.lookups import grouped, summed
 from hogwild.protocol.entries import Clipping
 from hogwild.protocol.lookups import GRADIENT, NO_WEIGHTS, SEE, Lookup
 from hogwild.protocol.messages import Done, Pull
-from hogwild.protocol.payload import as_bytes, from_bfloat16, padded, to_bfloat16
+from hogwild.protocol.payload import as_bytes, from_bfloat16, padded, to_bfloat16, total_size
 from hogwild.worker.client.connection import Pieces
 from hogwild.worker.client.shard import ShardClient
 
@@ -22,7 +22,9 @@ class LookupPayload:
         """With `clipping`, gradients must have been summed by id. With `deduplicate`, a repeated id is sent once."""
         self.pieces: list[memoryview] = []
         self.into: list[memoryview] = []
-        self._unfinished: list[tuple[np.ndarray, np.ndarray, np.ndarray | None]] = []  # values, as sent, and places
+        # For each answer that needs converting or expanding: its destination, the rows as they arrive, and each id's
+        # row among those.
+        self._unfinished: list[tuple[np.ndarray, np.ndarray, np.ndarray | None]] = []
         headers = []
         for lookup in lookups:
             sent, places = _without_repeats(lookup) if deduplicate and not lookup.pooling else (lookup, None)
@@ -38,7 +40,15 @@ class LookupPayload:
             else:
                 self.into.append(as_bytes(lookup.values))
         self.headers = tuple(headers)
-        self.size, self.reply_size = (sum(padded(len(piece)) for piece in each) for each in (self.pieces, self.into))
+        self.size, self.reply_size = total_size(self.pieces), total_size(self.into)
+
+    def call(self, shard: ShardClient, request: Pull, pieces: Pieces, into: list[memoryview]) -> Done:
+        """Sends a request with these lookups after its own pieces, and receives their answers."""
+        request.lookups, request.size = self.headers, request.size + self.size
+        done: Done = shard.call(request, lambda: itertools.chain(pieces(), self.pieces), into + self.into)
+        if not done.unread:
+            self._finish()
+        return done
 
     def write_to(self, payload: np.ndarray) -> None:
         at = 0
@@ -46,27 +56,16 @@ class LookupPayload:
             payload.data[at : at + len(piece)], at = piece, at + padded(len(piece))
 
     def read_from(self, payload: np.ndarray) -> None:
-        """In place of receiving the pieces. It finishes too."""
+        """Takes the answers from a reply that is already in memory, and calls `_finish`."""
         at = 0
         for piece in self.into:
             piece[:], at = payload.data[at : at + len(piece)], at + padded(len(piece))
-        self.finish()
+        self._finish()
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         for values, arrived, places in self._unfinished:
             rows = arrived if arrived.dtype == np.float32 else from_bfloat16(arrived)
             values[:] = rows if places is None else rows[places]
-
-
-def call_with(
-    shard: ShardClient, request: Pull, pieces: Pieces, into: list[memoryview], looked_up: LookupPayload
-) -> Done:
-    """Sends a request that has the looked_up after its own pieces."""
-    request.lookups, request.size = looked_up.headers, request.size + looked_up.size
-    done: Done = shard.call(request, lambda: itertools.chain(pieces(), looked_up.pieces), into + looked_up.into)
-    if not done.unread:
-        looked_up.finish()
-    return done
 
 
 def _without_repeats(lookup: Lookup) -> tuple[Lookup, np.ndarray | None]:
