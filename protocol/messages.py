@@ -106,7 +106,7 @@ class ModelRequest(Message, kw_only=True):
 
 
 class Leave(ModelRequest, kw_only=True):
-    final_edit: Count = 0  # for the other shards: the worker whose final edit the first shard has applied
+    pass
 
 
 class Attach(ModelRequest, kw_only=True):
@@ -179,7 +179,6 @@ class Edit(ModelRequest, kw_only=True):
     based_on: Count = 0
     load: Count = 0  # a hash of what the script loaded, so that several workers' same load counts once
     final: bool = False  # apply it when the last worker leaves, unless anyone pushes first
-    author: Count = 0  # of a final one: its worker's id on the first shard, since each shard has its own ids
 
 
 class Arrange(ModelRequest, kw_only=True):
@@ -256,7 +255,6 @@ class Done(Message, kw_only=True):
     dropped: bool = False  # a push that was too stale, or an initial store or final edit that came too late
     repeated: bool = False  # that initial store has the same load as the run began from
     look_ahead: bool = False  # three or more workers are under "auto", so the next push should ask for offsets
-    final_edit: Count = 0  # the worker whose final edit a `leave` has applied
     steps: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
     int8: bool = False  # the payload is packed, and is to be added to the worker's view
     view: Count = 0  # the id of the view that results

@@ -11,7 +11,6 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
@@ -224,13 +223,13 @@ class Service:
         request.reply(m.Joined(worker=slot.worker, epoch=epoch, number=slot.record[at.NUMBER], staleness=str(policy)))
 
     def _leave(self, request: Request, message: m.Leave, model: ServedModel, session: Session) -> None:
-        def leave(final_edit: int) -> None:
+        def leave() -> None:
             model.workers.leave(session.slot)
             model.workers.release(model.lead)
             if model.shared.temporary and not model.workers.slots:
                 self._run.forget(model)
                 self._loop.call_soon(free_in_thread, [model])  # by then this request no longer refers to it
-            request.reply(msgspec.structs.replace(model.done(), final_edit=final_edit))
+            request.reply(model.done())
 
         self._writes.before_leaving(request, message, model, session, leave)
 

@@ -12,6 +12,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
 from hogwild.protocol import edits
 from hogwild.protocol.messages import Edit, Leave, Store
+from hogwild.protocol.rules import WEIGHTS
 from hogwild.server import redo
 from hogwild.server.edit_log import FinalEdit
 from hogwild.server.model import ServedModel
@@ -52,6 +53,8 @@ class WriteHandler:
         if message.seq <= slot.seq:
             return answer()
         if not message.initial:
+            if any(name == WEIGHTS for _, name in message.arrays):
+                model.edit_log.final = None  # or it would undo this
             return self._pool.run(request, session, store_beside_others, answer, writes=True)
         model.journaled.hold()  # with `deferred`, so that no push can slip in after the check
         if model.workers.pushing() or model.shared.version:
@@ -71,8 +74,9 @@ class WriteHandler:
             return self._keep_final(request, message, model)
         if message.seq <= session.slot.seq or model.edit_log.is_repeat(message):
             return request.reply(model.done())
-        if message.load:
+        if message.load:  # before it is applied, so that a repeat is not applied beside it
             model.edit_log.note_load(message.load, model.shared.version, message.worker)
+            model.edit_log.final = None
         return self._apply(request, message, request.content, model, session, lambda: request.reply(model.done()))
 
     def _apply(
@@ -83,8 +87,12 @@ class WriteHandler:
         holds_pushes = bool(edit.load) and model.journaled.exist and not model.has_one_worker
 
         def apply() -> None:
-            with model.journaled.held() if holds_pushes else contextlib.nullcontext():
-                redo.write(self._allocator, session.slot, edit, payload)
+            try:
+                with model.journaled.held() if holds_pushes else contextlib.nullcontext():
+                    redo.write(self._allocator, session.slot, edit, payload)
+            except Exception:
+                model.edit_log.forget_load(edit.load)
+                raise
             model.edits += 1
 
         if not holds_pushes and is_small(8 * edit.size):  # a byte of its masks stands for eight elements
@@ -95,25 +103,20 @@ class WriteHandler:
 
     @staticmethod
     def _keep_final(request: Request, message: Edit, model: ServedModel) -> None:
-        """The first shard decides for all whether it has come too late."""
-        list(edits.unpack(model.shared.share, message, request.content))  # so that any error goes to its author
-        named = msgspec.structs.replace(message, author=message.author or message.worker)
-        version, first_shard = model.shared.version, model.shared.shard == 0
-        if not (too_late := first_shard and version != message.based_on):
-            model.edit_log.keep_final(FinalEdit(named, request.content.copy(), version), first_shard)
-        request.reply(model.done(dropped=too_late))
+        """Never on a shard, since a restart could leave it applied on only some of them."""
+        list(edits.unpack(model.shared.share, message, request.content))  # so that any error goes to its sender
+        if not (dropped := bool(model.shared.spec.shards) or model.shared.version != message.based_on):
+            model.edit_log.final = FinalEdit(message, request.content.copy())
+        request.reply(model.done(dropped=dropped))
 
     def before_leaving(
-        self, request: Request, message: Leave, model: ServedModel, session: Session, then: Callable[[int], None]
+        self, request: Request, message: Leave, model: ServedModel, session: Session, then: Callable[[], None]
     ) -> None:
-        """Applies the final edit that is due, if any. Calls `then` with its author, or zero."""
-        final = None
-        if model.shared.shard:
-            final = model.edit_log.take_final(message.final_edit) if message.final_edit else None
-        elif not model.workers.has_others(session, self._connected):
-            final = model.edit_log.take_final()
-            final = final if final and final.version == model.shared.version else None
-        if final is None:
-            return then(0)
+        """Applies the final edit, if that is due."""
+        if not (final := model.edit_log.final) or model.workers.has_others(session, self._connected):
+            return then()
+        model.edit_log.final = None
+        if final.message.based_on != model.shared.version:
+            return then()
         edit = msgspec.structs.replace(final.message, worker=message.worker, seq=message.seq)
-        return self._apply(request, edit, final.payload, model, session, functools.partial(then, final.message.author))
+        return self._apply(request, edit, final.payload, model, session, then)

@@ -17,7 +17,7 @@ from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
 from hogwild.protocol.outline import Outline
-from hogwild.protocol.payload import as_bytes, padded
+from hogwild.protocol.payload import as_bytes, padded, total_size
 from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import Policy
 from hogwild.worker.client.shard import ShardClient, Transfer, Transport, Values, same_tensors
@@ -309,33 +309,39 @@ class ModelClient:
                 model=self.name, arrays=tuple(sent), steps=tuple(steps.items()), initial=initial, load=load,
                 unbounded=tuple(unbounded),
             )  # fmt: skip
-            return shard.write(message, pieces)
+            return shard.store(message, pieces)
 
-        return self._write_to_all(lambda shard: store(shard, initial and shard is self._first), initial)
+        if not initial:
+            return self._each(lambda shard: store(shard, False), writes=True)[0]
+        if not (done := self._exclusively(lambda first: store(first, True), self._first)).dropped:  # it decides for all
+            self._each(lambda shard: shard is self._first or store(shard, False), writes=True)
+        return done
 
-    def edit(self, changes: Sequence[Change], load: int = 0, final: bool = False) -> m.Done:
-        """Applies all the changes, or refuses them all. A `final` edit is dropped if any push follows it."""
+    def prepare_edit(self, changes: Sequence[Change], load: int = 0, final: bool = False) -> Callable[[], None]:
+        """Checks the changes, and returns what queues them for `send_edits`. That is safe to repeat.
+
+        The servers apply them all, or refuse them all. A `final` edit is dropped if any push follows it.
+        """
         for change in changes:
             change.check_values(self.spec.tensors[change.tensor])
-
-        def edit(shard: ShardClient) -> m.Done:
+        requests = []
+        for shard in self.shards if changes else ():
             parts = [change.part(shard.share.rows[change.tensor]) for change in changes]
             pieces = [piece for part in parts for piece in part.pieces()]
             message = m.Edit(
                 model=self.name, edits=tuple(part.header() for part in parts), based_on=shard.based_on, load=load,
-                final=final, author=self._first.worker,
+                final=final, size=total_size(pieces),
             )  # fmt: skip
-            return shard.write(message, pieces)
+            requests.append((shard.edits, (message, pieces)))
 
-        return self._write_to_all(edit, final)
+        def queue() -> None:
+            for edits, request in requests:
+                edits.extend([] if any(each is request for each in edits) else [request])
 
-    def _write_to_all(self, write: Callable[[ShardClient], m.Done], may_be_dropped: bool) -> m.Done:
-        """The first shard decides for all whether it is dropped."""
-        if not may_be_dropped:
-            return self._each(write, writes=True)[0]
-        if not (done := self._exclusively(write, self._first)).dropped:
-            self._each(lambda shard: shard is self._first or write(shard), writes=True)
-        return done
+        return queue
+
+    def send_edits(self) -> None:
+        self._each(ShardClient.send_edits, writes=True)
 
     def arrange(self, outline: Outline, initial: bool) -> None:
         self._request(m.Arrange(model=self.name, outline=outline, initial=initial))
@@ -412,13 +418,14 @@ class ModelClient:
     def close(self) -> None:
         if not self.usable:
             return
-        self.closed, final_edit = True, 0
+        self.closed = True
         self.hurry()
         for shard in self.shards:
             with contextlib.suppress(HogwildError):  # the server will notice by itself
                 if shard.worker:
+                    shard.send_edits()
                     shard.seq += 1
-                    final_edit = shard.call(m.Leave(model=self.name, final_edit=final_edit)).final_edit
+                    shard.call(m.Leave(model=self.name))
             shard.transport.detach()
             shard.connection.close()
         if self._threads:

@@ -1,6 +1,8 @@
 """A worker's requests to one server about one model. It rejoins after a restart, a restore or an expired id."""
 
+import collections
 import contextlib
+import functools
 import os
 import re
 import secrets
@@ -24,6 +26,7 @@ from hogwild.protocol.errors import (
     MismatchError,
     RejectedError,
     RestoredError,
+    UnreachableError,
 )
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.model import ArrayKey, ModelSpec, TensorSpec
@@ -85,13 +88,14 @@ class ShardClient:
         self.name, self.index = name, index
         self.transport, *self._fallbacks = transports
         self.worker = self.epoch = self.seq = self.number = 0
-        self.version = self.based_on = 0  # that of the last reply, and of the last one that own_part weights
+        self.version = self.based_on = 0  # that of the last reply, and of the last one that held weights
         self.revision, self.stopped = -1, False
         self.known_revision: int | None = None  # the revision that the worker's weights reflect
         self.values: Values | None = None
         self.own_copy: Callable[[], dict[int, np.ndarray]] = dict  # its dense weights as of `based_on`, by index
         self.holds_copy = False  # whether `own_copy` is from this epoch
         self._wrote_at = -1  # the version at which it last stored or edited weights
+        self.edits = collections.deque[tuple[m.Edit, Sequence[Bytes]]]()  # that have had no answer yet
         self.temporary = False
         self.looks_up = False  # whether it reaches all of the model's tables by lookups, and holds none
         self.policy = Policy()
@@ -175,10 +179,23 @@ class ShardClient:
         message.size = total_size(pieces)
         return self.with_retries(lambda: self.call(message, lambda: pieces, into))
 
-    def write(self, message: m.Store | m.Edit, pieces: Sequence[Bytes]) -> m.Done:
+    def store(self, message: m.Store, pieces: Sequence[Bytes]) -> m.Done:
         done: m.Done = self.request(message, pieces)
         self._wrote_at = self._wrote_at if done.dropped else done.version
         return done
+
+    def send_edits(self) -> None:
+        """One that is interrupted goes again before the next request, under the same number. So it counts once."""
+        while self.edits:
+            message, pieces = self.edits[0]
+            self.seq = message.seq or self.seq + 1
+            try:
+                self._wrote_at = self._retry(functools.partial(self.call, message, pieces.__iter__)).version
+            except HogwildError as error:
+                if not (isinstance(error, UnreachableError) or self.connection.cancelled):
+                    self.edits.clear()
+                raise
+            self.edits.popleft()
 
     def message_for(self, transfer: Transfer, layout: PayloadLayout) -> m.Pull:
         if transfer.groups is None:
@@ -213,7 +230,12 @@ class ShardClient:
 
         If it may have been applied already, and the server can no longer tell, `instead` is called in its place.
         """
+        if self.edits:
+            self.send_edits()
         self.seq += 1
+        return self._retry(attempt, instead)
+
+    def _retry(self, attempt: Callable[[], Result], instead: Callable[[], Result] | None = None) -> Result:
         repeats = self.connection.repeats
         while True:
             try:

@@ -46,3 +46,12 @@ def serve(inbox: Inbox) -> None:
     while task := inbox.get():
         task.run()
         del task  # or it would keep its result alive
+
+
+def despite_interrupts(action: Callable[[], None]) -> None:
+    """For one that may be repeated, and must not be left half done by Ctrl-C."""
+    try:
+        action()
+    except BaseException:
+        action()
+        raise

@@ -3,13 +3,13 @@
 Its base copy holds it as of the last step, so an edit that has been made since is no part of the change.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hogwild.protocol.edits import MERGE, Change
+from hogwild.worker.client.tasks import despite_interrupts
 from hogwild.worker.replica.edits import change_between, is_weight_decay
 from hogwild.worker.replica.tensor import LocalTensor, differing
 from hogwild.worker.torch_internals import mark_edited
@@ -25,15 +25,6 @@ def _wide(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def despite_interrupts(action: Callable[[], None]) -> None:
-    """For one that may be repeated, and must not be left half done by Ctrl-C."""
-    try:
-        action()
-    except BaseException:
-        action()
-        raise
-
-
 class Measured(NamedTuple):
     now: Tensor
     change: Tensor  # with a gradient's sign
@@ -43,6 +34,9 @@ class Measured(NamedTuple):
     @property
     def gradient(self) -> Tensor:
         return self.change if self.edited is None else self.change.masked_fill(self.edited, 0)
+
+    def without_edit(self) -> "Measured":
+        return Measured(self.now, self.gradient, None, None)
 
 
 class LocalChange:

@@ -17,9 +17,9 @@ from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import RejectedError, UnreachableError
 from hogwild.protocol.messages import Counted
 from hogwild.protocol.rules import Options
-from hogwild.worker.client.tasks import Task
+from hogwild.worker.client.tasks import Task, despite_interrupts
 from hogwild.worker.hooks import Hook
-from hogwild.worker.local.changes import LocalChange, Measured, despite_interrupts
+from hogwild.worker.local.changes import LocalChange, Measured
 from hogwild.worker.local.copies import WeightCopies
 from hogwild.worker.local.peers import Peers
 from hogwild.worker.local.rounds import Rounds
@@ -238,10 +238,10 @@ class Exchanges:
             self.send()
             self.land(touch_model)
         rounded = {each: each.measure(as_edit=True) for each in self.changes.values() if each.is_rounded}
-        if edits := [each.edit for each in rounded.values() if each.edit and len(each.edit.values)]:
-            with self._session.call():
-                self._client.edit(edits)
-        self._note_sent(rounded)
+        with self._session.call():
+            self._client.prepare_edit([each.edit for each in rounded.values() if each.edit and len(each.edit.values)])()
+            self._note_sent(rounded)
+            self._client.send_edits()
         return pushes
 
     def note_shared(self) -> None:
@@ -308,8 +308,10 @@ class Exchanges:
                 raise faults.refusal(change.local.spec.name, faults.BAD_GRADIENT)
         edits = exchange.edits + [each.edit for each in exchange.measured.values() if each.edit]
         if edits := [each for each in edits if len(each.values)]:
-            client.edit(edits)
-            exchange.edits = []
+            client.prepare_edit(edits)()
+            exchange.edits = []  # the client now sees to them, whatever fails
+            exchange.measured = {change: each.without_edit() for change, each in exchange.measured.items()}
+            client.send_edits()
         live = (local for local in exchange.untrained if local.index in client.live)
         received = {local: np.empty(local.count, local.spec.stored) for local in live}
         entries = [

@@ -103,9 +103,9 @@ def tell_of_resuming(
     is_new_phase = closed_one and (not keywords.name or structure.find(closed_one()))
     if (discarded and closed_one) or left_behind or (is_new_phase and structure.spec.states and structure.trained):
         text = (
-            f"{names(discarded or structure.trained)} go on from the shared weights and state that an earlier optimizer"
-            f" left as {client.name!r}, at version {client.version}, where torch.optim would start afresh. To start"
-            " again, pass fresh=True. To keep both, give another name="
+            f"the training of {names(discarded or structure.trained)} would go on from the shared weights and state"
+            f" that an earlier optimizer left as {client.name!r}, at version {client.version}, where torch.optim"
+            " starts afresh. To start again, pass fresh=True. To keep both, give another name="
         )
         if keywords.name is None and keywords.address is None:  # so nothing in the script asks for that
             raise HogwildError(f"{text}. To go on, pass name={client.name!r}")

@@ -4,7 +4,7 @@
 | --- | --- |
 | before this worker's first step | that is an offer of the initial state, which is refused once anyone has pushed |
 | between two steps | the second step shares it |
-| after its last step | it is shared if no other worker trains on: at once, or when the last one leaves |
+| after its last step | it is shared if no other worker trains on: at once, or (unsharded) when the last leaves |
 """
 
 from collections.abc import Callable, Sequence
@@ -182,8 +182,8 @@ class Policy:
             return False
         if self._share_if_alone():
             return True
-        if edited and self.begun and not (renamed or is_late):
-            client.edit(replica.changes(dict.fromkeys(edited)), final=True)
+        if edited and self.begun and len(client.shards) == 1 and not (renamed or is_late):
+            client.prepare_edit(replica.changes(dict.fromkeys(edited)), final=True)()  # it goes as the worker leaves
         if loaded := [local.name for local in self._trained_loads() if local in edited]:
             self._warn_of_unshared(loaded, "To replace what other workers have trained, call publish()")
         elif self.begun and not (renamed or replica.loads.tensors):

@@ -9,9 +9,10 @@ import torch
 from hogwild.engine.calls import merging
 from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import READ, Clipping, as_array
-from hogwild.protocol.errors import HogwildError, RejectedError
+from hogwild.protocol.errors import HogwildError, LimitError, RejectedError
 from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.worker.client.model import ModelClient
+from hogwild.worker.client.tasks import despite_interrupts
 from hogwild.worker.hooks import Hook
 from hogwild.worker.replica.base import Bases, Edited
 from hogwild.worker.replica.edits import change_of, hash_of_load
@@ -122,16 +123,28 @@ class Replica:
 
     def share(self, edited: Edited, in_training: bool = True) -> None:
         """Sends edits. If one is refused, those tensors go back to the shared values."""
+        client, loaded = self.client, self.loads.tensors
+
+        def queue() -> None:
+            for each in edits:
+                each()
+            self.accept(edited)
+
         try:
-            changes = self.changes(edited)
-            self.client.edit(changes, 0 if self.stepped.isdisjoint(self.loads.tensors) else self.hash_of_load())
-        except RejectedError:
+            changes = dict(zip(edited, self.changes(edited), strict=True))
+            load = 0 if self.stepped.isdisjoint(loaded) else self.hash_of_load()
+            edits = [  # apart, since a load that another worker has made is skipped
+                client.prepare_edit([each for local, each in changes.items() if local not in loaded]),
+                client.prepare_edit([each for local, each in changes.items() if local in loaded], load),
+            ]
+            if in_training:
+                self.edited_in_training.update(edited.keys() - loaded.keys())
+            despite_interrupts(queue)  # or the next step would find the same edits
+            client.send_edits()
+        except (RejectedError, LimitError):
             self.fetch(list(edited))
             self.note_refusal()
             raise
-        if in_training:
-            self.edited_in_training.update(edited.keys() - self.loads.tensors.keys())
-        self.accept(edited)
 
     def accept(self, edited: Edited) -> None:
         """Takes what these hold for the shared values."""
