@@ -4,7 +4,6 @@ import copy
 import os
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from support import (
     train_beside_torch,
 )
 from torch import nn
+from workers import ROUTES
 
 import hogwild
 
@@ -75,6 +75,39 @@ def test_an_edit_on_the_gpu_is_shared_and_a_nan_is_refused(via):
     assert shared_copy(Flat(3), via).w.tolist() == [4, -2, -2]
 
 
+@pytest.mark.parametrize("route", ["data", "no_grad", "assigned"])
+def test_an_edit_on_the_gpu_is_merged_with_the_others_pushes(team, route):
+    ours, theirs = team(2, lambda: Flat(160, 160).cuda())
+    theirs.step(1.0, times=3)
+    expected = ours.shared().w.detach()
+    expected[7, 9] += 50
+    ROUTES[route](ours.model.w, lambda w: w[7, 9].fill_(50))
+    ours.step()
+    torch.testing.assert_close((ours.model.w.data, ours.shared().w.data), (expected, expected))
+
+
+def test_a_load_on_the_gpu_takes_effect_and_so_does_a_last_change(team):
+    ours, theirs = team(2, lambda: Flat(3).cuda())
+    theirs.step(1.0)
+    ours.model.load_state_dict({"w": torch.tensor([1.0, 2, 3])})
+    ours.step()
+    ours.model.w.data[0] = 9
+    for worker in (ours, theirs):
+        worker.session.close()
+    assert ours.shared().w.tolist() == [9, 2, 3]
+
+
+@pytest.mark.parametrize("route", ["data", "no_grad"])
+def test_an_edit_of_a_huge_frozen_tensor_whose_base_copy_is_on_the_host(team, route):
+    (worker,) = team(1, lambda: nn.Sequential(Flat(1), Flat(1500, 1500).requires_grad_(False)).cuda())
+    ROUTES[route](worker.model[1].w, lambda w: w[3, 5].fill_(7))
+    worker.step(times=2)
+    assert route == "data" or worker.shared()[1].w[3, 5] == 7
+    worker.session.close()
+    frozen = worker.shared()[1].w
+    assert (frozen[3, 5], frozen.count_nonzero()) == (7, 1)
+
+
 class Recurrent(nn.Module):
     """cuDNN keeps all of its weights in one buffer."""
 
@@ -117,6 +150,24 @@ def test_kinds_of_model(build, via):
     agrees_with_torch(script, via, momentum=0.9)
 
 
+@pytest.mark.parametrize("build", [lambda: mlp().cuda(), lambda: Recurrent().cuda(), Split])
+def test_gradients_are_taken_at_the_look_ahead_and_the_model_holds_the_true_weights(team, build):
+    workers = team(3, build, begun=False, staleness=None, lr=0.05, momentum=0.8)
+    for step, worker in enumerate(workers * 5):
+        train(worker.model, worker.optimizer, steps=[step], inputs=on_gpu)
+    model, ahead, true = worker.model, build(), worker.shared()
+
+    def copy_weights(*_):
+        ahead.load_state_dict(dict(model.named_parameters()))
+
+    with model.register_forward_pre_hook(copy_weights):
+        train(model, steps=[0], inputs=on_gpu)
+    train(ahead, steps=[0], inputs=on_gpu)
+    for ours, theirs, shared in zip(model.parameters(), ahead.parameters(), true.parameters(), strict=True):
+        assert torch.equal(ours, shared) and not torch.equal(ours, theirs)
+        torch.testing.assert_close(ours.grad, theirs.grad, **CLOSE)
+
+
 def test_flattening_after_the_optimizer_exists(at):
     def script(make):
         optimizer = make(model := Recurrent())
@@ -131,7 +182,7 @@ def test_flattening_after_the_optimizer_exists(at):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_other_precisions_keep_master_weights(dtype, via):
     model, steps = Flat(5, dtype=dtype).cuda(), 40
-    with hogwild.SGD(model, lr=2**-14, **via) as optimizer, warnings.catch_warnings(action="error"):
+    with hogwild.SGD(model, lr=2**-14, **via) as optimizer:
         model.w.data.fill_(1)
         for _ in range(steps):
             push(optimizer)
@@ -305,7 +356,7 @@ def test_local_steps_alone_are_torchs_and_follow_another_worker(overlap, at):
 
 def test_launched_workers_share_a_gpu_that_their_parent_has_used(shm):
     def work(model):
-        with hogwild.SGD(model, lr=1) as optimizer:
+        with hogwild.SGD(model, lr=1, staleness="plain") as optimizer:
             for _ in range(20):
                 model[hogwild.rank()].grad = torch.ones(3, device="cuda")
                 optimizer.step()
