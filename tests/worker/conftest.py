@@ -1,8 +1,5 @@
 import contextlib
-import os
-import shutil
 import tempfile
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -43,37 +40,37 @@ def anywhere(request, at):
 
 
 @pytest.fixture(scope="module")
-def start_server(_own_environment):
-    """Forks one that lasts as long as its file's tests, which is quicker than `hogwild.Server`."""
-    with contextlib.ExitStack() as stack:
-
-        def start(saves=False):
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            server = ServerProcess(directory=folder / "run" if saves else None, bind=f"ipc://{folder}/socket")
-            stack.callback(discard, server, shm := tempfile.mkdtemp(dir=os.environ["HOGWILD_SHM_DIR"]))
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("HOGWILD_SHM_DIR", shm)
-                return server.start()
-
-        def discard(server, shm):
-            server.discard()
-            shutil.rmtree(shm)
-
-        yield start
-
-
-@pytest.fixture(scope="module")
-def server(start_server):
-    return start_server()
+def server(_own_environment):
+    """Forked, which is quicker than `hogwild.Server`. It is killed at the end, so its memory has a folder to itself."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory(dir="/dev/shm") as shm:
+        server = ServerProcess(bind=f"ipc://{folder}/socket")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HOGWILD_SHM_DIR", shm)
+            server.start()
+        yield server
+        server.discard()
 
 
 @pytest.fixture
-def exported(server, at, tmp_path):
-    """What `hogwild export` would write, for a file whose `server` saves."""
+def saving_server(serve):
+    """One with a folder, for this test alone, since a checkpoint takes longer the more models there are."""
+    return serve()
+
+
+@pytest.fixture
+def at(at, request):
+    """On the `saving_server`, if the test has one."""
+    is_saving = "saving_server" in request.fixturenames
+    return at | {"address": request.getfixturevalue("saving_server").address} if is_saving else at
+
+
+@pytest.fixture
+def exported(saving_server, at, tmp_path):
+    """What `hogwild export` would write."""
 
     def exported(*names, suffix=".pt", which=None):
-        queries.checkpoint(server.address, 60)
-        _export.export(server.directory, file := tmp_path / f"model{suffix}", names or [at["name"]], which)
+        queries.checkpoint(saving_server.address, 60)
+        _export.export(saving_server.directory, file := tmp_path / f"model{suffix}", names or [at["name"]], which)
         return torch.load(file) if suffix == ".pt" else safetensors.torch.load_file(file)
 
     return exported

@@ -8,11 +8,6 @@ from torch import nn
 import hogwild
 
 
-@pytest.fixture(scope="module")
-def server(start_server):
-    return start_server(saves=True)
-
-
 def make():
     model = nn.Sequential(nn.BatchNorm1d(5), mlp())
     model[0].bias.requires_grad_(False)

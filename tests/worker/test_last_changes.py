@@ -21,11 +21,6 @@ CHANGES = {
 }
 
 
-@pytest.fixture(scope="module")
-def server(start_server):
-    return start_server(saves=True)
-
-
 def make():
     return nn.Sequential(Flat(SIZE), Flat(SIZE).requires_grad_(False))
 
@@ -39,6 +34,7 @@ def change_and_close(worker, change):
     return values(worker.model)
 
 
+@pytest.mark.usefixtures("saving_server")
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("then", ["checkpoint", "close"])
 def test_a_lone_workers_last_change_is_shared(team, change, then):
@@ -86,6 +82,7 @@ def test_a_last_change_after_the_runs_last_step_is_shared_when_the_last_worker_l
     assert_identical(values(ours.shared()), expected)
 
 
+@pytest.mark.usefixtures("saving_server")
 @pytest.mark.parametrize("then", ["publish", "checkpoint", "close"])
 def test_what_the_last_worker_shares_is_not_undone_by_the_last_change_of_one_that_has_left(team, then):
     ours, theirs = team(2, make)
@@ -108,6 +105,7 @@ def test_a_run_that_clips_after_every_step_ends_clipped(team, anywhere, order):
     assert 1 < workers[0].shared()[0].w.min() <= workers[0].shared()[0].w.max() <= 2
 
 
+@pytest.mark.usefixtures("saving_server")
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_checkpoint_beside_others_leaves_a_change_for_the_next_step_and_says_so(team, change):
     _, ours = team(2, make)
@@ -119,6 +117,7 @@ def test_a_checkpoint_beside_others_leaves_a_change_for_the_next_step_and_says_s
     assert max(each.min() for each in ours.shared().parameters()) == 5
 
 
+@pytest.mark.usefixtures("saving_server")
 def test_a_tag_that_would_name_other_weights_than_those_loaded_is_refused(team):
     _, ours = team(2, make)
     CHANGES["load"](ours.model)
@@ -128,6 +127,7 @@ def test_a_tag_that_would_name_other_weights_than_those_loaded_is_refused(team):
     ours.session.checkpoint("ema")
 
 
+@pytest.mark.usefixtures("saving_server")
 def test_a_checkpoint_in_a_loop_that_clips_says_nothing(team):
     for worker in (workers := team(2, make)) * 3:
         worker.step(-1.0)

@@ -65,7 +65,6 @@ def shared(at, size=1):
     return shared_copy(Flat(size), at).w[0].item()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("count", [2, 4])
 def test_equal_workers_are_averaged(count, via, worker):
     workers = [worker(via) for _ in range(count)]
@@ -102,7 +101,6 @@ def test_a_worker_that_exchanges_more_often_is_not_taken_for_a_faster_one(at, wo
     assert shared_copy(Flat(4), at).w.tolist() == pytest.approx([15] * 4, rel=0.1)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("steps", [3, 13])
 def test_the_last_rounds_are_averaged_though_workers_leave_one_by_one(steps, overlap, at, worker):
@@ -210,7 +208,6 @@ def test_a_round_ends_when_every_optimizer_has_made_its_step(order, every, ends)
     assert found == ends
 
 
-@pytest.mark.long
 def test_delayed_nesterov_adds_its_momentum_once_a_round(via, worker):
     workers = [worker(via, outer_lr=0.5, outer_momentum=0.75) for _ in range(3)]
     oracle = torch.optim.SGD((expected := Flat(1)).parameters(), lr=0.5, momentum=0.75, nesterov=True)

@@ -306,8 +306,8 @@ class Job(RuleBasedStateMachine):
         ),
     ],
 )
-def test_any_sequence_follows_the_documented_rules(start_server, kind, transport, shards, huge):
-    at = {"address": ",".join(start_server(saves=True).address for _ in range(shards)), "transport": transport}
+def test_any_sequence_follows_the_documented_rules(serve, kind, transport, shards, huge):
+    at = {"address": ",".join(serve().address for _ in range(shards)), "transport": transport}
     job = type("Job", (Job,), {"at": at, "kind": kind, "huge": huge})
     run_state_machine_as_test(
         hypothesis.seed(f"{kind} {transport}")(job),

@@ -91,7 +91,8 @@ def test_a_wrong_missing_or_reordered_list_is_caught(at, shards):
     assert at["name"] not in status(c)["models"]
 
 
-@pytest.mark.parametrize("transport", ["wire", pytest.param("shm", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("transport", ["wire", "shm"])
 def test_each_shard_survives_kills(serve, transport):
     servers, model = [serve(), serve()], Flat(3_000_000)
     address = ",".join(server.address for server in servers)

@@ -152,12 +152,12 @@ def test_ctrl_c_finishes_the_push_on_every_shard_and_a_second_abandons_it(serve,
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_wherever_ctrl_c_lands_the_shards_agree_and_nobody_loses_a_push(shards, count):
-    chance, at = random.Random(0), {"address": ",".join(shards[:count]), "name": f"interrupted on {count}", "lr": 1}
-    at["staleness"] = "plain"
+@pytest.mark.parametrize("tries", [150, pytest.param(1000, marks=pytest.mark.long)])
+def test_wherever_ctrl_c_lands_the_shards_agree_and_nobody_loses_a_push(at, shards, count, tries):
+    chance, at = random.Random(tries), at | {"address": ",".join(shards[:count]), "lr": 1, "staleness": "plain"}
     model, other = Flat(9000), hogwild.SGD(Flat(9000), **at)
     with other, hogwild.SGD(model, **at) as optimizer, on_alarm(interrupt):
-        for _ in range(1000):
+        for _ in range(tries):
             with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 1e-3))
                 while signal.getitimer(signal.ITIMER_REAL)[0]:  # the collector's callbacks may swallow it

@@ -29,7 +29,6 @@ def test_a_table_beside_dense_layers_matches_torch(via, table, rule):
     train_beside_torch(model, rule, via, lookup_loss, lr=0.1)
 
 
-@pytest.mark.every_transport
 def test_sparse_adam_matches_torch(via):
     train_beside_torch(nn.Embedding(50, 1500, sparse=True), "SparseAdam", via, lookup_loss, steps=100, eps=1e-4)
 

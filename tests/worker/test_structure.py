@@ -15,11 +15,6 @@ import hogwild
 from hogwild import _export
 
 
-@pytest.fixture(scope="module")
-def server(start_server):
-    return start_server(saves=True)
-
-
 def swap_groups(optimizer):
     first, second = optimizer.param_groups
     first["params"], second["params"] = second["params"], first["params"]
@@ -361,6 +356,7 @@ def test_an_old_optimizer_keeps_its_result_when_the_module_is_reset_for_a_new_on
     assert shared_copy(Flat(1), at | {"name": f"{at['name']}-1"}).w.item() == (-1.5 if clips else -2)
 
 
+@pytest.mark.usefixtures("saving_server")
 @pytest.mark.parametrize("then", ["step", "checkpoint", "publish"])
 def test_a_part_that_changes_after_its_own_optimizer_has_closed_is_shared_by_the_other(at, then):
     with hogwild.SGD(model := mlp(), groups=[{"params": model[0].parameters()}], **at) as body:

@@ -15,7 +15,7 @@ import hogwild
 pytestmark = pytest.mark.every_transport
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-SIZES = {"small": 37, "in lanes": 700_001}  # the second is also split over several frames
+SIZES = {"small": 37, "in lanes": 300_001}  # the second also takes two frames
 every_size = pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
 
 

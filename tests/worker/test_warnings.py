@@ -13,11 +13,6 @@ from torch.optim import lr_scheduler, swa_utils
 import hogwild
 
 
-@pytest.fixture(scope="module")
-def server(start_server):
-    return start_server(saves=True)
-
-
 def assert_warned_here(call):
     """`call` is a lambda of one line."""
     with warnings.catch_warnings(record=True, action="always") as said:
@@ -27,6 +22,7 @@ def assert_warned_here(call):
     assert (warning.filename, warning.lineno) == (__file__, inspect.getsourcelines(call)[1])
 
 
+@pytest.mark.usefixtures("saving_server")
 def test_warnings_of_loads_point_at_the_script(team):
     running, late = team(2, lambda: Flat(1), begun=False)
     running.step(1.0)
