@@ -82,7 +82,7 @@ def test_going_back_to_an_earlier_name_says_that_the_rows_go_back(at, table):
     for name in (at["name"], at["name"] + "-2"):
         with hogwild.SGD(table, lr=1, **at | {"name": name}) as optimizer:
             step(table, optimizer)
-    with pytest.warns(hogwild.HogwildWarning, match="'weight' go on from"), hogwild.SGD(table, **at):
+    with pytest.warns(hogwild.HogwildWarning, match="'weight' would go on from"), hogwild.SGD(table, **at):
         assert learned(table) == [-1, 0, -1]
 
 

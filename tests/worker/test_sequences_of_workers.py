@@ -77,7 +77,7 @@ class Copy:
     now: dict
     version: int  # of the shared weights that it last took
     begun: bool = False
-    loaded: set = dataclasses.field(default_factory=set)
+    loaded: dict = dataclasses.field(default_factory=dict)  # with their values from before
 
     def edited(self):
         return [name for name in self.now if not torch.equal(self.now[name], self.base[name])]
@@ -87,14 +87,14 @@ class Copy:
         return {name: merged(shared[name], self.base[name], self.now[name], name in assigned) for name in names}
 
     def accept(self):
-        self.base, self.loaded = copied(self.now), set()
+        self.base, self.loaded = copied(self.now), {}
 
 
 class Oracle:
-    def __init__(self, first):
+    def __init__(self, first, is_sharded):
         self.shared, self.version, self.copies = copied(first), 0, []
         self.loads = {}  # by their values: the version that each was applied at, and its worker
-        self.last_change = None
+        self.last_change, self.is_sharded = None, is_sharded
 
     def join(self):
         self.copies.append(Copy(copied(self.shared), copied(self.shared), self.version))
@@ -105,17 +105,17 @@ class Oracle:
             self.shared |= copied({name: copy.now[name] for name in copy.edited()})
             copy.accept()
         elif must_settle:
-            copy.now, copy.loaded = copied(copy.base), set()
+            copy.now, copy.loaded = copied(copy.base), {}
 
     def share(self, copy):
         names = copy.edited()
-        if names and copy.loaded.intersection(TRAINED):
+        if names and copy.loaded.keys() & TRAINED:
             load = frozenset((name, hash(copy.now[name].numpy().tobytes())) for name in copy.loaded)
             version, loader = self.loads.get(load, (-1, None))
             if loader is not copy and version >= copy.version:
                 names = [name for name in names if name not in copy.loaded]
             else:
-                self.loads[load] = self.version, copy
+                self.loads[load], self.last_change = (self.version, copy), None
         self.shared |= copy.merged_into(self.shared, names)
         copy.accept()
 
@@ -126,9 +126,9 @@ class Oracle:
 
     def load(self, copy, saved):
         for name, values in saved.items():
-            if not torch.equal(copy.now[name], values):
-                copy.now[name] = values.clone()
-                copy.loaded.add(name)
+            if torch.equal(copy.loaded.setdefault(name, copy.now[name]), values):  # it is back as it was
+                del copy.loaded[name]
+            copy.now[name] = values.clone()
         if not copy.begun:
             self.offer(copy, must_settle=False)
 
@@ -141,8 +141,8 @@ class Oracle:
     def pull(self, copy):
         if not copy.begun:
             self.offer(copy)
-        elif copy.loaded.intersection(TRAINED):
-            copy.now, copy.loaded = copy.now | copied({name: copy.base[name] for name in copy.loaded}), set()
+        elif copy.loaded.keys() & TRAINED:
+            copy.now, copy.loaded = copy.now | copied({name: copy.base[name] for name in copy.loaded}), {}
         copy.now = copied(self.shared) | copy.merged_into(self.shared, copy.edited())
         copy.base, copy.version = copied(self.shared), self.version
 
@@ -155,7 +155,7 @@ class Oracle:
     def close(self, copy):
         self.checkpoint(copy)
         self.copies.remove(copy)
-        if copy.begun and copy.edited() and copy.version == self.version:
+        if copy.begun and copy.edited() and copy.version == self.version and not self.is_sharded:
             self.last_change = copy
         if not self.copies:
             if (last := self.last_change) and last.version == self.version:
@@ -173,7 +173,8 @@ class Job(RuleBasedStateMachine):
     @initialize(count=st.integers(1, 4), begun=st.booleans())
     def start(self, count, begun):
         self.place, self.workers = self.at | {"name": f"job-{next(_names)}"}, []
-        self.oracle, self.reader, self.rare = Oracle(self.make(0).tensors()), Net(self.huge), {}
+        self.oracle = Oracle(self.make(0).tensors(), is_sharded="," in self.at["address"])
+        self.reader, self.rare = Net(self.huge), {}
         for seed in range(count):
             self.join(seed)
         self.take_turns(0, count * begun)
