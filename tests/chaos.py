@@ -4,6 +4,9 @@ Eight workers train two models, one of them over two shards, on every transport.
 own: a dense tensor, and rows that alternate with the other lanes' in two tables. So races lose nothing, and each
 element must equal its lane's count of acknowledged pushes. A worker checks that after every step.
 
+Before each push a worker also decays another tensor of its lane by hand. The server adds that edit to the weights, so
+they differ from the worker's own unless it was applied exactly once.
+
 A killed worker leaves one push in doubt. Its successor takes another lane, and whoever next has that lane settles it.
 """
 
@@ -21,7 +24,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from faults import repaired_blocks, stop_in_a_block, wait_for_any_open_block
+from faults import pause_server_in_an_edit, repaired_blocks, stop_in_a_block, pause_server_in_any_block
 from support import ServerProcess, exported, free_port, wait_until
 
 import hogwild
@@ -31,6 +34,7 @@ WORKERS = [(name, transport) for name in ("whole", "sharded") for transport in T
 TURNS = 3  # lanes for each worker
 LANES, ELEMENTS, ROWS, WIDTH = len(TRANSPORTS) * TURNS, 30_001, 4000, 24
 KEYED_ROWS, KEYED_WIDTH = 1000, 32  # rows of whole cache lines have a loop of their own
+DECAYED = 10_001
 processes = multiprocessing.get_context("forkserver")
 
 
@@ -38,6 +42,7 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.dense = torch.nn.ParameterList(torch.zeros(ELEMENTS) for _ in range(LANES))
+        self.decayed = torch.nn.ParameterList(torch.linspace(1, 2, DECAYED) for _ in range(LANES))
         self.table = hogwild.Embedding(LANES * ROWS, WIDTH, std=0.0)
         self.keyed = hogwild.KeyedEmbeddingBag(KEYED_WIDTH, std=0.0)
 
@@ -56,7 +61,7 @@ def work(name, transport, address, lane, ledger, finish):
     def add(dense, rows, bags):
         optimizer.zero_grad()
         model.keyed(ids[:KEYED_ROWS, None] << 40).backward(-bags)
-        model.dense[lane].grad = -dense
+        model.dense[lane].grad, model.decayed[lane].grad = -dense, torch.zeros(DECAYED)
         model.table.weight.grad = torch.sparse_coo_tensor(
             ids[None], -rows, model.table.weight.shape, is_coalesced=True, check_invariants=False
         )
@@ -69,6 +74,10 @@ def work(name, transport, address, lane, ledger, finish):
         assert found <= set(allowed), f"lane {lane} of {name}, over {transport}, holds {found}, not {allowed}"
         return found
 
+    def decay():
+        weights = model.decayed[lane].data
+        return weights.mul_(0.995 if weights[0] > 0.5 else 2).clone()
+
     def interrupt(*_):
         if interruptible:
             interruptible.clear()
@@ -78,7 +87,8 @@ def work(name, transport, address, lane, ledger, finish):
         optimizer.report(signalled=1)
         optimizer.checkpoint()
 
-    with hogwild.SGD(model, lr=1, address=address, name=name, transport=transport, timeout=120) as optimizer:
+    at = {"address": address, "name": name, "transport": transport, "timeout": 120}
+    with hogwild.SGD(model, lr=1, staleness="plain", **at) as optimizer:
         found = check([ledger[0], ledger[0] + ledger[1]])
         assert len(found) == 1 or (name, transport) != ("whole", "journaled"), "a dead worker's push is not whole"
         ledger[1] = 1
@@ -88,13 +98,17 @@ def work(name, transport, address, lane, ledger, finish):
         signal.signal(signal.SIGUSR1, report)
         ones = [torch.ones_like(each) for each in values()]
         while not finish.value:
+            decayed, interrupted = decay(), False
             try:
                 add(*ones)
                 ledger[0] += 1
             except KeyboardInterrupt:  # that push is applied everywhere or nowhere
+                interrupted = True
                 optimizer.pull()
                 (ledger[0],) = map(int, check([ledger[0], ledger[0] + 1]))
             check([ledger[0]])
+            ratios = (model.decayed[lane].data / decayed).aminmax()
+            assert model.decayed[lane].equal(decayed), f"lane {lane} of {name}, {transport}, {interrupted=}: {ratios}"
             ledger[2] += 1
         ledger[1] = 0
 
@@ -130,10 +144,10 @@ class Cluster:
             assert worker.process.is_alive(), f"a worker failed; the first server said:\n{self.servers[0].log[-2000:]}"
 
     def kill_a_server(self):
-        """Mostly while it is in the middle of a block, which chance alone would seldom hit."""
+        """Mostly while it is in the middle of a block or an edit, which chance alone would seldom hit."""
         server = self.chance.choice(self.servers)
-        if self.chance.random() < 0.75:
-            wait_for_any_open_block(server, 0.3)
+        if aim := self.chance.choice([*[pause_server_in_any_block] * 2, pause_server_in_an_edit, None]):
+            aim(server, 0.3)
         server.kill()
         return server
 
@@ -217,7 +231,11 @@ class Cluster:
             assert "Traceback" not in server.log, server.log
         repaired = sum(map(repaired_blocks, self.servers))
         finished = sum(server.log.count("finished the last push") for server in self.servers)
-        return f"{kills} kills, {repaired} blocks repaired, {finished} dead workers' pushes finished; {dict(faults)}"
+        edits = sum(server.log.count("finished a publish or an edit") for server in self.servers)
+        return (
+            f"{kills} kills, {repaired} blocks repaired, {edits} edits and {finished} dead workers' pushes finished;"
+            f" {dict(faults)}"
+        )
 
     def check_exports(self):
         first, second = (str(server.directory) for server in self.servers)

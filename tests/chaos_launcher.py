@@ -22,7 +22,8 @@ WORKERS = 2
 
 def work(folder):
     model = torch.nn.ParameterList(torch.zeros(1_000_000) for _ in range(WORKERS))
-    with hogwild.SGD(model, lr=1) as optimizer, open(folder / f"ledger-{hogwild.rank()}", "ab", 0) as ledger:
+    optimizer = hogwild.SGD(model, lr=1, staleness="plain")
+    with optimizer, open(folder / f"ledger-{hogwild.rank()}", "ab", 0) as ledger:
         model[hogwild.rank()].grad = torch.full((1_000_000,), -1.0)
         while True:
             optimizer.step()

@@ -44,19 +44,31 @@ def step_through(faults, step):
     return steps
 
 
-def _stop_in(lanes, pid, seconds):
+def _pause_when(condition, pid, seconds):
+    """False, with the process running, if the time is up first."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        if any(lane[layout.POSITION] & 1 for lane in lanes):
+        if condition():
             os.kill(pid, signal.SIGSTOP)
             while process_state(pid) != "T":
                 assert time.monotonic() < deadline + 60
                 time.sleep(0.0002)
-            if any(lane[layout.POSITION] & 1 for lane in lanes):
+            if condition():
                 return True
             os.kill(pid, signal.SIGCONT)
         time.sleep(0.0001)  # spinning would keep the interpreter from the thread that steps
     return False
+
+
+def _stop_in(lanes, pid, seconds):
+    return _pause_when(lambda: any(lane[layout.POSITION] & 1 for lane in lanes), pid, seconds)
+
+
+def pause_server_in_an_edit(server, seconds):
+    folders = list(server.arena.glob("model-*"))
+    return _pause_when(
+        lambda: any("redo-" in " ".join(os.listdir(each)) for each in folders), server.process.pid, seconds
+    )
 
 
 def pause_server_in_a_block(server):
@@ -64,15 +76,12 @@ def pause_server_in_a_block(server):
     assert _stop_in([Mapping(min(journals)).bytes.data.cast("q")], server.process.pid, 60)
 
 
-def wait_for_any_open_block(server, seconds):
-    """Or until the time is up."""
-    arena, lanes = server.arena, []
-    for journal in arena.glob("*/journal-*"):
+def pause_server_in_any_block(server, seconds):
+    lanes = []
+    for journal in server.arena.glob("*/journal-*"):
         with contextlib.suppress(OSError):  # it is just coming or going
             lanes.append(Mapping(journal).bytes.data.cast("q"))
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and not any(lane[layout.POSITION] & 1 for lane in lanes):
-        pass
+    return _stop_in(lanes, server.process.pid, seconds)
 
 
 def stop_in_a_block(server, pid, seconds=60):

@@ -31,7 +31,8 @@ def work(rank, folder):
     warnings.simplefilter("error")  # any word of a lost push is a failure
     model = torch.nn.ParameterList([torch.zeros(ELEMENTS, dtype=torch.float64) for _ in range(len(TRANSPORTS) + 1)])
     mine, contested, log = model[rank], model[-1], folder / f"acknowledged-{rank}"
-    with hogwild.SGD(model, lr=1, transport=TRANSPORTS[rank], timeout=180) as optimizer, open(log, "ab", 0) as file:
+    optimizer = hogwild.SGD(model, lr=1, staleness="plain", transport=TRANSPORTS[rank], timeout=180)
+    with optimizer, open(log, "ab", 0) as file:
         mine.grad, contested.grad = torch.ones_like(mine), torch.ones_like(contested)
         optimizer.step()  # by the end of this, anything that a killed predecessor had sent has landed
         file.write(b".")

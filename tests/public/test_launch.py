@@ -19,7 +19,7 @@ def test_a_closure_trains_through_a_kill_and_its_results_come_by_rank(tmp_path):
     model = torch.nn.ParameterList([torch.zeros(1), torch.zeros(1)])
 
     def work(steps):
-        optimizer = hogwild.SGD(model, lr=1)
+        optimizer = hogwild.SGD(model, lr=1, staleness="plain")
         for _ in range(steps):
             model[hogwild.rank()].grad = torch.ones(1)
             optimizer.step()

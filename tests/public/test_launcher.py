@@ -49,7 +49,7 @@ def test_a_killed_server_and_worker_are_restarted_and_the_folder_has_the_final_w
         from hogwild.worker.client.queries import status
 
         model = torch.nn.ParameterList([torch.zeros(1), torch.zeros(1)])
-        optimizer = hogwild.SGD(model, lr=1, accumulate=2)
+        optimizer = hogwild.SGD(model, lr=1, accumulate=2, staleness="plain")
         mine = model[hogwild.rank()]
         for step in range(21):  # the last window is left open
             mine.grad = torch.ones(1)
@@ -224,7 +224,7 @@ def test_fresh_starts_a_job_again_once_and_a_run_without_it_says_that_it_resumes
         while fresh and hogwild.rank() == 1 and not (model_now().get("started_by") and model_now()["version"]):
             time.sleep(0.05)  # so that it comes after the other's first steps
         model = torch.nn.ParameterList([torch.zeros(1), torch.zeros(1)])
-        optimizer = hogwild.SGD(model, lr=1, fresh=fresh)
+        optimizer = hogwild.SGD(model, lr=1, fresh=fresh, staleness="plain")
         for step in range(3):
             model[hogwild.rank()].grad = torch.ones(1)
             optimizer.step()

@@ -96,7 +96,7 @@ def test_a_torchrun_restart_waits_for_the_old_server_to_save(script, weights):
         first_try = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
         first_try or open("back", "w")
         model = torch.nn.ParameterList([torch.zeros(1)])
-        optimizer = hogwild.SGD(model, lr=1, fresh=True)
+        optimizer = hogwild.SGD(model, lr=1, fresh=True, staleness="plain")
         for _ in range(0 if hogwild.rank() else 5):
             model[0].grad = torch.ones(1)
             optimizer.step()
@@ -162,7 +162,7 @@ class TestSlurm:
             import hogwild, os, subprocess, time, torch
 
             model = torch.nn.ParameterList([torch.zeros(1)])
-            optimizer = hogwild.SGD(model, lr=1, fresh=True)
+            optimizer = hogwild.SGD(model, lr=1, fresh=True, staleness="plain")
             if hogwild.rank() == 0:
                 model[0].grad = torch.ones(1)
                 optimizer.step()

@@ -44,7 +44,7 @@ def test_ray_spreads_and_restarts_shards_and_workers_and_nothing_is_lost(tmp_pat
             return [server["pid"] for server in status(os.environ["HOGWILD_ADDRESS"], 120)["servers"]]
 
         model = torch.nn.ParameterList([torch.zeros(10_000), torch.zeros(10_000)])
-        optimizer = hogwild.SGD(model, lr=1, timeout=120)
+        optimizer = hogwild.SGD(model, lr=1, timeout=120, staleness="plain")
         before = [parent_of(parent_of(pid)) for pid in servers()]  # each shard's raylet
         for step in range(20):
             model[hogwild.rank()].grad = torch.ones(10_000)
@@ -99,7 +99,7 @@ def test_a_shard_whose_node_is_lost_comes_back_on_another_with_the_newest_weight
         from hogwild.worker.client.queries import status
 
         model = torch.nn.ParameterList([torch.zeros(10_000)])
-        optimizer = hogwild.SGD(model, lr=1, timeout=180)
+        optimizer = hogwild.SGD(model, lr=1, timeout=180, staleness="plain")
         for step in range(20):
             model[0].grad = torch.ones(10_000)
             optimizer.step()

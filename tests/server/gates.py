@@ -53,12 +53,15 @@ class Gate:
         self._name, self._passes = name, passes
         self._armed, self._reached, self._opened = (folder / state for state in ("armed", "reached", "opened"))
 
+    def is_armed(self):
+        return self._armed.exists()
+
     def install(self):
         owner = sys.modules[self._owner] if isinstance(self._owner, str) else self._owner
         function, calls = getattr(owner, self._name), itertools.count()
 
         def gated(*args, **keywords):
-            if self._armed.exists() and next(calls) == self._passes:
+            if self.is_armed() and next(calls) == self._passes:
                 self._reached.touch()
                 _wait_for(self._opened)
             return function(*args, **keywords)

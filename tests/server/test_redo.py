@@ -1,13 +1,17 @@
 """A store or an edit is applied exactly once, whenever its server is killed, and whether or not its worker returns."""
 
+import concurrent.futures
 import signal
+import threading
 import time
 
 import numpy as np
 import pytest
+import torch
 from edits import ADD, ASSIGN, MERGE, Change, assert_weights, edit, register, request, send_edit
-from support import RawClient, process_state, wait_until
+from support import Flat, RawClient, process_state, push, wait_until
 
+import hogwild
 from hogwild.engine.calls import merging
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.slot import WorkerSlot
@@ -152,6 +156,29 @@ def test_a_copy_that_arrives_while_a_large_merge_runs_waits_and_adds_nothing(gat
                 assert type(codec.decode_reply(again.socket.recv())) is Wait
             assert again.receive()["type"] == client.receive()["type"] == "done"
         assert (client.weights() == 1).all()
+
+
+def test_an_edit_whose_step_was_interrupted_is_not_sent_again_as_a_new_one(gated):
+    (gate, server), model = gated(Request, "reply"), Flat(2)
+    model.w.data += torch.tensor([100, 200])
+
+    def interrupt_once_it_is_applied():
+        with gate.stuck_in(lambda: None):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            interrupted.wait(1)  # a worker may put the interrupt off until it has the reply
+
+    with hogwild.SGD(model, lr=0, address=server.address, transport="wire") as optimizer:
+        push(optimizer)
+        expected, interrupted = model.w.data.mul_(0.995).clone(), threading.Event()
+        with concurrent.futures.ThreadPoolExecutor(1) as thread, pytest.raises(KeyboardInterrupt):
+            thread.submit(interrupt_once_it_is_applied)
+            wait_until(gate.is_armed)
+            try:
+                push(optimizer)
+            finally:
+                interrupted.set()
+        push(optimizer)
+        assert model.w.tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("dtype", ["<f4", "<f8"])
