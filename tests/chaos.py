@@ -24,7 +24,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from faults import pause_server_in_an_edit, repaired_blocks, stop_in_a_block, pause_server_in_any_block
+from faults import pause_server_in_an_edit, pause_server_in_any_block, repaired_blocks, stop_in_a_block
 from support import ServerProcess, exported, free_port, wait_until
 
 import hogwild

@@ -5,6 +5,7 @@ import io
 import logging
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -14,9 +15,20 @@ from forked import Forked
 from hogwild._cli import main
 
 
+class _OwnOutput(io.StringIO):
+    """Leaves out other threads', such as the log of a `hogwild.Server`."""
+
+    def __init__(self):
+        super().__init__()
+        self._thread = threading.current_thread()
+
+    def write(self, text):
+        return super().write(text) if threading.current_thread() is self._thread else len(text)
+
+
 def cli(*arguments):
     """In this process. For the commands that only ask a server, or work on a run's folder."""
-    log, output, errors = logging.getLogger("hogwild"), io.StringIO(), io.StringIO()
+    log, output, errors = logging.getLogger("hogwild"), _OwnOutput(), _OwnOutput()
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(log, handlers=[], propagate=False))
         stack.callback(log.setLevel, log.level)

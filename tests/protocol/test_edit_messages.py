@@ -105,7 +105,7 @@ def test_a_bad_store_is_refused_whole(client, fields, words, initial):
 
 @pytest.mark.parametrize(
     ("fields", "code"),
-    [({"final_edit": -1}, "malformed"), ({"final_edit": "all"}, "malformed"), ({"epoch": 0}, "restored"),
+    [({"worker": -1}, "malformed"), ({"final": True}, "malformed"), ({"epoch": 0}, "restored"),
      ({"worker": 5}, "expired"), ({"seq": 0}, "malformed"), ({"size": 8}, "malformed")],
     ids=str,
 )  # fmt: skip
@@ -115,7 +115,7 @@ def test_a_bad_leave_neither_leaves_nor_applies_a_final_edit(at, fields, code):
         edit(client.join(), GOOD, final=True)
         assert request(client, "leave", **fields)["code"] == code
         assert (len(model_status(at)["workers"]), client.weights()[0]) == (1, 1)
-        assert request(client, "leave")["final_edit"] == client.member["worker"]
+        assert request(client, "leave")["type"] == "done"
         assert client.weights()[0] == 9
 
 
@@ -188,6 +188,6 @@ def test_a_damaged_edit_or_store_is_taken_or_changes_nothing(fresh, data):
     reply = request(client, kind, payload, **fields)
     if reply["type"] == "error":
         assert reply["code"] in ("malformed", "rejected"), reply
-        assert "final_edit" not in request(client, "leave")
+        request(client, "leave")
         assert_weights(client.join(), weights)
     assert np.isfinite(client.weights()).all()

@@ -41,7 +41,7 @@ requests = st.one_of(
         final=st.booleans(),
         edits=st.tuples(st.builds(messages.Edited, counts, counts, counts, st.integers(0, 2), st.floats(0, 1))),
     ),
-    st.builds(messages.Leave, model=names, final_edit=counts),
+    st.builds(messages.Leave, model=names, seq=st.integers(0, limits.GROWING - 1)),
     st.builds(messages.Join, id=counts, model=names, token=counts.filter(bool)),
     st.builds(messages.Report, model=names, metrics=st.dictionaries(names, st.lists(st.floats(allow_nan=False)))),
     st.builds(

@@ -51,12 +51,12 @@ def test_a_worker_that_exits_early_is_an_error():
 def test_workers_have_the_callers_default_dtype_and_training_that_nothing_keeps_is_warned_of():
     def work():
         push(hogwild.SGD(Flat(1)))
-        return torch.zeros(1).dtype
+        assert torch.zeros(1).dtype == torch.float64
 
     torch.set_default_dtype(torch.float64)
     try:
         with pytest.warns(hogwild.HogwildWarning, match="nothing was kept"):
-            assert hogwild.launch(work, workers=1) == [torch.float64]
+            assert hogwild.launch(work, workers=1) == [None]
     finally:
         torch.set_default_dtype(torch.float32)
 

@@ -7,6 +7,11 @@ from gates import Gate, in_servers, shorten_timers
 import hogwild
 
 
+def pytest_itemcollected(item):
+    """Here one process stands for many workers, which come and go."""
+    item.add_marker(pytest.mark.filterwarnings("ignore:.*an earlier optimizer"))
+
+
 @pytest.fixture(autouse=True)
 def _short_timers(request):
     """So that `make test` does not wait for a server's housekeeping. `long` tests have the real timers."""

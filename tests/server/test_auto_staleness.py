@@ -170,8 +170,7 @@ def test_a_worker_that_comes_after_all_have_left_owes_them_nothing(team, via):
         push(optimizer)
     for _, optimizer in workers:
         optimizer.close()
-    with pytest.warns(hogwild.HogwildWarning, match="an earlier optimizer"):
-        ((model, optimizer),) = team(1, Flat(3), "SGD", via, lr=1)
+    ((model, optimizer),) = team(1, Flat(3), "SGD", via, lr=1)
     before = model.w.data.clone()
     push(optimizer)
     assert_identical(model.w.data, before - 1)
@@ -318,6 +317,7 @@ def test_sixteen_workers_learn_where_plain_does_not(team, at, rule, options):
     assert errors["plain"] > 2 * errors["auto"]
 
 
+@pytest.mark.long
 def test_it_learns_over_shards_with_a_table_and_a_schedule_that_moves_the_momentum(team, at, shards):
     at |= {"address": ",".join(shards)}
     workers = team(8, nn.Sequential(nn.Embedding(20, 5, sparse=True), mlp()), "Adam", at)

@@ -60,7 +60,6 @@ def weight(server):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_a_stop_and_resume_is_bit_identical_to_no_stop(serve, shm, at, number):
     server, model, calm = serve(prefix=[]), varied_model(), varied_model()
     with hogwild.AdamW(model, address=server.address, staleness="scale") as optimizer:

@@ -10,8 +10,6 @@ from edits import ADD, ASSIGN, Change, edit, floats, register, request
 from support import Flat, RawClient, push, shared_copy, wait_until
 from torch import nn
 
-from hogwild.server.workers import Workers
-
 SIZE = 9000  # so that it is split among shards
 
 
@@ -48,10 +46,11 @@ def test_it_waits_for_the_last_worker_and_is_applied_once(raw):
     assert not edit(author, adding(5), final=True, based_on=1).get("dropped")
     edit(author, adding(5), final=True, based_on=1, seq=author.seq)
     for client in (author, second):
-        assert "final_edit" not in request(client, "leave")
+        request(client, "leave")
         assert last.weights().tolist() == [0, 1]
-    assert request(last, "leave")["final_edit"] == author.member["worker"]
-    assert "final_edit" not in request(raw(1)[0], "leave")
+    request(last, "leave")
+    assert last.weights().tolist() == [5, 1]
+    request(raw(1)[0], "leave")
     assert last.weights().tolist() == [5, 1]
 
 
@@ -68,7 +67,7 @@ def test_any_push_that_its_worker_has_not_seen_drops_it(raw, pushed):
         other = newcomer
     if pushed != "before":
         other.push([0, -1])
-    assert "final_edit" not in request(other, "leave")
+    request(other, "leave")
     assert other.weights().tolist() == [0, 1]
 
 
@@ -120,10 +119,8 @@ def clip_and_close(model, optimizer):
     optimizer.close()
 
 
-@pytest.mark.parametrize("count", [1, 3], ids=["one server", "shards"])
 @pytest.mark.parametrize("pushes", [False, True])
-def test_a_workers_last_clip_reaches_every_shard_unless_another_trains_on(team, at, shards, count, pushes):
-    at |= {"address": ",".join(shards[:count])}
+def test_a_workers_last_clip_is_shared_unless_another_trains_on(team, at, pushes):
     first, (_, second), (_, last) = plain(team, 3, at)
     clip_and_close(*first)
     second.close()
@@ -132,6 +129,28 @@ def test_a_workers_last_clip_reaches_every_shard_unless_another_trains_on(team, 
         push(last)
     last.close()
     assert values(at) == [-4 if pushes else -0.5]
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_over_shards_only_the_last_workers_is_shared_and_then_by_all(team, at, shards, is_last):
+    at |= {"address": ",".join(shards)}
+    first, (_, other) = plain(team, 2, at)
+    if is_last:
+        other.close()
+    clip_and_close(*first)
+    other.close()
+    assert values(at) == [-0.5 if is_last else -2]
+
+
+def test_a_shard_holds_none(at):
+    """A restart could leave it on only some of them."""
+    with RawClient(at["address"], at["name"]) as client:
+        shards = [client.ask("describe", model=at["name"])["server"], "another"]
+        spec = {"rule": "SGD", "tensors": [{"name": "w", "shape": [2]}], "shards": shards}
+        client.ask("register", bytes(8), model=at["name"], spec=spec)
+        assert edit(client.join(), adding(5), final=True)["dropped"]
+        request(client, "leave")
+        assert client.weights().tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("how", ["publish", "close"])
@@ -155,26 +174,16 @@ def test_it_is_in_the_runs_last_checkpoint(team, serve):
     assert exported(server.directory)["w"].unique().tolist() == [-0.5]
 
 
-@pytest.mark.parametrize("restarted", [0, 1], ids=["the first shard", "a later shard"])
 @pytest.mark.parametrize("ending", ["kill", "stop"])
-def test_after_a_restart_it_is_applied_by_every_shard_or_by_none(team, serve, restarted, ending):
-    servers = serve(), serve()
+@pytest.mark.parametrize("count", [1, 2], ids=["one server", "shards"])
+def test_a_restart_drops_all_of_it(team, serve, count, ending):
+    servers = [serve() for _ in range(count)]
     first, (_, last) = plain(team, 2, at := {"address": ",".join(each.address for each in servers), "name": "default"})
     clip_and_close(*first)
-    getattr(servers[restarted], ending)()
-    servers[restarted].start()
+    getattr(servers[-1], ending)()
+    servers[-1].start()
     last.close()
-    assert values(at) in ([-0.5], [-2])
-
-
-def test_it_is_applied_by_every_shard_or_by_none_if_the_first_is_killed_as_it_answers(team, serve, gated):
-    gate, server = gated(Workers, "leave")
-    first, (_, last) = plain(team, 2, at := {"address": f"{server.address},{serve().address}", "name": "default"})
-    clip_and_close(*first)
-    with gate.stuck_in(last.close):
-        server.kill()
-        server.start()
-    assert values(at) in ([-0.5], [-2])
+    assert values(at) == [-2]
 
 
 def test_a_worker_that_has_yet_to_return_after_a_restart_is_waited_for(team, serve):

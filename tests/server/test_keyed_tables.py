@@ -54,7 +54,6 @@ def train(address, steps):
     return found
 
 
-@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_restarts_restores_and_other_shards_change_nothing(serve, server, tmp_path):
     expected, first = train(server.address, range(8)), serve()
     train(first.address, range(2))
@@ -91,7 +90,6 @@ def test_other_shards_keep_every_row_and_the_limit(serve, tmp_path):
         assert len(table) == 300 and rows_of(table, names[:100]).ne(0).all()
 
 
-@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_a_save_of_a_growing_table_writes_only_what_is_new(serve):
     server, names = serve(), any_ids(21_000)
     with hogwild.Adagrad(table := hogwild.KeyedEmbedding(63), lr=1, address=server.address) as optimizer:

@@ -123,7 +123,6 @@ def test_reports_become_tensorboard_events(serve):
     assert [(event.step, event.value) for event in events.Scalars("loss")] == [(n, 1 / 2**n) for n in range(1, 6)]
 
 
-@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_tensorboard_hides_the_steps_that_a_rollback_repeats(serve):
     server = serve()
     for loss in (1, 2):
@@ -165,7 +164,6 @@ def test_events_keep_their_names_and_load_neither_torch_nor_tensorboard(serve, t
     assert packages & {"torch", "tensorboard", "tensorboardX"} == {"tensorboardX"}
 
 
-@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_until_stopped_outlasts_the_workers(serve):
     server = serve("--until-stopped")
     with hogwild.SGD(Flat(3), address=server.address) as optimizer:

@@ -282,7 +282,6 @@ def test_a_worker_that_was_away_does_not_bring_a_deleted_model_back(serve, crash
 
 
 @pytest.mark.parametrize("transport", ["wire", "shm", "direct", "journaled"])
-@pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
 def test_a_server_whose_memory_is_wiped_under_it_saves_and_starts_again(serve, shm, transport):
     server = serve("--metrics", free_port())
     with sgd(Flat(1), server, transport=transport) as optimizer:
