@@ -10,6 +10,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -35,6 +36,8 @@ _starts: collections.Counter[tuple[job.Job, str, str]] = collections.Counter()  
 _clients: set[ModelClient] = set()
 # By server and name: the first parameter of an optimizer that trained that model, and has closed.
 _trained_before: dict[tuple[str, str], "weakref.ref[Tensor]"] = {}
+# The tensors that each gave up for those of a model that had been trained.
+_took_over: "weakref.WeakKeyDictionary[Replica, list[LocalTensor]]" = weakref.WeakKeyDictionary()
 
 
 def open_names(endpoints: list[str]) -> set[str]:
@@ -102,22 +105,32 @@ def tell_of_resuming(
     # Another module that is given the name, and the same weights, means to go on.
     is_new_phase = closed_one and (not keywords.name or structure.find(closed_one()))
     if (discarded and closed_one) or left_behind or (is_new_phase and structure.spec.states and structure.trained):
-        text = (
-            f"the training of {names(discarded or structure.trained)} would go on from the shared weights and state"
-            f" that an earlier optimizer left as {client.name!r}, at version {client.version}, where torch.optim"
-            " starts afresh. To start again, pass fresh=True. To keep both, give another name="
-        )
+        text = _going_on(discarded or structure.trained, client)
         if keywords.name is None and keywords.address is None:  # so nothing in the script asks for that
             raise HogwildError(f"{text}. To go on, pass name={client.name!r}")
         warn(text)
-    elif keywords.quiet or not (client.version or adopted):
         return
-    elif client.comes_after_all_have_left() and not _is_merely_late(client):
+    if discarded and client.version:
+        _took_over[replica] = discarded
+    if (
+        not keywords.quiet
+        and (client.version or adopted)
+        and client.comes_after_all_have_left()
+        and not _is_merely_late(client)
+    ):
         instead = f", in place of this worker's {names(adopted)}" if adopted else ""
         log.warning(
             "hogwild: resuming %r from version %d%s. To start again, use a new folder, or fresh=True",
             client.name, client.version, instead,
         )  # fmt: skip
+
+
+def _going_on(tensors: list[LocalTensor], client: ModelClient) -> str:
+    return (
+        f"the training of {names(tensors)} would go on from the shared weights and state that an earlier optimizer left"
+        f" as {client.name!r}, at version {client.version}, where torch.optim starts afresh. To start again, pass"
+        " fresh=True. To keep both, give another name="
+    )
 
 
 def _is_merely_late(client: ModelClient) -> bool:
@@ -150,6 +163,11 @@ def closed(optimizer: Any, replica: Replica, done: bool) -> None:
         _trained_before[replica.client.server, replica.client.name] = weakref.ref(trained[0].tensor)
     if ((done and replica.pushes) or replica.client.stopped) and not _open:
         worker_status.note(worker_status.FINISHED)
+    # In `optimizer = ...` run again, the old one goes only after the new one has joined.
+    if replica.pushes and not done and threading.main_thread().is_alive():
+        for new in _open_at(list(replica.client.endpoints)).values():
+            if new.client.name == replica.client.name and not new.pushes and new in _took_over:
+                warn(_going_on(_took_over.pop(new), new.client))
 
 
 def close_all(asked: bool = False, failed: bool = False) -> None:

@@ -143,8 +143,8 @@ class Session:
         return is_shared
 
     def close(self, owner: object, asked: bool) -> None:
-        lifetime.closed(owner, self.replica, done=asked and sys.exc_info()[0] is None)
-        self.replica.close()
+        with contextlib.closing(self.replica):
+            lifetime.closed(owner, self.replica, done=asked and sys.exc_info()[0] is None)
 
 
 class SessionOwner:
