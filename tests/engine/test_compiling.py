@@ -50,4 +50,4 @@ def test_a_first_start_compiles_only_what_it_uses_and_imports_no_numba(tmp_path,
     """
     assert finish(start(tmp_path, code)) == ("1 False\n", 5)
     units = {file.name.split(".")[0] for file in tmp_path.rglob("*.kernels")}
-    assert units == {"push-adagrad", "push_copy", "bases", "reading", "fingerprints"}
+    assert units == {"push-adagrad-paced", "push_copy", "bases", "reading", "fingerprints"}
