@@ -7,7 +7,8 @@ import threading
 
 import pytest
 import torch
-from support import assert_identical, cli, shared_copy
+from commands import cli
+from support import assert_identical, shared_copy
 from tables import any_ids, rows_of, see, table_status
 from torch import nn
 from torch.testing import assert_close

@@ -7,12 +7,12 @@ import pickle
 
 import pytest
 import torch
+from commands import exported
 from support import (
     Flat,
     assert_identical,
     assert_same,
     batch,
-    exported,
     mlp,
     model_status,
     push,

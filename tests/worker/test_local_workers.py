@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 
+import commands
 import pytest
 import torch
 from faults import step_through
@@ -17,7 +18,6 @@ from support import (
     assert_identical,
     batch,
     cli,
-    exported,
     mlp,
     model_status,
     push,
@@ -353,7 +353,7 @@ def test_a_wiped_server_is_moved_forward_and_a_rollback_is_followed(serve, worke
     assert ours.w == shared(at) == 8
     ours.step(1)
     server.stop()
-    assert cli("rollback", server.directory, "early").returncode == 0
+    assert commands.cli("rollback", server.directory, "early").returncode == 0
     server.start()
     with pytest.warns(hogwild.HogwildWarning, match="rolled back"):
         ours.step(1)
@@ -478,8 +478,9 @@ def test_a_job_with_a_killed_worker_learns_and_nobody_closes(script):
     )
     result = cli("run", "-n", 2, "--dir", "run", path)
     assert result.returncode == 0, result.stderr
-    torch.testing.assert_close(exported("run")["weight"][0], torch.arange(8.0), rtol=0, atol=0.3)
-    assert re.search(r"version 16[67]\b", cli("export", "run", "model.pt").stdout)  # a push was under way at the kill
+    torch.testing.assert_close(commands.exported("run")["weight"][0], torch.arange(8.0), rtol=0, atol=0.3)
+    printed = commands.cli("export", "run", "model.pt").stdout
+    assert re.search(r"version 16[67]\b", printed)  # a push was under way at the kill
 
 
 class Lookahead(torch.optim.SGD):

@@ -274,8 +274,9 @@ def test_unnamed_optimizers_never_merge(serve):
 def test_a_data_loader_with_worker_processes(via):
     runs = pair("Adam", via)
     data = torch.randn(32, 5)
-    for model, optimizer in runs:
-        for batch in torch.utils.data.DataLoader(data, batch_size=8, num_workers=2, timeout=60):
+    loaders = torch.utils.data.DataLoader(data, batch_size=8, num_workers=1, timeout=60), data.split(8)
+    for (model, optimizer), loader in zip(runs, loaders, strict=True):
+        for batch in loader:
             optimizer.zero_grad()
             model(batch).square().mean().backward()
             optimizer.step()

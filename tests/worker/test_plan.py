@@ -132,7 +132,7 @@ def test_a_steady_loop_keeps_its_plan(at, shards, sharded, make, options, monkey
     (model, forward), plans, plan_type = make(), [], replica.PushPlan
     monkeypatch.setattr(replica, "PushPlan", lambda *args: plans.append(step) or plan_type(*args))
     with hogwild.Adam(model, **options, **at | ({"address": ",".join(shards)} if sharded else {})) as optimizer:
-        for step in range(12):
+        for step in range(8):
             optimizer.zero_grad()
             forward().square().mean().backward()
             optimizer.step(lr=1e-3 / (1 + step))

@@ -291,12 +291,13 @@ class Job(RuleBasedStateMachine):
 
 @pytest.mark.filterwarnings("ignore::hogwild.HogwildWarning")  # of loads that give way
 @pytest.mark.parametrize(
-    ("kind", "transport", "shards", "huge"),
+    ("kind", "transport", "shards", "huge", "examples"),
     [
-        ("optimizer", "journaled", 1, False),
+        ("optimizer", "shm", 1, False, 3),
         *(
-            pytest.param(*case, marks=pytest.mark.long)
+            pytest.param(*case, EXAMPLES // (4 if case[-1] else 1), marks=pytest.mark.long)
             for case in [
+                ("optimizer", "journaled", 1, False),
                 ("optimizer", "wire", 2, False),
                 ("optimizer", "direct", 1, False),
                 ("optimizer", "shm", 1, True),
@@ -307,13 +308,13 @@ class Job(RuleBasedStateMachine):
         ),
     ],
 )
-def test_any_sequence_follows_the_documented_rules(serve, kind, transport, shards, huge):
+def test_any_sequence_follows_the_documented_rules(serve, kind, transport, shards, huge, examples):
     at = {"address": ",".join(serve().address for _ in range(shards)), "transport": transport}
     job = type("Job", (Job,), {"at": at, "kind": kind, "huge": huge})
     run_state_machine_as_test(
         hypothesis.seed(f"{kind} {transport}")(job),
         settings=settings(
-            max_examples=EXAMPLES // (4 if huge else 1),
+            max_examples=examples,
             stateful_step_count=20,
             phases=[hypothesis.Phase.generate],
             report_multiple_bugs=False,

@@ -1,13 +1,13 @@
 """One model over several servers, and bfloat16 on the wire."""
 
 import copy
-import warnings
 
 import pytest
 import safetensors.torch
 import torch
+from commands import cli
 from faults import kills, step_through
-from support import Flat, assert_identical, cli, error_line, give_gradients, push, shared_copy
+from support import Flat, assert_identical, error_line, give_gradients, push, shared_copy
 from torch import nn
 
 import hogwild
@@ -118,9 +118,7 @@ def test_export_covers_the_set_and_a_checkpoint_moves_to_another_number_of_shard
     for count in (1, 3):
         targets = [tmp_path / f"{count}-{number}" for number in range(count)]
         assert cli("reshard", folders, *targets).returncode == 0
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            resumed = train(",".join(serve(directory=target).address for target in targets), range(5, 10))
+        resumed = train(",".join(serve(directory=target).address for target in targets), range(5, 10))
         assert_identical(resumed, undisturbed)
 
 

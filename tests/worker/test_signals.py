@@ -4,17 +4,16 @@ import concurrent.futures
 import contextlib
 import random
 import signal
-import tempfile
 import threading
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from commands import exported
 from support import Flat, process_state, push, shared_copy, wait_until
 
 import hogwild
-from hogwild import _export
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120, method="thread")]
 
@@ -37,12 +36,6 @@ def stall(server):
 
 def wake(server):
     server.process.send_signal(signal.SIGCONT)
-
-
-def saved(directory, tag=None):
-    with tempfile.TemporaryDirectory() as folder:
-        _export.export(directory, file := Path(folder, "model.pt"), which=tag)
-        return torch.load(file)["w"]
 
 
 def unread_bytes(server):
@@ -81,7 +74,7 @@ def test_a_preempted_jobs_handler_may_report_save_stop_and_close(serve, count, t
     assert seen == [True, [1]]
     assert model.w.eq(-2).all()
     assert shared_copy(model, at).w.eq(-2).all()
-    assert saved(",".join(str(server.directory) for server in servers)).le(-1).all()
+    assert exported(",".join(str(server.directory) for server in servers))["w"].le(-1).all()
     assert [servers[0].model()[key] for key in ("counters", "workers")] == [{"signals": 1}, []]
 
 
@@ -102,7 +95,7 @@ def test_a_handler_that_saves_while_its_step_waits_for_a_lost_server_saves_the_n
     with on_alarm(preempted):
         signal.setitimer(signal.ITIMER_REAL, 0.5)
         push(optimizer)
-    assert saved(server.directory, "last").unique().tolist() in ([-5], [-6])
+    assert exported(server.directory, "--checkpoint=last")["w"].unique().tolist() in ([-5], [-6])
     assert server.model()["workers"] == []
 
 
