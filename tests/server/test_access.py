@@ -173,7 +173,8 @@ def test_a_client_that_never_reads_stalls_nobody_and_takes_little_memory(serve):
 @pytest.mark.usefixtures("any_carrier")
 def test_overload_is_backpressure_and_a_stalled_upload_gives_way(serve):
     server, model = serve("--max-memory", "24M"), Flat(1_000_000)  # room for one such upload at a time
-    with hogwild.SGD(model, lr=1, address=server.address, name="raw", transport="wire", timeout=2) as optimizer:
+    at = {"address": server.address, "name": "raw", "transport": "wire", "timeout": 2}
+    with hogwild.SGD(model, lr=1, staleness="plain", **at) as optimizer:
         with RawClient(server.address) as stalled, RawClient(server.address) as other:
             header = {"v": 2, "type": "push", "id": 1, "size": 4_000_000, "table": b"", "groups": [], "model": "raw"}
             stalled.socket.send_multipart([msgpack.packb(header), bytes(1 << 20)])

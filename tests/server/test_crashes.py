@@ -255,6 +255,7 @@ def test_thousands_of_short_lived_workers_leave_the_server_no_larger(serve, shm)
 
     with RawClient(server.address) as first:
         first.register(1000)
+        first.ask("join", model="raw", token=1, staleness="plain")  # which the model then keeps
         first.join()
     shared_before, resident_before = come_and_go(2500)  # until every slot is taken, it may grow
     shared_after, resident_after = come_and_go(1500)

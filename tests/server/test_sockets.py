@@ -204,7 +204,7 @@ def test_an_endless_message_takes_no_memory(serve):
 def test_a_payload_held_for_a_failed_client_gives_way(serve, fault):
     elements = 5_000_000  # more than the sockets' own buffers take
     server, model = serve("--max-memory", "100M"), Flat(elements)  # room for one such payload at a time
-    with hogwild.SGD(model, lr=1, address=server.address, name="raw", transport="wire") as optimizer:
+    with hogwild.SGD(model, lr=1, staleness="plain", address=server.address, name="raw", transport="wire") as optimizer:
         with RawClient(server.address) as member, dial(server.address) as link:
             table = np.array([0, 0, -1, elements]).tobytes()
             first = header("push", size=4 * elements, table=table, groups=[{"lr": 1.0}], seq=1, **member.join().member)
