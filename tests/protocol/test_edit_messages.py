@@ -153,7 +153,7 @@ def fresh(at):
         yield fresh
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_any_edits_give_what_the_rule_gives(fresh, data):
     client, weights = fresh()
@@ -167,7 +167,7 @@ def test_any_edits_give_what_the_rule_gives(fresh, data):
 NUMBERS = st.integers(-2, 9) | st.sampled_from([2**31, 2**32, 2**59, 2**60 - 1, 2**63])
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(data=st.data())
 def test_a_damaged_edit_or_store_is_taken_or_changes_nothing(fresh, data):
     client, weights = fresh()

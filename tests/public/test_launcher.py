@@ -11,6 +11,7 @@ import sys
 import pytest
 from commands import exported
 from support import HOGWILD, ROOT, alive, cli, error_line, wait_until
+from variants import long
 
 pytestmark = pytest.mark.slow
 
@@ -66,7 +67,7 @@ def test_a_killed_server_and_worker_are_restarted_and_the_folder_has_the_final_w
     assert [w.item() for w in exported(tmp_path / "my run").values()] == [-11, -5 - 11]
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), *long((signal.SIGTERM, 143), (signal.SIGKILL, -9))])
 def test_nothing_outlives_the_launcher(script, number, code):
     file = script("""
         import os, subprocess, time

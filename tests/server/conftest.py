@@ -3,6 +3,7 @@ import copy
 
 import pytest
 from gates import Gate, in_servers, shorten_timers
+from support import ServerProcess
 
 import hogwild
 
@@ -17,6 +18,15 @@ def _short_timers(request):
     """So that `make test` does not wait for a server's housekeeping. `long` tests have the real timers."""
     with contextlib.nullcontext() if request.node.get_closest_marker("long") else in_servers(shorten_timers):
         yield
+
+
+@pytest.fixture(scope="module")
+def server(_own_environment):
+    """Forked, which takes a tenth of the time that a `hogwild.Server` does."""
+    process = ServerProcess().start()
+    yield process
+    process.stop()
+    process.discard()
 
 
 @pytest.fixture

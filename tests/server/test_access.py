@@ -19,7 +19,7 @@ from support import Flat, RawClient, error_line, free_port, push, resident_bytes
 import hogwild
 from hogwild.protocol import limits
 from hogwild.server.net import access
-from hogwild.worker.client import secret
+from hogwild.worker.client import connection, secret
 from hogwild.worker.client.queries import status
 
 pytestmark = pytest.mark.slow
@@ -33,13 +33,15 @@ def test_a_bind_beyond_loopback_needs_a_secret_or_insecure():
     assert access.resolve("localhost:5555", secured=False) == "tcp://127.0.0.1:5555"
 
 
-def test_a_private_socket_is_its_users_alone(server):
-    path = Path(server.address.removeprefix("ipc://"))
-    arena = Path(status(server.address)["servers"][0]["shared_memory"])
-    assert [stat.S_IMODE(each.stat().st_mode) & 0o077 for each in (path, path.parent, arena)] == [0, 0, 0]
+def test_a_private_socket_is_its_users_alone():
+    with hogwild.Server() as server:
+        path = Path(server.address.removeprefix("ipc://"))
+        arena = Path(status(server.address)["servers"][0]["shared_memory"])
+        assert [stat.S_IMODE(each.stat().st_mode) & 0o077 for each in (path, path.parent, arena)] == [0, 0, 0]
 
 
 def test_only_the_secret_gets_in(serve, monkeypatch, tmp_path):
+    monkeypatch.setattr(connection, "_HANDSHAKE_SECONDS", 0.2)
     open_server, key = serve(), cli("keygen").stdout
     monkeypatch.setenv("HOGWILD_SECRET", key.strip())
     server, keys = serve(), secret.from_environment()

@@ -13,6 +13,7 @@ from commands import cli
 from faults import kills, step_through
 from support import Flat, RawClient, assert_identical, assert_same, give_gradients, mlp, model_status, push, shared_copy
 from torch import nn
+from variants import long
 
 import hogwild
 
@@ -105,7 +106,7 @@ def step(model, optimizer, gradient=1.0):
 
 
 @every_rule
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, *long(torch.float64)])
 @pytest.mark.parametrize("job", ["six workers", "six that call no module", "two workers"])
 def test_weights_and_look_ahead_follow_the_equations(team, via, rule, options, dtype, job):
     count, turns = (2, [0, 1] * 20) if job == "two workers" else (6, [0, 1, 2, 3, 4] * 8 + [5, 0])  # one is very late
@@ -177,7 +178,7 @@ def test_a_worker_that_comes_after_all_have_left_owes_them_nothing(team, via):
     assert model_status(via)["staleness"]["policy"] == "auto"
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, *long(torch.float64, torch.bfloat16, torch.float16)])
 @pytest.mark.parametrize("signal", [0, 0.25, 1])
 def test_the_rate_follows_the_gradients_noise_through_a_spike(team, at, dtype, signal):
     workers, mean = team(4, Flat(300, 300, dtype=dtype), "Adam", at, transport="direct"), torch.randn(300, 300)

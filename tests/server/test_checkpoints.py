@@ -28,6 +28,7 @@ from support import (
     wait_until,
 )
 from torch import nn
+from variants import long
 
 import hogwild
 
@@ -59,7 +60,7 @@ def weight(server):
     return shared_copy(Flat(3), {"address": server.address}).w[0].item()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, *long(signal.SIGTERM)])
 def test_a_stop_and_resume_is_bit_identical_to_no_stop(serve, shm, at, number):
     server, model, calm = serve(prefix=[]), varied_model(), varied_model()
     with hogwild.AdamW(model, address=server.address, staleness="scale") as optimizer:
@@ -109,6 +110,7 @@ def test_export_merges_optimizers_over_one_module_but_not_twins(serve, tmp_path)
     assert "own '0.w'" in error_line(cli("export", server.directory, file, "--name", "a", "--name", "twin"))
 
 
+@pytest.mark.long
 def test_periodic_checkpoints_are_pruned_and_training_goes_on_during_one(serve):
     server = serve("--checkpoint-every", 0.05, "--keep", 2)
     draft = server.directory / "checkpoints/unfinished/model-0.safetensors"

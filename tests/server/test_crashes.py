@@ -1,6 +1,7 @@
 """Kills, pauses and lost messages."""
 
 import contextlib
+import itertools
 import random
 import secrets
 import signal
@@ -17,6 +18,7 @@ import zmq
 from faults import kills, pause_server_in_a_block, repaired_blocks, step_through
 from support import ROOT, Flat, RawClient, assert_identical, free_port, push, resident_bytes, shared_copy, wait_until
 from torch import nn
+from variants import long
 
 import hogwild
 from hogwild.engine.model import SharedModel
@@ -25,8 +27,7 @@ from hogwild.worker.client.queries import status
 pytestmark = pytest.mark.slow
 
 journalled = pytest.mark.parametrize("transport", ["wire", "shm"])
-journalled_mostly_by_wire = pytest.mark.parametrize("transport", ["wire", pytest.param("shm", marks=pytest.mark.long)])
-everywhere = pytest.mark.parametrize("transport", ["wire", "shm", "direct", "journaled"])
+everywhere = pytest.mark.parametrize("transport", ["wire", *long("shm", "direct"), "journaled"])
 
 
 @pytest.mark.long
@@ -42,7 +43,8 @@ def test_a_hundred_kills_lose_and_repeat_nothing(serve, transport):
     assert (optimizer.version, server.model()["partial"]) == (steps, 0)
 
 
-@journalled_mostly_by_wire
+@pytest.mark.long
+@journalled
 def test_kills_lose_and_repeat_nothing_with_a_secret(serve, transport, monkeypatch):
     monkeypatch.setenv("HOGWILD_SECRET", secrets.token_hex(32))
     server, model = serve(), Flat(1_000_000)
@@ -54,15 +56,10 @@ def test_kills_lose_and_repeat_nothing_with_a_secret(serve, transport, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("transport", "sparse"),
-    [
-        ("wire", False),
-        ("shm", True),
-        pytest.param("wire", True, marks=pytest.mark.long),
-        pytest.param("shm", False, marks=pytest.mark.long),
-    ],
+    ("transport", "sparse", "count"),
+    [("shm", True, 2), *long(*itertools.product(["wire", "shm"], [False, True], [15]))],
 )
-def test_adam_ends_bit_identical_to_an_undisturbed_run(serve, at, transport, sparse):
+def test_adam_ends_bit_identical_to_an_undisturbed_run(serve, at, transport, sparse, count):
     server, noise = serve(), torch.randn(8000, 256)
 
     def start(**where):
@@ -82,7 +79,7 @@ def test_adam_ends_bit_identical_to_an_undisturbed_run(serve, at, transport, spa
         return model, optimizer, step
 
     model, optimizer, step = start(address=server.address)
-    steps = step_through(kills(server, 15, blocks=3), step)
+    steps = step_through(kills(server, count, blocks=min(count, 3)), step)
     calm_model, calm_optimizer, calm_step = start(**at)
     for number in range(steps):
         calm_step(number)
@@ -91,6 +88,7 @@ def test_adam_ends_bit_identical_to_an_undisturbed_run(serve, at, transport, spa
     assert optimizer.version == server.model()["counters"]["steps"] == steps
 
 
+@pytest.mark.long
 def test_a_direct_worker_trains_through_kills_beside_a_journalled_one(serve):
     server, models = serve(), [nn.Sequential(Flat(2_000_000), Flat(2_000_000)) for _ in range(2)]
     at = {"address": server.address, "name": "default", "staleness": "plain"}
@@ -156,7 +154,7 @@ def lossy_relay(address):
         context.destroy(0)
 
 
-@journalled_mostly_by_wire
+@pytest.mark.parametrize("transport", ["wire", *long("shm")])
 def test_lost_and_duplicated_messages_change_nothing(at, transport):
     model = Flat(100_000)
     with lossy_relay(at["address"]) as (address, faults):
@@ -168,9 +166,7 @@ def test_lost_and_duplicated_messages_change_nothing(at, transport):
     assert min(faults.values()) > 0
 
 
-@pytest.mark.parametrize(
-    "transport", ["wire", *(pytest.param(each, marks=pytest.mark.long) for each in ("shm", "direct", "journaled"))]
-)
+@pytest.mark.parametrize("transport", ["wire", *long("shm", "direct", "journaled")])
 def test_a_dead_server_is_an_error_not_a_hang_and_its_return_is_taken_up(serve, transport):
     server, model = serve(), Flat(3)
     with hogwild.SGD(model, lr=1, address=server.address, transport=transport, timeout=1) as optimizer:

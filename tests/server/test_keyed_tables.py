@@ -18,6 +18,7 @@ from faults import kills, repaired_blocks, step_through, stop_in_a_block
 from support import ROOT, RawClient, assert_identical, wait_until
 from tables import any_ids, rows_of, see
 from torch import nn
+from variants import long
 
 import hogwild
 from hogwild._export import export, read_model, reshard
@@ -142,7 +143,7 @@ def assert_marked(ids, rows):
     assert (rows % marks(ids)).eq(0).all()
 
 
-@pytest.mark.parametrize("width", [3, 64, 640])
+@pytest.mark.parametrize("width", [3, *long(64, 640)])
 def test_reads_pushes_and_saves_that_race_evictions_never_mix_ids(serve, width):
     server, names, done = serve(), any_ids(3000), threading.Event()
 
@@ -182,7 +183,8 @@ with hogwild.Adagrad(table, lr=1, row_wise=True, address=sys.argv[1]) as optimiz
 """
 
 
-@pytest.mark.parametrize("ending", [signal.SIGCONT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL])
 def test_a_push_that_is_paused_while_its_rows_are_evicted_lands_on_no_other(serve, ending):
     server, table, others = serve(), hogwild.KeyedEmbedding(512, std=0, max_rows=400), torch.arange(1000, 1400)
     with subprocess.Popen([sys.executable, "-c", PUSHER, server.address]) as pusher:
@@ -200,7 +202,7 @@ def test_a_push_that_is_paused_while_its_rows_are_evicted_lands_on_no_other(serv
             pusher.kill()
 
 
-@pytest.mark.parametrize("width", [64, 700])
+@pytest.mark.parametrize("width", [64, *long(700)])
 def test_kills_of_the_server_lose_no_row_and_no_update(serve, server, width):
     """Each step brings new ids, and evicts once the table is full."""
 

@@ -12,6 +12,7 @@ import torch
 from commands import cli, exported, refusal_to_serve
 from support import Flat, free_port, push, shared_copy, wait_until
 from torch import nn
+from variants import long
 
 import hogwild
 from hogwild.worker.client.queries import status
@@ -79,7 +80,7 @@ def test_four_workers_lose_no_more_than_their_pushes_in_flight(serve, saved, sha
         assert count - 1 <= part.w.min() <= part.w.max() <= count
 
 
-@pytest.mark.parametrize("transport", ["wire", "shm", "direct", "journaled"])
+@pytest.mark.parametrize("transport", [*long("wire", "shm", "direct"), "journaled"])
 def test_weights_buffers_and_the_version_move_forward_while_state_and_tables_go_back(serve, transport):
     server, model = serve(), nn.Sequential(Flat(3), hogwild.Embedding(1, 1, std=0.0))
     model.register_buffer("seen", torch.zeros(1))
@@ -281,7 +282,7 @@ def test_a_worker_that_was_away_does_not_bring_a_deleted_model_back(serve, crash
     assert not status(server.address)["models"]
 
 
-@pytest.mark.parametrize("transport", ["wire", "shm", "direct", "journaled"])
+@pytest.mark.parametrize("transport", [*long("wire", "shm", "direct"), "journaled"])
 def test_a_server_whose_memory_is_wiped_under_it_saves_and_starts_again(serve, shm, transport):
     server = serve("--metrics", free_port())
     with sgd(Flat(1), server, transport=transport) as optimizer:

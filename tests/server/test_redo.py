@@ -10,6 +10,7 @@ import pytest
 import torch
 from edits import ADD, ASSIGN, MERGE, Change, assert_weights, edit, register, request, send_edit
 from support import Flat, RawClient, process_state, push, wait_until
+from variants import long
 
 import hogwild
 from hogwild.engine.calls import merging
@@ -110,7 +111,7 @@ POINTS = {
 
 
 @pytest.mark.parametrize("point", POINTS)
-@pytest.mark.parametrize("then", ["a restart", pytest.param("a clean stop too", marks=pytest.mark.long)])
+@pytest.mark.parametrize("then", ["a restart", *long("a clean stop too")])
 def test_an_edit_that_is_cut_short_between_two_steps_is_applied_once(gated, point, then):
     owner, name, passes, is_safe = POINTS[point]
     gate, server = gated(owner, name, passes=passes)

@@ -114,6 +114,7 @@ def test_counts_with_no_room_to_grow_are_refused(at):
         assert "steps" in client.ask("store", arrays=[], steps=[[0, 1 << 56]], seq=1, **client.member)["message"]
 
 
+@pytest.mark.long
 def test_a_periodic_save_that_ran_out_of_memory_is_shown_and_retried(serve):
     server = serve("--checkpoint-every", 0.2, prefix=[])
     unlimited = resource.getrlimit(resource.RLIMIT_DATA)

@@ -243,7 +243,7 @@ def test_a_server_out_of_descriptors_serves_again_when_they_are_back(serve):
 def test_something_else_at_the_address_is_a_clear_error(answer):
     with listening(lambda link: link.sendall(answer) or link.recv(100)) as address:
         with pytest.raises(hogwild.AuthenticationError, match="not a hogwild server"):
-            status(address, 0.5)
+            status(address, 0.3)
 
 
 def test_a_server_that_always_hangs_up_runs_into_the_timeout():
