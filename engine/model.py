@@ -81,6 +81,14 @@ class SharedModel:
     def open(cls, folder: Path) -> "SharedModel":
         return cls(folder, cls._read_catalog(folder), Mapping(folder / "control"))
 
+    @classmethod
+    def open_header(cls, folder: Path) -> "SharedModel":
+        """For its name and counts. It maps none of the arrays."""
+        catalog = cls._read_catalog(folder)
+        spec = msgspec.structs.replace(catalog.spec, tensors=())
+        empty = _Catalog(catalog.format, catalog.name, spec, catalog.shard, catalog.temporary)
+        return cls(folder, empty, Mapping(folder / "control"))
+
     def private(self) -> "SharedModel":
         """Returns a copy-on-write mapping of the model, whose changes stay in this process."""
         segments = [segment.private() for segment in self._segments]

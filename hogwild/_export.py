@@ -108,7 +108,7 @@ def _newest(folder: Path) -> checkpoint.Checkpoint:
             f"the server of {folder} died, and its newest weights are still in shared memory. Run `hogwild clean`,"
             f" which saves them{older}"
         )
-    for model in (SharedModel.open(catalog.parent) for catalog in catalogs):
+    for model in (SharedModel.open_header(catalog.parent) for catalog in catalogs):
         if model.temporary or model.version == versions.get(model.name, 0):
             continue
         text = f"the server of {folder} has {model.name!r} at version {model.version}, which it has yet to save"
