@@ -18,7 +18,7 @@ from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.kernels import update
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
-from hogwild.protocol.entries import NO_TARGET, WHOLE, Entry, as_array
+from hogwild.protocol.entries import NO_CLIPPING, NO_TARGET, WHOLE, Entry, as_array
 from hogwild.protocol.model import ModelSpec, TensorSpec
 from hogwild.protocol.rules import RULES, Options
 from hogwild.server import arrays
@@ -27,7 +27,7 @@ from hogwild.worker.threads import openmp_pool
 
 @kernel
 def _apply(addresses: Addresses, slot: SlotArgs, push: PushArgs) -> None:
-    attempt = update.Attempt(rate_factor=1.0, first_entry=0, target=NO_TARGET, is_paced=False)
+    attempt = update.Attempt(rate_factor=1.0, clipping=NO_CLIPPING, first_entry=0, target=NO_TARGET, is_paced=False)
     run_lanes(push.split, update.apply, (addresses, slot, push, attempt))
 
 

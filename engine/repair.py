@@ -43,9 +43,9 @@ def finish(slot: WorkerSlot) -> None:
     repair(slot.model, [slot])
     push = PushArgs(
         entries=entries, groups=groups.reshape(-1, STATE_BITS + 1), source=push_copy.address, target=NO_TARGET,
-        clipping=(low, high, scale), is_checked=True, by_worker=True,
+        is_checked=True, by_worker=True,
     )  # fmt: skip
-    slot.push(push, seq=slot.seq, based_on=0)
+    slot.push(push, (low, high, scale), seq=slot.seq, based_on=0)
 
 
 def push_copy_size(payload_bytes: int, entries: int, groups: int) -> int:

@@ -13,7 +13,7 @@ from hogwild.engine.calls.splits import ALONE, Split
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
-from hogwild.protocol.entries import TENSOR
+from hogwild.protocol.entries import NO_CLIPPING, TENSOR, Clipping
 from hogwild.protocol.errors import ExpiredError, LimitError, RejectedError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.rules import Options
@@ -178,14 +178,15 @@ class WorkerSlot:
             self._args_key = key
         return self._args
 
-    def push(self, push: PushArgs, *, seq: int, based_on: int) -> tuple[int, bool]:
+    def push(self, push: PushArgs, clipping: Clipping = NO_CLIPPING, *, seq: int, based_on: int) -> tuple[int, bool]:
         """Applies a push, finishes it, or only repeats its reply. Returns the version, and whether it was dropped.
 
         The entries' state arrays must exist.
         """
         addresses = self.model.addresses
         while True:
-            outcome, number = self._kernel(addresses, self.args(len(addresses)), push, seq=seq, based_on=based_on)
+            slot = self.args(len(addresses))
+            outcome, number = self._kernel(addresses, slot, push, clipping, seq=seq, based_on=based_on)
             if outcome <= DROPPED:
                 return number, outcome == DROPPED
             if outcome == REFUSED:

@@ -9,7 +9,7 @@ import numpy as np
 from hogwild.engine.calls.arguments import Array, Entries
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.calls.splits import ALONE, Split
-from hogwild.protocol.entries import NO_CLIPPING, NO_TARGET, Clipping
+from hogwild.protocol.entries import NO_TARGET
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import RULES, Options, Rule
 
@@ -46,7 +46,6 @@ class PushArgs(NamedTuple):
     source: int  # the address that the entries' IDS and SOURCE are relative to
     target: int  # likewise for TARGET, or NO_TARGET for no reply
     look_ahead: int = NO_TARGET  # likewise for LOOK_AHEAD. Only the elements that this call updates get offsets
-    clipping: Clipping = NO_CLIPPING
     is_checked: bool = False  # the caller has validated the gradients
     by_worker: bool = False  # the worker applies it itself, or began to
     streams_reply: bool = False  # the reply's stores bypass the cache

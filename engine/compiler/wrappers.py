@@ -19,9 +19,9 @@ from hogwild.engine.compiler.decorators import Kernel, array_of, fields_of, is_r
 from hogwild.engine.compiler.intrinsics import emit_call
 
 _BYTE, _INT, _WORD, _OBJECT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
-# Byte offsets in an object, an array and a dtype. They are part of the binary interfaces of Python and of numpy 2.
+# Byte offsets in an object, a tuple, an array and a dtype. The binary interfaces of Python and numpy 2 fix them.
 _HEAD = object.__basicsize__
-_CLASS = _HEAD - 8
+_CLASS, _LENGTH, _ITEMS = _HEAD - 8, _HEAD, tuple.__basicsize__
 _DATA, _DIMENSIONS, _SHAPE, _STRIDES, _DTYPE, _FLAGS = (_HEAD + 8 * word for word in (0, 1, 2, 3, 5, 6))
 _KIND, _BYTE_ORDER, _ITEMSIZE = _HEAD + 8, _HEAD + 10, _HEAD + 24
 _C_CONTIGUOUS = 1
@@ -44,7 +44,7 @@ class _Wrapper:
         return self.builder.load(self.builder.bitcast(place, kind.as_pointer()))
 
     def _item(self, items: Any, position: int) -> Any:
-        return self._call("PyTuple_GetItem", _OBJECT, items, _WORD(position))
+        return self._read(_OBJECT, items, _ITEMS + 8 * position)
 
     def _equal(self, value: Any, expected: Any) -> Any:
         return self.builder.icmp_unsigned("==", value, value.type(expected) if isinstance(expected, int) else expected)
@@ -86,7 +86,7 @@ class _Wrapper:
         builder, parameters = self.builder, list(self._kernel.parameters.values())
         keywords = cgutils.alloca_once_value(builder, _WORD(0))
         with builder.if_then(cgutils.is_not_null(builder, self._keywords)):
-            builder.store(self._call("PyTuple_Size", _WORD, self._keywords), keywords)
+            builder.store(self._read(_WORD, self._keywords, _LENGTH), keywords)
         keywords = builder.load(keywords)
         most = sum(each.kind != inspect.Parameter.KEYWORD_ONLY for each in parameters)
         with self._checks(f"takes at most {most} positional arguments") as require:
@@ -143,7 +143,7 @@ class _Wrapper:
         cls = annotation if is_record(annotation) else tuple
         with self._checks(f"{name} must be a {cls.__name__} of {len(fields)} items") as require:
             require(self._is_exactly(thing, cls))
-            require(self._equal(self._call("PyTuple_Size", _WORD, thing), len(fields)))
+            require(self._equal(self._read(_WORD, thing, _LENGTH), len(fields)))
         items = [
             self._unbox(self._item(thing, position), kind, f"{name}.{field}")
             for position, (field, kind) in enumerate(fields.items())

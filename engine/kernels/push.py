@@ -43,6 +43,7 @@ from hogwild.protocol.entries import (
     TARGET_TYPE,
     TENSOR,
     WRITE,
+    Clipping,
 )
 from hogwild.protocol.staleness import is_paced, rate_factor
 
@@ -152,14 +153,20 @@ def _open(addresses: Any, slot: SlotArgs, push: PushArgs, seq: int, based_on: in
 
 
 @helper
-def _apply(addresses: Any, slot: SlotArgs, push: PushArgs, seq: int, target: int, paced: bool) -> None:
+def _apply(
+    addresses: Any, slot: SlotArgs, push: PushArgs, clipping: Clipping, seq: int, target: int, paced: bool
+) -> None:
     """Applies the gradients from where the journal stands, in as many lanes as the push was opened with."""
     record_at = _record_at(slot)
     # Each of a worker's own pushes starts at a different entry. Otherwise a push just behind another would find
     # everything in cache, catch up, and then race the other for every element.
     first = (scramble(slot.worker + seq) >> 32 & 0xFFFFFF) % max(len(push.entries), 1) if push.by_worker else 0
     attempt = update.Attempt(
-        rate_factor=floats(record_at)[at.RATE_FACTOR], first_entry=first, target=target, is_paced=paced
+        rate_factor=floats(record_at)[at.RATE_FACTOR],
+        clipping=clipping,
+        first_entry=first,
+        target=target,
+        is_paced=paced,
     )
     split = Split(words(record_at)[at.LANES], push.split.threads, push.split.pool)
     run_lanes(split, update.apply, (addresses, slot, push, attempt))
@@ -186,7 +193,9 @@ def _commit(addresses: Any, slot: SlotArgs, push: PushArgs, seq: int, target: in
 
 
 @kernel
-def push(addresses: Addresses, slot: SlotArgs, push: PushArgs, *, seq: int, based_on: int) -> tuple[int, int]:
+def push(
+    addresses: Addresses, slot: SlotArgs, push: PushArgs, clipping: Clipping, *, seq: int, based_on: int
+) -> tuple[int, int]:
     """Applies a new push, finishes an open one, or repeats the reply to one that is done. `seq` tells which.
 
     Returns the outcome, and with it the model's version or, if the push is REFUSED, the fault.
@@ -227,7 +236,7 @@ def push(addresses: Addresses, slot: SlotArgs, push: PushArgs, *, seq: int, base
     written_to = NO_TARGET  # a new push writes its reply as it updates. Any other reads all of its reply afterwards
     if record[at.STATE] & 3 == at.PHASE_OPEN:
         written_to = push.target if is_new else NO_TARGET
-        _apply(addresses, slot, push, seq, written_to, paced)
+        _apply(addresses, slot, push, clipping, seq, written_to, paced)
         _commit(addresses, slot, push, seq, written_to)
     version = _version(header)
     if is_small:

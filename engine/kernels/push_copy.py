@@ -13,7 +13,7 @@ from hogwild.engine.compiler.intrinsics import copy, floats, is_locked, stream_f
 from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.kernels.conversion import size_as
 from hogwild.engine.kernels.validation import Destination, Gradients, check_lane
-from hogwild.protocol.entries import ACTION, COUNT, IDS, ITEMSIZE, READ, ROWS, SOURCE, SOURCE_TYPE, WRITE
+from hogwild.protocol.entries import ACTION, COUNT, IDS, ITEMSIZE, READ, ROWS, SOURCE, SOURCE_TYPE, WRITE, Clipping
 
 # Each probe of a lock is a system call. If this many pushes are open, a new one races with some of them anyway, so the
 # next few pushes skip the probes.
@@ -55,7 +55,7 @@ def _copy_lane(gradients: Gradients, destination: Destination, lane: int, lanes:
 
 
 @kernel
-def copy_push(entries: Entries, into: PushArgs, streams: bool, split: Split) -> int:
+def copy_push(entries: Entries, into: PushArgs, clipping: Clipping, streams: bool, split: Split) -> int:
     """Writes the push copy that `into` is to be applied from, and checks its gradients. Returns the fault, or -1.
 
     `into.source` is the address of the copy, and `into.entries` must be the entries inside it. They become `entries`,
@@ -64,7 +64,7 @@ def copy_push(entries: Entries, into: PushArgs, streams: bool, split: Split) -> 
     copy_at, copies, groups = into.source, into.entries, into.groups
     words(copy_at)[at.COPY_ENTRY_COUNT], words(copy_at)[at.COPY_GROUP_COUNT] = len(entries), len(groups)
     for number in range(3):
-        floats(copy_at)[at.COPY_CLIPPING + number] = into.clipping[number]
+        floats(copy_at)[at.COPY_CLIPPING + number] = clipping[number]
     end = at.COPY_ENTRIES_AT + 8 * entries.size
     copy(copy_at + at.COPY_ENTRIES_AT, entries.ctypes.data, 8 * entries.size)
     copy(copy_at + end, groups.ctypes.data, 8 * groups.size)

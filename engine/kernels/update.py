@@ -61,6 +61,7 @@ from hogwild.protocol.entries import (
     TARGET_TYPE,
     TENSOR,
     WHOLE,
+    Clipping,
 )
 
 _BYTES_AHEAD = 1024
@@ -70,6 +71,7 @@ class Attempt(NamedTuple):
     """What `kernels.push` has decided for one attempt at an open push."""
 
     rate_factor: float
+    clipping: Clipping
     first_entry: int  # the entries before it come last
     target: int  # NO_TARGET if the push is being resumed
     is_paced: bool
@@ -289,9 +291,9 @@ def apply(addresses: Any, slot: SlotArgs, push: PushArgs, attempt: Attempt, lane
                 offsets_at=offsets_at, streams_reply=push.streams_reply, lane_at=lane_at, position=wrapped + start,
                 pins_at=index.pins_of(descriptor, slot.number, lane),
             )  # fmt: skip
-            update = Update(rule, step, push.clipping)
+            update = Update(rule, step, attempt.clipping)
             is_usual = are_usual_rows(entry, length, first) and not (
-                clips(push.clipping) or (PACED and pace.workers > 1)
+                clips(attempt.clipping) or (PACED and pace.workers > 1)
             )
             if by_row:
                 row_wise.apply_entry(update, span, pace, is_usual)

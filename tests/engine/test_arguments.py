@@ -109,12 +109,12 @@ def test_a_push_checks_its_records_and_their_fields_before_it_changes_anything(t
         ((addresses, whose, push._replace(groups=groups[:, 1:].copy())), "push.groups must be"),
         ((addresses, whose, push._replace(by_worker=0)), "push.by_worker must be a bool"),
         ((addresses, whose, push._replace(split=NO_CLIPPING)), "push.split must be a Split"),
-        ((addresses, whose, push, 1), "at most 3 positional"),
+        ((addresses, whose, push, 1), "at most 4 positional"),
     ]:
         with pytest.raises(TypeError, match=problem):
-            kernel(*arguments, seq=1, based_on=0)
+            kernel(*arguments, NO_CLIPPING, seq=1, based_on=0)
     assert (model.version, model.arrays[0, "weights"].any()) == (0, False)
-    kernel(addresses, whose, push, seq=1, based_on=0)
+    kernel(addresses, whose, push, NO_CLIPPING, seq=1, based_on=0)
     assert (model.version, model.arrays[0, "weights"].tolist()) == (1, [-1] * 4)
 
 

@@ -37,7 +37,9 @@ from hogwild.worker import job
 from hogwild.worker.client.connection import Connection, Pieces
 from hogwild.worker.warn import warn
 
+Argument = TypeVar("Argument")
 Result = TypeVar("Result")
+_Attempt = Callable[[Argument], Result]
 Values = Callable[[int], np.ndarray]  # this worker's weights, flat, by their index in the shared model
 
 
@@ -144,7 +146,7 @@ class ShardClient:
     def join(self, staleness: str | None, push_bytes: int) -> None:
         self._staleness = staleness
         self._join()
-        self.with_retries(lambda: self.transport.attach(self, push_bytes))
+        self.with_retries(lambda size: self.transport.attach(self, size), push_bytes)
 
     def _join(self) -> None:
         here = job.current()
@@ -177,7 +179,7 @@ class ShardClient:
     ) -> Any:
         """As `call`, under a new sequence number and with retries."""
         message.size = total_size(pieces)
-        return self.with_retries(lambda: self.call(message, lambda: pieces, into))
+        return self.with_retries(lambda each: self.call(each, lambda: pieces, into), message)
 
     def store(self, message: m.Store, pieces: Sequence[Bytes]) -> m.Done:
         done: m.Done = self.request(message, pieces)
@@ -190,7 +192,7 @@ class ShardClient:
             message, pieces = self.edits[0]
             self.seq = message.seq or self.seq + 1
             try:
-                self._wrote_at = self._retry(functools.partial(self.call, message, pieces.__iter__)).version
+                self._wrote_at = self._retry(functools.partial(self.call, pieces=pieces.__iter__), message).version
             except HogwildError as error:
                 if not (isinstance(error, UnreachableError) or self.connection.cancelled):
                     self.edits.clear()
@@ -225,21 +227,25 @@ class ShardClient:
             " another machine, in another container or another user's; use transport='wire' or 'auto'"
         )
 
-    def with_retries(self, attempt: Callable[[], Result], instead: Callable[[], Result] | None = None) -> Result:
-        """Makes a request under one sequence number, through any retries and rejoins.
+    def with_retries(
+        self, attempt: _Attempt[Argument, Result], argument: Argument, instead: _Attempt[Argument, Result] | None = None
+    ) -> Result:
+        """Makes the request `attempt(argument)` under one sequence number, through any retries and rejoins.
 
         If it may have been applied already, and the server can no longer tell, `instead` is called in its place.
         """
         if self.edits:
             self.send_edits()
         self.seq += 1
-        return self._retry(attempt, instead)
+        return self._retry(attempt, argument, instead)
 
-    def _retry(self, attempt: Callable[[], Result], instead: Callable[[], Result] | None = None) -> Result:
+    def _retry(
+        self, attempt: _Attempt[Argument, Result], argument: Argument, instead: _Attempt[Argument, Result] | None = None
+    ) -> Result:
         repeats = self.connection.repeats
         while True:
             try:
-                result = attempt()
+                result = attempt(argument)
             except DetachedError:
                 self.transport.detach()
             except NoSharedMemoryError as error:
@@ -327,10 +333,12 @@ class ShardClient:
         return self._wrote_at == self.based_on
 
     def transfer(self, transfer: Transfer) -> m.Done:
-        instead = None if transfer.groups is None else lambda: self._only_read(transfer)
-        return self.with_retries(lambda: self.transport.transfer(self, transfer), instead)
+        return self.with_retries(self._transfer, transfer, None if transfer.groups is None else self._only_read)
+
+    def _transfer(self, transfer: Transfer) -> m.Done:
+        return self.transport.transfer(self, transfer)  # a retry may find another transport
 
     def _only_read(self, push: Transfer) -> m.Done:
         reads = push.entries.copy()
         reads[:, ACTION], reads[:, LOOK_AHEAD] = READ, NO_TARGET
-        return msgspec.structs.replace(self.transport.transfer(self, Transfer(reads)), unread=True)
+        return msgspec.structs.replace(self._transfer(Transfer(reads)), unread=True)

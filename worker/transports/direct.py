@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls import bags, bases, fingerprints, loader, reading
@@ -17,6 +18,7 @@ from hogwild.protocol.entries import NO_CLIPPING, PayloadLayout
 from hogwild.protocol.errors import DetachedError, ExpiredError
 from hogwild.protocol.lookups import PEEK, SEE, SUM, Lookup
 from hogwild.protocol.messages import Done, Prepare, Pull, Report
+from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import ShardClient, Transfer, Transport
 from hogwild.worker.threads import split_reading, split_updating
 from hogwild.worker.transports.lookup_payload import LookupPayload
@@ -36,13 +38,14 @@ class Direct(Transport):
         # These are reused, since making them is a measurable part of a small model's step.
         self._done = Done()
         self._push: PushArgs | None = None
+        self._entries: np.ndarray | None = None  # those that `_push` was made for, along with this key
         self._push_key: tuple[object, ...] = ()
 
     def attach(self, shard: ShardClient, size: int) -> None:
         loader.load_together(self._map(shard).model.unit, *self.units, *[bags.UNIT] * shard.looks_up)
 
     def detach(self) -> None:
-        self._slot, self._push, self._push_key = None, None, ()
+        self._slot = self._push = None
 
     def _map(self, shard: ShardClient) -> WorkerSlot:
         reply, path = shard.attach_to_arena("direct")
@@ -82,16 +85,13 @@ class Direct(Transport):
         if groups is None:
             version, dropped = pull(model, entries, split_reading(entries), source=0, target=0), False
         else:
-            if groups is not (layout := shard.layout(entries)).prepared.groups:
-                if not layout.prepared.covers(model.spec.rule_record, groups):
-                    shard.call(Prepare(model=shard.name, table=layout.table, groups=groups))
-                    self._reload(model)
-                layout.prepared.groups = groups
-            if lookups and words[at.DRAWING]:
-                _ask(shard, [_only_ids(each) for each in lookups])
-            push = self._load(slot, layout, transfer, self._push_args(slot, layout, transfer))
+            push, key = self._push, (groups, transfer.clipping is None, shard.share, torch.get_num_threads())
+            if push is None or lookups or entries is not self._entries or key != self._push_key:
+                push = self._push = self._prepare(shard, slot, transfer, groups)
+                self._entries, self._push_key = None if lookups else entries, key
+            push, clipping = self._load(slot, transfer, push), transfer.clipping or NO_CLIPPING
             try:
-                version, dropped = slot.push(push, seq=shard.seq, based_on=shard.based_on)
+                version, dropped = slot.push(push, clipping, seq=shard.seq, based_on=shard.based_on)
             except ExpiredError:
                 raise DetachedError("the server has left this memory") from None
         done = self._done
@@ -99,28 +99,36 @@ class Direct(Transport):
         done.dropped, done.look_ahead = dropped, model.looks_ahead
         return done
 
-    def _push_args(self, slot: WorkerSlot, layout: PayloadLayout, transfer: Transfer) -> PushArgs:
-        elements, groups, clipping = layout.gradient_elements, transfer.groups or (), transfer.clipping
-        for each in transfer.lookups:
+    def _prepare(
+        self, shard: ShardClient, slot: WorkerSlot, transfer: Transfer, groups: tuple[Options, ...]
+    ) -> PushArgs:
+        """Has the server make any state or rows that a push lacks, and returns the push's arguments."""
+        layout, lookups = shard.layout(transfer.entries), transfer.lookups
+        if groups is not layout.prepared.groups and not layout.prepared.covers(slot.model.spec.rule_record, groups):
+            shard.call(Prepare(model=shard.name, table=layout.table, groups=groups))
+            self._reload(slot.model)
+        layout.prepared.groups = groups
+        if lookups and slot.model.words[at.DRAWING]:
+            _ask(shard, [_only_ids(each) for each in lookups])
+        elements = layout.gradient_elements
+        for each in lookups:
             elements += len(each.ids) * each.values.shape[1]
         split = split_updating(elements)
-        if split.lanes > at.MAX_LANES and (slot.journal or transfer.lookups):  # only so many have a journal and pins
+        if split.lanes > at.MAX_LANES and (slot.journal or lookups):  # only so many have a journal and pins
             split = split._replace(lanes=at.MAX_LANES)
-        if (key := (id(transfer.entries), layout, groups, clipping, split)) != self._push_key or not self._push:
-            entries, source = self._entries_and_source(slot, layout, transfer)
-            self._push_key, self._push = key, PushArgs(
-                entries=entries, groups=slot.scalars(groups), source=source, target=0, look_ahead=0,
-                clipping=clipping or NO_CLIPPING, is_checked=bool(clipping or slot.push_copy), by_worker=True,
-                streams_reply=layout.reply_size >= STREAM_REPLY_BYTES, split=split,
-            )  # fmt: skip
-        return self._push
+        entries, source = self._entries_and_source(slot, layout, transfer)
+        return PushArgs(
+            entries=entries, groups=slot.scalars(groups), source=source, target=0, look_ahead=0,
+            is_checked=bool(transfer.clipping or slot.push_copy), by_worker=True,
+            streams_reply=layout.reply_size >= STREAM_REPLY_BYTES, split=split,
+        )  # fmt: skip
 
     def _entries_and_source(
         self, slot: WorkerSlot, layout: PayloadLayout, transfer: Transfer
     ) -> tuple[np.ndarray, int]:
         return transfer.entries, 0
 
-    def _load(self, slot: WorkerSlot, layout: PayloadLayout, transfer: Transfer, push: PushArgs) -> PushArgs:
+    def _load(self, slot: WorkerSlot, transfer: Transfer, push: PushArgs) -> PushArgs:
         """Puts this step's gradients where the push reads them."""
         return slot.scatter(push, transfer.lookups, push.split) if transfer.lookups else push
 
@@ -137,7 +145,8 @@ class Direct(Transport):
         slot = self._slot
         if slot and time.monotonic() <= self._readable_until and slot.model.words[at.REMAPS] == self._remaps:
             return _read(slot.model, lookup)
-        return shard.with_retries(lambda: self._look_up(shard, lookup) if shard.transport is self else None) is not None
+        done = shard.with_retries(lambda each: self._look_up(shard, each) if shard.transport is self else None, lookup)
+        return done is not None
 
     def _check_in(self, shard: ShardClient, slot: WorkerSlot) -> None:
         """Renews the lease. This waits for a server that is down, and raises if the server has left this memory."""

@@ -17,7 +17,7 @@ from hogwild.engine.model import SharedModel
 from hogwild.engine.presence import Presence
 from hogwild.engine.repair import copied_entries, push_copy_size
 from hogwild.engine.slot import WorkerSlot
-from hogwild.protocol.entries import PayloadLayout
+from hogwild.protocol.entries import NO_CLIPPING, PayloadLayout
 from hogwild.protocol.errors import DetachedError, MismatchError
 from hogwild.protocol.messages import Fetch
 from hogwild.worker.client.shard import NoSharedMemoryError, ShardClient, Transfer
@@ -129,11 +129,15 @@ class Journaled(Direct):
                 raise DetachedError("the push needs more room")
             self._copies = copied_entries(slot.push_copy, len(layout.entries))
             self._fitted, self._rows_from = (layout, groups), needed
+        self._streams, self._copy_split = (
+            layout.reply_size >= STREAM_OWN_BYTES,
+            split_updating(layout.gradient_elements),
+        )
         return self._copies, slot.push_copy.address
 
-    def _load(self, slot: WorkerSlot, layout: PayloadLayout, transfer: Transfer, push: PushArgs) -> PushArgs:
-        streams, split = layout.reply_size >= STREAM_OWN_BYTES, split_updating(layout.gradient_elements)
-        if (fault := push_copy.copy_push(transfer.entries, push, streams, split)) >= 0:
+    def _load(self, slot: WorkerSlot, transfer: Transfer, push: PushArgs) -> PushArgs:
+        clipping = transfer.clipping or NO_CLIPPING
+        if (fault := push_copy.copy_push(transfer.entries, push, clipping, self._streams, self._copy_split)) >= 0:
             raise slot.refuse(transfer.entries, fault)
         if transfer.lookups:
             assert slot.push_copy
