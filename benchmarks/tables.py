@@ -156,7 +156,7 @@ def growth(address: str, keyed: bool) -> None:
             contenders[name] = stack.enter_context(with_hogwild(address, 1, rows, keyed, most, row_wise=True))
             contenders[name](draw(name), draw(name))
             ready = time.monotonic() - start
-            while list(arena.glob("*/undrawn-*")):
+            while list(arena.glob("*/init-*")):
                 time.sleep(0.01)
             whole = time.monotonic() - start
             facts[name] = duration(ready), duration(whole), f"{(used() - before) / rows - 4 * (WIDTH + 1):.1f}"

@@ -6,13 +6,13 @@ A model is a folder of mapped files:
     control      a header, then `WORKERS` push counts, then as many records, then as many labels
     segment-N    weights, optimizer state, and each tensor's own words; never moved or resized
     journal-N    how far the open push of the worker in slot N has got
-    kept-N       the push copy: the last push of the `journaled` worker in slot N, which the server can finish
+    push-N       the push copy: the last push of the `journaled` worker in slot N, which the server can finish
     buffer-N     gradients and replies of a `shm` worker; `buffer-view-N` is the view of an int8 worker
     redo-N       the store or edit that the server is applying for the worker in slot N; see `server/redo.py`
     keyed-T-*    the keyed table T: its `header`, `ids`, `uses`, `index-ORDER`, weights and state. They grow in place
     waiting-T-*  likewise, its ids that have yet to be seen `min_count` times. Only the server maps these
     pins         for each slot and lane, the keyed rows that it is updating; only in a model that may evict rows
-    undrawn-T    while table T is being initialized, a byte for each extent of its rows: whether that is done
+    init-T       while table T is being initialized, a byte for each extent of its rows: whether that is done
     pacing       what `staleness="auto"` has measured; only in a model that has had that policy
     board        counters, metrics and notes; replaced whole, by the server alone
     outline      how the module's names differ from the catalog's, if they do; replaced whole, by the server alone
@@ -34,7 +34,7 @@ PUBLISHED = 10  # set once weights have been stored in this epoch. No worker's o
 HELD = 11  # while this is above zero, `journaled` workers begin no push
 TICKS = 12  # rises twice a second while a server is running
 REMAPS = 13  # rises when a keyed table outgrows its mappings, before it gains another row
-DRAWING = 14  # set while a fixed table is being initialized. A row may have no memory until the server has seen its id
+INITIALIZING = 14  # set while a fixed table may have rows with no memory, until the server has seen their ids
 WORKERS_PRESENT = 15  # how many have a session
 ALL_REJECTED, ALL_DROPPED, ALL_PARTIAL, ALL_STALENESS = range(16, 20)
 SMALL_PUSH_LOCK = 24  # held during a small push that has a journal. Others wait for it, but only briefly

@@ -14,7 +14,7 @@ from hogwild.engine.calls.faults import refused_in
 from hogwild.engine.keyed import ID_COLUMN, IDS, USES, USES_COLUMN, Column, KeyedRows
 from hogwild.engine.memory import Allocator, Mapping, replace_file
 from hogwild.protocol import limits
-from hogwild.protocol.entries import Share
+from hogwild.protocol.entries import ShardSpec
 from hogwild.protocol.epochs import new_epoch
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import ArrayKey, ModelSpec
@@ -119,10 +119,10 @@ class SharedModel:
             self._segments.append(Mapping(self.folder / f"segment-{number}"))
         if not self._pacing and (path := self.folder / at.PACING_FILE).exists():
             self._map_pacing(Mapping(path))
-        share = Share(catalog.spec, self.shard)
-        columns = _address_columns(share)
-        addresses = np.zeros((len(share.tensors), at.ADDRESS_COLUMNS), np.int64)
-        for index, (tensor, rows) in enumerate(zip(share.tensors, share.rows, strict=True)):
+        shard_spec = ShardSpec(catalog.spec, self.shard)
+        columns = _address_columns(shard_spec)
+        addresses = np.zeros((len(shard_spec.tensors), at.ADDRESS_COLUMNS), np.int64)
+        for index, (tensor, rows) in enumerate(zip(shard_spec.tensors, shard_spec.rows, strict=True)):
             refuses = refused_in(tensor)
             figures = tensor.stored.itemsize, refuses, tensor.row_length, rows.start, len(rows)
             addresses[index, at.ITEMSIZE : at.ROW_COUNT + 1] = figures
@@ -133,22 +133,22 @@ class SharedModel:
             if name == _WORDS:
                 tensor_words.append(segment.bytes[offset : offset + 8 * at.TENSOR_WORDS].view(np.int64))
             else:
-                arrays[index, name] = _view(segment, offset, share, (index, name))
-        if any(tensor.keyed for tensor in share.tensors):
-            addresses = self._map_keyed(share, arrays, addresses)
+                arrays[index, name] = _view(segment, offset, shard_spec, (index, name))
+        if any(tensor.keyed for tensor in shard_spec.tensors):
+            addresses = self._map_keyed(shard_spec, arrays, addresses)
         # Another thread may be mid-push. It finds a tensor through `share`, so that is replaced last.
         self._units = [push.unit_for(catalog.spec, paced) for paced in (False, True)]
         self.addresses, self.arrays, self.tensor_words = addresses, arrays, tensor_words
         self.live, self._catalog, self.spec = frozenset(catalog.live), catalog, catalog.spec
         self.rewritten = frozenset(catalog.rewritten)
-        self.share = share
+        self.shard_spec = shard_spec
 
-    def _map_keyed(self, share: Share, keys: Collection[ArrayKey], addresses: np.ndarray) -> np.ndarray:
+    def _map_keyed(self, shard_spec: ShardSpec, keys: Collection[ArrayKey], addresses: np.ndarray) -> np.ndarray:
         """Adds the keyed tables' addresses. Their arrays have files of their own, and are empty in the catalog."""
         keyed = {}
-        for index, tensor in enumerate(share.tensors):
+        for index, tensor in enumerate(shard_spec.tensors):
             if tensor.keyed and (index, WEIGHTS) in keys:
-                columns = _keyed_columns(share, index, keys)
+                columns = _keyed_columns(shard_spec, index, keys)
                 keyed[index] = KeyedRows(self.folder / f"keyed-{index}", columns, self.keyed.get(index))
                 keyed[index].write_descriptor(addresses[index])
                 if tensor.keyed.max_rows:
@@ -176,7 +176,7 @@ class SharedModel:
         """
         with self.growing:
             old, spec = self._catalog, spec or self.spec
-            share = Share(spec, self.shard)
+            shard_spec = ShardSpec(spec, self.shard)
             # Like arrays lie together, so that reading the weights alone is one stream.
             missing = sorted(set(keys) - self.arrays.keys(), key=lambda key: key[::-1])
             now = [(index, _WORDS) for index in range(len(self.tensor_words), len(spec.tensors))]
@@ -185,17 +185,17 @@ class SharedModel:
             placed, segments = list[tuple[int, str, int, int]](), list[Mapping]()
             for wanted in filter(None, (now, later)):
                 number = old.segments + len(segments)
-                segment, offsets = self._new_segment(allocator, number, share, wanted, claimed=wanted is now)
+                segment, offsets = self._new_segment(allocator, number, shard_spec, wanted, claimed=wanted is now)
                 segments.append(segment)
                 placed += [(*key, number, offset) for key, offset in offsets.items()]
                 for key, offset in offsets.items() if wanted is now else ():
                     if key[1] != _WORDS and not spec.tensors[key[0]].keyed:
                         if value := spec.first_value(key[1]):
-                            _view(segment, offset, share, key).fill(value)
+                            _view(segment, offset, shard_spec, key).fill(value)
                         if fill:
-                            fill(key, _view(segment, offset, share, key))
+                            fill(key, _view(segment, offset, shard_spec, key))
             for index in {index for index, _ in missing if spec.tensors[index].keyed}:
-                if (made := self._grow_keyed(allocator, spec, share, index, missing)) is not None and fill_keyed:
+                if (made := self._grow_keyed(allocator, spec, shard_spec, index, missing)) is not None and fill_keyed:
                     fill_keyed(index, made)
             catalog = msgspec.structs.replace(
                 old,
@@ -211,21 +211,21 @@ class SharedModel:
             self.add(at.REVISION)
 
     def _new_segment(
-        self, allocator: Allocator, number: int, share: Share, keys: list[ArrayKey], claimed: bool
+        self, allocator: Allocator, number: int, shard_spec: ShardSpec, keys: list[ArrayKey], claimed: bool
     ) -> tuple[Mapping, dict[ArrayKey, int]]:
         offsets, size = {}, 0
         for key in keys:
             offsets[key] = size
-            size += 8 * at.TENSOR_WORDS if key[1] == _WORDS else (share.nbytes_of(key) + 63) & ~63
+            size += 8 * at.TENSOR_WORDS if key[1] == _WORDS else (shard_spec.nbytes_of(key) + 63) & ~63
         path = self.folder / f"segment-{number}"
         path.unlink(missing_ok=True)  # left by a kill part-way through growing
         return allocator.allocate(path, max(size, 64), f"model {self.name!r}", claimed), offsets
 
     def _grow_keyed(
-        self, allocator: Allocator, spec: ModelSpec, share: Share, index: int, keys: list[ArrayKey]
+        self, allocator: Allocator, spec: ModelSpec, shard_spec: ShardSpec, index: int, keys: list[ArrayKey]
     ) -> KeyedRows | None:
         """Returns the table if it is new."""
-        columns, purpose = _keyed_columns(share, index, keys), f"table {spec.tensors[index].name!r}"
+        columns, purpose = _keyed_columns(shard_spec, index, keys), f"table {spec.tensors[index].name!r}"
         if index in self.keyed:
             for name in columns.keys() - self.keyed[index].columns.keys():
                 self.keyed[index].add_array(allocator, name, columns[name], spec.first_value(name), purpose)
@@ -242,7 +242,7 @@ class SharedModel:
         """Gives memory to some rows of a tensor that was left unclaimed."""
         for tensor, name, number, offset in self._catalog.arrays:
             if tensor == index and name != _WORDS:
-                size = self.share.row_length_of((index, name)) * self.share.itemsizes[index]
+                size = self.shard_spec.row_length_of((index, name)) * self.shard_spec.itemsizes[index]
                 extents = [range(offset + each.start * size, offset + each.stop * size) for each in rows]
                 allocator.claim(self._segments[number], extents, f"table {self.spec.tensors[index].name!r}")
 
@@ -302,19 +302,19 @@ class SharedModel:
         return [int(words[at.STEP]) for words in self.tensor_words]
 
 
-def _view(segment: Mapping, offset: int, share: Share, key: ArrayKey) -> np.ndarray:
-    return segment.bytes[offset : offset + share.nbytes_of(key)].view(share.tensors[key[0]].stored)
+def _view(segment: Mapping, offset: int, shard_spec: ShardSpec, key: ArrayKey) -> np.ndarray:
+    return segment.bytes[offset : offset + shard_spec.nbytes_of(key)].view(shard_spec.tensors[key[0]].stored)
 
 
-def _address_columns(share: Share) -> dict[str, int]:
-    states = {name: at.STATE_0 + position for position, name in enumerate(share.rule.state_names)}
+def _address_columns(shard_spec: ShardSpec) -> dict[str, int]:
+    states = {name: at.STATE_0 + position for position, name in enumerate(shard_spec.rule.state_names)}
     return {WEIGHTS: at.WEIGHTS_AT, _WORDS: at.WORDS_AT} | states
 
 
-def _keyed_columns(share: Share, index: int, keys: Collection[ArrayKey]) -> dict[str, Column]:
-    tensor = share.tensors[index]
+def _keyed_columns(shard_spec: ShardSpec, index: int, keys: Collection[ArrayKey]) -> dict[str, Column]:
+    tensor = shard_spec.tensors[index]
     columns = {IDS: ID_COLUMN} | ({USES: USES_COLUMN} if tensor.keyed and tensor.keyed.max_rows else {})
-    for name, address_column in _address_columns(share).items():
+    for name, address_column in _address_columns(shard_spec).items():
         if name != _WORDS and (index, name) in keys:
-            columns[name] = Column(address_column, tensor.stored, share.row_length_of((index, name)))
+            columns[name] = Column(address_column, tensor.stored, shard_spec.row_length_of((index, name)))
     return columns

@@ -64,7 +64,7 @@ def _close_block(model: SharedModel, lane: np.ndarray) -> None:
     """
     words = lane.view(np.int64)
     tensor, start = int(words[at.BLOCK_TENSOR]), int(words[at.BLOCK_OFFSET])
-    itemsize = model.share.itemsizes[tensor]
+    itemsize = model.shard_spec.itemsizes[tensor]
     size = int(words[at.BLOCK_LENGTH]) * itemsize
     saved = lane[at.LANE_HEADER_BYTES :].reshape(-1, at.BLOCK_BYTES)[:, :size]
 
@@ -76,7 +76,7 @@ def _close_block(model: SharedModel, lane: np.ndarray) -> None:
 
     changed = np.flatnonzero(current(WEIGHTS) != saved[0])
     done = int(changed[-1]) // itemsize + 1 if len(changed) else 0
-    row, within = divmod(start, model.share.row_lengths[tensor] * itemsize)
+    row, within = divmod(start, model.shard_spec.row_lengths[tensor] * itemsize)
     for position, state in enumerate(model.spec.rule_record.states, 1):
         if not words[at.BLOCK_ARRAYS] >> position & 1:
             continue

@@ -56,7 +56,7 @@ class WorkerSlot:
         self.journal: Mapping | None = None
         self.journal_path = model.folder / f"journal-{index}"
         self.push_copy: Mapping | None = None
-        self.push_copy_path = model.folder / f"kept-{index}"
+        self.push_copy_path = model.folder / f"push-{index}"
         self._args_key: tuple[int, int, int] | None = None
         self._scattered, self._scattered_at = np.empty(0, np.uint8), 0  # scratch space for `scatter`
         self._groups: tuple[Options, ...] = ()

@@ -297,10 +297,10 @@ def export(
         log.warning("exporting only 'default' of %s; choose with --name", sorted(saved))
     if any(model.entry.spec.positional for model in models):
         log.warning("this run's parameters came from no module, so they are named by position")
-    for entry in (entry for model in models for entry in model.entries if entry.spoilt):
+    for entry in (entry for model in models for entry in model.entries if entry.overflowed):
         if which is None:
-            raise CheckpointError(checkpoint.spoilage(folders(directory)[0], entry))
-        log.warning("%s", entry.spoilage())
+            raise CheckpointError(checkpoint.describe_overflow(folders(directory)[0], entry))
+        log.warning("%s", entry.describe_overflow())
     extras = _extras(models)
     sources = {name: source for name, source in _merge(models, saved).items() if name not in extras}
     if trained_only:

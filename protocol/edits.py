@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hogwild.protocol.entries import WHOLE, Share
+from hogwild.protocol.entries import WHOLE, ShardSpec
 from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.messages import Edit, Edited
 from hogwild.protocol.model import TensorSpec
@@ -53,7 +53,7 @@ class Change(NamedTuple):
             raise RejectedError(f"tensor {tensor.name!r}: an edit made it NaN or infinite; nothing was applied")
 
 
-def unpack(share: Share, message: Edit, payload: np.ndarray) -> Iterator[Change]:
+def unpack(shard_spec: ShardSpec, message: Edit, payload: np.ndarray) -> Iterator[Change]:
     """Checks each change against the model. The ids that it yields count from this shard's first row."""
     offset = 0
 
@@ -65,8 +65,8 @@ def unpack(share: Share, message: Edit, payload: np.ndarray) -> Iterator[Change]
         return payload[start : start + size]
 
     for edit in message.edits:
-        share.check_index(edit.tensor, "edits")
-        tensor, held, ids = share.tensors[edit.tensor], share.rows[edit.tensor], None
+        shard_spec.check_index(edit.tensor, "edits")
+        tensor, held, ids = shard_spec.tensors[edit.tensor], shard_spec.rows[edit.tensor], None
         if edit.method != ASSIGN and not tensor.trainable:
             raise ProtocolError(f"tensor {tensor.name!r}: only a floating-point parameter's edits can be merged")
         if edit.rows != WHOLE:

@@ -99,7 +99,7 @@ class PreparedGroups:
 class PayloadLayout:
     """A request's entries, validated, with their offsets in its payload and in the reply's."""
 
-    def __init__(self, share: "Share", table: bytes, bfloat16: bool) -> None:
+    def __init__(self, shard_spec: "ShardSpec", table: bytes, bfloat16: bool) -> None:
         if len(table) % _ENTRY.size:
             raise ProtocolError(f"field 'table': {len(table)} bytes is not a multiple of {_ENTRY.size}")
         self.table = table
@@ -110,11 +110,15 @@ class PayloadLayout:
         actions: dict[int, int] = {}
         for tensor, action, rows, elements in _ENTRY.iter_unpack(table):
             if tensor in actions:
-                raise ProtocolError(f"field 'table': tensor {share.tensors[tensor].name!r} appears twice")
+                raise ProtocolError(f"field 'table': tensor {shard_spec.tensors[tensor].name!r} appears twice")
             actions[tensor] = action
-            share.check_entry(tensor, action, rows, elements)
-            kind = BFLOAT16 if bfloat16 and share.halvable[tensor] else STORED
-            ids, source, itemsize = self.request_size, self.request_size + 8 * max(rows, 0), share.itemsizes[tensor]
+            shard_spec.check_entry(tensor, action, rows, elements)
+            kind = BFLOAT16 if bfloat16 and shard_spec.halvable[tensor] else STORED
+            ids, source, itemsize = (
+                self.request_size,
+                self.request_size + 8 * max(rows, 0),
+                shard_spec.itemsizes[tensor],
+            )
             entry = Entry(tensor, action, rows, elements, ids, source, self.reply_size, 0, itemsize, kind, kind)
             if entry.is_dense_gradient:
                 entry = entry._replace(look_ahead=self.look_ahead_size)
@@ -132,14 +136,14 @@ class PayloadLayout:
         self.replies_in_place = self.request_size == self.reply_size and not self.has_rows
         # The tensors whose gradients may come as lookups.
         self.open_to_lookups = {entry.tensor for entry in self.entries if entry.action >= 0 and entry.rows == 0}
-        self.prepared = share.prepared(tuple(actions.items()))
+        self.prepared = shard_spec.prepared(tuple(actions.items()))
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
         return as_array(self.entries)
 
 
-class Share:
+class ShardSpec:
     """The part of a model that one server holds, which is some rows of every tensor."""
 
     def __init__(self, spec: ModelSpec, shard: int) -> None:

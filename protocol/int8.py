@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hogwild.protocol.entries import READ, WHOLE, PayloadLayout, Share
+from hogwild.protocol.entries import READ, WHOLE, PayloadLayout, ShardSpec
 from hogwild.protocol.payload import from_bfloat16, padded, to_bfloat16
 
 BLOCK = 256
@@ -98,11 +98,11 @@ class Packing:
 
 
 class PackedLayout:
-    def __init__(self, share: Share, layout: PayloadLayout) -> None:
+    def __init__(self, shard_spec: ShardSpec, layout: PayloadLayout) -> None:
         request: list[tuple[int, int, int | None]] = []
         reply = []
         for entry in layout.entries:
-            tensor = entry.tensor if entry.rows == WHOLE and share.halvable[entry.tensor] else None
+            tensor = entry.tensor if entry.rows == WHOLE and shard_spec.halvable[entry.tensor] else None
             if entry.rows > 0:
                 request.append((entry.ids, 8 * entry.rows, None))
             if entry.action != READ:
@@ -112,7 +112,7 @@ class PackedLayout:
         self._codes_offsets = all(entry.itemsize == 4 for entry in layout.entries if entry.is_dense_gradient)
         self._offsets = Packing([(0, 2 * layout.look_ahead_size, 0)])
         self.look_ahead_size = self._offsets.size if self._codes_offsets else layout.look_ahead_size
-        self.request, self.reply = Packing(request, share.rule.is_adaptive), Packing(reply)
+        self.request, self.reply = Packing(request, shard_spec.rule.is_adaptive), Packing(reply)
         # A view holds the reply's coded tensors in the order of their indices.
         self._in_view = sorted(self.reply.coded)
         self.viewed = tuple(coded.tensor for coded in self._in_view)

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from hogwild.protocol import limits
-from hogwild.protocol.entries import Share
+from hogwild.protocol.entries import ShardSpec
 from hogwild.protocol.errors import LimitError, ProtocolError
 from hogwild.protocol.messages import LookedUp
 from hogwild.protocol.payload import from_bfloat16, padded
@@ -93,20 +93,20 @@ def row_limits(max_rows: int | None, held: Sequence[int]) -> list[int]:
 class LookupsLayout:
     """The sizes of a request's lookups, validated. Their pieces follow those of its entries, both ways."""
 
-    def __init__(self, share: Share, headers: Sequence[LookedUp], bfloat16: bool) -> None:
-        self._share, self._headers, self._itemsize = share, headers, 2 if bfloat16 else 4
+    def __init__(self, shard_spec: ShardSpec, headers: Sequence[LookedUp], bfloat16: bool) -> None:
+        self._shard_spec, self._headers, self._itemsize = shard_spec, headers, 2 if bfloat16 else 4
         self.request_size = self.reply_size = self.row_bytes = 0  # the last counts every row that is named
         read = 0
         for each in headers:
-            share.check_index(each.tensor, "lookups")
-            tensor = share.tensors[each.tensor]
+            shard_spec.check_index(each.tensor, "lookups")
+            tensor = shard_spec.tensors[each.tensor]
             if not tensor.takes_lookups:
                 raise ProtocolError(f"tensor {tensor.name!r} is not a float32 matrix, so has no lookups")
             if each.weighted and (each.pooling == MEAN or (each.kind == GRADIENT and not each.pooling)):
                 raise ProtocolError(f"tensor {tensor.name!r}: this kind of lookup takes no weights")
             if not each.pooling and each.bags != each.ids:
                 raise ProtocolError(f"tensor {tensor.name!r}: a lookup that is not pooled has a bag for each id")
-            length = share.row_lengths[each.tensor]
+            length = shard_spec.row_lengths[each.tensor]
             values = padded(each.bags * length * self._itemsize)
             self.request_size += (
                 8 * each.ids + 8 * each.bags * bool(each.pooling) + padded(4 * each.ids * each.weighted)
@@ -131,7 +131,7 @@ class LookupsLayout:
             ids, offsets = (take(8 * count).view(np.int64) for count in (each.ids, each.bags * bool(each.pooling)))
             offsets = offsets.copy()  # a worker that shares the payload could change them after they are checked
             weights = take(4 * each.ids * each.weighted).view(np.float32)
-            length = self._share.row_lengths[each.tensor]
+            length = self._shard_spec.row_lengths[each.tensor]
             size = each.bags * length * self._itemsize
             if each.kind == GRADIENT:
                 values = from_bfloat16(take(size)) if self._itemsize == 2 else take(size).view(np.float32)

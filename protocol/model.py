@@ -71,7 +71,7 @@ class TensorSpec(Record, frozen=True):
         return self.trainable and self.dtype == "float32" and len(self.shape) == 2 and self.shape[1] > 0
 
     @property
-    def is_drawn(self) -> bool:
+    def is_server_initialized(self) -> bool:
         """Whether the server generates its initial values, so that it is registered with none."""
         return self.init is not None and not self.init.given
 

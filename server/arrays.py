@@ -13,29 +13,31 @@ from hogwild.engine.lookups import grouped
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import edits
-from hogwild.protocol.entries import BFLOAT16, READ, WHOLE, PayloadLayout, Share
+from hogwild.protocol.entries import BFLOAT16, READ, WHOLE, PayloadLayout, ShardSpec
 from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.limits import PART_BYTES
 from hogwild.protocol.messages import Edit, Store
 from hogwild.protocol.model import ArrayKey, ModelSpec, TensorSpec
 from hogwild.protocol.payload import Bytes, as_bytes, padded, to_bfloat16
 from hogwild.protocol.rules import WEIGHTS, Options, Rule
-from hogwild.server.tables import drawing
+from hogwild.server.tables import table_init
 from hogwild.server.tables.tables import start_keyed
 
 _UNKNOWN_BOUND = -1.0
 
 
-def payload_size(share: Share, keys: Iterable[ArrayKey]) -> int:
-    return sum(padded(share.nbytes_of(key)) for key in keys)
+def payload_size(shard_spec: ShardSpec, keys: Iterable[ArrayKey]) -> int:
+    return sum(padded(shard_spec.nbytes_of(key)) for key in keys)
 
 
-def unpack(share: Share, rule: Rule, keys: Sequence[ArrayKey], payload: np.ndarray) -> dict[ArrayKey, np.ndarray]:
-    if len(payload) != (size := payload_size(share, keys)):
+def unpack(
+    shard_spec: ShardSpec, rule: Rule, keys: Sequence[ArrayKey], payload: np.ndarray
+) -> dict[ArrayKey, np.ndarray]:
+    if len(payload) != (size := payload_size(shard_spec, keys)):
         raise ProtocolError(f"field 'size': the arrays named take {size} bytes, but {len(payload)} came")
     arrays, offset = {}, 0
     for index, name in keys:
-        tensor, size = share.tensors[index], share.nbytes_of((index, name))
+        tensor, size = shard_spec.tensors[index], shard_spec.nbytes_of((index, name))
         arrays[index, name] = payload[offset : offset + size].view(tensor.stored)
         offset += padded(size)
         _check_values(tensor, rule, name, arrays[index, name])
@@ -70,31 +72,31 @@ def _unpack_keyed(spec: ModelSpec, first: int, payload: np.ndarray) -> tuple[dic
 
 def append(allocator: Allocator, model: SharedModel, spec: ModelSpec, first: int, payload: np.ndarray) -> None:
     """Adds the tensors of `spec` from `first` on, with their initial weights."""
-    share = Share(spec, model.shard)
+    shard_spec = ShardSpec(spec, model.shard)
     new = list(enumerate(spec.tensors))[first:]
     sent, payload = _unpack_keyed(spec, first, payload)
-    whole = [(index, WEIGHTS) for index, tensor in new if not (tensor.is_drawn or tensor.keyed)]
-    sent |= unpack(share, spec.rule_record, whole, payload)
+    whole = [(index, WEIGHTS) for index, tensor in new if not (tensor.is_server_initialized or tensor.keyed)]
+    sent |= unpack(shard_spec, spec.rule_record, whole, payload)
     trained = [index for index, tensor in new if tensor.trainable and not tensor.frozen]
     keys = [(index, WEIGHTS) for index, _ in new] + [(index, name) for index in trained for name in spec.states]
-    later = {index for index, _ in new if drawing.is_initialized_later(share, index)}
+    later = {index for index, _ in new if table_init.is_initialized_later(shard_spec, index)}
 
     def fill(key: ArrayKey, into: np.ndarray) -> None:
         if key in sent:
             into[:] = sent[key]
         elif key[1] == WEIGHTS:
-            drawing.init_rows(share, key[0], 0, into)
+            table_init.init_rows(shard_spec, key[0], 0, into)
 
     with model.growing:
-        drawing.mark_uninitialized(allocator, model, share, [index for index, _ in new], later)
+        table_init.mark_uninitialized(allocator, model, shard_spec, [index for index, _ in new], later)
         fill_keyed = functools.partial(start_keyed, allocator, spec, model.shard, sent)
         model.grow(allocator, keys, trained, spec=spec, fill=fill, fill_keyed=fill_keyed, unclaimed=later)
 
 
 def check_keys(model: SharedModel, keys: Iterable[ArrayKey]) -> None:
     for index, name in keys:
-        model.share.check_index(index, "arrays")
-        tensor = model.share.tensors[index]
+        model.shard_spec.check_index(index, "arrays")
+        tensor = model.shard_spec.tensors[index]
         if name != WEIGHTS and not (tensor.trainable and name in model.spec.rule_record.state_names):
             raise ProtocolError(f"tensor {tensor.name!r} has no array {name!r} under {model.spec.rule}")
 
@@ -102,8 +104,8 @@ def check_keys(model: SharedModel, keys: Iterable[ArrayKey]) -> None:
 def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.ndarray) -> None:
     check_keys(model, message.arrays)
     for index, _ in message.steps:
-        model.share.check_index(index, "steps")
-    sent = unpack(model.share, model.spec.rule_record, message.arrays, payload)
+        model.shard_spec.check_index(index, "steps")
+    sent = unpack(model.shard_spec, model.spec.rule_record, message.arrays, payload)
     untouched = {index for index, name in sent if name == WEIGHTS} - model.live - model.rewritten
     rewritten = [
         index
@@ -127,7 +129,7 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
 
 def edit(allocator: Allocator, model: SharedModel, message: Edit, payload: np.ndarray, progress: np.ndarray) -> None:
     """Changes only the elements named. Safe to repeat with the same `progress`."""
-    changes = list(edits.unpack(model.share, message, payload))
+    changes = list(edits.unpack(model.shard_spec, message, payload))
     if unread := {change.tensor for change in changes} - model.live:
         # A tensor that is edited a second time is likely to be edited often, so every step reads it from now on.
         model.grow(allocator, (), unread & model.rewritten, rewritten=unread)
@@ -165,9 +167,9 @@ def _needs(model: SharedModel, layout: PayloadLayout, groups: tuple[Options, ...
 
 def reply_pieces(model: SharedModel, layout: PayloadLayout, request: np.ndarray) -> Iterator[Bytes]:
     """The weights that answer a push or pull. Each is read only when the client is ready for it."""
-    arrays, share = model.arrays, model.share
+    arrays, shard_spec = model.arrays, model.shard_spec
     named = {
-        entry.tensor: request[entry.ids : entry.source].view(np.int64) - share.rows[entry.tensor].start
+        entry.tensor: request[entry.ids : entry.source].view(np.int64) - shard_spec.rows[entry.tensor].start
         for entry in layout.entries
         if entry.rows != WHOLE
     }
@@ -176,7 +178,7 @@ def reply_pieces(model: SharedModel, layout: PayloadLayout, request: np.ndarray)
         for entry in layout.entries:
             if entry.elements:
                 values = arrays[entry.tensor, WEIGHTS]
-                for part in _parts(values, share.row_lengths[entry.tensor], named.get(entry.tensor)):
+                for part in _parts(values, shard_spec.row_lengths[entry.tensor], named.get(entry.tensor)):
                     yield to_bfloat16(as_bytes(part)) if entry.target_type == BFLOAT16 else as_bytes(part)
 
     return pieces()

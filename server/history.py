@@ -33,7 +33,7 @@ def listing(directory: Path) -> list[dict[str, Any]]:
         except DamagedError as error:
             entries += [entry | {"damaged": str(error)}] if path.exists() else []  # else it has just been pruned
             continue
-        entry["overflowed"] = [model.name for model in manifest.models if model.spoilt]
+        entry["overflowed"] = [model.name for model in manifest.models if model.overflowed]
         tag = manifest.tag if manifest.tag and holders.get(manifest.tag) == path else None
         entry |= {"created": manifest.created, "versions": {model.name: model.version for model in manifest.models}}
         entry |= {"tag": tag and tag.name, "tagged_by": tag and tag.model, "copy_of": manifest.copy_of or None}

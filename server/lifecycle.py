@@ -139,7 +139,7 @@ class Run:
 
     def _log_overflows(self, models: list[SavedModel]) -> None:
         assert self.directory
-        self.overflows = [checkpoint.spoilage(self.directory, model) for model in models if model.spoilt]
+        self.overflows = [checkpoint.describe_overflow(self.directory, model) for model in models if model.overflowed]
         for text in self.overflows:
             log.error("%s", text)
 
@@ -158,7 +158,7 @@ class Run:
 
     def forget(self, model: ServedModel) -> None:
         del self.models[model.name]
-        model.tables.drawing.stop()
+        model.tables.table_init.stop()
         model.shared.add(at.CLOSED)  # stops a `direct` worker that still maps it
         (model.shared.folder / at.CATALOG_FILE).unlink()
         shutil.rmtree(model.shared.folder)
@@ -215,7 +215,7 @@ class Run:
     def _shut_out_workers(self) -> None:
         for model in self.models.values():
             model.shared.add(at.CLOSED)
-            model.tables.drawing.stop()
+            model.tables.table_init.stop()
         slots = [slot for model in self.models.values() for slot in model.workers.slots.values()]
         own = [slot for slot in slots if slot.record[at.TRANSPORT] in (at.DIRECT, at.JOURNALED)]
         deadline = time.monotonic() + _GRACE_SECONDS

@@ -15,7 +15,7 @@ class RequestLookups:
     def __init__(self, message: Pull, model: ServedModel, session: Session | None, entries: PayloadLayout) -> None:
         self._tables, self._bfloat16 = model.tables, message.bfloat16 and not message.buffer
         self._is_push = type(message) is Push
-        self.layout = lookups.LookupsLayout(model.shared.share, message.lookups, self._bfloat16)
+        self.layout = lookups.LookupsLayout(model.shared.shard_spec, message.lookups, self._bfloat16)
         trained = [each.tensor for each in message.lookups if each.kind == lookups.GRADIENT]
         if len(set(trained)) < len(trained) or not entries.open_to_lookups.issuperset(trained):
             raise ProtocolError("field 'lookups': each gradient needs an entry of its own, with a group and no rows")

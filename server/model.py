@@ -155,11 +155,11 @@ class ServedModel:
 
         # A run's last checkpoint is written whole, to share no file with the others.
         def whole(key: ArrayKey) -> Iterator[np.ndarray]:
-            return self.tables.drawing.chunks(key, arrays[key])
+            return self.tables.table_init.chunks(key, arrays[key])
 
         if exact:
             return saved, whole
-        if self.tables.drawing.is_under_way:
+        if self.tables.table_init.is_under_way:
             self._layers = Layers()
             return saved, checkpoint.Served(arrays, Layers(), self.tables.replaced, whole)
         return saved, checkpoint.Served(arrays, self._layers, self.tables.replaced)
@@ -203,7 +203,7 @@ class ServedModel:
 
     def arrange(self, sent: Outline, initial: bool) -> None:
         for index in sent.places:
-            self.shared.share.check_index(index, "places")
+            self.shared.shard_spec.check_index(index, "places")
         if (outline := sent.after(self.outline) if initial else self.outline.after(sent)) == self.outline:
             return
         if len(content := msgspec.msgpack.encode(outline)) > limits.HEADER_BYTES - _REPLY_BYTES:
@@ -222,7 +222,7 @@ class ServedModel:
         self.journaled.preload_kernels()
         self.workers.release(self.lead)
         self.recovery.tick()
-        self.tables.drawing.resume()
+        self.tables.table_init.resume()
 
     def done(self, version: int | None = None, dropped: bool = False, size: int = 0) -> Done:
         words = self.shared.words
@@ -253,11 +253,11 @@ class ServedModel:
         return totals | {"partial": self.workers.partial_pushes()}
 
     def status(self) -> dict[str, Any]:
-        shared, share = self.shared, self.shared.share
+        shared, shard_spec = self.shared, self.shared.shard_spec
         self.journaled.finish_dead_pushes()
         tables = self.tables.status()
         keyed = [table for table in tables.values() if table["keyed"]]
-        fixed = sum(n for n, tensor in zip(share.elements, share.tensors, strict=True) if not tensor.buffer)
+        fixed = sum(n for n, tensor in zip(shard_spec.elements, shard_spec.tensors, strict=True) if not tensor.buffer)
         return {
             "version": shared.version,
             **self._totals(),

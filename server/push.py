@@ -34,7 +34,7 @@ class _Transfer:
 
     def __init__(self, request: Request, message: Pull, model: ServedModel, session: Session | None) -> None:
         self.request, self._model = request, model
-        self.layout = model.shared.share.layout(message.table, message.bfloat16 and not message.buffer)
+        self.layout = model.shared.shard_spec.layout(message.table, message.bfloat16 and not message.buffer)
         self.lookups = RequestLookups(message, model, session, self.layout) if message.lookups else None
         offsets_size = self.layout.look_ahead_size if _wants_offsets(message) else 0
         if message.buffer:
@@ -133,8 +133,8 @@ class _Int8Transfer(_Transfer):
         if session is None or message.buffer or message.bfloat16:
             raise ProtocolError("field 'int8': it needs a worker, and cannot go with 'buffer' or 'bfloat16'")
         self.request, self._model, self._session, self._allocator = request, model, session, allocator
-        self.layout = model.shared.share.layout(message.table, False)
-        self._packing, self._held = PackedLayout(model.shared.share, self.layout), message.view
+        self.layout = model.shared.shard_spec.layout(message.table, False)
+        self._packing, self._held = PackedLayout(model.shared.shard_spec, self.layout), message.view
         self.lookups = RequestLookups(message, model, session, self.layout) if message.lookups else None
         self._take_payload(self._packing.request.size)
         try:
@@ -207,7 +207,7 @@ class PushHandler:
             self._pool.run(transfer.request, session, transfer.read, transfer.answer, writes=False)
 
     def prepare(self, request: Request, message: Prepare, model: ServedModel, session: Session) -> None:
-        layout = model.shared.share.layout(message.table, False)
+        layout = model.shared.shard_spec.layout(message.table, False)
         if arrays.is_prepared(model.shared, layout, message.groups):
             request.reply(model.done())
         else:

@@ -78,7 +78,7 @@ class Registry:
                     raise ProtocolError(str(error)) from None
                 await asyncio.to_thread(arrays.append, run.allocator, model.shared, spec, first, request.content)
         if model := run.models.get(message.model):
-            await model.tables.drawing.wait(_INIT_SECONDS)
+            await model.tables.table_init.wait(_INIT_SECONDS)
         self.describe(request, message)
 
     async def _create(self, message: m.Register, payload: np.ndarray) -> None:
@@ -106,11 +106,11 @@ class Registry:
             model, keys = self._run.model(message.model), [(index, WEIGHTS) for index in message.tensors]
             arrays.check_keys(model.shared, keys)
             await model.journaled.compile_and_finish_dead_pushes()
-            if model.tables.drawing.unfinished() & set(message.tensors):
-                await model.tables.drawing.wait()
+            if model.tables.table_init.unfinished() & set(message.tensors):
+                await model.tables.table_init.wait()
 
             def consider() -> bool:
-                copy = arrays.unpack(model.shared.share, model.shared.spec.rule_record, keys, request.content)
+                copy = arrays.unpack(model.shared.shard_spec, model.shared.spec.rule_record, keys, request.content)
                 with model.journaled.held():
                     return model.recovery.consider(message, copy, self._run.allocator)
 

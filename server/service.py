@@ -46,13 +46,13 @@ log = logging.getLogger("hogwild")
 
 def _needs_initialized_table(message: m.ModelRequest, model: ServedModel) -> bool:
     """Whether a request may reach a table that is still being initialized, other than by a lookup."""
-    unfinished, named = model.tables.drawing.unfinished(), list[int]()
+    unfinished, named = model.tables.table_init.unfinished(), list[int]()
     match message:
         case m.Attach():
             named = list(unfinished) if message.transport in ("direct", "journaled") and not message.lookups else []
         case m.Pull():
             named = [
-                entry.tensor for entry in model.shared.share.layout(message.table, False).entries if entry.elements
+                entry.tensor for entry in model.shared.shard_spec.layout(message.table, False).entries if entry.elements
             ]
         case m.Fetch():
             named = [index for index, _ in message.arrays]
@@ -120,7 +120,7 @@ class Service:
             and not loader.is_loaded(merging.UNIT)
         ):
             return self._spawn(request, self._handle_once_compiled(request, merging.UNIT))
-        if model.tables.drawing.is_under_way and _needs_initialized_table(message, model):
+        if model.tables.table_init.is_under_way and _needs_initialized_table(message, model):
             return self._spawn(request, self._handle_once_initialized(request, model))
         if not message.worker and type(message) in self._read_handlers:
             return self._read_handlers[type(message)](request, message, model, None)
@@ -145,7 +145,7 @@ class Service:
         self.handle(request)
 
     async def _handle_once_initialized(self, request: Request, model: ServedModel) -> None:
-        await model.tables.drawing.wait()
+        await model.tables.table_init.wait()
         self.handle(request)
 
     def _spawn(self, request: Request, work: Coroutine[Any, Any, None]) -> None:
@@ -169,7 +169,7 @@ class Service:
 
     def status(self) -> dict[str, Any]:
         run = self._run
-        stalled = (model.tables.drawing.error for model in run.models.values())
+        stalled = (model.tables.table_init.error for model in run.models.values())
         return {
             "server": {
                 "id": run.server,
@@ -272,7 +272,7 @@ class Service:
         shared = model.shared
         if missing := [key for key in message.arrays if key not in shared.arrays]:
             raise ProtocolError(f"field 'arrays': the model has no array {missing[0]}")
-        reply = model.done(size=arrays.payload_size(shared.share, message.arrays))
+        reply = model.done(size=arrays.payload_size(shared.shard_spec, message.arrays))
         reply.steps = tuple(shared.steps())
         request.reply(reply, (as_bytes(shared.arrays[key]) for key in message.arrays))
 

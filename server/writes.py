@@ -104,7 +104,7 @@ class WriteHandler:
     @staticmethod
     def _keep_final(request: Request, message: Edit, model: ServedModel) -> None:
         """Never on a shard, since a restart could leave it applied on only some of them."""
-        list(edits.unpack(model.shared.share, message, request.content))  # so that any error goes to its sender
+        list(edits.unpack(model.shared.shard_spec, message, request.content))  # so that any error goes to its sender
         if not (dropped := bool(model.shared.spec.shards) or model.shared.version != message.based_on):
             model.edit_log.final = FinalEdit(message, request.content.copy())
         request.reply(model.done(dropped=dropped))

@@ -19,7 +19,7 @@ import numpy as np
 with atheris.instrument_imports(include=["hogwild"]):
     from hogwild.engine.calls import merging
     from hogwild.protocol import codec, edits, messages
-    from hogwild.protocol.entries import Share
+    from hogwild.protocol.entries import ShardSpec
     from hogwild.protocol.errors import HogwildError
     from hogwild.protocol.model import ModelSpec, TensorSpec
     from hogwild.protocol.payload import with_padding
@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["hogwild"]):
 
 ROOT = Path(__file__).parent.parent
 SAVED = ROOT / "tests/data/format-1/checkpoints/000001"
-SHARE = Share(ModelSpec("SGD", (TensorSpec("w", (2,)), TensorSpec("b", (3, 2), "int8", buffer=True))), 0)
+SHARE = ShardSpec(ModelSpec("SGD", (TensorSpec("w", (2,)), TensorSpec("b", (3, 2), "int8", buffer=True))), 0)
 
 
 def decode(data):

@@ -11,7 +11,7 @@ from hogwild.protocol.lookups import Lookup
 UNIT = Unit("bags")
 __getattr__ = on_first_use(globals(), UNIT)
 
-SOUND, BAD_OFFSETS = -1, -2  # what `check` returns, unless it is the position of an id that is out of range
+VALID, BAD_OFFSETS = -1, -2  # what `check` returns, unless it is the position of an id that is out of range
 ANY_ID = -(1 << 63), (1 << 63) - 1  # the bounds of a keyed table's ids
 # What a read does about an id that has no row.
 GIVES_UP, READS_ZEROS, READS_FIRST_VALUES = range(3)

@@ -13,7 +13,7 @@ from hogwild.engine.calls.arguments import (
     Addresses,
     Int64s,
 )
-from hogwild.engine.calls.bags import BAD_OFFSETS, GIVES_UP, MOST_USES, READS_FIRST_VALUES, SOUND, LookupArgs
+from hogwild.engine.calls.bags import BAD_OFFSETS, GIVES_UP, MOST_USES, READS_FIRST_VALUES, VALID, LookupArgs
 from hogwild.engine.calls.splits import ALONE, Split
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
 from hogwild.engine.compiler.intrinsics import (
@@ -54,7 +54,7 @@ def _first_outside(ids: Any, least: int, most: int) -> int:
     for i in range(len(ids)):
         if (ids[i] < least) | (ids[i] > most):
             return i
-    return SOUND
+    return VALID
 
 
 @kernel
@@ -66,16 +66,16 @@ def take_ids(source: int, ids: Int64s, least: int, most: int) -> int:
 
 @kernel
 def check(ids: Int64s, offsets: Int64s, least: int, most: int) -> int:
-    """Returns SOUND, BAD_OFFSETS, or the position of an id that is out of range."""
+    """Returns VALID, BAD_OFFSETS, or the position of an id that is out of range."""
     position: int = _first_outside(ids, least, most)
-    if position != SOUND:
+    if position != VALID:
         return position
     start = 0
     for bag in range(len(offsets)):
         if not start <= offsets[bag] <= (len(ids) if bag else 0):
             return BAD_OFFSETS
         start = offsets[bag]
-    return SOUND
+    return VALID
 
 
 @helper

@@ -71,8 +71,8 @@ def save(
                 layers.add_layer(draft, number, model, content)
             else:
                 layers.write_whole(draft, number, model, source)
-            if tag and model.spoilt and tag.model in (None, model.name):
-                raise CheckpointError(f"{model.spoilage()}, so the tag {tag.name!r} stays where it was")
+            if tag and model.overflowed and tag.model in (None, model.name):
+                raise CheckpointError(f"{model.describe_overflow()}, so the tag {tag.name!r} stays where it was")
         write_manifest(draft, Manifest(server, time.time(), exact, [model for model, _ in models], tag, copy_of))
         sync_folder(draft)
         taken = (int(found[0]) for path in root.iterdir() if (found := re.match("[0-9]+", path.name)))
@@ -109,8 +109,8 @@ def _prune(directory: Path, keep: int) -> None:
     spared: set[Path | None] = set(_tags(manifests).values())
     for newest in next(iter(manifests.values())).models if manifests else ():
         history = [(path, each) for path in manifests for each in manifests[path].models if each.name == newest.name]
-        finite = [(path, each) for path, each in history if not each.spoilt]
-        if newest.spoilt:
+        finite = [(path, each) for path, each in history if not each.overflowed]
+        if newest.overflowed:
             spared.add(next((path for path, _ in finite), None))
         elif keep > 1 and _is_shared(finite[0][0]):  # so that damage to one shared file cannot ruin them all
             spared.add(next((path for path, each in finite if each.sha256 != newest.sha256), None))
@@ -137,16 +137,16 @@ def tags(directory: Path) -> dict[Tag, Path]:
     return _tags(_manifests(directory))
 
 
-def spoilage(directory: Path, model: SavedModel) -> str:
+def describe_overflow(directory: Path, model: SavedModel) -> str:
     """Describes a model that has overflowed, and the remedy."""
     for path, each in _manifests(directory).items():
-        if any(other.name == model.name and not other.spoilt for other in each.models):
+        if any(other.name == model.name and not other.overflowed for other in each.models):
             number = int(path.name)
             return (
-                f"{model.spoilage()}. Checkpoint {number} is sound: export it with --checkpoint {number}, or go back"
-                " to it with `hogwild rollback` and lower the learning rate"
+                f"{model.describe_overflow()}. Checkpoint {number} is sound: export it with --checkpoint {number},"
+                " or go back to it with `hogwild rollback` and lower the learning rate"
             )
-    return f"{model.spoilage()}. No checkpoint of it is sound: start again with a lower learning rate"
+    return f"{model.describe_overflow()}. No checkpoint of it is sound: start again with a lower learning rate"
 
 
 def existing(directory: Path) -> list[Path]:

@@ -37,7 +37,7 @@ def write_whole(folder: Path, number: int, model: SavedModel, source: Source) ->
                 model.check(key, chunk)
                 yield as_bytes(chunk)
 
-    model.changes, model.spoilt = (), ()
+    model.changes, model.overflowed = (), ()
     model.sha256 = write_durably(folder / model.file_names(number)[0], content())
 
 
@@ -97,7 +97,7 @@ class Layers:
         return write_whole(folder, number, model, lambda key: self._noting_hashes(key, arrays[key]))
 
     def saved_in(self, folder: Path, number: int, model: SavedModel) -> None:
-        if self._hashes and not model.spoilt:
+        if self._hashes and not model.overflowed:
             paths = [folder / name for name in model.file_names(number)]
             self._last = _Saved(model, {path: _stamp(path) for path in paths}, self._hashes)
 

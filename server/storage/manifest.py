@@ -60,7 +60,8 @@ class SavedModel(msgspec.Struct, kw_only=True):
     rewritten: tuple[Count, ...] = ()  # tensors that have changed, though they are not live
     unfinished: tuple[SavedWorker, ...] = ()  # as `workers`, but each has an open push that its retry will finish
     lineage: Count = 0
-    spoilt: tuple[Count, ...] = ()  # trained tensors whose weights or state are not finite
+    # Trained tensors whose weights or state are not finite.
+    overflowed: tuple[Count, ...] = msgspec.field(default=(), name="spoilt")
     sha256: str = ""
     changes: tuple[str, ...] = ()  # the checksums of the layers that follow the first file
     keyed: dict[Count, SavedKeyed] = msgspec.field(default_factory=dict)
@@ -71,7 +72,7 @@ class SavedModel(msgspec.Struct, kw_only=True):
         if (
             self.shard >= max(len(self.spec.shards), 1)
             or not len(self.steps) == len(self.moment_bounds) == count
-            or any(index >= count for index in (*self.live, *self.rewritten, *self.spoilt, *self.outline.places))
+            or any(index >= count for index in (*self.live, *self.rewritten, *self.overflowed, *self.outline.places))
             or self.keyed.keys() != {index for index, tensor in enumerate(self.spec.tensors) if tensor.keyed}
             or any(index >= count or name not in names for index, name in self.weights_and_state())
             or not {(index, IDS) for index in self.keyed} <= set(self.arrays)
@@ -92,11 +93,11 @@ class SavedModel(msgspec.Struct, kw_only=True):
 
     def check(self, key: ArrayKey, values: np.ndarray) -> None:
         """Notes the tensor as overflowed if these values, which are being saved, are not all finite."""
-        if self.steps[key[0]] and key[0] not in self.spoilt and not np.isfinite(values).all():
-            self.spoilt += (key[0],)
+        if self.steps[key[0]] and key[0] not in self.overflowed and not np.isfinite(values).all():
+            self.overflowed += (key[0],)
 
-    def spoilage(self) -> str:
-        names = ", ".join(repr(self.spec.tensors[index].name) for index in self.spoilt[:4])
+    def describe_overflow(self) -> str:
+        names = ", ".join(repr(self.spec.tensors[index].name) for index in self.overflowed[:4])
         return f"model {self.name!r} has overflowed: {names} holds a NaN or an infinity at version {self.version}"
 
     def file_names(self, number: int) -> list[str]:

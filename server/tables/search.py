@@ -16,7 +16,7 @@ _SCORES_AT_ONCE, _QUERIES_AT_ONCE, _MOST_ROWS_AT_ONCE = 1 << 20, 256, 1 << 14
 
 
 def queries_of(shared: SharedModel, message: TopK, payload: np.ndarray) -> np.ndarray:
-    shared.share.check_index(message.tensor, "tensor")
+    shared.shard_spec.check_index(message.tensor, "tensor")
     tensor = shared.spec.tensors[message.tensor]
     if not tensor.takes_lookups:
         raise ProtocolError(f"tensor {tensor.name!r} is not a float32 matrix, so has no topk")
@@ -33,13 +33,13 @@ def best_rows(shared: SharedModel, index: int, queries: np.ndarray, k: int) -> t
     If the table has fewer than `k` rows, only that many columns are filled.
     """
     keyed, length = shared.keyed.get(index), queries.shape[1]
-    height = len(shared.share.rows[index]) if keyed is None else len(keyed)
+    height = len(shared.shard_spec.rows[index]) if keyed is None else len(keyed)
     if keyed is None:
         weights, named, lock = shared.arrays[index, WEIGHTS], None, contextlib.nullcontext()
     else:
         keyed = shared.keyed[index]  # again, since the one before may have no room for `height` rows
         weights, named, lock = keyed.array(WEIGHTS, height), keyed.array(IDS, height), shared.growing  # type: ignore[assignment]
-    table, first_id = weights.reshape(height, length), shared.share.rows[index].start
+    table, first_id = weights.reshape(height, length), shared.shard_spec.rows[index].start
     ids, scores = np.zeros((len(queries), k), np.int64), np.zeros((len(queries), k), np.float32)
     for first in range(0, len(queries) if k else 0, _QUERIES_AT_ONCE):
         some = queries[first : first + _QUERIES_AT_ONCE]

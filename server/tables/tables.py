@@ -20,7 +20,7 @@ from hogwild.protocol.rules import WEIGHTS
 from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedKeyed, SavedModel
 from hogwild.server.tables import rows
 from hogwild.server.tables.admission import Admission
-from hogwild.server.tables.drawing import Drawing
+from hogwild.server.tables.table_init import TableInit
 
 _FIXED = {"keyed": False, "max_rows": None, "evictions": 0, "waiting": 0}  # in status
 
@@ -64,7 +64,7 @@ def _purpose(spec: ModelSpec, index: int) -> str:
 class Tables:
     def __init__(self, allocator: Allocator, shared: SharedModel) -> None:
         self._allocator, self._shared = allocator, shared
-        self.drawing = Drawing(allocator, shared)
+        self.table_init = TableInit(allocator, shared)
         self._admissions: dict[int, Admission] = {}
         self._making = threading.Lock()
         self.misses = 0  # lookups with an id that had no row, since this server started
@@ -88,24 +88,24 @@ class Tables:
                 self._admission(index).waiting.note(np.asarray(ids), arrays[index, WAITING_COUNTS])
 
     def may_take_long(self, asked: Sequence[Lookup]) -> bool:
-        return self.drawing.is_under_way or any(
+        return self.table_init.is_under_way or any(
             each.kind == SEE and each.tensor in self._shared.keyed for each in asked
         )
 
     def check(self, asked: Sequence[Lookup]) -> None:
-        share = self._shared.share
+        shard_spec = self._shared.shard_spec
         for each in asked:
-            tensor, held = share.tensors[each.tensor], share.rows[each.tensor]
+            tensor, held = shard_spec.tensors[each.tensor], shard_spec.rows[each.tensor]
             fault = bags.check(each.ids, each.offsets, *(bags.ANY_ID if tensor.keyed else (held.start, held.stop - 1)))
             if fault == bags.BAD_OFFSETS:
                 raise ProtocolError(f"tensor {tensor.name!r}: a lookup's offsets must rise from 0, within its ids")
-            if fault != bags.SOUND:
+            if fault != bags.VALID:
                 raise faults.refusal(tensor.name, faults.BAD_ROWS)
 
     def init_rows_of(self, asked: Sequence[Lookup]) -> None:
         with _busy_if_wiped():
-            for each in asked if self.drawing.is_under_way else ():
-                self.drawing.draw_rows(each.tensor, each.ids)
+            for each in asked if self.table_init.is_under_way else ():
+                self.table_init.init_rows_now(each.tensor, each.ids)
 
     def read(self, asked: Sequence[Lookup], counts: bool) -> None:
         """Answers lookups. `counts` is false on a retry, so that no id is counted twice."""
@@ -154,16 +154,18 @@ class Tables:
 
     def status(self) -> dict[str, dict[str, Any]]:
         return {
-            tensor.name: self._status(index) for index, tensor in enumerate(self._shared.share.tensors) if tensor.init
+            tensor.name: self._status(index)
+            for index, tensor in enumerate(self._shared.shard_spec.tensors)
+            if tensor.init
         }
 
     def _status(self, index: int) -> dict[str, Any]:
-        shared, share = self._shared, self._shared.share
-        found = {"columns": share.row_lengths[index], "drawn": self.drawing.share_drawn(index)}
-        if (keyed := share.tensors[index].keyed) is None:
-            keys = ((index, name) for name in (WEIGHTS, *share.rule.state_names))
-            size = sum(share.nbytes_of(key) for key in keys if key in shared.arrays)
-            return found | _FIXED | {"rows": len(share.rows[index]), "bytes": size}
+        shared, shard_spec = self._shared, self._shared.shard_spec
+        found = {"columns": shard_spec.row_lengths[index], "drawn": self.table_init.fraction_done(index)}
+        if (keyed := shard_spec.tensors[index].keyed) is None:
+            keys = ((index, name) for name in (WEIGHTS, *shard_spec.rule.state_names))
+            size = sum(shard_spec.nbytes_of(key) for key in keys if key in shared.arrays)
+            return found | _FIXED | {"rows": len(shard_spec.rows[index]), "bytes": size}
         table, waiting = shared.keyed[index], self._admission(index).waiting
         return found | {
             "keyed": True, "max_rows": keyed.max_rows, "evictions": table.header[at.EVICTED], "waiting": len(waiting),

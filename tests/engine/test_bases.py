@@ -90,7 +90,7 @@ class Pushed:
     def __init__(self, folder, length, dtype, skew=0):
         spec, allocator = ModelSpec("SGD", (TensorSpec("w", (length,), dtype),)), Allocator(folder.parent)
         model = SharedModel.create(allocator, folder, "m", spec, 0)
-        arrays.append(allocator, model, spec, 0, np.zeros(-(-model.share.nbytes[0] // 8) * 8, np.uint8))
+        arrays.append(allocator, model, spec, 0, np.zeros(-(-model.shard_spec.nbytes[0] // 8) * 8, np.uint8))
         self.slot = Workers(model, 60, 10).join(1, "").slot
         self.slot.open_journal(allocator)
         self.now, self.base = aligned(length, dtype, skew), aligned(length, dtype)

@@ -38,7 +38,7 @@ def make_model(root, shapes, rule="SGD", states=(), dtype="float64"):
     spec = ModelSpec(rule, tuple(TensorSpec(f"t{n}", shape, dtype) for n, shape in enumerate(shapes)), states)
     allocator = Allocator(root)
     model = SharedModel.create(allocator, root / str(next(_folders)), "m", spec, 0)
-    arrays.append(allocator, model, spec, 0, np.zeros(sum(model.share.nbytes), np.uint8))
+    arrays.append(allocator, model, spec, 0, np.zeros(sum(model.shard_spec.nbytes), np.uint8))
     workers = Workers(model, 60, 10)
     slots = [workers.join(token, "").slot for token in (1, 2)]
     for slot in slots:

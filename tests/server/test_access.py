@@ -156,7 +156,7 @@ def test_limits_on_models_tensors_workers_and_metrics(serve):
             assert client.register(1).get("code") == ("limit" if number == limits.MODELS else None)
 
 
-@pytest.mark.usefixtures("any_carrier")
+@pytest.mark.usefixtures("any_socket")
 def test_a_client_that_never_reads_stalls_nobody_and_takes_little_memory(serve):
     server, model = serve(), Flat(5_000_000)
     with hogwild.SGD(model, lr=1, address=server.address, transport="wire") as optimizer:
@@ -172,7 +172,7 @@ def test_a_client_that_never_reads_stalls_nobody_and_takes_little_memory(serve):
 
 
 @pytest.mark.long
-@pytest.mark.usefixtures("any_carrier")
+@pytest.mark.usefixtures("any_socket")
 def test_overload_is_backpressure_and_a_stalled_upload_gives_way(serve):
     server, model = serve("--max-memory", "24M"), Flat(1_000_000)  # room for one such upload at a time
     at = {"address": server.address, "name": "raw", "transport": "wire", "timeout": 2}

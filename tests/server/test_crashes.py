@@ -220,8 +220,8 @@ def test_a_push_whose_worker_died_too_is_reported_as_partial(serve, shm):
 
 
 @pytest.mark.long
-@pytest.mark.usefixtures("any_carrier")
-@pytest.mark.parametrize(("transport", "files"), [("shm", "buffer-*"), ("journaled", "kept-*")])
+@pytest.mark.usefixtures("any_socket")
+@pytest.mark.parametrize(("transport", "files"), [("shm", "buffer-*"), ("journaled", "push-*")])
 def test_a_killed_worker_is_noticed_and_its_buffer_freed(serve, shm, transport, files):
     server = serve()
     make = f"hogwild.SGD(torch.nn.Linear(1, 1), address=sys.argv[1], transport={transport!r})"

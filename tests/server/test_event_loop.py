@@ -96,7 +96,7 @@ def test_a_large_reply_is_gathered_a_part_at_a_time(tmp_path, bfloat16):
     arrays.append(allocator, model, spec, 0, values.view(np.uint8))
     ids = np.arange(1, 400_000, 2)
     table = np.array([0, -2, -1, 1_000_003, 1, -2, len(ids), 3 * len(ids)]).tobytes()
-    pieces = list(arrays.reply_pieces(model, model.share.layout(table, bfloat16), ids.view(np.uint8)))
+    pieces = list(arrays.reply_pieces(model, model.shard_spec.layout(table, bfloat16), ids.view(np.uint8)))
     assert max(map(len, pieces)) < 1.01 * PART_BYTES
     sent = torch.frombuffer(
         bytearray(b"".join(with_padding(pieces))), dtype=torch.bfloat16 if bfloat16 else torch.float32

@@ -29,7 +29,7 @@ from hogwild.protocol.lookups import shard_of
 from hogwild.protocol.model import ModelSpec, NormalInit, TensorSpec
 from hogwild.server import arrays
 from hogwild.server.storage import checkpoint
-from hogwild.server.tables.drawing import Drawing
+from hogwild.server.tables.table_init import TableInit
 
 
 def make():
@@ -189,7 +189,7 @@ def test_a_push_that_is_paused_while_its_rows_are_evicted_lands_on_no_other(serv
     server, table, others = serve(), hogwild.KeyedEmbedding(512, std=0, max_rows=400), torch.arange(1000, 1400)
     with subprocess.Popen([sys.executable, "-c", PUSHER, server.address]) as pusher:
         try:
-            wait_until(lambda: list(server.arena.glob("*/kept-*")) and server.model()["version"])
+            wait_until(lambda: list(server.arena.glob("*/push-*")) and server.model()["version"])
             with hogwild.Adagrad(table, row_wise=True, address=server.address, transport="wire"):
                 assert stop_in_a_block(server, pusher.pid)
                 version = server.model()["version"]
@@ -268,14 +268,14 @@ def test_a_table_trains_while_it_is_being_drawn(serve, transport):
     server, ids, some = serve(), torch.tensor([0, 17, 150_000, 299_999]), torch.arange(0, 300_000, 7)
     table = hogwild.Embedding(300_000, 64, padding_idx=150_001)
     with hogwild.Adagrad(table, lr=1, initial_accumulator_value=3, address=server.address, transport=transport) as ours:
-        wait_until(lambda: not list(server.arena.glob("*/undrawn-*")))
+        wait_until(lambda: not list(server.arena.glob("*/init-*")))
         expected, first = rows_of(table, some), rows_of(table, ids)
         server.kill()
         (folder,) = server.arena.glob("model-*")
         os.truncate(folder / "segment-1", 0)
         os.truncate(folder / "segment-1", 2 * 300_000 * 256)
-        (folder / "undrawn-0").write_bytes(bytes(300_000 // 16))
-        Mapping(folder / "control").bytes.view(np.int64)[layout.DRAWING] = 1
+        (folder / "init-0").write_bytes(bytes(300_000 // 16))
+        Mapping(folder / "control").bytes.view(np.int64)[layout.INITIALIZING] = 1
         server.start()
         table.weight.grad = torch.sparse_coo_tensor(
             ids[None], torch.ones(4, 64), table.weight.shape, check_invariants=True
@@ -294,12 +294,12 @@ def test_a_table_that_cannot_be_drawn_yet_is_saved_as_it_will_be(tmp_path):
     spec = ModelSpec("Adagrad", (TensorSpec("w", (300_001, 64), init=init),), ("row_sum",), 3.0)
     shared = SharedModel.create(allocator := Allocator(tmp_path), tmp_path / "model", "m", spec, 0)
     arrays.append(allocator, shared, spec, 0, np.zeros(0, np.uint8))
-    drawing = Drawing(allocator, shared)
-    drawing.draw_rows(0, np.array([5, 70_000, 300_000]))
+    table_init = TableInit(allocator, shared)
+    table_init.init_rows_now(0, np.array([5, 70_000, 300_000]))
     shared.arrays[0, "weights"][[5 * 64, -1]] = shared.arrays[0, "row_sum"][70_000] = 100
-    saved = {key: np.concatenate(list(drawing.chunks(key, values))) for key, values in shared.arrays.items()}
-    assert drawing.share_drawn(0) < 0.001 and (shared.folder / "segment-1").stat().st_blocks < 10_000
-    asyncio.run(drawing.wait(60))
+    saved = {key: np.concatenate(list(table_init.chunks(key, values))) for key, values in shared.arrays.items()}
+    assert table_init.fraction_done(0) < 0.001 and (shared.folder / "segment-1").stat().st_blocks < 10_000
+    asyncio.run(table_init.wait(60))
     assert all(np.array_equal(values, shared.arrays[key]) for key, values in saved.items())
 
 

@@ -277,7 +277,7 @@ def has_ipv6():
 
 
 @pytest.mark.parametrize("bind", ["localhost:0", "[::1]:0", "ipc"])
-@pytest.mark.usefixtures("any_carrier")
+@pytest.mark.usefixtures("any_socket")
 def test_every_kind_of_address_carries_a_large_model(serve, shm, bind):
     if "[" in bind and not has_ipv6():
         pytest.skip("no IPv6 here")

@@ -300,7 +300,7 @@ def test_one_workers_nan_reaches_nobody(at, worker):
 
 
 @pytest.mark.parametrize("compress", [None, "int8"])
-def test_with_overlap_a_paused_server_holds_up_nothing_for_a_round(compress, serve, worker, any_carrier):
+def test_with_overlap_a_paused_server_holds_up_nothing_for_a_round(compress, serve, worker, any_socket):
     server = serve()
     ours = worker(at := {"address": server.address, "name": "default"}, every=5, overlap=True, compress=compress)
     ours.step(4)

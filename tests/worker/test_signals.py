@@ -111,7 +111,7 @@ def test_reports_from_a_handler_at_any_moment_count_once_and_cost_no_push(via):
 
 
 @pytest.mark.long
-@pytest.mark.usefixtures("any_carrier")
+@pytest.mark.usefixtures("any_socket")
 @pytest.mark.parametrize("size", [1, 8_000_000])
 def test_a_frequent_signal_does_not_defeat_the_timeout(serve, size):
     server = serve()

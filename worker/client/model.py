@@ -219,7 +219,7 @@ class ModelClient:
                 )
 
     def join(self, staleness: str | None, pushed: Sequence[int]) -> None:
-        self._each(lambda shard: shard.join(staleness, sum(padded(shard.share.nbytes[index]) for index in pushed)))
+        self._each(lambda shard: shard.join(staleness, sum(padded(shard.shard_spec.nbytes[index]) for index in pushed)))
 
     def transfer(
         self, entries: np.ndarray, groups: tuple[Options, ...] | None = None, clipping: Clipping | None = None,
@@ -234,8 +234,8 @@ class ModelClient:
         if self.busy:  # and the interrupted request is using the entries below
             raise HogwildError(FROM_A_HANDLER)
         if entries is not self._divided:
-            self._parts, self._divided = [ShardEntries(entries, shard.share) for shard in self.shards], entries
-        divided = ShardLookups(lookups, [shard.share for shard in self.shards])
+            self._parts, self._divided = [ShardEntries(entries, shard.shard_spec) for shard in self.shards], entries
+        divided = ShardLookups(lookups, [shard.shard_spec for shard in self.shards])
         transfers = [
             Transfer(part.current(), groups, clipping, own)
             for part, own in zip(self._parts, divided.parts, strict=True)
@@ -326,7 +326,7 @@ class ModelClient:
             change.check_values(self.spec.tensors[change.tensor])
         requests = []
         for shard in self.shards if changes else ():
-            parts = [change.part(shard.share.rows[change.tensor]) for change in changes]
+            parts = [change.part(shard.shard_spec.rows[change.tensor]) for change in changes]
             pieces = [piece for part in parts for piece in part.pieces()]
             message = m.Edit(
                 model=self.name, edits=tuple(part.header() for part in parts), based_on=shard.based_on, load=load,
@@ -410,7 +410,7 @@ class ModelClient:
         else:
             self._each(lambda shard: shard.connection.call(message()))
 
-    def hurry(self) -> None:
+    def shorten_timeout(self) -> None:
         """Shortens the timeout, so that a dead server does not delay an exit for long."""
         for shard in self.shards:
             shard.connection.timeout = min(shard.connection.timeout, _CLOSING_SECONDS)
@@ -419,7 +419,7 @@ class ModelClient:
         if not self.usable:
             return
         self.closed = True
-        self.hurry()
+        self.shorten_timeout()
         for shard in self.shards:
             with contextlib.suppress(HogwildError):  # the server will notice by itself
                 if shard.worker:

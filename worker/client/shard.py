@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from hogwild.protocol import messages as m
-from hogwild.protocol.entries import ACTION, LOOK_AHEAD, NO_TARGET, READ, Clipping, PayloadLayout, Share, wire_table
+from hogwild.protocol.entries import ACTION, LOOK_AHEAD, NO_TARGET, READ, Clipping, PayloadLayout, ShardSpec, wire_table
 from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import (
     AbsentError,
@@ -109,18 +109,18 @@ class ShardClient:
 
     def adopt(self, spec: ModelSpec) -> None:
         self.spec = spec
-        self.share = Share(spec, self.index)
+        self.shard_spec = ShardSpec(spec, self.index)
         self._laid_out: np.ndarray | None = None
 
     def layout(self, entries: np.ndarray) -> PayloadLayout:
         if entries is not self._laid_out:
-            self._layout, self._laid_out = self.share.layout(wire_table(entries), False), entries
+            self._layout, self._laid_out = self.shard_spec.layout(wire_table(entries), False), entries
             self.wants_offsets = bool((entries[:, LOOK_AHEAD] != NO_TARGET).any())
         return self._layout
 
     def own_part(self, key: ArrayKey, values: np.ndarray) -> memoryview:
         """Returns the part of a whole flat array that belongs on this shard."""
-        rows, length = self.share.rows[key[0]], self.share.row_length_of(key)
+        rows, length = self.shard_spec.rows[key[0]], self.shard_spec.row_length_of(key)
         return as_bytes(values[rows.start * length : rows.stop * length])
 
     def register(self, spec: ModelSpec, found: m.Description, values: Values, heir_of: int = 0) -> m.Description:
@@ -129,10 +129,10 @@ class ShardClient:
         if first >= len(spec.tensors):
             return found
         self.adopt(spec)
-        sent = [index for index in range(first, len(spec.tensors)) if not spec.tensors[index].is_drawn]
+        sent = [index for index in range(first, len(spec.tensors)) if not spec.tensors[index].is_server_initialized]
         keyed = [as_bytes(values(index)) for index in sent if spec.tensors[index].keyed]
         whole = [index for index in sent if not spec.tensors[index].keyed]
-        size = total_size(keyed) + sum(padded(self.share.nbytes[index]) for index in whole)
+        size = total_size(keyed) + sum(padded(self.shard_spec.nbytes[index]) for index in whole)
 
         def pieces() -> Iterator[memoryview]:
             yield from keyed
@@ -157,7 +157,7 @@ class ShardClient:
         self.policy, self._staleness = Policy.parse(joined.staleness), joined.staleness
         self.worker, self.epoch, self.number = joined.worker, joined.epoch, joined.number
 
-    def keep_in_reserve(self, transport: Transport) -> None:
+    def add_fallback(self, transport: Transport) -> None:
         """Adds a fallback, so that this shard can take a push that the others take, even with no shared memory."""
         if not self._fallbacks and self.transport.name != transport.name:
             self._fallbacks = [transport]

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hogwild.protocol.entries import NO_TARGET, SOURCE, WHOLE, Entry, Share, as_array, from_array, offsets_size, size_as
+from hogwild.protocol.entries import (
+    NO_TARGET,
+    SOURCE,
+    WHOLE,
+    Entry,
+    ShardSpec,
+    as_array,
+    from_array,
+    offsets_size,
+    size_as,
+)
 from hogwild.protocol.lookups import GRADIENT, MEAN, Lookup, shard_of
 from hogwild.protocol.payload import memory
 
@@ -12,9 +22,9 @@ from hogwild.protocol.payload import memory
 class ShardEntries:
     """One shard's part of every entry. Empty parts are included, so that all shards count the same steps."""
 
-    def __init__(self, whole: np.ndarray, share: Share) -> None:
+    def __init__(self, whole: np.ndarray, shard_spec: ShardSpec) -> None:
         self._whole_sources = whole[:, SOURCE]
-        self._entries = as_array(_part(entry, share) for entry in from_array(whole))
+        self._entries = as_array(_part(entry, shard_spec) for entry in from_array(whole))
         self._sources = self._entries[:, SOURCE]
         self._skipped = self._sources - self._whole_sources
 
@@ -27,9 +37,9 @@ class ShardEntries:
 class ShardLookups:
     """Each shard's part of some lookups. A shard pools its own rows, and `gather` adds up the results."""
 
-    def __init__(self, lookups: Sequence[Lookup], shares: Sequence[Share]) -> None:
-        self._lookups, self._owners = lookups, [_owners(each, shares) for each in lookups]
-        self.parts: list[list[Lookup]] = [[] for _ in shares]
+    def __init__(self, lookups: Sequence[Lookup], shard_specs: Sequence[ShardSpec]) -> None:
+        self._lookups, self._owners = lookups, [_owners(each, shard_specs) for each in lookups]
+        self.parts: list[list[Lookup]] = [[] for _ in shard_specs]
         for whole, owners in zip(lookups, self._owners, strict=True):
             divisible = whole.as_sum() if whole.pooling == MEAN else whole
             for shard, parts in enumerate(self.parts):
@@ -47,14 +57,19 @@ class ShardLookups:
                 whole.values[owners == shard] = part.values
 
 
-def _owners(lookup: Lookup, shares: Sequence[Share]) -> np.ndarray:
-    if shares[0].tensors[lookup.tensor].keyed:
-        return shard_of(lookup.ids, len(shares))
-    return np.searchsorted([share.rows[lookup.tensor].stop for share in shares], lookup.ids, "right")
+def _owners(lookup: Lookup, shard_specs: Sequence[ShardSpec]) -> np.ndarray:
+    if shard_specs[0].tensors[lookup.tensor].keyed:
+        return shard_of(lookup.ids, len(shard_specs))
+    return np.searchsorted([shard_spec.rows[lookup.tensor].stop for shard_spec in shard_specs], lookup.ids, "right")
 
 
-def _part(entry: Entry, share: Share) -> Entry:
-    held, row_length, rows, ids = share.rows[entry.tensor], share.row_lengths[entry.tensor], entry.rows, entry.ids
+def _part(entry: Entry, shard_spec: ShardSpec) -> Entry:
+    held, row_length, rows, ids = (
+        shard_spec.rows[entry.tensor],
+        shard_spec.row_lengths[entry.tensor],
+        entry.rows,
+        entry.ids,
+    )
     if rows == WHOLE:
         first, count = held.start, len(held)
     else:

@@ -315,7 +315,7 @@ class LocalSteps(SessionOwner):
         with self._call():
             try:
                 if not asked:
-                    self._session.client.hurry()
+                    self._session.client.shorten_timeout()
                 others_pushes = self._policy.others_pushes
                 self._send_the_rest(touch_model=asked)
                 if asked and self._policy.begun and self._replica.bases.all_fit():

@@ -91,7 +91,7 @@ class OptimizerAdapter(SharedOptimizer):
             with contextlib.suppress(HogwildError) if failed else contextlib.nullcontext():
                 self._catch_up()
                 if failed:
-                    self._replica.client.hurry()
+                    self._replica.client.shorten_timeout()
                 try:
                     saved = self.state_dict()
                 finally:

@@ -338,7 +338,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
         try:
             with session.call():
                 if not asked:
-                    client.hurry()
+                    client.shorten_timeout()
                 if self._window.calls:
                     self._push_window()
                 if session.share_before_leaving(asked, failed) and asked and self._policy.begun:

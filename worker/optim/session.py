@@ -63,7 +63,7 @@ class Session:
             lifetime.tell_of_resuming(self.replica, adopted, left_behind, keywords)
             undo.pop_all()
         for shard in client.shards if len(endpoints) > 1 else ():
-            shard.keep_in_reserve(*candidates("wire"))
+            shard.add_fallback(*candidates("wire"))
 
     @property
     def interrupts(self) -> bool:
@@ -124,7 +124,7 @@ class Session:
         """As in `Policy`. After a failure the weights may be half changed, so they are not shared."""
         replica, is_shared = self.replica, False
         replica.look_ahead.remove()
-        self.client.hurry()
+        self.client.shorten_timeout()
         try:
             with contextlib.suppress(MismatchError):  # a model that has since been deleted needs nothing more
                 if replica.pushes:

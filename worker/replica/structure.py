@@ -195,8 +195,8 @@ class Structure:
         self.spec, self.tensors = spec, tensors
         for local, index in zip(tensors, indices, strict=True):
             local.index = index
-        given = (local for local in new or tensors if local.remote and not local.spec.is_drawn)
-        unused = [local for local in given if client.spec.tensors[local.index].is_drawn]
+        given = (local for local in new or tensors if local.remote and not local.spec.is_server_initialized)
+        unused = [local for local in given if client.spec.tensors[local.index].is_server_initialized]
         if unused and not any(client.fetch({})[local.index] for local in unused):  # if trained, it is being resumed
             raise MismatchError(
                 f"the server has drawn the rows of {names(unused)}, so this worker's own would not be used. Give"

@@ -78,7 +78,7 @@ def checked_ids(input: Tensor, rows: int | None) -> np.ndarray:
         position = bags.check(ids := copied(input, np.int64).ravel(), NO_OFFSETS, least, most)
     else:
         raise TypeError(f"ids must be int64 or int32, got {input.dtype}")
-    if position != bags.SOUND:
+    if position != bags.VALID:
         raise IndexError(f"id {ids[position]} is out of range for a table of {rows} rows")
     return ids
 
@@ -87,7 +87,7 @@ def checked_offsets(offsets: Tensor, ids: np.ndarray) -> np.ndarray:
     if offsets.dim() != 1 or (offsets.dtype is not torch.int64 and offsets.dtype is not torch.int32):
         raise ValueError(f"offsets must be one dimension of int64 or int32, got {list(offsets.shape)}, {offsets.dtype}")
     starts = copied(offsets, np.int64)
-    if bags.check(ids, starts, *bags.ANY_ID) != bags.SOUND:
+    if bags.check(ids, starts, *bags.ANY_ID) != bags.VALID:
         raise ValueError(f"offsets must start at 0, never fall, and be at most {len(ids)}, the number of ids")
     return starts
 

@@ -82,7 +82,7 @@ def note_push(local: SharedTable, mark: int) -> None:
 def _take(client: ModelClient, local: SharedTable, index: int) -> bool:
     """Has the table hold its rows itself, unless it would start with them anyway. False if they are too many."""
     shared, weight = client.spec.tensors[index], local.placeholder
-    if not client.fetch({})[index] and (shared.is_drawn or weight.given):
+    if not client.fetch({})[index] and (shared.is_server_initialized or weight.given):
         weight.home = None
         return True
     rows = client.rows(index) if shared.keyed else shared.rows
@@ -145,6 +145,6 @@ def _take_from_home(local: SharedTable) -> bool:
         if lineage_of(client.epoch) == lineage:
             return _take(client, local, index)
         # Under `fresh=True`, another worker may have taken them along already.
-        given = (each.name for each in client.spec.tensors if not each.is_drawn)
+        given = (each.name for each in client.spec.tensors if not each.is_server_initialized)
         return job.workers() > 1 and local.spec.name in given
     return False

@@ -85,7 +85,7 @@ class Direct(Transport):
         if groups is None:
             version, dropped = pull(model, entries, split_reading(entries), source=0, target=0), False
         else:
-            push, key = self._push, (groups, transfer.clipping is None, shard.share, torch.get_num_threads())
+            push, key = self._push, (groups, transfer.clipping is None, shard.shard_spec, torch.get_num_threads())
             if push is None or lookups or entries is not self._entries or key != self._push_key:
                 push = self._push = self._prepare(shard, slot, transfer, groups)
                 self._entries, self._push_key = None if lookups else entries, key
@@ -108,7 +108,7 @@ class Direct(Transport):
             shard.call(Prepare(model=shard.name, table=layout.table, groups=groups))
             self._reload(slot.model)
         layout.prepared.groups = groups
-        if lookups and slot.model.words[at.DRAWING]:
+        if lookups and slot.model.words[at.INITIALIZING]:
             _ask(shard, [_only_ids(each) for each in lookups])
         elements = layout.gradient_elements
         for each in lookups:
@@ -136,7 +136,7 @@ class Direct(Transport):
         """None if only the server can answer it."""
         model, done = self._ready(shard).model, self._done
         done.version, done.revision, done.stopped = model.version, self._revision, model.words[at.STOPPED] != 0
-        if model.words[at.DRAWING]:
+        if model.words[at.INITIALIZING]:
             return None
         self._readable_until = time.monotonic() + _READABLE_SECONDS
         return done if _read(model, lookup) else None

@@ -26,7 +26,7 @@ class Int8Wire(Wire):
         if is_pull and (layout.has_rows or transfer.lookups):
             return super().transfer(shard, transfer)
         if layout is not self._packed_for:
-            self._packing, self._packed_for = PackedLayout(shard.share, layout), layout
+            self._packing, self._packed_for = PackedLayout(shard.shard_spec, layout), layout
         if len(self._plain) <= layout.largest_size:
             self._plain = np.zeros(layout.largest_size + 8, np.uint8)
         clipping, split = transfer.clipping or NO_CLIPPING, split_copying(layout)

@@ -62,7 +62,7 @@ class Wire(Transport):
         entries, clipping, layout = transfer.entries, transfer.clipping, shard.layout(transfer.entries)
         # A pull of whole tensors is rare, and is how a worker gets the weights in full precision.
         if halve := self._bfloat16 and (transfer.groups is not None or layout.has_rows or bool(transfer.lookups)):
-            layout = shard.share.layout(layout.table, True)
+            layout = shard.shard_spec.layout(layout.table, True)
         if entries is not self._entries or self._clipped != (clipping is not None):
             self._locate(entries, layout, clipping is not None)
         if (sent := self._request.entries) is not None:

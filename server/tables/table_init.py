@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls import table_init
+from hogwild.engine.calls import table_init as kernels
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
-from hogwild.protocol.entries import Share
+from hogwild.protocol.entries import ShardSpec
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.model import ArrayKey, NormalInit
 from hogwild.protocol.rules import WEIGHTS
@@ -33,14 +33,18 @@ _STREAM = 1 << 20  # elements
 _EXTENT_BYTES, _EXTENTS_AT_ONCE = 4096, 4096
 
 
-def init_rows(share: Share, index: int, first: int, into: np.ndarray) -> None:
+def init_rows(shard_spec: ShardSpec, index: int, first: int, into: np.ndarray) -> None:
     """Fills whole rows, starting at this shard's row `first`."""
-    init, length, first_id = share.tensors[index].init, share.row_lengths[index], share.rows[index].start + first
+    init, length, first_id = (
+        shard_spec.tensors[index].init,
+        shard_spec.row_lengths[index],
+        shard_spec.rows[index].start + first,
+    )
     assert init
     if not (len(into) and init.std):
         return
     if init.by_row and into.dtype == np.float32:
-        table_init.init_rows(into.reshape(-1, length), seed=init.seed, std=init.std, first_id=first_id)
+        kernels.init_rows(into.reshape(-1, length), seed=init.seed, std=init.std, first_id=first_id)
     else:
         _init_in_streams(init, first_id * length, into)
     if init.zero_row is not None and init.zero_row >= first_id:
@@ -56,33 +60,33 @@ def _init_in_streams(init: NormalInit, first: int, into: np.ndarray) -> None:
         np.multiply(values[skipped:], init.std, out=into[start + skipped - first :][: count - skipped])
 
 
-def is_initialized_later(share: Share, index: int) -> bool:
-    tensor = share.tensors[index]
-    by_row = tensor.init is not None and tensor.init.by_row and tensor.is_drawn
-    return by_row and tensor.takes_lookups and share.nbytes[index] > _AT_ONCE_BYTES
+def is_initialized_later(shard_spec: ShardSpec, index: int) -> bool:
+    tensor = shard_spec.tensors[index]
+    by_row = tensor.init is not None and tensor.init.by_row and tensor.is_server_initialized
+    return by_row and tensor.takes_lookups and shard_spec.nbytes[index] > _AT_ONCE_BYTES
 
 
 def _path(shared: SharedModel, index: int) -> Path:
-    return shared.folder / f"undrawn-{index}"
+    return shared.folder / f"init-{index}"
 
 
-def _extent_rows(share: Share, index: int) -> int:
-    return max(_EXTENT_BYTES // (4 * share.row_lengths[index]), 1)
+def _extent_rows(shard_spec: ShardSpec, index: int) -> int:
+    return max(_EXTENT_BYTES // (4 * shard_spec.row_lengths[index]), 1)
 
 
 def mark_uninitialized(
-    allocator: Allocator, shared: SharedModel, share: Share, indices: Iterable[int], later: set[int]
+    allocator: Allocator, shared: SharedModel, shard_spec: ShardSpec, indices: Iterable[int], later: set[int]
 ) -> None:
     """Marks the tensors in `later`, of those that a model is about to gain."""
     for index in indices:
         _path(shared, index).unlink(missing_ok=True)  # left by a registration that failed
         if index in later:
-            extents = -(-len(share.rows[index]) // _extent_rows(share, index))
-            allocator.allocate(_path(shared, index), extents, f"table {share.tensors[index].name!r}")
-            shared.words[at.DRAWING] = 1
+            extents = -(-len(shard_spec.rows[index]) // _extent_rows(shard_spec, index))
+            allocator.allocate(_path(shared, index), extents, f"table {shard_spec.tensors[index].name!r}")
+            shared.words[at.INITIALIZING] = 1
 
 
-class Drawing:
+class TableInit:
     def __init__(self, allocator: Allocator, shared: SharedModel) -> None:
         self._allocator, self._shared = allocator, shared
         self._lock = threading.Lock()
@@ -92,10 +96,10 @@ class Drawing:
 
     @property
     def is_under_way(self) -> bool:
-        return self._shared.words[at.DRAWING] != 0
+        return self._shared.words[at.INITIALIZING] != 0
 
     def unfinished(self) -> set[int]:
-        found = self._shared.folder.glob("undrawn-*") if self.is_under_way else ()
+        found = self._shared.folder.glob("init-*") if self.is_under_way else ()
         return {int(path.name.partition("-")[2]) for path in found} & set(range(len(self._shared.spec.tensors)))
 
     def resume(self) -> None:
@@ -139,44 +143,46 @@ class Drawing:
             _path(self._shared, index).unlink(missing_ok=True)
         if self.is_under_way:
             with self._shared.growing:  # or it might be about to gain another such table
-                self._shared.words[at.DRAWING] = bool(self.unfinished())
+                self._shared.words[at.INITIALIZING] = bool(self.unfinished())
 
     def _map(self, index: int) -> np.ndarray | None:
         with contextlib.suppress(FileNotFoundError):
             return Mapping(_path(self._shared, index)).bytes
         return None
 
-    def share_drawn(self, index: int) -> float:
+    def fraction_done(self, index: int) -> float:
         done = self._map(index) if self.is_under_way else None
         return 1.0 if done is None else np.count_nonzero(done) / len(done)
 
     def chunks(self, key: ArrayKey, array: np.ndarray) -> Iterator[np.ndarray]:
         """Yields an array as it will be once it is initialized, without touching the parts that have no memory yet."""
-        (index, name), share = key, self._shared.share
+        (index, name), shard_spec = key, self._shared.shard_spec
         if (done := self._map(index)) is None:
             yield from chunks(array)
             return
-        rows = _extent_rows(share, index)
-        size = rows * share.row_length_of(key)
+        rows = _extent_rows(shard_spec, index)
+        size = rows * shard_spec.row_length_of(key)
         for first in range(0, len(done), _EXTENTS_AT_ONCE):
             values = array[first * size :][: _EXTENTS_AT_ONCE * size]
             chunk = np.full(len(values), self._shared.spec.first_value(name), values.dtype)
             if name == WEIGHTS:
-                init_rows(share, index, first * rows, chunk)
+                init_rows(shard_spec, index, first * rows, chunk)
             for run in _runs(np.flatnonzero(done[first : first + _EXTENTS_AT_ONCE])):
                 chunk[run.start * size : run.stop * size] = values[run.start * size : run.stop * size]
             yield chunk
 
-    def draw_rows(self, index: int, ids: np.ndarray) -> None:
+    def init_rows_now(self, index: int, ids: np.ndarray) -> None:
         if (done := self._map(index)) is not None:
-            share = self._shared.share
-            extents = np.unique((ids - share.rows[index].start) // _extent_rows(share, index)).clip(0, len(done) - 1)
+            shard_spec = self._shared.shard_spec
+            extents = np.unique((ids - shard_spec.rows[index].start) // _extent_rows(shard_spec, index)).clip(
+                0, len(done) - 1
+            )
             self._init_extents(index, done, _runs(extents[done[extents] == 0]))
 
     def _init_extents(self, index: int, done: np.ndarray, runs: list[range]) -> None:
         """Initializes some runs of extents. It skips those that are done, since they may have been trained."""
-        shared, share = self._shared, self._shared.share
-        size, height = _extent_rows(share, index), len(share.rows[index])
+        shared, shard_spec = self._shared, self._shared.shard_spec
+        size, height = _extent_rows(shard_spec, index), len(shard_spec.rows[index])
         runs = [run for run in runs if not done[run.start : run.stop].all()]
         shared.claim(self._allocator, index, [range(run.start * size, min(run.stop * size, height)) for run in runs])
         arrays = {key[1]: values.reshape(height, -1) for key, values in shared.arrays.items() if key[0] == index}
@@ -186,7 +192,7 @@ class Drawing:
                 left = done[run.start : run.stop] == 0
                 for part in [run] if left.all() else _runs(run.start + np.flatnonzero(left)):
                     rows = slice(part.start * size, part.stop * size)
-                    init_rows(share, index, rows.start, arrays[WEIGHTS][rows].reshape(-1))
+                    init_rows(shard_spec, index, rows.start, arrays[WEIGHTS][rows].reshape(-1))
                     for name, value in sums.items():
                         arrays[name][rows] = value
                     done[part.start : part.stop] = 1
