@@ -35,7 +35,7 @@ class ArenaPointer(msgspec.Struct):
     format: int
     server: str
     arena: str
-    stopped: bool | None = None  # whether it stopped cleanly; None in a folder from the first release
+    stopped: bool | None = None  # whether it stopped cleanly; older folders do not say
 
 
 def read_pointer(directory: Path) -> ArenaPointer | None:

@@ -190,3 +190,22 @@ def test_a_frozen_tensor_that_was_changed_counts_as_trained(serve, change):
     server.start().stop()
     assert first.load_state_dict(exported(server.directory, "--trained-only"), strict=False).missing_keys == ["0.bias"]
     assert_same(first, model, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("state", "remedy"), [("dead", "hogwild clean"), ("idle", "hogwild checkpoint")])
+def test_an_export_never_passes_off_an_old_checkpoint_as_the_end_of_training(serve, tmp_path, state, remedy):
+    server, model = serve(), mlp()
+    with hogwild.SGD(model, lr=0.1, address=server.address) as optimizer:
+        train(model, optimizer)
+        optimizer.checkpoint("early")
+        early = copy.deepcopy(model.state_dict())
+        train(model, optimizer)
+        torch.testing.assert_close(exported(server.directory), early, rtol=0, atol=0)  # training goes on
+    if state == "dead":
+        server.kill()
+    refused = cli("export", server.directory, tmp_path / "model.pt")
+    assert refused.returncode and remedy in refused.stderr and not (tmp_path / "model.pt").exists()
+    torch.testing.assert_close(exported(server.directory, "--checkpoint=early"), early, rtol=0, atol=0)
+    done = cli("clean") if state == "dead" else cli("checkpoint", "--address", server.address)
+    assert done.returncode == 0, done.stderr
+    torch.testing.assert_close(exported(server.directory), model.state_dict(), rtol=0, atol=0)

@@ -75,7 +75,7 @@ class Table(PlaceholderModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         trains, tie = state.pop("_requires_grad"), state.pop("_tie", [])
-        origin = state.pop("_origin", None) or {"init": state.pop("_init")}  # as the first release pickled it
+        origin = state.pop("_origin", None) or {"init": state.pop("_init")}  # older pickles have only this
         super().__setstate__({"_rows": state.get("num_embeddings")} | state)
         if not tie:
             tie.append(self._placeholder(trains, **origin))
