@@ -6,7 +6,7 @@ import numpy as np
 
 from hogwild.protocol.messages import Edit
 
-_MOST_LOADS = 256
+_MOST_LOADS = 4096
 
 
 class FinalEdit(NamedTuple):

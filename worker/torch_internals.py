@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import profiler
+from torch.nn.utils.prune import BasePruningMethod, PruningContainer
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
@@ -172,6 +173,12 @@ call_wrapper: Callable[[nn.Module], Callable[..., Any] | None] = operator.attrge
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
+
+
+def pruning_methods(module: nn.Module) -> dict[str, object]:
+    """By the name of each of its masks: the method of the last round that pruned it."""
+    hooks = (each for each in module._forward_pre_hooks.values() if isinstance(each, BasePruningMethod))
+    return {f"{each._tensor_name}_mask": each[-1] if isinstance(each, PruningContainer) else each for each in hooks}
 
 
 def load_hooks(module: nn.Module) -> tuple[Any, Any]:

@@ -184,6 +184,18 @@ def test_nothing_half_done_is_shared_after_an_exception(team):
     assert worker.shared()[0].w.eq(-1).all()
 
 
+def test_a_dropped_worker_says_that_the_best_weights_which_it_restored_are_not_in_the_export(kind, at, team):
+    (theirs,), ours = team(1, lambda: Flat(1)), Worker(kind, Flat(1), at)
+    theirs.step(1.0)
+    ours.step(1.0)
+    trained = values(theirs.shared())
+    ours.model.load_state_dict({"w": torch.tensor([5.0])})
+    with pytest.warns(HogwildWarning, match=r"'w'.*publish\(\)"):
+        del ours
+        wait_until(lambda: (gc.collect(), len(model_status(at)["workers"]))[1] == 1)
+    assert_identical(values(theirs.shared()), trained)
+
+
 @pytest.mark.parametrize("by_the_loop", [False, True])
 def test_a_worker_that_is_merely_dropped_shares_only_the_edits_that_its_loop_makes(kind, at, by_the_loop):
     worker = Worker(kind, Flat(1), at)

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 from torch.optim import optimizer as optimizer_module
 
@@ -82,6 +83,15 @@ def test_a_modules_dicts_show_assignments_and_which_buffers_persist():
     assert parameters["weight"] is module.weight
     assert buffers["running_mean"] is module.running_mean
     assert [internals.is_persistent(module, name) for name in ("running_mean", "scratch")] == [True, False]
+
+
+def test_each_round_of_pruning_has_a_method_of_its_own():
+    module, methods = nn.Linear(4, 4), []
+    assert not internals.pruning_methods(module)
+    for _ in range(3):
+        prune.l1_unstructured(module, "weight", 1)
+        methods.append(internals.pruning_methods(module)["weight_mask"])
+    assert len(set(methods)) == 3 and internals.pruning_methods(module) == {"weight_mask": methods[-1]}
 
 
 def test_a_placeholder_is_not_converted_saved_loaded_or_copied():

@@ -317,10 +317,13 @@ class ModelClient:
             self._each(lambda shard: shard is self._first or store(shard, False), writes=True)
         return done
 
-    def prepare_edit(self, changes: Sequence[Change], load: int = 0, final: bool = False) -> Callable[[], None]:
+    def prepare_edit(
+        self, changes: Sequence[Change], load: int = 0, final: bool = False, since: int | None = None
+    ) -> Callable[[], None]:
         """Checks the changes, and returns what queues them for `send_edits`. That is safe to repeat.
 
-        The servers apply them all, or refuse them all. A `final` edit is dropped if any push follows it.
+        The servers apply them all, or refuse them all. A `final` edit is dropped if any push follows it. A `load`
+        is skipped if another worker has made it `since` that version, which by default is that of this one's weights.
         """
         for change in changes:
             change.check_values(self.spec.tensors[change.tensor])
@@ -329,8 +332,8 @@ class ModelClient:
             parts = [change.part(shard.shard_spec.rows[change.tensor]) for change in changes]
             pieces = [piece for part in parts for piece in part.pieces()]
             message = m.Edit(
-                model=self.name, edits=tuple(part.header() for part in parts), based_on=shard.based_on, load=load,
-                final=final, size=total_size(pieces),
+                model=self.name, edits=tuple(part.header() for part in parts), load=load, final=final,
+                based_on=shard.based_on if since is None else since, size=total_size(pieces),
             )  # fmt: skip
             requests.append((shard.edits, (message, pieces)))
 

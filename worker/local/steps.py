@@ -165,6 +165,10 @@ class LocalSteps(SessionOwner):
     def _before_step(self, optimizer: int) -> None:
         with self._call():
             self._follow()
+            if pruned := self._policy.new_pruning():
+                self._exchanges.land()
+                with self._session.call():
+                    self._policy.share_pruning(pruned)
             if not self._policy.begun:
                 self._begin()
             self._exchanges.before_step()

@@ -153,6 +153,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
         policy.follow(self.param_groups)
         if not policy.begun:
             policy.offer()
+        if pruned := policy.new_pruning():
+            policy.share_pruning(pruned)
         written = replica.share_before_push()
         gradients = []
         for local in replica.structure.trained:  # quicker than a comprehension, which shows in a small model's step

@@ -7,15 +7,24 @@
 | after its last step | it is shared if no other worker trains on: at once, or (unsharded) when the last leaves |
 """
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import nn
+
 from hogwild.protocol.errors import HogwildError
+from hogwild.worker import job
+from hogwild.worker.client.tasks import despite_interrupts
+from hogwild.worker.discovery.hosting import job_id
+from hogwild.worker.replica import pruning
 from hogwild.worker.replica.outline import Outliner
 from hogwild.worker.replica.replica import Replica, marking_changes, weights_of
 from hogwild.worker.replica.structure import Groups
 from hogwild.worker.replica.tensor import LocalTensor, names
 from hogwild.worker.warn import listed, warn
+
+_TO_REPLACE = "To replace what other workers have trained, call publish()"
 
 
 class Policy:
@@ -26,6 +35,7 @@ class Policy:
         self.outliner = Outliner(replica.client, replica.structure, replica.sparse)
         self.begun = False  # this worker has made its first step
         self._joined_at = 0
+        self._pruned: list[nn.Module] = []
 
     @property
     def others_pushes(self) -> int:
@@ -44,6 +54,8 @@ class Policy:
         if resumed := self.outliner.join():
             replica.accept(dict.fromkeys(resumed))
         replica.loads.hook(self._after_load)
+        self._pruned = pruning.pruned_modules(self._structure.module)
+        self.new_pruning()  # any so far came before the shared masks replaced this worker's
         return changed
 
     def is_unchanged(self, groups: Groups) -> bool:
@@ -68,6 +80,7 @@ class Policy:
             self._replica.after_restructuring(self._structure.follow(groups, self._client))
         self._replica.loads.hook(self._after_load)
         self._replica.bases.follow_moves()
+        self._pruned = pruning.pruned_modules(self._structure.module)
         self.outliner.send(initial=not self.begun and self._client.version > 0)
 
     # Before the first step.
@@ -100,6 +113,24 @@ class Policy:
         return not done.dropped
 
     # Between steps.
+
+    def new_pruning(self) -> dict[LocalTensor, int]:
+        return pruning.new_rounds(self._pruned, self._structure) if self._pruned else {}
+
+    def share_pruning(self, rounds: dict[LocalTensor, int]) -> None:
+        """The servers skip it if another worker of this job has made the same round. The masks are then that one's."""
+        replica, ours = self._replica, job_id(job.current())
+        key = zlib.crc32(repr((ours, sorted((local.index, number) for local, number in rounds.items()))).encode()) + 1
+        changes = replica.changes(dict.fromkeys(rounds)) if self.begun or not self._client.version else []
+        queue = self._client.prepare_edit(changes, key, since=0 if ours else self._joined_at)
+
+        def hand_over() -> None:
+            queue()
+            replica.discard_edits(rounds)
+
+        despite_interrupts(hand_over)  # or the next step would share it as an edit like any other
+        self._client.send_edits()
+        replica.fetch(list(rounds))
 
     def pull(self) -> None:
         """Edits stay, on top of the shared values. A load into trained weights is given up, whole."""
@@ -177,15 +208,14 @@ class Policy:
         if not asked and (
             unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]
         ):
-            if not self.others_pushes and client.is_alone():
-                self._warn_of_unshared(unusual, "To share such a change, call close()")
+            self._warn_of_unshared(unusual, _TO_REPLACE if self.others_pushes else "To share them, call close()")
             return False
         if self._share_if_alone():
             return True
         if edited and self.begun and len(client.shards) == 1 and not (renamed or is_late):
             client.prepare_edit(replica.changes(dict.fromkeys(edited)), final=True)()  # it goes as the worker leaves
         if loaded := [local.name for local in self._trained_loads() if local in edited]:
-            self._warn_of_unshared(loaded, "To replace what other workers have trained, call publish()")
+            self._warn_of_unshared(loaded, _TO_REPLACE)
         elif self.begun and not (renamed or replica.loads.tensors):
             self.outliner.send_if_needed()
         return False
@@ -207,6 +237,8 @@ class Policy:
             return False
         if self._structure.changed_names() or replica.owners.have_changed:
             self._restructure(self._groups())
+        if pruned := self.new_pruning():
+            self.share_pruning(pruned)
         edited = replica.bases.all_edited()
         # A bad batch may have ruined a buffer, and no step has come to refuse that.
         ruined = {
