@@ -15,7 +15,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError
 from hogwild.protocol.model import ArrayKey, DType, TensorSpec
-from hogwild.protocol.outline import LEFT_OUT, Outline
+from hogwild.protocol.outline import LEFT_OUT, Outline, is_also_trained
 from hogwild.protocol.payload import Bytes, as_bytes, to_bfloat16
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy
@@ -286,6 +286,15 @@ def _warn_of_other_stages(saved: dict[str, list[_Part]], left_out: set[str]) -> 
             )  # fmt: skip
 
 
+def _check_default_is_meant(default: SavedModel, saved: dict[str, list[_Part]]) -> None:
+    others = (entry for (entry, _), *_ in saved.values() if entry.name != default.name and entry.version)
+    if rivals := [each.name for each in others if is_also_trained(default.spec, default.outline, each.spec, each.live)]:
+        raise HogwildError(
+            f"the optimizer of {listed(rivals)} has trained the same module as that of 'default', as in a second phase."
+            f" Choose one, as with --name {rivals[-1]}"
+        )
+
+
 def export(
     directory: str | Path, file: Path, names: Sequence[str] = (), which: str | None = None, trained_only: bool = False
 ) -> list[WholeModel]:
@@ -294,6 +303,7 @@ def export(
     saved = read_models(directory, which, names)
     models = [_choose(saved, name) for name in dict.fromkeys(names) or (saved if len(saved) == 1 else ["default"])]
     if not names and len(saved) > 1:
+        _check_default_is_meant(models[0].entry, saved)
         log.warning("exporting only 'default' of %s; choose with --name", sorted(saved))
     if any(model.entry.spec.positional for model in models):
         log.warning("this run's parameters came from no module, so they are named by position")

@@ -1,6 +1,7 @@
 """How a worker's module differs from its model's spec, which only ever grows. Readers and exports follow this."""
 
 import re
+from collections.abc import Collection
 
 import msgspec
 
@@ -57,6 +58,24 @@ class Outline(Record, frozen=True):
         """The usual places come first, so that any other overrides them if both have the same name."""
         usual = {index: usual_place(tensor) for index, tensor in enumerate(spec.tensors) if index not in self.places}
         return usual | {index: place for index, place in sorted(self.places.items()) if index < len(spec.tensors)}
+
+
+def is_also_trained(spec: ModelSpec, outline: Outline, other: ModelSpec, trained: Collection[int]) -> bool:
+    """Whether another model may have newer values, as one for a second phase has. `trained` indexes its tensors.
+
+    It must be of the same module, or of one around or inside it. Where the outline names a trainer there is no doubt.
+    """
+    ours, theirs = ({(each.name, each.shape): at for at, each in enumerate(one.tensors)} for one in (spec, other))
+    inner, outer = sorted((ours, theirs), key=len)
+    first = next(iter(inner))[0]
+    for prefix in {name.removesuffix(first) for name, _ in outer if name.endswith(first)}:
+        if all((prefix + name, shape) in outer for name, shape in inner):
+            pairs = ((at, outer[prefix + name, shape]) for (name, shape), at in inner.items())
+            for our, their in pairs if inner is ours else (pair[::-1] for pair in pairs):
+                tensor = spec.tensors[our]
+                if their in trained and not (tensor.buffer or outline.place(our, tensor).trainer):
+                    return True
+    return False
 
 
 def usual_place(tensor: TensorSpec) -> Place:

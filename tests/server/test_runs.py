@@ -209,3 +209,35 @@ def test_an_export_never_passes_off_an_old_checkpoint_as_the_end_of_training(ser
     done = cli("clean") if state == "dead" else cli("checkpoint", "--address", server.address)
     assert done.returncode == 0, done.stderr
     torch.testing.assert_close(exported(server.directory), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("phases", [("frozen", "whole"), ("head", "whole"), ("whole", "head")])
+def test_after_a_second_phase_the_first_ones_weights_are_not_given_unasked(serve, tmp_path, phases):
+    server, model = serve(), mlp()
+    for phase in phases:
+        model[0].requires_grad_(phase != "frozen")
+        optimizer = hogwild.SGD((model[2] if phase == "head" else model).parameters(), lr=0.1, address=server.address)
+        train(model, optimizer)
+    optimizer.checkpoint()
+    last = model[2] if phases[1] == "head" else model
+    refused = cli("export", server.directory, tmp_path / "model.pt")
+    assert refused.returncode and "--name default-2" in refused.stderr and not (tmp_path / "model.pt").exists()
+    torch.testing.assert_close(exported(server.directory, "--name=default-2"), last.state_dict(), rtol=0, atol=0)
+    with pytest.raises(hogwild.HogwildError, match="name='default-2'"):
+        hogwild.pull(mlp(), server.address)
+    optimizer.close()
+
+
+def test_a_second_optimizer_of_another_module_leaves_no_doubt(serve):
+    server, actor, critic = serve(), mlp(), mlp()
+    critic[2] = nn.Linear(critic[2].in_features, 1)
+    with (
+        hogwild.SGD(actor, lr=0.1, address=server.address) as first,
+        hogwild.SGD(critic, address=server.address) as second,
+    ):
+        train(actor, first)
+        train(critic, second)
+        first.checkpoint()
+    hogwild.pull(pulled := mlp(), server.address)
+    assert_identical(pulled.state_dict(), actor.state_dict())
+    torch.testing.assert_close(exported(server.directory), actor.state_dict(), rtol=0, atol=0)

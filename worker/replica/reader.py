@@ -1,15 +1,16 @@
 """Reading a shared model with no optimizer."""
 
 import contextlib
+import re
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
-from hogwild.protocol.errors import AbsentError
+from hogwild.protocol.errors import AbsentError, HogwildError
 from hogwild.protocol.model import locate, mismatch
-from hogwild.protocol.outline import LEFT_OUT, Outline, Trainer
+from hogwild.protocol.outline import LEFT_OUT, Outline, Trainer, is_also_trained
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.client.queries import status
 from hogwild.worker.discovery import environment
@@ -25,8 +26,15 @@ from hogwild.worker.warn import listed
 _readers: "weakref.WeakKeyDictionary[nn.Module, dict[str, RemoteTables]]" = weakref.WeakKeyDictionary()
 
 
+class _Unnamed(str):
+    """Tells a name that was left out from one that was chosen."""
+
+
+_UNNAMED = _Unnamed("default")
+
+
 def pull(
-    model: nn.Module, address: str | None = None, name: str = "default", *, strict: bool = True, timeout: float = 60.0
+    model: nn.Module, address: str | None = None, name: str = _UNNAMED, *, strict: bool = True, timeout: float = 60.0
 ) -> int:
     """Loads the shared weights into `model`, with no optimizer, and returns a version that they are at least as new as.
 
@@ -42,8 +50,14 @@ def pull(
         return clients[name]
 
     try:
-        client, found, problems = connect(name), members(model), []
+        client, found, problems = connect(str(name)), members(model), []
         outline = client.outline(extras=True)
+        for other in _unnamed_models(endpoints[0], timeout) if name is _UNNAMED else ():
+            if is_also_trained(client.spec, outline, connect(other).spec, connect(other).live):
+                raise HogwildError(
+                    f"the optimizer of {other!r} has trained the same module as that of 'default', as in a second"
+                    f" phase. Choose one, as with name={other!r}"
+                )
         extras = unpack(outline.extras)
         if strict and outline.extras and outline.extras.left_out:
             problems.append(f"{listed(outline.extras.left_out)} stayed with the workers: {LEFT_OUT}")
@@ -80,6 +94,12 @@ def pull(
     for each in clients.values():
         _keep_for_tables(model, each, [local for local in wanted.get(each, ()) if local.remote])
     return min(version, client.version)  # a restore may have come between
+
+
+def _unnamed_models(endpoint: str, timeout: float) -> list[str]:
+    """Of a script's further optimizers, newest first. Whoever chose a name knows to pass it."""
+    models = status(endpoint, timeout)["models"]
+    return sorted(name for name in models if re.fullmatch(r"default-\d+", name) and models[name]["version"])[::-1]
 
 
 def _locate(model: nn.Module, tensors: list[LocalTensor], client: ModelClient, outline: Outline) -> list[int | None]:
