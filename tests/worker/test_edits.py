@@ -391,3 +391,14 @@ def test_a_buffer_takes_its_last_writers_value_in_just_the_elements_written(team
     ours.model.seen[0] = 2
     ours.step()
     assert ours.model.seen.tolist() == ours.shared().seen.tolist() == [2, 9, 9, 9][:size]
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(0, 20)], ids=["all", "some rows"])
+def test_weights_that_every_worker_draws_afresh_are_one_workers_draw(team, rows):
+    """Merged element by element, they would lean away from the old ones."""
+    torch.manual_seed(0)
+    workers = team(4, lambda: nn.Linear(50, 50))
+    draws = [worker.model.weight.data[rows].uniform_(-0.1, 0.1).clone() for worker in workers]
+    for worker in workers:
+        worker.step()
+    torch.testing.assert_close(workers[0].shared().weight.data[rows], draws[-1])

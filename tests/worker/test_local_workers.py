@@ -506,3 +506,22 @@ def test_an_optimizers_own_copy_of_the_weights_takes_in_the_others_progress(over
         push(optimizer, 0.0)
         assert model.w.item() == pytest.approx(shared(at)) and shared(at) > 108
         assert optimizer.state[model.w]["squares"].item() == 20 * 0.125**2
+
+
+def test_with_overlap_a_clip_that_a_reply_already_holds_is_not_added_to_it(at, worker):
+    ours, theirs = worker(at, every=4, overlap=True), worker(at, every=4)
+    ours.step(1, 0.0)
+    theirs.model.w.data.fill_(8)
+    theirs.local.publish()
+    ours.local.pull()
+    theirs.step(1, 0.0)
+    theirs.model.w.data.clamp_(max=2)
+    theirs.step(3, 0.0)
+    assert (ours.w, shared(at)) == (8, 2)
+    with ours.local._session.client.lock:  # so that the reply comes after the clip
+        ours.step(4, 0.0)
+        ours.model.w.data.clamp_(max=2)
+        ours.step(1, 0.0)
+    ours.step(3, 0.0)
+    ours.local.sync()
+    assert ours.w == shared(at) == 2

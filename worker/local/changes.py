@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hogwild.engine.calls import merging
 from hogwild.protocol.edits import MERGE, Change
 from hogwild.worker.client.tasks import despite_interrupts
 from hogwild.worker.replica.edits import change_between, is_weight_decay
@@ -115,7 +116,7 @@ class LocalChange:
         assert self._target is not None
         local, start = self.local, self._target.to(self.local.data.dtype)
         old, new = self._start.to(local.data), start.to(local.data.device)
-        data, base = (_wide(values) - old + new for values in (local.data, local.base))
+        data, base = (self._on_top(values, old, new) for values in (local.data, local.base))
 
         def move() -> None:
             local.write(data)
@@ -124,3 +125,12 @@ class LocalChange:
             self._start, self._target = start, None
 
         despite_interrupts(move)
+
+    def _on_top(self, values: Tensor, old: Tensor, new: Tensor) -> Tensor:
+        """Edits are merged as a server would merge them, since `new` may have the same ones from another worker."""
+        moved = _wide(values) - old + new
+        if self._edited is None:
+            return moved
+        edited, merged = self._edited.to(values.device) & differing(values, old), self.local.flatten(new).copy()
+        merging.apply(change_between(self.local, old, values, edited, MERGE), merged)
+        return torch.where(edited, torch.from_numpy(merged).view(values.shape).to(moved), moved)

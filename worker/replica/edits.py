@@ -10,6 +10,7 @@ from hogwild.protocol.edits import ADD, ASSIGN, MERGE, Change
 from hogwild.worker.replica.tensor import LocalTensor, differing, fingerprint
 
 _MOST_DECAY = 0.01  # of a weight, in one step
+_LEAST_CORRELATION, _LEAST_SAMPLES, _MOST_SAMPLES = 0.5, 8, 1024
 
 
 def change_of(local: LocalTensor, ids: np.ndarray | None = None, loaded: bool = False, rounding: float = 0.0) -> Change:
@@ -28,12 +29,22 @@ def change_between(
 ) -> Change:
     flat_mask = mask.reshape(-1).numpy(force=True)
     values, before = (local.flatten(each)[flat_mask] for each in (new, old))
-    if method == ASSIGN:
-        before = before[:0]
+    if method == ASSIGN or (method == MERGE and _are_unrelated(before, values)):
+        method, before = ASSIGN, before[:0]
     elif new.element_size() < local.stored.itemsize:
         rounding = max(rounding, torch.finfo(new.dtype).eps)
     shape = len(new) if new.dim() else 1, local.spec.row_length
     return Change(local.index, None, flat_mask.reshape(shape), values, before, method, rounding)
+
+
+def _are_unrelated(old: np.ndarray, new: np.ndarray) -> bool:
+    """As when weights are drawn afresh. Others' changes to the old ones then say nothing of the new."""
+    stride = len(old) // _MOST_SAMPLES + 1
+    old, new = old[::stride], new[::stride]
+    if len(old) < _LEAST_SAMPLES or old.min() == old.max() or new.min() == new.max():
+        return False
+    with np.errstate(all="ignore"):  # values that are not finite are refused later
+        return bool(abs(np.corrcoef(old, new)[0, 1]) < _LEAST_CORRELATION)
 
 
 def is_weight_decay(old: Tensor, new: Tensor) -> bool:
