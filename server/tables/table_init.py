@@ -152,7 +152,7 @@ class TableInit:
 
     def fraction_done(self, index: int) -> float:
         done = self._map(index) if self.is_under_way else None
-        return 1.0 if done is None else np.count_nonzero(done) / len(done)
+        return 1.0 if done is None else int(np.count_nonzero(done)) / len(done)
 
     def chunks(self, key: ArrayKey, array: np.ndarray) -> Iterator[np.ndarray]:
         """Yields an array as it will be once it is initialized, without touching the parts that have no memory yet."""

@@ -30,6 +30,7 @@ from hogwild.protocol.model import ModelSpec, NormalInit, TensorSpec
 from hogwild.server import arrays
 from hogwild.server.storage import checkpoint
 from hogwild.server.tables.table_init import TableInit
+from hogwild.worker.client.queries import status
 
 
 def make():
@@ -277,6 +278,7 @@ def test_a_table_trains_while_it_is_being_drawn(serve, transport):
         (folder / "init-0").write_bytes(bytes(300_000 // 16))
         Mapping(folder / "control").bytes.view(np.int64)[layout.INITIALIZING] = 1
         server.start()
+        assert 0 <= status(server.address)["models"]["default"]["tables"]["weight"]["drawn"] <= 1
         table.weight.grad = torch.sparse_coo_tensor(
             ids[None], torch.ones(4, 64), table.weight.shape, check_invariants=True
         )

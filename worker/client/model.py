@@ -146,6 +146,11 @@ class ModelClient:
         """Returns the model's spec, if it has been registered."""
         return self._describe()[0].spec
 
+    def describe_other(self, name: str) -> m.Description:
+        """Another model, as the first shard has it."""
+        found: m.Description = self._exclusively(self._first.connection.call, m.Describe(model=name))
+        return found
+
     def refresh(self) -> None:
         if self.busy:  # the interrupted request depends on everything but `states`
             found = [shard.connection.call_aside(m.Describe(model=self.name)) for shard in self.shards]

@@ -1,7 +1,7 @@
 """Reading a shared model with no optimizer."""
 
 import contextlib
-import re
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -52,12 +52,8 @@ def pull(
     try:
         client, found, problems = connect(str(name)), members(model), []
         outline = client.outline(extras=True)
-        for other in _unnamed_models(endpoints[0], timeout) if name is _UNNAMED else ():
-            if is_also_trained(client.spec, outline, connect(other).spec, connect(other).live):
-                raise HogwildError(
-                    f"the optimizer of {other!r} has trained the same module as that of 'default', as in a second"
-                    f" phase. Choose one, as with name={other!r}"
-                )
+        if name is _UNNAMED:
+            _check_default_is_meant(client, outline)
         extras = unpack(outline.extras)
         if strict and outline.extras and outline.extras.left_out:
             problems.append(f"{listed(outline.extras.left_out)} stayed with the workers: {LEFT_OUT}")
@@ -96,10 +92,16 @@ def pull(
     return min(version, client.version)  # a restore may have come between
 
 
-def _unnamed_models(endpoint: str, timeout: float) -> list[str]:
-    """Of a script's further optimizers, newest first. Whoever chose a name knows to pass it."""
-    models = status(endpoint, timeout)["models"]
-    return sorted(name for name in models if re.fullmatch(r"default-\d+", name) and models[name]["version"])[::-1]
+def _check_default_is_meant(client: ModelClient, outline: Outline) -> None:
+    """Looks only at a script's other unnamed optimizers, since whoever chose a name knows to pass it."""
+    for name in (f"default-{number}" for number in itertools.count(2)):
+        if (other := client.describe_other(name)).spec is None:
+            return
+        if is_also_trained(client.spec, outline, other.spec, other.live):
+            raise HogwildError(
+                f"the optimizer of {name!r} has trained the same module as that of 'default', as in a second phase."
+                f" Choose one, as with name={name!r}"
+            )
 
 
 def _locate(model: nn.Module, tensors: list[LocalTensor], client: ModelClient, outline: Outline) -> list[int | None]:
