@@ -81,6 +81,9 @@ class _Run(NamedTuple):
     """Consecutive elements of a tensor, to be updated."""
 
     where: Location  # of the first, with the size of the whole run
+    span: Span
+    done: int  # the entry's elements before the first
+    offset: int  # of the first, in each of the tensor's arrays
     gradient: int
     reply: int  # zero for none
     reply_ahead: int  # how far beyond the reply to prefetch
@@ -122,11 +125,24 @@ def _update_line(update: Update, run: _Run, formats: _Formats, start: int, size:
 
 
 @helper
+def _open_block(update: Update, run: _Run, start: int, size: int) -> int:
+    """For `size` bytes from `start`. Returns how many of the entry's elements will be done after them."""
+    shift = 2 if isinstance(run.where.like, np.float32) else 3
+    done, count, arrays = run.done + (start >> shift), size >> shift, 1 | update.step.arrays << 1
+    journal.open_block(run.span, done, count=count, offset=run.offset + start, size=size, arrays=arrays)
+    return done + count
+
+
+@helper
 def _update_lines(update: Update, run: _Run, formats: _Formats) -> Any:
-    """Updates a run's whole cache lines. Returns the sums of their checksum."""
-    sums, size = load(np.float64(0), 0, 0), np.int64(LINE_BYTES)
-    for i in range(run.where.size >> 6):
-        sums = _update_line(update, run, formats, i * size, size, sums)
+    """Updates a run's whole cache lines, a block of the journal at a time. Returns the sums of their checksum."""
+    sums, line, whole = load(np.float64(0), 0, 0), np.int64(LINE_BYTES), run.where.size & -LINE_BYTES
+    for start in range(0, whole, at.BLOCK_BYTES):
+        size = min(whole - start, at.BLOCK_BYTES)
+        done = _open_block(update, run, start, size)
+        for i in range(size >> 6):
+            sums = _update_line(update, run, formats, start + i * line, line, sums)
+        journal.close_block(run.span, done)
     return sums
 
 
@@ -160,13 +176,15 @@ def _update_run(itemsize: Any, update: Update, run: _Run, formats: _Formats) -> 
     left = run.where.size & LINE_BYTES - 1
     if left:
         unstreamed = _Formats(gradient_type, reply_type, streams_reply=False)
+        done = _open_block(update, run, run.where.size - left, left)
         sums = _update_line(update, run, unstreamed, run.where.size - left, left, sums)
+        journal.close_block(run.span, done)
     return int(digest(sums))
 
 
 @helper
 def _apply_entry(like: Any, itemsize: int, update: Update, span: Span, pace: pacing.Pace) -> None:
-    """Applies a span in runs. A run ends where its row does and, under a journal, where its block does."""
+    """Applies a span in runs. A run ends where its row does."""
     entry, descriptor, source, target, done = span.entry, span.descriptor, span.source, span.target, span.first
     ids, row_length, arrays = words(source + entry[IDS]), descriptor[at.ROW_LENGTH], 1 | update.step.arrays << 1
     slots, pinned, checksum = slots_of(descriptor, entry, source), 0, np.int64(0)
@@ -196,15 +214,15 @@ def _apply_entry(like: Any, itemsize: int, update: Update, span: Span, pace: pac
         skew = (reply if streaming else offset) % LINE_BYTES
         if skew and entry[ROWS] == WHOLE:  # a short first run aligns the rest with cache lines
             count, streaming = min(count, (LINE_BYTES - skew + itemsize - 1) // itemsize), False
-        if span.lane_at:
-            count = min(count, at.BLOCK_BYTES // itemsize)
-        journal.open_block(span, done, count=count, offset=offset, size=count * itemsize, arrays=arrays)
         shift = entry[BASE_SHIFT] if reply else 0
         # A base copy that has a checksum is seldom read, so it need not be in cache.
         streams_base = shift != 0 and entry[CHECKSUM] != 0 and (reply + shift) % LINE_BYTES == 0
         offsets = span.offsets_at + offsets_size(done * itemsize, itemsize) if span.offsets_at else 0
         run = _Run(
             where=shifted(locate(like, descriptor), offset, count * itemsize, ahead),
+            span=span,
+            done=done,
+            offset=offset,
             gradient=source + entry[SOURCE] + element * gradient_size,
             reply=reply,
             reply_ahead=reply_ahead,
@@ -215,7 +233,6 @@ def _apply_entry(like: Any, itemsize: int, update: Update, span: Span, pace: pac
         formats = _Formats(gradient_type, reply_type, streaming)
         part = _update_run(itemsize, Update(update.rule, step, update.clipping), run, formats)
         done, checksum = done + count, np.int64(np.uint64(checksum) + np.uint64(part))
-        journal.close_block(span, done)
     if entry[CHECKSUM] and target != NO_TARGET:
         fetch_add(entry[CHECKSUM], checksum)
 
@@ -238,13 +255,12 @@ def _apply_usual_rows(rule: int, step: Step, span: Span) -> None:
             continue
         offset = local_row(shard_rows, slots[row]) * size
         ahead = local_row(shard_rows, slots[min(row + ROWS_AHEAD, last - 1)]) * size - offset
-        journal.open_block(span, row * length, count=length, offset=offset, size=size, arrays=arrays)
         run = _Run(
-            where=shifted(table, offset, size, ahead), gradient=values_at + origins[row] * size, reply=0, reply_ahead=0,
-            base_shift=0, streams_base=False, offsets=0,
+            where=shifted(table, offset, size, ahead), span=span, done=row * length, offset=offset,
+            gradient=values_at + origins[row] * size, reply=0, reply_ahead=0, base_shift=0, streams_base=False,
+            offsets=0,
         )  # fmt: skip
         _update_lines(update, run, formats)
-        journal.close_block(span, (row + 1) * length)
 
 
 @noinline
