@@ -134,16 +134,22 @@ def _open_block(update: Update, run: _Run, start: int, size: int) -> int:
 
 
 @helper
-def _update_lines(update: Update, run: _Run, formats: _Formats) -> Any:
-    """Updates a run's whole cache lines, a block of the journal at a time. Returns the sums of their checksum."""
-    sums, line, whole = load(np.float64(0), 0, 0), np.int64(LINE_BYTES), run.where.size & -LINE_BYTES
-    for start in range(0, whole, at.BLOCK_BYTES):
-        size = min(whole - start, at.BLOCK_BYTES)
-        done = _open_block(update, run, start, size)
-        for i in range(size >> 6):
-            sums = _update_line(update, run, formats, start + i * line, line, sums)
-        journal.close_block(run.span, done)
+def _update_block(update: Update, run: _Run, formats: _Formats, start: int, size: int, sums: Any) -> Any:
+    """As `_update_line`, for whole lines that fit in a block of the journal."""
+    done, line = _open_block(update, run, start, size), np.int64(LINE_BYTES)
+    for i in range(size >> 6):
+        sums = _update_line(update, run, formats, start + i * line, line, sums)
+    journal.close_block(run.span, done)
     return sums
+
+
+@helper
+def _update_lines(update: Update, run: _Run, formats: _Formats) -> Any:
+    """Updates a run's whole cache lines. Returns the sums of their checksum."""
+    sums, full, whole = load(np.float64(0), 0, 0), run.where.size & -at.BLOCK_BYTES, run.where.size & -LINE_BYTES
+    for start in range(0, full, at.BLOCK_BYTES):  # a constant size is unrolled
+        sums = _update_block(update, run, formats, start, np.int64(at.BLOCK_BYTES), sums)
+    return _update_block(update, run, formats, full, whole - full, sums) if whole > full else sums
 
 
 @helper
@@ -260,7 +266,7 @@ def _apply_usual_rows(rule: int, step: Step, span: Span) -> None:
             gradient=values_at + origins[row] * size, reply=0, reply_ahead=0, base_shift=0, streams_base=False,
             offsets=0,
         )  # fmt: skip
-        _update_lines(update, run, formats)
+        _update_block(update, run, formats, np.int64(0), size, load(np.float64(0), 0, 0))
 
 
 @noinline
