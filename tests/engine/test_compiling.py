@@ -28,6 +28,7 @@ def finish(*processes):
     return printed, sum(err.count("compiling hogwild's") for _, err in outputs)
 
 
+@pytest.mark.long
 def test_one_process_compiles_for_all_and_a_damaged_file_is_made_again(tmp_path):
     expected, count = finish(*(start(tmp_path) for _ in range(3)))
     assert count == 1

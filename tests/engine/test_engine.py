@@ -119,6 +119,7 @@ def test_validation_sees_every_element_and_refuses_only_squares_that_overflow(tm
     assert push_with_no_reply(slot, 1, entries) == (1, False)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_torchs_threads_are_borrowed_but_not_after_a_fork_where_they_would_hang(at):
     code = """if True:
@@ -168,6 +169,7 @@ def test_repair_erases_no_push_that_passed_the_block(journalled, tmp_path):
     assert (model.arrays[0, "weights"].tolist(), lane[at.POSITION]) == ([-11] * 4 + [-10] * 6, 2 * 8)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("transport", ["wire", "shm"])
 def test_two_pushes_are_applied_at_the_same_time(serve, transport):
     """Seen from outside, in their journals: each advances while the other is part-way through one tensor."""

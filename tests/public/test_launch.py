@@ -48,6 +48,7 @@ def test_a_worker_that_exits_early_is_an_error():
         hogwild.launch(lambda: os._exit(0), workers=1)
 
 
+@pytest.mark.long
 def test_workers_have_the_callers_default_dtype_and_training_that_nothing_keeps_is_warned_of():
     def work():
         push(hogwild.SGD(Flat(1)))

@@ -177,6 +177,7 @@ def test_with_no_good_checkpoint_or_a_newer_format_the_server_refuses_to_start(s
     assert (checkpoints(saved_twice), list(shm.iterdir())) == (["000001", "000002"], [])
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*was restored")
 def test_a_kill_during_a_save_leaves_the_last_good_one(serve):
     server, model = serve("--checkpoint-every", 0.05), Flat(10_000_000)

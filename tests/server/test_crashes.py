@@ -154,6 +154,7 @@ def lossy_relay(address):
         context.destroy(0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("transport", ["wire", *long("shm")])
 def test_lost_and_duplicated_messages_change_nothing(at, transport):
     model = Flat(100_000)

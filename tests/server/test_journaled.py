@@ -186,7 +186,8 @@ def test_replacing_the_weights_waits_for_a_push_that_is_under_way(gated, how):
         with worker(count_for_ever, server) as other, RawClient(server.address, "default") as reader:
             version = server.model()["version"]
             model.load_state_dict({"w": torch.full((3_000_000,), 1e6)})
-            with gate.stuck_in(optimizer.publish if how == "publish" else lambda: push(optimizer)):
+            optimizer.zero_grad()  # or its own push would race with the other's, and could lose some of that
+            with gate.stuck_in(optimizer.publish if how == "publish" else optimizer.step):
                 other.send_signal(signal.SIGCONT)
                 wait_until(lambda: server.model()["version"] > version)
                 assert np.unique(reader.weights()).tolist() == [version]

@@ -41,6 +41,7 @@ def test_stalled_frames_hold_a_bounded_memory_and_give_way(serve, kind, count):
     assert model.w.eq(-1).all()
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("any_socket")
 def test_idle_connections_take_neither_the_descriptors_nor_the_cpu(serve):
     def ticks():

@@ -340,6 +340,7 @@ def test_every_step_counts_once_through_kills_of_the_server(overlap, options, se
     assert server.model()["version"] == (steps + 1) // 2
 
 
+@pytest.mark.long
 def test_a_wiped_server_is_moved_forward_and_a_rollback_is_followed(serve, worker):
     server = serve()
     ours = worker(at := {"address": server.address, "name": "default"})

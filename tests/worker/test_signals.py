@@ -78,6 +78,7 @@ def test_a_preempted_jobs_handler_may_report_save_stop_and_close(serve, count, t
     assert [servers[0].model()[key] for key in ("counters", "workers")] == [{"signals": 1}, []]
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:model 'default' at")
 def test_a_handler_that_saves_while_its_step_waits_for_a_lost_server_saves_the_newest_weights(serve):
     server = serve()

@@ -105,6 +105,7 @@ def test_a_placeholder_is_not_converted_saved_loaded_or_copied():
         model.load_state_dict({"0.weight": torch.ones(2)})
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_unwrapped_methods_work_and_load_no_compiler():
     code = """if True:
