@@ -121,6 +121,7 @@ class Policy:
         """The servers skip it if another worker of this job has made the same round. The masks are then that one's."""
         replica, ours = self._replica, job_id(job.current())
         key = zlib.crc32(repr((ours, sorted((local.index, number) for local, number in rounds.items()))).encode()) + 1
+        replica.bases.follow_moves()  # each mask is a new tensor
         changes = replica.changes(dict.fromkeys(rounds)) if self.begun or not self._client.version else []
         queue = self._client.prepare_edit(changes, key, since=0 if ours else self._joined_at)
 
