@@ -9,6 +9,8 @@ A model is a folder of mapped files:
     push-N       the push copy: the last push of the `journaled` worker in slot N, which the server can finish
     buffer-N     gradients and replies of a `shm` worker; `buffer-view-N` is the view of an int8 worker
     redo-N       the store or edit that the server is applying for the worker in slot N; see `server/redo.py`
+    final-edit   an edit that waits for the last worker to leave; see `server/final_edit.py`
+    loads        the hashes of recent loads; replaced whole, by the server alone
     keyed-T-*    the keyed table T: its `header`, `ids`, `uses`, `index-ORDER`, weights and state. They grow in place
     waiting-T-*  likewise, its ids that have yet to be seen `min_count` times. Only the server maps these
     pins         for each slot and lane, the keyed rows that it is updating; only in a model that may evict rows
@@ -37,6 +39,7 @@ REMAPS = 13  # rises when a keyed table outgrows its mappings, before it gains a
 INITIALIZING = 14  # set while a fixed table may have rows with no memory, until the server has seen their ids
 WORKERS_PRESENT = 15  # how many have a session
 ALL_REJECTED, ALL_DROPPED, ALL_PARTIAL, ALL_STALENESS = range(16, 20)
+WRITES = 20  # rises with each store and edit, which leave the version as it is
 SMALL_PUSH_LOCK = 24  # held during a small push that has a journal. Others wait for it, but only briefly
 HISTOGRAM, BUCKETS = 32, 16  # bucket b counts pushes of staleness below 2**b; the last takes the rest
 PUSHES = 64

@@ -99,7 +99,7 @@ def folders(directory: str | Path) -> list[Path]:
 def _newest(folder: Path) -> checkpoint.Checkpoint:
     """Refuses one that lacks the end of the training, which is then only in shared memory."""
     saved, memory = checkpoint.latest(folder), arena_of(folder.resolve()) if folder.is_dir() else None
-    versions = {entry.name: entry.version for entry in saved.manifest.models} if saved else {}
+    changes = {entry.name: (entry.version, entry.writes) for entry in saved.manifest.models} if saved else {}
     older = f". For the older weights of its last checkpoint, add --checkpoint {int(saved.path.name)}" if saved else ""
     catalogs = list(memory.glob(f"model-*/{at.CATALOG_FILE}")) if memory else []
     if memory and catalogs and (abandoned := Arena.take(memory)):
@@ -109,9 +109,9 @@ def _newest(folder: Path) -> checkpoint.Checkpoint:
             f" which saves them{older}"
         )
     for model in (SharedModel.open_header(catalog.parent) for catalog in catalogs):
-        if model.temporary or model.version == versions.get(model.name, 0):
+        if model.temporary or (model.version, model.words[at.WRITES]) == changes.get(model.name, (0, 0)):
             continue
-        text = f"the server of {folder} has {model.name!r} at version {model.version}, which it has yet to save"
+        text = f"the server of {folder} has {model.name!r} at version {model.version}, with changes yet to be saved"
         if not (saved and model.words[at.WORKERS_PRESENT]):
             raise CheckpointError(f"{text}. Run `hogwild checkpoint`{older}")
         log.warning("%s. Training goes on, so this is its last checkpoint", text)
@@ -125,8 +125,8 @@ def read_models(directory: str | Path, which: str | None = None, names: Sequence
     models: dict[str, list[_Part]] = {}
     for folder in folders(directory):
         saved = _newest(folder) if which is None else history.find(folder, which, names or ["default"])
-        for entry in saved.manifest.models:
-            models.setdefault(entry.name, []).append((entry, saved.arrays[entry.name]))
+        for entry, arrays in saved.finished():
+            models.setdefault(entry.name, []).append((entry, arrays))
     return models
 
 

@@ -96,10 +96,7 @@ def _check_shards(chosen: Sequence[checkpoint.Checkpoint]) -> None:
 def _make_newest(directory: Path, saved: checkpoint.Checkpoint) -> None:
     if left := take_arena(directory.resolve()):  # a killed server's memory, which the next start would prefer
         Run.reattach(Settings(dir=directory, keep=None), *left).close()
-    models = [
-        (model.without_workers(), functools.partial(_chunks, saved.arrays[model.name]))
-        for model in saved.manifest.models
-    ]
+    models = [(model.without_workers(), functools.partial(_chunks, arrays)) for model, arrays in saved.finished()]
     checkpoint.save(directory, saved.manifest.server, False, models, None, copy_of=int(saved.path.name))
     note_clean_stop(directory)
 

@@ -132,7 +132,7 @@ class Run:
                 rewritten=model.rewritten,
                 fill_keyed=fill_keyed,
             )
-            (served := self.host(shared)).restore(model, saved.manifest.exact)
+            (served := self.host(shared)).restore(model, saved.manifest.exact, saved.final_edits[model.name])
             served.tables.restore(saved.arrays[model.name])
             log.info("restored model %r at version %d from %s", model.name, model.version, saved.path)
         self._log_overflows(saved.manifest.models)
@@ -168,11 +168,14 @@ class Run:
         if (directory := self.directory) is None:
             raise CheckpointError("this server has no folder to save in: start it with --dir, or Server(dir=...)")
         snapshots = [model.snapshot(exact) for model in self.models.values()]
+        held = {name: model.final_edit.due for name, model in self.models.items()}
 
         def save() -> Path:
             try:
                 self._check_folder(directory)
-                path = checkpoint.save(directory, self.server, exact, snapshots, self.settings.keep, tag=tag)
+                path = checkpoint.save(
+                    directory, self.server, exact, snapshots, self.settings.keep, tag=tag, final_edits=held
+                )
             except Exception as error:
                 self.save_error = str(error) or repr(error)
                 raise

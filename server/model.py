@@ -24,8 +24,9 @@ from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy, lead
 from hogwild.server import redo
 from hogwild.server.census import LocalStepCounts
-from hogwild.server.edit_log import EditLog
+from hogwild.server.final_edit import HeldEdit
 from hogwild.server.journaled import JournaledWorkers
+from hogwild.server.load_log import LoadLog
 from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.recovery import Recovery
 from hogwild.server.reports import Reports
@@ -57,8 +58,7 @@ class ServedModel:
         self.inherited = False  # whether an earlier server had it
         self.recovery = Recovery(shared)
         self._layers = Layers()
-        self.edits = 0  # since this server started
-        self.edit_log = EditLog()
+        self.load_log, self.final_edit = LoadLog(shared.folder), HeldEdit(allocator, shared)
         self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
 
     def recover(self) -> None:
@@ -69,6 +69,7 @@ class ServedModel:
         pushes, blocks = repair(shared, served)
         self.journaled.map_files()
         redo.finish(self._allocator, shared, slots)
+        self.final_edit.finish()
         for leftover in shared.folder.glob("buffer-*"):
             leftover.unlink()
         if self._reports_path.exists():
@@ -93,7 +94,7 @@ class ServedModel:
             journals = [slot.journal for slot in paused if slot.journal]
             before = [journal.bytes.tobytes() for journal in journals]
             copy = ServedModel(self.shared.private(), self._settings, self._presence, self._allocator)
-            copy.reports, copy.outline = self.reports, self.outline
+            copy.reports, copy.outline, copy.load_log = self.reports, self.outline, self.load_log
             for slot in paused:
                 if (same := copy.workers.slots[slot.worker]).phase == at.PHASE_OPEN:
                     same.journal, same.push_copy = slot.journal and slot.journal.private(), slot.push_copy
@@ -102,7 +103,7 @@ class ServedModel:
                 return copy
         return self
 
-    def restore(self, saved: SavedModel, exact: bool) -> None:
+    def restore(self, saved: SavedModel, exact: bool, final_edit: checkpoint.FinalEdit | None) -> None:
         """Takes everything but the arrays from a checkpoint."""
         words, self.inherited = self.shared.words, True
         words[at.ORIGIN], words[at.EXACT], words[at.JOINS] = saved.version, exact, saved.joins
@@ -115,6 +116,11 @@ class ServedModel:
             slot = self.workers.slot(worker.id, worker.number, worker.label, state=worker.state)
             if worker.push:
                 slot.reopen(worker.push, self._allocator)
+        self.workers.await_return({worker.id for worker in (*saved.workers, *saved.unfinished) if worker.connected})
+        self.load_log.replace(saved.loads)
+        if final_edit:
+            self.final_edit.hold(final_edit)
+        words[at.WRITES] = saved.writes
         self._keep(saved.reports)
         self.arrange(saved.outline, initial=False)
 
@@ -127,10 +133,13 @@ class ServedModel:
         arrays = arrays | keyed_arrays
         bounds = (float(words.view(np.float64)[at.MOMENT_BOUND]) for words in shared.tensor_words[:count])
         saved_workers = [
-            SavedWorker(slot.worker, slot.record[at.STATE], slot.record[at.NUMBER], workers.label(slot), push)
+            SavedWorker(
+                slot.worker, slot.record[at.STATE], slot.record[at.NUMBER], workers.label(slot), push,
+                connected=workers.may_be_connected(slot.worker),
+            )
             for slot in workers.slots.values()
             if exact and ((push := slot.open_push()) or slot.phase != at.PHASE_OPEN)
-        ]
+        ]  # fmt: skip
         partial = shared.words[at.ALL_PARTIAL] + len(workers.slots) - len(saved_workers)
         saved = SavedModel(
             name=self.name,
@@ -151,6 +160,8 @@ class ServedModel:
             unfinished=tuple(worker for worker in saved_workers if worker.push),
             lineage=lineage_of(shared.words[at.EPOCH]),
             keyed=keyed,
+            writes=shared.words[at.WRITES],
+            loads=self.load_log.loads,
         )
 
         # A run's last checkpoint is written whole, to share no file with the others.
@@ -166,7 +177,7 @@ class ServedModel:
 
     def last_change(self) -> tuple[object, ...]:
         """Returns a value that stays the same only while there is nothing new to save."""
-        counts = self.shared.version, self.shared.words[at.REVISION], self.edits, self.tables.misses
+        counts = self.shared.version, self.shared.words[at.REVISION], self.shared.words[at.WRITES], self.tables.misses
         return *counts, self.reports, self.outline
 
     @property
@@ -218,6 +229,11 @@ class ServedModel:
             is_partial = slot.phase == at.PHASE_OPEN and not slot.is_journaled
             partial = "; its last push is only partly applied" if is_partial else ""
             log.warning("lost contact with worker %r of model %r%s", self.workers.label(slot), self.name, partial)
+        if not self.final_edit.due:
+            self.final_edit.discard()
+        elif self.workers.is_deserted:  # the last worker died, and so will never leave
+            self.final_edit.begin()
+            self.final_edit.finish()
         self.journaled.free_dead_workers_files()
         self.journaled.preload_kernels()
         self.workers.release(self.lead)

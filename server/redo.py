@@ -26,17 +26,17 @@ log = logging.getLogger("hogwild")
 _HEADER_AT = 8 + 8 * PROGRESS_WORDS
 
 
-def _apply(
-    allocator: Allocator, slot: WorkerSlot, message: Store | Edit, payload: np.ndarray, file: np.ndarray
+def apply(
+    allocator: Allocator, model: SharedModel, message: Store | Edit, payload: np.ndarray, file: np.ndarray
 ) -> None:
     if isinstance(message, Store):
-        arrays.store(allocator, slot.model, message, payload)
+        arrays.store(allocator, model, message, payload)
     else:
-        arrays.edit(allocator, slot.model, message, payload, file[8:_HEADER_AT].view(np.int64))
-    slot.record_outcome(message.seq)
+        arrays.edit(allocator, model, message, payload, file[8:_HEADER_AT].view(np.int64))
+    model.add(at.WRITES)
 
 
-def _read(file: np.ndarray) -> tuple[Store | Edit | None, np.ndarray]:
+def read_log(file: np.ndarray) -> tuple[Store | Edit | None, np.ndarray]:
     """Returns the message and its payload. The message is None if a kill came before the file was complete."""
     if len(file) < _HEADER_AT or not (length := int(file[:8].view(np.int64)[0])):
         return None, file[:0]
@@ -45,38 +45,44 @@ def _read(file: np.ndarray) -> tuple[Store | Edit | None, np.ndarray]:
     return message, file[_HEADER_AT + padded(length) :]
 
 
-def _map(path: Path) -> np.ndarray:
+def map_log(path: Path) -> np.ndarray:
     return Mapping(path).bytes if path.exists() and path.stat().st_size else np.zeros(0, np.uint8)
 
 
-def write(allocator: Allocator, slot: WorkerSlot, message: Store | Edit, payload: np.ndarray) -> None:
-    path, header = slot.model.folder / f"redo-{slot.index}", codec.encode(message)
+def new_log(allocator: Allocator, path: Path, message: Store | Edit, payload: np.ndarray) -> np.ndarray:
+    header = codec.encode(message)
     start = _HEADER_AT + padded(len(header))
+    path.unlink(missing_ok=True)
+    file = allocator.allocate(path, start + len(payload), "a copy of the new weights").bytes
+    file[_HEADER_AT:][: len(header)], file[start:] = np.frombuffer(header, np.uint8), payload
+    file[:8].view(np.int64)[0] = len(header)  # last, since it marks the file as complete
+    return file
 
-    def log_with(values: np.ndarray) -> np.ndarray:
-        path.unlink(missing_ok=True)
-        file = allocator.allocate(path, start + len(values), "a copy of the new weights").bytes
-        file[_HEADER_AT:][: len(header)], file[start:] = np.frombuffer(header, np.uint8), values
-        file[:8].view(np.int64)[0] = len(header)  # last, since it marks the file as complete
-        return file
+
+def write(allocator: Allocator, slot: WorkerSlot, message: Store | Edit, payload: np.ndarray) -> None:
+    path = slot.model.folder / f"redo-{slot.index}"
+
+    def apply_with(file: np.ndarray) -> None:
+        apply(allocator, slot.model, message, payload, file)
+        slot.record_outcome(message.seq)
 
     try:
-        begun, _ = _read(file := _map(path))
+        begun, _ = read_log(file := map_log(path))
         if begun and (begun.worker, begun.seq) == (message.worker, message.seq):
-            return _apply(allocator, slot, message, payload, file)
+            return apply_with(file)
         with contextlib.suppress(LimitError):  # the write itself raises this only before it has changed anything
-            return _apply(allocator, slot, message, payload, log_with(payload))
+            return apply_with(new_log(allocator, path, message, payload))
         file = np.zeros(_HEADER_AT, np.uint8)
         with contextlib.suppress(LimitError):
-            file = log_with(payload[:0])
-        return _apply(allocator, slot, message, payload, file)
+            file = new_log(allocator, path, message, payload[:0])
+        return apply_with(file)
     finally:
         path.unlink(missing_ok=True)
 
 
 def finish(allocator: Allocator, model: SharedModel, slots: dict[int, WorkerSlot]) -> None:
     for path in model.folder.glob("redo-*"):
-        message, payload = _read(file := _map(path))
+        message, payload = read_log(file := map_log(path))
         slot = slots.get(message.worker) if message else None
         if message and slot and slot.seq < message.seq:
             if len(payload) < message.size:
@@ -88,6 +94,7 @@ def finish(allocator: Allocator, model: SharedModel, slots: dict[int, WorkerSlot
                 )
                 continue
             with contextlib.suppress(HogwildError):  # it would have been refused before any of it was written
-                _apply(allocator, slot, message, payload, file)
+                apply(allocator, model, message, payload, file)
+                slot.record_outcome(message.seq)
                 log.info("finished a publish or an edit of model %r that a kill had cut short", model.name)
         path.unlink()

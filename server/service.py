@@ -231,7 +231,7 @@ class Service:
                 self._loop.call_soon(free_in_thread, [model])  # by then this request no longer refers to it
             request.reply(model.done())
 
-        self._writes.before_leaving(request, message, model, session, leave)
+        self._writes.before_leaving(request, model, session, leave)
 
     def _attach(self, request: Request, message: m.Attach, model: ServedModel, session: Session) -> None:
         slot, allocator, reply = session.slot, self._run.allocator, m.Attached()

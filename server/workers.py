@@ -69,6 +69,20 @@ class Workers:
         self._idle: dict[int, Peer] = {}  # by worker: the connection that was still open when its lease ended
         self.sessions = {id_: Session(slot, 0.0) for id_, slot in self.slots.items() if slot.record[at.PRESENT]}
         model.words[at.WORKERS_PRESENT] = len(self.sessions)
+        self._awaited: set[int] = set()  # those that were connected when the last server stopped, and are not back
+        self._restored: set[int] = set()
+        self._attended_at = 0.0  # when any worker was last connected
+
+    def await_return(self, workers: set[int]) -> None:
+        self._awaited, self._restored = workers, set(self.slots)
+
+    def may_be_connected(self, worker: int) -> bool:
+        return worker in self.sessions or worker in self._idle or worker in self._awaited
+
+    @property
+    def is_deserted(self) -> bool:
+        """Whether no worker has been connected for a whole lease."""
+        return not self.sessions and self.now - self._attended_at > self._lease
 
     def join(self, token: int, label: str) -> Session:
         for slot in self.slots.values():
@@ -118,6 +132,7 @@ class Workers:
             self.sessions[worker] = session
             self._model.words[at.WORKERS_PRESENT] = len(self.sessions)
             self._idle.pop(worker, None)
+            self._awaited.discard(worker)
         session.heard_at = self.now
         return session
 
@@ -157,6 +172,10 @@ class Workers:
     def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> list[WorkerSlot]:
         """Ends the sessions of workers that are dead or silent, and returns their slots."""
         previous, self.now = self.now, self.now + seconds
+        if self.now > self._lease:
+            self._awaited.clear()
+        if self.sessions or any(map(connected, self._idle.values())):
+            self._attended_at = self.now
         lost = []
         for session in self.sessions.values():
             pushes = session.slot.pushes
@@ -186,6 +205,8 @@ class Workers:
 
     def has_others(self, session: Session, connected: Callable[[Peer], bool]) -> bool:
         """Whether any other worker may still train. That includes one that has not reconnected since a restart."""
+        if self._awaited and session.slot.worker in self._restored:  # a new worker is of a new job, as a rule
+            return True
         peers = [*self._idle.values(), *(other.peer for other in self.sessions.values() if other is not session)]
         return any(peer is None or connected(peer) for peer in peers)
 

@@ -5,19 +5,16 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-import msgspec
-import numpy as np
-
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
 from hogwild.protocol import edits
-from hogwild.protocol.messages import Edit, Leave, Store
+from hogwild.protocol.messages import Edit, Store
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.server import redo
-from hogwild.server.edit_log import FinalEdit
 from hogwild.server.model import ServedModel
 from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.offload import Pool, is_small
+from hogwild.server.storage.checkpoint import FinalEdit
 from hogwild.server.workers import Session
 
 
@@ -34,9 +31,9 @@ class WriteHandler:
         def answer(_: object = None) -> None:
             done = model.done(dropped=slot.phase == at.PHASE_DROPPED)
             if done.dropped:
-                done.repeated = model.edit_log.has_load(message.load)
+                done.repeated = message.load in model.load_log.loads
             elif message.load:
-                model.edit_log.note_load(message.load, done.version, message.worker)
+                model.load_log.note(message.load, done.version, message.worker)
             request.reply(done)
 
         def store_beside_others() -> None:
@@ -54,7 +51,7 @@ class WriteHandler:
             return answer()
         if not message.initial:
             if any(name == WEIGHTS for _, name in message.arrays):
-                model.edit_log.final = None  # or it would undo this
+                model.final_edit.discard()  # or it would undo this
             return self._pool.run(request, session, store_beside_others, answer, writes=True)
         model.journaled.hold()  # with `deferred`, so that no push can slip in after the check
         if model.workers.pushing() or model.shared.version:
@@ -71,52 +68,38 @@ class WriteHandler:
 
     def edit(self, request: Request, message: Edit, model: ServedModel, session: Session) -> None:
         if message.final:
-            return self._keep_final(request, message, model)
-        if message.seq <= session.slot.seq or model.edit_log.is_repeat(message):
+            return self._hold_final(request, message, model)
+        if message.seq <= session.slot.seq or model.load_log.is_repeat(message):
             return request.reply(model.done())
         if message.load:  # before it is applied, so that a repeat is not applied beside it
-            model.edit_log.note_load(message.load, model.shared.version, message.worker)
-            model.edit_log.final = None
-        return self._apply(request, message, request.content, model, session, lambda: request.reply(model.done()))
-
-    def _apply(
-        self, request: Request, edit: Edit, payload: np.ndarray, model: ServedModel, session: Session,
-        then: Callable[[], None],
-    ) -> None:  # fmt: skip
+            model.load_log.note(message.load, model.shared.version, message.worker)
+            model.final_edit.discard()
         # Otherwise a push that is under way would change only part of the loaded weights.
-        holds_pushes = bool(edit.load) and model.journaled.exist and not model.has_one_worker
+        holds_pushes = bool(message.load) and model.journaled.exist and not model.has_one_worker
 
         def apply() -> None:
             try:
                 with model.journaled.held() if holds_pushes else contextlib.nullcontext():
-                    redo.write(self._allocator, session.slot, edit, payload)
+                    redo.write(self._allocator, session.slot, message, request.content)
             except Exception:
-                model.edit_log.forget_load(edit.load)
+                self._loop.call_soon_threadsafe(model.load_log.forget, message.load)
                 raise
-            model.edits += 1
 
-        if not holds_pushes and is_small(8 * edit.size):  # a byte of its masks stands for eight elements
-            apply()
-            then()
-        else:
-            self._pool.run(request, session, apply, lambda _: then(), writes=True)
+        if holds_pushes or not is_small(8 * message.size):  # a byte of its masks stands for eight elements
+            return self._pool.run(request, session, apply, lambda _: request.reply(model.done()), writes=True)
+        apply()
+        return request.reply(model.done())
 
     @staticmethod
-    def _keep_final(request: Request, message: Edit, model: ServedModel) -> None:
-        """Never on a shard, since a restart could leave it applied on only some of them."""
+    def _hold_final(request: Request, message: Edit, model: ServedModel) -> None:
         list(edits.unpack(model.shared.shard_spec, message, request.content))  # so that any error goes to its sender
-        if not (dropped := bool(model.shared.spec.shards) or model.shared.version != message.based_on):
-            model.edit_log.final = FinalEdit(message, request.content.copy())
+        if not (dropped := model.shared.version != message.based_on):
+            model.final_edit.hold(FinalEdit(message, request.content))
         request.reply(model.done(dropped=dropped))
 
-    def before_leaving(
-        self, request: Request, message: Leave, model: ServedModel, session: Session, then: Callable[[], None]
-    ) -> None:
-        """Applies the final edit, if that is due."""
-        if not (final := model.edit_log.final) or model.workers.has_others(session, self._connected):
+    def before_leaving(self, request: Request, model: ServedModel, session: Session, then: Callable[[], None]) -> None:
+        """The last worker to leave applies the final edit."""
+        if not model.final_edit.due or model.workers.has_others(session, self._connected):
             return then()
-        model.edit_log.final = None
-        if final.message.based_on != model.shared.version:
-            return then()
-        edit = msgspec.structs.replace(final.message, worker=message.worker, seq=message.seq)
-        return self._apply(request, edit, final.payload, model, session, then)
+        model.final_edit.begin()
+        return self._pool.run(request, session, model.final_edit.finish, lambda _: then(), writes=True)

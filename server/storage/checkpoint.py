@@ -1,23 +1,32 @@
 """A run's checkpoints: adding one whole or not at all, choosing which to keep, and opening the newest intact one."""
 
 import contextlib
+import hashlib
 import logging
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
+from hogwild.engine.calls import merging
+from hogwild.protocol import edits
+from hogwild.protocol.entries import ShardSpec
 from hogwild.protocol.errors import CheckpointError
+from hogwild.protocol.messages import Edit
 from hogwild.protocol.model import ArrayKey
+from hogwild.protocol.payload import as_bytes
+from hogwild.protocol.rules import WEIGHTS
 from hogwild.server.storage import layers
-from hogwild.server.storage.files import sync_folder
+from hogwild.server.storage.files import sync_folder, write_durably
 from hogwild.server.storage.manifest import (
     DamagedError,
     Manifest,
+    SavedEdit,
     SavedModel,
     Tag,
     read_manifest,
@@ -40,6 +49,13 @@ class Served(NamedTuple):
     instead: layers.Source | None = None  # used in place of the arrays, while a table is being initialized
 
 
+class FinalEdit(NamedTuple):
+    """What a worker changed after the run's last step so far. It takes effect unless a push follows."""
+
+    message: Edit
+    payload: np.ndarray
+
+
 Part = tuple[SavedModel, layers.Source | Served]
 
 
@@ -52,6 +68,7 @@ def save(
     *,
     tag: Tag | None = None,
     copy_of: int = 0,
+    final_edits: Mapping[str, FinalEdit | None] | None = None,
 ) -> Path:
     """Adds a checkpoint to a run's folder, and prunes. A model that has overflowed does not get its `tag`."""
     root = directory / "checkpoints"
@@ -71,6 +88,10 @@ def save(
                 layers.add_layer(draft, number, model, content)
             else:
                 layers.write_whole(draft, number, model, source)
+            model.final_edit = None
+            if (edit := (final_edits or {}).get(model.name)) and edit.message.based_on == model.version:
+                sha256 = write_durably(draft / f"model-{number}.final-edit", [as_bytes(edit.payload)])
+                model.final_edit = SavedEdit(edit.message.edits, sha256)
             if tag and model.overflowed and tag.model in (None, model.name):
                 raise CheckpointError(f"{model.describe_overflow()}, so the tag {tag.name!r} stays where it was")
         write_manifest(draft, Manifest(server, time.time(), exact, [model for model, _ in models], tag, copy_of))
@@ -163,6 +184,32 @@ class Checkpoint:
         self.manifest = read_manifest(path)
         with reading(path):
             self.arrays = {each.name: layers.read(path, n, each) for n, each in enumerate(self.manifest.models)}
+            self.final_edits = {
+                each.name: _read_final_edit(path, n, each) for n, each in enumerate(self.manifest.models)
+            }
+
+    def finished(self) -> Iterator[tuple[SavedModel, dict[ArrayKey, np.ndarray]]]:
+        """Each model as it is if the run ends here. A tag names the weights that its worker had, with no final edit."""
+        for model in self.manifest.models:
+            arrays, edit = dict(self.arrays[model.name]), None if self.manifest.tag else self.final_edits[model.name]
+            changes = list(edits.unpack(ShardSpec(model.spec, model.shard), *edit)) if edit else []
+            for change in changes:
+                arrays[change.tensor, WEIGHTS] = arrays[change.tensor, WEIGHTS].copy()
+                merging.apply(change, arrays[change.tensor, WEIGHTS])
+            rewritten = {*model.rewritten, *(change.tensor for change in changes if change.tensor not in model.live)}
+            yield msgspec.structs.replace(model, rewritten=tuple(sorted(rewritten)), final_edit=None), arrays
+
+
+def _read_final_edit(path: Path, number: int, model: SavedModel) -> FinalEdit | None:
+    if not model.final_edit:
+        return None
+    payload = np.fromfile(file := path / f"model-{number}.final-edit", np.uint8)
+    if hashlib.sha256(as_bytes(payload)).hexdigest() != model.final_edit.sha256:
+        raise ValueError(f"{file.name} does not match its checksum")
+    message = Edit(
+        model=model.name, edits=model.final_edit.edits, based_on=model.version, final=True, size=len(payload)
+    )
+    return FinalEdit(message, payload)
 
 
 def latest(directory: Path, *, set_aside: bool = False) -> Checkpoint | None:

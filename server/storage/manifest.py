@@ -13,15 +13,16 @@ from hogwild.engine.keyed import IDS, USES
 from hogwild.engine.slot import OpenPush
 from hogwild.protocol.epochs import lineage_of, new_lineage
 from hogwild.protocol.errors import CheckpointError
-from hogwild.protocol.messages import Arrays
+from hogwild.protocol.messages import Arrays, Edited
 from hogwild.protocol.model import ArrayKey, Count, ModelSpec, Name, row_ranges
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy
+from hogwild.server.load_log import Loads
 from hogwild.server.reports import Reports
 from hogwild.server.storage.files import StoredArray, write_durably
 
-FORMAT = 3
+FORMAT = 4
 WAITING_IDS, WAITING_COUNTS = "waiting_ids", "waiting_counts"
 _KEYED_TYPES = {IDS: "int64", USES: "int32", WAITING_IDS: "int64", WAITING_COUNTS: "int32"}  # beside weights and state
 
@@ -32,6 +33,12 @@ class SavedWorker(msgspec.Struct):
     number: Count
     label: str
     push: OpenPush | None = None
+    connected: bool = False
+
+
+class SavedEdit(msgspec.Struct):
+    edits: tuple[Edited, ...]
+    sha256: str  # of the file that holds its payload
 
 
 class SavedKeyed(msgspec.Struct):
@@ -65,6 +72,9 @@ class SavedModel(msgspec.Struct, kw_only=True):
     sha256: str = ""
     changes: tuple[str, ...] = ()  # the checksums of the layers that follow the first file
     keyed: dict[Count, SavedKeyed] = msgspec.field(default_factory=dict)
+    writes: Count = 0  # how many stores and edits it has had
+    loads: Loads = msgspec.field(default_factory=dict)
+    final_edit: SavedEdit | None = None  # which the arrays do not hold yet
 
     def __post_init__(self) -> None:
         count, names = len(self.spec.tensors), {WEIGHTS, *self.spec.rule_record.state_names}

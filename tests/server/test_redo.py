@@ -4,6 +4,7 @@ import concurrent.futures
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,9 +132,9 @@ def test_an_edit_that_is_cut_short_between_two_steps_is_applied_once(gated, poin
     assert (server.model("raw")["partial"], list(server.arena.glob("*/redo-*"))) == (0, [])
 
 
-@pytest.mark.parametrize("point", ["before its last change", "before it is marked done"])
+@pytest.mark.parametrize("point", ["before its first change", "before its last change", "before its file goes"])
 def test_a_final_edit_that_is_cut_short_is_finished(gated, point):
-    owner, name, passes, _ = POINTS[point]
+    owner, name, passes, _ = POINTS.get(point, (Path, "unlink", 0, True))
     gate, server = gated(owner, name, passes=passes)
     with RawClient(server.address) as client:
         changes, _, after = three_changes(client)

@@ -72,30 +72,13 @@ def test_a_last_change_never_rewinds_a_worker_that_trains_on(team, anywhere, cha
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_last_change_after_the_runs_last_step_is_shared_when_the_last_worker_leaves(team, change):
-    *idle, ours = team(3, make)
+def test_a_last_change_after_the_runs_last_step_is_shared_when_the_last_worker_leaves(team, anywhere, change):
+    *idle, ours = team(3, make, anywhere)
     ours.step(1.0)
     before, expected = values(ours.shared()), change_and_close(ours, change)
     for worker in idle:
         assert_identical(values(ours.shared()), before)
         worker.session.close()
-    assert_identical(values(ours.shared()), expected)
-
-
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("alone", [False, True])
-def test_over_shards_only_a_worker_that_is_alone_shares_its_last_change(team, at, shards, change, alone):
-    idle, ours = team(2, make, at | {"address": ",".join(shards)})
-    ours.step(1.0)
-    if alone:
-        idle.session.close()
-        CHANGES[change](ours.model)
-        expected = values(ours.model)
-        ours.session.close()
-    else:
-        expected = values(ours.shared())
-        change_and_close(ours, change)
-        idle.session.close()
     assert_identical(values(ours.shared()), expected)
 
 

@@ -91,10 +91,10 @@ class Copy:
 
 
 class Oracle:
-    def __init__(self, first, is_sharded):
+    def __init__(self, first):
         self.shared, self.version, self.copies = copied(first), 0, []
         self.loads = {}  # by their values: the version that each was applied at, and its worker
-        self.last_change, self.is_sharded = None, is_sharded
+        self.last_change = None
 
     def join(self):
         self.copies.append(Copy(copied(self.shared), copied(self.shared), self.version))
@@ -155,7 +155,7 @@ class Oracle:
     def close(self, copy):
         self.checkpoint(copy)
         self.copies.remove(copy)
-        if copy.begun and copy.edited() and copy.version == self.version and not self.is_sharded:
+        if copy.begun and copy.edited() and copy.version == self.version:
             self.last_change = copy
         if not self.copies:
             if (last := self.last_change) and last.version == self.version:
@@ -173,7 +173,7 @@ class Job(RuleBasedStateMachine):
     @initialize(count=st.integers(1, 4), begun=st.booleans())
     def start(self, count, begun):
         self.place, self.workers = self.at | {"name": f"job-{next(_names)}"}, []
-        self.oracle = Oracle(self.make(0).tensors(), is_sharded="," in self.at["address"])
+        self.oracle = Oracle(self.make(0).tensors())
         self.reader, self.rare = Net(self.huge), {}
         for seed in range(count):
             self.join(seed)

@@ -404,6 +404,11 @@ class ModelClient:
         """Rejoins any server that has been restored, and offers it this worker's weights."""
         self._each(lambda shard: shard.request(m.Report(model=self.name)))
 
+    def has_every_push(self) -> bool:
+        """Whether this worker's weights are as of the newest version, on every shard."""
+        self.check_in()
+        return all(shard.version == shard.based_on for shard in self.shards)
+
     def is_restored_aside(self) -> bool:
         """Whether a server has been restored, and this worker has yet to rejoin it."""
         return any(

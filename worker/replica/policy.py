@@ -4,7 +4,7 @@
 | --- | --- |
 | before this worker's first step | that is an offer of the initial state, which is refused once anyone has pushed |
 | between two steps | the second step shares it |
-| after its last step | it is shared if no other worker trains on: at once, or (unsharded) when the last leaves |
+| after its last step | it is shared if no other worker trains on: at once, or when the last one leaves |
 """
 
 import zlib
@@ -213,8 +213,10 @@ class Policy:
             return False
         if self._share_if_alone():
             return True
-        if edited and self.begun and len(client.shards) == 1 and not (renamed or is_late):
-            client.prepare_edit(replica.changes(dict.fromkeys(edited)), final=True)()  # it goes as the worker leaves
+        # Any later push reaches every shard, so they all keep the edit, or all drop it.
+        if edited and self.begun and not (renamed or is_late) and client.has_every_push():
+            client.prepare_edit(replica.changes(dict.fromkeys(edited)), final=True)()
+            client.send_edits()
         if loaded := [local.name for local in self._trained_loads() if local in edited]:
             self._warn_of_unshared(loaded, _TO_REPLACE)
         elif self.begun and not (renamed or replica.loads.tensors):

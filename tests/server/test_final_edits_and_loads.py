@@ -10,6 +10,12 @@ from edits import ADD, ASSIGN, Change, edit, floats, register, request
 from support import Flat, RawClient, push, shared_copy, wait_until
 from torch import nn
 
+from hogwild import HogwildWarning, _export
+from hogwild.protocol.errors import CheckpointError
+from hogwild.server import history
+from hogwild.server.storage import checkpoint
+from hogwild.worker.client import queries
+
 SIZE = 9000  # so that it is split among shards
 
 
@@ -131,26 +137,15 @@ def test_a_workers_last_clip_is_shared_unless_another_trains_on(team, at, pushes
     assert values(at) == [-4 if pushes else -0.5]
 
 
-@pytest.mark.parametrize("is_last", [False, True])
-def test_over_shards_only_the_last_workers_is_shared_and_then_by_all(team, at, shards, is_last):
+def test_no_shard_takes_it_if_a_later_push_has_reached_any(team, at, shards):
+    """As when two workers' last pushes reach the shards in different orders."""
     at |= {"address": ",".join(shards)}
     first, (_, other) = plain(team, 2, at)
-    if is_last:
-        other.close()
+    with RawClient(shards[-1], at["name"]) as client:
+        client.join().push(np.zeros(len(client.weights())))
     clip_and_close(*first)
     other.close()
-    assert values(at) == [-0.5 if is_last else -2]
-
-
-def test_a_shard_holds_none(at):
-    """A restart could leave it on only some of them."""
-    with RawClient(at["address"], at["name"]) as client:
-        shards = [client.ask("describe", model=at["name"])["server"], "another"]
-        spec = {"rule": "SGD", "tensors": [{"name": "w", "shape": [2]}], "shards": shards}
-        client.ask("register", bytes(8), model=at["name"], spec=spec)
-        assert edit(client.join(), adding(5), final=True)["dropped"]
-        request(client, "leave")
-        assert client.weights().tolist() == [0, 0]
+    assert values(at) == [-2]
 
 
 @pytest.mark.parametrize("how", ["publish", "close"])
@@ -163,33 +158,97 @@ def test_it_does_not_undo_what_the_last_worker_shares_afterwards(team, at, how):
     assert values(at) == [-7]
 
 
-def test_it_is_in_the_runs_last_checkpoint(team, serve):
-    server = serve()
-    first, (_, last) = plain(team, 2, {"address": server.address, "name": "default"})
+def on(servers):
+    return {"address": ",".join(each.address for each in servers), "name": "default"}
+
+
+def saved(servers, *options):
+    return exported(",".join(str(each.directory) for each in servers), *options)["w"].unique().tolist()
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["one server", "shards"])
+def test_an_export_has_it_if_the_server_stops_before_the_last_worker_leaves(team, serve, count):
+    servers = [serve() for _ in range(count)]
+    first, (_, last) = plain(team, 2, on(servers))
     clip_and_close(*first)
-    last.checkpoint()
-    assert exported(server.directory)["w"].unique().tolist() == [-2]
+    last.checkpoint("mine")
+    assert [each.stop() for each in servers] == [0] * count
+    assert (saved(servers), saved(servers, "--checkpoint=mine")) == ([-0.5], [-2])
+    for each in servers:
+        each.start()
     last.close()
+    assert values(on(servers)) == [-0.5]
+
+
+def test_a_rollback_or_a_reshard_of_that_checkpoint_has_it_too(team, serve, tmp_path):
+    server = serve()
+    first, (_, last) = plain(team, 2, on([server]))
+    clip_and_close(*first)
     assert server.stop() == 0
-    assert exported(server.directory)["w"].unique().tolist() == [-0.5]
+    _export.reshard(server.directory, [tmp_path / "a", tmp_path / "b"])
+    assert exported(f"{tmp_path / 'a'},{tmp_path / 'b'}")["w"].unique().tolist() == [-0.5]
+    history.roll_back([server.directory], checkpoint.existing(server.directory)[0].name)
+    assert values(on([server.start()])) == [-0.5]
+    with pytest.warns(HogwildWarning, match="rolled back"):
+        last.close()
 
 
+def test_damage_to_it_is_damage_to_the_checkpoint(team, serve):
+    server = serve()
+    first, (_, last) = plain(team, 2, on([server]))
+    clip_and_close(*first)
+    assert server.stop() == 0
+    (path,) = checkpoint.existing(server.directory)
+    content = (file := path / "model-0.final-edit").read_bytes()
+    file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.raises(CheckpointError, match=r"final-edit does not match"):
+        checkpoint.Checkpoint(path)
+    file.write_bytes(content)
+    server.start()
+    last.close()
+
+
+@pytest.mark.parametrize("pushes", [False, True])
 @pytest.mark.parametrize("ending", ["kill", "stop"])
 @pytest.mark.parametrize("count", [1, 2], ids=["one server", "shards"])
-def test_a_restart_drops_all_of_it(team, serve, count, ending):
+def test_a_restart_changes_nothing_for_it(team, serve, count, ending, pushes):
     servers = [serve() for _ in range(count)]
-    first, (_, last) = plain(team, 2, at := {"address": ",".join(each.address for each in servers), "name": "default"})
+    first, (_, last) = plain(team, 2, at := on(servers))
     clip_and_close(*first)
     getattr(servers[-1], ending)()
     servers[-1].start()
-    last.close()
     assert values(at) == [-2]
+    if pushes:
+        push(last)
+    last.close()
+    assert values(at) == [-3 if pushes else -0.5]
 
 
-def test_a_worker_that_has_yet_to_return_after_a_restart_is_waited_for(team, serve):
+def test_it_is_applied_a_lease_after_the_last_worker_dies(raw, serve):
+    server = serve("--lease", 0.1)
+    author, other = raw(2, server.address)
+    edit(author, adding(5), final=True)
+    request(author, "leave")
+    other.socket.close()
+    wait_until(lambda: author.weights().tolist() == [5, 0])
+
+
+def test_an_export_refuses_a_checkpoint_that_lacks_a_last_edit(team, serve):
+    server = serve()
+    ((model, optimizer),) = plain(team, 1, on([server]))
+    optimizer.checkpoint()
+    clip_and_close(model, optimizer)
+    with pytest.raises(CheckpointError, match="hogwild checkpoint"):
+        _export.read_model(server.directory)
+    queries.checkpoint(server.address, 30)
+    assert saved([server]) == [-0.5]
+
+
+@pytest.mark.parametrize("ending", ["kill", "stop"])
+def test_a_worker_that_has_yet_to_return_after_a_restart_is_waited_for(team, serve, ending):
     server = serve()
     first, (_, other) = plain(team, 2, at := {"address": server.address, "name": "default"})
-    server.kill()
+    getattr(server, ending)()
     server.start()
     clip_and_close(*first)
     assert values(at) == [-2]
@@ -232,6 +291,19 @@ def test_workers_that_all_go_back_to_the_same_weights_keep_each_others_steps(tea
         assert values(via) == [96]
         for _, optimizer in workers:
             push(optimizer)
+
+
+@pytest.mark.parametrize("ending", ["kill", "stop"])
+def test_a_load_counts_once_across_a_restart(team, serve, ending):
+    server = serve()
+    first, second = plain(team, 2, at := on([server]))
+    load_and_push([first])
+    getattr(server, ending)()
+    server.start()
+    load_and_push([second])
+    for _, optimizer in (first, second):
+        optimizer.close()
+    assert values(at) == [98]
 
 
 def test_workers_that_all_begin_from_one_load_keep_each_others_steps_with_no_warning(team, via):
