@@ -15,8 +15,6 @@ from hogwild.worker.replica.edits import change_between, is_weight_decay
 from hogwild.worker.replica.tensor import LocalTensor, differing
 from hogwild.worker.torch_internals import mark_edited
 
-_LOOK_AHEAD = 0.25  # of the part of its change that the server did not take. The others are about to push much the same
-
 
 def _on_cpu(values: Tensor) -> Tensor:
     return values.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -50,7 +48,6 @@ class LocalChange:
         self._start = _on_cpu(self.local.base)  # what the change is measured from
         self.shared = self._start.to(self.local.stored, copy=True)  # as last received. An exchange writes to it
         self._target: Tensor | None = None  # what the start is about to become
-        self.offsets: Tensor | None = None  # its look-ahead, from the last reply
         self._edited: Tensor | None = None
         self.is_rounded = False  # the server has all of its steps, but for rounding
 
@@ -72,9 +69,6 @@ class LocalChange:
     @property
     def is_unsent(self) -> bool:
         return not self.is_rounded and not torch.equal(self._start, self.local.base.to(self._start))
-
-    def note_step(self) -> None:
-        self.is_rounded = False
 
     def measure(self, as_edit: bool = False) -> Measured:
         now, edit = _on_cpu(self.local.base), None
@@ -99,9 +93,10 @@ class LocalChange:
     def take_reply(self, sent: Measured, weight: float, is_latest: bool) -> None:
         """After `sent` has been applied with that weight. The model stays as it is until `move`."""
         kind, shared = torch.finfo(sent.change.dtype), self.shared
-        rounding = kind.eps * (sent.change.abs() + shared.abs()) + kind.tiny
-        self.offsets = None if weight == 1 else -_LOOK_AHEAD * (1 - weight) * sent.gradient
-        if weight == 1 and ((shared - self._start).abs() <= rounding).all():
+        if (
+            weight == 1
+            and ((shared - self._start).abs() <= kind.eps * (sent.change.abs() + shared.abs()) + kind.tiny).all()
+        ):
             # So a lone worker's steps stay torch's, bit for bit. The rounding is sent with its next change.
             self._start, self._target, self.is_rounded = shared.to(self._start.dtype, copy=True), None, is_latest
         else:

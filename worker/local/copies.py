@@ -31,6 +31,8 @@ class WeightCopies:
 
     def note_step(self, tensors: Sequence[LocalTensor]) -> None:
         """Looks at any new kind of state, while the base copies are still from before the step."""
+        if not self._optimizers:
+            return
         entries = list(self._entries(tensors))
         for kind in {kind for kind, _, _ in entries} - self._is_copy.keys():
             ours = [(value, local) for each, local, value in entries if each == kind]

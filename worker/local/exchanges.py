@@ -31,6 +31,7 @@ from hogwild.worker.replica.tensor import LocalTensor
 from hogwild.worker.warn import warn
 
 _MOST_REFUSALS = 10  # in a row
+_LOOK_AHEAD = 0.25  # of the part of its change that the server did not take. The others are about to push much the same
 
 
 @dataclasses.dataclass
@@ -126,10 +127,11 @@ class Exchanges:
 
     def after_step(self, stepped: Sequence[LocalTensor]) -> None:
         self._copies.note_step(stepped)
+        self._replica.bases.accept_step(stepped)
         for local in stepped:
-            self._replica.bases.accept({local: None})
-            self.changes[local].note_step()
-        self._replica.stepped.update(local for local in stepped if local.tensor.grad is not None)
+            self.changes[local].is_rounded = False
+        known = self._replica.stepped
+        known.update(local for local in stepped if local not in known and local.tensor.grad is not None)
 
     def send(self) -> None:
         """Untrained tensors go as they are now, unless they have been loaded since the last step."""
@@ -173,7 +175,9 @@ class Exchanges:
             self._refusals = 0
             for change, measured in exchange.measured.items():
                 change.take_reply(measured, exchange.weight, is_latest=not self.rounds.steps)
-            self._take_untrained(exchange.received if touch_model else {})
+            self._look_ahead(exchange.measured if touch_model and exchange.weight < 1 else {}, exchange.weight)
+            if touch_model and exchange.received:
+                self._take_untrained(exchange.received)
         elif touch_model:
             self._start_from_shared()
         self._under_way = None
@@ -195,18 +199,19 @@ class Exchanges:
                 self._replica.bases.accept({local: None})
 
     def move(self, tensors: Collection[LocalTensor]) -> None:
-        """Gives these the last reply, and every tensor its look-ahead from that."""
-        due = [local for local in tensors if self.changes[local].has_reply and local not in self._replica.loads.tensors]
-        with self._copies.following(due):
-            for local in due:
-                self.changes[local].move()
-        offsets = {local: each.offsets for local, each in self.changes.items() if each.offsets is not None}
-        if offsets:
+        """Gives these the last reply."""
+        loaded = self._replica.loads.tensors
+        if due := [local for local in tensors if self.changes[local].has_reply and local not in loaded]:
+            with self._copies.following(due):
+                for local in due:
+                    self.changes[local].move()
+
+    def _look_ahead(self, sent: dict[LocalChange, Measured], weight: float) -> None:
+        if sent:
             self._replica.hook_look_ahead()
-        self._replica.look_ahead.use(offsets)
-        for local, room in self._replica.look_ahead.offsets.items():
-            if offsets[local] is not room:
-                self.changes[local].offsets = room.copy_(offsets[local])
+        self._replica.look_ahead.use([change.local for change in sent])
+        for local, offsets in self._replica.look_ahead.offsets.items():
+            offsets.copy_(-_LOOK_AHEAD * (1 - weight) * sent[self.changes[local]].gradient)
 
     def _start_from_shared(self) -> None:
         replica = self._replica
@@ -267,7 +272,7 @@ class Exchanges:
         self._edited, self._unsent_edits = {}, []
         for change in self.changes.values():
             change.reset()
-        self.move(())
+        self._look_ahead({}, 1.0)
 
     # In either thread.
 

@@ -218,7 +218,7 @@ class LocalSteps(SessionOwner):
             self.close()
 
     def _tensors_of(self, optimizer: int) -> list[LocalTensor]:
-        self._replica.bases.follow_moves()  # its step may have replaced their `.data`
+        self._replica.bases.follow_memory()  # its step may have replaced their `.data`
         found = map(self._replica.structure.find, parameters_in(self._optimizers[optimizer].param_groups))
         return [local for local in found if local in self._exchanges.changes]
 

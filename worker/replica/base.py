@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hogwild.engine.calls import bases
 from hogwild.engine.memory import use_huge_pages
+from hogwild.protocol.payload import memory
 from hogwild.worker.replica.tensor import LocalTensor, copy_values, differing, is_one_run, lie_alike
 from hogwild.worker.threads import split_updating
 from hogwild.worker.torch_internals import version_of, without_subclasses
@@ -33,6 +34,7 @@ class _Comparison:
         self._by_kernel: list[LocalTensor] = []
         self._by_torch: list[tuple[LocalTensor, Tensor, Tensor]] = []
         self._bases: list[Tensor] = []  # that the runs point into
+        self.bytes: dict[LocalTensor, tuple[memoryview, memoryview]] = {}  # of each whole run, and of its base
         runs = []
         for local in tensors:
             now, base = local.data, local.base
@@ -42,6 +44,8 @@ class _Comparison:
                 runs.append((local.pointer + start, size, base.data_ptr() + start, False, 0, 0))
                 self._by_kernel.append(local)
                 self._bases.append(base)
+                if size == now.nbytes:
+                    self.bytes[local] = memory(local.pointer, size), memory(base.data_ptr(), size)
             elif local in sampled:
                 middle = (len(now) // 2,) * (now.dim() > 1) + (slice(_SAMPLE_BYTES // 4),) if now.dim() else ()
                 self._by_torch.append((local, now[middle], base[middle].to(now.device)))
@@ -119,14 +123,15 @@ class Bases:
         """False once the script has resized or freed a parameter, which `follow_moves` refuses."""
         return all(local.spec.buffer or local.fits(local.tensor) for local in self.tensors)
 
-    def _have_moved(self) -> bool:
+    def follow_memory(self) -> None:
+        """As `follow_moves`, but quicker, where no tensor has been replaced by another object."""
         for tensor, pointer in self._pointers:
             if tensor.data_ptr() != pointer:
-                return True
-        for tensor, stride, count in self._layouts:  # noqa: SIM110 (a generator shows in a small model's step)
+                return self.follow_moves()
+        for tensor, stride, count in self._layouts:
             if tensor.stride() != stride or tensor.numel() != count:
-                return True
-        return False
+                return self.follow_moves()
+        return None
 
     def _note_versions(self) -> None:
         for local, version in self._sampled.items():
@@ -138,8 +143,7 @@ class Bases:
         """For a step."""
         if self._sampled:
             return self._edited_with_samples()
-        if self._have_moved():
-            self.follow_moves()
+        self.follow_memory()
         return self._compare()
 
     def _compare(self) -> Edited:
@@ -153,8 +157,7 @@ class Bases:
 
     def _edited_with_samples(self) -> Edited:
         with without_subclasses():  # which a table's would make slow
-            if self._have_moved():
-                self.follow_moves()
+            self.follow_memory()
         self._note_versions()
         found = self._compare()
         if self._suspects:
@@ -207,6 +210,14 @@ class Bases:
                 copy_values(local.data, local.base)
         if any(local.staged and local in self._sampled for local in edited):  # its sample may be a copy
             self._rebuild()
+
+    def accept_step(self, tensors: Iterable[LocalTensor]) -> None:
+        """As `accept`, but quicker, for those that a torch optimizer has just stepped."""
+        for local in tensors:
+            if views := self._comparison.bytes.get(local):
+                views[1][:] = views[0]
+            else:
+                self.accept({local: None})
 
 
 @torch.inference_mode(False)
