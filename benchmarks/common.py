@@ -5,6 +5,7 @@ import importlib
 import multiprocessing
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -80,8 +81,10 @@ def memory(pid: int | str, field: str = "VmRSS") -> int:
 
 @contextlib.contextmanager
 def serving(*flags: object, prefix: Sequence[str] = ()) -> Iterator[tuple[str, subprocess.Popen[str]]]:
-    command = [*prefix, sys.executable, "-m", "hogwild", "serve", *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    unsaved = [] if "--dir" in flags else ["--dir", scratch.name, "--scratch", scratch.name]
+    command = [*prefix, sys.executable, "-m", "hogwild", "serve", *unsaved, *map(str, flags)]
+    with scratch, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         try:
             assert server.stdout
             yield server.stdout.readline().split()[-1], server

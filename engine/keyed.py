@@ -1,5 +1,6 @@
 """A keyed table's files: its arrays, which grow in place, and the index that finds an id's slot in them."""
 
+import contextlib
 import copy
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from hogwild.engine.memory import Allocator, Mapping
 
 IDS, USES = "ids", "uses"  # the arrays that it has beside weights and state
 _HEADER, _INDEX = "header", "index"
-_FIRST_ORDER, _FIRST_BYTES = 10, 4096
+_ORDERS, _FIRST_BYTES = range(10, 34), 4096
 _MOST_LOAD = 0.625  # the index's load factor, so it takes 6.4 to 12.8 bytes a row
 _SPARE_ROWS, _SPARE_SHARE = 64, 256  # files grow in small steps, since spare rows count as overhead too
 
@@ -36,7 +37,7 @@ def rows_within(order: int) -> int:
 
 
 def order_for(rows: int) -> int:
-    return next(order for order in range(_FIRST_ORDER, 64) if rows <= rows_within(order))
+    return next(order for order in _ORDERS if rows <= rows_within(order))
 
 
 class KeyedRows:
@@ -44,27 +45,33 @@ class KeyedRows:
 
     _mappings: dict[str, Mapping]
 
-    def __init__(self, prefix: Path, columns: dict[str, Column], earlier: "KeyedRows | None" = None) -> None:
+    def __init__(
+        self, prefix: Path, columns: dict[str, Column], earlier: "KeyedRows | None" = None, order: int = 0
+    ) -> None:
+        """With the index that is in use, unless it is given another's `order`."""
         self.prefix, self.columns = prefix, columns
         header = Mapping(self.path(_HEADER)) if earlier is None else earlier._mappings[_HEADER]  # noqa: SLF001
         self.header = header.bytes.data.cast("q")
-        self.order: int = self.header[at.INDEX_ORDER]
+        self.order: int = order or self.header[at.INDEX_ORDER]
         self._mappings = dict(earlier._mappings) if earlier is not None and earlier.order == self.order else {}  # noqa: SLF001
         self._mappings[_HEADER] = header
         if _INDEX not in self._mappings:
-            self._mappings[_INDEX] = Mapping(self.path(f"{_INDEX}-{self.order}"))
+            self._mappings[_INDEX] = Mapping(self._index_path(self.order))
         for name in columns.keys() - self._mappings.keys():
             self._mappings[name] = Mapping(self.path(name), room=rows_within(self.order) * columns[name].row_bytes)
         self._reserved = 0  # rows that every file is known to hold
 
     @classmethod
     def create(cls, allocator: Allocator, prefix: Path, columns: dict[str, Column], purpose: str) -> "KeyedRows":
-        for leftover in prefix.parent.glob(f"{prefix.name}-*"):  # from an attempt that failed or was killed
-            leftover.unlink()
-        sizes = dict.fromkeys((_HEADER, *columns), _FIRST_BYTES) | {f"{_INDEX}-{_FIRST_ORDER}": 4 << _FIRST_ORDER}
+        for name in (_HEADER, *columns, *(f"{_INDEX}-{order}" for order in _ORDERS)):  # left by an earlier attempt
+            Path(f"{prefix}-{name}").unlink(missing_ok=True)
+        sizes = dict.fromkeys((_HEADER, *columns), _FIRST_BYTES) | {f"{_INDEX}-{_ORDERS[0]}": 4 << _ORDERS[0]}
         made = {name: allocator.allocate(Path(f"{prefix}-{name}"), size, purpose) for name, size in sizes.items()}
-        made[_HEADER].bytes.view(np.int64)[at.INDEX_ORDER] = _FIRST_ORDER
+        made[_HEADER].bytes.view(np.int64)[at.INDEX_ORDER] = _ORDERS[0]
         return cls(prefix, columns)
+
+    def _index_path(self, order: int) -> Path:
+        return self.path(f"{_INDEX}-{order}")
 
     def path(self, name: str) -> Path:
         return Path(f"{self.prefix}-{name}")
@@ -103,20 +110,44 @@ class KeyedRows:
         duplicate._mappings = self._mappings | {name: self._mappings[name].private(size) for name, size in used.items()}  # noqa: SLF001
         return duplicate
 
+    def free(self) -> None:
+        for name in (_INDEX, *self.columns):
+            self._mappings[name].free()
+
     # Only the server changes the files.
 
-    def lacks(self, rows: int) -> int:
-        """Returns about how many more bytes it needs to hold this many rows."""
-        index = 4 << order_for(rows) if rows > rows_within(self.order) else 0
-        return 0 if rows <= self._reserved else (rows - len(self)) * self.row_bytes + index
+    def with_room(self, allocator: Allocator, rows: int, purpose: str, spare: bool = True) -> "KeyedRows":
+        """Claims memory for this many rows in all, or changes nothing.
 
-    def reserve(self, allocator: Allocator, rows: int, purpose: str) -> None:
-        """Claims memory for this many rows in all. The index must have room for them."""
+        If they need a larger index, it returns a new object. That one's index is empty, and unused until `use_index`.
+        """
+        if rows <= rows_within(self.order):
+            self._reserve(allocator, rows, purpose, spare)
+            return self
+        (path := self._index_path(order := order_for(rows))).unlink(missing_ok=True)
+        try:
+            allocator.allocate(path, 4 << order, purpose)
+            larger = KeyedRows(self.prefix, self.columns, self, order)
+            larger._reserve(allocator, rows, purpose, spare)
+        except Exception:
+            path.unlink(missing_ok=True)
+            raise
+        return larger
+
+    def _reserve(self, allocator: Allocator, rows: int, purpose: str, spare: bool) -> None:
         if rows > self._reserved:
-            rows = min(rows + _SPARE_ROWS + rows // _SPARE_SHARE, rows_within(self.order))
-            for name, column in self.columns.items():
-                allocator.extend(self._mappings[name], rows * column.row_bytes, purpose)
+            rows = min(rows + spare * (_SPARE_ROWS + rows // _SPARE_SHARE), rows_within(self.order))
+            allocator.extend(
+                {self._mappings[name]: rows * each.row_bytes for name, each in self.columns.items()}, purpose
+            )
             self._reserved = rows
+
+    def use_index(self) -> None:
+        """It cannot fail."""
+        before, self.header[at.INDEX_ORDER] = self.header[at.INDEX_ORDER], self.order
+        if before != self.order:
+            with contextlib.suppress(OSError):
+                self._index_path(before).unlink()
 
     def add_array(self, allocator: Allocator, name: str, column: Column, value: float, purpose: str) -> None:
         """Makes the array's file. The next `KeyedRows` maps it."""
@@ -124,15 +155,3 @@ class KeyedRows:
         size = len(self) * column.row_bytes
         made = allocator.allocate(self.path(name), max(size, _FIRST_BYTES), purpose)
         made.bytes[:size].view(column.dtype).fill(value)
-
-    def new_index(self, allocator: Allocator, order: int, purpose: str) -> Mapping:
-        """Returns an empty index, to be filled and then given to `switch_index`."""
-        self.path(f"{_INDEX}-new").unlink(missing_ok=True)
-        return allocator.allocate(self.path(f"{_INDEX}-new"), 4 << order, purpose)
-
-    def switch_index(self, new: Mapping, order: int) -> None:
-        current = new.path.replace(self.path(f"{_INDEX}-{order}"))
-        self.header[at.INDEX_ORDER] = order
-        for old in self.prefix.parent.glob(f"{self.prefix.name}-{_INDEX}-*"):
-            if old != current:
-                old.unlink()

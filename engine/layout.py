@@ -3,7 +3,7 @@
 A model is a folder of mapped files:
 
     table        the catalog: names, shapes and where each array lies; replaced whole, by the server alone
-    control      a header, then `WORKERS` push counts, then as many records, then as many labels
+    control      a header, then `WORKERS` push counts, as many records and labels, and a version for each shard
     segment-N    weights, optimizer state, and each tensor's own words; never moved or resized
     journal-N    how far the open push of the worker in slot N has got
     push-N       the push copy: the last push of the `journaled` worker in slot N, which the server can finish
@@ -25,7 +25,7 @@ to atomically.
 Moving anything here, or changing its meaning, changes `FORMAT`. Adding does not, if zero means "as before".
 """
 
-from hogwild.protocol.limits import WORKERS
+from hogwild.protocol.limits import SHARDS, WORKERS
 
 FORMAT = 2
 CATALOG_FILE = "table"
@@ -40,6 +40,9 @@ INITIALIZING = 14  # set while a fixed table may have rows with no memory, until
 WORKERS_PRESENT = 15  # how many have a session
 ALL_REJECTED, ALL_DROPPED, ALL_PARTIAL, ALL_STALENESS = range(16, 20)
 WRITES = 20  # rises with each store and edit, which leave the version as it is
+FREED = 21  # set before a stopping server takes the arrays' memory back. What is read from then on is zeros
+REPLACEMENT = 22  # drawn afresh whenever trained weights are replaced, as by a load
+ROLLBACK = 23  # the id of the last rollback, which is the same on all of a model's shards
 SMALL_PUSH_LOCK = 24  # held during a small push that has a journal. Others wait for it, but only briefly
 HISTOGRAM, BUCKETS = 32, 16  # bucket b counts pushes of staleness below 2**b; the last takes the rest
 PUSHES = 64
@@ -47,14 +50,15 @@ RECORDS = PUSHES + WORKERS
 RECORD_WORDS = 16
 LABELS = RECORDS + WORKERS * RECORD_WORDS
 LABEL_WORDS = 8
-CONTROL_WORDS = LABELS + WORKERS * LABEL_WORDS
+REACHED = LABELS + WORKERS * LABEL_WORDS  # for each shard: its version, as the last worker to push here knew it
+CONTROL_WORDS = REACHED + SHARDS
 
 # A slot, and its journal
 # -----------------------
 # Each worker has a slot: a push count, a record, and usually a journal. A slot has one writer at a time, which is the
 # server thread that applies its push, or else a `direct` or `journaled` worker itself.
 #
-#   control    | header | PUSHES: a word a slot | RECORDS: 16 words a slot | LABELS |
+#   control    | header | PUSHES: a word a slot | RECORDS: 16 words a slot | LABELS | REACHED |
 #   journal-N  | lane 0 | lane 1 | lane 2 | lane 3 | claims: for each tensor, the step count that this push uses |
 #   a lane     | POSITION, BLOCK_* | the open block's old weights | old state 0 | old state 1 | old state 2 |
 #   push copy  | two counts, the clipping | entries | groups | each entry's ids and values | the lookups' rows |

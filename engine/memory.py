@@ -65,6 +65,10 @@ class Mapping:
         self.address: int = self.bytes.ctypes.data
         _map_into(self.bytes, path, 0, private)
 
+    def free(self) -> None:
+        """Takes the file's memory back, even from other processes that map it. It then reads as zeros."""
+        _libc.madvise(self.address, len(self.bytes), mmap.MADV_REMOVE)
+
     def private(self, used: int | None = None) -> "Mapping":
         """Returns a copy-on-write mapping. If the file has room to grow, `used` must say how many bytes it holds."""
         try:
@@ -85,7 +89,7 @@ class Allocator:
         self._lock = threading.Lock()
         self._claimed = 0  # as last counted, plus all that has been made since
         self._count_in = 0  # allocations until the files are counted again
-        self._has_promised = False  # whether it has made a sparse file, whose space is claimed later
+        self._sparse: list[Path] = []  # the files that it has made whose space is claimed later
 
     def _sizes(self) -> list[int]:
         sizes = []
@@ -111,7 +115,7 @@ class Allocator:
 
     def _free(self) -> int:
         promised = 0
-        for path in self._root.glob("*/segment-*") if self._has_promised else ():
+        for path in self._sparse:
             with contextlib.suppress(FileNotFoundError):
                 found = path.stat()
                 promised += max(found.st_size - 512 * found.st_blocks, 0)
@@ -123,7 +127,7 @@ class Allocator:
         try:
             yield needs
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.ENOMEM):
+            if error.errno != errno.ENOSPC:
                 raise
             raise LimitError(
                 f"{needs}, but {self._root.parent} has {self._free():,} free. Enlarge it (in Docker, --shm-size),"
@@ -141,7 +145,7 @@ class Allocator:
                     self._check_limit(size - before, needs)
                     os.truncate(path, max(size, before))
                 yield
-            except (OSError, LimitError):
+            except Exception:
                 if before:
                     os.truncate(path, before)
                 else:
@@ -152,26 +156,21 @@ class Allocator:
         """Makes or extends a file. Space must be claimed before it is used, since on a full tmpfs that is a SIGBUS."""
         with self._explained_if_full(purpose, size):
             path.touch()
-        self._has_promised |= not claimed
+        if not claimed and path not in self._sparse:
+            self._sparse.append(path)
         with self._lengthened(path, path.stat().st_size, size, purpose):
             mapping = Mapping(path)
             if claimed:
                 _claim(mapping, [range(size)])
         return mapping
 
-    def check_room(self, size: int, purpose: str) -> None:
-        """Checks the total before several files grow, so that none takes memory only for another to fail."""
-        with self._explained_if_full(purpose, size) as needs, self._lock:
-            if size > self._free():
-                raise OSError(errno.ENOSPC, "full")
-            self._check_limit(size, needs)
-            self._claimed -= size
-
-    def extend(self, mapping: Mapping, size: int, purpose: str) -> None:
-        """Extends a file within the `room` that it was mapped with."""
-        if size > (before := mapping.path.stat().st_size):
-            with self._lengthened(mapping.path, before, size, purpose):
-                _claim(mapping, [range(before, size)])
+    def extend(self, sizes: dict[Mapping, int], purpose: str) -> None:
+        """Extends all of some files, or none, within the `room` that they were mapped with."""
+        with contextlib.ExitStack() as extended:
+            for mapping, size in sizes.items():
+                if size > (before := mapping.path.stat().st_size):
+                    extended.enter_context(self._lengthened(mapping.path, before, size, purpose))
+                    _claim(mapping, [range(before, size)])
 
     def claim(self, mapping: Mapping, extents: list[range], purpose: str) -> None:
         """Gives memory to parts of a sparse file. It changes no value, so it may be repeated."""
@@ -196,5 +195,6 @@ def replace_file(path: Path, content: bytes) -> None:
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise
+        draft.unlink(missing_ok=True)
         raise LimitError(f"there is no room to write {path}; free some, or enlarge its filesystem") from None
     os.replace(draft, path)

@@ -1,5 +1,7 @@
 """One model in shared memory: its catalog of arrays, which only ever grows, and its control words."""
 
+import contextlib
+import secrets
 import threading
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
@@ -52,6 +54,7 @@ class SharedModel:
         keyed: dict[int, KeyedRows] | None = None,
         pins: Mapping | None = None,
     ) -> None:
+        self.addresses: np.ndarray
         self.folder = folder
         self.name, self.shard, self.temporary = catalog.name, catalog.shard, catalog.temporary
         self.rule_index = push.KERNELS.index(catalog.spec.rule_record.kernel)
@@ -63,7 +66,7 @@ class SharedModel:
         self.growing = threading.RLock()  # held while it gains arrays, or a keyed table gains or loses rows
         self.keyed, self._pins = keyed or {}, pins
         self._map_pacing(pacing)
-        self._adopt(catalog)
+        self._prepare(catalog)()
 
     @classmethod
     def create(
@@ -75,6 +78,7 @@ class SharedModel:
         control = allocator.allocate(folder / "control", 8 * at.CONTROL_WORDS, f"model {name!r}")
         model = cls(folder, _Catalog(at.FORMAT, name, spec, shard, temporary), control)
         model.words[at.EPOCH] = new_epoch(lineage)
+        model.note_replacement()
         return model
 
     @classmethod
@@ -107,16 +111,32 @@ class SharedModel:
 
     def reload(self) -> None:
         """Maps any arrays that another process has added."""
-        self._adopt(self._read_catalog(self.folder))
+        self._prepare(self._read_catalog(self.folder))()
 
     def remap(self) -> None:
-        """Maps a keyed table's larger index, and tells other processes to."""
-        self._adopt(self._catalog)
+        """Maps any keyed tables that another process has given a larger index."""
+        grown = (item for item in self.keyed.items() if item[1].order != item[1].header[at.INDEX_ORDER])
+        addresses = self._with_keyed(self.addresses, {n: KeyedRows(old.prefix, old.columns, old) for n, old in grown})
+        self.keyed, self.addresses = addresses.keyed, addresses
+
+    def replace_keyed(self, index: int, larger: KeyedRows) -> None:
+        """Begins to use a table's larger index, and tells other processes to."""
+        addresses = self._with_keyed(self.addresses, {index: larger})
+        larger.use_index()
+        self.keyed, self.addresses = addresses.keyed, addresses
         self.add(at.REMAPS)
 
-    def _adopt(self, catalog: _Catalog) -> None:
-        for number in range(len(self._segments), catalog.segments):
-            self._segments.append(Mapping(self.folder / f"segment-{number}"))
+    def _with_keyed(self, addresses: np.ndarray, tables: dict[int, KeyedRows]) -> _Addresses:
+        new = addresses.copy().view(_Addresses)
+        new.keyed = self.keyed | tables
+        for index, table in tables.items():
+            table.write_descriptor(new[index])
+        return new
+
+    def _prepare(self, catalog: _Catalog, made: Iterable[Mapping] = ()) -> Callable[[], None]:
+        """Maps all that a catalog lists, and returns what puts that to use. Only the first part can fail."""
+        segments = [*self._segments, *made]
+        segments += [Mapping(self.folder / f"segment-{number}") for number in range(len(segments), catalog.segments)]
         if not self._pacing and (path := self.folder / at.PACING_FILE).exists():
             self._map_pacing(Mapping(path))
         shard_spec = ShardSpec(catalog.spec, self.shard)
@@ -128,35 +148,37 @@ class SharedModel:
             addresses[index, at.ITEMSIZE : at.ROW_COUNT + 1] = figures
         arrays, tensor_words = {}, []
         for index, name, number, offset in catalog.arrays:
-            segment = self._segments[number]
+            segment = segments[number]
             addresses[index, columns[name]] = segment.address + offset
             if name == _WORDS:
                 tensor_words.append(segment.bytes[offset : offset + 8 * at.TENSOR_WORDS].view(np.int64))
             else:
                 arrays[index, name] = _view(segment, offset, shard_spec, (index, name))
-        if any(tensor.keyed for tensor in shard_spec.tensors):
-            addresses = self._map_keyed(shard_spec, arrays, addresses)
-        # Another thread may be mid-push. It finds a tensor through `share`, so that is replaced last.
-        self._units = [push.unit_for(catalog.spec, paced) for paced in (False, True)]
-        self.addresses, self.arrays, self.tensor_words = addresses, arrays, tensor_words
-        self.live, self._catalog, self.spec = frozenset(catalog.live), catalog, catalog.spec
-        self.rewritten = frozenset(catalog.rewritten)
-        self.shard_spec = shard_spec
+        addresses = self._with_keyed(addresses, self._map_keyed(shard_spec, arrays, addresses))
+        units = [push.unit_for(catalog.spec, paced) for paced in (False, True)]
 
-    def _map_keyed(self, shard_spec: ShardSpec, keys: Collection[ArrayKey], addresses: np.ndarray) -> np.ndarray:
-        """Adds the keyed tables' addresses. Their arrays have files of their own, and are empty in the catalog."""
+        def use() -> None:
+            self._segments, self._units, self.keyed = segments, units, addresses.keyed
+            self.addresses, self.arrays, self.tensor_words = addresses, arrays, tensor_words
+            self.live, self._catalog, self.spec = frozenset(catalog.live), catalog, catalog.spec
+            self.rewritten = frozenset(catalog.rewritten)
+            self.shard_spec = shard_spec  # last, since a thread that is pushing finds its tensors through this
+
+        return use
+
+    def _map_keyed(
+        self, shard_spec: ShardSpec, keys: Collection[ArrayKey], addresses: np.ndarray
+    ) -> dict[int, KeyedRows]:
+        """Their arrays have files of their own, and are empty in the catalog."""
         keyed = {}
         for index, tensor in enumerate(shard_spec.tensors):
             if tensor.keyed and (index, WEIGHTS) in keys:
                 columns = _keyed_columns(shard_spec, index, keys)
                 keyed[index] = KeyedRows(self.folder / f"keyed-{index}", columns, self.keyed.get(index))
-                keyed[index].write_descriptor(addresses[index])
                 if tensor.keyed.max_rows:
                     self._pins = self._pins or Mapping(self.folder / at.PINS_FILE)
                     addresses[index, at.PINS_AT] = self._pins.address
-        holding = addresses.view(_Addresses)
-        self.keyed = holding.keyed = keyed
-        return holding
+        return keyed
 
     def grow(
         self,
@@ -174,7 +196,7 @@ class SharedModel:
 
         The tensors in `unclaimed` get neither memory nor values here. `claim` gives them memory later.
         """
-        with self.growing:
+        with self.growing, contextlib.ExitStack() as undo:
             old, spec = self._catalog, spec or self.spec
             shard_spec = ShardSpec(spec, self.shard)
             # Like arrays lie together, so that reading the weights alone is one stream.
@@ -186,6 +208,7 @@ class SharedModel:
             for wanted in filter(None, (now, later)):
                 number = old.segments + len(segments)
                 segment, offsets = self._new_segment(allocator, number, shard_spec, wanted, claimed=wanted is now)
+                undo.callback(segment.path.unlink, missing_ok=True)
                 segments.append(segment)
                 placed += [(*key, number, offset) for key, offset in offsets.items()]
                 for key, offset in offsets.items() if wanted is now else ():
@@ -194,8 +217,10 @@ class SharedModel:
                             _view(segment, offset, shard_spec, key).fill(value)
                         if fill:
                             fill(key, _view(segment, offset, shard_spec, key))
-            for index in {index for index, _ in missing if spec.tensors[index].keyed}:
-                if (made := self._grow_keyed(allocator, spec, shard_spec, index, missing)) is not None and fill_keyed:
+            keyed = {key for key in missing if spec.tensors[key[0]].keyed}
+            undo.callback(self._remove_keyed_files, keyed)
+            for index in {index for index, _ in keyed}:
+                if (made := self._grow_keyed(allocator, spec, shard_spec, index, keyed)) is not None and fill_keyed:
                     fill_keyed(index, made)
             catalog = msgspec.structs.replace(
                 old,
@@ -205,10 +230,18 @@ class SharedModel:
                 live=sorted(self.live.union(live)),
                 rewritten=sorted(self.rewritten.union(rewritten)),
             )
+            use = self._prepare(catalog, segments)
             replace_file(self.folder / at.CATALOG_FILE, msgspec.msgpack.encode(catalog))
-            self._segments += segments
-            self._adopt(catalog)
+            undo.pop_all()
+            use()
             self.add(at.REVISION)
+
+    def _remove_keyed_files(self, keys: Iterable[ArrayKey]) -> None:
+        """Of arrays that could not be added. Without its weights, that is all of a table's."""
+        names = {f"keyed-{index}-{'*' if name == WEIGHTS else name}" for index, name in keys}
+        for path in self.folder.glob("keyed-*") if names else ():
+            if {path.name, f"keyed-{path.name.split('-')[1]}-*"} & names:
+                path.unlink()
 
     def _new_segment(
         self, allocator: Allocator, number: int, shard_spec: ShardSpec, keys: list[ArrayKey], claimed: bool
@@ -222,7 +255,7 @@ class SharedModel:
         return allocator.allocate(path, max(size, 64), f"model {self.name!r}", claimed), offsets
 
     def _grow_keyed(
-        self, allocator: Allocator, spec: ModelSpec, shard_spec: ShardSpec, index: int, keys: list[ArrayKey]
+        self, allocator: Allocator, spec: ModelSpec, shard_spec: ShardSpec, index: int, keys: set[ArrayKey]
     ) -> KeyedRows | None:
         """Returns the table if it is new."""
         columns, purpose = _keyed_columns(shard_spec, index, keys), f"table {spec.tensors[index].name!r}"
@@ -293,6 +326,22 @@ class SharedModel:
 
     def add(self, word: int, amount: int = 1) -> None:
         loader.fetch_add(self.control.address + 8 * word, amount)
+
+    def note_replacement(self) -> None:
+        self.words[at.REPLACEMENT] = secrets.randbits(59) + 1
+
+    @property
+    def reached(self) -> np.ndarray:
+        """For each shard, a version that it is known to have reached. Empty for a model with no shards."""
+        return np.asarray(self.words[at.REACHED :][: len(self.spec.shards)])
+
+    def free(self) -> None:
+        """Gives the arrays' memory back at once, since a worker that is idle may map it for a long time."""
+        self.add(at.FREED)
+        for segment in self._segments:
+            segment.free()
+        for table in self.keyed.values():
+            table.free()
 
     def set_step(self, index: int, step: int, moment_bound: float) -> None:
         self.tensor_words[index][at.STEP] = step

@@ -76,6 +76,11 @@ class WorkerSlot:
         return self.record[at.TRANSPORT] == at.JOURNALED
 
     @property
+    def is_mapped(self) -> bool:
+        """Whether its worker applies its own pushes."""
+        return self.record[at.TRANSPORT] in (at.DIRECT, at.JOURNALED)
+
+    @property
     def pushes(self) -> int:
         return self.model.words[at.PUSHES + self.index] - self.record[at.PUSHES_BEFORE]
 

@@ -14,6 +14,7 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError
+from hogwild.protocol.folders import make_folder
 from hogwild.protocol.model import ArrayKey, DType, TensorSpec
 from hogwild.protocol.outline import LEFT_OUT, Outline, is_also_trained
 from hogwild.protocol.payload import Bytes, as_bytes, to_bfloat16
@@ -21,11 +22,11 @@ from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy
 from hogwild.server import history
 from hogwild.server.reports import Reports
-from hogwild.server.storage import checkpoint
+from hogwild.server.storage import checkpoint, saving
 from hogwild.server.storage.arena import Arena, arena_of
+from hogwild.server.storage.catalog import Catalog
 from hogwild.server.storage.files import StoredArray, chunks, safetensors_header, write_durably
 from hogwild.server.storage.keyed import WholeKeyed
-from hogwild.server.storage.layers import Source
 from hogwild.server.storage.manifest import SavedModel
 from hogwild.worker.warn import listed
 
@@ -51,8 +52,6 @@ class WholeModel:
             )
         if any(entry.spec != first.spec for entry, _ in self._parts):
             raise CheckpointError(f"the folders hold shards of different models named {first.name!r}")
-        if len(versions := {entry.version for entry, _ in self._parts}) > 1:
-            log.warning("the shards of %r were saved at versions %d to %d", first.name, min(versions), max(versions))
         self.version, self.notes, self.counters = first.version, first.reports.notes, first.reports.counters
         self._too_large: dict[int, bool] = {}
         self._rows = [entry.rows() for entry, _ in self._parts]
@@ -99,7 +98,7 @@ def folders(directory: str | Path) -> list[Path]:
 def _newest(folder: Path) -> checkpoint.Checkpoint:
     """Refuses one that lacks the end of the training, which is then only in shared memory."""
     saved, memory = checkpoint.latest(folder), arena_of(folder.resolve()) if folder.is_dir() else None
-    changes = {entry.name: (entry.version, entry.writes) for entry in saved.manifest.models} if saved else {}
+    changes = {entry.name: (entry.version, entry.writes) for entry in saved.models} if saved else {}
     older = f". For the older weights of its last checkpoint, add --checkpoint {int(saved.path.name)}" if saved else ""
     catalogs = list(memory.glob(f"model-*/{at.CATALOG_FILE}")) if memory else []
     if memory and catalogs and (abandoned := Arena.take(memory)):
@@ -123,8 +122,11 @@ def _newest(folder: Path) -> checkpoint.Checkpoint:
 def read_models(directory: str | Path, which: str | None = None, names: Sequence[str] = ()) -> dict[str, list[_Part]]:
     """From the newest checkpoint, or the one with a number or tag. Of several with one tag, `names` says whose."""
     models: dict[str, list[_Part]] = {}
-    for folder in folders(directory):
-        saved = _newest(folder) if which is None else history.find(folder, which, names or ["default"])
+    if which is None:
+        history.check_shards(chosen := list(map(_newest, folders(directory))))
+    else:
+        chosen = history.find(folders(directory), which, names or ["default"])
+    for saved in chosen:
         for entry, arrays in saved.finished():
             models.setdefault(entry.name, []).append((entry, arrays))
     return models
@@ -309,7 +311,7 @@ def export(
         log.warning("this run's parameters came from no module, so they are named by position")
     for entry in (entry for model in models for entry in model.entries if entry.overflowed):
         if which is None:
-            raise CheckpointError(checkpoint.describe_overflow(folders(directory)[0], entry))
+            raise CheckpointError(checkpoint.describe_overflow(Catalog(folders(directory)[0]), entry))
         log.warning("%s", entry.describe_overflow())
     extras = _extras(models)
     sources = {name: source for name, source in _merge(models, saved).items() if name not in extras}
@@ -321,7 +323,7 @@ def export(
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".hogwild-export-") as scratch:
             draft = Path(scratch) / "weights"
             if file.suffix == ".safetensors":
-                write_durably(draft, _as_safetensors(sources, extras))
+                write_durably(draft, _as_safetensors(sources, extras), mode=0o666)
             else:
                 import torch
 
@@ -333,9 +335,9 @@ def export(
     return models
 
 
-def reshard(directory: str | Path, targets: Sequence[Path]) -> None:
+def reshard(directory: str | Path, targets: Sequence[Path], which: str | None = None) -> None:
     """Writes the checkpoint again as one for each of `targets`, for servers to resume from."""
-    models = [WholeModel(parts) for parts in read_models(directory).values()]
+    models = [WholeModel(parts) for parts in read_models(directory, which).values()]
     if len({target.resolve() for target in targets}) < len(targets):
         raise ValueError("each shard needs a folder of its own")
     for target in targets:
@@ -347,21 +349,22 @@ def reshard(directory: str | Path, targets: Sequence[Path]) -> None:
     servers = tuple(secrets.token_hex(8) for _ in targets)
     try:
         for shard, target in enumerate(targets):
-            target.mkdir(parents=True, exist_ok=True)
-            checkpoint.save(target, servers[shard], False, [_part(model, servers, shard) for model in models], keep=1)
+            make_folder(target)
+            saving.save(Catalog(target), servers[shard], [_part(model, servers, shard) for model in models])
     except BaseException:
         for target in targets:
             shutil.rmtree(target / "checkpoints", ignore_errors=True)
         raise
 
 
-def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> tuple[SavedModel, Source]:
+def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> saving.Part:
     old, sharded = model.entry, len(servers) > 1
     keyed = {index: table.part(shard, len(servers)) for index, table in model.keyed.items()}
     entry = msgspec.structs.replace(
         old.without_workers(),
         spec=msgspec.structs.replace(old.spec, shards=servers if sharded else ()),
         shard=shard,
+        reached=(),
         arrays=model.shared_arrays(),
         rewritten=tuple(sorted({index for each in model.entries for index in each.rewritten})),
         staleness=str(Policy()) if Policy.parse(old.staleness).conflict(sharded=sharded) else old.staleness,
@@ -370,4 +373,6 @@ def _part(model: WholeModel, servers: tuple[str, ...], shard: int) -> tuple[Save
         keyed={index: figures for index, (figures, _) in keyed.items()},
     )
     rows = entry.rows()
-    return entry, lambda key: keyed[key[0]][1](key[1]) if key[0] in keyed else model.chunks(key, rows[key[0]])
+    return saving.Part(
+        entry, lambda key: keyed[key[0]][1](key[1]) if key[0] in keyed else model.chunks(key, rows[key[0]])
+    )

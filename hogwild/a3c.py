@@ -11,16 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hogwild._launch.processes import launch, new_run_folder
+from hogwild._launch.processes import launch
 from hogwild.protocol.errors import AbsentError, HogwildError
+from hogwild.protocol.folders import make_folder
 from hogwild.worker.a3c import settings as _settings
 from hogwild.worker.a3c.environments import make_envs
 from hogwild.worker.a3c.progress import Result, Watcher
-from hogwild.worker.a3c.references import reference_to, refuse_while_importing
+from hogwild.worker.a3c.references import check_trusted, named_here, reference_to, refuse_while_importing
 from hogwild.worker.a3c.settings import Settings, UsageError
 from hogwild.worker.a3c.spaces import check_action_space, observation_parts
 from hogwild.worker.a3c.tally import SETTINGS_NOTE
 from hogwild.worker.client.queries import status
+from hogwild.worker.discovery import run_folders
 
 __all__ = ["Evaluation", "Result", "evaluate", "train"]
 
@@ -48,6 +50,7 @@ def train(
     dir: str | Path | None = None,
     address: str | None = None,
     quiet: bool = False,
+    trust: bool = False,
     **settings: Any,
 ) -> Result:
     """Train until the step budget or the target return is reached.
@@ -55,15 +58,15 @@ def train(
     `env` is a Gymnasium id, or a class or function that makes an environment. `network` is a class or
     function that takes the observations' shape and gives a module. `settings` override those in the
     TOML file `config`. The run has its own server, which saves to `dir` and resumes from it, unless
-    `address` or HOGWILD_ADDRESS names one.
+    `address` or HOGWILD_ADDRESS names one. Code that only `dir` names is imported only with `trust`.
     """
     refuse_while_importing()
     address = address or os.environ.get("HOGWILD_ADDRESS") or None
     directory = None if dir is None else Path(dir)
-    resolved = _resolve(settings | {"env": env, "network": network}, config, directory)
+    resolved = _resolve(settings | {"env": env, "network": network}, config, directory, trust)
     _check_environment(resolved)
     if directory is None and address is None:
-        directory = new_run_folder(resolved.env.rpartition(":")[2])
+        directory = run_folders.of_job(resolved.env.rpartition(":")[2], [_settings.to_json(resolved)])
     say: Callable[..., None] = (lambda *_, **__: None) if quiet else print
     say(_announcement(resolved, directory, address), flush=True)
 
@@ -109,11 +112,13 @@ def evaluate(
     greedy: bool = False,
     video: str | Path | None = None,
     max_steps: int | None = None,
+    trust: bool = False,
 ) -> Evaluation:
     """Play the agent saved in `dir`, or the one now on the server at `address`.
 
     Actions are sampled, as in training, unless `greedy`. `video` records the first episode. An episode is cut
     short after `max_steps`: by default 30,000, or the environment's own time limit if that is longer.
+    An environment or a network that is not Gymnasium's or hogwild's own is imported only with `trust`.
     """
     if episodes < 1 or seed < 0:
         raise UsageError("episodes must be at least 1, and the seed at least 0")
@@ -133,18 +138,24 @@ def evaluate(
     from hogwild.worker.a3c.evaluation import play_episodes  # the first that needs torch
 
     settings = _settings.from_json(notes[SETTINGS_NOTE])
+    if not trust:
+        check_trusted([settings.env, settings.network])
     film, limit = Path(video) if video else None, int(max_steps) if max_steps else None
     returns, cut_short = play_episodes(settings, load, episodes, seed=seed, greedy=greedy, video=film, max_steps=limit)
     return Evaluation(statistics.fmean(returns), statistics.pstdev(returns), returns, cut_short)
 
 
-def _resolve(keywords: dict[str, Any], config: str | Path | None, directory: Path | None) -> Settings:
+def _resolve(keywords: dict[str, Any], config: str | Path | None, directory: Path | None, trust: bool) -> Settings:
     given = _settings.overlay(
         _settings.read_file(Path(config)) if config else {},
         {key: value for key, value in keywords.items() if value is not None or key not in ("env", "network")},
     )
     given |= {key: reference_to(given[key]) for key in ("env", "network") if key in given}
-    return _settings.resolve(given, _saved_settings(directory))
+    resolved = _settings.resolve(given, _saved_settings(directory))
+    named_here.update(given[key] for key in ("env", "network") if key in given)
+    if not trust:
+        check_trusted([resolved.env, resolved.network])
+    return resolved
 
 
 def _saved_settings(directory: Path | None) -> dict[str, Any]:
@@ -169,11 +180,12 @@ def _settings_saved(settings: Settings, directory: Path | None) -> Iterator[Call
     path = directory / _SETTINGS_FILE
     with contextlib.ExitStack() as undo:
         try:
-            directory.mkdir(parents=True, exist_ok=True)
+            make_folder(directory)
             if path.exists():
                 undo.callback(path.write_bytes, path.read_bytes())
             else:
                 undo.callback(path.unlink, missing_ok=True)
+            path.touch(mode=0o600)
             path.write_text(_settings.to_toml(settings), "utf-8")
         except OSError as error:
             undo.pop_all()

@@ -6,6 +6,7 @@ import re
 import socket
 
 from hogwild.protocol import limits
+from hogwild.protocol.errors import LimitError
 
 DEFAULT_BIND = "tcp://127.0.0.1:5555"
 _LONGEST_IPC_PATH = 107
@@ -33,7 +34,9 @@ def parse(text: str, *, binding: bool = False) -> str:
 def parse_list(text: str) -> list[str]:
     if not isinstance(text, str):
         raise ValueError(f"address must be a string, with commas between shards; got {text!r}")
-    return [parse(part) for part in text.split(",")]
+    if len(parts := text.split(",")) > limits.SHARDS:
+        raise LimitError(f"a model is limited to {limits.SHARDS} shards, but the address lists {len(parts)}")
+    return [parse(part) for part in parts]
 
 
 def host_and_port(endpoint: str) -> tuple[str, int]:

@@ -75,6 +75,12 @@ class DetachedError(HogwildError):
     code = "detached"
 
 
+class ReplacedError(HogwildError):
+    """The weights have been replaced since the rounding that a push carries. It must be sent again without that."""
+
+    code = "replaced"
+
+
 class BusyError(HogwildError):
     """Backpressure: send the same request again shortly."""
 

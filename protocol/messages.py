@@ -15,6 +15,7 @@ VERSION = 2
 Growing = Annotated[int, Meta(ge=0, lt=limits.GROWING)]
 Transport = Literal["wire", "shm", "direct", "journaled"]
 Groups = Annotated[tuple[Options, ...], Meta(max_length=limits.GROUPS)]
+Versions = Annotated[tuple[Count, ...], Meta(max_length=limits.SHARDS)]
 # Each is a tensor's index, and "weights" or a state array's name.
 Arrays = Annotated[tuple[tuple[Count, Name], ...], Meta(max_length=limits.ARRAYS)]
 
@@ -54,15 +55,30 @@ class Status(Message, kw_only=True):
 class Checkpoint(Message, kw_only=True):
     tag: Name | None = None  # pruning keeps this checkpoint until the same model uses the tag again
     model: Name | None = None
+    group: Count = 0
 
     def __post_init__(self) -> None:
         if self.tag is not None:
             check_tag(self.tag)
 
 
+class Group(Message, kw_only=True):
+    """With no `group`, asks for a new one, for the checkpoints that shards are to make together. Else it ends that."""
+
+    group: Count = 0
+    is_whole: bool = False  # every shard has saved its part
+
+
 class Delete(Message, kw_only=True):
     model: Name
     unless_started_by: Name | None = None  # so that the workers of one job start it afresh only once
+    only_prepare: bool = False  # only check that it can be deleted, and save it under any `tag`
+    tag: Name | None = None
+    group: Count = 0
+
+    def __post_init__(self) -> None:
+        if self.tag is not None:
+            check_tag(self.tag)
 
 
 class Describe(Message, kw_only=True):
@@ -139,6 +155,8 @@ class Push(Pull, kw_only=True):
     groups: Groups
     based_on: Count = 0
     look_ahead: bool = False  # the reply's weights are to be followed by each dense gradient's look-ahead offsets
+    reached: Versions = ()  # with shards: each one's version, as of its last reply to this worker
+    replacement: Count = 0  # if the gradients carry earlier rounding: the `replacement` of the reply that it dates from
 
 
 class Prepare(ModelRequest, kw_only=True):
@@ -233,6 +251,10 @@ class Description(Message, kw_only=True):
     epoch: Count = 0
     origin: Count = 0  # the version at which this epoch began
     exact: bool = False  # whether it began from a clean stop
+    version: Count = 0
+    reached: Versions = ()  # those of the last push
+    rollback: Count = 0  # the id of its last rollback, which is the same on every shard
+    in_use: bool = False  # a worker is connected, or may be about to return
 
 
 class Joined(Message, kw_only=True):
@@ -258,6 +280,7 @@ class Done(Message, kw_only=True):
     steps: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
     int8: bool = False  # the payload is packed, and is to be added to the worker's view
     view: Count = 0  # the id of the view that results
+    replacement: Count = 0  # of an `int8` reply: it changes whenever trained weights are replaced
     unread: bool = False  # the reads among a push's lookups were not answered, and must be sent again
     rows: Count = 0  # how many the table of a `topk` has
 
@@ -293,6 +316,6 @@ class Progress(Done, kw_only=True):
 
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
-    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK,
+    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group,
 )  # fmt: skip
 REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted)

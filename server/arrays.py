@@ -122,6 +122,7 @@ def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.
                 model.whole((index, name)).fill(model.spec.first_value(name))
     if model.version and any(name == WEIGHTS for _, name in sent):
         model.words[at.PUBLISHED] = True
+        model.note_replacement()
     for key, values in sent.items():
         model.arrays[key][:] = values
     model.add(at.REVISION)
@@ -133,6 +134,8 @@ def edit(allocator: Allocator, model: SharedModel, message: Edit, payload: np.nd
     if unread := {change.tensor for change in changes} - model.live:
         # A tensor that is edited a second time is likely to be edited often, so every step reads it from now on.
         model.grow(allocator, (), unread & model.rewritten, rewritten=unread)
+    if any(each.method == edits.ASSIGN and model.tensor_words[each.tensor][at.STEP] for each in changes):
+        model.note_replacement()
     start = 0
     for change in changes:
         merging.apply(change, model.arrays[change.tensor, WEIGHTS], progress, start)

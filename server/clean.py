@@ -16,7 +16,7 @@ def clean(say: Callable[[str], None], only_list: bool) -> bool:
     found, well = False, True
     for arena in Arena.abandoned():
         found, owner = True, read_owner(arena.path)
-        whose = owner.dir if owner and owner.dir else "a run with no folder"
+        whose = _folder_of(owner) or "a run with no folder"
         summary = f"{arena.path}: {Allocator(arena.path).used():,} bytes, of {whose}"
         if only_list:
             arena.release()
@@ -34,14 +34,18 @@ def clean(say: Callable[[str], None], only_list: bool) -> bool:
     return well
 
 
+def _folder_of(owner: Owner | None) -> Path | None:
+    return Path(owner.dir) if owner and owner.dir and owner.dir != owner.scratch else None
+
+
 def _save_and_free(arena: Arena, owner: Owner | None) -> Path | None:
     if owner is None or not arena.model_folders():
         arena.destroy()
         return None
     # Save into the run's folder only if that still points to this arena. Another run may be using it by now.
-    pointer = read_pointer(Path(owner.dir)) if owner.dir else None
-    at_home = owner.dir and pointer and pointer.arena == str(arena.path)
-    directory = Path(str(owner.dir)) if at_home else Path("runs", f"recovered-{arena.path.name}").absolute()
+    directory = _folder_of(owner)
+    if not (directory and (pointer := read_pointer(directory)) and pointer.arena == str(arena.path)):
+        directory = Path("runs", f"recovered-{arena.path.name}").absolute()
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(lock_folder(directory).release)
         return Run.reattach(Settings(dir=directory, keep=None), arena, owner.server).close()

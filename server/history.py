@@ -1,104 +1,187 @@
-"""The checkpoints in a run's folder, as a user names them: finding one, and going back to it."""
+"""The checkpoints in a run's folders, as a user names them: finding one, and going back to it.
+
+A sharded run has a folder for each shard, and each function here takes them all.
+"""
 
 import collections
 import contextlib
 import functools
 import logging
+import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from hogwild.protocol import shards
 from hogwild.protocol.errors import CheckpointError, InUseError
 from hogwild.protocol.model import ArrayKey
 from hogwild.server.lifecycle import Run, lock_folder, take_arena
 from hogwild.server.settings import Settings
-from hogwild.server.storage import checkpoint
+from hogwild.server.storage import saving
 from hogwild.server.storage.arena import note_clean_stop
+from hogwild.server.storage.catalog import Catalog, Record
+from hogwild.server.storage.checkpoint import Checkpoint
 from hogwild.server.storage.files import chunks
-from hogwild.server.storage.manifest import DamagedError, read_manifest
+from hogwild.server.storage.manifest import DamagedError, Label, SavedModel, Tag, read_manifest
 
 log = logging.getLogger("hogwild")
 
 
-def listing(directory: Path) -> list[dict[str, Any]]:
-    """Lists the checkpoints, oldest first. It reads only the manifests, so damage to the arrays does not show."""
-    _check_folder(directory)
-    holders, entries = checkpoint.tags(directory), []
-    for path in reversed(checkpoint.existing(directory)):
-        entry: dict[str, Any] = {"number": int(path.name), "damaged": None}
-        try:
-            manifest = read_manifest(path)
-        except DamagedError as error:
-            entries += [entry | {"damaged": str(error)}] if path.exists() else []  # else it has just been pruned
+def _catalogs(directories: Sequence[Path]) -> list[Catalog]:
+    for directory in directories:
+        if not directory.is_dir():
+            raise CheckpointError(f"there is no folder {directory}")
+    return [Catalog(directory).refresh() for directory in directories]
+
+
+def _tags(catalogs: Sequence[Catalog]) -> dict[Tag, list[Record]]:
+    """The checkpoint in each folder that a tag names. That is its newest group which they all have."""
+    holders, found = [catalog.holders() for catalog in catalogs], {}
+    for tag in list(holders[0]):
+        if common := set.intersection(*(set(each[tag]) for each in holders)):
+            newest = {next(iter(each[tag])) for each in holders}
+            group = 0 if newest == {0} else max(common)
+            found[tag] = [each[tag][group] for each in holders]
+    return found
+
+
+def listing(directories: Sequence[Path]) -> list[list[dict[str, Any]]]:
+    """Each folder's checkpoints, oldest first. It reads only the manifests, so damage to the arrays does not show."""
+    catalogs = _catalogs(directories)
+    tags = {record.path: tag for tag, records in _tags(catalogs).items() for record in records}
+    return [list(_entries(catalog, tags)) for catalog in catalogs]
+
+
+def _entries(catalog: Catalog, tags: dict[Path, Tag]) -> Iterator[dict[str, Any]]:
+    for number, path, _, is_set_aside in reversed(catalog.records):
+        if is_set_aside:
             continue
-        entry["overflowed"] = [model.name for model in manifest.models if model.overflowed]
-        tag = manifest.tag if manifest.tag and holders.get(manifest.tag) == path else None
-        entry |= {"created": manifest.created, "versions": {model.name: model.version for model in manifest.models}}
-        entry |= {"tag": tag and tag.name, "tagged_by": tag and tag.model, "copy_of": manifest.copy_of or None}
-        entries.append(entry)
-    return entries
+        try:
+            manifest, tag = read_manifest(path), tags.get(path)
+        except DamagedError as error:
+            yield from [{"number": number, "damaged": str(error)}] if path.exists() else []  # else it was just pruned
+            continue
+        yield {
+            "number": number, "damaged": None, "created": manifest.created, "copy_of": manifest.copy_of or None,
+            "versions": {model.name: model.version for model in manifest.models},
+            "overflowed": [model.name for model in manifest.models if model.overflowed],
+            "tag": tag and tag.name, "tagged_by": tag and tag.model,
+        }  # fmt: skip
 
 
-def _check_folder(directory: Path) -> None:
-    if not directory.is_dir():
-        raise CheckpointError(f"there is no folder {directory}")
-
-
-def find(directory: Path, which: str, models: Sequence[str] = ()) -> checkpoint.Checkpoint:
-    """Finds one by number or by tag. If several models have the tag, one of `models` is preferred to the newest."""
-    _check_folder(directory)
-    paths, tags = checkpoint.existing(directory), checkpoint.tags(directory)
-    if which.isdecimal():
-        found = [path for path in paths if int(path.name) == int(which)]
+def find(directories: Sequence[Path], which: str, models: Sequence[str] = ()) -> list[Checkpoint]:
+    """By a tag, a number, or a number for each folder. If several models have the tag, `models` says whose it is."""
+    catalogs, numbers = _catalogs(directories), [each.strip() for each in which.split(",")]
+    if all(map(str.isdecimal, numbers)) and len(numbers) in (1, len(catalogs)):
+        records = list(map(_numbered, catalogs, map(int, numbers * len(catalogs))))
     else:
-        named = [tag for tag in tags if tag.name == which]
-        wanted, owners = [tag for tag in named if tag.model in models], [tag for tag in named if tag.model]
-        found = [tags[tag] for tag in wanted or named]
-        if len(owners) > 1 and not wanted:
-            whose = ", ".join(f"{tag.model!r} (checkpoint {int(tags[tag].name)})" for tag in owners)
-            raise CheckpointError(
-                f"several models have the tag {which!r}: {whose}. Choose one with --name, or by number"
-            )
+        records = _tagged(catalogs, which, models)
+    found = []
+    for record in records:
+        try:
+            found.append(Checkpoint(record.path))
+        except DamagedError as error:
+            raise CheckpointError(f"{error}. Choose another than {which!r}, from `hogwild checkpoints`") from None
+    check_shards(found, is_accepted=len(numbers) == len(catalogs) and all(map(str.isdecimal, numbers)))
+    return found
+
+
+def _absent(catalog: Catalog, which: object, tags: Sequence[Tag]) -> CheckpointError:
+    numbers = (str(record.number) for record in reversed(catalog.records) if not record.is_set_aside)
+    choices = ", ".join([*numbers, *sorted({repr(tag.name) for tag in tags})]) or "none"
+    return CheckpointError(f"{catalog.directory} has no checkpoint {str(which)!r}; it has {choices}")
+
+
+def _numbered(catalog: Catalog, number: int) -> Record:
+    for record in catalog.records:
+        if record.number == number:
+            return record
+    raise _absent(catalog, number, list(catalog.holders()))
+
+
+def _tagged(catalogs: Sequence[Catalog], name: str, models: Sequence[str]) -> list[Record]:
+    tags = _tags(catalogs)
+    named = [tag for tag in tags if tag.name == name]
+    wanted, owners = [tag for tag in named if tag.model in models], [tag for tag in named if tag.model]
+    if len(owners) > 1 and not wanted:
+        whose = ", ".join(f"{tag.model!r} (checkpoint {tags[tag][0].number})" for tag in owners)
+        raise CheckpointError(f"several models have the tag {name!r}: {whose}. Choose one with --name, or by number")
+    found = tags[(wanted or named)[0]] if named else []
+    for place, catalog in enumerate(catalogs):
+        for record in catalog.records:
+            if record.label is None and record.number > (found[place].number if found else 0):
+                raise CheckpointError(
+                    f"checkpoint {record.path} is damaged, and may be the one with the tag {name!r}. Choose one by its"
+                    " number, or remove that folder"
+                )
     if not found:
-        choices = [*(str(int(path.name)) for path in reversed(paths)), *sorted({repr(tag.name) for tag in tags})]
-        raise CheckpointError(f"{directory} has no checkpoint {which!r}; it has {', '.join(choices) or 'none'}")
-    return checkpoint.Checkpoint(found[0])
+        raise _absent(catalogs[0], name, list(tags))
+    return found
+
+
+def _by_model(chosen: Sequence[Checkpoint]) -> dict[str, list[tuple[SavedModel, Checkpoint]]]:
+    """The sharded ones, in the order of their shards."""
+    found = collections.defaultdict(list)
+    for saved in chosen:
+        for model in (model for model in saved.models if model.spec.shards):
+            found[model.name].append((model, saved))
+    return {name: sorted(parts, key=lambda part: part[0].shard) for name, parts in found.items()}
+
+
+def check_shards(chosen: Sequence[Checkpoint], is_accepted: bool = False) -> None:
+    """Refuses shards that are not parts of the same weights, unless the user has chosen each one."""
+    for name, parts in _by_model(chosen).items():
+        models, groups = [model for model, _ in parts], {saved.manifest.group for _, saved in parts}
+        if [model.shard for model in models] != list(range(len(models[0].spec.shards))):
+            continue  # that matters only to a command that needs this model
+        were_saved_together = len(groups) == 1 and 0 not in groups
+        problem = shards.rollback_mismatch(name, models)
+        problem = problem or (None if were_saved_together else shards.version_mismatch(name, models))
+        if problem and not is_accepted:
+            numbers = ",".join(str(int(saved.path.stem)) for saved in chosen)
+            raise CheckpointError(
+                f"{problem}. Choose a tag, which `hogwild checkpoint --tag` gives to all of them at once. To take them"
+                f" as they are, choose the checkpoints {numbers}"
+            )
+        if len(versions := {model.version for model in models}) > 1:
+            log.warning("the shards of %r were saved at versions %d to %d", name, min(versions), max(versions))
 
 
 def roll_back(directories: Sequence[Path], which: str, model: str | None = None) -> None:
-    """Copies a checkpoint in each shard's folder, so that it is the newest."""
-    chosen = [find(directory, which, [model] if model else []) for directory in directories]
-    _check_shards(chosen)
-    with contextlib.ExitStack() as locks:
+    """Copies a checkpoint in every shard's folder, or in none, so that it is the newest."""
+    chosen = find(directories, which, [model] if model else [])
+    sharded, rollback = _by_model(chosen), secrets.randbits(59) + 1
+    for name, parts in sharded.items():
+        if missing := sorted(set(range(len(parts[0][0].spec.shards))) - {each.shard for each, _ in parts}):
+            raise CheckpointError(
+                f"model {name!r} also has shard(s) {missing}, and all must go back together: list every shard's"
+                " folder, with commas between"
+            )
+
+    def part(saved: SavedModel, arrays: dict[ArrayKey, np.ndarray]) -> saving.Part:
+        reached = tuple(each.version for each, _ in sharded[saved.name]) if saved.spec.shards else ()
+        entry = msgspec.structs.replace(saved.without_workers(), reached=reached, rollback=rollback)
+        return saving.Part(entry, functools.partial(_chunks, arrays))
+
+    with contextlib.ExitStack() as stack:
         for directory in directories:
             try:
-                locks.callback(lock_folder(directory).release)
+                stack.callback(lock_folder(directory).release)
             except InUseError as error:
                 raise InUseError(f"{error}: stop it, then roll back") from None
+        commits = []
         for directory, saved in zip(directories, chosen, strict=True):
-            _make_newest(directory, saved)
-
-
-def _check_shards(chosen: Sequence[checkpoint.Checkpoint]) -> None:
-    """Warns if the shards of a model would not all go back to the same version."""
-    servers, versions = {saved.manifest.server for saved in chosen}, collections.defaultdict(set)
-    for model in (model for saved in chosen for model in saved.manifest.models):
-        versions[model.name].add(model.version)
-        if missing := [number for number, server in enumerate(model.spec.shards) if server not in servers]:
-            log.warning("model %r also has shard(s) %s: roll their folders back too", model.name, missing)
-    for name, found in versions.items():
-        if len(found) > 1:
-            log.warning("the shards of %r were saved at versions %d to %d", name, min(found), max(found))
-
-
-def _make_newest(directory: Path, saved: checkpoint.Checkpoint) -> None:
-    if left := take_arena(directory.resolve()):  # a killed server's memory, which the next start would prefer
-        Run.reattach(Settings(dir=directory, keep=None), *left).close()
-    models = [(model.without_workers(), functools.partial(_chunks, arrays)) for model, arrays in saved.finished()]
-    checkpoint.save(directory, saved.manifest.server, False, models, None, copy_of=int(saved.path.name))
-    note_clean_stop(directory)
+            if left := take_arena(directory.resolve()):  # a killed server's memory, which the next start would prefer
+                Run.reattach(Settings(dir=directory, keep=None), *left).close()
+            new, label = [part(*each) for each in saved.finished()], Label(copy_of=int(saved.path.stem))
+            commits.append(stack.enter_context(saving.drafted(Catalog(directory), saved.manifest.server, new, label)))
+        for commit in commits:
+            commit()
+        for directory in directories:
+            note_clean_stop(directory)
 
 
 def _chunks(arrays: dict[ArrayKey, np.ndarray], key: ArrayKey) -> Iterator[np.ndarray]:

@@ -16,15 +16,17 @@ from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.engine.presence import Presence
 from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError, InUseError, LimitError
+from hogwild.protocol.folders import make_folder
 from hogwild.protocol.model import ArrayKey
 from hogwild.server.background import Failures
 from hogwild.server.locks import FileLock
 from hogwild.server.model import ServedModel
 from hogwild.server.settings import Settings
-from hogwild.server.storage import checkpoint
+from hogwild.server.storage import checkpoint, saving
 from hogwild.server.storage.arena import Arena, note_clean_stop, read_owner, read_pointer, take_arena_of
+from hogwild.server.storage.catalog import Catalog
 from hogwild.server.storage.deletions import Deletions
-from hogwild.server.storage.manifest import SavedModel, Tag
+from hogwild.server.storage.manifest import NO_LABEL, Label, SavedModel
 from hogwild.server.tables.tables import restore_keyed
 
 log = logging.getLogger("hogwild")
@@ -34,7 +36,7 @@ _GRACE_SECONDS = 3  # for the pushes that workers are applying themselves
 
 def lock_folder(directory: Path) -> FileLock:
     try:
-        directory.mkdir(parents=True, exist_ok=True)
+        make_folder(directory)
         lock = FileLock.try_acquire(directory / "server.lock")
     except OSError as error:
         raise HogwildError(f"cannot use {directory} as the run's folder: {error.strerror}") from None
@@ -68,6 +70,7 @@ class Run:
     def __init__(self, settings: Settings, arena: Arena, server: str) -> None:
         self.settings, self.arena, self.server = settings, arena, server
         self.directory = None if settings.dir == settings.scratch else settings.dir
+        self._catalog = Catalog(self.directory) if self.directory else None
         self.allocator = Allocator(arena.path, settings.max_memory)
         self.presence = Presence(arena.path)
         self.models: dict[str, ServedModel] = {}
@@ -113,7 +116,10 @@ class Run:
         return run
 
     def _restore(self, saved: checkpoint.Checkpoint) -> None:
-        for model in saved.manifest.models:
+        for model in saved.models:
+            if model.lineage in self.deletions.lineages:
+                log.warning("model %r was deleted after %s, so it is not restored", model.name, saved.path)
+                continue
             shared = SharedModel.create(
                 self.allocator,
                 self.arena.new_model_folder(),
@@ -135,11 +141,10 @@ class Run:
             (served := self.host(shared)).restore(model, saved.manifest.exact, saved.final_edits[model.name])
             served.tables.restore(saved.arrays[model.name])
             log.info("restored model %r at version %d from %s", model.name, model.version, saved.path)
-        self._log_overflows(saved.manifest.models)
+        self._log_overflows(saved.models)
 
     def _log_overflows(self, models: list[SavedModel]) -> None:
-        assert self.directory
-        self.overflows = [checkpoint.describe_overflow(self.directory, model) for model in models if model.overflowed]
+        self.overflows = [checkpoint.describe_overflow(self.catalog, model) for model in models if model.overflowed]
         for text in self.overflows:
             log.error("%s", text)
 
@@ -163,25 +168,28 @@ class Run:
         (model.shared.folder / at.CATALOG_FILE).unlink()
         shutil.rmtree(model.shared.folder)
 
-    def prepare_save(self, exact: bool = False, tag: Tag | None = None) -> Callable[[], Path]:
+    @property
+    def catalog(self) -> Catalog:
+        if self._catalog is None:
+            raise CheckpointError(
+                "this server has no folder to save in: give dir= to hogwild.Server or launch, or use `hogwild run`"
+            )
+        return self._catalog
+
+    def prepare_save(self, label: Label = NO_LABEL, exact: bool = False) -> Callable[[], Path]:
         """Takes the snapshots now, and returns the slow part, which any thread may run."""
-        if (directory := self.directory) is None:
-            raise CheckpointError("this server has no folder to save in: start it with --dir, or Server(dir=...)")
-        snapshots = [model.snapshot(exact) for model in self.models.values()]
-        held = {name: model.final_edit.due for name, model in self.models.items()}
+        catalog, parts = self.catalog, [model.snapshot(exact) for model in self.models.values()]
 
         def save() -> Path:
             try:
-                self._check_folder(directory)
-                path = checkpoint.save(
-                    directory, self.server, exact, snapshots, self.settings.keep, tag=tag, final_edits=held
-                )
+                self._check_folder(catalog.directory)
+                path = saving.save(catalog, self.server, parts, label, exact=exact, keep=self.settings.keep)
             except Exception as error:
                 self.save_error = str(error) or repr(error)
                 raise
             self.saved_at, self.save_error = time.time(), None
             self.failures.by_task.pop("saving", None)
-            self._log_overflows([model for model, _ in snapshots])
+            self._log_overflows([part.model for part in parts])
             return path
 
         return save
@@ -190,7 +198,7 @@ class Run:
         """The folder may have been deleted, or taken over by another machine while this one was cut off."""
         try:
             if (pointer := read_pointer(directory)) is None:
-                directory.mkdir(parents=True, exist_ok=True)
+                make_folder(directory)
                 self.arena.point_from(directory, self.server)
             elif pointer.arena != str(self.arena.path):
                 raise CheckpointError(f"another server has taken over {directory}, so this one saves nothing there")
@@ -201,9 +209,13 @@ class Run:
         """Saves, then frees the shared memory. If the save fails the memory stays, for the next start."""
         self._shut_out_workers()
         path = None
+        live = list(self.models.values())
+        is_quiet = not any(
+            slot.phase == at.PHASE_OPEN and slot.is_mapped for each in live for slot in each.workers.slots.values()
+        )
         if self.directory and self.models:
-            self.models = {name: model.with_every_push_finished() for name, model in self.models.items()}
             try:
+                self.models = {name: model.with_every_push_finished() for name, model in self.models.items()}
                 path = self.prepare_save(exact=True)()
             except CheckpointError as error:
                 self.arena.release()
@@ -211,6 +223,8 @@ class Run:
                     f"{error}. Newer state is kept in {self.arena.path}: make room and start the server again"
                 ) from None
         self.arena.destroy()
+        for model in live if is_quiet else ():  # a worker that is paused in a push must find its memory as it was
+            model.shared.free()
         if self.directory:
             note_clean_stop(self.directory, self.arena.path)
         return path
@@ -220,7 +234,7 @@ class Run:
             model.shared.add(at.CLOSED)
             model.tables.table_init.stop()
         slots = [slot for model in self.models.values() for slot in model.workers.slots.values()]
-        own = [slot for slot in slots if slot.record[at.TRANSPORT] in (at.DIRECT, at.JOURNALED)]
+        own = [slot for slot in slots if slot.is_mapped]
         deadline = time.monotonic() + _GRACE_SECONDS
         while any(slot.phase == at.PHASE_OPEN for slot in own) and time.monotonic() < deadline:
             for model in self.models.values():

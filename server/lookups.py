@@ -43,7 +43,7 @@ class RequestLookups:
             if counts and self._slot and not self._is_push:
                 self._slot.record_outcome(self._seen_at)  # first, so a kill cannot count the ids twice
             self._tables.read(self._reads, counts)
-        except HogwildError:
+        except (HogwildError, OSError, MemoryError):
             if not self._is_push:
                 raise
             self.unread = True

@@ -42,6 +42,8 @@ def serve(settings: Settings, keys: Keys | None) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     while address := uvloop.run(_serve(settings, keys)):
         settings = dataclasses.replace(settings, bind=address)
+        gc.unfreeze()
+        gc.collect()  # or the old models would stay mapped
     if settings.scratch:
         shutil.rmtree(settings.scratch, ignore_errors=True)
 
@@ -81,8 +83,8 @@ async def _serve(settings: Settings, keys: Keys | None) -> str | None:
         keep_freed_frames()
         gc.freeze()  # else full collections walk every module, in the middle of a push
         gc.enable()
-        if not settings.dir:
-            log.warning("no --dir, so nothing will be saved")
+        if run.directory:
+            log.info("saving in %s", run.directory)
         print(f"hogwild: ready at {address}", flush=True)
 
         saver_stop = asyncio.Event()
@@ -109,7 +111,7 @@ async def _take_over(
                 if settings.dir:
                     attempt.callback(lock_folder(settings.dir).release)
                     check_arena_is_free(settings.dir)
-                listening = access.listen(bind, keys, attempt)
+                listening = access.listen(bind, keys, settings.insecure, attempt)
                 cleanup.push(attempt.pop_all())
                 return listening
         except InUseError as error:

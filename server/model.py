@@ -31,7 +31,7 @@ from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.recovery import Recovery
 from hogwild.server.reports import Reports
 from hogwild.server.settings import Settings
-from hogwild.server.storage import checkpoint
+from hogwild.server.storage import checkpoint, saving
 from hogwild.server.storage.layers import Layers
 from hogwild.server.storage.manifest import SavedModel, SavedWorker
 from hogwild.server.tables.tables import Tables
@@ -58,6 +58,7 @@ class ServedModel:
         self.inherited = False  # whether an earlier server had it
         self.recovery = Recovery(shared)
         self._layers = Layers()
+        self._last_save: tuple[tuple[int, ...], SavedModel] | None = None  # with `_changes` as it began
         self.load_log, self.final_edit = LoadLog(shared.folder), HeldEdit(allocator, shared)
         self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
 
@@ -120,13 +121,19 @@ class ServedModel:
         self.load_log.replace(saved.loads)
         if final_edit:
             self.final_edit.hold(final_edit)
-        words[at.WRITES] = saved.writes
+        words[at.WRITES], words[at.ROLLBACK] = saved.writes, saved.rollback
+        self.shared.reached[: len(saved.reached)] = saved.reached
         self._keep(saved.reports)
         self.arrange(saved.outline, initial=False)
+        self._last_save = self._changes(), saved
 
-    def snapshot(self, exact: bool) -> checkpoint.Part:
+    def snapshot(self, exact: bool) -> saving.Part:
         shared, workers = self.shared, self.workers
         self.journaled.finish_dead_pushes(may_compile=True)
+        changes = self._changes()
+        # Pushes that are under way, and lookups that count uses, change the arrays without a trace in `changes`.
+        is_still = not (workers.pushing() or (workers.sessions and shared.keyed))
+        earlier = self._last_save[1] if self._last_save and self._last_save[0] == changes and is_still else None
         spec, live, arrays = shared.spec, shared.live, shared.arrays
         count = len(spec.tensors)  # a thread may be appending more
         keyed, keyed_arrays = self.tables.snapshot(count)
@@ -162,23 +169,37 @@ class ServedModel:
             keyed=keyed,
             writes=shared.words[at.WRITES],
             loads=self.load_log.loads,
+            reached=tuple(shared.reached.tolist()),
+            rollback=shared.words[at.ROLLBACK],
         )
+        self._last_save = (changes, saved) if is_still else None
 
-        # A run's last checkpoint is written whole, to share no file with the others.
         def whole(key: ArrayKey) -> Iterator[np.ndarray]:
             return self.tables.table_init.chunks(key, arrays[key])
 
-        if exact:
-            return saved, whole
-        if self.tables.table_init.is_under_way:
+        if is_being_drawn := self.tables.table_init.is_under_way:
             self._layers = Layers()
-            return saved, checkpoint.Served(arrays, Layers(), self.tables.replaced, whole)
-        return saved, checkpoint.Served(arrays, self._layers, self.tables.replaced)
+        served = saving.Served(arrays, self._layers, self.tables.replaced, whole if is_being_drawn else None)
+        # A run's last checkpoint has no layers, so that other tools can read it.
+        return saving.Part(
+            saved, whole if exact else served, self.final_edit.due, None if workers.sessions else earlier
+        )
+
+    def _changes(self) -> tuple[int, ...]:
+        words = self.shared.words
+        joins = words[at.JOINS] if self.shared.keyed else 0
+        return (
+            self.shared.version,
+            words[at.REVISION],
+            words[at.WRITES],
+            words[at.ALL_PARTIAL],
+            self.tables.misses,
+            joins,
+        )
 
     def last_change(self) -> tuple[object, ...]:
         """Returns a value that stays the same only while there is nothing new to save."""
-        counts = self.shared.version, self.shared.words[at.REVISION], self.shared.words[at.WRITES], self.tables.misses
-        return *counts, self.reports, self.outline
+        return *self._changes(), self.reports, self.outline
 
     @property
     def policy(self) -> Policy:
@@ -251,7 +272,7 @@ class ServedModel:
             size=size,
         )
 
-    def description(self, server: str) -> Description:
+    def description(self, server: str, connected: Callable[[Peer], bool]) -> Description:
         shared, words = self.shared, self.shared.words
         return Description(
             server=server,
@@ -262,6 +283,10 @@ class ServedModel:
             epoch=words[at.EPOCH],
             origin=words[at.ORIGIN],
             exact=bool(words[at.EXACT]),
+            version=shared.version,
+            reached=tuple(shared.reached.tolist()),
+            rollback=words[at.ROLLBACK],
+            in_use=self.workers.has_others(None, connected),
         )
 
     def _totals(self) -> dict[str, int]:

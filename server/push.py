@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from hogwild.engine import layout as at
 from hogwild.engine.calls.push import PushArgs
 from hogwild.engine.calls.splits import ALONE, STREAM_SHARED_BYTES, Split, split_for
 from hogwild.engine.memory import Allocator
 from hogwild.engine.slot import pull
 from hogwild.protocol.entries import NO_TARGET
-from hogwild.protocol.errors import DetachedError, LimitError, ProtocolError, RejectedError
+from hogwild.protocol.errors import DetachedError, LimitError, ProtocolError, RejectedError, ReplacedError
 from hogwild.protocol.int8 import PackedLayout
 from hogwild.protocol.messages import Done, Prepare, Pull, Push
 from hogwild.protocol.payload import Bytes
@@ -147,6 +148,7 @@ class _Int8Transfer(_Transfer):
         self.source, self.target = self._request.ctypes.data, self._reply.ctypes.data
         self._offsets = np.zeros(self.layout.look_ahead_size, np.uint8) if _wants_offsets(message) else None
         self._unpacked = self._is_ready = False
+        self._replacement: int = model.shared.words[at.REPLACEMENT]
 
     def _unpack(self) -> None:
         if not self._unpacked:
@@ -177,6 +179,7 @@ class _Int8Transfer(_Transfer):
         payload = self._reply[: self.layout.reply_size] if self._packed is None else self._packed
         done = self._model.done(version, dropped, len(payload))
         done.int8, done.view = self._packed is not None, self._session.view
+        done.replacement = self._replacement
         done.unread = bool(self.lookups and self.lookups.unread)
         if self._offsets is not None:
             self._offsets = self._packing.pack_offsets(self._offsets)
@@ -225,6 +228,10 @@ class PushHandler:
             session.slot.count_rejection()
             session.refusal = message.seq, error
             raise
+        if message.replacement not in (0, model.shared.words[at.REPLACEMENT]) and message.seq > session.slot.seq:
+            raise ReplacedError("field 'replacement': the weights have been replaced since; nothing was applied")
+        if message.reached and len(message.reached) == len(model.shared.spec.shards):
+            model.shared.reached[:] = message.reached
         session.slot.open_journal(self._allocator)
         model.workers.note_push(session)
         small = transfer.is_small()

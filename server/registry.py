@@ -25,6 +25,7 @@ from hogwild.server.background import free_in_thread
 from hogwild.server.lifecycle import Run
 from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net.endpoint import Peer, Request
+from hogwild.server.storage.manifest import Label, Tag
 
 log = logging.getLogger("hogwild")
 
@@ -34,10 +35,11 @@ _INIT_SECONDS = 2.0
 
 class Registry:
     def __init__(
-        self, run: Run, events: EventFiles, connected: Callable[[Peer], bool], save_again: Callable[[], Awaitable[None]]
-    ) -> None:
+        self, run: Run, events: EventFiles, connected: Callable[[Peer], bool], save: Callable[[Label], Awaitable[str]],
+        save_again: Callable[[], Awaitable[None]],
+    ) -> None:  # fmt: skip
         self._run, self._events, self._connected, self._save_again = run, events, connected, save_again
-        self._registering = asyncio.Lock()
+        self._save, self._registering = save, asyncio.Lock()
 
     async def delete(self, request: Request, message: m.Delete) -> None:
         async with self._registering:
@@ -46,6 +48,13 @@ class Registry:
                 return request.reply(m.Info(info={"version": None}))
             if users := model.workers.attached(self._connected):
                 raise InUseError(f"model {model.name!r} is in use by {len(users)} worker(s), such as {users[0]}")
+            if message.only_prepare:
+                # One that nobody has trained must not take the tag from one that was.
+                keeps = message.tag and model.shared.version and self._run.directory
+                path = (
+                    await self._save(Label(Tag(str(message.tag), model.name), group=message.group)) if keeps else None
+                )
+                return request.reply(m.Info(info={"version": model.shared.version, "path": path}))
             version, owner = model.shared.version, [model]
             lineage = lineage_of(model.shared.words[at.EPOCH])
             self._run.forget(model)
@@ -60,7 +69,7 @@ class Registry:
 
     def describe(self, request: Request, message: m.Describe | m.Register) -> None:
         model, server = self._run.models.get(message.model), self._run.server
-        request.reply(model.description(server) if model else m.Description(server=server))
+        request.reply(model.description(server, self._connected) if model else m.Description(server=server))
 
     async def register(self, request: Request, message: m.Register) -> None:
         """The first registration wins. Every worker gets the resulting description, and checks it against its own."""

@@ -36,7 +36,7 @@ from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.offload import Pool, is_small
 from hogwild.server.push import PushHandler
 from hogwild.server.registry import Registry
-from hogwild.server.storage.manifest import Tag
+from hogwild.server.storage.manifest import NO_LABEL, Label, Tag
 from hogwild.server.tables import search
 from hogwild.server.workers import Session
 from hogwild.server.writes import WriteHandler
@@ -68,7 +68,7 @@ def _needs_initialized_table(message: m.ModelRequest, model: ServedModel) -> boo
 class Service:
     def __init__(self, run: Run, events: EventFiles, connected: Callable[[Peer], bool]) -> None:
         self._run, self._events, self._connected = run, events, connected
-        registry = Registry(run, events, connected, self._save_again)
+        registry = Registry(run, events, connected, self.save, self._save_again)
         self._loop = asyncio.get_running_loop()
         self._pool = Pool(max(run.settings.threads, 2), self.handle)
         pushes = PushHandler(run.allocator, self._pool, run.settings.threads)
@@ -81,6 +81,7 @@ class Service:
         self._server_handlers: dict[type, Callable[[Request, Any], None]] = {
             m.Status: lambda request, _: request.reply(m.Info(info=self.status())),
             m.Checkpoint: lambda request, message: self._spawn(request, self._checkpoint(request, message)),
+            m.Group: lambda request, message: self._spawn(request, self._group(request, message)),
             m.Delete: lambda request, message: self._spawn(request, registry.delete(request, message)),
             m.Register: lambda request, message: self._spawn(request, registry.register(request, message)),
             m.Offer: lambda request, message: self._spawn(request, registry.offer(request, message)),
@@ -186,18 +187,28 @@ class Service:
             "models": {name: model.status() for name, model in run.models.items()},
         }
 
-    async def save(self, tag: Tag | None = None) -> str:
+    async def save(self, label: Label = NO_LABEL) -> str:
         async with self._saving:
             for model in list(self._run.models.values()):
                 await model.journaled.compile_and_finish_dead_pushes()
-            return str(await asyncio.to_thread(self._run.prepare_save(tag=tag)))
+            return str(await asyncio.to_thread(self._run.prepare_save(label)))
 
     async def _save_again(self) -> None:
         if self._run.saved_at or self._saving.locked():
             await self.save()
 
     async def _checkpoint(self, request: Request, message: m.Checkpoint) -> None:
-        request.reply(m.Info(info={"path": await self.save(Tag(message.tag, message.model) if message.tag else None)}))
+        tag = Tag(message.tag, message.model) if message.tag else None
+        request.reply(m.Info(info={"path": await self.save(Label(tag, group=message.group))}))
+
+    async def _group(self, request: Request, message: m.Group) -> None:
+        group = message.group
+        async with self._saving:
+            if self._run.directory and group:
+                self._run.catalog.settle(group, message.is_whole)
+            elif self._run.directory:
+                group = await asyncio.to_thread(self._run.catalog.new_group)
+        request.reply(m.Info(info={"group": group}))
 
     def _join(self, request: Request, message: m.Join) -> None:
         model = self._run.model(message.model)

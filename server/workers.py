@@ -203,9 +203,9 @@ class Workers:
             raise BusyError("a dead worker's last request is still under way")
         return [self.label(self.slots[id_]) for id_ in alive]
 
-    def has_others(self, session: Session, connected: Callable[[Peer], bool]) -> bool:
+    def has_others(self, session: Session | None, connected: Callable[[Peer], bool]) -> bool:
         """Whether any other worker may still train. That includes one that has not reconnected since a restart."""
-        if self._awaited and session.slot.worker in self._restored:  # a new worker is of a new job, as a rule
+        if self._awaited and session and session.slot.worker in self._restored:  # a new worker starts a new job
             return True
         peers = [*self._idle.values(), *(other.peer for other in self.sessions.values() if other is not session)]
         return any(peer is None or connected(peer) for peer in peers)

@@ -108,7 +108,7 @@ class ServerProcess:
 
     def start(self):
         before = self.log.count("ready at")
-        folder = ["--dir", str(self.directory)] if self.directory else []
+        folder = ["--dir", str(self.directory)] if self.directory else self._no_folder()
         arguments = ["serve", "--bind", self.address, *folder, *self.flags]
         if self.prefix is None:
             self.process = Forked(arguments, self._log.name)
@@ -118,6 +118,11 @@ class ServerProcess:
         assert self.process.poll() is None, self.log
         self.address = self.log.rpartition("ready at ")[2].split()[0]
         return self
+
+    def _no_folder(self):
+        """As `hogwild.Server()` has it, so that nothing is saved."""
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        return ["--dir", self._scratch.name, "--scratch", self._scratch.name]
 
     def kill(self):
         self.process.kill()

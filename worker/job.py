@@ -53,6 +53,15 @@ def allocation() -> tuple[str, bool]:
     return _text("SLURM_JOB_ID"), _number("SLURM_RESTART_COUNT") > 0
 
 
+def is_interactive() -> bool:
+    """Whether this is under `srun --pty` or `salloc`'s shell, where a script is run as it would be anywhere."""
+    return _has("SLURM_PTY_PORT")
+
+
+def requeues() -> int:
+    return _number("SLURM_RESTART_COUNT")
+
+
 def attempt() -> int:
     """How often `hogwild run` or torchrun has restarted this worker."""
     return _number("HOGWILD_RESTARTS") + _number("TORCHELASTIC_RESTART_COUNT")

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import CodeType
 
 VARIABLE = "HOGWILD_STATUS_FILE"
-TRAINING, FINISHED = "training", "finished"
+TRAINING, SENDING, FINISHED = "training", "sending its last steps", "finished"
 OWN_THREAD = "hogwild-exchange"  # whose stack says nothing of the script
 
 _Stack = list[tuple[CodeType, int]]  # with line numbers, outermost first

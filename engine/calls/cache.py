@@ -51,8 +51,9 @@ def _places(unit: Unit, level: str) -> list[Path]:
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         folders = [Path(chosen, "hogwild")]
     else:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        folders = [Path(__file__).parent / "__pycache__", Path(home, "hogwild")]
+        # A relative path, such as the "~" of a user with no home, would load code from the working directory.
+        homes = filter(os.path.isabs, (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")))
+        folders = [Path(__file__).parent / "__pycache__", *(Path(home, "hogwild") for home in list(homes)[:1])]
     return [folder / f"{unit}.{level}.{_source_digest()}.kernels" for folder in folders]
 
 
@@ -60,7 +61,10 @@ def cached(unit: Unit, level: str) -> bytes | None:
     """A unit that leaves nothing out can stand in for any variant of it. Only `everything` compiles one."""
     for path in (*_places(unit, level), *_places(Unit(unit.module), level)):
         with contextlib.suppress(OSError):
-            content = path.read_bytes()
+            with path.open("rb") as file:
+                if os.fstat(file.fileno()).st_uid not in (os.geteuid(), 0, os.stat(__file__).st_uid):
+                    continue  # another user's code, as in a home that several share
+                content = file.read()
             if hashlib.sha256(code := content[_CHECKSUM_BYTES:]).digest() == content[:_CHECKSUM_BYTES]:
                 return code
     return None

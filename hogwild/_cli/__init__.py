@@ -8,6 +8,7 @@ import sys
 from hogwild import __version__
 from hogwild._cli import a3c, run, saved, serve, status
 from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.shortage import shortage
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -33,8 +34,8 @@ def main(arguments: list[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (HogwildError, ValueError, OSError) as error:
-        print(f"hogwild: error: {error}", file=sys.stderr)
+    except (HogwildError, ValueError, OSError, MemoryError) as error:
+        print(f"hogwild: error: {shortage(error, 'this command') or error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
         return 130

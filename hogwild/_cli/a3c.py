@@ -13,6 +13,7 @@ from hogwild.worker.a3c.notices import one_line_warnings
 from hogwild.worker.a3c.settings import Settings
 
 _FIELDS = msgspec.structs.fields(Settings)
+_TRUST = "import the environment and the network that the stored run names, which runs their code"
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
@@ -28,6 +29,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     train.add_argument("--dir", help="the run's folder; the same one again resumes (default: new, under runs/)")
     train.add_argument("--address", help="join this server and start none (default: HOGWILD_ADDRESS)")
     train.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
+    train.add_argument("--trust", action="store_true", help=_TRUST)
     settings = train.add_argument_group("settings")
     for field in _FIELDS:
         _add_setting(settings, field)
@@ -48,6 +50,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     play.add_argument("--greedy", action="store_true", help="take the likeliest action instead of sampling")
     play.add_argument("--video", metavar="FILE", help="record the first episode to an .mp4 or .gif file")
     play.add_argument("--json", action="store_true", help="print the result as one line of JSON")
+    play.add_argument("--trust", action="store_true", help=_TRUST)
     play.set_defaults(run=_evaluate)
 
 
@@ -89,7 +92,7 @@ def _train(args: argparse.Namespace) -> int:
     given |= {key: dict(value) for key, value in given.items() if key.endswith("_args")}
     try:
         with one_line_warnings("hogwild: "):
-            result = a3c.train(config=args.config, dir=args.dir, address=args.address, **given)
+            result = a3c.train(config=args.config, dir=args.dir, address=args.address, trust=args.trust, **given)
     except KeyboardInterrupt:
         return 130
     if args.json:
@@ -100,7 +103,7 @@ def _train(args: argparse.Namespace) -> int:
 def _evaluate(args: argparse.Namespace) -> int:
     from hogwild import a3c
 
-    keys = ("address", "name", "episodes", "seed", "greedy", "video", "max_steps")
+    keys = ("address", "name", "episodes", "seed", "greedy", "video", "max_steps", "trust")
     with one_line_warnings("hogwild: "):
         result = a3c.evaluate(args.dir, **{key: getattr(args, key) for key in keys})
     if args.json:

@@ -65,9 +65,10 @@ def _command(args: argparse.Namespace) -> list[str]:
 
 def _run(args: argparse.Namespace) -> int:
     from hogwild._launch.output import say
-    from hogwild._launch.processes import launch, new_run_folder
+    from hogwild._launch.processes import launch
     from hogwild.protocol.address import parse_list
     from hogwild.worker import job
+    from hogwild.worker.discovery import run_folders
 
     command, outer = _command(args), job.current()
     if args.address:
@@ -81,7 +82,7 @@ def _run(args: argparse.Namespace) -> int:
             " each a --dir"
         )
     label = args.script if args.module else Path(args.script).stem
-    directory = args.dir or (None if args.address else new_run_folder(label))
+    directory = args.dir or (None if args.address else run_folders.of_job(label, args.typed))
     announced: list[str] = []
 
     def announce(address: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from hogwild._cli import values
 
 _FOLDERS = "the run's folder, or its shards' folders with commas between"
-_WHICH = "a checkpoint's number or tag, as `hogwild checkpoints` lists them"
+_WHICH = "a checkpoint's tag or number, as `hogwild checkpoints` lists them, or each shard's number, with commas"
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
@@ -48,6 +48,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     reshard = add("reshard", "copy a checkpoint onto another number of shards", "run new-a new-b", _reshard)
     reshard.add_argument("dir", metavar="DIR", help=_FOLDERS)
     reshard.add_argument("targets", metavar="NEW_DIR", nargs="+", type=Path, help="an empty folder for each new shard")
+    reshard.add_argument("--checkpoint", metavar="WHICH", help=f"{_WHICH} (default: the newest)")
 
     clean = add("clean", "checkpoint, then free, the shared memory that dead servers left", "--list", _clean)
     clean.add_argument("--list", action="store_true", help="only list it")
@@ -65,7 +66,7 @@ def _checkpoints(args: argparse.Namespace) -> int:
     from hogwild._export import folders
     from hogwild.server.history import listing
 
-    found = {folder: listing(folder) for folder in folders(args.dir)}
+    found = dict(zip(folders(args.dir), listing(folders(args.dir)), strict=True))
     if args.json:
         print(json.dumps([{"dir": str(folder), **entry} for folder, entries in found.items() for entry in entries]))
         return 0
@@ -100,8 +101,7 @@ def _rollback(args: argparse.Namespace) -> int:
     from hogwild.server.history import listing, roll_back
 
     roll_back(folders(args.dir), args.which, args.name)
-    for folder in folders(args.dir):
-        *_, before, now = listing(folder)
+    for folder, (*_, before, now) in zip(folders(args.dir), listing(folders(args.dir)), strict=True):
         print(f"{folder} will resume from checkpoint {now['copy_of']}: {_versions(now['versions'])}")
         if not before["damaged"] and before["number"] != now["copy_of"]:
             print(f"to undo that, roll back to {before['number']}, while it is kept: {_versions(before['versions'])}")
@@ -130,7 +130,7 @@ def _delete(args: argparse.Namespace) -> int:
 def _reshard(args: argparse.Namespace) -> int:
     from hogwild._export import reshard
 
-    reshard(args.dir, args.targets)
+    reshard(args.dir, args.targets, args.checkpoint)
     print("start a server on each new folder, and list their addresses in this order:", *args.targets)
     return 0
 

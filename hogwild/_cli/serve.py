@@ -1,14 +1,22 @@
 """`hogwild serve` and `hogwild keygen`."""
 
 import argparse
+import contextlib
 import dataclasses
 import gc
+import io
 import logging
 import os
+import shutil
+import stat
+import sys
 from pathlib import Path
 
 from hogwild._cli import values
+from hogwild.protocol import address
 from hogwild.server.settings import Settings
+
+log = logging.getLogger("hogwild")
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
@@ -18,8 +26,12 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     serve.set_defaults(run=_serve, **dataclasses.asdict(Settings()))
     add = serve.add_argument
     add("--bind", metavar="ADDRESS", help="tcp://host:port or ipc://path (default: %(default)s)")
-    add("--dir", type=Path, help="the run's folder: checkpoints go there, and the same folder again resumes")
-    add("--insecure", action="store_true", help="allow a bind beyond loopback with no secret")
+    add(
+        "--dir",
+        type=Path,
+        help="the run's folder: checkpoints go there, and the same folder again resumes (default: a new one in runs/)",
+    )
+    add("--insecure", action="store_true", help="with no secret, let in other users, and allow any bind")
     add(
         "--checkpoint-every",
         type=values.seconds,
@@ -62,17 +74,48 @@ def _serve(args: argparse.Namespace) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.disable()
     from hogwild.server.main import serve
+    from hogwild.server.storage.arena import arena_of
     from hogwild.worker.client import secret
 
+    os.umask(0o077)
     if args.parent and not args.metrics:  # the process that started it reports to the user
-        logging.getLogger("hogwild").setLevel(logging.WARNING)
+        log.setLevel(logging.WARNING)
     settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})
-    serve(settings, secret.from_environment())
+    keys = secret.from_environment()
+    if secret.is_exposed():
+        log.warning("any user can read the file that HOGWILD_SECRET_FILE names: make a new secret, and `chmod 600` it")
+    if settings.dir:
+        serve(settings, keys)
+        return 0
+    folder = _own_folder(settings.bind, args.typed)
+    try:
+        serve(dataclasses.replace(settings, dir=folder), keys)
+    finally:
+        if not ((folder / "checkpoints").exists() or arena_of(folder.resolve())):
+            shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                folder.parent.rmdir()
     return 0
+
+
+def _own_folder(bind: str, command: list[str]) -> Path:
+    """A new one, unless the last server at this address died, since its workers may be waiting."""
+    from hogwild.server.storage.arena import read_pointer
+    from hogwild.worker.discovery import run_folders
+
+    endpoint = address.parse(bind, binding=True)
+    label = f"serve-{endpoint.partition('://')[2]}"
+    for folder in () if endpoint.endswith(":0") else run_folders.earlier(label)[-1:]:
+        if folder.stat().st_uid == os.geteuid() and (pointer := read_pointer(folder)) and pointer.stopped is False:
+            return folder
+    return run_folders.of_job(label, command)
 
 
 def _keygen(args: argparse.Namespace) -> int:
     from hogwild.worker.client import secret
 
+    with contextlib.suppress(io.UnsupportedOperation):
+        if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
+            os.fchmod(sys.stdout.fileno(), 0o600)
     print(secret.generate())
     return 0

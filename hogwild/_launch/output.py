@@ -1,7 +1,9 @@
 """Where a launched worker's output goes: to the launcher's own, under its rank, and to its log."""
 
 import contextlib
+import functools
 import math
+import os
 import sys
 import threading
 import time
@@ -10,6 +12,7 @@ from typing import IO
 
 _REDRAW_SECONDS = 5.0
 _lock = threading.Lock()
+_open_privately = functools.partial(os.open, mode=0o600)
 
 
 def say(text: str) -> None:
@@ -29,7 +32,7 @@ class Output:
     def _keep(self, line: str) -> None:
         if log := self._log:
             try:
-                with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                with open(log, "a", encoding="utf-8", errors="backslashreplace", opener=_open_privately) as file:
                     print(line, file=file)
             except OSError as error:  # training matters more than its log
                 self._log = None

@@ -14,11 +14,12 @@ from pathlib import Path
 
 from hogwild._launch.output import Output, say
 from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.folders import make_folder, make_private
 from hogwild.worker import job, worker_status
 from hogwild.worker.discovery.server_process import Server
 
 USAGE_ERROR = 2  # a worker that exits with this would only do so again
-_GRACE_SECONDS = 5
+_GRACE_SECONDS, _SENDING_SECONDS = 5, 120
 _WATCH_SECONDS = 0.25
 
 # Outlives a killed launcher just long enough to end its workers, and their children with them, and to tidy up.
@@ -34,19 +35,6 @@ for group in groups:
         pass
 shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
-
-
-def new_run_folder(label: str) -> Path:
-    safe = "".join(character if character.isalnum() or character in "-_" else "_" for character in label)
-    stem, number = f"{safe}-{time.strftime('%Y%m%d-%H%M%S')}", 1
-    while True:
-        folder = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
-        try:
-            folder.mkdir(parents=True)
-        except FileExistsError:
-            number += 1
-        else:
-            return folder
 
 
 class _Keeper:
@@ -118,7 +106,8 @@ class _Worker:
 @contextlib.contextmanager
 def _signals_noted() -> Iterator[list[int]]:
     received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is signal.SIG_DFL)]
+    numbers = numbers if threading.current_thread() is threading.main_thread() else []
     before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
     try:
         yield received
@@ -161,7 +150,8 @@ def launch(
         server = None if address else cleanup.enter_context(Server(directory, _flags=server_flags))
         environment["HOGWILD_ADDRESS"] = address = server.address if server else str(address)
         if logs := directory and directory / "logs":
-            logs.mkdir(parents=True, exist_ok=True)
+            make_folder(logs.parent)
+            make_private(logs)
         keeper = _Keeper()
         cleanup.callback(keeper.close)
         running: list[_Worker] = []
@@ -238,8 +228,13 @@ def _tell_of_loners(workers: list[_Worker]) -> None:
 def _stop(running: list[_Worker]) -> None:
     for worker in running:
         worker.signal(signal.SIGTERM)
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while not all(worker.ended() for worker in running) and time.monotonic() < deadline:
-        time.sleep(0.02)
+    began = time.monotonic()
+    for worker in running:
+        while not worker.ended():
+            if time.monotonic() - began > (
+                _SENDING_SECONDS if worker.status == worker_status.SENDING else _GRACE_SECONDS
+            ):
+                break
+            time.sleep(0.02)
     for worker in running:
         worker.finish()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hogwild.engine import layout as at
+from hogwild.protocol.folders import make_private
 from hogwild.server.background import Failures, started_pool
 from hogwild.server.model import ServedModel
 from hogwild.server.reports import mean
@@ -92,7 +93,7 @@ class EventFiles:
             writer, self._writer, events = self._writer, None, []  # after a failure, the next try has a new file
             if writer is None or not self._path.exists():
                 self._path = self._directory.absolute() / f"tensorboard/events.out.tfevents.{time.time():.6f}.hogwild"
-                self._path.parent.mkdir(exist_ok=True)
+                make_private(self._path.parent)
                 writer = RecordWriter(str(self._path))
                 events.append(Event(wall_time=time.time(), file_version="brain.Event:2"))
             if self._start is not None:

@@ -5,6 +5,7 @@ import errno
 import os
 import socket
 import stat
+from collections.abc import Callable
 from pathlib import Path
 
 from hogwild.protocol import address
@@ -13,6 +14,7 @@ from hogwild.protocol.keys import Keys
 from hogwild.server.locks import FileLock
 from hogwild.server.net.encrypted import EncryptedServerSocket
 from hogwild.server.net.endpoint import ServerSocket
+from hogwild.server.net.peer_user import open_diagnostics, peer_user
 from hogwild.server.net.plain import PlainServerSocket
 
 
@@ -34,10 +36,11 @@ def resolve(bind: str, secured: bool) -> str:
     return endpoint
 
 
-def listen(endpoint: str, keys: Keys | None, cleanup: contextlib.ExitStack) -> tuple[ServerSocket, str]:
+def listen(endpoint: str, keys: Keys | None, insecure: bool, cleanup: contextlib.ExitStack) -> tuple[ServerSocket, str]:
     """Binds, and returns the address too, with any wildcard port filled in."""
-    server_socket = EncryptedServerSocket(keys, cleanup) if keys else PlainServerSocket(cleanup)
     try:
+        admits = None if keys or insecure else _own_user_only(endpoint, cleanup)
+        server_socket = EncryptedServerSocket(keys, cleanup) if keys else PlainServerSocket(cleanup, admits)
         if endpoint.startswith("ipc://"):
             _claim_path(Path(endpoint.removeprefix("ipc://")), cleanup)
         umask = os.umask(0o077)
@@ -50,6 +53,33 @@ def listen(endpoint: str, keys: Keys | None, cleanup: contextlib.ExitStack) -> t
             raise InUseError(f"cannot listen on {endpoint}: the address is already in use") from None
         reason = os.strerror(max(error.errno or 0, 0) or errno.EINVAL)
         raise HogwildError(f"cannot listen on {endpoint}: {reason}") from None
+
+
+def _own_user_only(endpoint: str, cleanup: contextlib.ExitStack) -> Callable[[socket.socket], bool]:
+    kernel = None
+
+    def is_own_user(connection: socket.socket) -> bool:
+        try:
+            return peer_user(connection, kernel) == os.geteuid()
+        except OSError:
+            return False
+
+    if endpoint.startswith("ipc://"):
+        return is_own_user
+    host, _ = address.host_and_port(endpoint)
+    with (  # a trial, so that a kernel which cannot tell gives one clear error
+        socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as trial,
+        socket.create_connection(trial.getsockname()[:2]),
+        trial.accept()[0] as accepted,
+        contextlib.suppress(OSError),
+    ):
+        kernel = cleanup.enter_context(open_diagnostics())
+        if is_own_user(accepted):
+            return is_own_user
+    raise AuthenticationError(
+        "this kernel does not say which user has made a connection, so any could get in: bind to ipc://PATH, set"
+        " HOGWILD_SECRET to the output of `hogwild keygen`, or pass --insecure"
+    )
 
 
 def _claim_path(path: Path, cleanup: contextlib.ExitStack) -> None:

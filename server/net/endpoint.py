@@ -13,6 +13,7 @@ from hogwild.protocol.errors import BusyError, HogwildError, ProtocolError
 from hogwild.protocol.limits import PART_BYTES
 from hogwild.protocol.messages import Error, Message, Part, Ping, Resend, Wait
 from hogwild.protocol.payload import Bytes, parts
+from hogwild.protocol.shortage import shortage
 from hogwild.server.net.inbox import FREE_BYTES, Inbox, Payload
 
 log = logging.getLogger("hogwild")
@@ -82,6 +83,7 @@ class Request:
         self._endpoint.send(self, message, view[:PART_BYTES], rest, payload)
 
     def fail(self, error: BaseException) -> None:
+        error = shortage(error, "the server") or error
         if not isinstance(error, HogwildError):
             log.error("failed on a %s request", type(self.message).__name__, exc_info=error)
             error = HogwildError(f"the server failed: {error!r}")

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import socket
+from collections.abc import Callable
 
 from hogwild.protocol import address as addresses
 from hogwild.protocol import limits, zmtp
@@ -183,8 +184,8 @@ class PlainConnection:
 
 
 class PlainServerSocket:
-    def __init__(self, cleanup: contextlib.ExitStack) -> None:
-        self._loop, self._cleanup = asyncio.get_running_loop(), cleanup
+    def __init__(self, cleanup: contextlib.ExitStack, admits: Callable[[socket.socket], bool] | None) -> None:
+        self._loop, self._cleanup, self._admits = asyncio.get_running_loop(), cleanup, admits
         self._limit = ConnectionLimit[PlainConnection]()
         self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
         self._accepting = False
@@ -221,6 +222,8 @@ class PlainServerSocket:
         except OSError as error:  # out of descriptors or memory, so trying again at once would only spin
             log.warning("cannot take a connection: %s", error.strerror)
             return self._pause()
+        if self._admits and not self._admits(sock):
+            return sock.close()
         sock.setblocking(False)
         with contextlib.suppress(OSError):  # it has gone already, which its first read will show
             for option in addresses.socket_options(sock.family == socket.AF_UNIX):

@@ -4,6 +4,7 @@ They are streamed here because the safetensors library wants a second copy of wh
 cannot checksum arrays that are changing. The tests read them back with it.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -46,15 +47,21 @@ def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
     return (array[start : start + step].copy() for start in range(0, len(array), step))
 
 
-def write_durably(path: Path, content: Iterable[Bytes]) -> str:
+def write_durably(path: Path, content: Iterable[Bytes], mode: int = 0o600) -> str:
     digest = hashlib.sha256()
-    with open(path, "wb") as file:
+    with open(path, "wb", opener=functools.partial(os.open, mode=mode)) as file:
         for piece in content:
             digest.update(piece)
             file.write(piece)
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest()
+
+
+def stamp(path: Path) -> tuple[int, int, int]:
+    """It changes if the file is modified or replaced."""
+    found = path.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def sync_folder(path: Path) -> None:

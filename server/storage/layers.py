@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from hogwild.engine.calls import fingerprints
 from hogwild.engine.memory import with_room
 from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.payload import Bytes, as_bytes
-from hogwild.server.storage.files import CHUNK_BYTES, StoredArray, chunks, safetensors_header, write_durably
+from hogwild.server.storage.files import CHUNK_BYTES, StoredArray, chunks, safetensors_header, stamp, write_durably
 from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedModel
 
 Source = Callable[[ArrayKey], Iterable[np.ndarray]]
@@ -62,11 +62,6 @@ def _lengthened(hashes: np.ndarray, array: np.ndarray) -> np.ndarray:
     return np.pad(hashes, (0, missing)) if missing else hashes
 
 
-def _stamp(path: Path) -> tuple[int, int, int]:
-    found = path.stat()
-    return found.st_ino, found.st_size, found.st_mtime_ns
-
-
 class _Saved(NamedTuple):
     model: SavedModel
     files: dict[Path, tuple[int, int, int]]  # each with its stamp, which shows if it has been modified
@@ -80,12 +75,14 @@ class Layers:
         self._last: _Saved | None = None
         self._hashes: _Hashes = {}
 
-    def write(self, folder: Path, number: int, model: SavedModel, arrays: Mapping[ArrayKey, np.ndarray]) -> None:
+    def write(
+        self, folder: Path, number: int, model: SavedModel, arrays: Mapping[ArrayKey, np.ndarray], may_add_layer: bool
+    ) -> None:
         last, self._last = self._last, None  # until this save is known to have worked
         size, self._hashes = sum(arrays[key].nbytes for key in model.arrays), {}
         if size < _LEAST_BYTES:
             return write_whole(folder, number, model, lambda key: chunks(arrays[key]))
-        if last and (changed := _changes(last, model, arrays, size)) is not None:
+        if last and may_add_layer and (changed := _changes(last, model, arrays, size)) is not None:
             model.sha256, model.changes = last.model.sha256, last.model.changes + ("",) * bool(changed)
             paths = [folder / name for name in model.file_names(number)]
             if _link(last, paths[: len(last.files)]):
@@ -99,7 +96,7 @@ class Layers:
     def saved_in(self, folder: Path, number: int, model: SavedModel) -> None:
         if self._hashes and not model.overflowed:
             paths = [folder / name for name in model.file_names(number)]
-            self._last = _Saved(model, {path: _stamp(path) for path in paths}, self._hashes)
+            self._last = _Saved(model, {path: stamp(path) for path in paths}, self._hashes)
 
     def rows_again(
         self, model: SavedModel, arrays: Mapping[ArrayKey, np.ndarray], slots: Mapping[int, np.ndarray]
@@ -156,7 +153,7 @@ def _changes(
     """The numbers of the extents that have changed, or None if the model is better saved whole."""
     if set(model.arrays) != last.hashes.keys() or len(last.files) >= _MOST_FILES:
         return None
-    room, changed = _MOST_CHANGED * size - sum(stamp[1] for stamp in list(last.files.values())[1:]), {}
+    room, changed = _MOST_CHANGED * size - sum(each[1] for each in list(last.files.values())[1:]), {}
     for key, before in last.model.stored_arrays().items():
         if arrays[key].nbytes < before.nbytes:
             return None
@@ -173,7 +170,7 @@ def _changes(
 def _link(last: _Saved, links: list[Path]) -> bool:
     """False if the last save's files have been modified, or this filesystem has no hard links."""
     try:
-        if all(_stamp(path) == stamp for path, stamp in last.files.items()):
+        if all(stamp(path) == known for path, known in last.files.items()):
             for path, link in zip(last.files, links, strict=True):
                 os.link(path, link)
             return True
@@ -187,7 +184,7 @@ def read(folder: Path, number: int, model: SavedModel) -> dict[ArrayKey, np.ndar
     """The first file is mapped, and only the pages that later ones change take memory."""
     first, *later = (folder / name for name in model.file_names(number))
     stored, arrays, offset = model.stored_arrays(), {}, 0
-    header, content = _map(first, model.sha256, "c" if later else "r")
+    header, content = _map(first, model.sha256)
     sizes = {key: array.nbytes for key, array in stored.items()}
     if later and model.keyed:  # whose arrays may have grown since
         with contextlib.suppress(LookupError, TypeError):
@@ -203,7 +200,7 @@ def read(folder: Path, number: int, model: SavedModel) -> dict[ArrayKey, np.ndar
         arrays[key], offset = values.view(array.dtype), offset + sizes[key]
     for path, sha256 in zip(later, model.changes, strict=True):
         try:
-            _apply_layer({stored[key].name: array for key, array in arrays.items()}, *_map(path, sha256, "r"))
+            _apply_layer({stored[key].name: array for key, array in arrays.items()}, *_map(path, sha256))
         except (LookupError, TypeError):
             raise ValueError(f"{path.name} does not fit the arrays that the manifest lists") from None
     return arrays
@@ -220,11 +217,12 @@ def _apply_layer(arrays: dict[str, np.ndarray], header: bytes, content: np.ndarr
         whole[ids] = values
 
 
-def _map(path: Path, sha256: str, mode: Literal["r", "c"]) -> tuple[bytes, np.ndarray]:
+def _map(path: Path, sha256: str) -> tuple[bytes, np.ndarray]:
     """A safetensors file's header, and what follows it."""
     with open(path, "rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
             raise ValueError(f"{path.name} does not match its checksum")
-        content = np.memmap(file, np.uint8, mode).view(np.ndarray)
+        size = file.tell()
+    content = with_room(path, 0, size, size)  # unlike numpy's mapping, this holds no descriptor
     start = 8 + int.from_bytes(content[:8].tobytes(), "little")
     return content[8:start].tobytes(), content[start:]

@@ -1,4 +1,7 @@
-"""What a checkpoint holds beside its arrays, in a file that carries its own checksum and theirs."""
+"""What a checkpoint holds beside its arrays: a manifest that carries its own checksum, and an entry for each model.
+
+An entry has a file to itself, so that checkpoints can share those of the models that have not changed.
+"""
 
 import contextlib
 import hashlib
@@ -17,6 +20,7 @@ from hogwild.protocol.messages import Arrays, Edited
 from hogwild.protocol.model import ArrayKey, Count, ModelSpec, Name, row_ranges
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
+from hogwild.protocol.shortage import reason_for
 from hogwild.protocol.staleness import Policy
 from hogwild.server.load_log import Loads
 from hogwild.server.reports import Reports
@@ -49,11 +53,30 @@ class SavedKeyed(msgspec.Struct):
     floor: Count = 0
 
 
-class SavedModel(msgspec.Struct, kw_only=True):
+class _Stored(msgspec.Struct, kw_only=True):
     name: Name
+    version: Count
+    lineage: Count = 0
+    # Trained tensors whose weights or state are not finite.
+    overflowed: tuple[Count, ...] = msgspec.field(default=(), name="spoilt")
+    sha256: str = ""
+    changes: tuple[str, ...] = ()  # the checksums of the layers that follow the first file
+
+    def file_names(self, number: int) -> list[str]:
+        """With layers, the first file has another name, so that nobody mistakes it for the whole model."""
+        parts = [".base", *(f".changes-{n + 1}" for n in range(len(self.changes)))] if self.changes else [""]
+        return [f"model-{number}{part}.safetensors" for part in parts]
+
+
+class Listed(_Stored, kw_only=True, omit_defaults=True):
+    """A model in a manifest."""
+
+    entry: str = ""  # its entry's checksum. Before format 4, the entry was in the manifest
+
+
+class SavedModel(_Stored, kw_only=True):
     spec: ModelSpec
     shard: Count
-    version: Count
     arrays: Arrays
     live: list[Count]
     steps: list[Count]
@@ -66,15 +89,12 @@ class SavedModel(msgspec.Struct, kw_only=True):
     outline: Outline = Outline()
     rewritten: tuple[Count, ...] = ()  # tensors that have changed, though they are not live
     unfinished: tuple[SavedWorker, ...] = ()  # as `workers`, but each has an open push that its retry will finish
-    lineage: Count = 0
-    # Trained tensors whose weights or state are not finite.
-    overflowed: tuple[Count, ...] = msgspec.field(default=(), name="spoilt")
-    sha256: str = ""
-    changes: tuple[str, ...] = ()  # the checksums of the layers that follow the first file
     keyed: dict[Count, SavedKeyed] = msgspec.field(default_factory=dict)
     writes: Count = 0  # how many stores and edits it has had
     loads: Loads = msgspec.field(default_factory=dict)
     final_edit: SavedEdit | None = None  # which the arrays do not hold yet
+    reached: tuple[Count, ...] = ()  # for each shard: a version that it is known to have reached
+    rollback: Count = 0  # the id of its last rollback
 
     def __post_init__(self) -> None:
         count, names = len(self.spec.tensors), {WEIGHTS, *self.spec.rule_record.state_names}
@@ -88,6 +108,7 @@ class SavedModel(msgspec.Struct, kw_only=True):
             or not {(index, IDS) for index in self.keyed} <= set(self.arrays)
             or not {(index, WEIGHTS) for index in range(count)} <= set(self.arrays)
             or not all(worker.push and len(worker.push.claims) <= count for worker in self.unfinished)
+            or len(self.reached) not in (0, len(self.spec.shards))
             or self.lineage > lineage_of(1 << 59)
             or not all(series.recent for series in self.reports.metrics.values())
         ):
@@ -110,10 +131,8 @@ class SavedModel(msgspec.Struct, kw_only=True):
         names = ", ".join(repr(self.spec.tensors[index].name) for index in self.overflowed[:4])
         return f"model {self.name!r} has overflowed: {names} holds a NaN or an infinity at version {self.version}"
 
-    def file_names(self, number: int) -> list[str]:
-        """With layers, the first file has another name, so that nobody mistakes it for the whole model."""
-        parts = [".base", *(f".changes-{n + 1}" for n in range(len(self.changes)))] if self.changes else [""]
-        return [f"model-{number}{part}.safetensors" for part in parts]
+    def listed(self, entry: str) -> Listed:
+        return Listed(entry=entry, **{name: getattr(self, name) for name in _Stored.__struct_fields__})
 
     def rows(self) -> list[range]:
         return row_ranges(self.spec.tensors, len(self.spec.shards) or 1)[self.shard]
@@ -145,9 +164,25 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     server: Name
     created: float
     exact: bool
-    models: list[SavedModel]
+    models: list[Listed]
     tag: Tag | None = None
     copy_of: Count = 0  # the checkpoint that a rollback went back to
+    group: Count = 0  # the same in the checkpoints that several shards made together
+
+
+class Label(msgspec.Struct, frozen=True):
+    """These are also in a file of their own, so that damage to a manifest cannot hide what its checkpoint was."""
+
+    tag: Tag | None = None
+    copy_of: Count = 0
+    group: Count = 0
+
+
+NO_LABEL = Label()
+
+
+class _Entries(msgspec.Struct):
+    models: list[SavedModel]
 
 
 class _Checksummed(msgspec.Struct):
@@ -162,31 +197,71 @@ class DamagedError(CheckpointError):
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Only content that is wrong or missing is damage. Any other failure says nothing about the checkpoint."""
     try:
         yield
-    except PermissionError as error:
-        raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from None
-    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+    except (
+        FileNotFoundError,
+        IsADirectoryError,
+        NotADirectoryError,
+        ValueError,
+        RecursionError,
+        msgspec.DecodeError,
+    ) as error:
         raise DamagedError(f"checkpoint {path} is damaged: {error}") from None
+    except (OSError, MemoryError) as error:
+        raise CheckpointError(f"cannot read {getattr(error, 'filename', None) or path}: {reason_for(error)}") from None
+
+
+def _content(path: Path) -> msgspec.Raw:
+    outer = msgspec.json.decode((path / "manifest.json").read_bytes(), type=_Checksummed)
+    if outer.format > FORMAT:
+        raise CheckpointError(
+            f"checkpoint {path} has format {outer.format}, and this release reads up to {FORMAT}: upgrade hogwild"
+        )
+    if outer.format < 1 or hashlib.sha256(outer.content).hexdigest() != outer.sha256:
+        raise ValueError("manifest.json does not match its checksum")
+    return outer.content
 
 
 def read_manifest(path: Path) -> Manifest:
     with reading(path):
-        outer = msgspec.json.decode((path / "manifest.json").read_bytes(), type=_Checksummed)
-        if outer.format > FORMAT:
-            raise CheckpointError(
-                f"checkpoint {path} has format {outer.format}, and this release reads up to {FORMAT}: upgrade hogwild"
-            )
-        if outer.format < 1 or hashlib.sha256(outer.content).hexdigest() != outer.sha256:
-            raise ValueError("manifest.json does not match its checksum")
-        return msgspec.json.decode(outer.content, type=Manifest)
+        return msgspec.json.decode(_content(path), type=Manifest)
+
+
+def read_label(path: Path) -> Label | None:
+    """None if neither of its copies can be read."""
+    with contextlib.suppress(DamagedError), reading(path):
+        return msgspec.json.decode(_content(path), type=Label)
+    with contextlib.suppress(DamagedError), reading(path):
+        return msgspec.json.decode((path / "label.json").read_bytes(), type=Label)
+    return None
+
+
+def entry_name(number: int) -> str:
+    return f"model-{number}.json"
+
+
+def read_models(path: Path, manifest: Manifest) -> list[SavedModel]:
+    with reading(path):
+        if not all(listed.entry for listed in manifest.models):
+            return msgspec.json.decode(_content(path), type=_Entries).models
+        entries = [(path / entry_name(number)).read_bytes() for number in range(len(manifest.models))]
+        for number, (entry, listed) in enumerate(zip(entries, manifest.models, strict=True)):
+            if hashlib.sha256(entry).hexdigest() != listed.entry:
+                raise ValueError(f"{entry_name(number)} does not match its checksum")
+        return [msgspec.json.decode(entry, type=SavedModel) for entry in entries]
+
+
+def check_entry(entry: bytes) -> None:
+    try:
+        msgspec.json.decode(entry, type=SavedModel)
+    except msgspec.DecodeError as error:
+        raise CheckpointError(f"this checkpoint could not be read back ({error}), so it is not kept") from None
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = msgspec.json.encode(manifest)
-    try:
-        msgspec.json.decode(content, type=Manifest)
-    except msgspec.DecodeError as error:
-        raise CheckpointError(f"this checkpoint could not be read back ({error}), so it is not kept") from None
     outer = _Checksummed(FORMAT, hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
+    (folder / "label.json").write_bytes(msgspec.json.encode(Label(manifest.tag, manifest.copy_of, manifest.group)))
     write_durably(folder / "manifest.json", [msgspec.json.encode(outer)])

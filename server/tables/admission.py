@@ -70,9 +70,8 @@ class Admission:
         if len(ids) > room and not self.options.max_rows:
             raise LimitError(f"{self._purpose} is limited to {limits.KEYED_ROWS:,} rows on a shard; add shards")
         if (count := len(self.rows) + min(len(ids), room)) > len(self.rows):
-            if rows.with_room(self._allocator, self.rows, count, self._purpose) is not self.rows:
-                self._shared.remap()
-            self.rows.reserve(self._allocator, count, self._purpose)
+            if (larger := rows.with_room(self._allocator, self.rows, count, self._purpose)) is not self.rows:
+                self._shared.replace_keyed(self._index, larger)
             admission.append(self._shared.addresses[self._index], ids[:room])
         if len(ids) > room:
             self._evict_for(ids[room:], in_use)

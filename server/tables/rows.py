@@ -6,32 +6,26 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls import admission
-from hogwild.engine.keyed import IDS, KeyedRows, order_for, rows_within
+from hogwild.engine.keyed import IDS, KeyedRows
 from hogwild.engine.memory import Allocator
 from hogwild.protocol.model import ModelSpec
 
 
-def reindexed(allocator: Allocator, rows: KeyedRows, count: int, purpose: str) -> KeyedRows:
-    """Returns the table with a new index, which has room for `count` rows."""
-    index = rows.new_index(allocator, order := order_for(count), purpose)
-    admission.fill_index(rows.array(IDS), index_at=index.address, order=order)
-    rows.switch_index(index, order)
-    return KeyedRows(rows.prefix, rows.columns, rows)
-
-
-def with_room(allocator: Allocator, rows: KeyedRows, count: int, purpose: str) -> KeyedRows:
-    """Returns the table with an index that has room for `count` rows. Their memory has yet to be reserved."""
-    if lacking := rows.lacks(count):
-        allocator.check_room(lacking, purpose)
-    return reindexed(allocator, rows, count, purpose) if count > rows_within(rows.order) else rows
+def with_room(allocator: Allocator, rows: KeyedRows, count: int, purpose: str, spare: bool = True) -> KeyedRows:
+    """As `KeyedRows.with_room`, with any new index filled."""
+    if (larger := rows.with_room(allocator, count, purpose, spare)) is not rows:
+        admission.fill_index(larger.array(IDS), index_at=larger.descriptor()[at.INDEX_AT], order=larger.order)
+    return larger
 
 
 def load(
     allocator: Allocator, rows: KeyedRows, arrays: Mapping[str, np.ndarray | float], count: int, purpose: str
 ) -> KeyedRows:
-    """Fills an empty table that nobody reads yet. An array that is not given is zero."""
-    rows = with_room(allocator, rows, count, purpose)
-    rows.reserve(allocator, count, purpose)
+    """Fills an empty table that nobody reads yet. An array that is not given is zero.
+
+    It takes no spare rows, so that a table which had filled its memory fits there again.
+    """
+    (rows := rows.with_room(allocator, count, purpose, spare=False)).use_index()
     for name in rows.columns.keys() & arrays.keys():
         rows.array(name, count)[:] = arrays[name]
     if count:

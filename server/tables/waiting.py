@@ -50,18 +50,18 @@ class WaitingIds:
             counts[slots >= 0] = self._rows.array(USES)[slots[slots >= 0]]
         return counts.clip(0)
 
-    def reserve(self, more: int) -> KeyedRows:
+    def reserve(self, more: int, spare: bool = True) -> KeyedRows:
         if self._rows is None:
             self._rows = KeyedRows.create(self._allocator, self._prefix, _COLUMNS, self._purpose)
-        self._rows = rows.with_room(self._allocator, self._rows, len(self._rows) + more, self._purpose)
-        self._rows.reserve(self._allocator, len(self._rows) + more, self._purpose)
+        self._rows = rows.with_room(self._allocator, self._rows, len(self._rows) + more, self._purpose, spare)
+        self._rows.use_index()
         return self._rows
 
     def note(self, ids: np.ndarray, counts: np.ndarray) -> None:
         """Sets the counts of some distinct ids."""
         slots = self._find(ids)
         known, new = slots >= 0, (slots < 0) & (counts > 0)
-        table = self.reserve(int(np.count_nonzero(new)))
+        table = self.reserve(int(np.count_nonzero(new)), spare=False)
         self._admitted += int(
             np.count_nonzero(counts[known] <= 0) - np.count_nonzero(table.array(USES)[slots[known]] <= 0)
         )

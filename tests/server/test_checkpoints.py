@@ -216,7 +216,7 @@ def test_a_full_disk_is_reported_and_loses_nothing(serve, shm):
 
 
 def test_a_server_with_no_folder_says_that_it_cannot_save(at):
-    with hogwild.SGD(Flat(1), **at) as optimizer, pytest.raises(hogwild.CheckpointError, match="--dir"):
+    with hogwild.SGD(Flat(1), **at) as optimizer, pytest.raises(hogwild.CheckpointError, match="dir="):
         optimizer.checkpoint()
 
 

@@ -95,7 +95,7 @@ def test_other_shards_keep_every_row_and_the_limit(serve, tmp_path):
 def test_a_save_of_a_growing_table_writes_only_what_is_new(serve):
     server, names = serve(), any_ids(21_000)
     with hogwild.Adagrad(table := hogwild.KeyedEmbedding(63), lr=1, address=server.address) as optimizer:
-        for ids in (names[:20_001], names[20_001:20_500], names[19_900:]):
+        for ids in (names[:10], names[:20_001], names[20_001:20_500], names[19_900:]):
             optimizer.zero_grad()
             table(ids).sum().backward()
             optimizer.step()

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 from hogwild.worker.a3c.settings import UsageError
 
 _FILE_PREFIX = "_hogwild_file_"
+_KNOWN = "gymnasium.envs.", "hogwild.worker.a3c.networks."
 _loading: list[Path] = []
+named_here: set[str] = set()  # the references that the user has given in this process
 
 
 def reference_to(thing: Any) -> str:
@@ -29,6 +32,26 @@ def reference_to(thing: Any) -> str:
             "pass a class or function that is defined at the top level of a .py file"
         )
     return f"{Path(file).resolve() if module.__name__ == '__main__' else module.__name__}:{name}"
+
+
+def check_trusted(references: Iterable[str | None]) -> None:
+    """For those that a stored run names, since whoever made it could have named any code."""
+    if foreign := [each for each in references if each and each not in named_here and not _is_known_class(each)]:
+        raise UsageError(
+            f"that run names {' and '.join(map(repr, foreign))}, and importing that runs its code. If you trust the"
+            " run, add --trust (trust=True in Python)"
+        )
+
+
+def _is_known_class(reference: str) -> bool:
+    """Or a registered id. Other things in the same modules could be made to run anything."""
+    source, _, name = reference.rpartition(":")
+    if source in ("", "ale_py"):
+        return True
+    if source.endswith(".py") or not f"{source}.".startswith(_KNOWN):
+        return False
+    found = getattr(import_source(source), name, None)
+    return found is None or (isinstance(found, type) and f"{found.__module__}.".startswith(_KNOWN))
 
 
 def import_source(source: str) -> ModuleType:

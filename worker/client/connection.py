@@ -164,7 +164,11 @@ class Connection:
         # A dying server fails a handshake too, so one failure proves nothing about the secret.
         persistent = refused and now - (self._refused_since or now) > _HANDSHAKE_SECONDS
         if (persistent and not self._ever_answered) or (refused and timed_out):
-            cause = "the server has another secret, or none" if self._keys else "the server needs a secret"
+            cause = (
+                "the server has another secret, or none"
+                if self._keys
+                else "the server needs a secret, or is another user's"
+            )
             raise errors.AuthenticationError(
                 f"{self.endpoint} refused the handshake: {cause} (or it is not a hogwild server, or is out of"
                 " descriptors). Give both sides the same HOGWILD_SECRET"

@@ -1,6 +1,7 @@
 """A worker's requests about one model, to all of its shards. Tensors are named by their index on the server."""
 
 import contextlib
+import copy
 import functools
 import os
 import threading
@@ -11,6 +12,7 @@ import msgspec
 import numpy as np
 
 from hogwild.protocol import messages as m
+from hogwild.protocol import shards
 from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import Clipping
 from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
@@ -20,6 +22,7 @@ from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes, padded, total_size
 from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import Policy
+from hogwild.worker.client import queries
 from hogwild.worker.client.shard import ShardClient, Transfer, Transport, Values, same_tensors
 from hogwild.worker.client.shard_threads import ShardThreads
 from hogwild.worker.client.sharding import ShardEntries, ShardLookups
@@ -93,6 +96,10 @@ class ModelClient:
         return self._first.stopped or self._has_stopped
 
     @property
+    def is_undone(self) -> bool:
+        return any(shard.is_undone for shard in self.shards)
+
+    @property
     def policy(self) -> Policy:
         return self._first.policy
 
@@ -142,6 +149,16 @@ class ModelClient:
             f"model {self.name!r} at {shard.connection.endpoint} is held by {len(expected)} shard(s), but {problem}"
         )
 
+    def check_versions(self, even_in_use: bool) -> None:
+        """Refuses shards of which one has gone back to a checkpoint. A worker that was there would move it forward."""
+        found = self._describe() if self._threads else []
+        if not all(each.spec for each in found) or (any(each.in_use for each in found) and not even_in_use):
+            return
+        if shards.version_mismatch(self.name, found) and (
+            problem := shards.version_mismatch(self.name, found, self._describe())
+        ):
+            raise MismatchError(f"{problem}. If no worker is left to bring it up to date: {shards.TO_MATCH}")
+
     def stored_spec(self) -> ModelSpec | None:
         """Returns the model's spec, if it has been registered."""
         return self._describe()[0].spec
@@ -164,6 +181,8 @@ class ModelClient:
             if description.spec is None:
                 raise AbsentError(f"the server at {shard.connection.endpoint} has no model {self.name!r}")
             specs.append(description.spec)
+        if problem := shards.rollback_mismatch(self.name, found):
+            raise MismatchError(f"{problem}. {shards.TO_MATCH}")
         self.spec = min(specs, key=lambda spec: len(spec.tensors))  # another worker may be appending
         if not all(same_tensors(spec.tensors, self.spec.tensors) for spec in specs):
             raise MismatchError(f"the shards hold different models under the name {self.name!r}")
@@ -241,8 +260,9 @@ class ModelClient:
         if entries is not self._divided:
             self._parts, self._divided = [ShardEntries(entries, shard.shard_spec) for shard in self.shards], entries
         divided = ShardLookups(lookups, [shard.shard_spec for shard in self.shards])
+        reached = () if groups is None else tuple(shard.version for shard in self.shards)
         transfers = [
-            Transfer(part.current(), groups, clipping, own)
+            Transfer(part.current(), groups, clipping, own, reached)
             for part, own in zip(self._parts, divided.parts, strict=True)
         ]
         done = self._each(lambda shard: shard.transfer(transfers[shard.index]), writes=groups is not None)
@@ -416,12 +436,13 @@ class ModelClient:
         )
 
     def checkpoint(self, tag: str | None) -> None:
-        message = functools.partial(m.Checkpoint, tag=tag, model=None if tag is None else self.name)
-        if self.busy:
-            for shard in self.shards:
-                shard.connection.call_aside(message())
-        else:
-            self._each(lambda shard: shard.connection.call(message()))
+        def each(message: m.Message) -> list[m.Info]:
+            if self.busy:
+                return [shard.connection.call_aside(message) for shard in self.shards]
+            return self._each(lambda shard: shard.connection.call(copy.copy(message)))  # which gives it an id
+
+        message = m.Checkpoint(tag=tag, model=None if tag is None else self.name)
+        queries.save_together(self._first.connection.call_aside, each, len(self.shards), message)
 
     def shorten_timeout(self) -> None:
         """Shortens the timeout, so that a dead server does not delay an exit for long."""

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import stat
 from pathlib import Path
 
 from hogwild.protocol.errors import AuthenticationError
@@ -34,6 +35,12 @@ def read() -> str | None:
             f"the secret in {source} is shorter than {_SHORTEST} characters; make one with `hogwild keygen`"
         )
     return secret.strip()
+
+
+def is_exposed() -> bool:
+    """Whether it is in a file that users outside its owner's group can read."""
+    path = os.environ.get("HOGWILD_SECRET_FILE")
+    return bool(path and Path(path).is_file() and os.stat(path).st_mode & stat.S_IROTH)
 
 
 def from_environment() -> Keys | None:

@@ -32,6 +32,7 @@ from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.model import ArrayKey, ModelSpec, TensorSpec
 from hogwild.protocol.payload import Bytes, as_bytes, padded, total_size
 from hogwild.protocol.rules import WEIGHTS, Options
+from hogwild.protocol.shortage import shortage
 from hogwild.protocol.staleness import Policy
 from hogwild.worker import job
 from hogwild.worker.client.connection import Connection, Pieces
@@ -57,6 +58,7 @@ class Transfer(msgspec.Struct):
     groups: tuple[Options, ...] | None = None
     clipping: Clipping | None = None  # if set, the worker has validated the gradients
     lookups: Sequence[Lookup] = ()
+    reached: tuple[int, ...] = ()  # for a push to one of several shards: each one's version
 
 
 class Transport:
@@ -96,6 +98,7 @@ class ShardClient:
         self.values: Values | None = None
         self.own_copy: Callable[[], dict[int, np.ndarray]] = dict  # its dense weights as of `based_on`, by index
         self.holds_copy = False  # whether `own_copy` is from this epoch
+        self.is_undone = False  # the model has been rolled back, and this worker has yet to take its weights
         self._wrote_at = -1  # the version at which it last stored or edited weights
         self.edits = collections.deque[tuple[m.Edit, Sequence[Bytes]]]()  # that have had no answer yet
         self.temporary = False
@@ -192,19 +195,25 @@ class ShardClient:
             message, pieces = self.edits[0]
             self.seq = message.seq or self.seq + 1
             try:
-                self._wrote_at = self._retry(functools.partial(self.call, pieces=pieces.__iter__), message).version
+                self._wrote_at = self._retry(functools.partial(self._send_edit, pieces), message).version
             except HogwildError as error:
                 if not (isinstance(error, UnreachableError) or self.connection.cancelled):
                     self.edits.clear()
                 raise
             self.edits.popleft()
 
+    def _send_edit(self, pieces: Sequence[Bytes], message: m.Edit) -> Any:
+        """One that is not a load was made on weights that may since have been undone."""
+        if self.is_undone and not message.load:
+            return self.call(m.Report(model=self.name))
+        return self.call(message, pieces.__iter__)
+
     def message_for(self, transfer: Transfer, layout: PayloadLayout) -> m.Pull:
         if transfer.groups is None:
             return m.Pull(model=self.name, table=layout.table)
         return m.Push(
             model=self.name, table=layout.table, groups=transfer.groups, based_on=self.based_on,
-            look_ahead=self.wants_offsets,
+            look_ahead=self.wants_offsets, reached=transfer.reached,
         )  # fmt: skip
 
     def attach_to_arena(self, transport: m.Transport, size: int = 0) -> tuple[m.Attached, Path]:
@@ -258,9 +267,11 @@ class ShardClient:
                     attempt, instead = instead or attempt, None
             except RejectedError:
                 raise
-            except BaseException:
+            except BaseException as error:
                 self.transport.detach()  # the server may still be reading the buffer: never write it again
-                raise
+                if not (lack := shortage(error, "this worker")):
+                    raise
+                raise lack from error
             else:
                 if isinstance(result, m.Done):
                     self.version, self.revision, self.stopped = result.version, result.revision, result.stopped
@@ -298,6 +309,7 @@ class ShardClient:
         self.version = self.based_on = origin = self.describe().origin
         related = lineage_of(self.epoch) == lineage_of(old_epoch)
         if not related:
+            self.is_undone = True
             outcome = (
                 f"has been rolled back or started afresh, at version {origin}, and this worker leaves version {newest}"
             )
@@ -333,7 +345,12 @@ class ShardClient:
         return self._wrote_at == self.based_on
 
     def transfer(self, transfer: Transfer) -> m.Done:
-        return self.with_retries(self._transfer, transfer, None if transfer.groups is None else self._only_read)
+        if transfer.groups is None:
+            return self.with_retries(self._transfer, transfer)
+        return self.with_retries(self._push, transfer, self._only_read)
+
+    def _push(self, push: Transfer) -> m.Done:
+        return self._only_read(push) if self.is_undone else self.transport.transfer(self, push)
 
     def _transfer(self, transfer: Transfer) -> m.Done:
         return self.transport.transfer(self, transfer)  # a retry may find another transport

@@ -24,7 +24,7 @@ def endpoints(address: str | None, timeout: float, *, start: bool) -> list[str]:
     if address is not None or os.environ.get("HOGWILD_ADDRESS"):
         return addresses.parse_list(os.environ["HOGWILD_ADDRESS"] if address is None else address)
     here = job.current()
-    saves = here.launcher in ("srun", "mpirun") and os.environ.get("HOGWILD_DIR")
+    saves = here.launcher in ("srun", "mpirun") and (os.environ.get("HOGWILD_DIR") or not job.is_interactive())
     if here.workers > 1 or here.launcher == "torchrun" or saves:
         return [hosting.meet(here, timeout, start)]
     if os.getpid() not in _private:

@@ -22,6 +22,7 @@ from hogwild.protocol.errors import AuthenticationError, HogwildError, Unreachab
 from hogwild.protocol.messages import Status
 from hogwild.worker.client import secret
 from hogwild.worker.client.connection import ask
+from hogwild.worker.discovery import run_folders
 from hogwild.worker.discovery.server_process import HANDOVER_SECONDS, Server
 from hogwild.worker.job import Job
 
@@ -152,7 +153,9 @@ def _wait_for(here: Job, name: str, address: str, patience: float) -> str:
 
 
 def _host(here: Job, name: str, bind: str, address: str, handover: float) -> None:
-    directory = os.environ.get("HOGWILD_DIR") or None
+    directory = os.environ.get("HOGWILD_DIR") or run_folders.of_job(
+        Path(sys.argv[0]).stem.lstrip("-") or "job", sys.argv, job_id(here) or name
+    )
     # No lease: a rank that is slow to make its next step must not be taken for finished.
     flags = ["--lease=1e9", f"--job={name}.{secrets.token_hex(8)}", f"--handover={min(handover, HANDOVER_SECONDS)}"]
     try:
@@ -166,7 +169,7 @@ def _host(here: Job, name: str, bind: str, address: str, handover: float) -> Non
         multiprocessing.util.Finalize(None, finish, exitpriority=5)
     else:
         atexit.register(finish)
-    log.warning("hogwild: rank 0 serves at %s%s", address, "" if directory else "; set HOGWILD_DIR to keep checkpoints")
+    log.warning("hogwild: rank 0 serves at %s, and saves in %s", address, directory)
 
 
 def _models(address: str) -> dict[str, Any]:

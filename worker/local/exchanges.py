@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 
@@ -67,7 +68,7 @@ class Exchanges:
     ) -> None:  # fmt: skip
         self._session, self._replica, self._client = session, session.replica, session.client
         self._settings, self._thread, self._optimizers = settings, thread, optimizers
-        self._copies = WeightCopies([*optimizers, *wrappers])
+        self._wrappers, self._copies = wrappers, WeightCopies([*optimizers, *wrappers])
         self.rounds = Rounds(settings.every, len(optimizers))
         self.changes: dict[LocalTensor, LocalChange] = {}  # of every tensor that has been trained
         self._edited: dict[LocalTensor, bool] = {}  # untrained ones that a step has found so; whether by a load
@@ -79,7 +80,13 @@ class Exchanges:
         self._peers, self._counted_at = Peers(settings.every, counted.others), counted.clock
         for shard in self._client.shards:
             shard.own_copy = Hook(self._own_copy, shard.own_copy)
+        self._replica.after_rollback = Hook(self._after_rollback)
         self.follow()
+
+    def _after_rollback(self) -> None:
+        """An optimizer's moments have the gradients that were undone."""
+        for optimizer, local in itertools.product((*self._optimizers, *self._wrappers), self.changes):
+            getattr(optimizer, "state", {}).pop(local.tensor, None)
 
     def _own_copy(self, replicas: Hook) -> dict[int, np.ndarray]:
         return replicas() | {local.index: each.shared.view(-1).numpy() for local, each in self.changes.items()}

@@ -25,6 +25,7 @@ from hogwild.worker.hooks import Hook, KeepingHook
 from hogwild.worker.local.exchanges import Exchanges
 from hogwild.worker.local.reports import Reports
 from hogwild.worker.local.settings import Settings, checked_options, optimizers_in
+from hogwild.worker.local.termination import before_termination
 from hogwild.worker.local.thread import ExchangeThread
 from hogwild.worker.local.unwrapped import UnwrappedOptimizers
 from hogwild.worker.optim import lifetime
@@ -47,6 +48,18 @@ def _collect_abandoned(besides: int) -> bool:
     if (before := len(_open)) > besides:
         gc.collect()
     return len(_open) < before
+
+
+def _close_all(then: Callable[[], None]) -> None:
+    """For a signal handler. One that is in the middle of a call finishes that first."""
+    if any(each._postpones(functools.partial(_close_all, then)) for each in list(_open)):  # noqa: SLF001 (ours)
+        return
+    try:
+        for each in list(_open):
+            with contextlib.suppress(HogwildError):
+                each._close(asked=False, failed=True)  # noqa: SLF001
+    finally:
+        then()
 
 
 def _trained_by(optimizer: Optimizer) -> list[Tensor]:
@@ -94,6 +107,7 @@ class LocalSteps(SessionOwner):
             ]
         self._unwrapped = UnwrappedOptimizers(self._replica, self._is_wrapped_or_inside)
         _open.add(self)
+        before_termination(_close_all)
         self._is_open = True
         lifetime.opened(self, self._replica)
 

@@ -78,6 +78,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
 
         self._session = session = Session(describe, Hook(self._groups), keywords)
         self._replica, self._policy, session.after_reply = session.replica, session.policy, Hook(self._after_reply)
+        self._replica.after_rollback = Hook(self._after_rollback)
         self._state = StateView(self._rule, self._replica, self._current_options)
         self._has_joined, self.state = True, self._state.dict
         lifetime.opened(self, self._replica)
@@ -88,6 +89,11 @@ class SharedOptimizer(SessionOwner, Optimizer):
     def _after_reply(self) -> None:
         for follower in self._followers:
             follower.advance(self.version)
+
+    def _after_rollback(self) -> None:
+        self._window.close(())
+        for follower in reversed(self._followers):
+            follower.rewind()
 
     def _options(self) -> tuple[Options, ...]:
         return self._reader.read_all(self.param_groups)

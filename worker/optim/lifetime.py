@@ -86,7 +86,7 @@ def start_again(endpoints: list[str], name: str, timeout: float) -> str:
         if started_by.endswith(f"/{starts}@{allocation}"):
             return str(started_by)
     try:
-        version = queries.delete(address, name, timeout, unless_started_by=mark)
+        version = queries.delete(address, name, timeout, unless_started_by=mark, tag="replaced")
     except InUseError as error:
         raise InUseError(f"{error}, so fresh=True cannot start it again. End those, or use another name=") from None
     if version:

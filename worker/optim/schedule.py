@@ -1,11 +1,14 @@
 """Runs a torch scheduler on the model's global version."""
 
+import copy
 import math
 from typing import Any
 
 from torch.optim import lr_scheduler
 
 from hogwild.worker.torch_internals import inner_schedulers, milestones
+
+_SCHEDULED = {"lr", "momentum", "betas"}
 
 
 def _last_step(scheduler: Any) -> float:
@@ -35,6 +38,15 @@ class ScheduleFollower:
             raise ValueError("ReduceLROnPlateau goes by a metric, not by a count of steps: step it yourself")
         self.scheduler = scheduler
         self._last = _last_step(scheduler)
+        groups = [{key: group[key] for key in _SCHEDULED & group.keys()} for group in scheduler.optimizer.param_groups]
+        self._start = copy.deepcopy((scheduler.state_dict(), groups))
+
+    def rewind(self) -> None:
+        """To where it was when it was first followed."""
+        state, groups = copy.deepcopy(self._start)
+        self.scheduler.load_state_dict(state)
+        for group, values in zip(self.scheduler.optimizer.param_groups, groups, strict=False):
+            group.update(values)
 
     def advance(self, version: int) -> None:
         # Most schedulers compute each rate from the one before, so setting last_epoch would not do.

@@ -48,7 +48,8 @@ class Session:
         client.shards[0].temporary = environment.is_private(endpoints)
         with contextlib.ExitStack() as undo:
             undo.callback(client.close)
-            stored = None if keywords.fresh else client.stored_spec()
+            if stored := None if keywords.fresh else client.stored_spec():
+                client.check_versions(even_in_use=False)
             structure = describe(stored)
             moving.fetch_rows(structure.tensors, groups(), lambda _: bool(stored), name if keywords.fresh else None)
             left_behind = moving.learned_elsewhere(structure.tensors, endpoints, name)

@@ -68,7 +68,7 @@ class StateView:
         self._names = {"step", *RULES[rule].state_names}
         self.dict = LazyState(Hook(self._fill))
         self.pending = False  # whether the next step has anything to do here
-        self._seen_empty = self._saved = False
+        self._seen_empty = self._saved = self._is_loaded = False
         self._shown: dict[LocalTensor, dict[str, object]] | None = None  # fingerprints, while `dict` is filled
         self._edited: Entries = {}  # or loaded. The next step shares it. An empty entry is a reset
         self._lent: list[tuple[weakref.ref[Tensor], int, LocalTensor]] = []  # shown before the last step
@@ -177,13 +177,13 @@ class StateView:
         entries = {local: _copied(entry) for local, entry in entries.items() if not local.remote}
         state.to_upload(self._rule, entries, self._options())  # refuses bad state before anything changes
         self._collect()
-        self._edited, self.pending = entries, True
+        self._edited, self.pending, self._is_loaded = entries, True, True
         if not (begun or self._replica.client.version or self._store(entries, initial=True).dropped):
             self._edited = {}
 
     def before_step(self, begun: bool) -> None:
         self._collect()
-        edited, self._edited = self._edited, {}
+        edited = self._take_edited()
         lent, self._lent = self._lent, []
         stale = []
         for reference, version, local in lent:
@@ -203,9 +203,16 @@ class StateView:
 
     def publish(self) -> None:
         self._collect()
-        if self._edited:
-            self._store(self._edited, initial=False)
-        self._edited = {}
+        if edited := self._take_edited():
+            self._store(edited, initial=False)
+
+    def _take_edited(self) -> Entries:
+        """Nothing, if it is the shared state from before a rollback, with changes."""
+        if self._edited and not self._is_loaded:
+            self._replica.client.check_in()
+        edited = {} if self._replica.client.is_undone and not self._is_loaded else self._edited
+        self._edited, self._is_loaded = {}, False
+        return edited
 
     def _store(self, entries: Entries, initial: bool) -> Done:
         groups = self._options()

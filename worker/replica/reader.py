@@ -47,6 +47,7 @@ def pull(
         if name not in clients:
             clients[name] = ModelClient(endpoints, name, timeout, candidates)
             clients[name].refresh()
+            clients[name].check_versions(even_in_use=True)
         return clients[name]
 
     try:

@@ -52,6 +52,7 @@ class Replica:
         self._plan: PushPlan | None = None
         self._planned_for = 0, _NO_MODULES  # the bases' generation, and the modules that are to look ahead
         self._looks_ahead = False
+        self.after_rollback = Hook()  # for its owner to forget what it holds from the training that was undone
         for shard in client.shards:
             shard.own_copy = Hook(self._own_copy)
 
@@ -181,6 +182,8 @@ class Replica:
             yield
         finally:
             for local, change in changes.items():
+                if self.client.is_undone and local not in loaded:
+                    continue
                 merging.apply(change, values := local.values())
                 local.assign(values)
                 self.bases.suspect(local)
@@ -312,9 +315,20 @@ class Replica:
                 client.refresh()
             done = set(self._followed)
             self.fetch([local for local in self.own() if local not in done and (tables or not local.by_rows)])
+        if client.is_undone:
+            self._forget_undone_training()
         if tables:
             self.sparse.unpin(self.pushes)
             self.remote.after_pull()
+
+    def _forget_undone_training(self) -> None:
+        self.fetch([local for local in self.own() if local.by_rows and local not in self.loads.tensors])
+        self.remote.after_pull()
+        for offsets in self.look_ahead.offsets.values():
+            offsets.zero_()
+        self.after_rollback()
+        for shard in self.client.shards:
+            shard.is_undone = False
 
     def read(self, tensors: Sequence[LocalTensor]) -> dict[LocalTensor, np.ndarray]:
         """Their shared values, flat."""

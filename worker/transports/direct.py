@@ -59,7 +59,9 @@ class Direct(Transport):
         """Returns the slot, once the model's current arrays are mapped."""
         slot = self._slot or self._map(shard)
         words = slot.model.words
-        if (now := time.monotonic()) > self._check_in_at or words[at.CLOSED] or slot.record[at.ID] != shard.worker:
+        if words[at.CLOSED]:  # it waits for the next server with nothing mapped, since that one needs the memory
+            raise DetachedError("the server has left this memory")
+        if (now := time.monotonic()) > self._check_in_at or slot.record[at.ID] != shard.worker:
             self._check_in(shard, slot)
             self._check_in_at = now + _CHECK_IN_SECONDS
         if words[at.REVISION] != self._revision or words[at.REMAPS] != self._remaps:
@@ -69,7 +71,7 @@ class Direct(Transport):
     def _reload(self, model: SharedModel) -> None:
         seen, self._readable_until = (model.words[at.REVISION], model.words[at.REMAPS]), 0.0
         try:
-            model.reload()
+            model.remap() if seen[0] == self._revision else model.reload()
         except FileNotFoundError:
             raise DetachedError("the server has left this memory") from None
         self._revision, self._remaps = seen
@@ -82,6 +84,8 @@ class Direct(Transport):
             return _ask(shard, missed) if missed else self._done
         slot, self._readable_until = self._ready(shard), 0.0
         model, words = slot.model, slot.model.words
+        if transfer.reached:
+            model.reached[:] = transfer.reached
         if groups is None:
             version, dropped = pull(model, entries, split_reading(entries), source=0, target=0), False
         else:
@@ -94,6 +98,8 @@ class Direct(Transport):
                 version, dropped = slot.push(push, clipping, seq=shard.seq, based_on=shard.based_on)
             except ExpiredError:
                 raise DetachedError("the server has left this memory") from None
+        if words[at.FREED]:  # what it has read may be zeros. The next server answers again, and applies nothing twice
+            raise DetachedError("the server has left this memory")
         done = self._done
         done.version, done.revision, done.stopped = version, self._revision, words[at.STOPPED] != 0
         done.dropped, done.look_ahead = dropped, model.looks_ahead
@@ -155,7 +161,8 @@ class Direct(Transport):
 
 def _read(model: SharedModel, lookup: Lookup) -> bool:
     split = split_updating(4 * len(lookup.ids) * lookup.values.shape[1])  # nearly all of its time is cache misses
-    return read(model.addresses, lookup, bags.GIVES_UP if lookup.kind == SEE else bags.READS_ZEROS, split)
+    if_missing = bags.GIVES_UP if lookup.kind == SEE else bags.READS_ZEROS
+    return read(model.addresses, lookup, if_missing, split) and not model.words[at.FREED]
 
 
 def _ask(shard: ShardClient, lookups: Sequence[Lookup]) -> Done:

@@ -4,9 +4,9 @@ import numpy as np
 
 from hogwild.engine.calls import copies
 from hogwild.protocol.entries import NO_CLIPPING, PayloadLayout
-from hogwild.protocol.errors import ProtocolError
+from hogwild.protocol.errors import ProtocolError, ReplacedError
 from hogwild.protocol.int8 import PackedLayout
-from hogwild.protocol.messages import Done
+from hogwild.protocol.messages import Done, Push
 from hogwild.worker.client.shard import ShardClient, Transfer
 from hogwild.worker.threads import split_copying
 from hogwild.worker.transports.lookup_payload import LookupPayload
@@ -17,11 +17,19 @@ class Int8Wire(Wire):
     def __init__(self) -> None:
         super().__init__()
         self._residuals: dict[int, np.ndarray] = {}  # by tensor: the rounding error to add to its next gradient
+        self._replacement = 0  # the server's, as of the push that left those
         self._view, self._view_name = np.empty(0, np.float32), 0
         self._plain = np.empty(0, np.uint8)
         self._packed_for: PayloadLayout | None = None
 
     def transfer(self, shard: ShardClient, transfer: Transfer) -> Done:
+        try:
+            return self._transfer(shard, transfer)
+        except ReplacedError:  # the rounding of a gradient that has been undone may be huge
+            self._residuals, self._replacement = {}, 0
+            return self._transfer(shard, transfer)
+
+    def _transfer(self, shard: ShardClient, transfer: Transfer) -> Done:
         entries, is_pull, layout = transfer.entries, transfer.groups is None, shard.layout(transfer.entries)
         if is_pull and (layout.has_rows or transfer.lookups):
             return super().transfer(shard, transfer)
@@ -37,6 +45,8 @@ class Int8Wire(Wire):
         request = shard.message_for(transfer, layout)
         request.size, request.lookups = len(sent) + lookups.size, lookups.headers
         request.int8, request.view = True, 0 if is_pull else self._view_name  # with no view, the reply is exact
+        if isinstance(request, Push):
+            request.replacement = self._replacement
         offsets_size = self._packing.look_ahead_size * shard.wants_offsets
         room = max(layout.reply_size, self._packing.reply.size) + offsets_size + lookups.reply_size
         received = np.empty(room, np.uint8)
@@ -44,8 +54,9 @@ class Int8Wire(Wire):
         size = self._packing.reply.size if done.int8 else layout.reply_size
         if done.size != size + offsets_size + (0 if done.unread else lookups.reply_size):
             raise ProtocolError(f"field 'size': the server's int8 reply of {done.size} bytes does not fit the table")
-        if not done.dropped:
+        if not (done.dropped or is_pull):
             self._update_residuals(sent)
+            self._replacement = done.replacement
         lookups.read_from(received[size + offsets_size :])
         reply = self._unpack(received, done)
         copies.read_reply(own=entries, sent=layout.offsets, payload_at=reply.ctypes.data, split=split)

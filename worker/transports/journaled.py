@@ -95,11 +95,12 @@ class Journaled(Direct):
         slot, waited = self._slot or self._map(shard), False
         model = slot.model
         while not push_copy.may_push(self._slot_args, self._locks):
+            if model.words[at.CLOSED] or not (self._presence and self._presence.is_claimed(at.SERVING)):
+                self._count_failure("the server's lock file has been replaced")
+                raise DetachedError("the server has stopped")  # and the next may need the memory that is mapped here
             time.sleep(_WAIT_SECONDS * waited)
             shard.call(Fetch(model=shard.name, arrays=()))  # the server finishes dead workers' pushes before it answers
             waited = True
-            if self._presence and not self._presence.is_claimed(at.SERVING):
-                self._count_failure("the server's lock file has been replaced")
         self._failures = 0
         if model.words[at.EPOCH] != shard.epoch or model.words[at.POLICY] != self._policy:
             raise DetachedError("the model has changed")

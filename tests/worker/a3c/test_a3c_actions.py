@@ -71,7 +71,7 @@ def test_a_locked_door_is_never_tried(trained, address):
     name = trained("a3c_worlds:Doors", steps=2000, lr=0.01, gamma=0).name
     assert status(address)["models"][name]["metrics"]["entropy"]["last"] < 0.6  # it starts at about 0.8
     for greedy in (True, False):  # the best door is open 3 times in 4, so the best mean is 2.25
-        assert a3c.evaluate(address=address, name=name, episodes=100, greedy=greedy).mean_return > 1.8
+        assert a3c.evaluate(address=address, trust=True, name=name, episodes=100, greedy=greedy).mean_return > 1.8
 
 
 def first_actions(space, settings):

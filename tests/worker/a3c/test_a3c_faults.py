@@ -139,7 +139,7 @@ def test_it_warns_once_and_learns_in_spite_of_faults(trained, address, faults, g
         settings = trained("a3c_worlds:Faulty", env_args=faults, gamma=0.5, lr=0.01, steps=4000, **given)
     assert len(said) == 1
     assert best - 0.5 < status(address)["models"][settings.name]["metrics"]["episode_return"]["mean"] <= best
-    assert a3c.evaluate(address=address, name=settings.name, greedy=True).returns == [best] * 10
+    assert a3c.evaluate(address=address, trust=True, name=settings.name, greedy=True).returns == [best] * 10
 
 
 @pytest.mark.slow

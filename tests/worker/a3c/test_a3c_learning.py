@@ -113,7 +113,7 @@ def test_only_a_truncated_episode_is_bootstrapped(trained, address, truncate, va
 )
 def test_it_learns_from_each_kind_of_space(trained, address, arguments, given):
     settings = trained("a3c_worlds:Cue-v0", env_args=arguments, steps=6000 * (1 + arguments.get("delay", 0)), **given)
-    assert a3c.evaluate(address=address, name=settings.name, episodes=50, greedy=True).returns == [1.0] * 50
+    assert a3c.evaluate(address=address, trust=True, name=settings.name, episodes=50, greedy=True).returns == [1.0] * 50
 
 
 @pytest.mark.filterwarnings("ignore:.*go on from the shared weights")  # the two workers share a process
@@ -191,7 +191,7 @@ def test_atari_scores_are_not_clipped_and_can_be_filmed(trained, address, tmp_pa
     assert settings.clip_rewards
     score = status(address)["models"][settings.name]["metrics"]["episode_return"]["last"]
     assert score > 0 and score % 10 == 0  # a pellet is worth 10
-    a3c.evaluate(address=address, name=settings.name, episodes=1, video=tmp_path / "game.mp4")
+    a3c.evaluate(address=address, trust=True, name=settings.name, episodes=1, video=tmp_path / "game.mp4")
     with imageio.get_reader(tmp_path / "game.mp4") as video:
         assert video.get_data(0).shape == (210, 160, 3)
         assert (video.get_data(0) != video.get_data(200)).any()

@@ -29,7 +29,9 @@ def test_endless_episodes_are_cut_short_and_begun_anew(trained, address, capsys)
     name = trained("a3c_worlds:Treadmill", env_args=ENDLESS, steps=1).name
     parser = argparse.ArgumentParser()
     commands.add_commands(parser.add_subparsers())
-    args = parser.parse_args(f"eval --address {address} --name {name} --episodes 20 --max-steps 7 --json".split())
+    args = parser.parse_args(
+        f"eval --address {address} --name {name} --episodes 20 --max-steps 7 --json --trust".split()
+    )
     with pytest.warns(UserWarning, match="20 of 20 episodes .* limit of 7 steps.*--max-steps"):
         args.run(args)
     result = json.loads(capsys.readouterr().out)
@@ -43,7 +45,7 @@ def test_the_usual_limit_yields_to_a_longer_time_limit(
 ):
     monkeypatch.setattr(evaluation, "_MOST_STEPS", 10)
     register("Treadmill-v0", "a3c_worlds:Treadmill", kwargs=ENDLESS, max_episode_steps=registered)
-    result = a3c.evaluate(address=address, name=trained("Treadmill-v0", steps=1).name, episodes=1)
+    result = a3c.evaluate(address=address, trust=True, name=trained("Treadmill-v0", steps=1).name, episodes=1)
     assert (result.returns, result.cut_short) == ([steps], cut_short)
 
 
@@ -53,7 +55,9 @@ def test_a_video_ends_with_the_episode_that_is_cut_short(trained, address, tmp_p
     imageio = pytest.importorskip("imageio.v2")
     name = trained("MountainCar-v0", steps=1).name
     with pytest.warns(UserWarning, match="2 of 2 episodes"):
-        result = a3c.evaluate(address=address, name=name, episodes=2, max_steps=5, video=tmp_path / "car.mp4")
+        result = a3c.evaluate(
+            address=address, trust=True, name=name, episodes=2, max_steps=5, video=tmp_path / "car.mp4"
+        )
     with imageio.get_reader(tmp_path / "car.mp4") as video:
         assert (video.count_frames(), result.returns) == (5, [-5, -5])
 

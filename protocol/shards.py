@@ -1,0 +1,42 @@
+"""Whether the shards of a model are parts of the same weights."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+TO_MATCH = (
+    "Stop the servers, and run `hogwild rollback` on all of their folders, to a tag. To accept the shards as they are,"
+    " give it each one's checkpoint number, with commas between"
+)
+
+
+class Shard(Protocol):
+    """A description of one, or its entry in a checkpoint."""
+
+    @property
+    def version(self) -> int: ...
+    @property
+    def reached(self) -> tuple[int, ...]: ...
+    @property
+    def rollback(self) -> int: ...
+
+
+def rollback_mismatch(name: str, shards: Sequence[Shard]) -> str | None:
+    if len({each.rollback for each in shards}) > 1:
+        return f"the shards of model {name!r} do not match: only some of them have been rolled back"
+    return None
+
+
+def version_mismatch(name: str, shards: Sequence[Shard], now: Sequence[Shard] = ()) -> str | None:
+    """Whether one lacks pushes that all had acknowledged. Versions may differ without that, as after a worker's death.
+
+    While they are being trained, `now` must describe them again, from after `shards`.
+    """
+    for reached in (each.reached for each in shards if each.reached):
+        for number, (shard, version) in enumerate(zip(now or shards, reached, strict=True)):
+            if shard.version < version:
+                versions = ", ".join(str(each.version) for each in now or shards)
+                return (
+                    f"the shards of model {name!r} do not match: they are at versions {versions}, and shard {number}"
+                    " lacks pushes that the others have"
+                )
+    return None

@@ -1,0 +1,27 @@
+"""Says what a process has run short of, where the system gives only a bare error."""
+
+import errno
+import resource
+
+from hogwild.protocol.errors import LimitError
+
+_MEMORY_LIMITS = {"-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA}
+
+
+def reason_for(error: OSError | MemoryError) -> str:
+    return str(shortage(error, "this process") or getattr(error, "strerror", None) or error)
+
+
+def shortage(error: BaseException, who: str) -> LimitError | None:
+    """None if the error has another cause."""
+    number = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
+    if number == errno.ENOMEM:
+        detail = f" ({error})" if isinstance(error, MemoryError) and str(error) else ""
+        for flag, kind in _MEMORY_LIMITS.items():
+            if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                return LimitError(f"{who} is out of address space{detail}: raise its `ulimit {flag}` of {most >> 10}")
+        return LimitError(f"{who} is out of memory, or of mappings (vm.max_map_count){detail}")
+    if number in (errno.EMFILE, errno.ENFILE):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return LimitError(f"{who} is out of file descriptors: raise its `ulimit -n` of {most}")
+    return None

@@ -1,0 +1,172 @@
+"""The checkpoints in a run's folder: which has each tag, which share files, and so which must be kept.
+
+It reads each manifest once, so that a save costs about the same however many checkpoints there are.
+"""
+
+import collections
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from hogwild.protocol import limits
+from hogwild.server.storage.files import stamp
+from hogwild.server.storage.manifest import DamagedError, Label, Listed, Tag, read_label, read_manifest
+
+DRAFT = "unfinished"
+_NAME = re.compile(r"([0-9]+)(\.damaged)?")
+_GROUP_RANDOM_BITS = 24
+
+
+class Record(NamedTuple):
+    number: int
+    path: Path
+    label: Label | None  # None if damage has hidden it
+    is_set_aside: bool  # it was found damaged, and renamed
+
+
+class Copy(NamedTuple):
+    """One model in one checkpoint."""
+
+    record: Record
+    position: int
+    model: Listed
+
+    @property
+    def arrays(self) -> Path:
+        return self.record.path / self.model.file_names(self.position)[0]
+
+
+def _models_in(record: Record) -> dict[str, Copy]:
+    with contextlib.suppress(DamagedError):
+        return {each.name: Copy(record, n, each) for n, each in enumerate(read_manifest(record.path).models)}
+    return {}
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    """A file that is missing counts as the same, since it is no second copy."""
+    try:
+        return one.samefile(other)
+    except FileNotFoundError:
+        return True
+
+
+class Catalog:
+    def __init__(self, directory: Path) -> None:
+        self.directory, self.root = directory, directory / "checkpoints"
+        self._known: dict[str, Record] = {}
+        self._models_in = functools.lru_cache(maxsize=128)(_models_in)
+        self._checksums: dict[tuple[int, int, int], str] = {}  # by a file's stamp
+        self._is_whole: dict[int, bool] = {}  # by group: whether every shard has saved its part, if that is known
+        self._last_group = 0
+        self.records: list[Record] = []  # newest first, as of the last `refresh`
+        self._usable: list[Record] = []
+
+    def refresh(self) -> "Catalog":
+        try:
+            names = os.listdir(self.root)
+        except (FileNotFoundError, NotADirectoryError):
+            names = []
+        if not self._known.keys() <= set(names):  # the user has removed some, and their numbers may be used again
+            self._models_in.cache_clear()
+        self._known = {name: record for name in names if (record := self._known.get(name) or self._read(name))}
+        self.records = sorted(self._known.values(), reverse=True, key=lambda record: record.number)
+        self._usable = [record for record in self.records if not record.is_set_aside]
+        return self
+
+    def _read(self, name: str) -> Record | None:
+        if not (found := _NAME.fullmatch(name)):
+            return None
+        return Record(int(found[1]), self.root / name, read_label(self.root / name), bool(found[2]))
+
+    # Files that checkpoints share.
+
+    def copies(self, name: str) -> Iterator[Copy]:
+        """Newest first."""
+        return filter(None, (self._models_in(record).get(name) for record in self._usable))
+
+    def spare(self, name: str) -> Record | None:
+        """The newest that has the same model as the last checkpoint, in other files."""
+        newest = self._models_in(self._usable[0]).get(name) if self._usable else None
+        for record in self._usable[1:] if newest else ():
+            assert newest
+            if not (models := self._models_in(record)):
+                continue
+            if (copy := models.get(name)) is None or copy.model.lineage != newest.model.lineage:
+                break
+            if not (copy.model.overflowed or _is_same_file(copy.arrays, newest.arrays)):
+                return record
+        return None
+
+    def link(self, target: Path, name: str, sha256: str, file_of: Callable[[Copy], Path], apart: bool) -> bool:
+        """Links `target` to a recent file of this model that has this checksum. False if there is none.
+
+        If it must be `apart` from the last checkpoint's file, two copies take turns, and no damage can spoil both.
+        """
+        recent = [copy for record in self._usable[:3] if (copy := self._models_in(record).get(name))]
+        for copy in recent[apart:]:
+            if sha256 in (copy.model.sha256, copy.model.entry):
+                with contextlib.suppress(OSError):  # it has gone, or this filesystem has no hard links
+                    path = file_of(copy)
+                    if not (apart and _is_same_file(path, file_of(recent[0]))) and self._checksum(path) == sha256:
+                        os.link(path, target)
+                        return True
+        return False
+
+    def _checksum(self, path: Path) -> str:
+        if (key := stamp(path)) not in self._checksums:
+            if len(self._checksums) > 16 * limits.MODELS:
+                self._checksums.clear()
+            with path.open("rb") as file:
+                self._checksums[key] = hashlib.file_digest(file, "sha256").hexdigest()
+        return self._checksums[key]
+
+    # Tags. With shards, a tag moves only once every shard has a checkpoint of the same group.
+
+    def new_group(self) -> int:
+        """It is above any that this folder has had. Only a model's first shard is asked for one."""
+        known = max((record.label.group for record in self.refresh().records if record.label), default=0)
+        count = (max(known, self._last_group) >> _GROUP_RANDOM_BITS) + 1
+        self._last_group = count << _GROUP_RANDOM_BITS | secrets.randbits(_GROUP_RANDOM_BITS)
+        return self._last_group
+
+    def settle(self, group: int, is_whole: bool) -> None:
+        self._is_whole[group] = is_whole
+
+    def holders(self) -> dict[Tag, dict[int, Record]]:
+        """For each tag, by group: the newest checkpoint that was given it. Each dict has its newest first."""
+        found: dict[Tag, dict[int, Record]] = collections.defaultdict(dict)
+        for record in self.records:
+            if (label := record.label) and label.tag:
+                found[label.tag].setdefault(label.group, record)
+        return found
+
+    def _tagged(self) -> Iterator[Record]:
+        for groups in self.holders().values():
+            whole = max(filter(self._is_whole.get, groups), default=0)
+            for place, (group, record) in enumerate(groups.items()):
+                if (group >= whole and self._is_whole.get(group, True)) or not (group or place):
+                    yield record
+
+    def prune(self, keep: int) -> None:
+        kept = {record.number for record in (*self._usable[:keep], *self._tagged())}
+        for name, newest in self._models_in(self._usable[0]).items():
+            if newest.model.overflowed:
+                spare = next((copy.record for copy in self.copies(name) if not copy.model.overflowed), None)
+            else:
+                spare = self.spare(name) if keep > 1 else None
+            kept.update([spare.number] if spare else [])
+        for record in self._usable:
+            if record.label and record.number not in kept:  # one with no label may have a tag
+                with contextlib.suppress(OSError):  # renamed first, so that a kill leaves no half of it
+                    gone = record.path.rename(self.root / DRAFT)
+                    del self._known[record.path.name]
+                    shutil.rmtree(gone)
+        groups = {record.label.group for record in self.records if record.label}
+        self._is_whole = {group: whole for group, whole in self._is_whole.items() if group in groups}
