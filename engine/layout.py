@@ -104,6 +104,7 @@ LANES = 5  # how many lanes the open push is split into
 PRESENT, TRANSPORT, NUMBER, CLOCK_BASE, TOKEN = range(6, 11)
 STALENESS, STALENESS_SUM, STALENESS_MAX, REJECTED, DROPPED = range(11, 16)
 
+ABSENT, IN_SESSION, MAY_RETURN = range(3)  # for PRESENT. The last has no session, but is not known to be gone
 PHASE_DONE, PHASE_OPEN, PHASE_DROPPED = range(3)
 TRANSPORTS = ("wire", "shm", "direct", "journaled")
 DIRECT, JOURNALED = 2, 3

@@ -111,7 +111,8 @@ def _newest(folder: Path) -> checkpoint.Checkpoint:
         if model.temporary or (model.version, model.words[at.WRITES]) == changes.get(model.name, (0, 0)):
             continue
         text = f"the server of {folder} has {model.name!r} at version {model.version}, with changes yet to be saved"
-        if not (saved and model.words[at.WORKERS_PRESENT]):
+        # Shards that save by themselves do so at different times.
+        if not (saved and model.words[at.WORKERS_PRESENT]) or (model.spec.shards and not saved.manifest.group):
             raise CheckpointError(f"{text}. Run `hogwild checkpoint`{older}")
         log.warning("%s. Training goes on, so this is its last checkpoint", text)
     if saved is None:
@@ -127,7 +128,7 @@ def read_models(directory: str | Path, which: str | None = None, names: Sequence
     else:
         chosen = history.find(folders(directory), which, names or ["default"])
     for saved in chosen:
-        for entry, arrays in saved.finished():
+        for entry, arrays in history.contents(chosen, saved):
             models.setdefault(entry.name, []).append((entry, arrays))
     return models
 
@@ -191,9 +192,9 @@ def _extras(models: Sequence[WholeModel]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for model in models:
         if extras := model.entry.outline.extras:
-            from hogwild.worker.replica.outline import unpack  # which loads torch
+            from hogwild.worker.replica.outline import unpack, with_metadata  # which loads torch
 
-            entries |= (sent := unpack(extras))
+            entries = with_metadata(entries | (sent := unpack(extras)), sent)
             if extras.left_out:
                 log.warning("the export lacks %s: %s", listed(extras.left_out), LEFT_OUT)
             if sent and extras.version < model.version:
@@ -327,8 +328,10 @@ def export(
             else:
                 import torch
 
+                from hogwild.worker.replica.outline import with_metadata
+
                 with draft.open("wb") as stream:
-                    torch.save(_as_tensors(sources, Path(scratch)) | extras, stream)
+                    torch.save(with_metadata(_as_tensors(sources, Path(scratch)) | extras, extras), stream)
             draft.replace(file)
     except OSError as error:
         raise HogwildError(f"cannot write {file}: {error.strerror}") from None

@@ -6,6 +6,7 @@ PART_BYTES = 1 << 20  # small enough to stay in cache, and for malloc to reuse w
 TENSORS = 65_536  # in a model
 DIMENSIONS = 16
 ELEMENTS = 1 << 40  # in a tensor
+COLUMNS = 1 << 24  # of a table on the servers
 KEYED_ROWS = 1 << 31  # of one table, on one shard
 LOOKUP_BYTES = 8 << 30  # of the rows or bags that one request reads, or of the rows that its gradients update
 TOP_SCORES = 1 << 27  # that one `topk` returns

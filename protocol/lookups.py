@@ -90,6 +90,10 @@ def row_limits(max_rows: int | None, held: Sequence[int]) -> list[int]:
     return [min(rows + share + (shard < odd), limits.KEYED_ROWS) for shard, rows in enumerate(held)]
 
 
+def too_much_to_read(size: int) -> LimitError:
+    return LimitError(f"one call may read {limits.LOOKUP_BYTES:,} bytes of tables, not {size:,}: read in parts")
+
+
 class LookupsLayout:
     """The sizes of a request's lookups, validated. Their pieces follow those of its entries, both ways."""
 
@@ -116,7 +120,7 @@ class LookupsLayout:
             self.row_bytes += 4 * length * max(each.ids, each.bags)
             read += 0 if each.kind == GRADIENT else 4 * length * each.bags
         if read > limits.LOOKUP_BYTES:
-            raise LimitError(f"one call may read {limits.LOOKUP_BYTES:,} bytes of tables, not {read:,}: read in parts")
+            raise too_much_to_read(read)
 
     def unpack(self, payload: np.ndarray, reply: np.ndarray | None) -> list[Lookup]:
         """Reads the lookups from `payload`. Their answers will go into `reply`, or with none into new arrays."""

@@ -122,7 +122,7 @@ class ModelRequest(Message, kw_only=True):
 
 
 class Leave(ModelRequest, kw_only=True):
-    pass
+    is_last: bool = False  # to any shard but the first: that one has answered `alone`
 
 
 class Attach(ModelRequest, kw_only=True):
@@ -166,6 +166,7 @@ class Prepare(ModelRequest, kw_only=True):
 
 class Fetch(ModelRequest, kw_only=True):
     arrays: Arrays
+    final: bool = False  # as they would be after any final edit that is held
 
 
 class TopK(ModelRequest, kw_only=True):
@@ -254,6 +255,7 @@ class Description(Message, kw_only=True):
     version: Count = 0
     reached: Versions = ()  # those of the last push
     rollback: Count = 0  # the id of its last rollback, which is the same on every shard
+    rewritten: tuple[Count, ...] = ()  # the tensors that were changed while they were not live
     in_use: bool = False  # a worker is connected, or may be about to return
 
 
@@ -281,6 +283,7 @@ class Done(Message, kw_only=True):
     int8: bool = False  # the payload is packed, and is to be added to the worker's view
     view: Count = 0  # the id of the view that results
     replacement: Count = 0  # of an `int8` reply: it changes whenever trained weights are replaced
+    alone: bool = False  # for a `census` or a `leave`: no other worker may still train
     unread: bool = False  # the reads among a push's lookups were not answered, and must be sent again
     rows: Count = 0  # how many the table of a `topk` has
 
@@ -295,7 +298,6 @@ class Tally(Record, frozen=True, array_like=True):
 class Counted(Done, kw_only=True):
     clock: Count = 0
     others: tuple[Tally, ...] = ()
-    alone: bool = False  # no other worker is connected
 
 
 class Outlined(Message, kw_only=True):

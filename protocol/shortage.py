@@ -1,6 +1,7 @@
 """Says what a process has run short of, where the system gives only a bare error."""
 
 import errno
+import os
 import resource
 
 from hogwild.protocol.errors import LimitError
@@ -24,4 +25,7 @@ def shortage(error: BaseException, who: str) -> LimitError | None:
     if number in (errno.EMFILE, errno.ENFILE):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return LimitError(f"{who} is out of file descriptors: raise its `ulimit -n` of {most}")
+    if number in (errno.ENOSPC, errno.EDQUOT):
+        where = f" for {name}" if (name := getattr(error, "filename", None)) else ""
+        return LimitError(f"{who} has no room{where}: {os.strerror(number)}")
     return None

@@ -131,6 +131,20 @@ def _by_model(chosen: Sequence[Checkpoint]) -> dict[str, list[tuple[SavedModel, 
     return {name: sorted(parts, key=lambda part: part[0].shard) for name, parts in found.items()}
 
 
+def contents(chosen: Sequence[Checkpoint], saved: Checkpoint) -> list[tuple[SavedModel, dict[ArrayKey, np.ndarray]]]:
+    """The models in one of them. Each has its final edit if training had ended on every shard, and it has no tag."""
+    sharded = _by_model(chosen)
+
+    def has_final_edit(model: SavedModel) -> bool:
+        parts = [each for each, _ in sharded[model.name]] if model.spec.shards else [model]
+        # A shard that holds none has either applied it, which counts as a write, or was saved before it came.
+        return not saved.manifest.tag and all(
+            not each.in_use if each.final_edit else each.writes > model.writes for each in parts
+        )
+
+    return [saved.contents(model, has_final_edit(model)) for model in saved.models]
+
+
 def check_shards(chosen: Sequence[Checkpoint], is_accepted: bool = False) -> None:
     """Refuses shards that are not parts of the same weights, unless the user has chosen each one."""
     for name, parts in _by_model(chosen).items():
@@ -176,7 +190,7 @@ def roll_back(directories: Sequence[Path], which: str, model: str | None = None)
         for directory, saved in zip(directories, chosen, strict=True):
             if left := take_arena(directory.resolve()):  # a killed server's memory, which the next start would prefer
                 Run.reattach(Settings(dir=directory, keep=None), *left).close()
-            new, label = [part(*each) for each in saved.finished()], Label(copy_of=int(saved.path.stem))
+            new, label = [part(*each) for each in contents(chosen, saved)], Label(copy_of=int(saved.path.stem))
             commits.append(stack.enter_context(saving.drafted(Catalog(directory), saved.manifest.server, new, label)))
         for commit in commits:
             commit()

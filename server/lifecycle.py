@@ -162,11 +162,11 @@ class Run:
         return self.models[shared.name]
 
     def forget(self, model: ServedModel) -> None:
+        (model.shared.folder / at.CATALOG_FILE).unlink(missing_ok=True)  # first, since only this can fail
         del self.models[model.name]
         model.tables.table_init.stop()
         model.shared.add(at.CLOSED)  # stops a `direct` worker that still maps it
-        (model.shared.folder / at.CATALOG_FILE).unlink()
-        shutil.rmtree(model.shared.folder)
+        shutil.rmtree(model.shared.folder, ignore_errors=True)
 
     @property
     def catalog(self) -> Catalog:

@@ -142,7 +142,7 @@ class ServedModel:
         saved_workers = [
             SavedWorker(
                 slot.worker, slot.record[at.STATE], slot.record[at.NUMBER], workers.label(slot), push,
-                connected=workers.may_be_connected(slot.worker),
+                connected=slot.record[at.PRESENT] != at.ABSENT,
             )
             for slot in workers.slots.values()
             if exact and ((push := slot.open_push()) or slot.phase != at.PHASE_OPEN)
@@ -168,6 +168,7 @@ class ServedModel:
             lineage=lineage_of(shared.words[at.EPOCH]),
             keyed=keyed,
             writes=shared.words[at.WRITES],
+            in_use=not exact and workers.has_connections,
             loads=self.load_log.loads,
             reached=tuple(shared.reached.tolist()),
             rollback=shared.words[at.ROLLBACK],
@@ -252,9 +253,6 @@ class ServedModel:
             log.warning("lost contact with worker %r of model %r%s", self.workers.label(slot), self.name, partial)
         if not self.final_edit.due:
             self.final_edit.discard()
-        elif self.workers.is_deserted:  # the last worker died, and so will never leave
-            self.final_edit.begin()
-            self.final_edit.finish()
         self.journaled.free_dead_workers_files()
         self.journaled.preload_kernels()
         self.workers.release(self.lead)
@@ -286,7 +284,8 @@ class ServedModel:
             version=shared.version,
             reached=tuple(shared.reached.tolist()),
             rollback=words[at.ROLLBACK],
-            in_use=self.workers.has_others(None, connected),
+            rewritten=tuple(sorted(shared.rewritten)),
+            in_use=self.workers.are_connected(connected),
         )
 
     def _totals(self) -> dict[str, int]:

@@ -102,12 +102,11 @@ class Registry:
         try:
             shared = SharedModel.create(run.allocator, folder, message.model, spec, shard, message.temporary, lineage)
             await asyncio.to_thread(arrays.append, run.allocator, shared, spec, 0, payload)
+            model = run.host(shared)
         except Exception:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
             raise
-        run.host(shared).recovery.takes_any_lineage = run.lost_its_memory and not (
-            lineage or message.model in run.deleted
-        )
+        model.recovery.takes_any_lineage = run.lost_its_memory and not (lineage or message.model in run.deleted)
         log.info("registered model %r: %d tensors, %s", message.model, len(spec.tensors), spec.rule)
 
     async def offer(self, request: Request, message: m.Offer) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
@@ -72,7 +73,7 @@ class Service:
         self._loop = asyncio.get_running_loop()
         self._pool = Pool(max(run.settings.threads, 2), self.handle)
         pushes = PushHandler(run.allocator, self._pool, run.settings.threads)
-        self._writes = writes = WriteHandler(run.allocator, self._pool, self.handle, connected)
+        self._writes = writes = WriteHandler(run.allocator, self._pool, self.handle)
         self._tasks: set[asyncio.Task[None]] = set()
         self._saving = asyncio.Lock()
         self._buffer_ids = itertools.count(secrets.randbits(48) + 1)
@@ -234,15 +235,18 @@ class Service:
         request.reply(m.Joined(worker=slot.worker, epoch=epoch, number=slot.record[at.NUMBER], staleness=str(policy)))
 
     def _leave(self, request: Request, message: m.Leave, model: ServedModel, session: Session) -> None:
+        # The first shard decides for all, since after a restart they may not agree on who is connected.
+        is_last = message.is_last if model.shared.shard else not model.workers.has_others(session, self._connected)
+
         def leave() -> None:
             model.workers.leave(session.slot)
             model.workers.release(model.lead)
             if model.shared.temporary and not model.workers.slots:
                 self._run.forget(model)
                 self._loop.call_soon(free_in_thread, [model])  # by then this request no longer refers to it
-            request.reply(model.done())
+            request.reply(msgspec.structs.replace(model.done(), alone=is_last))
 
-        self._writes.before_leaving(request, model, session, leave)
+        return self._writes.before_leaving(request, model, session, leave) if is_last else leave()
 
     def _attach(self, request: Request, message: m.Attach, model: ServedModel, session: Session) -> None:
         slot, allocator, reply = session.slot, self._run.allocator, m.Attached()
@@ -285,7 +289,10 @@ class Service:
             raise ProtocolError(f"field 'arrays': the model has no array {missing[0]}")
         reply = model.done(size=arrays.payload_size(shared.shard_spec, message.arrays))
         reply.steps = tuple(shared.steps())
-        request.reply(reply, (as_bytes(shared.arrays[key]) for key in message.arrays))
+        found = {key: shared.arrays[key] for key in message.arrays}
+        if message.final and (edit := model.final_edit.due):
+            found |= edit.applied_to(found, shared.shard_spec)
+        request.reply(reply, (as_bytes(found[key]) for key in message.arrays))
 
     def _top_k(self, request: Request, message: m.TopK, model: ServedModel, session: Session | None) -> None:
         queries = search.queries_of(model.shared, message, request.content)

@@ -67,22 +67,29 @@ class Workers:
         slots = (WorkerSlot(model, index) for index in range(model.words[at.SLOTS_USED]))
         self.slots = {slot.worker: slot for slot in slots if slot.worker}  # ordered by when their sessions ended
         self._idle: dict[int, Peer] = {}  # by worker: the connection that was still open when its lease ended
-        self.sessions = {id_: Session(slot, 0.0) for id_, slot in self.slots.items() if slot.record[at.PRESENT]}
+        present = {id_: slot.record[at.PRESENT] for id_, slot in self.slots.items()}
+        self.sessions = {id_: Session(self.slots[id_], 0.0) for id_ in present if present[id_] == at.IN_SESSION}
         model.words[at.WORKERS_PRESENT] = len(self.sessions)
-        self._awaited: set[int] = set()  # those that were connected when the last server stopped, and are not back
-        self._restored: set[int] = set()
-        self._attended_at = 0.0  # when any worker was last connected
+        self._inherited = set(self.slots)  # from an earlier server
 
     def await_return(self, workers: set[int]) -> None:
-        self._awaited, self._restored = workers, set(self.slots)
+        """For those that were connected when the last server stopped."""
+        self._inherited = set(self.slots)
+        for worker in workers:
+            self.slots[worker].record[at.PRESENT] = at.MAY_RETURN
 
-    def may_be_connected(self, worker: int) -> bool:
-        return worker in self.sessions or worker in self._idle or worker in self._awaited
+    def _awaited(self) -> list[WorkerSlot]:
+        """Those of an earlier server that it has not heard from. Silence says nothing, since they may be evaluating.
 
-    @property
-    def is_deserted(self) -> bool:
-        """Whether no worker has been connected for a whole lease."""
-        return not self.sessions and self.now - self._attended_at > self._lease
+        Once a new worker has pushed, they are taken to have been replaced.
+        """
+        unheard = (self.slots[id_] for id_ in self._inherited & self.slots.keys() if id_ not in self._idle)
+        awaited = [slot for slot in unheard if slot.record[at.PRESENT] == at.MAY_RETURN]
+        if not (awaited and any(self.slots[id_].pushes for id_ in self.slots.keys() - self._inherited)):
+            return awaited
+        for slot in awaited:
+            slot.record[at.PRESENT] = at.ABSENT
+        return []
 
     def join(self, token: int, label: str) -> Session:
         for slot in self.slots.values():
@@ -128,21 +135,20 @@ class Workers:
                 raise ExpiredError(f"worker {worker} has not joined, or its id has expired; nothing was applied")
             session = Session(self.slots[worker], self.now)
             self._align_clock(session)
-            session.slot.record[at.PRESENT] = 1
+            session.slot.record[at.PRESENT] = at.IN_SESSION
             self.sessions[worker] = session
             self._model.words[at.WORKERS_PRESENT] = len(self.sessions)
             self._idle.pop(worker, None)
-            self._awaited.discard(worker)
         session.heard_at = self.now
         return session
 
-    def end_session(self, slot: WorkerSlot) -> None:
+    def end_session(self, slot: WorkerSlot, present: int = at.ABSENT) -> None:
         if session := self.sessions.pop(slot.worker, None):
             if (taken := session.take_buffer()) and len(taken[0].bytes) > PART_BYTES:
                 free_in_thread(taken)
             if session.held:
                 session.held[0].forget()
-        slot.record[at.PRESENT], self._model.words[at.WORKERS_PRESENT] = 0, len(self.sessions)
+        slot.record[at.PRESENT], self._model.words[at.WORKERS_PRESENT] = present, len(self.sessions)
         slot.free_scattered_rows()
         if not slot.is_journaled:  # a `journaled` worker may go on pushing with no session
             slot.journal = None
@@ -162,6 +168,7 @@ class Workers:
             free_in_thread(large)
 
     def leave(self, slot: WorkerSlot) -> None:
+        self._awaited()  # while this one's pushes still count
         slot.abandon()
         self.end_session(slot)
         self.free_files(slot)
@@ -172,10 +179,9 @@ class Workers:
     def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> list[WorkerSlot]:
         """Ends the sessions of workers that are dead or silent, and returns their slots."""
         previous, self.now = self.now, self.now + seconds
-        if self.now > self._lease:
-            self._awaited.clear()
-        if self.sessions or any(map(connected, self._idle.values())):
-            self._attended_at = self.now
+        for worker in [worker for worker, peer in self._idle.items() if not connected(peer)]:
+            del self._idle[worker]
+            self.slots[worker].record[at.PRESENT] = at.ABSENT
         lost = []
         for session in self.sessions.values():
             pushes = session.slot.pushes
@@ -190,7 +196,8 @@ class Workers:
                 if session.peer and connected(session.peer):
                     self._idle[session.slot.worker] = session.peer
         for slot in lost:
-            self.end_session(slot)
+            may_return = slot.worker in self._idle or self.sessions[slot.worker].peer is None
+            self.end_session(slot, at.MAY_RETURN if may_return else at.ABSENT)
         return lost
 
     def attached(self, connected: Callable[[Peer], bool]) -> list[str]:
@@ -203,12 +210,19 @@ class Workers:
             raise BusyError("a dead worker's last request is still under way")
         return [self.label(self.slots[id_]) for id_ in alive]
 
-    def has_others(self, session: Session | None, connected: Callable[[Peer], bool]) -> bool:
-        """Whether any other worker may still train. That includes one that has not reconnected since a restart."""
-        if self._awaited and session and session.slot.worker in self._restored:  # a new worker starts a new job
-            return True
-        peers = [*self._idle.values(), *(other.peer for other in self.sessions.values() if other is not session)]
+    def are_connected(self, connected: Callable[[Peer], bool], besides: Session | None = None) -> bool:
+        """For a lease after a kill, that includes those that have not reconnected."""
+        peers = [*self._idle.values(), *(other.peer for other in self.sessions.values() if other is not besides)]
         return any(peer is None or connected(peer) for peer in peers)
+
+    @property
+    def has_connections(self) -> bool:
+        """As of the last tick."""
+        return bool(self.sessions or self._idle)
+
+    def has_others(self, session: Session, connected: Callable[[Peer], bool]) -> bool:
+        """Whether any other worker may still train."""
+        return self.are_connected(connected, session) or bool(self._awaited())
 
     def pushing(self) -> bool:
         in_a_thread = any(session.writing for session in self.sessions.values())

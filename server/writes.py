@@ -12,17 +12,15 @@ from hogwild.protocol.messages import Edit, Store
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.server import redo
 from hogwild.server.model import ServedModel
-from hogwild.server.net.endpoint import Peer, Request
+from hogwild.server.net.endpoint import Request
 from hogwild.server.offload import Pool, is_small
 from hogwild.server.storage.checkpoint import FinalEdit
 from hogwild.server.workers import Session
 
 
 class WriteHandler:
-    def __init__(
-        self, allocator: Allocator, pool: Pool, handle: Callable[[Request], None], connected: Callable[[Peer], bool]
-    ) -> None:
-        self._allocator, self._pool, self._handle, self._connected = allocator, pool, handle, connected
+    def __init__(self, allocator: Allocator, pool: Pool, handle: Callable[[Request], None]) -> None:
+        self._allocator, self._pool, self._handle = allocator, pool, handle
         self._loop = asyncio.get_running_loop()
 
     def store(self, request: Request, message: Store, model: ServedModel, session: Session) -> None:
@@ -98,8 +96,8 @@ class WriteHandler:
         request.reply(model.done(dropped=dropped))
 
     def before_leaving(self, request: Request, model: ServedModel, session: Session, then: Callable[[], None]) -> None:
-        """The last worker to leave applies the final edit."""
-        if not model.final_edit.due or model.workers.has_others(session, self._connected):
+        """For the last worker to leave: applies any final edit."""
+        if not model.final_edit.due:
             return then()
         model.final_edit.begin()
         return self._pool.run(request, session, model.final_edit.finish, lambda _: then(), writes=True)

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +31,14 @@ class FinalEdit(NamedTuple):
 
     message: Edit
     payload: np.ndarray
+
+    def applied_to(self, arrays: Mapping[ArrayKey, np.ndarray], shard_spec: ShardSpec) -> dict[ArrayKey, np.ndarray]:
+        """Copies of those that it changes."""
+        edited: dict[ArrayKey, np.ndarray] = {}
+        for change in edits.unpack(shard_spec, self.message, self.payload):
+            if (key := (change.tensor, WEIGHTS)) in arrays:
+                merging.apply(change, edited.setdefault(key, arrays[key].copy()))
+        return edited
 
 
 def describe_overflow(catalog: Catalog, model: SavedModel) -> str:
@@ -63,16 +71,11 @@ class Checkpoint:
             self.arrays = {each.name: layers.read(path, n, each) for n, each in enumerate(self.models)}
             self.final_edits = {each.name: _read_final_edit(path, n, each) for n, each in enumerate(self.models)}
 
-    def finished(self) -> Iterator[tuple[SavedModel, dict[ArrayKey, np.ndarray]]]:
-        """Each model as it is if the run ends here. A tag names the weights that its worker had, with no final edit."""
-        for model in self.models:
-            arrays, edit = dict(self.arrays[model.name]), None if self.manifest.tag else self.final_edits[model.name]
-            changes = list(edits.unpack(ShardSpec(model.spec, model.shard), *edit)) if edit else []
-            for change in changes:
-                arrays[change.tensor, WEIGHTS] = arrays[change.tensor, WEIGHTS].copy()
-                merging.apply(change, arrays[change.tensor, WEIGHTS])
-            rewritten = {*model.rewritten, *(change.tensor for change in changes if change.tensor not in model.live)}
-            yield msgspec.structs.replace(model, rewritten=tuple(sorted(rewritten)), final_edit=None), arrays
+    def contents(self, model: SavedModel, with_final_edit: bool) -> tuple[SavedModel, dict[ArrayKey, np.ndarray]]:
+        arrays, edit = self.arrays[model.name], self.final_edits[model.name]
+        edited = edit.applied_to(arrays, ShardSpec(model.spec, model.shard)) if edit and with_final_edit else {}
+        rewritten = {*model.rewritten, *(index for index, _ in edited if index not in model.live)}
+        return msgspec.structs.replace(model, rewritten=tuple(sorted(rewritten)), final_edit=None), arrays | edited
 
 
 def _read_final_edit(path: Path, number: int, model: SavedModel) -> FinalEdit | None:

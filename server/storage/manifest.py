@@ -93,6 +93,7 @@ class SavedModel(_Stored, kw_only=True):
     writes: Count = 0  # how many stores and edits it has had
     loads: Loads = msgspec.field(default_factory=dict)
     final_edit: SavedEdit | None = None  # which the arrays do not hold yet
+    in_use: bool = False  # workers were connected, and the server was not stopping
     reached: tuple[Count, ...] = ()  # for each shard: a version that it is known to have reached
     rollback: Count = 0  # the id of its last rollback
 

@@ -10,6 +10,7 @@ from edits import ADD, ASSIGN, Change, edit, floats, register, request
 from support import Flat, RawClient, push, shared_copy, wait_until
 from torch import nn
 
+import hogwild
 from hogwild import HogwildWarning, _export
 from hogwild.protocol.errors import CheckpointError
 from hogwild.server import history
@@ -152,6 +153,7 @@ def test_no_shard_takes_it_if_a_later_push_has_reached_any(team, at, shards):
 def test_it_does_not_undo_what_the_last_worker_shares_afterwards(team, at, how):
     first, (model, last) = plain(team, 2, at)
     clip_and_close(*first)
+    last.pull()
     model.load_state_dict({"w": torch.full((SIZE,), -7.0)})
     getattr(last, how)()
     last.close()
@@ -217,20 +219,23 @@ def test_a_restart_changes_nothing_for_it(team, serve, count, ending, pushes):
     clip_and_close(*first)
     getattr(servers[-1], ending)()
     servers[-1].start()
-    assert values(at) == [-2]
     if pushes:
         push(last)
     last.close()
     assert values(at) == [-3 if pushes else -0.5]
 
 
-def test_it_is_applied_a_lease_after_the_last_worker_dies(raw, serve):
-    server = serve("--lease", 0.1)
+def test_readers_see_it_if_the_last_worker_dies(raw, serve):
+    server = serve()
     author, other = raw(2, server.address)
     edit(author, adding(5), final=True)
     request(author, "leave")
+    at = {"address": server.address, "name": author.model}
+    assert shared_copy(Flat(2), at).w.tolist() == [0, 0]
     other.socket.close()
-    wait_until(lambda: author.weights().tolist() == [5, 0])
+    wait_until(lambda: not server.model(author.model)["workers"])
+    queries.checkpoint(server.address, 30)
+    assert shared_copy(Flat(2), at).w.tolist() == exported(server.directory)["w"].tolist() == [5, 0]
 
 
 def test_an_export_refuses_a_checkpoint_that_lacks_a_last_edit(team, serve):
@@ -251,9 +256,33 @@ def test_a_worker_that_has_yet_to_return_after_a_restart_is_waited_for(team, ser
     getattr(server, ending)()
     server.start()
     clip_and_close(*first)
-    assert values(at) == [-2]
+    push(other)
     other.close()
-    assert values(at) == [-0.5]
+    assert values(at) == [-3]
+
+
+@pytest.mark.parametrize("ending", ["kill", "stop"])
+@pytest.mark.parametrize("count", [1, 2], ids=["one server", "shards"])
+def test_neither_silence_nor_a_visitor_after_a_restart_applies_it(team, serve, count, ending):
+    servers = [serve("--lease", 0.1) for _ in range(count)]
+    first, (_, idle) = plain(team, 2, at := on(servers))
+    clip_and_close(*first)
+    getattr(servers[-1], ending)()
+    servers[-1].start()
+    wait_until(lambda: not servers[-1].model()["workers"])
+    hogwild.SGD(Flat(SIZE), **at).close()
+    push(idle)
+    idle.close()
+    assert values(at) == [-3]
+
+
+def test_an_export_leaves_it_out_while_another_worker_may_train_on(team, serve):
+    server = serve()
+    first, (_, other) = plain(team, 2, on([server]))
+    clip_and_close(*first)
+    other.checkpoint()
+    assert saved([server]) == [-2]
+    other.close()
 
 
 # Loads.

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import warnings
 
 import pytest
 import torch
@@ -88,10 +89,90 @@ def test_what_the_last_worker_shares_is_not_undone_by_the_last_change_of_one_tha
     ours, theirs = team(2, make)
     theirs.step(1.0)
     change_and_close(theirs, "load")
+    ours.session.pull()
     ours.model[0].load_state_dict({"w": torch.full((SIZE,), 9.0)})
     getattr(ours.session, then)()
     ours.session.close()
     assert ours.shared()[0].w.unique().tolist() == [9]
+
+
+@pytest.mark.usefixtures("saving_server")
+@pytest.mark.parametrize("change", ["edit", "load", "new layer"])
+@pytest.mark.parametrize("then", ["checkpoint", "close"])
+def test_the_last_to_close_does_not_replace_the_training_since_its_last_step(team, change, then):
+    ours, theirs = team(2, make)
+    theirs.step(1.0, times=5)
+    theirs.session.close()
+    trained = values(ours.shared())
+    if change == "new layer":
+        ours.model[1].w.data.fill_(5)
+        ours.model[0] = nn.Identity()
+    else:
+        CHANGES[change](ours.model)
+    mine = values(ours.model)
+    with pytest.warns(HogwildWarning, match=r"publish\(\)"):
+        getattr(ours.session, then)()
+        ours.session.close()
+    assert_identical((values(ours.model), values(theirs.shared())), (mine, trained))
+
+
+def test_the_last_to_close_still_shares_an_edit_that_leaves_that_training(team):
+    ours, theirs = team(2, make)
+    theirs.step(1.0, times=5)
+    theirs.session.close()
+    expected = values(ours.shared())
+    ours.model[0].w.data[3] = expected["0.w"][3] = -100
+    ours.session.close()
+    assert_identical(values(ours.shared()), expected)
+
+
+def test_closing_never_undoes_a_last_clip_in_the_model(team):
+    ours, theirs = team(2, make)
+    ours.step(-4.0)
+    theirs.step(-4.0, times=5)
+    for worker in (theirs, ours):
+        worker.model[0].w.data.clamp_(max=1)
+        with warnings.catch_warnings(action="ignore"):
+            worker.session.close()
+        assert worker.model[0].w.unique().tolist() == [1]
+
+
+def test_a_run_whose_adapter_was_merged_refuses_a_worker_that_has_it_too(kind, at):
+    worker = Worker(kind, make(), at)
+    worker.step(-1.0)
+    worker.model[1].w.data += worker.model[0].w.data
+    worker.model[0] = nn.Identity()
+    worker.session.close()
+    with pytest.raises(hogwild.MismatchError, match=r"removed '0\.w' and changed '1\.w'"):
+        Worker(kind, make(), at)
+
+
+def test_a_sparse_table_that_was_swapped_out_and_back_is_refreshed_at_close(at):
+    tables = [nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False, sparse=True) for _ in range(2)]
+    optimizers = [hogwild.SGD(table, lr=1, staleness="plain", **at) for table in tables]
+    for row, (table, optimizer) in enumerate(zip(tables, optimizers, strict=True)):
+        (-table(torch.tensor([row]))).backward()
+        optimizer.step()
+        if not row:
+            saved = values(table)
+            table.weight.data.zero_()
+            table.load_state_dict(saved)
+    for optimizer in reversed(optimizers):
+        optimizer.close()
+    assert tables[0].weight.flatten().tolist() == [2, 2, 1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*quantize")
+def test_the_export_of_a_model_that_was_quantized_in_place_loads(exported, at):
+    def quantized(model):
+        return torch.ao.quantization.quantize_dynamic(model, inplace=True)
+
+    with hogwild.SGD(model := nn.Sequential(nn.Linear(5, 3), nn.LayerNorm(3)), lr=0.1, **at) as optimizer:
+        train(model, optimizer)
+        quantized(model)
+    other = quantized(nn.Sequential(nn.Linear(5, 3), nn.LayerNorm(3)))
+    other.load_state_dict(exported())
+    assert_identical(other(batch(0)), model(batch(0)))
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["in turn", "in reverse"])

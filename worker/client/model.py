@@ -66,6 +66,7 @@ class ModelClient:
         self.has_unread_changes = False  # `refresh` has seen a change that no push made. A pull clears this
         self._has_stopped = False  # `stop` was called during a request, whose reply will not say so
         self._servers: tuple[str, ...] = ()  # their ids, if there are several
+        self._has_ended = False  # no worker is connected, so a reader sees any final edit
         self.server = ""  # the first server's id
         self._divided: np.ndarray | None = None
         self._parts: list[ShardEntries] = []
@@ -190,6 +191,8 @@ class ModelClient:
             shard.adopt(self.spec)
             self.has_unread_changes |= shard.known_revision != description.revision
             shard.revision = shard.known_revision = description.revision
+        self.rewritten = {index for description in found for index in description.rewritten}
+        self._has_ended = not any(description.in_use for description in found)
         self.live = {index for description in found for index in description.live}
         self.states, self.epoch = _states_on_all(found), found[0].epoch
 
@@ -316,7 +319,7 @@ class ModelClient:
 
         def fetch(shard: ShardClient) -> Any:
             into = [shard.own_part(key, values) for key, values in arrays.items()]
-            message = m.Fetch(model=self.name, arrays=tuple(arrays))
+            message = m.Fetch(model=self.name, arrays=tuple(arrays), final=self._has_ended and not shard.worker)
             return shard.connection.call_aside(message, into) if aside else shard.request(message, into=into)
 
         return tuple((list(map(fetch, self.shards)) if aside else self._each(fetch))[0].steps)
@@ -454,12 +457,13 @@ class ModelClient:
             return
         self.closed = True
         self.shorten_timeout()
+        is_last = False
         for shard in self.shards:
             with contextlib.suppress(HogwildError):  # the server will notice by itself
                 if shard.worker:
                     shard.send_edits()
                     shard.seq += 1
-                    shard.call(m.Leave(model=self.name))
+                    is_last = shard.call(m.Leave(model=self.name, is_last=is_last)).alone
             shard.transport.detach()
             shard.connection.close()
         if self._threads:

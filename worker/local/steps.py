@@ -187,6 +187,7 @@ class LocalSteps(SessionOwner):
                 self._begin()
             self._exchanges.before_step()
             self._in_mid_step.add(optimizer)
+            self._policy.is_late = False
 
     def _follow(self) -> None:
         """Catches up with tensors that were added, renamed, replaced or unfrozen."""
@@ -262,6 +263,7 @@ class LocalSteps(SessionOwner):
                 self._exchanges.move(self._exchanges.changes)
             else:
                 self._exchanges.pull(pull)
+            self._policy.is_late = False
             self._reports.flush()
 
     def publish(self) -> None:
@@ -309,7 +311,9 @@ class LocalSteps(SessionOwner):
 
     def _send_the_rest(self, touch_model: bool) -> None:
         if self._policy.begun:
+            others_pushes = self._policy.others_pushes
             self._exchanges.send_the_rest(touch_model)
+            self._policy.is_late |= self._policy.others_pushes > others_pushes
         self._reports.flush()
 
     def _share_before_checkpoint(self, tag: str | None) -> None:
@@ -317,7 +321,7 @@ class LocalSteps(SessionOwner):
             self._exchanges.note_shared()
 
     def close(self) -> None:
-        """Sends the last steps, takes the exact shared weights, and leaves. The optimizers are then plain again."""
+        """Sends the last steps, takes the shared weights unless the model has been edited since, and leaves."""
         if not self._postpones(self.close):
             # A signal handler's call may come inside a step.
             self._closes_after_step = bool(self._in_mid_step) and is_inside_a_step()
@@ -334,18 +338,24 @@ class LocalSteps(SessionOwner):
             try:
                 if not asked:
                     self._session.client.shorten_timeout()
-                others_pushes = self._policy.others_pushes
                 self._send_the_rest(touch_model=asked)
-                if asked and self._policy.begun and self._replica.bases.all_fit():
+                if asked and self._policy.begun and self._is_as_stepped():
                     self._exchanges.pull(self._replica.pull)
                 with self._session.call():
-                    self._session.share_before_leaving(asked, failed, self._policy.others_pushes > others_pushes)
+                    self._session.share_before_leaving(asked, failed)
             except UnreachableError as error:
                 if asked:
                     raise
                 warn(f"closing without sending the last steps: {error}")
             finally:
                 self._leave(asked)
+
+    def _is_as_stepped(self) -> bool:
+        """A model that the script has changed since its last step stays as the script made it."""
+        bases, structure = self._replica.bases, self._replica.structure
+        return (
+            bases.all_fit() and not structure.changed_names() and all(each.spec.buffer for each in bases.all_edited())
+        )
 
     def _leave(self, asked: bool) -> None:
         self._is_open = False

@@ -121,7 +121,7 @@ class Session:
                 share(tag)
             return client.checkpoint(tag)
 
-    def share_before_leaving(self, asked: bool, failed: bool, is_late: bool = False) -> bool:
+    def share_before_leaving(self, asked: bool, failed: bool) -> bool:
         """As in `Policy`. After a failure the weights may be half changed, so they are not shared."""
         replica, is_shared = self.replica, False
         replica.look_ahead.remove()
@@ -130,7 +130,7 @@ class Session:
             with contextlib.suppress(MismatchError):  # a model that has since been deleted needs nothing more
                 if replica.pushes:
                     self.client.check_in()
-                is_shared = not failed and self.policy.share_before_leaving(asked, is_late)
+                is_shared = not failed and self.policy.share_before_leaving(asked)
                 if (
                     threading.main_thread().is_alive()
                 ):  # the script may yet read them, and nothing else will refresh them

@@ -3,6 +3,7 @@
 The entries of a `state_dict()` that are not shared tensors are its *extras*.
 """
 
+import collections
 import contextlib
 import io
 import math
@@ -45,6 +46,14 @@ class Outliner:
         places, tensors = self._client.outline().places, self._structure.tensors
         self.send(initial=True)
         theirs = {local: places[local.index] for local in tensors if local.index in places and not local.spec.buffer}
+        removed = [local for local, place in theirs.items() if local.paths and not (place.paths or local.spec.frozen)]
+        frozen = (local for local in tensors if local.spec.frozen)
+        if removed and (merged := [local for local in frozen if local.index in self._client.rewritten]):
+            raise MismatchError(
+                f"this run has since removed {names(removed)} and changed {names(merged)}, as merging an adapter does."
+                " With both, this worker would count the adapter twice. Start from an export under a new name=, or use"
+                " `hogwild rollback`. To keep a run resumable, merge after close()"
+            )
         if moved := [local for local, place in theirs.items() if local.paths and set(place.paths) != set(local.paths)]:
             warn(
                 f"this run has since replaced or renamed {names(moved)}, and this worker has the original. Make the"
@@ -121,16 +130,25 @@ def _is_copy(value: Any, local: LocalTensor) -> bool:
     return memory == _memory_of(local.data) or not differing(value.to(local.data), local.data).any()
 
 
+def with_metadata(entries: dict[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives them the modules' versions from another state dict. Some modules, such as quantized ones, need those."""
+    if (metadata := getattr(like, "_metadata", None)) is None:
+        return entries
+    versions = {plain_name(path): {"version": each["version"]} for path, each in metadata.items() if "version" in each}
+    vars(ordered := collections.OrderedDict(entries)).update(_metadata=versions)
+    return ordered
+
+
 def sort_out(module: nn.Module, tensors: Iterable[LocalTensor]) -> tuple[dict[LocalTensor, list[str]], dict[str, Any]]:
     """Each tensor's keys, and the other entries."""
     keys: dict[LocalTensor, list[str]] = {local: [] for local in tensors if not local.remote}
     try:
-        saved = dict(module.state_dict())
+        saved = module.state_dict()
     except Exception:  # the user's own code, which the user has not asked to run, and which may not be ready to
         return {local: list(local.paths) for local in keys}, {}
     by_path = {path: local for local in keys for path in local.paths}
     by_memory = {_memory_of(local.data): local for local in keys if local.count}
-    extras = {}
+    extras = with_metadata({}, saved)
     for key, value in saved.items():
         name = plain_name(str(key))
         local = by_path.get(name)
@@ -150,7 +168,7 @@ def _saved(value: object) -> bytes:
 
 def pack(entries: Mapping[str, Any], version: int) -> Extras:
     """Leaves out what is too large, and what could be read only by running its code."""
-    kept: dict[str, Any] = {}
+    kept = with_metadata({}, entries)
     room = limits.EXTRAS_BYTES
     for key, value in entries.items():
         with contextlib.suppress(Exception):  # pickling runs the user's code too

@@ -4,7 +4,7 @@
 | --- | --- |
 | before this worker's first step | that is an offer of the initial state, which is refused once anyone has pushed |
 | between two steps | the second step shares it |
-| after its last step | it is shared if no other worker trains on: at once, or when the last one leaves |
+| after its last step | it is shared once no other worker trains on, unless it would replace training that came since |
 """
 
 import zlib
@@ -21,10 +21,10 @@ from hogwild.worker.replica import pruning
 from hogwild.worker.replica.outline import Outliner
 from hogwild.worker.replica.replica import Replica, marking_changes, weights_of
 from hogwild.worker.replica.structure import Groups
-from hogwild.worker.replica.tensor import LocalTensor, names
+from hogwild.worker.replica.tensor import LocalTensor, differing, names
 from hogwild.worker.warn import listed, warn
 
-_TO_REPLACE = "To replace what other workers have trained, call publish()"
+_TO_REPLACE = "To keep them, use torch.save. To replace what other workers have trained, call publish() in one worker"
 
 
 class Policy:
@@ -34,6 +34,7 @@ class Policy:
         self._client, self._structure = replica.client, replica.structure
         self.outliner = Outliner(replica.client, replica.structure, replica.sparse)
         self.begun = False  # this worker has made its first step
+        self.is_late = False  # it has since heard of pushes that the script's last changes were made without
         self._joined_at = 0
         self._pruned: list[nn.Module] = []
 
@@ -169,6 +170,8 @@ class Policy:
         for _, local in self._replica.sparse.all.values():
             if self._replica.bases.all_fit():
                 self._replica.bases.follow_moves()
+                if local in self._replica.loads.tensors and not self._replica.bases.all_edited([local]):
+                    self._replica.loads.tensors.pop(local)  # a load that changed nothing
                 self._replica.sparse.refresh(local, again)
 
     # After the last step, or what may be.
@@ -196,11 +199,10 @@ class Policy:
         warn(text)
         return False
 
-    def share_before_leaving(self, asked: bool, is_late: bool) -> bool:
+    def share_before_leaving(self, asked: bool) -> bool:
         """Likewise. Unless the script has `asked`, it may be long done with this optimizer.
 
         Then only the edits that its loop makes are shared, or an experiment on the trained model would replace that.
-        It `is_late` if it has since taken in pushes that its last changes were made without.
         """
         replica, client = self._replica, self._client
         if not (self._holds_the_model and (self.begun or asked)):
@@ -213,13 +215,16 @@ class Policy:
             return False
         if self._share_if_alone():
             return True
+        loaded = [local.name for local in self._trained_loads() if local in edited]
         # Any later push reaches every shard, so they all keep the edit, or all drop it.
-        if edited and self.begun and not (renamed or is_late) and client.has_every_push():
+        if edited and self.begun and not renamed and self._has_every_push():
             client.prepare_edit(replica.changes(dict.fromkeys(edited)), final=True)()
             client.send_edits()
-        if loaded := [local.name for local in self._trained_loads() if local in edited]:
-            self._warn_of_unshared(loaded, _TO_REPLACE)
-        elif self.begun and not (renamed or replica.loads.tensors):
+            if loaded and not client.is_temporary:
+                warn(f"the values loaded in {listed(loaded)} count only if no other worker steps again. {_TO_REPLACE}")
+        elif unshared := loaded or (self._replaced() if self.begun and (renamed or client.is_alone()) else []):
+            self._warn_of_unshared(unshared, _TO_REPLACE)
+        if self.begun and not (renamed or replica.loads.tensors):
             self.outliner.send_if_needed()
         return False
 
@@ -236,7 +241,7 @@ class Policy:
         if not self.begun and not self._client.version:
             self.follow(self._groups())
             return self.offer(must_settle=False)
-        if not (self.begun and self._client.is_alone()):
+        if not (self.begun and self._client.is_alone()) or (not self._has_every_push() and self._replaced()):
             return False
         if self._structure.changed_names() or replica.owners.have_changed:
             self._restructure(self._groups())
@@ -253,6 +258,20 @@ class Policy:
             self._restructure(self._groups())
         self.outliner.send_if_needed()
         return True
+
+    def _has_every_push(self) -> bool:
+        return not self.is_late and self._client.has_every_push()
+
+    def _replaced(self) -> list[str]:
+        """What the script has changed in a way that would leave nothing of other workers' pushes, or spoil them."""
+        replica = self._replica
+        edited = (each for each in replica.bases.all_edited(replica.stepped) if not self._is_edited_by_the_loop(each))
+        return self._structure.changed_names() or [
+            local.name
+            for local in edited
+            if local in replica.loads.tensors
+            or 2 * differing(local.data, local.base.to(local.data)).sum() > local.count
+        ]
 
     def _is_edited_by_the_loop(self, local: LocalTensor) -> bool:
         return local not in self._replica.loads.tensors and (

@@ -1,5 +1,6 @@
 """One call of a table that lives on the servers: its arguments as a lookup, and its place in autograd."""
 
+import math
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from hogwild.engine.calls import bags
 from hogwild.engine.calls.splits import COPY_COST
-from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.lookups import GRADIENT, NO_OFFSETS, Lookup
+from hogwild.protocol import limits
+from hogwild.protocol.errors import HogwildError, LimitError
+from hogwild.protocol.lookups import GRADIENT, NO_OFFSETS, Lookup, too_much_to_read
+from hogwild.protocol.shortage import reason_for
 from hogwild.worker import torch_internals
 from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.tables.rows import as_sparse, sparse
@@ -66,6 +69,16 @@ def _copied_rows(gradient: Tensor) -> np.ndarray:
     rows = np.empty(gradient.shape, np.float32)
     bags.gather(address, 4 * strides[0], rows, split_updating(COPY_COST * rows.size))
     return rows
+
+
+def room_for(shape: tuple[int, ...]) -> np.ndarray:
+    """For a lookup's values."""
+    if (size := 4 * math.prod(shape)) > limits.LOOKUP_BYTES:
+        raise too_much_to_read(size)
+    try:
+        return np.empty(shape, np.float32)
+    except MemoryError as error:
+        raise LimitError(f"{reason_for(error)}, for a table's result: read in parts") from None
 
 
 def checked_ids(input: Tensor, rows: int | None) -> np.ndarray:

@@ -17,6 +17,7 @@ from hogwild.worker.hooks import HiddenHook
 from hogwild.worker.tables import moving
 from hogwild.worker.tables.awaited import awaiting, has_come
 from hogwild.worker.tables.batching import Batcher
+from hogwild.worker.tables.calls import room_for
 from hogwild.worker.tables.given import fill
 from hogwild.worker.tables.moving import TO_KEEP_ROWS, SharedTable
 
@@ -184,7 +185,7 @@ class RemoteTable:
 
     def prefetch(self, lookup: Lookup) -> None:
         self._address(lookup)
-        lookup.values = np.empty((lookup.bags, self._columns), np.float32)
+        lookup.values = room_for((lookup.bags, self._columns))
         with self._client.lock:
             self._client.check_usable()
             if self.local.spec.keyed or not self._client.maps_the_model:  # else it will take no message

@@ -15,7 +15,7 @@ from hogwild.protocol import limits
 from hogwild.protocol.errors import HogwildError, LimitError
 from hogwild.protocol.lookups import MEAN, NO_WEIGHTS, PEEK, SEE, SUM, Lookup
 from hogwild.protocol.model import Keyed, NormalInit
-from hogwild.worker.tables.calls import Reader, attach, checked_ids, checked_offsets, copied
+from hogwild.worker.tables.calls import Reader, attach, checked_ids, checked_offsets, copied, room_for
 from hogwild.worker.tables.given import GivenRows
 from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.torch_internals import (
@@ -45,6 +45,8 @@ class Table(PlaceholderModule):
     def _set_up(self, rows: int, embedding_dim: int, std: float) -> None:
         if operator.index(embedding_dim) < 1:
             raise ValueError(f"a table needs at least one row and column, got embedding_dim={embedding_dim}")
+        if embedding_dim > limits.COLUMNS:
+            raise LimitError(f"embedding_dim is limited to {limits.COLUMNS:,}, got {embedding_dim:,}")
         if not 0 <= std < math.inf:
             raise ValueError(f"std must be finite and not negative, got {std}")
         self.embedding_dim = operator.index(embedding_dim)
@@ -136,7 +138,7 @@ class Table(PlaceholderModule):
 
     def _result(self, reader: Reader, lookup: Lookup, shape: tuple[int, ...], padding: int | None = None) -> Tensor:
         like, shape = own_buffers(self)["_like"], (*shape, self.embedding_dim)
-        values = np.empty(shape, np.float32)
+        values = room_for(shape)
         lookup.values = values if len(shape) == 2 else values.reshape(-1, self.embedding_dim)
         in_place = like.is_cpu and like.dtype is torch.float32
         result = torch.from_numpy(values) if in_place else like.new_empty(shape)

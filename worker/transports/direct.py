@@ -151,6 +151,7 @@ class Direct(Transport):
         slot = self._slot
         if slot and time.monotonic() <= self._readable_until and slot.model.words[at.REMAPS] == self._remaps:
             return _read(slot.model, lookup)
+        del slot  # or its memory would stay mapped while this waits for a server
         done = shard.with_retries(lambda each: self._look_up(shard, each) if shard.transport is self else None, lookup)
         return done is not None
 

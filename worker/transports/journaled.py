@@ -113,7 +113,7 @@ class Journaled(Direct):
         """
         words, record, (ticks, revision) = slot.model.words, slot.record, self._last_seen
         seen = words[at.TICKS], words[at.REVISION]  # a restart raises the latter
-        is_known = record[at.PRESENT] and record[at.ID] == shard.worker and not words[at.CLOSED]
+        is_known = record[at.PRESENT] == at.IN_SESSION and record[at.ID] == shard.worker and not words[at.CLOSED]
         if not (is_known and seen[0] != ticks and seen[1] == revision):
             super()._check_in(shard, slot)
         self._last_seen = seen
