@@ -95,7 +95,7 @@ class Allocator:
         sizes = []
         for path in self._root.rglob("*"):
             with contextlib.suppress(FileNotFoundError):
-                sizes.append(path.stat().st_size)
+                sizes.append(path.lstat().st_size)
         return sizes
 
     def used(self) -> int:

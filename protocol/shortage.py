@@ -13,14 +13,19 @@ def reason_for(error: OSError | MemoryError) -> str:
     return str(shortage(error, "this process") or getattr(error, "strerror", None) or error)
 
 
+def memory_limit() -> str | None:
+    """As a user would have set it."""
+    limits = ((flag, resource.getrlimit(kind)[0]) for flag, kind in _MEMORY_LIMITS.items())
+    return next((f"`ulimit {flag}` of {most >> 10}" for flag, most in limits if most != resource.RLIM_INFINITY), None)
+
+
 def shortage(error: BaseException, who: str) -> LimitError | None:
     """None if the error has another cause."""
     number = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
     if number == errno.ENOMEM:
         detail = f" ({error})" if isinstance(error, MemoryError) and str(error) else ""
-        for flag, kind in _MEMORY_LIMITS.items():
-            if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                return LimitError(f"{who} is out of address space{detail}: raise its `ulimit {flag}` of {most >> 10}")
+        if limit := memory_limit():
+            return LimitError(f"{who} is out of address space{detail}: raise its {limit}")
         return LimitError(f"{who} is out of memory, or of mappings (vm.max_map_count){detail}")
     if number in (errno.EMFILE, errno.ENFILE):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -11,6 +11,7 @@ from typing import Any
 from hogwild.engine.calls import loader
 from hogwild.engine.calls.cache import Unit
 from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.shortage import memory_limit
 
 log = logging.getLogger("hogwild")
 
@@ -45,7 +46,8 @@ def started_pool(threads: int, name: str) -> concurrent.futures.ThreadPoolExecut
             pool.submit(all_up.wait)
     except RuntimeError as error:
         all_up.abort()
-        raise HogwildError(f"cannot start {threads} threads: {error}") from None
+        limit = memory_limit() or "`ulimit -u`"
+        raise HogwildError(f"cannot start {threads} threads: {error}. The likely cause is the {limit}") from None
     return pool
 
 

@@ -87,10 +87,10 @@ class Run:
     def open(cls, settings: Settings) -> "Run":
         """The caller holds the folder's lock."""
         directory = settings.dir
-        if directory and (left := take_arena(directory, settings.scratch)):
+        if left := take_arena(directory, settings.scratch):
             return cls.reattach(settings, *left)
-        pointer = read_pointer(directory) if directory else None
-        saved = checkpoint.latest(directory, set_aside=True) if directory else None
+        pointer = read_pointer(directory)
+        saved = checkpoint.latest(directory, set_aside=True)
         server = saved.manifest.server if saved else pointer.server if pointer else secrets.token_hex(8)
         run = cls(settings, Arena.create(server, directory), server)
         try:

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ctypes
 import dataclasses
 import gc
 import logging
+import mmap
 import os
 import resource
 import shutil
@@ -18,6 +20,7 @@ from hogwild.engine import layout as at
 from hogwild.protocol.errors import HogwildError, InUseError
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import keep_freed_frames
+from hogwild.protocol.shortage import memory_limit
 from hogwild.server.background import started_pool
 from hogwild.server.lifecycle import Run, lock_folder
 from hogwild.server.monitoring.tensorboard import EventFiles
@@ -30,22 +33,30 @@ from hogwild.server.storage.arena import check_arena_is_free
 log = logging.getLogger("hogwild")
 
 _TICK_SECONDS = 0.5
+_M_ARENA_MAX, _OTHER_THREADS, _STACK_BYTES = -8, 12, 8 << 20
 # After a run ends, its server stays until requests have stopped for a few seconds, but a minute at most.
 _QUIET_SECONDS, _MOST_EXTRA_SECONDS = 4, 60
 
 
 def serve(settings: Settings, keys: Keys | None) -> None:
-    if settings.dir:
-        settings = dataclasses.replace(settings, dir=settings.dir.resolve())
+    settings = dataclasses.replace(settings, dir=settings.dir.resolve())
     with contextlib.suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if memory_limit():
+        _check_address_space(settings.threads)
     while address := uvloop.run(_serve(settings, keys)):
         settings = dataclasses.replace(settings, bind=address)
         gc.unfreeze()
         gc.collect()  # or the old models would stay mapped
     if settings.scratch:
         shutil.rmtree(settings.scratch, ignore_errors=True)
+
+
+def _check_address_space(threads: int) -> None:
+    """Libraries abort without a word if they run short of it while they start their threads."""
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # or malloc would take 64 MiB of it for each thread
+    mmap.mmap(-1, (threads + _OTHER_THREADS) * _STACK_BYTES).close()
 
 
 async def _serve(settings: Settings, keys: Keys | None) -> str | None:
@@ -108,9 +119,8 @@ async def _take_over(
     while True:
         try:
             with contextlib.ExitStack() as attempt:
-                if settings.dir:
-                    attempt.callback(lock_folder(settings.dir).release)
-                    check_arena_is_free(settings.dir)
+                attempt.callback(lock_folder(settings.dir).release)
+                check_arena_is_free(settings.dir)
                 listening = access.listen(bind, keys, settings.insecure, attempt)
                 cleanup.push(attempt.pop_all())
                 return listening

@@ -1,7 +1,7 @@
 """A redo log for stores and edits. If a kill cuts one short, the next server finishes it, even if its worker died.
 
 While one is being applied, its slot's file `redo-N` holds the length of its header, a merge's progress, the header, and
-the payload. If there is no room for the payload, the progress still keeps a retry from merging an element twice.
+the payload. If shared memory has no room for it, `redo-N` is a link to such a file in the run's folder.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import codec
 from hogwild.protocol.errors import HogwildError, LimitError
+from hogwild.protocol.folders import make_folder
 from hogwild.protocol.messages import Edit, Store
 from hogwild.protocol.payload import padded
 from hogwild.server import arrays
@@ -59,7 +60,12 @@ def new_log(allocator: Allocator, path: Path, message: Store | Edit, payload: np
     return file
 
 
-def write(allocator: Allocator, slot: WorkerSlot, message: Store | Edit, payload: np.ndarray) -> None:
+def _remove(path: Path) -> None:
+    for each in (path, path.resolve()):
+        each.unlink(missing_ok=True)
+
+
+def write(allocator: Allocator, directory: Path, slot: WorkerSlot, message: Store | Edit, payload: np.ndarray) -> None:
     path = slot.model.folder / f"redo-{slot.index}"
 
     def apply_with(file: np.ndarray) -> None:
@@ -67,34 +73,34 @@ def write(allocator: Allocator, slot: WorkerSlot, message: Store | Edit, payload
         slot.record_outcome(message.seq)
 
     try:
-        begun, _ = read_log(file := map_log(path))
-        if begun and (begun.worker, begun.seq) == (message.worker, message.seq):
-            return apply_with(file)
         with contextlib.suppress(LimitError):  # the write itself raises this only before it has changed anything
             return apply_with(new_log(allocator, path, message, payload))
-        file = np.zeros(_HEADER_AT, np.uint8)
-        with contextlib.suppress(LimitError):
-            file = new_log(allocator, path, message, payload[:0])
+        path.unlink(missing_ok=True)
+        make_folder(directory)
+        try:
+            file = new_log(
+                Allocator(directory), on_disk := directory / f"{path.parent.name}.{path.name}", message, payload
+            )
+        except LimitError:
+            raise LimitError(
+                f"neither shared memory nor {directory} has room for a copy of the new weights; nothing was applied"
+            ) from None
+        path.symlink_to(on_disk)
         return apply_with(file)
     finally:
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # the outcome is recorded, so one that stays is never applied again
+            _remove(path)
 
 
 def finish(allocator: Allocator, model: SharedModel, slots: dict[int, WorkerSlot]) -> None:
-    for path in model.folder.glob("redo-*"):
+    for path in [path for path in model.folder.iterdir() if path.name.startswith("redo-")]:
+        if not path.exists():
+            model.add(at.ALL_PARTIAL)
+            log.warning("a publish or an edit of model %r was cut short, and its copy has been deleted", model.name)
         message, payload = read_log(file := map_log(path))
-        slot = slots.get(message.worker) if message else None
-        if message and slot and slot.seq < message.seq:
-            if len(payload) < message.size:
-                model.add(at.ALL_PARTIAL)
-                log.warning(
-                    "a publish or an edit of model %r was cut short, with no room to keep a copy. Unless its worker"
-                    " sends it again, the weights are part old and part new: publish again, or roll back",
-                    model.name,
-                )
-                continue
+        if message and (slot := slots.get(message.worker)) and slot.seq < message.seq:
             with contextlib.suppress(HogwildError):  # it would have been refused before any of it was written
                 apply(allocator, model, message, payload, file)
                 slot.record_outcome(message.seq)
                 log.info("finished a publish or an edit of model %r that a kill had cut short", model.name)
-        path.unlink()
+        _remove(path)

@@ -73,7 +73,7 @@ class Service:
         self._loop = asyncio.get_running_loop()
         self._pool = Pool(max(run.settings.threads, 2), self.handle)
         pushes = PushHandler(run.allocator, self._pool, run.settings.threads)
-        self._writes = writes = WriteHandler(run.allocator, self._pool, self.handle)
+        self._writes = writes = WriteHandler(run.allocator, run.settings.dir, self._pool, self.handle)
         self._tasks: set[asyncio.Task[None]] = set()
         self._saving = asyncio.Lock()
         self._buffer_ids = itertools.count(secrets.randbits(48) + 1)

@@ -13,8 +13,8 @@ def shared_memory_folder() -> Path:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    dir: Path
     bind: str = DEFAULT_BIND
-    dir: Path | None = None
     insecure: bool = False
     checkpoint_every: float = 60.0
     keep: int | None = 3

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable
+from pathlib import Path
 
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
@@ -19,8 +20,9 @@ from hogwild.server.workers import Session
 
 
 class WriteHandler:
-    def __init__(self, allocator: Allocator, pool: Pool, handle: Callable[[Request], None]) -> None:
+    def __init__(self, allocator: Allocator, directory: Path, pool: Pool, handle: Callable[[Request], None]) -> None:
         self._allocator, self._pool, self._handle = allocator, pool, handle
+        self._directory = directory
         self._loop = asyncio.get_running_loop()
 
     def store(self, request: Request, message: Store, model: ServedModel, session: Session) -> None:
@@ -36,11 +38,11 @@ class WriteHandler:
 
         def store_beside_others() -> None:
             with model.journaled.held():
-                redo.write(self._allocator, slot, message, request.content)
+                redo.write(self._allocator, self._directory, slot, message, request.content)
 
         def store_alone() -> None:
             try:
-                redo.write(self._allocator, slot, message, request.content)
+                redo.write(self._allocator, self._directory, slot, message, request.content)
             finally:
                 model.journaled.release()
                 self._loop.call_soon_threadsafe(self._resume, model)
@@ -78,7 +80,7 @@ class WriteHandler:
         def apply() -> None:
             try:
                 with model.journaled.held() if holds_pushes else contextlib.nullcontext():
-                    redo.write(self._allocator, session.slot, message, request.content)
+                    redo.write(self._allocator, self._directory, session.slot, message, request.content)
             except Exception:
                 self._loop.call_soon_threadsafe(model.load_log.forget, message.load)
                 raise

@@ -8,7 +8,20 @@ import sys
 from hogwild import __version__
 from hogwild._cli import a3c, run, saved, serve, status
 from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.shortage import shortage
+from hogwild.protocol.shortage import memory_limit, shortage
+
+
+def _explained(error: Exception) -> object:
+    """Raises one that nothing explains, so that its traceback is shown."""
+    if lack := shortage(error, "this command"):
+        return lack
+    # A library that cannot be mapped, or a thread that cannot be started, does not say why.
+    is_vague = isinstance(error, ImportError | RuntimeError) or (type(error) is OSError and not error.errno)
+    if is_vague and (limit := memory_limit()):
+        return f"{' '.join(str(error).split())[-300:]}. The likely cause is the {limit}: raise it"
+    if isinstance(error, HogwildError | ValueError | OSError):
+        return error
+    raise error
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -34,8 +47,8 @@ def main(arguments: list[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (HogwildError, ValueError, OSError, MemoryError) as error:
-        print(f"hogwild: error: {shortage(error, 'this command') or error}", file=sys.stderr)
+    except Exception as error:
+        print(f"hogwild: error: {_explained(error)}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
         return 130

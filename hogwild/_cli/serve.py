@@ -23,7 +23,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     serve = values.add_command(
         commands, "serve", "run a server in the foreground", "hogwild serve --bind 0.0.0.0:5555 --dir run"
     )
-    serve.set_defaults(run=_serve, **dataclasses.asdict(Settings()))
+    serve.set_defaults(run=_serve, **dataclasses.asdict(Settings(Path())) | {"dir": None})
     add = serve.add_argument
     add("--bind", metavar="ADDRESS", help="tcp://host:port or ipc://path (default: %(default)s)")
     add(
@@ -80,18 +80,15 @@ def _serve(args: argparse.Namespace) -> int:
     os.umask(0o077)
     if args.parent and not args.metrics:  # the process that started it reports to the user
         log.setLevel(logging.WARNING)
-    settings = Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)})
     keys = secret.from_environment()
     if secret.is_exposed():
         log.warning("any user can read the file that HOGWILD_SECRET_FILE names: make a new secret, and `chmod 600` it")
-    if settings.dir:
-        serve(settings, keys)
-        return 0
-    folder = _own_folder(settings.bind, args.typed)
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
+    given["dir"] = folder = args.dir or _own_folder(args.bind, args.typed)
     try:
-        serve(dataclasses.replace(settings, dir=folder), keys)
+        serve(Settings(**given), keys)
     finally:
-        if not ((folder / "checkpoints").exists() or arena_of(folder.resolve())):
+        if not (args.dir or (folder / "checkpoints").exists() or arena_of(folder.resolve())):
             shutil.rmtree(folder, ignore_errors=True)
             with contextlib.suppress(OSError):
                 folder.parent.rmdir()

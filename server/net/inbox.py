@@ -5,6 +5,7 @@ import collections
 import numpy as np
 
 from hogwild.protocol.errors import BusyError, LimitError
+from hogwild.protocol.shortage import reason_for
 from hogwild.server.background import free_in_thread
 
 FREE_BYTES = 16 << 10  # a connection may always hold this much, so small requests never wait behind large ones
@@ -48,8 +49,10 @@ class Inbox:
                 self._free(set(self._spare))
             try:
                 payload = Payload(capacity)
-            except MemoryError:
-                raise LimitError(f"the server has no memory for a payload of {size:,} bytes") from None
+            except MemoryError as error:
+                raise LimitError(
+                    f"the server has no memory for a payload of {size:,} bytes: {reason_for(error)}"
+                ) from None
         payload.size = size
         self._held += size if size > FREE_BYTES else 0
         return payload

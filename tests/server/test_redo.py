@@ -75,14 +75,14 @@ def test_the_next_server_finishes_it_and_a_retry_adds_nothing(kind, serve):
 
 
 @pytest.mark.parametrize(("kind", "memory"), [("assign", "14M"), ("merge", "20M")])
-def test_with_no_room_for_a_copy_a_cut_is_counted_and_a_retry_finishes_it(serve, kind, memory):
+def test_with_no_room_in_shared_memory_the_copy_is_kept_on_disk(serve, kind, memory):
     server = serve("--max-memory", memory)
     with RawClient(server.address) as client:
         client.register(SIZE)
         value = kill_in_the_middle(server, client.join(), kind)
-    assert server.start().model("raw")["partial"] == 1
-    assert "part old and part new" in server.log
-    with returning(client, server) as again:
+    assert len(list(server.directory.glob("*redo*"))) == 1
+    with returning(client, server.start()) as again:
+        assert ((again.weights() == value).all(), list(server.directory.glob("*redo*"))) == (True, [])
         send(again, kind, value)
         assert again.receive()["type"] == "done"
         assert (again.weights() == value).all()

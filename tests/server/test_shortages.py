@@ -6,12 +6,13 @@ import os
 import resource
 import shutil
 import subprocess
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 from commands import cli, exported
-from support import Flat, push, shared_copy, wait_until
+from support import HOGWILD, Flat, error_line, push, shared_copy, wait_until
 from variants import long
 
 import hogwild
@@ -59,6 +60,26 @@ def test_a_lookup_past_the_limit_is_refused_before_any_memory_is_taken(at, trans
         with pytest.raises(hogwild.LimitError, match="read in parts"):
             table(torch.zeros(1 << 20, dtype=torch.long))
         assert table(torch.tensor([1])).shape == (1, 1 << 20)
+
+
+@pytest.mark.parametrize("kilobytes", [60_000, 200_000])
+def test_a_server_that_cannot_start_under_a_limit_names_it(tmp_path, shm, kilobytes):
+    command = ["sh", "-c", f'ulimit -v {kilobytes}; exec "$@"', "sh", *HOGWILD, "serve", "--bind", "127.0.0.1:0"]
+    result = subprocess.run([*command, "--dir", tmp_path], capture_output=True, text=True, timeout=60)
+    assert f"`ulimit -v` of {kilobytes}" in error_line(result)
+
+
+@pytest.mark.long
+def test_a_worker_that_cannot_map_a_table_reaches_it_another_way(at):
+    with hogwild.SGD(table := hogwild.Embedding(1 << 20, 128, std=0), lr=1, **at):
+        pass
+    try:
+        limit_address_space(os.getpid(), 300 << 20)
+        with warnings.catch_warnings(action="ignore"), hogwild.SGD(table, lr=1, **at) as optimizer:
+            add_one(table, optimizer)
+            assert (optimizer.transport, table(IDS).unique().tolist()) == ("shm", [1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
 
 
 def test_too_many_shards_and_too_wide_a_row_are_named(at):

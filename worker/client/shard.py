@@ -271,7 +271,10 @@ class ShardClient:
                 self.transport.detach()  # the server may still be reading the buffer: never write it again
                 if not (lack := shortage(error, "this worker")):
                     raise
-                raise lack from error
+                if not self.transport.maps_the_model:
+                    raise lack from error
+                (unmapped := NoSharedMemoryError(str(lack))).__cause__ = lack
+                self._fall_back(unmapped)
             else:
                 if isinstance(result, m.Done):
                     self.version, self.revision, self.stopped = result.version, result.revision, result.stopped

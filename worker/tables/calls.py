@@ -78,7 +78,7 @@ def room_for(shape: tuple[int, ...]) -> np.ndarray:
     try:
         return np.empty(shape, np.float32)
     except MemoryError as error:
-        raise LimitError(f"{reason_for(error)}, for a table's result: read in parts") from None
+        raise LimitError(f"{reason_for(error)}. Or read the table in parts") from None
 
 
 def checked_ids(input: Tensor, rows: int | None) -> np.ndarray:
