@@ -1,10 +1,13 @@
-"""How the server holds up as clients, parameters and pushes grow. Name parts to run only those."""
+"""How the server holds up as clients, parameters, pushes, checkpoints and tables grow. Name parts to run only those."""
 
+import itertools
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -115,14 +118,11 @@ def endurance() -> None:
                 )
             print_table(["pushes", "median", "p99", "server", "worker"], rows)
 
-            def nanoseconds() -> int:
-                return sum(
-                    int(file.read_text().split()[0]) for file in Path(f"/proc/{server.pid}/task").glob("*/schedstat")
-                )
-
-            before = nanoseconds()
+            before = _server_seconds(server.pid)
             time.sleep(10)
-            print(f"Idle with a worker attached, the server uses {(nanoseconds() - before) / 10e9:.2%} of a core.\n")
+            print(
+                f"Idle with a worker attached, the server uses {(_server_seconds(server.pid) - before) / 10:.2%} of a core.\n"
+            )
 
 
 def races() -> None:
@@ -150,8 +150,52 @@ def races() -> None:
     print_table(["element updates lost", "tiny", "mid", "large"], rows)
 
 
+def _server_seconds(pid: int) -> float:
+    return sum(int(file.read_text().split()[0]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def _sweep(address: str, trials: int) -> None:
+    for trial in range(trials):
+        with hogwild.SGD(model := nn.Linear(250, 100, bias=False), address=address, name=str(trial)) as optimizer:
+            time_steps(model, optimizer.step, 1)
+            optimizer.checkpoint("best")
+
+
+def _tags(address: str, tags: int) -> None:
+    with hogwild.SGD(model := nn.Linear(250, 100, bias=False), address=address) as optimizer:
+        for tag in range(tags):
+            time_steps(model, optimizer.step, 1)
+            optimizer.checkpoint(f"epoch-{tag}")
+
+
+def _keyed(address: str, count: int) -> None:
+    with hogwild.SGD(tables := nn.ModuleList(hogwild.KeyedEmbedding(4) for _ in range(count)), address=address):
+        for rows, table in itertools.product((700, 1400, 2800, 5600), tables):
+            table(torch.arange(rows))
+
+
+def _cost(work: Callable[[str, int], None], count: int) -> np.ndarray:
+    with tempfile.TemporaryDirectory() as folder, serving(*ANY_PORT, "--dir", folder) as (address, server):
+        with hogwild.SGD(table := hogwild.KeyedEmbedding(1), address=address, name="to load the kernels"):
+            table(torch.arange(700))
+        before = _server_seconds(server.pid)
+        work(address, count)
+        sizes = {found.st_ino: found.st_size for found in map(Path.stat, Path(folder).glob("checkpoints/*/*"))}
+        return np.array([_server_seconds(server.pid) - before, sum(sizes.values()) / 1e6])
+
+
+def runs() -> None:
+    """Each trial and tag has 100 kB of weights. Each keyed table grows to 5,600 rows."""
+    rows = []
+    for name, work, count in [("tagged trials", _sweep, 10), ("tags", _tags, 50), ("keyed tables", _keyed, 26)]:
+        few, many = np.median([[_cost(work, each) for each in (count, 10 * count)] for _ in range(ROUNDS)], axis=0)
+        disk = f"{few[1]:.1f} MB, {many[1]:.1f} MB" if many[1] else ""
+        rows.append([f"{count} and {10 * count} {name}", f"{many[0] / few[0]:.1f}×", disk])
+    print_table(["", "server's CPU, at ten times the size", "disk"], rows)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (clients, parameters, races, endurance)}
+    parts = {part.__name__: part for part in (clients, parameters, races, endurance, runs)}
     for name in sys.argv[1:] or parts:
         parts[name]()

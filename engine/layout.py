@@ -3,7 +3,7 @@
 A model is a folder of mapped files:
 
     table        the catalog: names, shapes and where each array lies; replaced whole, by the server alone
-    control      a header, then `WORKERS` push counts, as many records and labels, and a version for each shard
+    control      a header, then `WORKERS` push counts, as many records and labels, and a word for each shard
     segment-N    weights, optimizer state, and each tensor's own words; never moved or resized
     journal-N    how far the open push of the worker in slot N has got
     push-N       the push copy: the last push of the `journaled` worker in slot N, which the server can finish
@@ -50,7 +50,7 @@ RECORDS = PUSHES + WORKERS
 RECORD_WORDS = 16
 LABELS = RECORDS + WORKERS * RECORD_WORDS
 LABEL_WORDS = 8
-REACHED = LABELS + WORKERS * LABEL_WORDS  # for each shard: its version, as the last worker to push here knew it
+REACHED = LABELS + WORKERS * LABEL_WORDS  # for each shard: its version plus its WRITES, as a worker last knew them
 CONTROL_WORDS = REACHED + SHARDS
 
 # A slot, and its journal

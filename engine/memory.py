@@ -17,6 +17,7 @@ from hogwild.protocol.errors import LimitError
 
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
@@ -29,19 +30,25 @@ def use_huge_pages(address: int, size: int) -> None:
         _libc.madvise(start, _HUGE_PAGE, _MADV_COLLAPSE)  # one at a time, since a failure ends the call
 
 
-def _reserve(size: int) -> np.ndarray:
+def _reserve(size: int, access: int = _READ_WRITE) -> np.ndarray:
     """Returns address space, aligned for huge pages, that takes no memory until it is written."""
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
-    reserved = np.frombuffer(mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+    reserved = np.frombuffer(mmap.mmap(-1, size + alignment, mmap.MAP_PRIVATE | _MAP_NORESERVE, access), np.uint8)
     return reserved[-reserved.ctypes.data % alignment :][:size]
 
 
 def _map_into(space: np.ndarray, path: Path, offset: int, private: bool) -> None:
-    access = mmap.PROT_READ | mmap.PROT_WRITE
+    access = _READ_WRITE if space.flags.writeable else mmap.PROT_READ
     flags = (mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED) | _MAP_FIXED
     with open(path, "rb" if private else "r+b") as file:
         if _libc.mmap(space.ctypes.data, len(space), access, flags, file.fileno(), offset) == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+
+
+def read_only(path: Path) -> np.ndarray:
+    """Maps a file that is not empty. Unlike numpy's mapping, this holds no descriptor."""
+    _map_into(space := _reserve(path.stat().st_size, mmap.PROT_READ), path, 0, private=True)
+    return space
 
 
 def with_room(path: Path, start: int, end: int, size: int) -> np.ndarray:

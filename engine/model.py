@@ -23,7 +23,7 @@ from hogwild.protocol.model import ArrayKey, ModelSpec
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import is_paced
 
-Fill = Callable[[ArrayKey, np.ndarray], None]
+Fill = Callable[[ArrayKey, np.ndarray], object]
 _WORDS = "words"
 
 
@@ -332,7 +332,7 @@ class SharedModel:
 
     @property
     def reached(self) -> np.ndarray:
-        """For each shard, a version that it is known to have reached. Empty for a model with no shards."""
+        """For each shard, how many changes it is known to have had. Empty for a model with no shards."""
         return np.asarray(self.words[at.REACHED :][: len(self.spec.shards)])
 
     def free(self) -> None:

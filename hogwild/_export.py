@@ -111,8 +111,7 @@ def _newest(folder: Path) -> checkpoint.Checkpoint:
         if model.temporary or (model.version, model.words[at.WRITES]) == changes.get(model.name, (0, 0)):
             continue
         text = f"the server of {folder} has {model.name!r} at version {model.version}, with changes yet to be saved"
-        # Shards that save by themselves do so at different times.
-        if not (saved and model.words[at.WORKERS_PRESENT]) or (model.spec.shards and not saved.manifest.group):
+        if not (saved and model.words[at.WORKERS_PRESENT]):
             raise CheckpointError(f"{text}. Run `hogwild checkpoint`{older}")
         log.warning("%s. Training goes on, so this is its last checkpoint", text)
     if saved is None:

@@ -119,6 +119,7 @@ class ModelRequest(Message, kw_only=True):
     worker: Count = 0
     epoch: Count = 0
     seq: Growing = 0
+    reached: Versions = ()  # with shards: each one's `version` plus `writes`, as of its last reply to this worker
 
 
 class Leave(ModelRequest, kw_only=True):
@@ -155,7 +156,6 @@ class Push(Pull, kw_only=True):
     groups: Groups
     based_on: Count = 0
     look_ahead: bool = False  # the reply's weights are to be followed by each dense gradient's look-ahead offsets
-    reached: Versions = ()  # with shards: each one's version, as of its last reply to this worker
     replacement: Count = 0  # if the gradients carry earlier rounding: the `replacement` of the reply that it dates from
 
 
@@ -253,7 +253,8 @@ class Description(Message, kw_only=True):
     origin: Count = 0  # the version at which this epoch began
     exact: bool = False  # whether it began from a clean stop
     version: Count = 0
-    reached: Versions = ()  # those of the last push
+    writes: Count = 0
+    reached: Versions = ()  # as a worker last gave them
     rollback: Count = 0  # the id of its last rollback, which is the same on every shard
     rewritten: tuple[Count, ...] = ()  # the tensors that were changed while they were not live
     in_use: bool = False  # a worker is connected, or may be about to return
@@ -283,6 +284,7 @@ class Done(Message, kw_only=True):
     int8: bool = False  # the payload is packed, and is to be added to the worker's view
     view: Count = 0  # the id of the view that results
     replacement: Count = 0  # of an `int8` reply: it changes whenever trained weights are replaced
+    writes: Count = 0  # of a shard: how many stores and edits it has had
     alone: bool = False  # for a `census` or a `leave`: no other worker may still train
     unread: bool = False  # the reads among a push's lookups were not answered, and must be sent again
     rows: Count = 0  # how many the table of a `topk` has

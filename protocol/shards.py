@@ -15,6 +15,8 @@ class Shard(Protocol):
     @property
     def version(self) -> int: ...
     @property
+    def writes(self) -> int: ...
+    @property
     def reached(self) -> tuple[int, ...]: ...
     @property
     def rollback(self) -> int: ...
@@ -27,16 +29,16 @@ def rollback_mismatch(name: str, shards: Sequence[Shard]) -> str | None:
 
 
 def version_mismatch(name: str, shards: Sequence[Shard], now: Sequence[Shard] = ()) -> str | None:
-    """Whether one lacks pushes that all had acknowledged. Versions may differ without that, as after a worker's death.
+    """Whether one lacks changes that all had acknowledged. Versions may differ without that, as after a worker's death.
 
     While they are being trained, `now` must describe them again, from after `shards`.
     """
     for reached in (each.reached for each in shards if each.reached):
-        for number, (shard, version) in enumerate(zip(now or shards, reached, strict=True)):
-            if shard.version < version:
+        for number, (shard, changes) in enumerate(zip(now or shards, reached, strict=True)):
+            if shard.version + shard.writes < changes:
                 versions = ", ".join(str(each.version) for each in now or shards)
                 return (
                     f"the shards of model {name!r} do not match: they are at versions {versions}, and shard {number}"
-                    " lacks pushes that the others have"
+                    " lacks pushes or edits that the others have"
                 )
     return None

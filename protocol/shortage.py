@@ -25,7 +25,7 @@ def shortage(error: BaseException, who: str) -> LimitError | None:
     if number == errno.ENOMEM:
         detail = f" ({error})" if isinstance(error, MemoryError) and str(error) else ""
         if limit := memory_limit():
-            return LimitError(f"{who} is out of address space{detail}: raise its {limit}")
+            return LimitError(f"{who} is out of memory or address space{detail}: raise its {limit}")
         return LimitError(f"{who} is out of memory, or of mappings (vm.max_map_count){detail}")
     if number in (errno.EMFILE, errno.ENFILE):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -176,7 +176,7 @@ def roll_back(directories: Sequence[Path], which: str, model: str | None = None)
             )
 
     def part(saved: SavedModel, arrays: dict[ArrayKey, np.ndarray]) -> saving.Part:
-        reached = tuple(each.version for each, _ in sharded[saved.name]) if saved.spec.shards else ()
+        reached = tuple(each.version + each.writes for each, _ in sharded[saved.name]) if saved.spec.shards else ()
         entry = msgspec.structs.replace(saved.without_workers(), reached=reached, rollback=rollback)
         return saving.Part(entry, functools.partial(_chunks, arrays))
 

@@ -9,15 +9,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.engine.presence import Presence
 from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError, InUseError, LimitError
 from hogwild.protocol.folders import make_folder
-from hogwild.protocol.model import ArrayKey
 from hogwild.server.background import Failures
 from hogwild.server.locks import FileLock
 from hogwild.server.model import ServedModel
@@ -26,7 +23,7 @@ from hogwild.server.storage import checkpoint, saving
 from hogwild.server.storage.arena import Arena, note_clean_stop, read_owner, read_pointer, take_arena_of
 from hogwild.server.storage.catalog import Catalog
 from hogwild.server.storage.deletions import Deletions
-from hogwild.server.storage.manifest import NO_LABEL, Label, SavedModel
+from hogwild.server.storage.manifest import NO_LABEL, DamagedError, Label, SavedModel, read_manifest, read_models
 from hogwild.server.tables.tables import restore_keyed
 
 log = logging.getLogger("hogwild")
@@ -66,6 +63,17 @@ def take_arena(directory: Path, scratch: Path | None = None) -> tuple[Arena, str
     return arena, owner.server
 
 
+def is_interrupted(directory: Path) -> bool:
+    """Whether its last server died, or was stopped while workers were connected."""
+    if (pointer := read_pointer(directory)) and pointer.stopped is False:
+        return True
+    with contextlib.suppress(DamagedError):
+        for path in checkpoint.existing(directory)[:1]:
+            models = read_models(path, read_manifest(path))
+            return any(worker.connected for model in models for worker in (*model.workers, *model.unfinished))
+    return False
+
+
 class Run:
     def __init__(self, settings: Settings, arena: Arena, server: str) -> None:
         self.settings, self.arena, self.server = settings, arena, server
@@ -99,6 +107,8 @@ class Run:
             run.arena.mark_complete(server, directory, settings.scratch)
         except BaseException:
             run.arena.destroy()
+            if pointer is None or pointer.stopped is not False:  # so that the next start is not told of a loss
+                note_clean_stop(directory)
             raise
         run.lost_its_memory = pointer is not None and pointer.stopped is False
         if run.lost_its_memory:
@@ -128,18 +138,18 @@ class Run:
                 model.shard,
                 lineage=model.lineage,
             )
-            fill = functools.partial(_copy, saved.arrays[model.name])
-            fill_keyed = functools.partial(restore_keyed, self.allocator, model, saved.arrays[model.name])
+            files = saved.files[model.name]
+            fill_keyed = functools.partial(restore_keyed, self.allocator, model, files)
             shared.grow(
                 self.allocator,
                 model.weights_and_state(),
                 model.live,
-                fill=fill,
+                fill=files.copy_into,
                 rewritten=model.rewritten,
                 fill_keyed=fill_keyed,
             )
             (served := self.host(shared)).restore(model, saved.manifest.exact, saved.final_edits[model.name])
-            served.tables.restore(saved.arrays[model.name])
+            served.tables.restore(files)
             log.info("restored model %r at version %d from %s", model.name, model.version, saved.path)
         self._log_overflows(saved.models)
 
@@ -240,7 +250,3 @@ class Run:
             for model in self.models.values():
                 model.journaled.finish_dead_pushes(may_compile=True)
             time.sleep(0.005)
-
-
-def _copy(arrays: dict[ArrayKey, np.ndarray], key: ArrayKey, into: np.ndarray) -> None:
-    into[:] = arrays[key]

@@ -267,6 +267,7 @@ class ServedModel:
             stopped=words[at.STOPPED] != 0,
             dropped=dropped,
             look_ahead=self.shared.looks_ahead,
+            writes=words[at.WRITES] if self.shared.spec.shards else 0,
             size=size,
         )
 
@@ -282,6 +283,7 @@ class ServedModel:
             origin=words[at.ORIGIN],
             exact=bool(words[at.EXACT]),
             version=shared.version,
+            writes=words[at.WRITES],
             reached=tuple(shared.reached.tolist()),
             rollback=words[at.ROLLBACK],
             rewritten=tuple(sorted(shared.rewritten)),

@@ -230,8 +230,6 @@ class PushHandler:
             raise
         if message.replacement not in (0, model.shared.words[at.REPLACEMENT]) and message.seq > session.slot.seq:
             raise ReplacedError("field 'replacement': the weights have been replaced since; nothing was applied")
-        if message.reached and len(message.reached) == len(model.shared.spec.shards):
-            model.shared.reached[:] = message.reached
         session.slot.open_journal(self._allocator)
         model.workers.note_push(session)
         small = transfer.is_small()

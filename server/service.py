@@ -132,6 +132,8 @@ class Service:
         if message.seq < max(session.seq, 1):
             raise ProtocolError(f"field 'seq': {message.seq} is stale; this worker has reached {session.seq}")
         session.peer, session.seq = request.peer, message.seq
+        if message.reached and len(message.reached) == len(model.shared.spec.shards):
+            model.shared.reached[:] = message.reached
         if session.busy:  # a duplicate waits for the original
             if session.queued:
                 session.queued.forget()
@@ -317,6 +319,7 @@ class Service:
     def _census(self, request: Request, message: m.Census, model: ServedModel, session: Session) -> None:
         done, alone = model.done(), not model.workers.has_others(session, self._connected)
         reply = m.Counted(version=done.version, revision=done.revision, stopped=done.stopped, alone=alone)
+        reply.writes = done.writes
         if message.every:
             reply.clock, reply.others = model.local_steps.note(message, model.workers.sessions)
         request.reply(reply)
@@ -336,7 +339,7 @@ class Service:
         reports, done = model.reports, model.done()
         request.reply(
             m.Progress(
-                version=done.version, revision=done.revision, stopped=done.stopped,
+                version=done.version, revision=done.revision, stopped=done.stopped, writes=done.writes,
                 counters=reports.counters, metrics=reports.summary(), notes=reports.notes,
             )
         )  # fmt: skip

@@ -104,6 +104,8 @@ def _rollback(args: argparse.Namespace) -> int:
     for folder, (*_, before, now) in zip(folders(args.dir), listing(folders(args.dir)), strict=True):
         print(f"{folder} will resume from checkpoint {now['copy_of']}: {_versions(now['versions'])}")
         if not before["damaged"] and before["number"] != now["copy_of"]:
+            if gone := sorted(before["versions"].keys() - now["versions"].keys()):
+                print(f"that checkpoint is from before {', '.join(map(repr, gone))}, which the run will no longer have")
             print(f"to undo that, roll back to {before['number']}, while it is kept: {_versions(before['versions'])}")
     return 0
 

@@ -96,14 +96,14 @@ def _serve(args: argparse.Namespace) -> int:
 
 
 def _own_folder(bind: str, command: list[str]) -> Path:
-    """A new one, unless the last server at this address died, since its workers may be waiting."""
-    from hogwild.server.storage.arena import read_pointer
+    """A new one, unless workers of the last server at this address may be waiting for it."""
+    from hogwild.server.lifecycle import is_interrupted
     from hogwild.worker.discovery import run_folders
 
     endpoint = address.parse(bind, binding=True)
     label = f"serve-{endpoint.partition('://')[2]}"
     for folder in () if endpoint.endswith(":0") else run_folders.earlier(label)[-1:]:
-        if folder.stat().st_uid == os.geteuid() and (pointer := read_pointer(folder)) and pointer.stopped is False:
+        if folder.stat().st_uid == os.geteuid() and is_interrupted(folder):
             return folder
     return run_folders.of_job(label, command)
 

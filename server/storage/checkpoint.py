@@ -19,7 +19,7 @@ from hogwild.protocol.messages import Edit
 from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.rules import WEIGHTS
-from hogwild.server.storage import layers
+from hogwild.server.storage.array_files import ArrayFiles
 from hogwild.server.storage.catalog import DRAFT, Catalog
 from hogwild.server.storage.manifest import DamagedError, SavedModel, read_label, read_manifest, read_models, reading
 
@@ -61,14 +61,15 @@ def existing(directory: Path) -> list[Path]:
 
 
 class Checkpoint:
-    """A verified checkpoint. Its files stay mapped, so it can still be read if it is pruned."""
+    """A verified checkpoint. If its `arrays` are mapped, they can still be read after it is pruned."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mapped: bool = True) -> None:
         self.path = path
         self.manifest = read_manifest(path)
         self.models = read_models(path, self.manifest)
         with reading(path):
-            self.arrays = {each.name: layers.read(path, n, each) for n, each in enumerate(self.models)}
+            self.files = {each.name: ArrayFiles(path, n, each) for n, each in enumerate(self.models)}
+            self.arrays = {name: files.mapped() for name, files in self.files.items() if mapped}
             self.final_edits = {each.name: _read_final_edit(path, n, each) for n, each in enumerate(self.models)}
 
     def contents(self, model: SavedModel, with_final_edit: bool) -> tuple[SavedModel, dict[ArrayKey, np.ndarray]]:
@@ -91,14 +92,17 @@ def _read_final_edit(path: Path, number: int, model: SavedModel) -> FinalEdit | 
 
 
 def latest(directory: Path, *, set_aside: bool = False) -> Checkpoint | None:
-    """Returns the newest intact checkpoint, or None if there are none. Damaged ones are logged, never deleted."""
+    """Returns the newest intact checkpoint, or None if there are none. Damaged ones are logged, never deleted.
+
+    `set_aside` is for a server that is about to restore it.
+    """
     damaged: dict[Path, DamagedError] = {}
     if set_aside and (directory / "checkpoints" / DRAFT).exists():
         log.warning("a save was cut short in %s; using the last good checkpoint", directory)
         shutil.rmtree(directory / "checkpoints" / DRAFT)
     for path in existing(directory):
         try:
-            found = Checkpoint(path)
+            found = Checkpoint(path, mapped=not set_aside)
         except DamagedError as error:
             if (label := read_label(path)) and label.copy_of:
                 raise CheckpointError(

@@ -3,9 +3,6 @@
 A save links to the files of the save before, and adds one. So every checkpoint's folder is complete by itself.
 """
 
-import contextlib
-import hashlib
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from hogwild.engine.calls import fingerprints
-from hogwild.engine.memory import with_room
 from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.payload import Bytes, as_bytes
 from hogwild.server.storage.files import CHUNK_BYTES, StoredArray, chunks, safetensors_header, stamp, write_durably
@@ -23,7 +19,7 @@ from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedMo
 Source = Callable[[ArrayKey], Iterable[np.ndarray]]
 _Hashes = dict[ArrayKey, np.ndarray]
 
-_EXTENT = 256  # bytes that are saved together if any of them has changed. Their hash takes 8
+EXTENT = 256  # bytes that are saved together if any of them has changed. Their hash takes 8
 _LEAST_BYTES = 4 << 20  # a smaller model is saved whole
 _MOST_FILES, _MOST_CHANGED = 64, 0.5  # as is one with more layers, or whose layers exceed this part of its size
 
@@ -52,13 +48,13 @@ def add_layer(folder: Path, number: int, model: SavedModel, content: list[Bytes]
 
 
 def _hashes_of(values: np.ndarray) -> np.ndarray:
-    hashes = np.empty(-(-values.nbytes // _EXTENT), np.int64)
-    fingerprints.of_extents(values.view(np.uint8), _EXTENT, hashes)
+    hashes = np.empty(-(-values.nbytes // EXTENT), np.int64)
+    fingerprints.of_extents(values.view(np.uint8), EXTENT, hashes)
     return hashes
 
 
 def _lengthened(hashes: np.ndarray, array: np.ndarray) -> np.ndarray:
-    missing = -(-array.nbytes // _EXTENT) - len(hashes)
+    missing = -(-array.nbytes // EXTENT) - len(hashes)
     return np.pad(hashes, (0, missing)) if missing else hashes
 
 
@@ -106,17 +102,17 @@ class Layers:
         for index, name in model.arrays:
             if index in slots and name not in (WAITING_IDS, WAITING_COUNTS):
                 size = arrays[index, name].nbytes // model.keyed[index].rows
-                starts, ends = slots[index] * size // _EXTENT, ((slots[index] + 1) * size - 1) // _EXTENT
-                every = np.minimum(starts[:, None] + np.arange(size // _EXTENT + 2), ends[:, None])
+                starts, ends = slots[index] * size // EXTENT, ((slots[index] + 1) * size - 1) // EXTENT
+                every = np.minimum(starts[:, None] + np.arange(size // EXTENT + 2), ends[:, None])
                 changed[index, name] = np.unique(every)
         return list(self._changed_content(model, arrays, changed)) if changed else []
 
     # Pushes go on meanwhile, so hashes are always taken of the copies that are written.
 
     def _noting_hashes(self, key: ArrayKey, array: np.ndarray) -> Iterator[np.ndarray]:
-        hashes = self._hashes[key] = np.empty(-(-array.nbytes // _EXTENT), np.int64)
+        hashes = self._hashes[key] = np.empty(-(-array.nbytes // EXTENT), np.int64)
         for number, chunk in enumerate(chunks(array)):
-            hashes[number * CHUNK_BYTES // _EXTENT :][: CHUNK_BYTES // _EXTENT] = _hashes_of(chunk)
+            hashes[number * CHUNK_BYTES // EXTENT :][: CHUNK_BYTES // EXTENT] = _hashes_of(chunk)
             yield chunk
 
     def _changed_content(
@@ -125,26 +121,26 @@ class Layers:
         stored, listed = model.stored_arrays(), []
         for key, ids in changed.items():
             listed.append(StoredArray(f"at/{stored[key].name}", "int64", ids.shape, ids.nbytes))
-            listed.append(StoredArray(stored[key].name, "uint8", (len(ids), _EXTENT), len(ids) * _EXTENT))
+            listed.append(StoredArray(stored[key].name, "uint8", (len(ids), EXTENT), len(ids) * EXTENT))
         yield safetensors_header(listed)
         for key, ids in changed.items():
             yield as_bytes(ids)
-            whole, tail = _extents(arrays[key])
-            for start in range(0, len(ids), CHUNK_BYTES // _EXTENT):
-                some = ids[start : start + CHUNK_BYTES // _EXTENT]
-                values, inside = np.zeros((len(some), _EXTENT), np.uint8), some[some < len(whole)]
+            whole, tail = extents(arrays[key])
+            for start in range(0, len(ids), CHUNK_BYTES // EXTENT):
+                some = ids[start : start + CHUNK_BYTES // EXTENT]
+                values, inside = np.zeros((len(some), EXTENT), np.uint8), some[some < len(whole)]
                 values[: len(inside)], values[len(inside) :, : len(tail)] = whole[inside], tail
-                used = values.reshape(-1)[: len(inside) * _EXTENT + (len(some) - len(inside)) * len(tail)]
+                used = values.reshape(-1)[: len(inside) * EXTENT + (len(some) - len(inside)) * len(tail)]
                 if self._hashes:
                     self._hashes[key][some] = _hashes_of(used)
                 model.check(key, used.view(arrays[key].dtype))
                 yield as_bytes(values.reshape(-1))
 
 
-def _extents(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def extents(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns an array's bytes, as whole extents and the remainder."""
-    content, end = array.view(np.uint8), array.nbytes - array.nbytes % _EXTENT
-    return content[:end].reshape(-1, _EXTENT), content[end:]
+    content, end = array.view(np.uint8), array.nbytes - array.nbytes % EXTENT
+    return content[:end].reshape(-1, EXTENT), content[end:]
 
 
 def _changes(
@@ -159,10 +155,10 @@ def _changes(
             return None
         differs = _hashes_of(arrays[key]) != _lengthened(last.hashes[key], arrays[key])
         if arrays[key].nbytes > before.nbytes:  # a keyed table has grown
-            differs[before.nbytes // _EXTENT :] = True
+            differs[before.nbytes // EXTENT :] = True
         if len(ids := np.flatnonzero(differs)):
             changed[key] = ids
-            if (room := room - len(ids) * _EXTENT) < 0:
+            if (room := room - len(ids) * EXTENT) < 0:
                 return None
     return changed
 
@@ -178,51 +174,3 @@ def _link(last: _Saved, links: list[Path]) -> bool:
         for link in links:
             link.unlink(missing_ok=True)
     return False
-
-
-def read(folder: Path, number: int, model: SavedModel) -> dict[ArrayKey, np.ndarray]:
-    """The first file is mapped, and only the pages that later ones change take memory."""
-    first, *later = (folder / name for name in model.file_names(number))
-    stored, arrays, offset = model.stored_arrays(), {}, 0
-    header, content = _map(first, model.sha256)
-    sizes = {key: array.nbytes for key, array in stored.items()}
-    if later and model.keyed:  # whose arrays may have grown since
-        with contextlib.suppress(LookupError, TypeError):
-            places = json.loads(header)
-            spans = {key: places[array.name]["data_offsets"] for key, array in stored.items() if key[0] in model.keyed}
-            sizes |= {key: min(end - start, sizes[key]) for key, (start, end) in spans.items()}
-    if sum(sizes.values()) != len(content):
-        raise ValueError(f"{first.name} does not hold what the manifest lists")
-    for key, array in stored.items():
-        values, start = content[offset : offset + sizes[key]], 8 + len(header) + offset
-        if sizes[key] < array.nbytes:
-            values = with_room(first, start, start + sizes[key], array.nbytes)
-        arrays[key], offset = values.view(array.dtype), offset + sizes[key]
-    for path, sha256 in zip(later, model.changes, strict=True):
-        try:
-            _apply_layer({stored[key].name: array for key, array in arrays.items()}, *_map(path, sha256))
-        except (LookupError, TypeError):
-            raise ValueError(f"{path.name} does not fit the arrays that the manifest lists") from None
-    return arrays
-
-
-def _apply_layer(arrays: dict[str, np.ndarray], header: bytes, content: np.ndarray) -> None:
-    places = json.loads(header)
-    for name in places.keys() & arrays.keys():
-        ids, values = (content[slice(*places[each]["data_offsets"])] for each in (f"at/{name}", name))
-        ids, values = ids.view(np.int64), values.reshape(-1, _EXTENT)
-        whole, tail = _extents(arrays[name])
-        if len(ids) and ids[-1] == len(whole):
-            tail[:], ids, values = values[-1, : len(tail)], ids[:-1], values[:-1]
-        whole[ids] = values
-
-
-def _map(path: Path, sha256: str) -> tuple[bytes, np.ndarray]:
-    """A safetensors file's header, and what follows it."""
-    with open(path, "rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
-            raise ValueError(f"{path.name} does not match its checksum")
-        size = file.tell()
-    content = with_room(path, 0, size, size)  # unlike numpy's mapping, this holds no descriptor
-    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-    return content[8:start].tobytes(), content[start:]

@@ -94,7 +94,7 @@ class SavedModel(_Stored, kw_only=True):
     loads: Loads = msgspec.field(default_factory=dict)
     final_edit: SavedEdit | None = None  # which the arrays do not hold yet
     in_use: bool = False  # workers were connected, and the server was not stopping
-    reached: tuple[Count, ...] = ()  # for each shard: a version that it is known to have reached
+    reached: tuple[Count, ...] = ()  # for each shard: how many pushes and writes it is known to have had
     rollback: Count = 0  # the id of its last rollback
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """Making a keyed table, filling it and enlarging it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import numpy as np
 
@@ -19,15 +19,15 @@ def with_room(allocator: Allocator, rows: KeyedRows, count: int, purpose: str, s
 
 
 def load(
-    allocator: Allocator, rows: KeyedRows, arrays: Mapping[str, np.ndarray | float], count: int, purpose: str
+    allocator: Allocator, rows: KeyedRows, fill: Callable[[str, np.ndarray], None], count: int, purpose: str
 ) -> KeyedRows:
-    """Fills an empty table that nobody reads yet. An array that is not given is zero.
+    """Fills an empty table that nobody reads yet.
 
     It takes no spare rows, so that a table which had filled its memory fits there again.
     """
     (rows := rows.with_room(allocator, count, purpose, spare=False)).use_index()
-    for name in rows.columns.keys() & arrays.keys():
-        rows.array(name, count)[:] = arrays[name]
+    for name in rows.columns:
+        fill(name, rows.array(name, count))
     if count:
         admission.fill_index(rows.array(IDS, count), index_at=rows.descriptor()[at.INDEX_AT], order=rows.order)
     rows.header[at.KEYED_ROWS] = count

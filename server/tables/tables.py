@@ -17,6 +17,7 @@ from hogwild.protocol.errors import BusyError, ProtocolError
 from hogwild.protocol.lookups import SEE, Lookup, row_limits, shard_of
 from hogwild.protocol.model import ArrayKey, ModelSpec
 from hogwild.protocol.rules import WEIGHTS
+from hogwild.server.storage.array_files import ArrayFiles
 from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedKeyed, SavedModel
 from hogwild.server.tables import rows
 from hogwild.server.tables.admission import Admission
@@ -25,14 +26,16 @@ from hogwild.server.tables.table_init import TableInit
 _FIXED = {"keyed": False, "max_rows": None, "evictions": 0, "waiting": 0}  # in status
 
 
-def restore_keyed(
-    allocator: Allocator, saved: SavedModel, arrays: Mapping[ArrayKey, np.ndarray], index: int, table: KeyedRows
-) -> None:
+def restore_keyed(allocator: Allocator, saved: SavedModel, files: ArrayFiles, index: int, table: KeyedRows) -> None:
     figures = saved.keyed[index]
     rows.describe_new_rows(table, saved.spec, index, figures.limit)
     table.header[at.EVICTED], table.header[at.USES_FLOOR] = figures.evicted, figures.floor
-    own = {name: values for (tensor, name), values in arrays.items() if tensor == index}
-    rows.load(allocator, table, own, figures.rows, _purpose(saved.spec, index))
+
+    def fill(name: str, into: np.ndarray) -> None:
+        if (index, name) in files.stored:
+            files.copy_into((index, name), into)
+
+    rows.load(allocator, table, fill, figures.rows, _purpose(saved.spec, index))
 
 
 def start_keyed(
@@ -54,7 +57,14 @@ def start_keyed(
         weights = given[index, WEIGHTS].reshape(len(ids), -1)
         arrays = {IDS: ids[own], WEIGHTS: (weights if own.all() else weights[own]).reshape(-1)}
         states = {name: spec.first_value(name) for name in spec.states}
-        rows.load(allocator, table, states | arrays, count, _purpose(spec, index))
+        first = states | arrays
+        rows.load(
+            allocator,
+            table,
+            lambda name, into: np.copyto(into, first.get(name, 0), "unsafe"),
+            count,
+            _purpose(spec, index),
+        )
 
 
 def _purpose(spec: ModelSpec, index: int) -> str:
@@ -81,11 +91,11 @@ class Tables:
             admission.repair(self._shared.addresses[index])
             self._admission(index)
 
-    def restore(self, arrays: Mapping[ArrayKey, np.ndarray]) -> None:
+    def restore(self, files: ArrayFiles) -> None:
         """Restores the waiting ids, which `restore_keyed` leaves out."""
         for index in self._shared.keyed:
-            if len(ids := arrays.get((index, WAITING_IDS), ())):
-                self._admission(index).waiting.note(np.asarray(ids), arrays[index, WAITING_COUNTS])
+            if (index, WAITING_IDS) in files.stored and len(ids := files.read((index, WAITING_IDS))):
+                self._admission(index).waiting.note(ids, files.read((index, WAITING_COUNTS)))
 
     def may_take_long(self, asked: Sequence[Lookup]) -> bool:
         return self.table_init.is_under_way or any(

@@ -112,6 +112,11 @@ def test_a_server_with_no_folder_saves_and_comes_back_after_a_kill(script, tmp_p
         with serving(ending), hogwild.SGD(Flat(1), lr=1, address=address) as optimizer:
             push(optimizer, -1)
     assert sorted(exported(folder)["w"].item() for folder in tmp_path.glob("runs/*")) == [1, 2]
+    with serving(signal.SIGTERM):
+        push(optimizer := hogwild.SGD(model := Flat(1), lr=1, momentum=0.5, address=address), -1)
+    with serving(signal.SIGTERM), optimizer:  # which was waiting
+        push(optimizer, -1)
+    assert model.w.item() == 2.5
 
 
 ADDS_ONE = """

@@ -186,7 +186,7 @@ def test_a_kill_during_a_save_leaves_the_last_good_one(serve):
         push(optimizer)
         server.process.send_signal(signal.SIGSTOP)
         wait_until(lambda: process_state(server.process.pid) == "T")
-        if (server.directory / "checkpoints/unfinished/model-0.safetensors").exists():
+        if (server.directory / "checkpoints/unfinished").exists():
             return True
         return server.process.send_signal(signal.SIGCONT)
 

@@ -219,7 +219,33 @@ def test_shards_that_do_not_match_are_refused_until_they_are_rolled_back(shards_
         assert [each.stop() for each in servers] == [0, 0]
 
 
+@pytest.mark.parametrize("change", ["load", "publish", "one push"])
+def test_a_shard_that_has_lost_only_the_last_change_is_refused(serve, change):
+    servers = serve(), serve()
+    with sgd(model := Flat(SMALL), *servers) as optimizer:
+        add(optimizer, 2)
+        optimizer.checkpoint()
+        add(optimizer) if change == "one push" else model.load_state_dict({"w": torch.full((SMALL,), 7.0)})
+        optimizer.publish() if change == "publish" else None
+    servers[1].lose_memory()
+    with pytest.raises(hogwild.MismatchError, match="do not match"):
+        live(servers[0], servers[1].start())
+    assert [each.stop() for each in servers] == [0, 0]
+    assert "do not match" in refused_export(folders(*servers))
+
+
 # What workers hold.
+
+
+@pytest.mark.parametrize("then", ["checkpoint", "close"])
+def test_a_model_that_may_be_saved_next_goes_back_too(serve, then):
+    with sgd(model := Flat(1), server := serve()) as optimizer:
+        add(optimizer)
+        optimizer.checkpoint("good")
+        add(optimizer, 5)
+        roll_back(server)
+        getattr(optimizer, then)()
+        assert model.w.item() == 1
 
 
 def spike(model, optimizer):
@@ -249,7 +275,9 @@ def test_int8_rounding_does_not_bring_a_blow_up_back(serve, undo):
         else:
             model.load_state_dict({"w": torch.zeros(1024)})
             optimizer.publish() if undo == "publish" else None
-        add(optimizer, 3)
+        add(optimizer)
+        assert model.w.unique().tolist() == pytest.approx([1])
+        add(optimizer, 2)
     assert live(server, size=1024) == pytest.approx([3])
 
 

@@ -127,6 +127,23 @@ def test_tables_that_filled_the_memory_fit_again_after_a_stop(serve, min_count):
     assert [each["rows"] for each in server.start().model()["tables"].values()] == rows
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("ending", ["stop", "lose_memory"])
+def test_a_table_that_filled_the_address_space_fits_again(serve, ending):
+    server = serve(prefix=["sh", "-c", 'ulimit -v 1000000; exec "$@"', "sh"])
+    with hogwild.SGD(table := table_of(), lr=1, address=server.address, transport="wire") as optimizer:
+        with pytest.raises(hogwild.LimitError):
+            while True:
+                table(torch.arange(len(table), len(table) + 20_000).view(1, -1))
+        for _ in range(3):
+            add_one(table, optimizer)
+            optimizer.checkpoint()
+        rows = len(table)
+    getattr(server, ending)()
+    hogwild.pull(table := table_of(), server.start().address)
+    assert (len(table), table(IDS)[:, 0].tolist()) == (rows, [3] * 4)
+
+
 @pytest.fixture
 def small_shm(shm):
     if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=40m", "tmpfs", shm]).returncode:

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from support import Flat, assert_identical, batch, model_status, shared_copy, train, values, wait_until
+from support import Flat, assert_identical, batch, model_status, push, shared_copy, train, values, wait_until
 from torch import nn
 from workers import Worker
 
@@ -124,6 +124,21 @@ def test_the_last_to_close_still_shares_an_edit_that_leaves_that_training(team):
     ours.model[0].w.data[3] = expected["0.w"][3] = -100
     ours.session.close()
     assert_identical(values(ours.shared()), expected)
+
+
+@pytest.mark.parametrize(("others_steps", "counts"), [(6, True), (30, False)])
+def test_a_last_load_with_unsent_local_steps_counts_unless_others_went_far_on(at, others_steps, counts):
+    models = Flat(3), Flat(3)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=1) for model in models]
+    ours, theirs = (hogwild.LocalSteps(*pair, every=4, **at) for pair in zip(models, optimizers, strict=True))
+    for optimizer, steps in zip(optimizers, (6, others_steps), strict=True):
+        for _ in range(steps):
+            push(optimizer, -1)
+    theirs.close()
+    models[0].load_state_dict({"w": torch.full((3,), -7.0)})
+    with contextlib.nullcontext() if counts else pytest.warns(HogwildWarning, match="publish"):
+        ours.close()
+    assert (shared_copy(models[0], at).w.tolist() == [-7] * 3) == counts
 
 
 def test_closing_never_undoes_a_last_clip_in_the_model(team):

@@ -78,9 +78,19 @@ class Copy:
     version: int  # of the shared weights that it last took
     begun: bool = False
     loaded: dict = dataclasses.field(default_factory=dict)  # with their values from before
+    by_the_loop: set = dataclasses.field(default_factory=set)
 
     def edited(self):
         return [name for name in self.now if not torch.equal(self.now[name], self.base[name])]
+
+    def replaces_weights(self):
+        """By a load, or by an edit of most of a tensor that its loop has not made before."""
+        changed = {
+            name: (self.now[name] != self.base[name]).float().mean() for name in self.edited() if name in TRAINED
+        }
+        return any(
+            name in self.loaded or (part > 0.5 and name not in self.by_the_loop) for name, part in changed.items()
+        )
 
     def merged_into(self, shared, names):
         assigned = {*self.loaded, BUFFER}
@@ -133,6 +143,7 @@ class Oracle:
             self.offer(copy, must_settle=False)
 
     def step(self, copy, gradients):
+        copy.by_the_loop |= set(copy.edited()) - copy.loaded.keys() if copy.begun else set()
         self.share(copy) if copy.begun else self.offer(copy)
         self.shared |= {name: self.shared[name] - gradient for name, gradient in gradients.items()}
         self.version += 1
@@ -149,7 +160,7 @@ class Oracle:
     def checkpoint(self, copy):
         if not copy.begun:
             self.offer(copy, must_settle=False)
-        elif len(self.copies) == 1:
+        elif len(self.copies) == 1 and (copy.version == self.version or not copy.replaces_weights()):
             self.share(copy)
 
     def close(self, copy):

@@ -60,6 +60,8 @@ class ModelClient:
         self._threads = (
             ShardThreads(len(endpoints), functools.partial(_cancel, self.shards)) if len(endpoints) > 1 else None
         )
+        for shard in self.shards if self._threads else ():
+            shard.reached = functools.partial(_reached, self.shards)
         self.lock = threading.RLock()  # callers hold it, since a socket takes one thread at a time
         self.busy = False  # true during a request, to detect re-entry from a signal handler
         self.closed, self._process = False, _process
@@ -263,9 +265,8 @@ class ModelClient:
         if entries is not self._divided:
             self._parts, self._divided = [ShardEntries(entries, shard.shard_spec) for shard in self.shards], entries
         divided = ShardLookups(lookups, [shard.shard_spec for shard in self.shards])
-        reached = () if groups is None else tuple(shard.version for shard in self.shards)
         transfers = [
-            Transfer(part.current(), groups, clipping, own, reached)
+            Transfer(part.current(), groups, clipping, own)
             for part, own in zip(self._parts, divided.parts, strict=True)
         ]
         done = self._each(lambda shard: shard.transfer(transfers[shard.index]), writes=groups is not None)
@@ -472,6 +473,11 @@ class ModelClient:
 
 def _states_on_all(found: Sequence[m.Description]) -> set[tuple[int, str]]:
     return set.intersection(*(set(description.states) for description in found))
+
+
+def _reached(shards: Sequence[ShardClient]) -> tuple[int, ...]:
+    known = tuple(changes for shard in shards if (changes := shard.changes) is not None)
+    return known if len(known) == len(shards) else ()
 
 
 def _cancel(shards: Sequence[ShardClient], cancelled: bool) -> None:

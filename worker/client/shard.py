@@ -58,7 +58,6 @@ class Transfer(msgspec.Struct):
     groups: tuple[Options, ...] | None = None
     clipping: Clipping | None = None  # if set, the worker has validated the gradients
     lookups: Sequence[Lookup] = ()
-    reached: tuple[int, ...] = ()  # for a push to one of several shards: each one's version
 
 
 class Transport:
@@ -94,6 +93,8 @@ class ShardClient:
         self.worker = self.epoch = self.seq = self.number = 0
         self.version = self.based_on = 0  # that of the last reply, and of the last one that held weights
         self.revision, self.stopped = -1, False
+        self.changes: int | None = None  # its pushes, stores and edits, as of the last reply
+        self.reached: Callable[[], tuple[int, ...]] = tuple  # those of all the shards, if there are several
         self.known_revision: int | None = None  # the revision that the worker's weights reflect
         self.values: Values | None = None
         self.own_copy: Callable[[], dict[int, np.ndarray]] = dict  # its dense weights as of `based_on`, by index
@@ -175,6 +176,7 @@ class ShardClient:
 
     def call(self, message: m.ModelRequest, pieces: Pieces | None = None, into: list[memoryview] | None = None) -> Any:
         message.worker, message.epoch, message.seq = self.worker, self.epoch, self.seq
+        message.reached = self.reached()
         return self.connection.call(message, pieces, into)
 
     def request(
@@ -213,7 +215,7 @@ class ShardClient:
             return m.Pull(model=self.name, table=layout.table)
         return m.Push(
             model=self.name, table=layout.table, groups=transfer.groups, based_on=self.based_on,
-            look_ahead=self.wants_offsets, reached=transfer.reached,
+            look_ahead=self.wants_offsets,
         )  # fmt: skip
 
     def attach_to_arena(self, transport: m.Transport, size: int = 0) -> tuple[m.Attached, Path]:
@@ -278,6 +280,7 @@ class ShardClient:
             else:
                 if isinstance(result, m.Done):
                     self.version, self.revision, self.stopped = result.version, result.revision, result.stopped
+                    self.changes = result.version + result.writes
                 return result
 
     def _recover(self, error: HogwildError, pushing: bool, repeated: bool) -> bool:
@@ -299,7 +302,7 @@ class ShardClient:
         ):
             raise MismatchError(f"{where} is no longer the one that this worker joined")
         self.adopt(spec)  # forgets which state arrays exist, since some may be gone
-        self.known_revision = None
+        self.known_revision = self.changes = None
         if found.exact and lost <= 0:
             self.epoch = found.epoch
             return True

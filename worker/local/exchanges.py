@@ -73,6 +73,7 @@ class Exchanges:
         self.changes: dict[LocalTensor, LocalChange] = {}  # of every tensor that has been trained
         self._edited: dict[LocalTensor, bool] = {}  # untrained ones that a step has found so; whether by a load
         self._unsent_edits: list[Change] = []
+        self.has_fallen_behind = False  # an exchange since the last step has found others far ahead
         self._under_way: tuple[Task, _Exchange] | None = None
         self._refusals = self._steps_sent = self._counted_at = 0  # the last is by the server's clock
         self._lineage = lineage_of(self._client.shards[0].epoch)
@@ -314,6 +315,8 @@ class Exchanges:
 
     def _push(self, exchange: _Exchange) -> None:
         client, weight = self._client, self._peers.weight
+        # A worker that ends together with this one can have sent its last whole round, and the rest.
+        self.has_fallen_behind |= self._peers.most_rounds_missed > 2
         gradients = {change: measured.gradient * weight for change, measured in exchange.measured.items()}
         for change, gradient in gradients.items():  # before any edit is sent, or any shard takes its part
             if gradient.numel() and not math.isfinite(gradient.abs().max().square()):

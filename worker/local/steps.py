@@ -187,7 +187,7 @@ class LocalSteps(SessionOwner):
                 self._begin()
             self._exchanges.before_step()
             self._in_mid_step.add(optimizer)
-            self._policy.is_late = False
+            self._policy.is_late = self._exchanges.has_fallen_behind = False
 
     def _follow(self) -> None:
         """Catches up with tensors that were added, renamed, replaced or unfrozen."""
@@ -313,7 +313,7 @@ class LocalSteps(SessionOwner):
         if self._policy.begun:
             others_pushes = self._policy.others_pushes
             self._exchanges.send_the_rest(touch_model)
-            self._policy.is_late |= self._policy.others_pushes > others_pushes
+            self._policy.is_late |= self._exchanges.has_fallen_behind and self._policy.others_pushes > others_pushes
         self._reports.flush()
 
     def _share_before_checkpoint(self, tag: str | None) -> None:

@@ -185,6 +185,7 @@ class Policy:
         """Returns whether the servers now have this worker's model."""
         if not self._holds_the_model:
             return False
+        self._follow_rollback()
         if self._share_if_alone():
             return True
         own = self._replica.own()
@@ -207,6 +208,8 @@ class Policy:
         replica, client = self._replica, self._client
         if not (self._holds_the_model and (self.begun or asked)):
             return False
+        if asked:
+            self._follow_rollback()
         edited, renamed = self._edited(), self._structure.changed_names()
         if not asked and (
             unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]
@@ -221,12 +224,18 @@ class Policy:
             client.prepare_edit(replica.changes(dict.fromkeys(edited)), final=True)()
             client.send_edits()
             if loaded and not client.is_temporary:
-                warn(f"the values loaded in {listed(loaded)} count only if no other worker steps again. {_TO_REPLACE}")
+                warn(f"the values loaded in {listed(loaded)} count only if no other worker pushes again. {_TO_REPLACE}")
         elif unshared := loaded or (self._replaced() if self.begun and (renamed or client.is_alone()) else []):
             self._warn_of_unshared(unshared, _TO_REPLACE)
         if self.begun and not (renamed or replica.loads.tensors):
             self.outliner.send_if_needed()
         return False
+
+    def _follow_rollback(self) -> None:
+        """The script may save the model next."""
+        if self._client.is_undone:
+            with marking_changes(self._replica.own()):
+                self._replica.pull()
 
     def _edited(self) -> list[LocalTensor]:
         """Edits that only a whole comparison finds may be from before a step, so it shares them as that would have."""

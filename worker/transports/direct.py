@@ -84,8 +84,8 @@ class Direct(Transport):
             return _ask(shard, missed) if missed else self._done
         slot, self._readable_until = self._ready(shard), 0.0
         model, words = slot.model, slot.model.words
-        if transfer.reached:
-            model.reached[:] = transfer.reached
+        if model.spec.shards and (reached := shard.reached()):
+            model.reached[:] = reached
         if groups is None:
             version, dropped = pull(model, entries, split_reading(entries), source=0, target=0), False
         else:
@@ -102,7 +102,7 @@ class Direct(Transport):
             raise DetachedError("the server has left this memory")
         done = self._done
         done.version, done.revision, done.stopped = version, self._revision, words[at.STOPPED] != 0
-        done.dropped, done.look_ahead = dropped, model.looks_ahead
+        done.dropped, done.look_ahead, done.writes = dropped, model.looks_ahead, words[at.WRITES]
         return done
 
     def _prepare(
@@ -142,6 +142,7 @@ class Direct(Transport):
         """None if only the server can answer it."""
         model, done = self._ready(shard).model, self._done
         done.version, done.revision, done.stopped = model.version, self._revision, model.words[at.STOPPED] != 0
+        done.writes = model.words[at.WRITES]
         if model.words[at.INITIALIZING]:
             return None
         self._readable_until = time.monotonic() + _READABLE_SECONDS

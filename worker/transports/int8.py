@@ -25,8 +25,8 @@ class Int8Wire(Wire):
     def transfer(self, shard: ShardClient, transfer: Transfer) -> Done:
         try:
             return self._transfer(shard, transfer)
-        except ReplacedError:  # the rounding of a gradient that has been undone may be huge
-            self._residuals, self._replacement = {}, 0
+        except ReplacedError:  # the rounding of what has been undone may be huge, in either direction
+            self._residuals, self._replacement, self._view_name = {}, 0, 0
             return self._transfer(shard, transfer)
 
     def _transfer(self, shard: ShardClient, transfer: Transfer) -> Done:
