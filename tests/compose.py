@@ -72,7 +72,9 @@ def check_the_defaults():
 
 
 def check_faults():
-    os.environ["HOGWILD_FLAGS"] = f"--steps {STEPS}"
+    os.environ["HOGWILD_FLAGS"] = (
+        f"--steps {STEPS} --lr 1e-3"  # at the preset's rate it may collapse, long after solving
+    )
     run(*COMPOSE, "up", "--detach")
     wait_until(lambda: model_with(2))
     run(*COMPOSE, "up", "--detach", "--no-recreate", "--scale", "worker=3")

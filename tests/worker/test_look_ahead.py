@@ -119,6 +119,18 @@ def test_views_that_were_taken_earlier_hold_the_true_weights(moving):
     assert_identical(dict(views), values(plain_copy(worker)))
 
 
+@pytest.mark.parametrize("acts_with", [lambda model: model, lambda model: model[0]], ids=["the whole", "a part"])
+def test_a_policy_is_differentiated_at_the_weights_that_acted(moving, acts_with):
+    worker = moving()
+    twin = plain_copy(worker)
+    with torch.no_grad():
+        acts_with(worker.model)(batch(0))
+    assert_identical(seen_by_a_training_pass(worker.model), parameters(twin))
+    for step in range(3):
+        train_once(worker, step)
+    at_the_look_ahead(worker)
+
+
 def test_the_look_ahead_lies_in_the_direction_that_the_weights_are_going(moving):
     worker = moving()
     now, ahead = parameters(plain_copy(worker)), parameters(at_the_look_ahead(worker))

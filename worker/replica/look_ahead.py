@@ -3,6 +3,9 @@
 A push's reply has the true weights, and an offset for each element. The parameters point at the sums of the two only
 during a module's forward pass for training, and during the backward pass through it. A tensor that no such call has
 used gets no offsets, and the server takes a Nesterov step for it instead.
+
+Nor does a module look ahead if it has been called on the true weights since the last step. A policy that has acted on
+those must be differentiated there too, or it collapses.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -100,6 +103,8 @@ class LookAhead:
         self._hooks: list[Any] = []
         self._backward_hook = Hook(self._before_backward)
         self.called = frozenset[int]()  # the modules that have been called for training since the last step
+        self._evaluated: set[int] = set()  # those that have been called in any other way
+        self._parts: dict[int, set[int]] = {}  # of each module: itself and those inside it
         self._computed: _Sums | None = None  # by the last of those calls
         self._swapped: _Sums | None = None  # while set, the parameters do not hold the true weights
         self._in_forward = False
@@ -116,6 +121,7 @@ class LookAhead:
         parts = () if module is None else module.modules()
         self._modules = {id(part): part for part in parts if next(part.parameters(), None) is not None}
         self._by_modules, self.called = {}, self.called.intersection(self._modules)
+        self._parts = {key: set(map(id, part.modules())) for key, part in self._modules.items()}
         for part in self._modules.values():  # a backward pass that fails, or a signal handler, may come before a save
             self._hooks += [CallWrapper(part, self._call), HiddenHook(torch_internals.save_hooks(part), self.remove)]
 
@@ -176,7 +182,11 @@ class LookAhead:
                 return False
             self.remove()
         trains = module.training and (torch.is_grad_enabled() or torch_internals.may_be_recomputed())
-        if not trains or torch_internals.in_transform() or torch_internals.is_recording():
+        if not trains:
+            self._evaluated.add(id(module))
+        if not self._evaluated.isdisjoint(self._parts[id(module)]):
+            return False
+        if torch_internals.in_transform() or torch_internals.is_recording():
             return False
         self.called |= (modules := frozenset([id(module)]))
         self._computed = None  # the script may have edited the weights since the last call
@@ -214,6 +224,7 @@ class LookAhead:
 
     def after_step(self) -> None:
         self.called, self._computed = frozenset(), None
+        self._evaluated.clear()
 
 
 def _lie_the_same(some: Tensor, others: Tensor) -> bool:
