@@ -120,9 +120,8 @@ def endurance() -> None:
 
             before = _server_seconds(server.pid)
             time.sleep(10)
-            print(
-                f"Idle with a worker attached, the server uses {(_server_seconds(server.pid) - before) / 10:.2%} of a core.\n"
-            )
+            share = (_server_seconds(server.pid) - before) / 10
+            print(f"Idle with a worker attached, the server uses {share:.2%} of a core.\n")
 
 
 def races() -> None:
