@@ -100,16 +100,15 @@ class Run:
         pointer = read_pointer(directory)
         saved = checkpoint.latest(directory, set_aside=True)
         server = saved.manifest.server if saved else pointer.server if pointer else secrets.token_hex(8)
-        run = cls(settings, Arena.create(server, directory), server)
-        try:
+        with contextlib.ExitStack() as undo:
+            if pointer is None or pointer.stopped is not False:
+                undo.callback(note_clean_stop, directory)  # so that the next start is not told of a loss
+            undo.callback((arena := Arena.create(server, directory)).destroy)
+            run = cls(settings, arena, server)
             if saved:
                 run._restore(saved)
-            run.arena.mark_complete(server, directory, settings.scratch)
-        except BaseException:
-            run.arena.destroy()
-            if pointer is None or pointer.stopped is not False:  # so that the next start is not told of a loss
-                note_clean_stop(directory)
-            raise
+            arena.mark_complete(server, directory, settings.scratch)
+            undo.pop_all()
         run.lost_its_memory = pointer is not None and pointer.stopped is False
         if run.lost_its_memory:
             since = f"checkpoint {int(saved.path.name)}" if saved else "nothing, since there is no checkpoint"

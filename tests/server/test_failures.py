@@ -106,11 +106,11 @@ def test_while_it_serves(serve, failure, tmp_path, transport, stride):
 @pytest.mark.parametrize("stride", [29, *long(1)])
 @pytest.mark.parametrize("ending", ["stop", "kill"])
 def test_while_it_starts_and_stops(serve, failure, tmp_path, ending, stride):
-    server = serve(directory=tmp_path / "run")
+    server = serve(directory=tmp_path / "run", bind=f"ipc://{tmp_path}/s")  # over so many starts, a port may be taken
     (ledger := Ledger(server.address, "default", "wire")).train()
     for number in itertools.count(1, stride):
         getattr(server, ending)()
-        failing = ServerProcess(directory=server.directory)
+        failing = ServerProcess(directory=server.directory, bind=server.address)
         with failure.at(number) as happened, in_servers(failure.install):
             try:
                 failing.start()
