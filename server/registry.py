@@ -23,8 +23,10 @@ from hogwild.protocol.rules import WEIGHTS
 from hogwild.server import arrays
 from hogwild.server.background import free_in_thread
 from hogwild.server.lifecycle import Run
+from hogwild.server.model import ServedModel
 from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net.endpoint import Peer, Request
+from hogwild.server.storage.catalog import Catalog
 from hogwild.server.storage.manifest import Label, Tag
 
 log = logging.getLogger("hogwild")
@@ -49,11 +51,7 @@ class Registry:
             if users := model.workers.attached(self._connected):
                 raise InUseError(f"model {model.name!r} is in use by {len(users)} worker(s), such as {users[0]}")
             if message.only_prepare:
-                # One that nobody has trained must not take the tag from one that was.
-                keeps = message.tag and model.shared.version and self._run.directory
-                path = (
-                    await self._save(Label(Tag(str(message.tag), model.name), group=message.group)) if keeps else None
-                )
+                path = await self._keep(model, Tag(message.tag, model.name), message.group) if message.tag else None
                 return request.reply(m.Info(info={"version": model.shared.version, "path": path}))
             version, owner = model.shared.version, [model]
             lineage = lineage_of(model.shared.words[at.EPOCH])
@@ -66,6 +64,14 @@ class Registry:
             log.info("deleted model %r at version %d", message.model, version)
             await self._save_again()  # or a restore would bring it back
         request.reply(m.Info(info={"version": version}))
+
+    async def _keep(self, model: ServedModel, tag: Tag, group: int) -> str | None:
+        """One that has only been loaded does not take the tag from another, which may have been trained."""
+        if not ((directory := self._run.directory) and (model.shared.version or model.shared.words[at.WRITES])):
+            return None
+        if not model.shared.version and tag in (await asyncio.to_thread(Catalog(directory).refresh)).holders():
+            return None
+        return await self._save(Label(tag, group=group))
 
     def describe(self, request: Request, message: m.Describe | m.Register) -> None:
         model, server = self._run.models.get(message.model), self._run.server

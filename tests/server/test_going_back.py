@@ -144,6 +144,14 @@ def test_fresh_keeps_the_last_trained_model_under_a_tag(serve, count):
     assert saved(folders(*servers), "--checkpoint=replaced") == [7]
 
 
+def test_fresh_keeps_a_model_that_was_only_loaded_unless_it_has_kept_another(serve):
+    server = serve()
+    for value in (3.0, 4.0, 5.0):
+        with sgd(model := Flat(1), server, fresh=True):
+            model.load_state_dict({"w": torch.tensor([value])})
+    assert saved(server.directory, "--checkpoint=replaced") == [3]
+
+
 # Shards.
 
 
