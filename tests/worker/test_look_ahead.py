@@ -131,6 +131,17 @@ def test_a_policy_is_differentiated_at_the_weights_that_acted(moving, acts_with)
     at_the_look_ahead(worker)
 
 
+def test_a_tied_weight_that_has_acted_in_one_module_is_differentiated_there_in_another(moving):
+    worker = moving(tied)
+    twin = plain_copy(worker, tied)
+    for each in (worker.model, twin):
+        each.zero_grad()
+        with torch.no_grad():
+            each[0](batch(0))
+        loss_of(each(batch(1))).backward()
+    assert_identical(gradients(worker.model), gradients(twin))
+
+
 def test_the_look_ahead_lies_in_the_direction_that_the_weights_are_going(moving):
     worker = moving()
     now, ahead = parameters(plain_copy(worker)), parameters(at_the_look_ahead(worker))
@@ -214,6 +225,13 @@ def evaluation_between(model):
     loss.backward()
 
 
+def evaluation_between_two_passes(model):
+    loss = loss_of(model(batch(1)))
+    with torch.no_grad():
+        model(batch(2))
+    (loss + loss_of(model(batch(3)))).backward()
+
+
 def twice_backward(model):
     (loss := loss_of(model(batch(1)))).backward(retain_graph=True)
     loss.backward()
@@ -228,6 +246,7 @@ def gradient_penalty(model):
 PASSES = {
     "two passes": two_passes,
     "evaluation between": evaluation_between,
+    "evaluation between two passes": evaluation_between_two_passes,
     "twice backward": twice_backward,
     "gradient penalty": gradient_penalty,
     "by parts": lambda model: loss_of(model[2](model[1](model[0](batch(1))))).backward(),

@@ -4,8 +4,8 @@ A push's reply has the true weights, and an offset for each element. The paramet
 during a module's forward pass for training, and during the backward pass through it. A tensor that no such call has
 used gets no offsets, and the server takes a Nesterov step for it instead.
 
-Nor does a module look ahead if it has been called on the true weights since the last step. A policy that has acted on
-those must be differentiated there too, or it collapses.
+Between two steps, a parameter's first call decides where all its gradients are taken. So a policy that has acted on the
+true weights is differentiated there too, without which it collapses.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -21,7 +21,10 @@ from hogwild.worker.hooks import CallWrapper, HiddenHook, Hook
 from hogwild.worker.replica.base import Bases
 from hogwild.worker.replica.tensor import LocalTensor, differing, look_ahead_values
 from hogwild.worker.threads import split_updating
-from hogwild.worker.torch_internals import runs_eagerly
+from hogwild.worker.torch_internals import runs_eagerly, save_hooks
+
+Parameters = frozenset[int]  # by `id`
+NO_PARAMETERS = Parameters()
 
 
 class _Sums:
@@ -98,14 +101,13 @@ class LookAhead:
         self._bases, self._generation = bases, -1
         self.offsets: dict[LocalTensor, Tensor] = {}
         self._sums: dict[LocalTensor, Tensor] = {}
-        self._by_modules: dict[frozenset[int], _Sums] = {}  # by their ids
-        self._modules: dict[int, nn.Module] = {}
+        self._by_parameters: dict[Parameters, _Sums] = {}
+        self._held: dict[int, Parameters] = {}  # by each module's `id`
         self._hooks: list[Any] = []
         self._backward_hook = Hook(self._before_backward)
-        self.called = frozenset[int]()  # the modules that have been called for training since the last step
-        self._evaluated: set[int] = set()  # those that have been called in any other way
-        self._parts: dict[int, set[int]] = {}  # of each module: itself and those inside it
-        self._computed: _Sums | None = None  # by the last of those calls
+        self.ahead = NO_PARAMETERS  # those whose first call since the last step was for training
+        self._evaluated: set[int] = set()  # those whose first call was not
+        self._computed: _Sums | None = None  # by the last call
         self._swapped: _Sums | None = None  # while set, the parameters do not hold the true weights
         self._in_forward = False
 
@@ -118,16 +120,12 @@ class LookAhead:
         self.remove()
         while self._hooks:
             self._hooks.pop().remove()
-        parts = () if module is None else module.modules()
-        self._modules = {id(part): part for part in parts if next(part.parameters(), None) is not None}
-        self._by_modules, self.called = {}, self.called.intersection(self._modules)
-        self._parts = {key: set(map(id, part.modules())) for key, part in self._modules.items()}
-        for part in self._modules.values():  # a backward pass that fails, or a signal handler, may come before a save
-            self._hooks += [CallWrapper(part, self._call), HiddenHook(torch_internals.save_hooks(part), self.remove)]
-
-    def parameters_of(self, modules: frozenset[int]) -> set[int]:
-        """By `id`."""
-        return {id(parameter) for key in modules for parameter in self._modules[key].parameters()}
+        self._held, self._by_parameters = {}, {}
+        for part in () if module is None else module.modules():
+            if held := frozenset(map(id, part.parameters())):
+                self._held[id(part)] = held
+                # A backward pass that fails, or a signal handler, may come before a save.
+                self._hooks += [CallWrapper(part, self._call), HiddenHook(save_hooks(part), self.remove)]
 
     @torch.inference_mode(False)
     def use(self, tensors: Collection[LocalTensor]) -> None:
@@ -139,7 +137,7 @@ class LookAhead:
             return
         for key in set(look_ahead_values) - theirs:
             look_ahead_values.pop(key, None)
-        old, self.offsets, self._by_modules, self._computed = self.offsets, {}, {}, None
+        old, self.offsets, self._by_parameters, self._computed = self.offsets, {}, {}, None
         self._generation = self._bases.generation
         for local in tensors:
             kind = torch.bfloat16 if local.stored is torch.float32 else local.stored
@@ -157,12 +155,11 @@ class LookAhead:
             self._sums[local] = room.as_strided(data.shape, data.stride(), data.storage_offset())
         look_ahead_values.update({id(local.tensor): sums for local, sums in self._sums.items()})
 
-    def _sums_of(self, modules: frozenset[int]) -> _Sums:
-        if modules not in self._by_modules:
-            held = self.parameters_of(modules)
-            tensors = (local for local in self.offsets if id(local.tensor) in held)
-            self._by_modules[modules] = _Sums([(local, self.offsets[local], self._sums[local]) for local in tensors])
-        return self._by_modules[modules]
+    def _sums_of(self, parameters: Parameters) -> _Sums:
+        if parameters not in self._by_parameters:
+            tensors = (each for each in self.offsets if id(each.tensor) in parameters)
+            self._by_parameters[parameters] = _Sums([(each, self.offsets[each], self._sums[each]) for each in tensors])
+        return self._by_parameters[parameters]
 
     @runs_eagerly
     def _call(self, module: nn.Module, forward: Callable[..., Any], args: Any, keywords: Any) -> Any:
@@ -181,25 +178,26 @@ class LookAhead:
             if torch_internals.in_backward():  # it is being recomputed
                 return False
             self.remove()
-        trains = module.training and (torch.is_grad_enabled() or torch_internals.may_be_recomputed())
-        if not trains:
-            self._evaluated.add(id(module))
-        if not self._evaluated.isdisjoint(self._parts[id(module)]):
+        held = self._held[id(module)]
+        if not (module.training and (torch.is_grad_enabled() or torch_internals.may_be_recomputed())):
+            self._evaluated |= held - self.ahead
             return False
-        if torch_internals.in_transform() or torch_internals.is_recording():
+        if self._evaluated and not self._evaluated.isdisjoint(held):
+            held &= self.ahead
+        if not held or torch_internals.in_transform() or torch_internals.is_recording():
             return False
-        self.called |= (modules := frozenset([id(module)]))
+        self.ahead = self.ahead | held if self.ahead else held  # the same object is quicker to compare
         self._computed = None  # the script may have edited the weights since the last call
-        self._swap_in(modules)
+        self._swap_in(held)
         self._in_forward = True
         return True
 
-    def _swap_in(self, modules: frozenset[int]) -> None:
-        sums = self._sums_of(modules)
+    def _swap_in(self, parameters: Parameters) -> None:
+        sums = self._sums_of(parameters)
         if sums.have_moved() or self._generation != self._bases.generation:  # as by `p.data = p.data.clamp(...)`
             self._bases.follow_moves()
             self.use(list(self.offsets))
-            sums = self._sums_of(modules)
+            sums = self._sums_of(parameters)
         if sums is not self._computed:
             sums.compute()
         self._computed = self._swapped = sums
@@ -211,9 +209,9 @@ class LookAhead:
                 node.register_prehook(self._backward_hook)
 
     def _before_backward(self, _: object) -> None:
-        if self.called and not self._swapped:
+        if self.ahead and not self._swapped:
             torch_internals.after_backward(_AfterBackward(self.remove))
-            self._swap_in(self.called)
+            self._swap_in(self.ahead)
 
     def remove(self, *_: object) -> None:
         """Gives the parameters their true weights back."""
@@ -223,7 +221,7 @@ class LookAhead:
             self._swapped = None
 
     def after_step(self) -> None:
-        self.called, self._computed = frozenset(), None
+        self.ahead, self._computed = NO_PARAMETERS, None
         self._evaluated.clear()
 
 

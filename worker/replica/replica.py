@@ -17,7 +17,7 @@ from hogwild.worker.hooks import Hook
 from hogwild.worker.replica.base import Bases, Edited
 from hogwild.worker.replica.edits import change_of, hash_of_load
 from hogwild.worker.replica.loads import Loads
-from hogwild.worker.replica.look_ahead import LookAhead
+from hogwild.worker.replica.look_ahead import NO_PARAMETERS, LookAhead, Parameters
 from hogwild.worker.replica.owners import Owners
 from hogwild.worker.replica.plan import Gradients, PushPlan
 from hogwild.worker.replica.sparse import SparseTables, sparse_weights
@@ -25,8 +25,6 @@ from hogwild.worker.replica.structure import Structure
 from hogwild.worker.replica.tensor import LocalTensor, check_apart, fingerprint
 from hogwild.worker.tables.remote import RemoteTables
 from hogwild.worker.torch_internals import mark_edited
-
-_NO_MODULES = frozenset[int]()
 
 
 class Replica:
@@ -50,7 +48,7 @@ class Replica:
         self._followed: list[LocalTensor] = []  # the tensors that every reply has whole
         self._has_sparse_gradient: dict[LocalTensor, bool] = {}  # as of the last gradient of each
         self._plan: PushPlan | None = None
-        self._planned_for = 0, _NO_MODULES  # the bases' generation, and the modules that are to look ahead
+        self._planned_for = 0, NO_PARAMETERS  # the bases' generation, and the parameters that are to look ahead
         self._looks_ahead = False
         self.after_rollback = Hook()  # for its owner to forget what it holds from the training that was undone
         for shard in client.shards:
@@ -194,10 +192,10 @@ class Replica:
     def push(self, gradients: Gradients, groups: tuple[Options, ...], written: list[LocalTensor]) -> bool:
         """After `share_before_push`. Returns whether the push was dropped as stale."""
         client, plan, batcher = self.client, self._plan, self.remote.batcher
-        called = self.look_ahead.called if self._looks_ahead else _NO_MODULES
-        is_current = self._planned_for == (self.bases.generation, called)
+        ahead = self.look_ahead.ahead if self._looks_ahead else NO_PARAMETERS
+        is_current = self._planned_for == (self.bases.generation, ahead)
         if not (plan and is_current and plan.written == written and plan.load(gradients)):
-            plan = self._new_plan(gradients, written, called)
+            plan = self._new_plan(gradients, written, ahead)
         rows = self._share_rows_in(plan) if plan.rows else {}
         clipping = self._check_first(plan) if self._checks_first else None
         prefetched = batcher.before_push() if batcher.has_work else ()
@@ -227,7 +225,7 @@ class Replica:
             self.hook_look_ahead()
         return dropped
 
-    def _new_plan(self, gradients: Gradients, written: Sequence[LocalTensor], called: frozenset[int]) -> PushPlan:
+    def _new_plan(self, gradients: Gradients, written: Sequence[LocalTensor], ahead: Parameters) -> PushPlan:
         self._plan, trained, known = None, self.structure.trained, self._has_sparse_gradient
         pairs = zip(trained, gradients, strict=True)
         kinds = {
@@ -241,12 +239,11 @@ class Replica:
                 self.share(dict.fromkeys(edited))
         if self._planned_for[0] != self.bases.generation:
             check_apart(self.structure.tensors)
-        used = self.look_ahead.parameters_of(called)
-        self.look_ahead.use([local for local in kinds if id(local.tensor) in used and not local.by_rows])
+        self.look_ahead.use([local for local in kinds if id(local.tensor) in ahead and not local.by_rows])
         plan = PushPlan(trained, gradients, written, self._followed, self.look_ahead.offsets, self.bases.checksums)
         if not plan.load(gradients):
             raise HogwildError("a gradient changed during step(), from another thread; nothing was applied")
-        self._plan, self._planned_for = plan, (self.bases.generation, called)
+        self._plan, self._planned_for = plan, (self.bases.generation, ahead)
         return plan
 
     def hook_look_ahead(self) -> None:
