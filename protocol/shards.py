@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from hogwild.protocol.messages import Description
+
 TO_MATCH = (
     "Stop the servers, and run `hogwild rollback` on all of their folders, to a tag. To accept the shards as they are,"
     " give it each one's checkpoint number, with commas between"
@@ -20,6 +22,30 @@ class Shard(Protocol):
     def reached(self) -> tuple[int, ...]: ...
     @property
     def rollback(self) -> int: ...
+
+
+def ids(found: Sequence[Description]) -> tuple[str, ...]:
+    """As a model's spec lists its servers."""
+    return tuple(each.server for each in found) if len(found) > 1 else ()
+
+
+def address_mismatch(name: str, endpoints: Sequence[str], found: Sequence[Description]) -> str | None:
+    """Whether these are other servers than the model was registered with, or are in another order."""
+    listed = {each.server: endpoint for each, endpoint in zip(found, endpoints, strict=True)}
+    if len(listed) < len(found):
+        return "the list of addresses names the same server twice"
+    for each in found:
+        if each.spec is None or each.spec.shards == ids(found):
+            continue
+        expected = each.spec.shards or (each.server,)
+        if len(expected) != len(found):
+            problem = f"address lists {len(found)}"
+        elif set(expected) == listed.keys():
+            problem = f"the addresses are in the wrong order; it is {','.join(listed[server] for server in expected)}"
+        else:
+            problem = f"{next(at for server, at in listed.items() if server not in expected)} is not one of them"
+        return f"model {name!r} at {listed[each.server]} is held by {len(expected)} shard(s), but {problem}"
+    return None
 
 
 def rollback_mismatch(name: str, shards: Sequence[Shard]) -> str | None:

@@ -93,10 +93,6 @@ class Connection:
             time.sleep(backoff)
             backoff = min(2 * backoff, 0.2)
 
-    def call_aside(self, message: Message, into: list[memoryview] | None = None) -> Any:
-        """Makes a request on a new connection, so that it does not disturb one that is under way."""
-        return ask(self._first_endpoint, message, self.timeout, into)
-
     def _send_parts(self, socket: ClientSocket, message: Message, pieces: Pieces) -> None:
         for number, part in enumerate(parts(pieces())):
             header = Part(id=message.id, offset=number * limits.PART_BYTES) if number else message
@@ -180,7 +176,7 @@ class Connection:
             )
 
 
-def ask(endpoint: str, message: Message, timeout: float, into: list[memoryview] | None = None) -> Any:
+def ask(endpoint: str, message: Message, timeout: float) -> Any:
     """One request, on a connection of its own."""
     with contextlib.closing(Connection(address.parse(endpoint), timeout)) as connection:
-        return connection.call(message, into=into)
+        return connection.call(message)

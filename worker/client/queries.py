@@ -52,8 +52,9 @@ def save_together(
     group = first(Group()).info["group"] if shards > 1 else 0
 
     def settle(is_whole: bool) -> None:
-        with contextlib.suppress(HogwildError):  # a shard then only keeps more than it needs
-            each(Group(group=group, is_whole=is_whole)) if group and message.tag else None
+        if group and message.tag:
+            with contextlib.suppress(HogwildError):  # a shard then only keeps more than it needs
+                each(Group(group=group, is_whole=is_whole))
 
     try:
         replies = each(msgspec.structs.replace(message, group=group))

@@ -356,7 +356,7 @@ class ShardClient:
         return self.with_retries(self._push, transfer, self._only_read)
 
     def _push(self, push: Transfer) -> m.Done:
-        return self._only_read(push) if self.is_undone else self.transport.transfer(self, push)
+        return self._only_read(push) if self.is_undone else self._transfer(push)
 
     def _transfer(self, transfer: Transfer) -> m.Done:
         return self.transport.transfer(self, transfer)  # a retry may find another transport

@@ -3,43 +3,32 @@
 import contextlib
 import logging
 import queue
-import threading
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hogwild.worker.client.tasks import Inbox, Task, serve
+from hogwild.worker.client.tasks import Task, TaskThread
 
 log = logging.getLogger("hogwild")
 
 _SILENT_SECONDS = 1.0
 
 
-def _stop(inboxes: list[Inbox]) -> None:
-    for inbox in inboxes:
-        inbox.put(None)
-
-
 class ShardThreads:
     def __init__(self, size: int, cancel: Callable[[bool], None]) -> None:
         """`cancel(True)` makes all work end soon, until `cancel(False)`."""
-        self._cancel = cancel
-        self._inboxes = [Inbox() for _ in range(size)]
-        self._threads = [
-            threading.Thread(target=serve, args=(inbox,), name="hogwild-shard", daemon=True) for inbox in self._inboxes
-        ]
+        self._cancel, self._threads = cancel, [TaskThread("hogwild-shard") for _ in range(size)]
+
+    def close(self) -> None:
         for thread in self._threads:
-            thread.start()
-        self.close = weakref.finalize(self, _stop, self._inboxes)
-        self.close.atexit = False  # optimizers still send their `Leave` at exit
+            thread.close()
 
     def run(self, works: Sequence[Callable[[], Any]], finishes: bool) -> list[Any]:
         """Returns only once all the works have ended, since they point into the caller's tensors.
 
         If it `finishes`, the first interruption is raised once the work is done, and only a second one cancels it.
         """
-        if threading.current_thread() in self._threads or not self.close.alive:  # garbage collection may call this
+        if any(each.is_calling or not each.close.alive for each in self._threads):  # garbage collection may call this
             return [work() for work in works]
         finished = queue.SimpleQueue[None]()
         tasks = [Task(work, finished) for work in works]
@@ -47,8 +36,8 @@ class ShardThreads:
         self._cancel(False)
         while True:
             try:
-                for inbox, task in zip(self._inboxes, tasks, strict=True):
-                    inbox.put(task)
+                for thread, task in zip(self._threads, tasks, strict=True):
+                    thread.send(task)
                 if cancelled:
                     self._cancel(True)
                 _wait(tasks, finished, explain=interruption is not None and not cancelled)

@@ -7,8 +7,11 @@ Python raises KeyboardInterrupt between any two calls of the main thread, which 
 import contextlib
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
+
+_POLL_SECONDS = 0.5
 
 
 class Task:
@@ -39,10 +42,28 @@ class Task:
                 self._finished.get(timeout=seconds)
 
 
-Inbox = queue.SimpleQueue[Task | None]
+class TaskThread:
+    def __init__(self, name: str) -> None:
+        inbox = queue.SimpleQueue[Task | None]()
+        self._thread = threading.Thread(target=_serve, args=(inbox,), name=name, daemon=True)
+        self._thread.start()
+        self.send, self.close = inbox.put, weakref.finalize(self, inbox.put, None)
+        self.close.atexit = False  # optimizers still make requests at exit
+
+    @property
+    def is_calling(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def finish(self, task: Task) -> None:
+        if self.close.alive:
+            self.send(task)  # in case an interruption came just before it was sent
+        else:  # it has been collected, so its thread is ending
+            task.run()
+        while not task.done:
+            task.wait_for(_POLL_SECONDS)
 
 
-def serve(inbox: Inbox) -> None:
+def _serve(inbox: "queue.SimpleQueue[Task | None]") -> None:
     while task := inbox.get():
         task.run()
         del task  # or it would keep its result alive

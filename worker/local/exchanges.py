@@ -16,16 +16,15 @@ from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import READ, WHOLE, Entry, as_array
 from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import RejectedError, UnreachableError
-from hogwild.protocol.messages import Counted
+from hogwild.protocol.messages import Census, Counted, Report
 from hogwild.protocol.rules import Options
-from hogwild.worker.client.tasks import Task, despite_interrupts
+from hogwild.worker.client.tasks import Task, TaskThread, despite_interrupts
 from hogwild.worker.hooks import Hook
 from hogwild.worker.local.changes import LocalChange, Measured
 from hogwild.worker.local.copies import WeightCopies
 from hogwild.worker.local.peers import Peers
 from hogwild.worker.local.rounds import Rounds
 from hogwild.worker.local.settings import Settings
-from hogwild.worker.local.thread import ExchangeThread
 from hogwild.worker.optim.session import Session
 from hogwild.worker.replica.edits import change_of, is_weight_decay
 from hogwild.worker.replica.tensor import LocalTensor
@@ -63,7 +62,7 @@ def _entry(local: LocalTensor, action: int, source: int, target: int) -> Entry:
 
 class Exchanges:
     def __init__(
-        self, session: Session, settings: Settings, thread: ExchangeThread, optimizers: Sequence[Optimizer],
+        self, session: Session, settings: Settings, thread: TaskThread, optimizers: Sequence[Optimizer],
         wrappers: Sequence[object],
     ) -> None:  # fmt: skip
         self._session, self._replica, self._client = session, session.replica, session.client
@@ -286,7 +285,9 @@ class Exchanges:
 
     def _census(self) -> Counted:
         with self._session.call():
-            return self._client.census(self._steps_sent, self._settings.every, self._counted_at)
+            return self._client.request(
+                Census, made=self._steps_sent, every=self._settings.every, since=self._counted_at
+            )
 
     def _count_the_others(self) -> None:
         counted = self._census()
@@ -311,7 +312,7 @@ class Exchanges:
                     self._push(exchange)
             except RejectedError as error:
                 exchange.refusal, exchange.is_void = RejectedError(str(error)), True  # without its traceback's tensors
-                self._client.report(rejected=True)
+                self._client.request(Report, rejected=True)
 
     def _push(self, exchange: _Exchange) -> None:
         client, weight = self._client, self._peers.weight

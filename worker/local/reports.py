@@ -8,8 +8,7 @@ from typing import Any
 
 from hogwild.protocol import limits
 from hogwild.protocol.errors import UnreachableError
-from hogwild.worker.client.tasks import Task
-from hogwild.worker.local.thread import ExchangeThread
+from hogwild.worker.client.tasks import Task, TaskThread
 from hogwild.worker.optim.progress import Progress
 from hogwild.worker.optim.session import Session
 
@@ -38,7 +37,7 @@ def _deliver(session: Session, check_in: Callable[[], object], waiting: _Waiting
 
 
 class Reports:
-    def __init__(self, session: Session, thread: ExchangeThread, check_in: Callable[[], object]) -> None:
+    def __init__(self, session: Session, thread: TaskThread, check_in: Callable[[], object]) -> None:
         self._session, self._thread, self._waiting = session, thread, _Waiting()
         self._deliver = functools.partial(_deliver, session, check_in, self._waiting)
         self._task: Task | None = None

@@ -21,12 +21,12 @@ from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import OUTER_RULE, RULES, Options
 from hogwild.worker import worker_status
 from hogwild.worker.client.model import FROM_A_HANDLER
+from hogwild.worker.client.tasks import TaskThread
 from hogwild.worker.hooks import Hook, KeepingHook
 from hogwild.worker.local.exchanges import Exchanges
 from hogwild.worker.local.reports import Reports
 from hogwild.worker.local.settings import Settings, checked_options, optimizers_in
 from hogwild.worker.local.termination import before_termination
-from hogwild.worker.local.thread import ExchangeThread
 from hogwild.worker.local.unwrapped import UnwrappedOptimizers
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.keywords import Keywords, ServerOptions
@@ -96,7 +96,7 @@ class LocalSteps(SessionOwner):
         self._waited, self._closes_after_step = 0.0, False
         with torch.inference_mode(False):
             self._session = session = Session(functools.partial(self._describe, model), Hook(self._groups), keywords)
-            self._replica, self._policy, self._thread = session.replica, session.policy, ExchangeThread()
+            self._replica, self._policy, self._thread = session.replica, session.policy, TaskThread("hogwild-exchange")
             self._exchanges = Exchanges(session, settings, self._thread, self._optimizers, wrappers)
         self._reports = Reports(session, self._thread, self._exchanges.check_in)
         self._keeper, self._handles = KeepingHook(model, self), []

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError, InUseError
+from hogwild.protocol.messages import Status
 from hogwild.worker import job, worker_status
 from hogwild.worker.client import queries
 from hogwild.worker.client.model import ModelClient
@@ -112,12 +113,7 @@ def tell_of_resuming(
         return
     if discarded and client.version:
         _took_over[replica] = discarded
-    if (
-        not keywords.quiet
-        and (client.version or adopted)
-        and client.comes_after_all_have_left()
-        and not _is_merely_late(client)
-    ):
+    if not keywords.quiet and (client.version or adopted) and _follows_an_earlier_job(client):
         instead = f", in place of this worker's {names(adopted)}" if adopted else ""
         log.warning(
             "hogwild: resuming %r from version %d%s. To start again, use a new folder, or fresh=True",
@@ -133,12 +129,17 @@ def _going_on(tensors: list[LocalTensor], client: ModelClient) -> str:
     )
 
 
-def _is_merely_late(client: ModelClient) -> bool:
-    """Whether the workers that have been and gone are of its own job."""
-    here = job.current()
-    if here.workers == 1 and not multiprocessing.parent_process():
+def _follows_an_earlier_job(client: ModelClient) -> bool:
+    """Whether the workers that joined before this one have all left, and were not of its own job."""
+    if not (number := client.shards[0].number):
         return False
-    return client.spec.started_by.startswith(f"{hosting.job_id(here)}/") or client.began_with_its_job()
+    status, here = client.ask(Status()).info, job.current()
+    model = status["models"].get(client.name, {})
+    if any(worker["heard"] and worker["number"] < number for worker in model.get("workers", ())):
+        return False
+    began_with_its_server = status["server"]["parent"] and not model.get("inherited")
+    is_of_this_job = began_with_its_server or client.spec.started_by.startswith(f"{hosting.job_id(here)}/")
+    return not (is_of_this_job and (here.workers > 1 or multiprocessing.parent_process()))
 
 
 def opened(optimizer: Any, replica: Replica) -> None:

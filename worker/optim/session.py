@@ -12,8 +12,9 @@ from typing import NoReturn, Self
 from torch import Tensor
 
 from hogwild.protocol.errors import HogwildError, MismatchError, UnreachableError
-from hogwild.protocol.messages import check_tag
+from hogwild.protocol.messages import Report, check_tag
 from hogwild.protocol.model import ModelSpec
+from hogwild.worker.client import registration
 from hogwild.worker.client.model import FROM_A_HANDLER, ModelClient
 from hogwild.worker.discovery import environment
 from hogwild.worker.hooks import Hook
@@ -48,8 +49,8 @@ class Session:
         client.shards[0].temporary = environment.is_private(endpoints)
         with contextlib.ExitStack() as undo:
             undo.callback(client.close)
-            if stored := None if keywords.fresh else client.stored_spec():
-                client.check_versions(even_in_use=False)
+            if stored := None if keywords.fresh else client.describe()[0].spec:
+                registration.check_versions(client, even_in_use=False)
             structure = describe(stored)
             moving.fetch_rows(structure.tensors, groups(), lambda _: bool(stored), name if keywords.fresh else None)
             left_behind = moving.learned_elsewhere(structure.tensors, endpoints, name)
@@ -99,23 +100,23 @@ class Session:
     def report_progress(
         self, counts: Mapping[str, int], metrics: Mapping[str, Iterable[float | Tensor]], notes: Mapping[str, str]
     ) -> Progress:
-        fields, client = checked_report(counts, metrics, notes), self.client
-        with self.call(may_interrupt=True):
-            if client.busy:  # only this worker's own connection can report exactly once
-                self.postponed += [functools.partial(client.report, **fields)] if any(fields.values()) else []
-            reply = client.progress_aside() if client.busy else client.report(**fields)
+        fields = checked_report(counts, metrics, notes)
+        with self.call(may_interrupt=True), self.client.unless_busy() as client:
+            if client is not self.client and any(fields.values()):  # only a worker can report exactly once
+                self.postponed.append(functools.partial(self.client.request, Report, **fields))
+            reply = client.request(Report, **fields if client is self.client else {})
+            self.client.has_stopped |= reply.stopped and client is not self.client
         return Progress(reply.counters, reply.metrics, reply.notes, reply.stopped)
 
     def checkpoint(self, tag: str | None, share: Callable[[str | None], object]) -> None:
         """`share` sends what has changed here since the last step."""
         if tag is not None:
             check_tag(tag)
-        client = self.client
-        with self.call(may_interrupt=True):
-            if not client.busy:
+        with self.call(may_interrupt=True), self.client.unless_busy() as client:
+            if client is self.client:
                 client.check_in()
-            elif client.is_restored_aside():  # it would save old weights
-                return self.postponed.append(functools.partial(self.checkpoint, tag, share))
+            elif [each.epoch for each in client.describe()] != [each.epoch for each in self.client.shards]:
+                return self.postponed.append(functools.partial(self.checkpoint, tag, share))  # it has old weights
             if not self.interrupts:
                 self.replica.look_ahead.remove()
                 share(tag)
@@ -131,11 +132,9 @@ class Session:
                 if replica.pushes:
                     self.client.check_in()
                 is_shared = not failed and self.policy.share_before_leaving(asked)
-                if (
-                    threading.main_thread().is_alive()
-                ):  # the script may yet read them, and nothing else will refresh them
+                if threading.main_thread().is_alive():  # the script may yet read its tables
                     self.policy.refresh_tables(again=asked)
-                moving.fetch_rows_before_closing(self.client, replica.structure.tensors)
+                    moving.fetch_rows_before_closing(self.client, replica.structure.tensors)
         except UnreachableError as error:
             if asked and replica.bases.all_edited():
                 raise

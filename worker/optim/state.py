@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hogwild.protocol.rules import RULES, Options
-from hogwild.worker.replica.replica import Replica
+from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.tensor import LocalTensor
 
 
@@ -16,17 +16,16 @@ class Upload(NamedTuple):
     steps: dict[int, int]
 
 
-def fetch(replica: Replica, groups: Sequence[Options]) -> dict[LocalTensor, dict[str, Any]]:
+def fetch(
+    client: ModelClient, trained: Sequence[LocalTensor], groups: Sequence[Options]
+) -> dict[LocalTensor, dict[str, Any]]:
     """Tables that live only on the servers are left out, as they are from their module's `state_dict()`."""
-    client = replica.client
     client.fetch({})  # recovers from a restore, which a refresh alone would not
     client.refresh()
     spec, rule = client.spec, client.spec.rule_record
     state: dict[LocalTensor, dict[str, Any]] = {}
     arrays: dict[tuple[int, str], np.ndarray] = {}
-    for local in replica.structure.trained:
-        if local.remote:
-            continue
+    for local in (each for each in trained if not each.remote):
         state[local] = {}
         for each in (each for each in rule.states if each.is_needed(groups[local.group])):
             shape = local.spec.shape[:1] if each.by_row else local.spec.shape

@@ -73,11 +73,10 @@ class StateView:
         self._edited: Entries = {}  # or loaded. The next step shares it. An empty entry is a reset
         self._lent: list[tuple[weakref.ref[Tensor], int, LocalTensor]] = []  # shown before the last step
 
-    def _current(self) -> Entries:
-        """As torch's optimizer would have it now."""
-        self._collect()
-        entries = state.fetch(self._replica, self._options()) | self._edited
-        return {local: entries[local] for local in self._replica.structure.trained if entries.get(local)}
+    def _shared(self) -> Entries:
+        groups = self._options()
+        with self._replica.client.unless_busy() as client:
+            return state.fetch(client, self._replica.structure.trained, groups)
 
     def for_saving(self) -> dict[Any, Any]:
         """Fresh, and on the CPU. As in torch, changing it before the next step changes the state."""
@@ -93,7 +92,8 @@ class StateView:
         if self._shown is not None or not self._replica.client.usable:
             return
         with self._replica.client.lock:
-            entries = self._current()
+            current = self._shared() | self._edited  # as torch's optimizer would have it now
+            entries = {local: current[local] for local in self._replica.structure.trained if current.get(local)}
             self._shown, self.pending, self._seen_empty, self._saved = {}, True, not entries, saving
             for local, entry in entries.items():
                 self.dict[local.tensor].update(
@@ -223,7 +223,7 @@ class StateView:
         return self._replica.client.store(upload.arrays, upload.steps, initial, load if initial else 0, unbounded)
 
     def _warn_of_giving_way(self, entries: Entries) -> None:
-        shared = state.fetch(self._replica, self._options())
+        shared = self._shared()
         if undone := [
             local for local, entry in entries.items() if entry and _summary(entry) != _summary(shared.get(local, {}))
         ]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from hogwild.protocol import limits
 from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import AbsentError, MismatchError
+from hogwild.protocol.messages import Arrange
 from hogwild.protocol.outline import Extras, Outline, Place, Trainer, usual_place
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.worker.client.model import ModelClient
@@ -99,7 +100,8 @@ class Outliner:
             local: now for local, now in places.items() if now != (self._sent.get(local) or usual_place(local.spec))
         }
         if changed or extras:
-            self._client.arrange(Outline({local.index: place for local, place in changed.items()}, extras), initial)
+            outline = Outline({local.index: place for local, place in changed.items()}, extras)
+            self._client.request(Arrange, outline=outline, initial=initial)
         self._sent |= changed
         self._has_extras |= bool(entries)
         self.due_at = time.monotonic() + _EXTRAS_SECONDS if self._has_extras else math.inf

@@ -9,8 +9,10 @@ from typing import Any
 from torch import nn
 
 from hogwild.protocol.errors import AbsentError, HogwildError
+from hogwild.protocol.messages import Describe
 from hogwild.protocol.model import locate, mismatch
 from hogwild.protocol.outline import LEFT_OUT, Outline, Trainer, is_also_trained
+from hogwild.worker.client import registration
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.client.queries import status
 from hogwild.worker.discovery import environment
@@ -47,7 +49,7 @@ def pull(
         if name not in clients:
             clients[name] = ModelClient(endpoints, name, timeout, candidates)
             clients[name].refresh()
-            clients[name].check_versions(even_in_use=True)
+            registration.check_versions(clients[name], even_in_use=True)
         return clients[name]
 
     try:
@@ -96,7 +98,7 @@ def pull(
 def _check_default_is_meant(client: ModelClient, outline: Outline) -> None:
     """Looks only at a script's other unnamed optimizers, since whoever chose a name knows to pass it."""
     for name in (f"default-{number}" for number in itertools.count(2)):
-        if (other := client.describe_other(name)).spec is None:
+        if (other := client.ask(Describe(model=name))).spec is None:
             return
         if is_also_trained(client.spec, outline, other.spec, other.live):
             raise HogwildError(

@@ -10,6 +10,7 @@ from hogwild.engine.calls import merging
 from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import READ, Clipping, as_array
 from hogwild.protocol.errors import HogwildError, LimitError, RejectedError
+from hogwild.protocol.messages import Report
 from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.client.tasks import despite_interrupts
@@ -284,7 +285,7 @@ class Replica:
 
     def note_refusal(self) -> None:
         """After this worker has refused a push of its own."""
-        self.client.report(rejected=True)
+        self.client.request(Report, rejected=True)
         self._revert_buffers()
 
     def _revert_buffers(self) -> None:

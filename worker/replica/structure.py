@@ -13,6 +13,7 @@ from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError, LimitError, MismatchError
 from hogwild.protocol.model import ModelSpec, differences
 from hogwild.protocol.outline import successor_name
+from hogwild.worker.client import registration
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.members import Member, Snapshot, members, shareable
 from hogwild.worker.replica.tensor import LocalTensor, check_apart, describe, names
@@ -191,7 +192,7 @@ class Structure:
         _check_count(tensors := [*self.tensors, *new])
         specs = tuple(local.spec for local in tensors)
         spec = msgspec.structs.replace(self.spec, tensors=specs, added=self.spec.added + len(new))
-        indices = client.agree(spec, lambda position: tensors[position].values())
+        indices = registration.register(client, spec, lambda position: tensors[position].values())
         self.spec, self.tensors = spec, tensors
         for local, index in zip(tensors, indices, strict=True):
             local.index = index

@@ -4,7 +4,6 @@ A table's *home* is the model that has its latest rows: its endpoints, name, lin
 """
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -100,8 +99,8 @@ def _take(client: ModelClient, local: SharedTable, index: int) -> bool:
 
 
 def fetch_rows_before_closing(client: ModelClient, tensors: Iterable[SharedTable]) -> None:
-    """From a model that goes with its last worker. At the end of the process nobody is left to want them."""
-    for local in tensors if client.is_temporary and threading.main_thread().is_alive() else ():
+    """From a model that goes with its last worker."""
+    for local in tensors if client.is_temporary else ():
         if local.remote and local.placeholder.home == _home(client, local):
             with contextlib.suppress(HogwildError):
                 _take(client, local, local.index)  # if they are too many, the table's next call says so

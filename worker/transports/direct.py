@@ -71,7 +71,7 @@ class Direct(Transport):
     def _reload(self, model: SharedModel) -> None:
         seen, self._readable_until = (model.words[at.REVISION], model.words[at.REMAPS]), 0.0
         try:
-            model.remap() if seen[0] == self._revision else model.reload()
+            (model.remap if seen[0] == self._revision else model.reload)()
         except FileNotFoundError:
             raise DetachedError("the server has left this memory") from None
         self._revision, self._remaps = seen
