@@ -16,11 +16,14 @@ class Job:
     rank: int = 0
     workers: int = 1
     local_rank: int = 0
-    restarted: bool = False
     id: str = ""  # the same in all of its workers, and in no other job. Not every launcher gives one
     on_one_machine: bool = False
     first_host: str = ""  # where rank 0 runs, if the launcher says
     port: int = 0  # for a server there
+
+    @property
+    def restarted(self) -> bool:
+        return attempt() + requeues() > 0
 
 
 def current() -> Job:
@@ -45,12 +48,12 @@ def _mpi_or_slurm() -> Job:
     in_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and not _has("SLURM_STEP_ID")
     if _has("SLURM_PROCID") and not in_batch_script:
         return _slurm()
-    return Job(restarted=_number("HOGWILD_RESTARTS") + _number("SLURM_RESTART_COUNT") > 0)
+    return Job()
 
 
-def allocation() -> tuple[str, bool]:
-    """SLURM's id for the whole of its job, if there is one, and whether that has been requeued."""
-    return _text("SLURM_JOB_ID"), _number("SLURM_RESTART_COUNT") > 0
+def allocation() -> str:
+    """SLURM's id for the whole of its job, if there is one."""
+    return _text("SLURM_JOB_ID")
 
 
 def is_interactive() -> bool:
@@ -107,7 +110,6 @@ def _hogwild() -> Job:
         rank,
         _number("HOGWILD_WORKERS", "WORLD_SIZE", default=1),
         _number("HOGWILD_LOCAL_RANK", default=rank),
-        restarted=_number("HOGWILD_RESTARTS") + _number("SLURM_RESTART_COUNT") > 0,
         id=_text("HOGWILD_JOB"),
     )
 
@@ -120,7 +122,6 @@ def _torchrun() -> Job:
         _number("RANK"),
         workers,
         _number("LOCAL_RANK"),
-        restarted=_number("TORCHELASTIC_RESTART_COUNT") + _number("SLURM_RESTART_COUNT") > 0,
         on_one_machine=_number("LOCAL_WORLD_SIZE") == workers,
         first_host=_text("MASTER_ADDR"),
         port=_port(None),
@@ -135,7 +136,6 @@ def _open_mpi() -> Job:
         _number("OMPI_COMM_WORLD_RANK"),
         workers,
         _number("OMPI_COMM_WORLD_LOCAL_RANK"),
-        restarted=_number("SLURM_RESTART_COUNT") > 0,
         id=name,
         on_one_machine=_number("OMPI_COMM_WORLD_LOCAL_SIZE") == workers,
         first_host=_text("MASTER_ADDR"),
@@ -149,7 +149,6 @@ def _mpich() -> Job:
         _number("PMI_RANK"),
         _number("PMI_SIZE", default=1),
         _number("MPI_LOCALRANKID"),
-        restarted=_number("SLURM_RESTART_COUNT") > 0,
         first_host=_text("MASTER_ADDR"),
         port=_port(None),
     )
@@ -163,7 +162,6 @@ def _slurm() -> Job:
         _number("SLURM_PROCID"),
         _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1),
         _number("SLURM_LOCALID"),
-        restarted=_number("SLURM_RESTART_COUNT") > 0,
         id=_text("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID") if known else "",
         on_one_machine=_number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES") == 1,
         first_host=_text("MASTER_ADDR") or _first_host(nodes),

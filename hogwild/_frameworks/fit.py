@@ -89,7 +89,7 @@ class Fit:
 
     def _has_begun(self) -> bool:
         """Whether this job has already started from its checkpoint, or from none."""
-        if self._all and job.allocation()[1]:  # a requeued job may have another id
+        if self._all and job.requeues():  # a requeued job may have another id
             return True
         if self._here.workers == 1:
             return self._here.restarted and any(each.job == self._job for each in self._all.values())

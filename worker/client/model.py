@@ -49,12 +49,13 @@ os.register_at_fork(after_in_child=_note_fork)
 
 class ModelClient:
     def __init__(
-        self, endpoints: Sequence[str], name: str, timeout: float, transports: Callable[[], list[Transport]]
-    ) -> None:
+        self, endpoints: Sequence[str], name: str, timeout: float, transports: Callable[[], list[Transport]],
+        is_temporary: bool = False,
+    ) -> None:  # fmt: skip
+        """A model that `is_temporary` is deleted when its last worker leaves."""
         self.endpoints, self.name, self.timeout, self._transports = endpoints, name, timeout, transports
-        self.shards = [
-            ShardClient(endpoint, name, index, timeout, transports()) for index, endpoint in enumerate(endpoints)
-        ]
+        self.shards = [ShardClient(at, name, index, timeout, transports()) for index, at in enumerate(endpoints)]
+        self.is_temporary = self.shards[0].temporary = is_temporary
         self._first = self.shards[0]
         self._threads = (
             ShardThreads(len(endpoints), functools.partial(_cancel, self.shards)) if len(endpoints) > 1 else None
@@ -64,8 +65,8 @@ class ModelClient:
         self.lock = threading.RLock()  # callers hold it, since a socket takes one thread at a time
         self.busy = False  # true during a request, to detect re-entry from a signal handler
         self.closed, self._process = False, _process
-        self.has_unread_changes = False  # `refresh` has seen a change that no push made. A pull clears this
-        self.has_stopped = False  # heard during a request, whose reply will not say so
+        self._has_unread_changes = False  # `refresh` has seen a change that no push made
+        self._has_stopped = False  # heard during a request, whose reply will not say so
         self._has_ended = False  # no worker is connected, so a reader sees any final edit
         self.server = ""  # the first server's id
         self._divided: np.ndarray | None = None
@@ -84,17 +85,12 @@ class ModelClient:
             raise HogwildError("this optimizer is closed")
 
     @property
-    def is_temporary(self) -> bool:
-        """Whether the model is deleted when its last worker leaves."""
-        return self._first.temporary
-
-    @property
     def version(self) -> int:
         return self._first.version
 
     @property
     def stopped(self) -> bool:
-        return self._first.stopped or self.has_stopped
+        return self._first.stopped or self._has_stopped
 
     @property
     def is_undone(self) -> bool:
@@ -160,7 +156,7 @@ class ModelClient:
             raise MismatchError(f"the shards hold different models under the name {self.name!r}")
         for shard, description in zip(self.shards, found, strict=True):
             shard.adopt(self.spec)
-            self.has_unread_changes |= shard.known_revision != description.revision
+            self._has_unread_changes |= shard.known_revision != description.revision
             shard.revision = shard.known_revision = description.revision
         self.rewritten = {index for description in found for index in description.rewritten}
         self._has_ended = not any(description.in_use for description in found)
@@ -223,12 +219,26 @@ class ModelClient:
         """Returns how many rows a table has."""
         return sum(self.each(lambda shard: shard.request(m.TopK(model=self.name, tensor=index, queries=0, k=0)).rows))
 
+    def note_pull(self) -> None:
+        """Just before the worker reads all that it holds."""
+        self._has_unread_changes = False
+
+    def note_undoing(self) -> None:
+        """Once the worker holds nothing from before a rollback."""
+        for shard in self.shards:
+            shard.is_undone = False
+
+    def offer_from(self, own_copy: Callable[[], dict[int, np.ndarray]]) -> None:
+        """That gives the worker's dense weights, by index, for a server that has lost its own."""
+        for shard in self.shards:
+            shard.own_copy = own_copy
+
     def caught_up(self) -> bool:
         """Notes that the worker's weights are as of the last reply. Its next push's staleness counts from there.
 
         Returns whether something other than a push has changed the model since the last pull.
         """
-        outdated = self.has_unread_changes
+        outdated = self._has_unread_changes
         for shard in self.shards:
             shard.based_on, shard.holds_copy = shard.version, True
             outdated |= shard.revision != shard.known_revision
@@ -300,7 +310,13 @@ class ModelClient:
     def stop(self) -> None:
         with self.unless_busy() as client:
             client.each(lambda shard: shard.request(m.Report(model=self.name, stop=True)), writes=True)
-        self.has_stopped |= self.busy
+        self._has_stopped |= self.busy
+
+    def progress(self) -> m.Progress:
+        with self.unless_busy() as client:
+            progress: m.Progress = client.request(m.Report)
+        self._has_stopped |= self.busy and progress.stopped
+        return progress
 
     def is_alone(self) -> bool:
         """Whether no other worker is connected. A silent one counts as connected."""

@@ -72,15 +72,15 @@ class Exchanges:
         self.changes: dict[LocalTensor, LocalChange] = {}  # of every tensor that has been trained
         self._edited: dict[LocalTensor, bool] = {}  # untrained ones that a step has found so; whether by a load
         self._unsent_edits: list[Change] = []
-        self.has_fallen_behind = False  # an exchange since the last step has found others far ahead
+        self._has_fallen_behind = False  # an exchange since the last step has found others far ahead
+        self.is_late = False  # and their pushes came after the script could have changed the model
         self._under_way: tuple[Task, _Exchange] | None = None
         self._refusals = self._steps_sent = self._counted_at = 0  # the last is by the server's clock
         self._lineage = lineage_of(self._client.shards[0].epoch)
         counted = self._census()
         self._peers, self._counted_at = Peers(settings.every, counted.others), counted.clock
-        for shard in self._client.shards:
-            shard.own_copy = Hook(self._own_copy, shard.own_copy)
-        self._replica.after_rollback = Hook(self._after_rollback)
+        self._client.offer_from(Hook(self._own_copy))
+        self._replica.after_rollback.append(Hook(self._after_rollback))
         self.follow()
 
     def _after_rollback(self) -> None:
@@ -88,8 +88,9 @@ class Exchanges:
         for optimizer, local in itertools.product((*self._optimizers, *self._wrappers), self.changes):
             getattr(optimizer, "state", {}).pop(local.tensor, None)
 
-    def _own_copy(self, replicas: Hook) -> dict[int, np.ndarray]:
-        return replicas() | {local.index: each.shared.view(-1).numpy() for local, each in self.changes.items()}
+    def _own_copy(self) -> dict[int, np.ndarray]:
+        trained = {local.index: each.shared.view(-1).numpy() for local, each in self.changes.items()}
+        return self._replica.own_copy() | trained
 
     def follow(self) -> None:
         """After the groups may have changed. An edit that a newly trained tensor holds becomes part of its change."""
@@ -131,6 +132,7 @@ class Exchanges:
                 self._edited[local] = self._edited.get(local, False) or local in loaded
         replica.edited_in_training.update(edited.keys() - loaded.keys())
         loaded.clear()
+        self.is_late = self._has_fallen_behind = False
 
     def after_step(self, stepped: Sequence[LocalTensor]) -> None:
         self._copies.note_step(stepped)
@@ -242,7 +244,20 @@ class Exchanges:
             " optimizer state that is not finite starts again"
         )
 
-    def send_the_rest(self, touch_model: bool = True) -> bool:
+    def catch_up(self, pull: Callable[[], None], always: bool) -> None:
+        """Sends every step. Unless `always`, it needs no `pull` if that has brought a reply."""
+        if self._send_the_rest(touch_model=True) and not always:
+            self.move(self.changes)
+        else:
+            self.pull(pull)
+        self.is_late = False
+
+    def send_last_steps(self, touch_model: bool) -> None:
+        others_pushes = self._session.policy.others_pushes
+        self._send_the_rest(touch_model)
+        self.is_late |= self._has_fallen_behind and self._session.policy.others_pushes > others_pushes
+
+    def _send_the_rest(self, touch_model: bool) -> bool:
         """Leaves the servers with every step. Returns whether that took an exchange."""
         self.land(touch_model)
         is_unsent = any(each.is_unsent for each in self.changes.values())
@@ -317,7 +332,7 @@ class Exchanges:
     def _push(self, exchange: _Exchange) -> None:
         client, weight = self._client, self._peers.weight
         # A worker that ends together with this one can have sent its last whole round, and the rest.
-        self.has_fallen_behind |= self._peers.most_rounds_missed > 2
+        self._has_fallen_behind |= max(self._peers.rounds_missed, default=0) > 2
         gradients = {change: measured.gradient * weight for change, measured in exchange.measured.items()}
         for change, gradient in gradients.items():  # before any edit is sent, or any shard takes its part
             if gradient.numel() and not math.isfinite(gradient.abs().max().square()):
@@ -341,7 +356,7 @@ class Exchanges:
         self._replica.note_push()
         if client.caught_up():  # something other than a push has changed the model
             client.refresh()
-            client.has_unread_changes = False
+            client.note_pull()
             received = self._replica.read(exchange.untrained)
         exchange.received = received
         self._note_fresh_weights()

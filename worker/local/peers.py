@@ -87,11 +87,10 @@ class Peers:
         return sum(rate / fastest for rate in rates if rate >= _IDLE * fastest)
 
     @property
-    def most_rounds_missed(self) -> float:
-        """Of any one other worker's."""
-        return max((peer.missed / max(peer.every, self._every) for peer in self._peers.values()), default=0.0)
+    def rounds_missed(self) -> list[float]:
+        """Of each other worker's."""
+        return [peer.missed / max(peer.every, self._every) for peer in self._peers.values()]
 
     @property
     def weight(self) -> float:
-        rounds = sum(peer.missed / max(peer.every, self._every) for peer in self._peers.values())
-        return min(1 / self.workers, _LATENESS / (1 + rounds))
+        return min(1 / self.workers, _LATENESS / (1 + sum(self.rounds_missed)))

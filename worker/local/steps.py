@@ -187,7 +187,6 @@ class LocalSteps(SessionOwner):
                 self._begin()
             self._exchanges.before_step()
             self._in_mid_step.add(optimizer)
-            self._policy.is_late = self._exchanges.has_fallen_behind = False
 
     def _follow(self) -> None:
         """Catches up with tensors that were added, renamed, replaced or unfrozen."""
@@ -206,7 +205,7 @@ class LocalSteps(SessionOwner):
         if has_collected or first.revision != first.known_revision:  # so the weights that it joined are old
             self._exchanges.pull(self._replica.pull)
         self._exchanges.reset()
-        self._policy.begun = True
+        self._policy.begin()
 
     def _after_step(self, optimizer: int) -> None:
         """A tensor moves only just after its own optimizer's step, when no backward pass can still need it."""
@@ -257,13 +256,10 @@ class LocalSteps(SessionOwner):
     def _catch_up(self, pull: Callable[[], None], always: bool) -> None:
         with self._call():
             self._follow()
-            if not self._policy.begun:
-                self._exchanges.pull(self._policy.pull)
-            elif self._exchanges.send_the_rest() and not always:
-                self._exchanges.move(self._exchanges.changes)
+            if self._policy.begun:
+                self._exchanges.catch_up(pull, always)
             else:
-                self._exchanges.pull(pull)
-            self._policy.is_late = False
+                self._exchanges.pull(self._policy.pull)
             self._reports.flush()
 
     def publish(self) -> None:
@@ -311,13 +307,11 @@ class LocalSteps(SessionOwner):
 
     def _send_the_rest(self, touch_model: bool) -> None:
         if self._policy.begun:
-            others_pushes = self._policy.others_pushes
-            self._exchanges.send_the_rest(touch_model)
-            self._policy.is_late |= self._exchanges.has_fallen_behind and self._policy.others_pushes > others_pushes
+            self._exchanges.send_last_steps(touch_model)
         self._reports.flush()
 
     def _share_before_checkpoint(self, tag: str | None) -> None:
-        if self._policy.share_for_checkpoint(tag):
+        if self._policy.share_for_checkpoint(tag, self._exchanges.is_late):
             self._exchanges.note_shared()
 
     def close(self) -> None:
@@ -342,7 +336,7 @@ class LocalSteps(SessionOwner):
                 if asked and self._policy.begun and self._is_as_stepped():
                     self._exchanges.pull(self._replica.pull)
                 with self._session.call():
-                    self._session.share_before_leaving(asked, failed)
+                    self._session.share_before_leaving(asked, failed, self._exchanges.is_late)
             except UnreachableError as error:
                 if asked:
                     raise

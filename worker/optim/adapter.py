@@ -47,9 +47,7 @@ class OptimizerAdapter(SharedOptimizer):
 
     def __init__(self, original: Optimizer, module: nn.Module, keywords: Keywords) -> None:
         self.original, self._rule = original, rule_of(original)
-        accepted = inspect.signature(getattr(torch.optim, self._rule)).parameters
-        hyperparameters = {name: value for name, value in original.defaults.items() if name in accepted}
-        super().__init__(module, hyperparameters, dataclasses.replace(keywords, groups=original.param_groups))
+        super().__init__(module, original.defaults, dataclasses.replace(keywords, groups=original.param_groups))
         try:
             if original.state and not self.version:
                 self.load_state_dict(torch_internals.state_dict(original))

@@ -21,11 +21,7 @@ class SGD(SharedOptimizer):
         foreach: bool | None = None, differentiable: bool = False, fused: bool | None = None,
         **sharing: Unpack[SharingOptions],
     ) -> None:  # fmt: skip
-        hyperparameters = {
-            "lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay,
-            "nesterov": nesterov, "maximize": maximize, "differentiable": differentiable,
-        }  # fmt: skip
-        super().__init__(params, hyperparameters, sharing)
+        super().__init__(params, locals(), sharing)
 
 
 class RMSprop(SharedOptimizer):
@@ -39,11 +35,7 @@ class RMSprop(SharedOptimizer):
         foreach: bool | None = None, maximize: bool = False, differentiable: bool = False, *,
         eps_inside_sqrt: bool = False, **sharing: Unpack[SharingOptions],
     ) -> None:  # fmt: skip
-        hyperparameters = {
-            "lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum,
-            "centered": centered, "capturable": capturable, "maximize": maximize, "differentiable": differentiable,
-        }  # fmt: skip
-        super().__init__(params, hyperparameters, sharing, eps_inside_sqrt=eps_inside_sqrt)
+        super().__init__(params, locals(), sharing, eps_inside_sqrt=eps_inside_sqrt)
 
 
 class Adagrad(SharedOptimizer):
@@ -60,11 +52,7 @@ class Adagrad(SharedOptimizer):
         maximize: bool = False, differentiable: bool = False, fused: bool | None = None,
         eps_inside_sqrt: bool = False, row_wise: bool = False, **sharing: Unpack[SharingOptions],
     ) -> None:  # fmt: skip
-        hyperparameters = {
-            "lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps, "maximize": maximize,
-            "initial_accumulator_value": initial_accumulator_value, "differentiable": differentiable,
-        }  # fmt: skip
-        super().__init__(params, hyperparameters, sharing, eps_inside_sqrt=eps_inside_sqrt, row_wise=row_wise)
+        super().__init__(params, locals(), sharing, eps_inside_sqrt=eps_inside_sqrt, row_wise=row_wise)
 
 
 class Adam(SharedOptimizer):
@@ -78,12 +66,7 @@ class Adam(SharedOptimizer):
         capturable: bool = False, differentiable: bool = False, fused: bool | None = None,
         decoupled_weight_decay: bool = False, **sharing: Unpack[SharingOptions],
     ) -> None:  # fmt: skip
-        hyperparameters = {
-            "lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad,
-            "maximize": maximize, "capturable": capturable, "differentiable": differentiable,
-            "decoupled_weight_decay": decoupled_weight_decay,
-        }  # fmt: skip
-        super().__init__(params, hyperparameters, sharing)
+        super().__init__(params, locals(), sharing)
 
 
 class AdamW(SharedOptimizer):
@@ -97,11 +80,7 @@ class AdamW(SharedOptimizer):
         capturable: bool = False, differentiable: bool = False, fused: bool | None = None,
         **sharing: Unpack[SharingOptions],
     ) -> None:  # fmt: skip
-        hyperparameters = {
-            "lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad,
-            "maximize": maximize, "capturable": capturable, "differentiable": differentiable,
-        }  # fmt: skip
-        super().__init__(params, hyperparameters, sharing)
+        super().__init__(params, locals(), sharing)
 
 
 class SparseAdam(SharedOptimizer):
@@ -113,5 +92,4 @@ class SparseAdam(SharedOptimizer):
         self, params: Params, lr: float | Tensor = 1e-3, betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8, maximize: bool = False, *, weight_decay: float = 0, **sharing: Unpack[SharingOptions],
     ) -> None:  # fmt: skip
-        hyperparameters = {"lr": lr, "betas": betas, "eps": eps, "maximize": maximize}
-        super().__init__(params, hyperparameters, sharing, weight_decay=weight_decay)
+        super().__init__(params, locals(), sharing, weight_decay=weight_decay)

@@ -1,9 +1,7 @@
 """What every hogwild optimizer does. `algorithms.py` gives each its hyperparameters."""
 
 import collections
-import contextlib
 import functools
-import time
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -19,14 +17,12 @@ from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import RULES, Options
 from hogwild.protocol.staleness import PLAIN
 from hogwild.worker import torch_internals, worker_status
-from hogwild.worker.client.model import FROM_A_HANDLER
 from hogwild.worker.hooks import Hook
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.accumulation import Window
 from hogwild.worker.optim.groups import OptionReader, check_group, torch_defaults
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress
-from hogwild.worker.optim.schedule import ScheduleFollower
 from hogwild.worker.optim.session import Session, SessionOwner
 from hogwild.worker.optim.state_view import StateView
 from hogwild.worker.replica.members import modules_holding
@@ -53,6 +49,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
     def __init__(
         self, params: Params, hyperparameters: Mapping[str, Any], options: Mapping[str, Any] | Keywords, **extras: Any
     ) -> None:
+        """Of `hyperparameters` it takes those that torch's class has. `extras` are those that it lacks."""
         keywords = Keywords.from_keywords(options)
         self._window = Window(keywords.accumulate)
         module, given_by = params if isinstance(params, nn.Module) else None, _module_of(params)
@@ -60,7 +57,6 @@ class SharedOptimizer(SessionOwner, Optimizer):
             raise ValueError("groups= goes with a module; with none, pass the groups as the first argument")
         defaults = torch_defaults(self._rule, hyperparameters) | extras
         self._reader = OptionReader(RULES[self._rule])
-        self._followers: list[ScheduleFollower] = []
         self._dropped = 0
         chosen: Any = params if module is None else module.parameters() if keywords.groups is None else keywords.groups
         super().__init__(chosen, defaults)
@@ -77,23 +73,14 @@ class SharedOptimizer(SessionOwner, Optimizer):
             return Structure.matching(stored, modules, self.param_groups, make_spec)
 
         self._session = session = Session(describe, Hook(self._groups), keywords)
-        self._replica, self._policy, session.after_reply = session.replica, session.policy, Hook(self._after_reply)
-        self._replica.after_rollback = Hook(self._after_rollback)
+        self._replica, self._policy = session.replica, session.policy
+        self._replica.after_rollback.append(Hook(self._window.close, ()))
         self._state = StateView(self._rule, self._replica, self._current_options)
         self._has_joined, self.state = True, self._state.dict
         lifetime.opened(self, self._replica)
 
     def _groups(self) -> Groups:
         return self.param_groups
-
-    def _after_reply(self) -> None:
-        for follower in self._followers:
-            follower.advance(self.version)
-
-    def _after_rollback(self) -> None:
-        self._window.close(())
-        for follower in reversed(self._followers):
-            follower.rewind()
 
     def _options(self) -> tuple[Options, ...]:
         return self._reader.read_all(self.param_groups)
@@ -122,28 +109,19 @@ class SharedOptimizer(SessionOwner, Optimizer):
     torch_internals.leave_unwrapped(step)
 
     def _step(self, closure: Callable[[], Any] | None = None, *, lr: float | None = None) -> Any:
-        session, client, loss = self._session, self._replica.client, None
-        client.check_usable()
+        loss = None
+        self._replica.client.check_usable()
         if closure is not None:
             if not callable(closure):
                 raise ValueError(f"step() takes a closure, not {closure!r}; for a learning rate, write step(lr=...)")
             with torch.enable_grad():
                 loss = closure()
-        with client.lock:
-            if session.is_stepping or client.busy:
-                raise HogwildError(FROM_A_HANDLER)
-            session.is_stepping = True
-            try:
-                self._take_step(lr)
-            finally:
-                session.is_stepping = False
-                if session.postponed:
-                    session.run_postponed()
+        self._session.step(self._take_step, lr)
         return loss
 
     _step_with_hooks = torch_internals.with_step_hooks(_step)
 
-    def _take_step(self, lr: float | None) -> None:
+    def _take_step(self, lr: float | None) -> bool:
         replica, policy, window = self._replica, self._policy, self._window
         if torch_internals.is_capturing():
             raise HogwildError(
@@ -154,7 +132,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
         if self._state.pending or self.state is not self._state.dict:
             self._follow()
             if self._state.initialise(self.param_groups, options):
-                return
+                return False
             self._state.before_step(policy.begun)
         policy.follow(self.param_groups)
         if not policy.begun:
@@ -165,18 +143,15 @@ class SharedOptimizer(SessionOwner, Optimizer):
         gradients = []
         for local in replica.structure.trained:  # quicker than a comprehension, which shows in a small model's step
             gradients.append(local.placeholder.gradient(local.spec.name) if local.remote else local.tensor.grad)
-        if not policy.begun:  # some scripts step once with no gradients, before they set up their weights
-            policy.begun = not replica.client.version or any(each is not None for each in gradients)
+        # Some scripts step once with no gradients, before they set up their weights.
+        if not policy.begun and (not replica.client.version or any(each is not None for each in gradients)):
+            policy.begin()
         if (window.size > 1 or window.calls) and not self._accumulate(gradients):
-            return
+            return False
         self._push(window.close(replica.structure.trained) if window.calls else gradients, options, written)
         if replica.pushes < 16 or not replica.pushes % 128:
             worker_status.note_step()
-        self._session.heard_at = now = time.monotonic()
-        if now > policy.outliner.due_at:
-            policy.outliner.send()
-        if self._followers:
-            self._after_reply()
+        return True
 
     def _push(self, gradients: Gradients, options: tuple[Options, ...], written: list[Any]) -> None:
         replica = self._replica
@@ -256,9 +231,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
         """From now on, steps `scheduler` once per global version. Do not step it yourself."""
         if getattr(scheduler, "optimizer", None) is not self:
             raise ValueError("follow() takes a torch scheduler made for this optimizer")
-        with self._session.call():
-            self._followers.append(ScheduleFollower(scheduler))
-            torch_internals.mark_stepped(self)
+        torch_internals.mark_stepped(self)
+        self._session.follow(scheduler)
         return scheduler
 
     def report(self, **values: float | Tensor) -> None:
@@ -336,13 +310,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
         if not (self._has_joined and self._replica.client.usable):
             return
         session, client = self._session, self._replica.client
-        with client.lock:
-            if session.interrupts:
-                return session.postponed.append(functools.partial(self._close, asked, failed))
-            with contextlib.suppress(HogwildError):
-                session.run_postponed()
-            if not client.usable:
-                return None
+        if not session.may_close(functools.partial(self._close, asked, failed)):
+            return
         try:
             with session.call():
                 if not asked:
@@ -353,7 +322,6 @@ class SharedOptimizer(SessionOwner, Optimizer):
                     self._state.publish()
         finally:
             session.close(self, asked)
-        return None
 
     def _push_window(self) -> None:
         """Unlike a step, it shares no edit that has been made since the last gradient."""

@@ -1,5 +1,6 @@
 """Between torch's parameter groups and the options that travel with a push."""
 
+import inspect
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,12 +15,13 @@ _CONSTANTS = {float, int, bool, type(None)}
 _TYPES: dict[str, type] = dict(Options.__annotations__)
 
 
-def torch_defaults(rule: str, hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Has torch's own optimizer validate the hyperparameters and fill in the rest."""
+def torch_defaults(rule: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Has torch's own optimizer validate those that are its hyperparameters, and fill in the rest."""
+    kind = getattr(torch.optim, rule)
+    names = inspect.signature(kind).parameters.keys() & given.keys() - {"params", "foreach", "fused"}
     # Adding a group would load torch's compiler, which takes seconds.
-    probe = type("Probe", (getattr(torch.optim, rule),), {"add_param_group": lambda self, group: None})
-    ignored = {"foreach", "fused"}
-    defaults: dict[str, Any] = probe([{}], **{k: v for k, v in hyperparameters.items() if k not in ignored}).defaults
+    probe = type("Probe", (kind,), {"add_param_group": lambda self, group: None})
+    defaults: dict[str, Any] = probe([{}], **{name: given[name] for name in names}).defaults
     check_group(defaults)
     return defaults
 

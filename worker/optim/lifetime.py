@@ -65,7 +65,7 @@ def default_name(endpoints: list[str], fresh: bool) -> str:
 def start_again(endpoints: list[str], name: str, timeout: float) -> str:
     """For `fresh=True`: deletes the model, once for a job's workers. Returns the `started_by` to register it with."""
     here, address = job.current(), ",".join(endpoints)
-    id_, (allocation, requeued) = hosting.job_id(here), job.allocation()
+    id_, allocation = hosting.job_id(here), job.allocation()
     _starts[here, address, name] += 1
     # A worker may be a shell script that runs several programs, so its launcher does the counting where it can.
     event = repr((here.rank, job.attempt(), address, name))
@@ -82,7 +82,7 @@ def start_again(endpoints: list[str], name: str, timeout: float) -> str:
     mark = f"{id_}/{starts}@{allocation}" if id_ else ""
     if here.restarted and not id_:
         return mark
-    if requeued:  # the job's id may have changed
+    if job.requeues():  # the job's id may have changed
         started_by = queries.status(address, timeout)["models"].get(name, {}).get("started_by", "")
         if started_by.endswith(f"/{starts}@{allocation}"):
             return str(started_by)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NoReturn, Self
 
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.protocol.errors import HogwildError, MismatchError, UnreachableError
 from hogwild.protocol.messages import Report, check_tag
@@ -21,6 +22,7 @@ from hogwild.worker.hooks import Hook
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress, checked_report
+from hogwild.worker.optim.schedule import ScheduleFollower
 from hogwild.worker.replica.policy import Policy
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.structure import Groups, Structure
@@ -37,16 +39,17 @@ class Session:
         self, describe: Callable[[ModelSpec | None], Structure], groups: Callable[[], Groups], keywords: Keywords
     ) -> None:
         """`describe` is given the spec of the stored model that this worker is about to join, if there is one."""
-        self.is_stepping = False
-        self.postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
+        self._is_stepping = False
+        self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
         self.heard_at = time.monotonic()
-        self.after_reply: Callable[[], object] = lambda: None
+        self._followers: list[ScheduleFollower] = []
         endpoints = environment.endpoints(keywords.address, keywords.timeout, start=True)
         keywords.check_shards(len(endpoints))
         name = keywords.name or lifetime.default_name(endpoints, keywords.fresh)
         transports = functools.partial(candidates, keywords.transport, keywords.compress)
-        self.client = client = ModelClient(endpoints, name, keywords.timeout, transports)
-        client.shards[0].temporary = environment.is_private(endpoints)
+        self.client = client = ModelClient(
+            endpoints, name, keywords.timeout, transports, environment.is_private(endpoints)
+        )
         with contextlib.ExitStack() as undo:
             undo.callback(client.close)
             if stored := None if keywords.fresh else client.describe()[0].spec:
@@ -60,6 +63,7 @@ class Session:
             rounding = _BFLOAT16_ROUNDING if keywords.compress == "bfloat16" else 0.0
             self.replica = Replica(client, structure, keywords.clamp_bounds, keywords.clip_norm, rounding)
             undo.callback(self.replica.close)
+            self.replica.after_rollback.append(Hook(self._rewind_schedules))
             self.policy = Policy(self.replica, groups, Hook(self.call))
             adopted = self.policy.join(keywords.staleness)
             lifetime.tell_of_resuming(self.replica, adopted, left_behind, keywords)
@@ -70,7 +74,7 @@ class Session:
     @property
     def interrupts(self) -> bool:
         """With the lock held: whether this call has come in the middle of another, as a signal handler's does."""
-        return self.is_stepping or self.client.busy
+        return self._is_stepping or self.client.busy
 
     @contextlib.contextmanager
     def call(self, may_interrupt: bool = False) -> Iterator[None]:
@@ -82,30 +86,68 @@ class Session:
                     raise HogwildError(FROM_A_HANDLER)
                 yield
                 return
-            self.run_postponed()
+            self._run_postponed()
             self.client.check_usable()
             yield
-            self.heard_at = time.monotonic()
-            self.after_reply()
-            self.run_postponed()
+            self._after_reply()
+            self._run_postponed()
 
-    def run_postponed(self) -> None:
-        while self.postponed and self.client.usable:
-            (first, *rest), self.postponed = self.postponed, collections.deque()  # or `first` would run the rest
+    def step(self, take: Callable[[float | None], bool], lr: float | None) -> None:
+        """As `call`, but quicker. `take` returns whether it has pushed."""
+        with self.client.lock:
+            if self._is_stepping or self.client.busy:
+                raise HogwildError(FROM_A_HANDLER)
+            self._is_stepping = True
+            try:
+                if take(lr):
+                    self._after_reply()
+                    if self.heard_at > self.policy.outliner.due_at:
+                        self.policy.outliner.send()
+            finally:
+                self._is_stepping = False
+                if self._postponed:
+                    self._run_postponed()
+
+    def _after_reply(self) -> None:
+        self.heard_at = time.monotonic()
+        for follower in self._followers:
+            follower.advance(self.client.version)
+
+    def follow(self, scheduler: LRScheduler) -> None:
+        with self.call():
+            self._followers.append(ScheduleFollower(scheduler))
+
+    def _rewind_schedules(self) -> None:
+        for follower in reversed(self._followers):
+            follower.rewind()
+
+    def may_close(self, close: Callable[[], None]) -> bool:
+        """Not if it is closed, nor in the middle of another call. `close` is then called after that."""
+        with self.client.lock:
+            if self.interrupts:
+                self._postponed.append(close)
+                return False
+            with contextlib.suppress(HogwildError):
+                self._run_postponed()
+            return self.client.usable
+
+    def _run_postponed(self) -> None:
+        while self._postponed and self.client.usable:
+            (first, *rest), self._postponed = self._postponed, collections.deque()  # or `first` would run the rest
             try:
                 first()
             finally:
-                self.postponed.extendleft(reversed(rest))
+                self._postponed.extendleft(reversed(rest))
 
     def report_progress(
         self, counts: Mapping[str, int], metrics: Mapping[str, Iterable[float | Tensor]], notes: Mapping[str, str]
     ) -> Progress:
         fields = checked_report(counts, metrics, notes)
-        with self.call(may_interrupt=True), self.client.unless_busy() as client:
-            if client is not self.client and any(fields.values()):  # only a worker can report exactly once
-                self.postponed.append(functools.partial(self.client.request, Report, **fields))
-            reply = client.request(Report, **fields if client is self.client else {})
-            self.client.has_stopped |= reply.stopped and client is not self.client
+        send = functools.partial(self.client.request, Report, **fields)
+        with self.call(may_interrupt=True):
+            if self.client.busy and any(fields.values()):  # only this worker's own connection can report exactly once
+                self._postponed.append(send)
+            reply = self.client.progress() if self.client.busy else send()
         return Progress(reply.counters, reply.metrics, reply.notes, reply.stopped)
 
     def checkpoint(self, tag: str | None, share: Callable[[str | None], object]) -> None:
@@ -116,13 +158,13 @@ class Session:
             if client is self.client:
                 client.check_in()
             elif [each.epoch for each in client.describe()] != [each.epoch for each in self.client.shards]:
-                return self.postponed.append(functools.partial(self.checkpoint, tag, share))  # it has old weights
+                return self._postponed.append(functools.partial(self.checkpoint, tag, share))  # it has old weights
             if not self.interrupts:
                 self.replica.look_ahead.remove()
                 share(tag)
             return client.checkpoint(tag)
 
-    def share_before_leaving(self, asked: bool, failed: bool) -> bool:
+    def share_before_leaving(self, asked: bool, failed: bool, is_late: bool = False) -> bool:
         """As in `Policy`. After a failure the weights may be half changed, so they are not shared."""
         replica, is_shared = self.replica, False
         replica.look_ahead.remove()
@@ -131,7 +173,7 @@ class Session:
             with contextlib.suppress(MismatchError):  # a model that has since been deleted needs nothing more
                 if replica.pushes:
                     self.client.check_in()
-                is_shared = not failed and self.policy.share_before_leaving(asked)
+                is_shared = not failed and self.policy.share_before_leaving(asked, is_late)
                 if threading.main_thread().is_alive():  # the script may yet read its tables
                     self.policy.refresh_tables(again=asked)
                     moving.fetch_rows_before_closing(self.client, replica.structure.tensors)

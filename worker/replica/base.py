@@ -73,7 +73,7 @@ class Bases:
         self.tensors: list[LocalTensor] = []
         self.generation = 0  # rises whenever a tensor or a base copy moves
         self.has_lost_a_buffer = False  # one has turned private since `track`
-        self.has_checksums = False  # a push has just left them, and nothing has written to a base copy since
+        self._has_checksums = False  # a push has just left them, and nothing has written to a base copy since
         self._overwritten: set[LocalTensor] = set()
         self._sampled: dict[LocalTensor, int] = {}  # each with torch's count of its edits in place
         self._suspects: set[LocalTensor] = set()  # sampled ones, to be compared whole
@@ -91,7 +91,7 @@ class Bases:
         self._rebuild()
 
     def _rebuild(self) -> None:
-        self.generation, self.has_checksums = self.generation + 1, False
+        self.generation, self._has_checksums = self.generation + 1, False
         self._note_versions()
         self.has_lost_a_buffer |= any(local.private for local in self.tensors)
         self.tensors = [local for local in self.tensors if not local.private]
@@ -147,13 +147,16 @@ class Bases:
         return self._compare()
 
     def _compare(self) -> Edited:
-        by_checksum, self.has_checksums = self.has_checksums, False
+        by_checksum, self._has_checksums = self._has_checksums, False
         return dict.fromkeys(self._comparison.run(by_checksum))
 
     @property
     def checksums(self) -> dict[LocalTensor, int]:
         """The address at which a push may leave each one's."""
         return self._comparison.checksums
+
+    def note_push(self) -> None:
+        self._has_checksums = True
 
     def _edited_with_samples(self) -> Edited:
         with without_subclasses():  # which a table's would make slow
@@ -201,7 +204,7 @@ class Bases:
 
     def accept(self, edited: Edited) -> None:
         """Makes the base copies what the tensors hold, which has just come from the servers or gone there."""
-        self.has_checksums = False
+        self._has_checksums = False
         for local, ids in edited.items():
             if ids is not None:
                 index = torch.from_numpy(ids[(ids >= 0) & (ids < local.spec.rows)])

@@ -35,10 +35,9 @@ class Owners:
 
     def update(self) -> list[LocalTensor]:
         """Returns the tensors that another has been training, and that are now in this one's groups."""
+        self.take_back(taken_back := [local for local in self.structure.trained if local.trainer])
         is_new, self.have_changed = self not in _open, False
         _open.add(self)
-        if taken_back := [local for local in self.structure.trained if local.trainer]:
-            self.take_back(taken_back)
         for other in self._others():
             for theirs in other.structure.tensors:
                 if (ours := self.structure.find(theirs.tensor)) is None:
@@ -56,8 +55,11 @@ class Owners:
 
     def take_back(self, tensors: list[LocalTensor]) -> None:
         for local in tensors:
-            local.trainer = None
+            local.trainer, self.have_changed = None, True
         self.released.difference_update(tensors)
+
+    def note_push(self) -> None:
+        self.is_superseded = False
 
     @torch.inference_mode(False)
     def close(self) -> None:

@@ -34,7 +34,6 @@ class Policy:
         self._client, self._structure = replica.client, replica.structure
         self.outliner = Outliner(replica.client, replica.structure, replica.sparse)
         self.begun = False  # this worker has made its first step
-        self.is_late = False  # it has since heard of pushes that the script's last changes were made without
         self._joined_at = 0
         self._pruned: list[nn.Module] = []
 
@@ -62,7 +61,7 @@ class Policy:
     def is_unchanged(self, groups: Groups) -> bool:
         """Whether the module and the groups are as they were, but for their values."""
         replica, structure = self._replica, self._structure
-        if replica.owners.have_changed:
+        if replica.needs_restructuring:
             return False
         if structure.is_unchanged(groups):
             return True
@@ -113,6 +112,9 @@ class Policy:
                 )
         return not done.dropped
 
+    def begin(self) -> None:
+        self.begun = True
+
     # Between steps.
 
     def new_pruning(self) -> dict[LocalTensor, int]:
@@ -157,8 +159,7 @@ class Policy:
         replica = self._replica
         if self._structure.changed_names():
             self._restructure(self._groups())
-        if reclaimed := replica.bases.all_edited(replica.owners.released):
-            replica.owners.take_back(reclaimed)
+        replica.owners.take_back(replica.bases.all_edited(replica.owners.released))
         self.refresh_tables()  # or rows that this worker has not read lately would go back in time
         self._client.store(weights_of(replica.own()), {})
         replica.accept(dict.fromkeys(replica.own()))
@@ -181,12 +182,15 @@ class Policy:
         """Not once a newer optimizer trains it, or a tensor has been resized or freed."""
         return self._replica.bases.all_fit() and not self._replica.owners.is_superseded
 
-    def share_for_checkpoint(self, tag: str | None) -> bool:
-        """Returns whether the servers now have this worker's model."""
+    def share_for_checkpoint(self, tag: str | None, is_late: bool = False) -> bool:
+        """Returns whether the servers now have this worker's model.
+
+        It `is_late` if it has heard of pushes that the script's last changes were made without.
+        """
         if not self._holds_the_model:
             return False
         self._follow_rollback()
-        if self._share_if_alone():
+        if self._share_if_alone(is_late):
             return True
         own = self._replica.own()
         if not (unshared := [each for each in self._edited() if each in own and not self._is_edited_by_the_loop(each)]):
@@ -200,7 +204,7 @@ class Policy:
         warn(text)
         return False
 
-    def share_before_leaving(self, asked: bool) -> bool:
+    def share_before_leaving(self, asked: bool, is_late: bool) -> bool:
         """Likewise. Unless the script has `asked`, it may be long done with this optimizer.
 
         Then only the edits that its loop makes are shared, or an experiment on the trained model would replace that.
@@ -216,11 +220,11 @@ class Policy:
         ):
             self._warn_of_unshared(unusual, _TO_REPLACE if self.others_pushes else "To share them, call close()")
             return False
-        if self._share_if_alone():
+        if self._share_if_alone(is_late):
             return True
         loaded = [local.name for local in self._trained_loads() if local in edited]
         # Any later push reaches every shard, so they all keep the edit, or all drop it.
-        if edited and self.begun and not renamed and self._has_every_push():
+        if edited and self.begun and not renamed and self._has_every_push(is_late):
             client.prepare_edit(replica.changes(dict.fromkeys(edited)), final=True)()
             client.send_edits()
             if loaded and not client.is_temporary:
@@ -245,14 +249,14 @@ class Policy:
             replica.share(dict.fromkeys(missed), in_training=False)
         return [local for local in edited if local in found_by_steps or not self.begun]
 
-    def _share_if_alone(self) -> bool:
+    def _share_if_alone(self, is_late: bool) -> bool:
         replica = self._replica
         if not self.begun and not self._client.version:
             self.follow(self._groups())
             return self.offer(must_settle=False)
-        if not (self.begun and self._client.is_alone()) or (not self._has_every_push() and self._replaced()):
+        if not (self.begun and self._client.is_alone()) or (not self._has_every_push(is_late) and self._replaced()):
             return False
-        if self._structure.changed_names() or replica.owners.have_changed:
+        if self._structure.changed_names() or replica.needs_restructuring:
             self._restructure(self._groups())
         if pruned := self.new_pruning():
             self.share_pruning(pruned)
@@ -263,13 +267,13 @@ class Policy:
         }
         if edited := [local for local in edited if local not in ruined]:
             replica.share(dict.fromkeys(edited), in_training=False)
-        if replica.owners.have_changed:
+        if replica.needs_restructuring:
             self._restructure(self._groups())
         self.outliner.send_if_needed()
         return True
 
-    def _has_every_push(self) -> bool:
-        return not self.is_late and self._client.has_every_push()
+    def _has_every_push(self, is_late: bool) -> bool:
+        return not is_late and self._client.has_every_push()
 
     def _replaced(self) -> list[str]:
         """What the script has changed in a way that would leave nothing of other workers' pushes, or spoil them."""

@@ -41,19 +41,24 @@ class Replica:
         self.look_ahead = LookAhead(self.bases)
         self.loads = Loads(structure, Hook(self._before_load))
         self.owners = Owners(client, structure, Hook(self.around_reader))
-        self.sparse = SparseTables(client, self.bases, self.loads.tensors)
-        self.remote = RemoteTables(client)
+        self._followed: list[LocalTensor] = []  # the tensors that every reply has whole
+        self.sparse = SparseTables(client, self.bases, self.loads.tensors, self._followed)
+        self.remote = RemoteTables(client, self._followed)
         self.pushes = 0  # its own that were applied
         self.stepped: set[LocalTensor] = set()  # those that have had a gradient in this worker
         self.edited_in_training: set[LocalTensor] = set()
-        self._followed: list[LocalTensor] = []  # the tensors that every reply has whole
         self._has_sparse_gradient: dict[LocalTensor, bool] = {}  # as of the last gradient of each
         self._plan: PushPlan | None = None
         self._planned_for = 0, NO_PARAMETERS  # the bases' generation, and the parameters that are to look ahead
         self._looks_ahead = False
-        self.after_rollback = Hook()  # for its owner to forget what it holds from the training that was undone
-        for shard in client.shards:
-            shard.own_copy = Hook(self._own_copy)
+        self._has_lost_a_buffer = False
+        self.after_rollback: list[Hook] = []  # each forgets what it holds from the training that was undone
+        client.offer_from(Hook(self.own_copy))
+
+    @property
+    def needs_restructuring(self) -> bool:
+        """For any reason but a change to the module or the groups."""
+        return self.owners.have_changed or self._has_lost_a_buffer
 
     def own(self) -> list[LocalTensor]:
         """The tensors that this worker holds, and keeps in step with our servers."""
@@ -73,14 +78,13 @@ class Replica:
         own, is_sparse, structure = self.own(), self._has_sparse_gradient, self.structure
         tables = () if structure.steps_locally else sparse_weights(structure.module)
         self.sparse.watch((each for each in own if is_sparse.get(each, id(each.tensor) in tables)), structure.module)
-        self._followed = [local for local in own if local.index in self.client.live and not local.by_rows]
+        self._followed[:] = [local for local in own if local.index in self.client.live and not local.by_rows]
         trained = structure.trained if structure.steps_locally else is_sparse
         overwritten = self._followed + [local for local in trained if not local.by_rows]
         self.bases.track(own + list(self.owners.released), overwritten)
-        self.sparse.is_whole_model = self.remote.is_whole_model = not self._followed
 
     def after_restructuring(self, new: Sequence[LocalTensor]) -> None:
-        taken_back = self.owners.update()
+        taken_back, self._has_lost_a_buffer = self.owners.update(), False
         self.remote.attach(self.structure.module, self.structure.tensors, taken_back)
         self.classify()
         self.fetch([local for local in new if not (local.remote or local.trainer)])
@@ -104,7 +108,7 @@ class Replica:
                 with self.client.lock:
                     self.sparse.refresh(local, again=True)
 
-    def _own_copy(self) -> dict[int, np.ndarray]:
+    def own_copy(self) -> dict[int, np.ndarray]:
         """For a server that has lost its weights."""
         sound = (local for local in self._followed if not local.spec.buffer or local.base.isfinite().all())
         return {local.index: local.flatten(local.base) for local in sound}
@@ -114,7 +118,6 @@ class Replica:
     def changes(self, edited: Edited) -> list[Change]:
         if reclaimed := [local for local in edited if local.trainer]:
             self.owners.take_back(reclaimed)
-            self.owners.have_changed = True
             self._count_as_loaded(reclaimed)
         return [change_of(local, ids, local in self.loads.tensors, self._rounding) for local, ids in edited.items()]
 
@@ -157,7 +160,7 @@ class Replica:
         edited = self.bases.edited()
         if self.bases.has_lost_a_buffer:
             self.classify()
-            self.owners.have_changed = True  # so that the next step sends the outline
+            self._has_lost_a_buffer = True  # so that the next step sends the outline
         if not edited:
             self.loads.tensors.clear()
             return []
@@ -214,7 +217,7 @@ class Replica:
                 self._revert_buffers()
             raise
         self.note_push(dropped)
-        self.bases.has_checksums = True
+        self.bases.note_push()
         if client.caught_up():
             self.pull(tables=False)
             if missed := self.bases.edited():  # in a large frozen tensor, which the pull has compared whole
@@ -254,7 +257,7 @@ class Replica:
 
     def note_push(self, dropped: bool = False) -> None:
         self.pushes += not dropped
-        self.owners.is_superseded = False
+        self.owners.note_push()
 
     def _share_rows_in(self, plan: PushPlan) -> Edited:
         """Shares the edits in the rows that it pushes, and returns all of those rows."""
@@ -296,10 +299,10 @@ class Replica:
 
     def pull(self, tables: bool = True) -> None:
         """Takes the shared values, under any edits. Without `tables`, it leaves those to be refreshed by rows."""
-        client, self.bases.has_checksums = self.client, False
+        client = self.client
         with self.keeping_edits(local for local in self.own() if tables or not local.by_rows):
             while True:  # through the transport first, which is quick, and recovers from a restore
-                client.has_unread_changes = False
+                client.note_pull()
                 self.classify()
                 try:
                     client.transfer(as_array(local.whole_entry(READ) for local in self._followed))
@@ -324,9 +327,9 @@ class Replica:
         self.remote.after_pull()
         for offsets in self.look_ahead.offsets.values():
             offsets.zero_()
-        self.after_rollback()
-        for shard in self.client.shards:
-            shard.is_undone = False
+        for forget in self.after_rollback:
+            forget()
+        self.client.note_undoing()
 
     def read(self, tensors: Sequence[LocalTensor]) -> dict[LocalTensor, np.ndarray]:
         """Their shared values, flat."""

@@ -7,7 +7,7 @@ a lookup, and all of them for any other use.
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -109,10 +109,10 @@ def sparse_weights(module: nn.Module | None) -> set[int]:
 
 
 class SparseTables:
-    def __init__(self, client: ModelClient, bases: Bases, loaded: Collection[LocalTensor]) -> None:
-        self._client, self._bases, self._loaded = client, bases, loaded
+    def __init__(self, client: ModelClient, bases: Bases, loaded: Collection[LocalTensor], dense: Sized) -> None:
+        """A model with no `dense` tensors is as fresh as the rows that it has just read."""
+        self._client, self._bases, self._loaded, self._dense = client, bases, loaded, dense
         self.all: dict[int, tuple[Tensor, LocalTensor]] = {}  # by the weight's `id`
-        self.is_whole_model = False  # so it is as fresh as the rows that it has just read
         self._paused = False
         self._pinned: dict[LocalTensor, np.ndarray] = {}  # rows that activation checkpointing will read again
         self._fresh: set[LocalTensor] = set()  # refreshed whole since the last step
@@ -210,7 +210,7 @@ class SparseTables:
         except BaseException:
             self._bases.accept({local: ids})  # even half of a reply is not the script's edit
             raise
-        if self.is_whole_model:
+        if not self._dense:
             self._client.caught_up()
         return len(ids) == wanted
 

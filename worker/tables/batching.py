@@ -31,11 +31,24 @@ class Batcher:
         self._client = client
         self._waiting: list[tuple[Lookup, Callable[[], None]]] = []
         self._prefetched: list[_Prefetched] = []
-        self.depth = 0  # how many calls of modules that hold several tables are under way
+        self._depth = 0  # how many calls of modules that hold several tables are under way
 
     @property
     def has_work(self) -> bool:
-        return bool(self._waiting or self._prefetched or self.depth)
+        return bool(self._waiting or self._prefetched or self._depth)
+
+    @property
+    def is_gathering(self) -> bool:
+        return self._depth > 0
+
+    def enter(self, *_: object) -> None:
+        self._depth += 1
+
+    def leave(self, *_: object) -> None:
+        self._depth = max(self._depth - 1, 0)
+        if not self._depth and self._client.usable:
+            with self._client.lock:
+                self.send()
 
     def answer_at_once(self, lookup: Lookup) -> bool:
         """If that takes no message."""
@@ -52,10 +65,8 @@ class Batcher:
         self._waiting.append((lookup, then))
 
     def prefetch(self, lookup: Lookup) -> None:
-        if (
-            len(earlier := [each for each in self._prefetched if each.lookup.tensor == lookup.tensor])
-            >= _MOST_PREFETCHED
-        ):
+        earlier = [each for each in self._prefetched if each.lookup.tensor == lookup.tensor]
+        if len(earlier) >= _MOST_PREFETCHED:
             self._prefetched.remove(earlier[0])
         self._prefetched.append(_Prefetched(lookup, lookup.kind))
 
@@ -77,7 +88,7 @@ class Batcher:
 
     def before_push(self) -> list[Lookup]:
         """Those that the push is to answer, with the rows as it leaves them."""
-        self.depth = 0  # Ctrl-C may have cut a forward pass short
+        self._depth = 0  # Ctrl-C may have cut a forward pass short
         self.send()
         self.outdate()
         for each in self._prefetched:

@@ -1,7 +1,7 @@
 """Answers the calls of a table that lives on the servers."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,10 @@ from hogwild.worker.tables.moving import TO_KEEP_ROWS, SharedTable
 class RemoteTables:
     """Those of one model, for one optimizer or reader."""
 
-    def __init__(self, client: ModelClient) -> None:
-        self.client, self.batcher = client, Batcher(client)
+    def __init__(self, client: ModelClient, dense: Sized = ()) -> None:
+        """A model with no `dense` tensors is as fresh as the rows that it has just read."""
+        self.client, self.batcher, self.dense = client, Batcher(client), dense
         self.all: dict[Any, RemoteTable] = {}
-        self.is_whole_model = True  # so it is as fresh as the rows that it has just read
         self._hooks: list[HiddenHook] = []
 
     def attach(self, module: nn.Module | None, tensors: Iterable[SharedTable], taken_back: Iterable[Any] = ()) -> None:
@@ -48,20 +48,11 @@ class RemoteTables:
             if len(weights.intersection(map(id, part.parameters()))) > 1 and not isinstance(
                 part, torch.jit.ScriptModule
             ):
-                self._hooks += torch_internals.around_calls(part, HiddenHook, self._enter, self._leave)
+                self._hooks += torch_internals.around_calls(part, HiddenHook, self.batcher.enter, self.batcher.leave)
 
     def detach(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-
-    def _enter(self, *_: object) -> None:
-        self.batcher.depth += 1
-
-    def _leave(self, *_: object) -> None:
-        self.batcher.depth = max(self.batcher.depth - 1, 0)
-        if not self.batcher.depth and self.client.usable:
-            with self.client.lock:
-                self.batcher.send()
 
     def after_pull(self) -> None:
         self.batcher.outdate()
@@ -76,7 +67,7 @@ class RemoteTable:
     """Rows read under activation checkpointing are *pinned* until the next step, since they will be read again."""
 
     def __init__(self, tables: RemoteTables, local: SharedTable) -> None:
-        self._client, self._batcher, self._tables = tables.client, tables.batcher, weakref.proxy(tables)
+        self._client, self._batcher, self._dense = tables.client, tables.batcher, tables.dense
         self.local, self._columns = local, local.spec.row_length
         self.pinned: tuple[np.ndarray, np.ndarray] | None = None  # ids in order, and their rows
         self.is_behind = False  # a newer optimizer has trained the table, in another model
@@ -101,7 +92,7 @@ class RemoteTable:
             return bool(self._client.fetch({})[self.local.index])
 
     def _note_lookup(self) -> None:
-        if self._tables.is_whole_model:
+        if not self._dense:
             self._client.caught_up()
 
     def check_usable(self) -> None:
@@ -141,7 +132,7 @@ class RemoteTable:
             self._client.check_usable()
             pins = not lookup.pooling and self.needs_rows
             if not self._batcher.answer_at_once(lookup):
-                if self._batcher.depth and not pins:
+                if self._batcher.is_gathering and not pins:
                     return self._await(lookup, result, in_place)
                 self._batcher.add(lookup, lambda: None)
                 self._batcher.send()
