@@ -26,9 +26,11 @@ from support import (
     wait_until,
 )
 from torch import nn
+from variants import long
 
 import hogwild
 from hogwild.protocol.messages import Tally
+from hogwild.worker.local.exchanges import Exchanges
 from hogwild.worker.local.peers import Peers
 from hogwild.worker.local.rounds import Rounds
 
@@ -359,6 +361,55 @@ def test_a_wiped_server_is_moved_forward_and_a_rollback_is_followed(serve, worke
     with pytest.warns(hogwild.HogwildWarning, match="rolled back"):
         ours.step(1)
     assert ours.w == shared(at) == 2
+
+
+@pytest.mark.parametrize("moment", ["after the census", *long("before a checkpoint")])
+def test_training_goes_on_after_a_rollback_whenever_that_is_noticed(serve, worker, monkeypatch, moment):
+    def roll_back():
+        server.stop()
+        assert commands.cli("rollback", server.directory, "early").returncode == 0
+        server.start()
+
+    def push_after_a_rollback(*arguments):
+        monkeypatch.undo()
+        roll_back()
+        Exchanges._push(*arguments)
+
+    server = serve()
+    ours = worker(at := {"address": server.address, "name": "default"})
+    ours.step()
+    ours.local.checkpoint("early")
+    ours.step(4)
+    with pytest.warns(hogwild.HogwildWarning, match="rolled back"):
+        if moment == "after the census":
+            monkeypatch.setattr(Exchanges, "_push", push_after_a_rollback)
+            ours.step()
+        else:
+            roll_back()
+            ours.local.checkpoint()
+    assert ours.w == shared(at) == 2
+    ours.step(4)
+    assert ours.w == shared(at) == 6
+
+
+@pytest.mark.timeout(60, method="thread")
+@pytest.mark.parametrize("call", ["report", "stop"])
+def test_a_signal_handler_may_close_during_any_request(serve, worker, call):
+    def handler(*_):
+        server.process.send_signal(signal.SIGCONT)
+        ours.local.close()
+
+    server = serve()
+    ours = worker(at := {"address": server.address, "name": "default"})
+    ours.step(3)
+    before = signal.signal(signal.SIGALRM, handler)
+    try:
+        server.process.send_signal(signal.SIGSTOP)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        getattr(ours.local, call)()
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert (shared(at), server.model()["workers"]) == (3, [])
 
 
 def test_steps_that_could_not_be_sent_are_sent_later(serve, worker):

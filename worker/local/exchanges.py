@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from hogwild.engine.calls import faults
 from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import READ, WHOLE, Entry, as_array
-from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import RejectedError, UnreachableError
 from hogwild.protocol.messages import Census, Counted, Report
 from hogwild.protocol.rules import Options
@@ -76,7 +75,6 @@ class Exchanges:
         self.is_late = False  # and their pushes came after the script could have changed the model
         self._under_way: tuple[Task, _Exchange] | None = None
         self._refusals = self._steps_sent = self._counted_at = 0  # the last is by the server's clock
-        self._lineage = lineage_of(self._client.shards[0].epoch)
         counted = self._census()
         self._peers, self._counted_at = Peers(settings.every, counted.others), counted.clock
         self._client.offer_from(Hook(self._own_copy))
@@ -87,6 +85,7 @@ class Exchanges:
         """An optimizer's moments have the gradients that were undone."""
         for optimizer, local in itertools.product((*self._optimizers, *self._wrappers), self.changes):
             getattr(optimizer, "state", {}).pop(local.tensor, None)
+        self.reset()
 
     def _own_copy(self) -> dict[int, np.ndarray]:
         trained = {local.index: each.shared.view(-1).numpy() for local, each in self.changes.items()}
@@ -286,7 +285,7 @@ class Exchanges:
         with self._session.call(), self._copies.following(list(self.changes)):
             self._count_the_others()
             take()
-            self._note_fresh_weights()
+            self._peers.note_fresh_weights()
         self.reset()
 
     def reset(self) -> None:
@@ -313,18 +312,14 @@ class Exchanges:
         with self._session.call():
             self._peers.meet(self._census().others)
 
-    def _note_fresh_weights(self) -> None:
-        self._peers.note_fresh_weights()
-        self._lineage = lineage_of(self._client.shards[0].epoch)
-
     def _exchange(self, exchange: _Exchange) -> None:
         with self._session.call():
             self._steps_sent += max(exchange.steps, 1)  # so that the others hear of one that holds only an edit
             self._count_the_others()
-            exchange.is_void = lineage_of(self._client.shards[0].epoch) != self._lineage
             try:
-                if not exchange.is_void:
+                if not self._client.is_undone:
                     self._push(exchange)
+                exchange.is_void = self._client.is_undone
             except RejectedError as error:
                 exchange.refusal, exchange.is_void = RejectedError(str(error)), True  # without its traceback's tensors
                 self._client.request(Report, rejected=True)
@@ -353,10 +348,12 @@ class Exchanges:
         options = Options(lr=settings.outer_lr, momentum=settings.outer_momentum, delay=round(self._peers.workers))
         exchange.weight = weight
         client.transfer(as_array(entries), (options,))
+        if client.is_undone:  # so it has not been applied
+            return
         self._replica.note_push()
         if client.caught_up():  # something other than a push has changed the model
             client.refresh()
             client.note_pull()
             received = self._replica.read(exchange.untrained)
         exchange.received = received
-        self._note_fresh_weights()
+        self._peers.note_fresh_weights()

@@ -1,6 +1,5 @@
 """`LocalSteps`, and when its exchanges happen."""
 
-import collections
 import contextlib
 import functools
 import gc
@@ -52,7 +51,8 @@ def _collect_abandoned(besides: int) -> bool:
 
 def _close_all(then: Callable[[], None]) -> None:
     """For a signal handler. One that is in the middle of a call finishes that first."""
-    if any(each._postpones(functools.partial(_close_all, then)) for each in list(_open)):  # noqa: SLF001 (ours)
+    again = functools.partial(_close_all, then)
+    if any(each._session.calls.postpones(again) for each in list(_open)):  # noqa: SLF001 (ours)
         return
     try:
         for each in list(_open):
@@ -90,8 +90,7 @@ class LocalSteps(SessionOwner):
             raise ValueError(f"LocalSteps takes an nn.Module, not a {kind}; put several in an nn.ModuleDict")
         self._settings, (self._optimizers, wrappers) = settings, optimizers_in(optimizers)
         self._take_over(keywords.fresh)
-        self._lock, self._is_busy = threading.RLock(), False
-        self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
+        self._lock = threading.RLock()
         self._in_mid_step: set[int] = set()
         self._waited, self._closes_after_step = 0.0, False
         with torch.inference_mode(False):
@@ -149,24 +148,11 @@ class LocalSteps(SessionOwner):
     def _call(self) -> Iterator[None]:
         """The session's own lock would not do, since the thread holds that during an exchange."""
         self._session.client.check_usable()
-        with self._lock, torch.inference_mode(False):
-            if self._is_busy:
-                raise HogwildError(FROM_A_HANDLER)
-            try:
-                self._is_busy = True
-                self._replica.look_ahead.remove()
-                yield
-            finally:
-                self._is_busy = False
-                while self._postponed:
-                    self._postponed.popleft()()
-
-    def _postpones(self, call: Callable[[], object]) -> bool:
-        """Whether this has come in the middle of another call, as a signal handler's does. It then runs after that."""
-        with self._lock:
-            if self._is_busy:
-                self._postponed.append(call)
-            return self._is_busy
+        if self._session.calls.is_in_a_call:
+            raise HogwildError(FROM_A_HANDLER)
+        with self._session.calls.enter(), self._lock, torch.inference_mode(False):
+            self._replica.look_ahead.remove()
+            yield
 
     # The hooks.
 
@@ -300,7 +286,7 @@ class LocalSteps(SessionOwner):
         """Sends the steps made since the last exchange, and returns once the server has them on disk."""
         if tag is not None:
             check_tag(tag)
-        if not self._postpones(functools.partial(self.checkpoint, tag)):
+        if not self._session.calls.postpones(lambda: self.checkpoint(tag) if self._is_open else None):
             with self._call():
                 self._send_the_rest(touch_model=True)
                 self._session.checkpoint(tag, self._share_before_checkpoint)
@@ -316,7 +302,7 @@ class LocalSteps(SessionOwner):
 
     def close(self) -> None:
         """Sends the last steps, takes the shared weights unless the model has been edited since, and leaves."""
-        if not self._postpones(self.close):
+        if not self._session.calls.postpones(self.close):
             # A signal handler's call may come inside a step.
             self._closes_after_step = bool(self._in_mid_step) and is_inside_a_step()
             if not self._closes_after_step:
@@ -326,9 +312,11 @@ class LocalSteps(SessionOwner):
         """Unless it is `asked` to, it leaves the model as it is: the script may be long done with this object."""
         if not (self._is_open and self._session.client.usable):
             return
-        if self._postpones(functools.partial(self._close, asked, failed)):
+        if self._session.calls.postpones(functools.partial(self._close, asked, failed)):
             return
         with self._call():
+            if not self._is_open:  # another thread has closed it meanwhile
+                return
             try:
                 if not asked:
                     self._session.client.shorten_timeout()
@@ -353,7 +341,6 @@ class LocalSteps(SessionOwner):
 
     def _leave(self, asked: bool) -> None:
         self._is_open = False
-        self._postponed.clear()
         _open.discard(self)
         self._keeper.remove()
         if not is_inside_a_step():  # torch fails if its hooks change while it calls them. Until then they do nothing

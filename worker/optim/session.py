@@ -34,12 +34,38 @@ STOP_POLL_SECONDS = 0.5
 _BFLOAT16_ROUNDING = 2.0**-7
 
 
+class CallStack(threading.local):
+    """Whether this thread is in a call, and so may hold the client's lock, which a signal handler must not wait for."""
+
+    def __init__(self) -> None:
+        self.is_in_a_call, self._after = False, collections.deque[Callable[[], object]]()
+
+    @contextlib.contextmanager
+    def enter(self) -> Iterator[None]:
+        if self.is_in_a_call:
+            yield
+            return
+        try:
+            self.is_in_a_call = True
+            yield
+        finally:
+            self.is_in_a_call = False
+            while self._after:
+                self._after.popleft()()
+
+    def postpones(self, call: Callable[[], object]) -> bool:
+        """Whether it is in one. `call` is then made when that ends."""
+        if self.is_in_a_call:
+            self._after.append(call)
+        return self.is_in_a_call
+
+
 class Session:
     def __init__(
         self, describe: Callable[[ModelSpec | None], Structure], groups: Callable[[], Groups], keywords: Keywords
     ) -> None:
         """`describe` is given the spec of the stored model that this worker is about to join, if there is one."""
-        self._is_stepping = False
+        self._is_stepping, self.calls = False, CallStack()
         self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
         self.heard_at = time.monotonic()
         self._followers: list[ScheduleFollower] = []
@@ -61,10 +87,12 @@ class Session:
                 lifetime.start_again(endpoints, name, keywords.timeout) if keywords.fresh else keywords.started_by
             )
             rounding = _BFLOAT16_ROUNDING if keywords.compress == "bfloat16" else 0.0
-            self.replica = Replica(client, structure, keywords.clamp_bounds, keywords.clip_norm, rounding)
+            self.replica = Replica(
+                client, structure, Hook(self.call), keywords.clamp_bounds, keywords.clip_norm, rounding
+            )
             undo.callback(self.replica.close)
             self.replica.after_rollback.append(Hook(self._rewind_schedules))
-            self.policy = Policy(self.replica, groups, Hook(self.call))
+            self.policy = Policy(self.replica, groups)
             adopted = self.policy.join(keywords.staleness)
             lifetime.tell_of_resuming(self.replica, adopted, left_behind, keywords)
             undo.pop_all()
@@ -80,7 +108,7 @@ class Session:
     def call(self, may_interrupt: bool = False) -> Iterator[None]:
         """Around anything but a step that the script asks for."""
         self.client.check_usable()
-        with self.client.lock:
+        with self.calls.enter(), self.client.lock:
             if self.interrupts:
                 if not may_interrupt:
                     raise HogwildError(FROM_A_HANDLER)

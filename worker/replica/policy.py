@@ -28,9 +28,8 @@ _TO_REPLACE = "To keep them, use torch.save. To replace what other workers have 
 
 
 class Policy:
-    def __init__(self, replica: Replica, groups: Callable[[], Groups], locked: Callable[[], Any]) -> None:
-        """`locked` gives a context in which to make requests."""
-        self._replica, self._groups, self._locked = replica, groups, locked
+    def __init__(self, replica: Replica, groups: Callable[[], Groups]) -> None:
+        self._replica, self._groups = replica, groups
         self._client, self._structure = replica.client, replica.structure
         self.outliner = Outliner(replica.client, replica.structure, replica.sparse)
         self.begun = False  # this worker has made its first step
@@ -88,7 +87,7 @@ class Policy:
     def _after_load(self, *_: Any) -> None:
         """Offers it at once, so that it is there before another worker's first push. If refused, it stays for now."""
         if self._client.usable and not (self.begun or self._client.version):
-            with self._locked():
+            with self._replica.locked():
                 self.follow(self._groups())
                 self.offer(must_settle=False)
 

@@ -1,7 +1,8 @@
 """A worker's copy of a shared model, and every way that values move between the two. `policy.py` says when they do."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,11 +31,11 @@ from hogwild.worker.torch_internals import mark_edited
 
 class Replica:
     def __init__(
-        self, client: ModelClient, structure: Structure, clamp: tuple[float, float] | None = None,
-        clip_norm: float | None = None, rounding: float = 0.0,
+        self, client: ModelClient, structure: Structure, locked: Callable[..., Any],
+        clamp: tuple[float, float] | None, clip_norm: float | None, rounding: float,
     ) -> None:  # fmt: skip
-        """`rounding` is the relative error that compression gives a reply."""
-        self.client, self.structure = client, structure
+        """`locked` is `Session.call`. `rounding` is the relative error that compression gives a reply."""
+        self.client, self.structure, self.locked = client, structure, locked
         self._clamp, self._clip_norm, self._rounding = clamp, clip_norm, rounding
         self._checks_first = clamp is not None or clip_norm is not None or len(client.shards) > 1
         self.bases = Bases()
@@ -350,7 +351,7 @@ class Replica:
     @contextlib.contextmanager
     def around_reader(self, ids: Collection[int]) -> Iterator[None]:
         """While `hogwild.pull` loads the same shared model into the tensors with these ids, which is no edit."""
-        with self.client.lock:
+        with self.locked(True):
             self.look_ahead.remove()
             self.bases.follow_moves()
             yield
