@@ -93,11 +93,11 @@ class ModelClient:
         return self._first.stopped or self._has_stopped
 
     @property
-    def is_undone(self) -> bool:
-        return any(shard.is_undone for shard in self.shards)
+    def is_rolled_back(self) -> bool:
+        return any(shard.is_rolled_back for shard in self.shards)
 
     @property
-    def policy(self) -> Policy:
+    def staleness(self) -> Policy:
         return self._first.policy
 
     def _exclusively(self, call: Callable[[Argument], Result], argument: Argument) -> Result:
@@ -117,11 +117,11 @@ class ModelClient:
         return self._exclusively(run, [functools.partial(work, shard) for shard in self.shards])
 
     def ask(self, message: m.Message) -> Any:
-        """Of the first shard, as any client could."""
+        """Asks the first shard, as any client could."""
         return self._exclusively(self._first.connection.call, message)
 
     def request(self, kind: Callable[..., m.ModelRequest], **fields: Any) -> Any:
-        """Of the first shard, about this model, exactly once."""
+        """Makes a request about this model to the first shard, exactly once."""
         return self._exclusively(self._first.request, kind(model=self.name, **fields))
 
     @contextlib.contextmanager
@@ -160,7 +160,7 @@ class ModelClient:
             shard.revision = shard.known_revision = description.revision
         self.rewritten = {index for description in found for index in description.rewritten}
         self._has_ended = not any(description.in_use for description in found)
-        self.live = {index for description in found for index in description.live}
+        self.live = {index for description in found for index in description.live}  # those that pushes change
         self.states, self.epoch = set.intersection(*(set(each.states) for each in found)), found[0].epoch
 
     def join(self, staleness: str | None, pushed: Sequence[int]) -> None:
@@ -220,29 +220,31 @@ class ModelClient:
         return sum(self.each(lambda shard: shard.request(m.TopK(model=self.name, tensor=index, queries=0, k=0)).rows))
 
     def note_pull(self) -> None:
-        """Just before the worker reads all that it holds."""
+        """Notes that the worker is about to read all that it holds."""
         self._has_unread_changes = False
 
-    def note_undoing(self) -> None:
-        """Once the worker holds nothing from before a rollback."""
+    def finish_rollback(self) -> None:
+        """Notes that the worker holds nothing from before a rollback, and so may push again."""
         for shard in self.shards:
-            shard.is_undone = False
+            shard.is_rolled_back = False
 
     def offer_from(self, own_copy: Callable[[], dict[int, np.ndarray]]) -> None:
         """That gives the worker's dense weights, by index, for a server that has lost its own."""
         for shard in self.shards:
             shard.own_copy = own_copy
 
-    def caught_up(self) -> bool:
-        """Notes that the worker's weights are as of the last reply. Its next push's staleness counts from there.
-
-        Returns whether something other than a push has changed the model since the last pull.
-        """
-        outdated = self._has_unread_changes
+    def note_weights(self) -> None:
+        """Notes that the worker's weights are as of the last reply. Its next push's staleness counts from there."""
         for shard in self.shards:
             shard.based_on, shard.holds_copy = shard.version, True
-            outdated |= shard.revision != shard.known_revision
-        return outdated
+
+    @property
+    def needs_pull(self) -> bool:
+        """Whether something other than a push has changed the model since the last pull."""
+        for shard in self.shards:  # a generator shows in a small model's step
+            if shard.revision != shard.known_revision:
+                return True
+        return self._has_unread_changes
 
     def fetch(self, arrays: Arrays) -> tuple[int, ...]:
         """Fills the arrays, and returns every tensor's step count."""

@@ -90,16 +90,17 @@ class ShardClient:
         self.connection = Connection(endpoint, timeout)
         self.name, self.index = name, index
         self.transport, *self._fallbacks = transports
-        self.worker = self.epoch = self.seq = self.number = 0
+        self.worker = self.seq = self.number = 0
+        self.epoch = 0  # changes when the server restores the model from a checkpoint
         self.version = self.based_on = 0  # that of the last reply, and of the last one that held weights
-        self.revision, self.stopped = -1, False
+        self.revision, self.stopped = -1, False  # a change that no push made raises the revision
         self.changes: int | None = None  # its pushes, stores and edits, as of the last reply
         self.reached: Callable[[], tuple[int, ...]] = tuple  # those of all the shards, if there are several
         self.known_revision: int | None = None  # the revision that the worker's weights reflect
         self.values: Values | None = None
         self.own_copy: Callable[[], dict[int, np.ndarray]] = dict  # its dense weights as of `based_on`, by index
         self.holds_copy = False  # whether `own_copy` is from this epoch
-        self.is_undone = False  # the model has been rolled back, and this worker has yet to take its weights
+        self.is_rolled_back = False  # the model has been rolled back, and this worker has yet to take its weights
         self._wrote_at = -1  # the version at which it last stored or edited weights
         self.edits = collections.deque[tuple[m.Edit, Sequence[Bytes]]]()  # that have had no answer yet
         self.temporary = False
@@ -206,7 +207,7 @@ class ShardClient:
 
     def _send_edit(self, pieces: Sequence[Bytes], message: m.Edit) -> Any:
         """One that is not a load was made on weights that may since have been undone."""
-        if self.is_undone and not message.load:
+        if self.is_rolled_back and not message.load:
             return self.call(m.Report(model=self.name))
         return self.call(message, pieces.__iter__)
 
@@ -315,7 +316,7 @@ class ShardClient:
         self.version = self.based_on = origin = self.describe().origin
         related = lineage_of(self.epoch) == lineage_of(old_epoch)
         if not related:
-            self.is_undone = True
+            self.is_rolled_back = True
             outcome = (
                 f"has been rolled back or started afresh, at version {origin}, and this worker leaves version {newest}"
             )
@@ -356,7 +357,7 @@ class ShardClient:
         return self.with_retries(self._push, transfer, self._only_read)
 
     def _push(self, push: Transfer) -> m.Done:
-        return self._only_read(push) if self.is_undone else self._transfer(push)
+        return self._only_read(push) if self.is_rolled_back else self._transfer(push)
 
     def _transfer(self, transfer: Transfer) -> m.Done:
         return self.transport.transfer(self, transfer)  # a retry may find another transport

@@ -70,7 +70,7 @@ def _serve(inbox: "queue.SimpleQueue[Task | None]") -> None:
 
 
 def despite_interrupts(action: Callable[[], None]) -> None:
-    """For one that may be repeated, and must not be left half done by Ctrl-C."""
+    """Runs it again if Ctrl-C cuts it short, so it must be safe to repeat."""
     try:
         action()
     except BaseException:

@@ -44,7 +44,7 @@ class LocalChange:
         self.reset()
 
     def reset(self) -> None:
-        """When its base copy holds the shared values."""
+        """Starts again from the base copy, which must hold the shared values."""
         self._start = _on_cpu(self.local.base)  # what the change is measured from
         self.shared = self._start.to(self.local.stored, copy=True)  # as last received. An exchange writes to it
         self._target: Tensor | None = None  # what the start is about to become
@@ -52,14 +52,14 @@ class LocalChange:
         self.is_rounded = False  # the server has all of its steps, but for rounding
 
     def note_edit(self) -> None:
-        """Before the base copy takes it. Weight decay counts as a part of the step."""
+        """Marks the edited elements, before the base copy takes them. Weight decay counts as a part of the step."""
         now, base = self.local.data, self.local.base
         if not is_weight_decay(base, now):
             edited = differing(now, base).cpu()
             self._edited = edited if self._edited is None else edited | self._edited
 
     def note_load(self) -> None:
-        """Before it is sent. It replaces whatever the steps had done to those elements."""
+        """Drops what the steps had done to the loaded elements. Called before the load is sent."""
         loaded, now = differing(self.local.data, self.local.base).cpu(), self.local.data.cpu()
         for values in (self._start, self.shared, self._target):
             if values is not None:
@@ -79,7 +79,7 @@ class LocalChange:
         return Measured(now, (_wide(start) - now).to(self.local.stored), edited, edit)
 
     def start_from(self, sent: Measured) -> None:
-        """Once that is on its way. Safe to repeat."""
+        """Measures the next change from the end of the one that has been sent. Safe to repeat."""
         if self._start is not sent.now:
             target = None if self._target is None else self._target - sent.change
             self._start, self._target, self._edited, self.is_rounded = sent.now, target, None, False
@@ -91,7 +91,7 @@ class LocalChange:
             self._edited = sent.edited if self._edited is None else self._edited | sent.edited
 
     def take_reply(self, sent: Measured, weight: float, is_latest: bool) -> None:
-        """After `sent` has been applied with that weight. The model stays as it is until `move`."""
+        """Notes that `sent` has been applied with that weight. The model stays as it is until `move`."""
         kind, shared = torch.finfo(sent.change.dtype), self.shared
         if (
             weight == 1
@@ -107,7 +107,7 @@ class LocalChange:
         return self._target is not None
 
     def move(self) -> None:
-        """To where that says, with the steps and edits made since on top."""
+        """Gives the tensor the reply's values, plus the steps and edits made since."""
         assert self._target is not None
         local, start = self.local, self._target.to(self.local.data.dtype)
         old, new = self._start.to(local.data), start.to(local.data.device)

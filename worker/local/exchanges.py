@@ -72,14 +72,14 @@ class Exchanges:
         self._edited: dict[LocalTensor, bool] = {}  # untrained ones that a step has found so; whether by a load
         self._unsent_edits: list[Change] = []
         self._has_fallen_behind = False  # an exchange since the last step has found others far ahead
-        self.is_late = False  # and their pushes came after the script could have changed the model
+        self.missed_pushes = False  # and their pushes came after the script could have changed the model
         self._under_way: tuple[Task, _Exchange] | None = None
         self._refusals = self._steps_sent = self._counted_at = 0  # the last is by the server's clock
         counted = self._census()
         self._peers, self._counted_at = Peers(settings.every, counted.others), counted.clock
         self._client.offer_from(Hook(self._own_copy))
         self._replica.after_rollback.append(Hook(self._after_rollback))
-        self.follow()
+        self.track_trained()
 
     def _after_rollback(self) -> None:
         """An optimizer's moments have the gradients that were undone."""
@@ -91,8 +91,8 @@ class Exchanges:
         trained = {local.index: each.shared.view(-1).numpy() for local, each in self.changes.items()}
         return self._replica.own_copy() | trained
 
-    def follow(self) -> None:
-        """After the groups may have changed. An edit that a newly trained tensor holds becomes part of its change."""
+    def track_trained(self) -> None:
+        """Adds any tensors that are newly trained. An edit that one holds becomes part of its change."""
         for local in self._replica.structure.trained:
             if local not in self.changes:
                 self.changes[local] = LocalChange(local)
@@ -131,7 +131,7 @@ class Exchanges:
                 self._edited[local] = self._edited.get(local, False) or local in loaded
         replica.edited_in_training.update(edited.keys() - loaded.keys())
         loaded.clear()
-        self.is_late = self._has_fallen_behind = False
+        self.missed_pushes = self._has_fallen_behind = False
 
     def after_step(self, stepped: Sequence[LocalTensor]) -> None:
         self._copies.note_step(stepped)
@@ -144,7 +144,7 @@ class Exchanges:
     def send(self) -> None:
         """Untrained tensors go as they are now, unless they have been loaded since the last step."""
         replica = self._replica
-        untrained = [local for local in replica.own() if local not in self.changes]
+        untrained = [local for local in replica.synced() if local not in self.changes]
         due = (local for local in untrained if local.spec.buffer or local in self._edited)
         edited = replica.bases.all_edited(local for local in due if local not in replica.loads.tensors)
         edits = self._unsent_edits + [change_of(local, None, self._edited.get(local, False)) for local in edited]
@@ -192,7 +192,7 @@ class Exchanges:
         return self._tell_of(exchange.refusal) if exchange.refusal else None
 
     def _take_untrained(self, received: dict[LocalTensor, np.ndarray]) -> None:
-        own = set(self._replica.own())
+        own = set(self._replica.synced())
         news = [
             local
             for local, values in received.items()
@@ -224,7 +224,7 @@ class Exchanges:
     def _start_from_shared(self) -> None:
         replica = self._replica
         replica.discard_edits(
-            [local for local in replica.bases.all_edited(replica.own()) if local not in replica.loads.tensors]
+            [local for local in replica.bases.all_edited(replica.synced()) if local not in replica.loads.tensors]
         )
         self.pull(replica.pull)
         for optimizer in self._optimizers:  # or a NaN in a moment would ruin every later round
@@ -249,12 +249,12 @@ class Exchanges:
             self.move(self.changes)
         else:
             self.pull(pull)
-        self.is_late = False
+        self.missed_pushes = False
 
     def send_last_steps(self, touch_model: bool) -> None:
         others_pushes = self._session.policy.others_pushes
         self._send_the_rest(touch_model)
-        self.is_late |= self._has_fallen_behind and self._session.policy.others_pushes > others_pushes
+        self.missed_pushes |= self._has_fallen_behind and self._session.policy.others_pushes > others_pushes
 
     def _send_the_rest(self, touch_model: bool) -> bool:
         """Leaves the servers with every step. Returns whether that took an exchange."""
@@ -271,7 +271,7 @@ class Exchanges:
         return pushes
 
     def note_shared(self) -> None:
-        """After the replica has shared edits by itself, with every step sent."""
+        """Notes that the replica has shared the edits by itself. Every step must have been sent."""
         self._note_sent({each: each.measure() for each in self.changes.values()})
 
     @staticmethod
@@ -317,9 +317,9 @@ class Exchanges:
             self._steps_sent += max(exchange.steps, 1)  # so that the others hear of one that holds only an edit
             self._count_the_others()
             try:
-                if not self._client.is_undone:
+                if not self._client.is_rolled_back:
                     self._push(exchange)
-                exchange.is_void = self._client.is_undone
+                exchange.is_void = self._client.is_rolled_back
             except RejectedError as error:
                 exchange.refusal, exchange.is_void = RejectedError(str(error)), True  # without its traceback's tensors
                 self._client.request(Report, rejected=True)
@@ -348,10 +348,11 @@ class Exchanges:
         options = Options(lr=settings.outer_lr, momentum=settings.outer_momentum, delay=round(self._peers.workers))
         exchange.weight = weight
         client.transfer(as_array(entries), (options,))
-        if client.is_undone:  # so it has not been applied
+        if client.is_rolled_back:  # so it has not been applied
             return
         self._replica.note_push()
-        if client.caught_up():  # something other than a push has changed the model
+        client.note_weights()
+        if client.needs_pull:
             client.refresh()
             client.note_pull()
             received = self._replica.read(exchange.untrained)

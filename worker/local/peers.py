@@ -44,7 +44,7 @@ class Peers:
         return self._peers[worker]
 
     def meet(self, others: Iterable[Tally]) -> None:
-        """Between rounds. A restarted server knows a worker only once it returns, so we must remember who is there."""
+        """Notes who is there, between rounds, since a restarted server knows a worker only once it returns."""
         for each in others:
             if each.present:
                 self._peer(each.worker)
@@ -88,7 +88,7 @@ class Peers:
 
     @property
     def rounds_missed(self) -> list[float]:
-        """Of each other worker's."""
+        """For each other worker, how many of its rounds our weights lack."""
         return [peer.missed / max(peer.every, self._every) for peer in self._peers.values()]
 
     @property

@@ -43,14 +43,14 @@ _open: "weakref.WeakSet[LocalSteps]" = weakref.WeakSet()
 
 
 def _collect_abandoned(besides: int) -> bool:
-    """One from a cell's last run would go on counting as a worker. Returns whether there was one."""
+    """Closes any `LocalSteps` from a cell's last run, which would count as a worker. Returns whether there was one."""
     if (before := len(_open)) > besides:
         gc.collect()
     return len(_open) < before
 
 
 def _close_all(then: Callable[[], None]) -> None:
-    """For a signal handler. One that is in the middle of a call finishes that first."""
+    """Closes every `LocalSteps`, for a signal handler. One that is in the middle of a call finishes that first."""
     again = functools.partial(_close_all, then)
     if any(each._session.calls.postpones(again) for each in list(_open)):  # noqa: SLF001 (ours)
         return
@@ -136,7 +136,7 @@ class LocalSteps(SessionOwner):
         return bool(self._in_mid_step) or any(optimizer is each for each in self._optimizers)
 
     def _take_over(self, fresh: bool) -> None:
-        """From any other that trains the same tensors, as when a cell is run again."""
+        """Closes any other that trains the same tensors, as when a cell is run again."""
         _collect_abandoned(besides=0)
         ours = set(map(id, parameters_in(self._groups())))
         for earlier in list(_open):
@@ -164,7 +164,7 @@ class LocalSteps(SessionOwner):
 
     def _before_step(self, optimizer: int) -> None:
         with self._call():
-            self._follow()
+            self._update_structure()
             if pruned := self._policy.new_pruning():
                 self._exchanges.land()
                 with self._session.call():
@@ -174,13 +174,13 @@ class LocalSteps(SessionOwner):
             self._exchanges.before_step()
             self._in_mid_step.add(optimizer)
 
-    def _follow(self) -> None:
+    def _update_structure(self) -> None:
         """Catches up with tensors that were added, renamed, replaced or unfrozen."""
         if not self._policy.is_unchanged(groups := self._groups()):
             self._exchanges.land()
             with self._session.call():
-                self._policy.follow(groups)
-        self._exchanges.follow()
+                self._policy.update_structure(groups)
+        self._exchanges.track_trained()
 
     def _begin(self) -> None:
         has_collected = _collect_abandoned(besides=1)  # this one has since taken its variable
@@ -218,13 +218,13 @@ class LocalSteps(SessionOwner):
             self.close()
 
     def _tensors_of(self, optimizer: int) -> list[LocalTensor]:
-        self._replica.bases.follow_memory()  # its step may have replaced their `.data`
+        self._replica.bases.rebind_if_moved()  # its step may have replaced their `.data`
         found = map(self._replica.structure.find, parameters_in(self._optimizers[optimizer].param_groups))
         return [local for local in found if local in self._exchanges.changes]
 
     def _send(self) -> None:
-        self._follow()
-        if time.monotonic() > self._policy.outliner.due_at or self._replica.bases.has_lost_a_buffer:
+        self._update_structure()
+        if time.monotonic() > self._policy.outliner.due_at or self._replica.bases.has_unshared_a_buffer:
             with self._session.call():
                 self._policy.outliner.send()
         self._exchanges.send()
@@ -241,7 +241,7 @@ class LocalSteps(SessionOwner):
 
     def _catch_up(self, pull: Callable[[], None], always: bool) -> None:
         with self._call():
-            self._follow()
+            self._update_structure()
             if self._policy.begun:
                 self._exchanges.catch_up(pull, always)
             else:
@@ -252,7 +252,7 @@ class LocalSteps(SessionOwner):
         """Replaces the shared weights with this worker's, and clears the outer momentum."""
         with self._call():
             self._exchanges.land()
-            self._follow()
+            self._update_structure()
             self._exchanges.pull(self._policy.publish)
             if self._settings.outer_momentum:
                 with self._session.call():
@@ -297,7 +297,7 @@ class LocalSteps(SessionOwner):
         self._reports.flush()
 
     def _share_before_checkpoint(self, tag: str | None) -> None:
-        if self._policy.share_for_checkpoint(tag, self._exchanges.is_late):
+        if self._policy.share_for_checkpoint(tag, self._exchanges.missed_pushes):
             self._exchanges.note_shared()
 
     def close(self) -> None:
@@ -324,7 +324,7 @@ class LocalSteps(SessionOwner):
                 if asked and self._policy.begun and self._is_as_stepped():
                     self._exchanges.pull(self._replica.pull)
                 with self._session.call():
-                    self._session.share_before_leaving(asked, failed, self._exchanges.is_late)
+                    self._session.share_before_leaving(asked, failed, self._exchanges.missed_pushes)
             except UnreachableError as error:
                 if asked:
                     raise

@@ -37,7 +37,7 @@ class UnwrappedOptimizers:
         self._has_stepped |= bool(stepped)
 
     def remove_hooks(self) -> None:
-        """Its own, and any of those that were closed when none could be removed."""
+        """Removes its own, and those of any that were closed inside a step, when none could be removed."""
         for hook in list(_handles):
             if hook is self._hook or not hook.alive:
                 _handles.pop(hook).remove()

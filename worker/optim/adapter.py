@@ -58,7 +58,7 @@ class OptimizerAdapter(SharedOptimizer):
         self._undo = torch_internals.replace_step(original, self._step_for_original)
 
     def _catch_up(self) -> None:
-        """With anything that has been assigned to the original, or loaded into it."""
+        """Takes anything that has been assigned to the original, or loaded into it."""
         self.param_groups = self.original.param_groups
         if self.original.state is not self._state.dict:
             self.state, self.original.state = self.original.state, self._state.dict
@@ -80,7 +80,7 @@ class OptimizerAdapter(SharedOptimizer):
         if again:
             self._catch_up()
             with self._session.call():
-                self._follow()
+                self._update_structure()
                 self._replica.pull()
 
     def hand_back(self, failed: bool) -> None:

@@ -36,7 +36,7 @@ _WINDOW, _TABLES = "accumulation", "tables"  # keys in a state dict, which torch
 
 
 def _module_of(params: Params) -> nn.Module | None:
-    """If they are `module.parameters()` or the like."""
+    """Returns the module, if they are `module.parameters()` or the like."""
     frame = params.gi_frame if isinstance(params, types.GeneratorType) else None
     module = frame.f_locals.get("self") if frame and frame.f_code.co_name.endswith("parameters") else None
     return module if isinstance(module, nn.Module) else None
@@ -86,12 +86,12 @@ class SharedOptimizer(SessionOwner, Optimizer):
         return self._reader.read_all(self.param_groups)
 
     def _current_options(self) -> tuple[Options, ...]:
-        self._follow()
+        self._update_structure()
         return self._options()
 
-    def _follow(self) -> None:
+    def _update_structure(self) -> None:
         """Catches up with what has been assigned to the optimizer, its groups or its module."""
-        self._policy.follow(self.param_groups)
+        self._policy.update_structure(self.param_groups)
         if self.state is not self._state.dict:
             assigned, self.state = self.state, self._state.dict
             self._state.replace(assigned)
@@ -130,11 +130,11 @@ class SharedOptimizer(SessionOwner, Optimizer):
             )
         options = self._reader.read_all(self.param_groups, lr)
         if self._state.pending or self.state is not self._state.dict:
-            self._follow()
+            self._update_structure()
             if self._state.initialise(self.param_groups, options):
                 return False
             self._state.before_step(policy.begun)
-        policy.follow(self.param_groups)
+        policy.update_structure(self.param_groups)
         if not policy.begun:
             policy.offer()
         if pruned := policy.new_pruning():
@@ -166,7 +166,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
         try:
             dropped = replica.push(gradients, options, written)
         except RejectedError as error:
-            if replica.client.policy == PLAIN and self._policy.others_pushes > replica.pushes // 2 > 0:
+            if replica.client.staleness == PLAIN and self._policy.others_pushes > replica.pushes // 2 > 0:
                 error.add_note('If this loop is stable with one worker, give the optimizer staleness="auto".')
             raise
         self._dropped += dropped
@@ -199,7 +199,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
             self._reader.read(param_group)
             if self._has_joined:
                 with self._session.call():
-                    self._follow()
+                    self._update_structure()
         except BaseException:
             self.param_groups.pop()
             raise
@@ -207,13 +207,13 @@ class SharedOptimizer(SessionOwner, Optimizer):
     def pull(self) -> None:
         """Takes the shared weights."""
         with self._session.call():
-            self._follow()
+            self._update_structure()
             self._policy.pull()
 
     def publish(self) -> None:
         """Replaces the shared weights with this worker's, and the shared state with any that it has just loaded."""
         with self._session.call():
-            self._follow()
+            self._update_structure()
             self._state.publish()
             self._policy.publish()
 
@@ -261,7 +261,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
         """The shared optimizer state, in torch's format."""
         with self._session.call(may_interrupt=True):
             if not self._session.interrupts:
-                self._follow()
+                self._update_structure()
             self.state = collections.defaultdict(dict, self._state.for_saving())
             try:
                 saved: dict[str, Any] = torch_internals.state_dict(self)
@@ -286,7 +286,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
             return {"state": {}, "param_groups": [self.defaults | group for group in final["param_groups"]]}
 
         with self._session.call():
-            self._follow()
+            self._update_structure()
             before = self.param_groups
             try:
                 with self.register_load_state_dict_pre_hook(set_state_aside):
@@ -299,7 +299,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
             except BaseException:
                 self.param_groups, self.state = before, self._state.dict
                 raise
-            self._follow()
+            self._update_structure()
             self._window.load(loaded.get(_WINDOW, {"calls": 0, "sums": {}}), numbers)
 
     def close(self) -> None:
@@ -325,6 +325,6 @@ class SharedOptimizer(SessionOwner, Optimizer):
 
     def _push_window(self) -> None:
         """Unlike a step, it shares no edit that has been made since the last gradient."""
-        self._follow()
-        with self._replica.keeping_edits(self._replica.own()):
+        self._update_structure()
+        with self._replica.keeping_edits(self._replica.synced()):
             self._push(self._window.close(self._replica.structure.trained), self._options(), [])

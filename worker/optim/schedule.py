@@ -42,7 +42,7 @@ class ScheduleFollower:
         self._start = copy.deepcopy((scheduler.state_dict(), groups))
 
     def rewind(self) -> None:
-        """To where it was when it was first followed."""
+        """Puts the scheduler back as it was when it was first followed."""
         state, groups = copy.deepcopy(self._start)
         self.scheduler.load_state_dict(state)
         for group, values in zip(self.scheduler.optimizer.param_groups, groups, strict=False):

@@ -23,7 +23,7 @@ from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress, checked_report
 from hogwild.worker.optim.schedule import ScheduleFollower
-from hogwild.worker.replica.policy import Policy
+from hogwild.worker.replica.policy import EditPolicy
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.structure import Groups, Structure
 from hogwild.worker.tables import moving
@@ -92,7 +92,7 @@ class Session:
             )
             undo.callback(self.replica.close)
             self.replica.after_rollback.append(Hook(self._rewind_schedules))
-            self.policy = Policy(self.replica, groups)
+            self.policy = EditPolicy(self.replica, groups)
             adopted = self.policy.join(keywords.staleness)
             lifetime.tell_of_resuming(self.replica, adopted, left_behind, keywords)
             undo.pop_all()
@@ -106,7 +106,7 @@ class Session:
 
     @contextlib.contextmanager
     def call(self, may_interrupt: bool = False) -> Iterator[None]:
-        """Around anything but a step that the script asks for."""
+        """Holds the client's lock, for anything but a step that the script asks for."""
         self.client.check_usable()
         with self.calls.enter(), self.client.lock:
             if self.interrupts:
@@ -150,7 +150,7 @@ class Session:
             follower.rewind()
 
     def may_close(self, close: Callable[[], None]) -> bool:
-        """Not if it is closed, nor in the middle of another call. `close` is then called after that."""
+        """False if it is closed, or in the middle of another call. `close` is then called after that one."""
         with self.client.lock:
             if self.interrupts:
                 self._postponed.append(close)
@@ -192,8 +192,8 @@ class Session:
                 share(tag)
             return client.checkpoint(tag)
 
-    def share_before_leaving(self, asked: bool, failed: bool, is_late: bool = False) -> bool:
-        """As in `Policy`. After a failure the weights may be half changed, so they are not shared."""
+    def share_before_leaving(self, asked: bool, failed: bool, missed_pushes: bool = False) -> bool:
+        """As in `EditPolicy`. After a failure the weights may be half changed, so they are not shared."""
         replica, is_shared = self.replica, False
         replica.look_ahead.remove()
         self.client.shorten_timeout()
@@ -201,7 +201,7 @@ class Session:
             with contextlib.suppress(MismatchError):  # a model that has since been deleted needs nothing more
                 if replica.pushes:
                     self.client.check_in()
-                is_shared = not failed and self.policy.share_before_leaving(asked, is_late)
+                is_shared = not failed and self.policy.share_before_leaving(asked, missed_pushes)
                 if threading.main_thread().is_alive():  # the script may yet read its tables
                     self.policy.refresh_tables(again=asked)
                     moving.fetch_rows_before_closing(self.client, replica.structure.tensors)

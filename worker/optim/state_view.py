@@ -106,7 +106,7 @@ class StateView:
         return {name: value for name, value in self.dict.get(local.tensor, {}).items() if name in self._names}
 
     def replace(self, assigned: Mapping[Any, Any]) -> None:
-        """After `optimizer.state = ...`."""
+        """Takes what the script has assigned to `optimizer.state`."""
         self.dict.clear()
         self.dict.update(assigned)
 
@@ -153,7 +153,7 @@ class StateView:
         return True
 
     def _tables(self) -> list[LocalTensor]:
-        """Those on the servers that have state."""
+        """Returns the tables on the servers that have state."""
         groups, rule = self._options(), RULES[self._rule]
         return [
             local
@@ -210,7 +210,7 @@ class StateView:
         """Nothing, if it is the shared state from before a rollback, with changes."""
         if self._edited and not self._is_loaded:
             self._replica.client.check_in()
-        edited = {} if self._replica.client.is_undone and not self._is_loaded else self._edited
+        edited = {} if self._replica.client.is_rolled_back and not self._is_loaded else self._edited
         self._edited, self._is_loaded = {}, False
         return edited
 

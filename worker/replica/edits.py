@@ -14,7 +14,10 @@ _LEAST_CORRELATION, _LEAST_SAMPLES, _MOST_SAMPLES = 0.5, 8, 1024
 
 
 def change_of(local: LocalTensor, ids: np.ndarray | None = None, loaded: bool = False, rounding: float = 0.0) -> Change:
-    """From its base copy to what it holds, in some rows or all. `rounding` is what compression has done to the base."""
+    """Returns the change from its base copy to its values, in some rows or all.
+
+    Weight decay is added, even if a load made it. `rounding` is the error that compression has left in the base copy.
+    """
     new, old = local.data, local.base.to(local.data.device)
     if ids is not None:
         new, old = new[torch.from_numpy(ids)], old[torch.from_numpy(ids)]
@@ -38,7 +41,7 @@ def change_between(
 
 
 def _are_unrelated(old: np.ndarray, new: np.ndarray) -> bool:
-    """As when weights are drawn afresh. Others' changes to the old ones then say nothing of the new."""
+    """Whether they were drawn afresh, so that other workers' changes to the old values should not be kept."""
     stride = len(old) // _MOST_SAMPLES + 1
     old, new = old[::stride], new[::stride]
     if len(old) < _LEAST_SAMPLES or old.min() == old.max() or new.min() == new.max():

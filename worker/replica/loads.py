@@ -19,7 +19,7 @@ class Loads:
         self.tensors: dict[LocalTensor, int] = {}  # loaded and not yet shared, each with its fingerprint from before
 
     def hook(self, after_load: Callable[..., None] | None) -> None:
-        """In place of any hooks before. `after_load` follows a load of the whole module. With None it only unhooks."""
+        """Replaces any earlier hooks. `after_load` follows a load of the whole module. With None it only unhooks."""
         while self._hooks:
             self._hooks.pop().remove()
         if (module := self._structure.module) is None or after_load is None:
@@ -33,7 +33,7 @@ class Loads:
     def _before_load(self, holders: tuple[Any, ...], saved: Mapping[str, Any], prefix: str, *_: Any) -> None:
         for key, tensor in (item for holder in holders for item in holder.items()):
             local = self._structure.find(tensor)
-            if local and prefix + key in saved and local not in self.tensors and not (local.remote or local.private):
+            if local and prefix + key in saved and local not in self.tensors and not (local.remote or local.unshared):
                 self._prepare(local)
                 self.tensors[local] = fingerprint(local.data)
 

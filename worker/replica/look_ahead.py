@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from hogwild.engine.calls import bases as kernels
 from hogwild.worker import torch_internals
 from hogwild.worker.hooks import CallWrapper, HiddenHook, Hook
-from hogwild.worker.replica.base import Bases
+from hogwild.worker.replica.base_copies import Bases
 from hogwild.worker.replica.tensor import LocalTensor, differing, look_ahead_values
 from hogwild.worker.threads import split_updating
 from hogwild.worker.torch_internals import runs_eagerly, save_hooks
@@ -116,7 +116,7 @@ class LookAhead:
         return bool(self._hooks)
 
     def hook(self, module: nn.Module | None) -> None:
-        """In place of any hooks before. With no module it only removes those."""
+        """Removes any earlier hooks, and hooks every part of `module` that has parameters."""
         self.remove()
         while self._hooks:
             self._hooks.pop().remove()
@@ -195,7 +195,7 @@ class LookAhead:
     def _swap_in(self, parameters: Parameters) -> None:
         sums = self._sums_of(parameters)
         if sums.have_moved() or self._generation != self._bases.generation:  # as by `p.data = p.data.clamp(...)`
-            self._bases.follow_moves()
+            self._bases.rebind()
             self.use(list(self.offsets))
             sums = self._sums_of(parameters)
         if sums is not self._computed:

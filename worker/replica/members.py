@@ -98,7 +98,7 @@ class Snapshot:
         return [(holder, key, value) for holder in holders for key, value in holder.items() if value is not None]
 
     def holds(self) -> bool:
-        """It misses only a change of name that moves nothing."""
+        """Whether the module still has the same objects. It misses a rename that keeps them in the same order."""
         return all(map(operator.is_, itertools.chain.from_iterable(self._views), self._held))
 
     def note(self, old: Tensor, tensor: Tensor) -> bool:

@@ -81,7 +81,7 @@ class Outliner:
         )
 
     def send_if_needed(self) -> None:
-        if self._has_extras or any(local.private for local in self._structure.tensors):
+        if self._has_extras or any(local.unshared for local in self._structure.tensors):
             self.send()
 
     def send(self, initial: bool = False) -> None:
@@ -91,7 +91,7 @@ class Outliner:
         entries: dict[str, object] = {}
         if module is not None:
             with self._sparse.paused():
-                keys, entries = sort_out(module, (local for local in tensors if not local.private))
+                keys, entries = sort_out(module, (local for local in tensors if not local.unshared))
         extras = pack(entries, self._client.version) if entries or self._has_extras else None
         # What was left out may hold weights in another form, which must then be exported as they are.
         keep_all = bool(extras and extras.left_out)
@@ -108,7 +108,7 @@ class Outliner:
 
 
 def _place(local: LocalTensor, keys: list[str] | None, keep_all: bool) -> Place:
-    paths = () if local.private else local.paths or ((local.spec.name,) if local.loose else ())
+    paths = () if local.unshared else local.paths or ((local.spec.name,) if local.loose else ())
     if not keys and (keys is None or keep_all or not local.paths):
         keys = list(paths)
     return Place(_fitting(paths), _fitting(keys), local.trainer)
@@ -125,7 +125,7 @@ def _memory_of(value: object) -> tuple[Any, ...] | None:
 
 
 def _is_copy(value: Any, local: LocalTensor) -> bool:
-    """As a hook that moves weights to the CPU makes."""
+    """Whether it is the tensor or a copy of it, such as a hook that moves weights to the CPU makes."""
     memory = _memory_of(value)
     if memory is None or (value.dtype, value.shape) != (local.data.dtype, local.data.shape) or value.is_meta:
         return False

@@ -42,13 +42,13 @@ class Owners:
             for theirs in other.structure.tensors:
                 if (ours := self.structure.find(theirs.tensor)) is None:
                     continue
-                if READ not in (ours.group, theirs.group):
+                if READ not in (ours.group, theirs.group):  # both train it
                     other.is_superseded |= is_new
-                elif other.is_of(self.client):
+                elif other.is_of(self.client):  # both have the same shared copy
                     continue
-                elif ours.group != READ:
+                elif ours.group != READ:  # only this one trains it, so the other must stop syncing it
                     other.have_changed |= is_new or not theirs.trainer or theirs in other.released
-                elif theirs.group != READ:
+                elif theirs.group != READ:  # only the other trains it
                     ours.trainer = other.as_trainer(theirs, self)
                     self.released.discard(ours)
         return taken_back

@@ -46,14 +46,15 @@ class PushPlan:
         self.written, self._offsets, self._checksums = list(written), offsets, checksums
         self._tensors: list[LocalTensor] = []  # one for each entry
         self._planned: list[Entry] = []
-        # The gradients by kind. Each starts with its position among them.
+        # The gradients by kind. Each starts with its position among them. A SOURCE cell is the flat index, in
+        # `entries`, of the gradient's address.
         self._absent: list[int] = []
         self._in_place: list[tuple[int, torch.dtype, int, int]] = []  # then its type, its bytes and its SOURCE cell
         self._single: list[int] = []  # those of the above that have one element
         self._staged: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its SOURCE cell
         self._sparse: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its entry's number
         self._remote: list[tuple[int, LocalTensor]] = []
-        self._mark = secrets.randbits(24) + 1  # so that two runs of as many steps leave different `changes`
+        self._mark = secrets.randbits(24) + 1  # added to a table's count of changes, so that two runs' differ
         self._updated: list[Tensor] = []
         self.lookups: list[Lookup] = []  # the gradients of the tables on the servers
         self.rows: list[Rows] = []

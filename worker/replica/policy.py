@@ -27,7 +27,7 @@ from hogwild.worker.warn import listed, warn
 _TO_REPLACE = "To keep them, use torch.save. To replace what other workers have trained, call publish() in one worker"
 
 
-class Policy:
+class EditPolicy:
     def __init__(self, replica: Replica, groups: Callable[[], Groups]) -> None:
         self._replica, self._groups = replica, groups
         self._client, self._structure = replica.client, replica.structure
@@ -47,7 +47,7 @@ class Policy:
         self._structure.register(self._client)
         replica.after_restructuring(())
         self._client.join(staleness, replica.transferred())
-        with marking_changes(replica.own()) as changed:
+        with marking_changes(replica.synced()) as changed:
             replica.pull()
         self._joined_at = self._client.version
         if resumed := self.outliner.join():
@@ -64,11 +64,11 @@ class Policy:
             return False
         if structure.is_unchanged(groups):
             return True
-        structure.follow_buffers()
-        replica.bases.follow_moves()
+        structure.rebind_buffers()
+        replica.bases.rebind()
         return structure.is_unchanged(groups)
 
-    def follow(self, groups: Groups) -> None:
+    def update_structure(self, groups: Groups) -> None:
         """Catches up with changes to the module and the groups."""
         self._replica.look_ahead.remove()
         if not self.is_unchanged(groups):
@@ -76,9 +76,9 @@ class Policy:
 
     def _restructure(self, groups: Groups) -> None:
         with self._replica.sparse.paused():
-            self._replica.after_restructuring(self._structure.follow(groups, self._client))
+            self._replica.after_restructuring(self._structure.update(groups, self._client))
         self._replica.loads.hook(self._after_load)
-        self._replica.bases.follow_moves()
+        self._replica.bases.rebind()
         self._pruned = pruning.pruned_modules(self._structure.module)
         self.outliner.send(initial=not self.begun and self._client.version > 0)
 
@@ -88,19 +88,19 @@ class Policy:
         """Offers it at once, so that it is there before another worker's first push. If refused, it stays for now."""
         if self._client.usable and not (self.begun or self._client.version):
             with self._replica.locked():
-                self.follow(self._groups())
-                self.offer(must_settle=False)
+                self.update_structure(self._groups())
+                self.offer(revert_if_refused=False)
 
-    def offer(self, must_settle: bool = True) -> bool:
-        """False if it is refused. Then, if it `must_settle`, the worker takes the shared values."""
+    def offer(self, revert_if_refused: bool = True) -> bool:
+        """False if it is refused. Then, if it `revert_if_refused`, the worker takes the shared values."""
         replica, loaded = self._replica, self._replica.loads.tensors
-        edited = replica.bases.all_edited(replica.own())
+        edited = replica.bases.all_edited(replica.synced())
         if all(local.spec.buffer and local not in loaded for local in edited):  # as the first forward pass leaves them
             return True
         done = self._client.store(weights_of(edited), {}, initial=True, load=replica.hash_of_load())
         if not done.dropped:
             replica.accept(dict.fromkeys(edited))
-        elif must_settle:
+        elif revert_if_refused:
             surprises = set() if done.repeated else set(loaded)
             with marking_changes(edited) as undone:
                 replica.fetch(edited)
@@ -123,7 +123,7 @@ class Policy:
         """The servers skip it if another worker of this job has made the same round. The masks are then that one's."""
         replica, ours = self._replica, job_id(job.current())
         key = zlib.crc32(repr((ours, sorted((local.index, number) for local, number in rounds.items()))).encode()) + 1
-        replica.bases.follow_moves()  # each mask is a new tensor
+        replica.bases.rebind()  # each mask is a new tensor
         changes = replica.changes(dict.fromkeys(rounds)) if self.begun or not self._client.version else []
         queue = self._client.prepare_edit(changes, key, since=0 if ours else self._joined_at)
 
@@ -146,11 +146,11 @@ class Policy:
                 " was loaded, leave the pull() out. To give it to every worker, call publish()"
             )
             replica.discard_edits(list(replica.loads.tensors))
-        with marking_changes(replica.own()):
+        with marking_changes(replica.synced()):
             replica.pull()
 
     def _trained_loads(self) -> list[LocalTensor]:
-        """Not those into a target network, which is often in a group, but gets no gradient."""
+        """Returns the loaded tensors that get gradients. A target network is often in a group, but gets none."""
         trained = self._replica.stepped if self.begun else self._structure.trained
         return [local for local in self._replica.loads.tensors if local in trained and local.tensor.requires_grad]
 
@@ -160,16 +160,16 @@ class Policy:
             self._restructure(self._groups())
         replica.owners.take_back(replica.bases.all_edited(replica.owners.released))
         self.refresh_tables()  # or rows that this worker has not read lately would go back in time
-        self._client.store(weights_of(replica.own()), {})
-        replica.accept(dict.fromkeys(replica.own()))
-        with marking_changes(replica.own()):
+        self._client.store(weights_of(replica.synced()), {})
+        replica.accept(dict.fromkeys(replica.synced()))
+        with marking_changes(replica.synced()):
             replica.pull()
         self.outliner.send()
 
     def refresh_tables(self, again: bool = True) -> None:
         for _, local in self._replica.sparse.all.values():
             if self._replica.bases.all_fit():
-                self._replica.bases.follow_moves()
+                self._replica.bases.rebind()
                 if local in self._replica.loads.tensors and not self._replica.bases.all_edited([local]):
                     self._replica.loads.tensors.pop(local)  # a load that changed nothing
                 self._replica.sparse.refresh(local, again)
@@ -178,20 +178,20 @@ class Policy:
 
     @property
     def _holds_the_model(self) -> bool:
-        """Not once a newer optimizer trains it, or a tensor has been resized or freed."""
+        """False once a newer optimizer trains the module, or a tensor has been resized or freed."""
         return self._replica.bases.all_fit() and not self._replica.owners.is_superseded
 
-    def share_for_checkpoint(self, tag: str | None, is_late: bool = False) -> bool:
+    def share_for_checkpoint(self, tag: str | None, missed_pushes: bool = False) -> bool:
         """Returns whether the servers now have this worker's model.
 
-        It `is_late` if it has heard of pushes that the script's last changes were made without.
+        With `missed_pushes`, the worker has heard of pushes that the script's last changes were made without.
         """
         if not self._holds_the_model:
             return False
-        self._follow_rollback()
-        if self._share_if_alone(is_late):
+        self._pull_if_rolled_back()
+        if self._share_if_safe(missed_pushes):
             return True
-        own = self._replica.own()
+        own = self._replica.synced()
         if not (unshared := [each for each in self._edited() if each in own and not self._is_edited_by_the_loop(each)]):
             return False
         text = (
@@ -203,27 +203,28 @@ class Policy:
         warn(text)
         return False
 
-    def share_before_leaving(self, asked: bool, is_late: bool) -> bool:
-        """Likewise. Unless the script has `asked`, it may be long done with this optimizer.
+    def share_before_leaving(self, asked: bool, missed_pushes: bool) -> bool:
+        """Returns whether the servers now have this worker's model.
 
-        Then only the edits that its loop makes are shared, or an experiment on the trained model would replace that.
+        Unless the script has `asked` to close, it may have gone on to experiment with the trained model. So only the
+        edits that its loop makes are then shared.
         """
         replica, client = self._replica, self._client
         if not (self._holds_the_model and (self.begun or asked)):
             return False
         if asked:
-            self._follow_rollback()
+            self._pull_if_rolled_back()
         edited, renamed = self._edited(), self._structure.changed_names()
         if not asked and (
             unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]
         ):
             self._warn_of_unshared(unusual, _TO_REPLACE if self.others_pushes else "To share them, call close()")
             return False
-        if self._share_if_alone(is_late):
+        if self._share_if_safe(missed_pushes):
             return True
         loaded = [local.name for local in self._trained_loads() if local in edited]
         # Any later push reaches every shard, so they all keep the edit, or all drop it.
-        if edited and self.begun and not renamed and self._has_every_push(is_late):
+        if edited and self.begun and not renamed and self._has_every_push(missed_pushes):
             client.prepare_edit(replica.changes(dict.fromkeys(edited)), final=True)()
             client.send_edits()
             if loaded and not client.is_temporary:
@@ -234,26 +235,28 @@ class Policy:
             self.outliner.send_if_needed()
         return False
 
-    def _follow_rollback(self) -> None:
+    def _pull_if_rolled_back(self) -> None:
         """The script may save the model next."""
-        if self._client.is_undone:
-            with marking_changes(self._replica.own()):
+        if self._client.is_rolled_back:
+            with marking_changes(self._replica.synced()):
                 self._replica.pull()
 
     def _edited(self) -> list[LocalTensor]:
-        """Edits that only a whole comparison finds may be from before a step, so it shares them as that would have."""
+        """Shares any edits of large tensors that the steps' samples have missed, and returns the other edited ones."""
         replica = self._replica
         found_by_steps, edited = replica.bases.edited(), replica.bases.all_edited()
         if self.begun and (missed := [local for local in edited if local not in found_by_steps]):
             replica.share(dict.fromkeys(missed), in_training=False)
         return [local for local in edited if local in found_by_steps or not self.begun]
 
-    def _share_if_alone(self, is_late: bool) -> bool:
+    def _share_if_safe(self, missed_pushes: bool) -> bool:
         replica = self._replica
         if not self.begun and not self._client.version:
-            self.follow(self._groups())
-            return self.offer(must_settle=False)
-        if not (self.begun and self._client.is_alone()) or (not self._has_every_push(is_late) and self._replaced()):
+            self.update_structure(self._groups())
+            return self.offer(revert_if_refused=False)
+        if not (self.begun and self._client.is_alone()) or (
+            not self._has_every_push(missed_pushes) and self._replaced()
+        ):
             return False
         if self._structure.changed_names() or replica.needs_restructuring:
             self._restructure(self._groups())
@@ -271,8 +274,8 @@ class Policy:
         self.outliner.send_if_needed()
         return True
 
-    def _has_every_push(self, is_late: bool) -> bool:
-        return not is_late and self._client.has_every_push()
+    def _has_every_push(self, missed_pushes: bool) -> bool:
+        return not missed_pushes and self._client.has_every_push()
 
     def _replaced(self) -> list[str]:
         """What the script has changed in a way that would leave nothing of other workers' pushes, or spoil them."""

@@ -29,6 +29,6 @@ def new_rounds(modules: list[nn.Module], structure: Structure) -> dict[LocalTens
             last, number = rounds.get(mask, (None, 0))
             if method is not last:
                 rounds[mask] = method, number + 1
-                if (local := structure.find(own_buffers(part).get(mask))) and not local.private:
+                if (local := structure.find(own_buffers(part).get(mask))) and not local.unshared:
                     found[local] = number + 1
     return found

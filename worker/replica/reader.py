@@ -108,7 +108,7 @@ def _check_default_is_meant(client: ModelClient, outline: Outline) -> None:
 
 
 def _locate(model: nn.Module, tensors: list[LocalTensor], client: ModelClient, outline: Outline) -> list[int | None]:
-    """By where the trained module held each, or else by its name in that module's `state_dict()`."""
+    """Finds each one's index by its path in the trained module, or else by its key in that one's `state_dict()`."""
     if client.spec.positional:
         return locate(client.spec, [local.spec for local in tensors], False)
     places = outline.every_place(client.spec)

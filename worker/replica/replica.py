@@ -16,7 +16,7 @@ from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.client.tasks import despite_interrupts
 from hogwild.worker.hooks import Hook
-from hogwild.worker.replica.base import Bases, Edited
+from hogwild.worker.replica.base_copies import Bases, Edited
 from hogwild.worker.replica.edits import change_of, hash_of_load
 from hogwild.worker.replica.loads import Loads
 from hogwild.worker.replica.look_ahead import NO_PARAMETERS, LookAhead, Parameters
@@ -37,14 +37,14 @@ class Replica:
         """`locked` is `Session.call`. `rounding` is the relative error that compression gives a reply."""
         self.client, self.structure, self.locked = client, structure, locked
         self._clamp, self._clip_norm, self._rounding = clamp, clip_norm, rounding
-        self._checks_first = clamp is not None or clip_norm is not None or len(client.shards) > 1
+        self._validates_first = clamp is not None or clip_norm is not None or len(client.shards) > 1
         self.bases = Bases()
         self.look_ahead = LookAhead(self.bases)
         self.loads = Loads(structure, Hook(self._before_load))
         self.owners = Owners(client, structure, Hook(self.around_reader))
-        self._followed: list[LocalTensor] = []  # the tensors that every reply has whole
-        self.sparse = SparseTables(client, self.bases, self.loads.tensors, self._followed)
-        self.remote = RemoteTables(client, self._followed)
+        self._received_whole: list[LocalTensor] = []  # the tensors that every reply has whole
+        self.sparse = SparseTables(client, self.bases, self.loads.tensors, self._received_whole)
+        self.remote = RemoteTables(client, self._received_whole)
         self.pushes = 0  # its own that were applied
         self.stepped: set[LocalTensor] = set()  # those that have had a gradient in this worker
         self.edited_in_training: set[LocalTensor] = set()
@@ -52,40 +52,40 @@ class Replica:
         self._plan: PushPlan | None = None
         self._planned_for = 0, NO_PARAMETERS  # the bases' generation, and the parameters that are to look ahead
         self._looks_ahead = False
-        self._has_lost_a_buffer = False
+        self._is_outline_stale = False
         self.after_rollback: list[Hook] = []  # each forgets what it holds from the training that was undone
         client.offer_from(Hook(self.own_copy))
 
     @property
     def needs_restructuring(self) -> bool:
-        """For any reason but a change to the module or the groups."""
-        return self.owners.have_changed or self._has_lost_a_buffer
+        """Whether a tensor has changed owner, or a buffer has stopped being shared."""
+        return self.owners.have_changed or self._is_outline_stale
 
-    def own(self) -> list[LocalTensor]:
+    def synced(self) -> list[LocalTensor]:
         """The tensors that this worker holds, and keeps in step with our servers."""
-        return [local for local in self.structure.tensors if not (local.remote or local.private or local.trainer)]
+        return [local for local in self.structure.tensors if not (local.remote or local.unshared or local.trainer)]
 
     def transferred(self) -> list[int]:
         """The indices of those that a step may send or receive whole."""
         return [
             local.index
-            for local in self.own()
+            for local in self.synced()
             if local.spec.buffer or (local.index in self.client.live and not local.by_rows)
         ]
 
     def classify(self) -> None:
         """Decides which tensors a step deals with, and how."""
-        self.bases.follow_moves()
-        own, is_sparse, structure = self.own(), self._has_sparse_gradient, self.structure
+        self.bases.rebind()
+        own, is_sparse, structure = self.synced(), self._has_sparse_gradient, self.structure
         tables = () if structure.steps_locally else sparse_weights(structure.module)
         self.sparse.watch((each for each in own if is_sparse.get(each, id(each.tensor) in tables)), structure.module)
-        self._followed[:] = [local for local in own if local.index in self.client.live and not local.by_rows]
+        self._received_whole[:] = [local for local in own if local.index in self.client.live and not local.by_rows]
         trained = structure.trained if structure.steps_locally else is_sparse
-        overwritten = self._followed + [local for local in trained if not local.by_rows]
+        overwritten = self._received_whole + [local for local in trained if not local.by_rows]
         self.bases.track(own + list(self.owners.released), overwritten)
 
     def after_restructuring(self, new: Sequence[LocalTensor]) -> None:
-        taken_back, self._has_lost_a_buffer = self.owners.update(), False
+        taken_back, self._is_outline_stale = self.owners.update(), False
         self.remote.attach(self.structure.module, self.structure.tensors, taken_back)
         self.classify()
         self.fetch([local for local in new if not (local.remote or local.trainer)])
@@ -94,24 +94,24 @@ class Replica:
             self.look_ahead.hook(self.structure.module)
 
     def _count_as_loaded(self, tensors: Sequence[LocalTensor]) -> None:
-        """For those that another optimizer has trained, so that our servers have only an old copy."""
+        """Has the next step assign these. Another optimizer has trained them, so our servers have an old copy."""
         for local, shared in self.read(tensors).items():
             local.base.copy_(torch.from_numpy(shared).view(local.spec.shape))
-            self.loads.tensors[local] = 0
+            self.loads.tensors[local] = 0  # which matches no fingerprint
             self.bases.suspect(local)
 
     def _before_load(self, local: LocalTensor) -> None:
         if self.client.usable:
             self.look_ahead.remove()
             if local.tensor.data_ptr() != local.pointer:
-                self.bases.follow_moves()
+                self.bases.rebind()
             if local.by_rows:  # or a row that others have changed since this worker last read it would stay changed
                 with self.client.lock:
                     self.sparse.refresh(local, again=True)
 
     def own_copy(self) -> dict[int, np.ndarray]:
-        """For a server that has lost its weights."""
-        sound = (local for local in self._followed if not local.spec.buffer or local.base.isfinite().all())
+        """Returns the dense base copies, by index, for a server that has lost its weights."""
+        sound = (local for local in self._received_whole if not local.spec.buffer or local.base.isfinite().all())
         return {local.index: local.flatten(local.base) for local in sound}
 
     # Edits.
@@ -123,7 +123,7 @@ class Replica:
         return [change_of(local, ids, local in self.loads.tensors, self._rounding) for local, ids in edited.items()]
 
     def hash_of_load(self) -> int:
-        return hash_of_load(local for local in self.loads.tensors if not local.private)
+        return hash_of_load(local for local in self.loads.tensors if not local.unshared)
 
     def share(self, edited: Edited, in_training: bool = True) -> None:
         """Sends edits. If one is refused, those tensors go back to the shared values."""
@@ -151,7 +151,7 @@ class Replica:
             raise
 
     def accept(self, edited: Edited) -> None:
-        """Takes what these hold for the shared values."""
+        """Copies their values into their base copies, once the servers have the same."""
         self.bases.accept(edited)
         for local in edited:
             self.loads.tensors.pop(local, None)
@@ -159,9 +159,9 @@ class Replica:
     def share_before_push(self) -> list[LocalTensor]:
         """Shares every edit, except for the buffers that the push itself is to write, which it returns."""
         edited = self.bases.edited()
-        if self.bases.has_lost_a_buffer:
+        if self.bases.has_unshared_a_buffer:
             self.classify()
-            self._has_lost_a_buffer = True  # so that the next step sends the outline
+            self._is_outline_stale = True  # so that the next step sends the outline
         if not edited:
             self.loads.tensors.clear()
             return []
@@ -185,7 +185,7 @@ class Replica:
             yield
         finally:
             for local, change in changes.items():
-                if self.client.is_undone and local not in loaded:
+                if self.client.is_rolled_back and local not in loaded:
                     continue
                 merging.apply(change, values := local.values())
                 local.assign(values)
@@ -195,14 +195,14 @@ class Replica:
     # Pushing.
 
     def push(self, gradients: Gradients, groups: tuple[Options, ...], written: list[LocalTensor]) -> bool:
-        """After `share_before_push`. Returns whether the push was dropped as stale."""
+        """Follows `share_before_push`. Returns whether the push was dropped as stale."""
         client, plan, batcher = self.client, self._plan, self.remote.batcher
         ahead = self.look_ahead.ahead if self._looks_ahead else NO_PARAMETERS
         is_current = self._planned_for == (self.bases.generation, ahead)
         if not (plan and is_current and plan.written == written and plan.load(gradients)):
             plan = self._new_plan(gradients, written, ahead)
         rows = self._share_rows_in(plan) if plan.rows else {}
-        clipping = self._check_first(plan) if self._checks_first else None
+        clipping = self._validate(plan) if self._validates_first else None
         prefetched = batcher.before_push() if batcher.has_work else ()
         try:
             done = client.transfer(
@@ -219,7 +219,8 @@ class Replica:
             raise
         self.note_push(dropped)
         self.bases.note_push()
-        if client.caught_up():
+        client.note_weights()
+        if client.needs_pull:
             self.pull(tables=False)
             if missed := self.bases.edited():  # in a large frozen tensor, which the pull has compared whole
                 self.share(missed)
@@ -245,14 +246,16 @@ class Replica:
         if self._planned_for[0] != self.bases.generation:
             check_apart(self.structure.tensors)
         self.look_ahead.use([local for local in kinds if id(local.tensor) in ahead and not local.by_rows])
-        plan = PushPlan(trained, gradients, written, self._followed, self.look_ahead.offsets, self.bases.checksums)
+        plan = PushPlan(
+            trained, gradients, written, self._received_whole, self.look_ahead.offsets, self.bases.checksums
+        )
         if not plan.load(gradients):
             raise HogwildError("a gradient changed during step(), from another thread; nothing was applied")
         self._plan, self._planned_for = plan, (self.bases.generation, ahead)
         return plan
 
     def hook_look_ahead(self) -> None:
-        """Not until it is needed, since that slows every call of a module a little."""
+        """Called only once there is a look-ahead, since the hooks slow every call of a module a little."""
         if not self.look_ahead.is_hooked:
             self.look_ahead.hook(self.structure.module)
 
@@ -271,12 +274,12 @@ class Replica:
         return dict(rows)
 
     def _after_pushing_rows(self, rows: Edited) -> None:
-        self.sparse.unpin(self.pushes, rows)
+        self.sparse.after_step(self.pushes, rows)
         self.remote.after_step()
         for local in rows.keys() & self.edited_in_training:  # such a loop may edit the rows that it has just trained
             self.bases.suspect(local, rows[local])
 
-    def _check_first(self, plan: PushPlan) -> Clipping | None:
+    def _validate(self, plan: PushPlan) -> Clipping | None:
         """Clamping would hide a fault from the server, and shards must all take a push or none."""
         try:
             clipping = plan.measure(self._clamp, self._clip_norm)
@@ -288,49 +291,50 @@ class Replica:
         return None if self._clamp is None and self._clip_norm is None else clipping
 
     def note_refusal(self) -> None:
-        """After this worker has refused a push of its own."""
+        """Tells the server that this worker has refused a push of its own."""
         self.client.request(Report, rejected=True)
         self._revert_buffers()
 
     def _revert_buffers(self) -> None:
         """The batch that made a NaN gradient has usually ruined running statistics too."""
-        self.fetch(self.bases.all_edited(local for local in self.own() if local.spec.buffer))
+        self.fetch(self.bases.all_edited(local for local in self.synced() if local.spec.buffer))
 
     # Pulling.
 
     def pull(self, tables: bool = True) -> None:
-        """Takes the shared values, under any edits. Without `tables`, it leaves those to be refreshed by rows."""
+        """Takes the shared values, and keeps any edits. Without `tables`, those are left to be refreshed by rows."""
         client = self.client
-        with self.keeping_edits(local for local in self.own() if tables or not local.by_rows):
+        with self.keeping_edits(local for local in self.synced() if tables or not local.by_rows):
             while True:  # through the transport first, which is quick, and recovers from a restore
                 client.note_pull()
                 self.classify()
                 try:
-                    client.transfer(as_array(local.whole_entry(READ) for local in self._followed))
-                    for local in self._followed:
+                    client.transfer(as_array(local.whole_entry(READ) for local in self._received_whole))
+                    for local in self._received_whole:
                         local.copy_from_host()
                 except BaseException:
-                    self.bases.accept(dict.fromkeys(self._followed))
+                    self.bases.accept(dict.fromkeys(self._received_whole))
                     raise
-                if not client.caught_up():
+                client.note_weights()
+                if not client.needs_pull:
                     break
                 client.refresh()
-            done = set(self._followed)
-            self.fetch([local for local in self.own() if local not in done and (tables or not local.by_rows)])
-        if client.is_undone:
+            done = set(self._received_whole)
+            self.fetch([local for local in self.synced() if local not in done and (tables or not local.by_rows)])
+        if client.is_rolled_back:
             self._forget_undone_training()
         if tables:
-            self.sparse.unpin(self.pushes)
+            self.sparse.after_step(self.pushes)
             self.remote.after_pull()
 
     def _forget_undone_training(self) -> None:
-        self.fetch([local for local in self.own() if local.by_rows and local not in self.loads.tensors])
+        self.fetch([local for local in self.synced() if local.by_rows and local not in self.loads.tensors])
         self.remote.after_pull()
         for offsets in self.look_ahead.offsets.values():
             offsets.zero_()
         for forget in self.after_rollback:
             forget()
-        self.client.note_undoing()
+        self.client.finish_rollback()
 
     def read(self, tensors: Sequence[LocalTensor]) -> dict[LocalTensor, np.ndarray]:
         """Their shared values, flat."""
@@ -340,22 +344,22 @@ class Replica:
         return arrays
 
     def fetch(self, tensors: Sequence[LocalTensor]) -> None:
-        """Takes the shared values, over any edits."""
+        """Takes the shared values, and discards any edits."""
         if tensors:
-            self.bases.follow_moves()
+            self.bases.rebind()
             try:
-                fetch_into(self.client, [local for local in tensors if not local.private])
+                fetch_into(self.client, [local for local in tensors if not local.unshared])
             finally:
                 self.accept(dict.fromkeys(tensors))
 
     @contextlib.contextmanager
     def around_reader(self, ids: Collection[int]) -> Iterator[None]:
-        """While `hogwild.pull` loads the same shared model into the tensors with these ids, which is no edit."""
+        """Lets `hogwild.pull` load the same shared model into the tensors with these ids, without making an edit."""
         with self.locked(True):
             self.look_ahead.remove()
-            self.bases.follow_moves()
+            self.bases.rebind()
             yield
-            self.accept(dict.fromkeys(local for local in self.own() if id(local.tensor) in ids))
+            self.accept(dict.fromkeys(local for local in self.synced() if id(local.tensor) in ids))
 
     def discard_edits(self, tensors: Iterable[LocalTensor]) -> None:
         for local in tensors:

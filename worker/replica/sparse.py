@@ -20,7 +20,7 @@ from torch.nn import functional
 from hogwild.protocol.entries import READ, as_array
 from hogwild.worker import torch_internals
 from hogwild.worker.client.model import ModelClient
-from hogwild.worker.replica.base import Bases
+from hogwild.worker.replica.base_copies import Bases
 from hogwild.worker.replica.tensor import LocalTensor
 from hogwild.worker.tables.placeholder import reads_values
 from hogwild.worker.tables.rows import distinct_ids
@@ -121,7 +121,7 @@ class SparseTables:
         self._pushes = 0
 
     def watch(self, tensors: Iterable[LocalTensor], module: nn.Module | None) -> None:
-        """Just these, from now on."""
+        """Watches these tables, in place of any before."""
         had_any = bool(self.all)
         for key, (weight, local) in self.all.items():
             local.by_rows = False
@@ -142,7 +142,7 @@ class SparseTables:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """While hogwild itself reads the module."""
+        """Refreshes nothing meanwhile, for when hogwild itself reads the module."""
         was_paused, self._paused = self._paused, True
         try:
             yield
@@ -150,7 +150,7 @@ class SparseTables:
             self._paused = was_paused
 
     def before_use(self, weight: Tensor, ids: Tensor | None, may_edit: bool) -> None:
-        """Of these rows, or of any."""
+        """Refreshes these rows, or with no `ids` the whole table."""
         client, (_, local) = self._client, self.all[id(weight)]
         if self._paused or not client.usable:
             return
@@ -158,7 +158,7 @@ class SparseTables:
             if client.busy:  # a signal handler is reading it
                 return
             if weight.data_ptr() != local.pointer:
-                self._bases.follow_moves()
+                self._bases.rebind()
             self._seen.add(local)
             if ids is None:
                 self.refresh(local)
@@ -177,7 +177,7 @@ class SparseTables:
             self._pinned[local] = np.union1d(self._pinned.get(local, _NO_ROWS), ids)
 
     def refresh(self, local: LocalTensor, again: bool = False) -> None:
-        """All of it. Like a dense tensor, it then stays as it is until the next step, unless `again`."""
+        """Refreshes the whole table, once between two steps unless `again`."""
         if local in self._fresh and not again:
             return
         self._client.fetch({})
@@ -211,11 +211,11 @@ class SparseTables:
             self._bases.accept({local: ids})  # even half of a reply is not the script's edit
             raise
         if not self._dense:
-            self._client.caught_up()
+            self._client.note_weights()
         return len(ids) == wanted
 
-    def unpin(self, pushes: int, pushed: Iterable[LocalTensor] = ()) -> None:
-        """After a step or a pull. `pushes` counts this worker's own."""
+    def after_step(self, pushes: int, pushed: Iterable[LocalTensor] = ()) -> None:
+        """Lets every row be refreshed again, also after a pull. `pushes` counts this worker's own."""
         seen, self._seen, self._pinned, self._fresh, self._pushes = self._seen, set(), {}, set(), pushes
         for local in pushed:
             if local not in seen:  # its gradient came from a use that cannot be watched, as in a scripted module

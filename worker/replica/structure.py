@@ -57,7 +57,7 @@ class Structure:
     def matching(
         cls, stored: ModelSpec | None, modules: Sequence[nn.Module], groups: Groups, make_spec: MakeSpec
     ) -> "Structure":
-        """For bare parameters, and the modules that they may be from. A stored model says which, or that none."""
+        """Chooses the module that bare parameters are from: the one that matches the stored model, if any does."""
         candidates = []
         for module in () if stored and stored.positional else modules:
             try:
@@ -99,19 +99,19 @@ class Structure:
                 return False
         return self._snapshot.holds()
 
-    def follow_buffers(self) -> None:
-        """Those that have been assigned to, as a forward pass often does. It is much quicker than `follow`."""
+    def rebind_buffers(self) -> None:
+        """Finds buffers that were assigned to, as a forward pass often does. It is much quicker than `update`."""
         for number, (holder, key, old) in enumerate(self._buffer_slots):
             new = holder.get(key)
             if new is not old and new is not None and id(new) not in self._by_id and self._snapshot.note(old, new):
                 self._buffer_slots[number] = holder, key, new
                 if local := self._by_id.pop(id(old), None):
                     self._by_id[id(new)] = local
-                    local.follow(new)
+                    local.rebind(new)
 
     def changed_names(self) -> list[str]:
-        """Of the parameters and buffers that the module has gained, lost or replaced."""
-        self.follow_buffers()
+        """Returns those of the parameters and buffers that the module has gained, lost or replaced."""
+        self.rebind_buffers()
         before, now = (
             {(path, each.buffer or id(each.tensor)) for each in found for path in each.paths}
             for found in (self._found, self._members())
@@ -121,7 +121,7 @@ class Structure:
     def find(self, tensor: object) -> LocalTensor | None:
         return self._by_id.get(id(tensor))
 
-    def follow(self, groups: Groups, client: ModelClient) -> list[LocalTensor]:
+    def update(self, groups: Groups, client: ModelClient) -> list[LocalTensor]:
         """Catches up with any change. Returns the tensors that are new, which have been registered."""
         for group in groups:
             if type(group["params"]) is not list:  # as `add_param_group` would have made it
@@ -158,7 +158,7 @@ class Structure:
                     if was_trained:
                         _substitute(groups, old.tensor, member.tensor)
                         assigned += [old] if member.tensor.requires_grad else []
-                    (local := old).follow(member.tensor)
+                    (local := old).rebind(member.tensor)
             if local is None:
                 unknown.append(member)
             else:
@@ -212,7 +212,7 @@ class Structure:
 
 
 def _loose(groups: Groups, tensors: Sequence[LocalTensor]) -> list[LocalTensor]:
-    """For the parameters that are in a group but not in the module."""
+    """Describes the parameters that are in a group but not in the module."""
     known, taken, new = {id(local.tensor) for local in tensors}, _names(tensors), []
     for position, parameter in enumerate(parameters_in(groups)):
         if id(parameter) not in known:

@@ -51,7 +51,7 @@ class LocalTensor:
         self.trainer: Trainer | None = None  # another optimizer's model, if ours has only an old copy
         # Set by `SparseTables`.
         self.by_rows = False  # it is refreshed only where it is read or pushed
-        self.private = False  # a buffer that no longer fits its spec, and so is this worker's own
+        self.unshared = False  # a buffer that no longer fits its spec, and so is this worker's own
         self.home: object = None  # of a table on the servers: see `tables.moving`
         self._gradient_staging: Tensor | None = None
         self._bind(tensor)
@@ -62,20 +62,20 @@ class LocalTensor:
 
     @property
     def placeholder(self) -> Placeholder:
-        """Of one that is remote."""
+        """The weight of a table on the servers."""
         return self.tensor  # type: ignore[return-value]
 
-    def follow(self, tensor: Tensor) -> bool:
+    def rebind(self, tensor: Tensor) -> bool:
         """Catches up with `.to()`, `resize_()` or an assignment. Returns whether there was one."""
         if tensor is self.tensor and (tensor.data_ptr(), tensor.shape, tensor.stride()) == self._place:
             return False
         ahead = look_ahead_values.get(id(tensor)) if tensor is self.tensor else None
         if ahead is not None and ahead.data_ptr() == tensor.data_ptr():
             return False
-        if self.fits(tensor) and not self.private:
+        if self.fits(tensor) and not self.unshared:
             self._bind(tensor)
         elif self.spec.buffer:
-            self.private, self.tensor = True, tensor
+            self.unshared, self.tensor = True, tensor
         else:
             now = "without memory" if has_lost_its_memory(tensor) else f"of shape {list(tensor.shape)}, {tensor.dtype}"
             raise HogwildError(
@@ -109,7 +109,7 @@ class LocalTensor:
         return _HALVES.get(values.dtype) if self.stored is torch.float32 else None
 
     def share_as(self, shared: TensorSpec, index: int) -> None:
-        """For a reader, whose type may differ from the shared one."""
+        """Takes the shared tensor's type and index, since a reader's own type may differ."""
         self.spec, self.index = msgspec.structs.replace(self.spec, dtype=shared.dtype), index
         self.stored = getattr(torch, shared.stored.name)
         self._bind(self.tensor)
@@ -132,7 +132,7 @@ class LocalTensor:
         return 0 if self.staged else self.base.data_ptr() - self.pointer
 
     def whole_entry(self, action: int, source: int = 0, source_type: int = STORED, offsets: int = NO_TARGET) -> Entry:
-        """For a push or pull that returns all of it."""
+        """Returns its entry in a push or pull that returns all of it."""
         return Entry(
             self.index, action, WHOLE, self.count, source=source, target=self.reachable.data_ptr(),
             itemsize=self.stored.itemsize, source_type=source_type, target_type=self.value_type,
@@ -140,7 +140,7 @@ class LocalTensor:
         )  # fmt: skip
 
     def rows_entry(self, action: int, ids: Tensor, source: int, into: Tensor | None) -> Entry:
-        """For some rows. They return to `into`, one after another, or else to their own places."""
+        """Returns an entry for some rows. They arrive in `into`, one after another, or else in their own places."""
         rows, spec, itemsize = ids.numel(), self.spec, self.stored.itemsize
         start = self.index, action, rows, rows * spec.row_length, ids.data_ptr(), source
         if into is not None:
@@ -153,7 +153,7 @@ class LocalTensor:
             self.reachable.copy_(self.data)
 
     def copy_from_host(self) -> None:
-        """Takes the values that have arrived there. For any other, kernels write the base copy too."""
+        """Copies a staged reply into the tensor and its base copy. If it is not staged, a kernel has written both."""
         if self.staged:
             self.write(self.reachable)
             copy_values(self.data, self.base)
@@ -211,7 +211,7 @@ def is_one_run(tensor: Tensor) -> bool:
 
 
 def lie_alike(some: Tensor, others: Tensor) -> bool:
-    """If so they are handled as bytes, without torch, whose threads hang in a forked worker."""
+    """Whether both can be handled as bytes, without torch, whose threads hang in a forked worker."""
     if some.dtype is not others.dtype or not (is_one_run(some) and is_one_run(others)):
         return False
     return some.stride() == others.stride() or (some.is_contiguous() and others.is_contiguous())
@@ -263,7 +263,7 @@ def check_apart(tensors: Sequence[LocalTensor]) -> None:
         if (
             not local.count
             or local.remote
-            or local.private
+            or local.unshared
             or not (local.data.is_contiguous() or is_one_run(local.data))
         ):
             continue

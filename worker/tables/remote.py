@@ -93,7 +93,7 @@ class RemoteTable:
 
     def _note_lookup(self) -> None:
         if not self._dense:
-            self._client.caught_up()
+            self._client.note_weights()
 
     def check_usable(self) -> None:
         if self._client.closed and self._client.is_temporary:

@@ -28,7 +28,7 @@ _NO_ROWS = np.empty(0, np.int64)
 
 
 class _Comparison:
-    """Of some tensors with their base copies: whole, or for those that are `sampled` only in the middle."""
+    """Compares tensors with their base copies: whole, or only in the middle for those that are `sampled`."""
 
     def __init__(self, tensors: Iterable[LocalTensor], sampled: Collection[LocalTensor] = ()) -> None:
         self._by_kernel: list[LocalTensor] = []
@@ -55,7 +55,7 @@ class _Comparison:
         large = (self._runs[:, bases.SIZE] >= _CHECKSUM_FROM_BYTES).tolist()
         at = self._runs.ctypes.data + 8 * (bases.CHECKSUM + bases.COMPARE_COLUMNS * np.arange(len(runs)))
         self.checksums = dict(itertools.compress(zip(self._by_kernel, at.tolist(), strict=True), large))
-        self._elements = int(self._runs[:, bases.SIZE].sum()) // 8  # of an update that would take as long
+        self._elements = int(self._runs[:, bases.SIZE].sum()) // 8  # an estimate of the work, to choose threads by
 
     def run(self, by_checksum: bool = False) -> list[LocalTensor]:
         found: list[LocalTensor] = []
@@ -72,7 +72,7 @@ class Bases:
     def __init__(self) -> None:
         self.tensors: list[LocalTensor] = []
         self.generation = 0  # rises whenever a tensor or a base copy moves
-        self.has_lost_a_buffer = False  # one has turned private since `track`
+        self.has_unshared_a_buffer = False  # one has turned private since `track`
         self._has_checksums = False  # a push has just left them, and nothing has written to a base copy since
         self._overwritten: set[LocalTensor] = set()
         self._sampled: dict[LocalTensor, int] = {}  # each with torch's count of its edits in place
@@ -81,20 +81,20 @@ class Bases:
         self._rebuild()
 
     def track(self, tensors: Sequence[LocalTensor], overwritten: Iterable[LocalTensor]) -> None:
-        """From now on, just these. One with no base copy is taken to hold no edits."""
+        """Keeps base copies of these, in place of any before. A new one is taken to hold no edits."""
         for local in set(self.tensors).difference(tensors):
             del local.base
         for local in tensors:
-            local.follow(local.tensor)
+            local.rebind(local.tensor)
             local.base = getattr(local, "base", local.data)
-        self.tensors, self._overwritten, self.has_lost_a_buffer = list(tensors), set(overwritten), False
+        self.tensors, self._overwritten, self.has_unshared_a_buffer = list(tensors), set(overwritten), False
         self._rebuild()
 
     def _rebuild(self) -> None:
         self.generation, self._has_checksums = self.generation + 1, False
         self._note_versions()
-        self.has_lost_a_buffer |= any(local.private for local in self.tensors)
-        self.tensors = [local for local in self.tensors if not local.private]
+        self.has_unshared_a_buffer |= any(local.unshared for local in self.tensors)
+        self.tensors = [local for local in self.tensors if not local.unshared]
         self._sampled, room = {}, _ALWAYS_COMPARED_BYTES
         for local in sorted(self.tensors, key=lambda each: each.data.nbytes):
             if local not in self._overwritten and (room := room - local.data.nbytes) < 0:
@@ -111,26 +111,26 @@ class Bases:
             if local.spec.buffer or _has_equal_sides(local.spec.shape)
         ]
 
-    def follow_moves(self) -> None:
-        """Catches up with `.to()` and the like, and with a `LocalTensor.follow` to another object."""
-        moved = [local.follow(local.tensor) or local.private for local in self.tensors]
+    def rebind(self) -> None:
+        """Catches up with `.to()` and the like, and with a `LocalTensor.rebind` to another object."""
+        moved = [local.rebind(local.tensor) or local.unshared for local in self.tensors]
         self._suspects.update(itertools.compress(self.tensors, moved))
         pairs = zip(self.tensors, self._pointers, strict=True)
         if any(moved) or any(local.tensor is not tensor for local, (tensor, _) in pairs):
             self._rebuild()
 
     def all_fit(self) -> bool:
-        """False once the script has resized or freed a parameter, which `follow_moves` refuses."""
+        """False once the script has resized or freed a parameter, which `rebind` refuses."""
         return all(local.spec.buffer or local.fits(local.tensor) for local in self.tensors)
 
-    def follow_memory(self) -> None:
-        """As `follow_moves`, but quicker, where no tensor has been replaced by another object."""
+    def rebind_if_moved(self) -> None:
+        """As `rebind`, but quicker, where no tensor has been replaced by another object."""
         for tensor, pointer in self._pointers:
             if tensor.data_ptr() != pointer:
-                return self.follow_moves()
+                return self.rebind()
         for tensor, stride, count in self._layouts:
             if tensor.stride() != stride or tensor.numel() != count:
-                return self.follow_moves()
+                return self.rebind()
         return None
 
     def _note_versions(self) -> None:
@@ -140,10 +140,10 @@ class Bases:
                 self._suspects.add(local)
 
     def edited(self) -> Edited:
-        """For a step."""
+        """Returns the edits that a step finds."""
         if self._sampled:
             return self._edited_with_samples()
-        self.follow_memory()
+        self.rebind_if_moved()
         return self._compare()
 
     def _compare(self) -> Edited:
@@ -160,7 +160,7 @@ class Bases:
 
     def _edited_with_samples(self) -> Edited:
         with without_subclasses():  # which a table's would make slow
-            self.follow_memory()
+            self.rebind_if_moved()
         self._note_versions()
         found = self._compare()
         if self._suspects:
@@ -174,7 +174,7 @@ class Bases:
 
     def all_edited(self, among: Iterable[LocalTensor] | None = None) -> list[LocalTensor]:
         """Compares each whole. The next step finds the same edits, unless they have been accepted."""
-        self.follow_moves()
+        self.rebind()
         wanted = set(self.tensors if among is None else among)
         found = set(_Comparison(local for local in self.tensors if local in wanted).run())
         self._suspects = (self._suspects - wanted) | (found & self._sampled.keys())
@@ -209,7 +209,7 @@ class Bases:
             if ids is not None:
                 index = torch.from_numpy(ids[(ids >= 0) & (ids < local.spec.rows)])
                 local.base[index] = local.data[index]
-            elif not local.private:
+            elif not local.unshared:
                 copy_values(local.data, local.base)
         if any(local.staged and local in self._sampled for local in edited):  # its sample may be a copy
             self._rebuild()
