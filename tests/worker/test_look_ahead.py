@@ -1,5 +1,6 @@
 """With three workers or more, gradients are taken at a look-ahead. Everything else sees the true weights."""
 
+import concurrent.futures
 import copy
 import io
 
@@ -362,6 +363,58 @@ def test_an_edit_that_a_pass_makes_goes_to_the_true_weights(moving):
     with worker.model[0].register_forward_pre_hook(edit):
         worker.model(batch(0))
     assert_close(parameters(worker.model), expected, rtol=0, atol=1e-6)
+
+
+class Binarized(nn.Linear):
+    """As in BinaryConnect: a pass uses the signs, and the loop puts the real weights back before the step."""
+
+    def __init__(self, keep=torch.clone):
+        torch.manual_seed(0)
+        super().__init__(5, 3)
+        self.keep, self.is_on = keep, False
+
+    def forward(self, x):
+        self.real = self.keep(self.weight.data)
+        if self.is_on:
+            self.weight.data = self.weight.data.sign()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(("keep", "start"), [(torch.clone, 0), (torch.detach, 0), (torch.detach, 12)])
+def test_weights_that_a_pass_swaps_out_and_the_loop_puts_back_are_the_true_ones(team, keep, start):
+    workers = team(3, lambda: Binarized(keep), begun=False, staleness=None, lr=0.02, momentum=0.8)
+    for step, worker in enumerate(workers * 8):
+        model, before = worker.model, parameters(worker.model)
+        model.is_on = step >= start
+        model.zero_grad()
+        loss_of(model(batch(step))).backward()
+        if model.is_on:
+            model.weight.data = model.real
+        assert_identical(parameters(model), before)
+        worker.optimizer.step()
+    assert (seen_by_a_training_pass(model)["bias"] != model.bias).all()  # which still looks ahead
+
+
+def test_autocast_keeps_no_copy_of_the_look_ahead_for_an_evaluation(moving):
+    worker = moving()
+    with torch.autocast("cpu"):
+        worker.model(batch(0))
+        assert_identical(worker.model.eval()(batch(1)), plain_copy(worker)(batch(1)))
+
+
+def test_another_thread_evaluates_the_true_weights_during_a_pass(moving):
+    worker, outputs = moving(), []
+
+    def evaluate_in_another_thread(*_):
+        hook.remove()
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            outputs.append(thread.submit(READS["no_grad"], worker.model).result(60))
+
+    hook = worker.model[2].register_forward_pre_hook(evaluate_in_another_thread)
+    loss_of(worker.model(batch(0))).backward()
+    assert_identical(outputs, [READS["no_grad"](plain_copy(worker))])
+    train_once(worker)
+    assert_identical(seen_by_a_training_pass(worker.model), parameters(plain_copy(worker)))
 
 
 @pytest.mark.parametrize("how", ["pull", "publish", "close"])

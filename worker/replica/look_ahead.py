@@ -6,8 +6,12 @@ used gets no offsets, and the server takes a Nesterov step for it instead.
 
 Between two steps, a parameter's first call decides where all its gradients are taken. So a policy that has acted on the
 true weights is differentiated there too, without which it collapses.
+
+A parameter never looks ahead if forward passes edit it, as BinaryConnect's do, or if another thread evaluates it.
+Either would take the sums for the weights. Its first pass has offsets of zero, so that finding an edit does no harm.
 """
 
+import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -16,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from hogwild.engine.calls import bases as kernels
+from hogwild.protocol.entries import READ
 from hogwild.worker import torch_internals
 from hogwild.worker.hooks import CallWrapper, HiddenHook, Hook
 from hogwild.worker.replica.base_copies import Bases
@@ -53,19 +58,28 @@ class _Sums:
         for parameter, _, _, sums, _ in self._swaps:
             parameter.data = sums
 
-    def swap_out(self) -> bool:
-        """Edits that the pass has made, as `max_norm` does, go to the true weights. Returns whether there were any."""
+    def swap_out(self, may_wait: bool) -> list[LocalTensor]:
+        """Returns those that the pass has edited, as `max_norm` does. Its edits go to the true weights.
+
+        It asks a GPU which those are only if it `may_wait`.
+        """
+        assigned = {}
         for parameter, true, pointer, sums, sums_at in self._swaps:
             if (now := parameter.data_ptr()) not in (sums_at, pointer) and _is_alike(parameter, sums):
-                sums.copy_(parameter.data)
-                now = sums_at
+                assigned[id(parameter)], now = parameter.data, sums_at
             if now == sums_at:
                 parameter.data = true
-        intact = kernels.are_sums_intact(self._rows, self._split)
+        torch.clear_autocast_cache()  # which has copies of the sums
+        intact, edited = kernels.are_sums_intact(self._rows, self._split) and not assigned, []
         for local, offsets, sums in self.staged if intact else self.tensors:
-            given, true = _added(local.data, offsets), local.data
-            true.copy_(torch.where(differing(sums, given), true + (sums - given), true))
-        return not intact or bool(self.staged)
+            given, true, left = _added(local.data, offsets), local.data, assigned.get(id(local.tensor), sums)
+            changed = differing(left, given)
+            values = torch.where(changed, true + (left - given), true)
+            if left is not sums or ((may_wait or changed.is_cpu) and changed.any()):
+                sums.copy_(true)  # the script may have kept this tensor, to put it back
+                edited.append(local)
+            true.copy_(values)
+        return edited
 
     def have_moved(self) -> bool:
         for parameter, _, pointer, _, _ in self._swaps:  # noqa: SIM110 (a generator shows in a small model's step)
@@ -107,6 +121,10 @@ class LookAhead:
         self._backward_hook = Hook(self._before_backward)
         self.ahead = NO_PARAMETERS  # those whose first call since the last step was for training
         self._evaluated: set[int] = set()  # those whose first call was not
+        self._tried: set[int] = set()  # those that have had their first pass
+        self._excluded = NO_PARAMETERS  # those that never look ahead
+        self._is_first_pass = False
+        self._lock, self._training_thread = threading.RLock(), 0
         self._computed: _Sums | None = None  # by the last call
         self._swapped: _Sums | None = None  # while set, the parameters do not hold the true weights
         self._in_forward = False
@@ -123,7 +141,7 @@ class LookAhead:
         self._held, self._by_parameters = {}, {}
         for part in () if module is None else module.modules():
             if held := frozenset(map(id, part.parameters())):
-                self._held[id(part)] = held
+                self._held[id(part)] = held - self._excluded
                 # A backward pass that fails, or a signal handler, may come before a save.
                 self._hooks += [CallWrapper(part, self._call), HiddenHook(save_hooks(part), self.remove)]
 
@@ -132,7 +150,9 @@ class LookAhead:
         """Makes room for the offsets of just these, as they lie now. It leaves out any that another optimizer has."""
         ours = set(map(id, self._sums.values()))
         theirs = {key for key, sums in look_ahead_values.items() if id(sums) not in ours}
-        tensors = [local for local in tensors if id(local.tensor) not in theirs]
+        tensors = [
+            local for local in tensors if id(local.tensor) not in theirs and id(local.tensor) not in self._excluded
+        ]
         if self._generation == self._bases.generation and self.offsets.keys() == set(tensors):
             return
         for key in set(look_ahead_values) - theirs:
@@ -163,7 +183,8 @@ class LookAhead:
 
     @runs_eagerly
     def _call(self, module: nn.Module, forward: Callable[..., Any], args: Any, keywords: Any) -> Any:
-        if self._in_forward or not torch_internals.call_eagerly(self._before_forward, module):
+        is_nested = self._in_forward and self._training_thread == threading.get_ident()
+        if is_nested or not torch_internals.call_eagerly(self._before_forward, module):
             return forward(*args, **keywords)
         try:
             result = forward(*args, **keywords)
@@ -173,24 +194,44 @@ class LookAhead:
         return result
 
     def _before_forward(self, module: nn.Module) -> bool:
-        """Returns whether this call has the look-ahead until it ends."""
-        if self._swapped:
-            if torch_internals.in_backward():  # it is being recomputed
-                return False
-            self.remove()
-        held = self._held[id(module)]
-        if not (module.training and (torch.is_grad_enabled() or torch_internals.may_be_recomputed())):
-            self._evaluated |= held - self.ahead
+        """Returns whether this call is a training pass, which `remove` must end."""
+        if self._swapped and torch_internals.in_backward():  # it is being recomputed
             return False
+        with self._lock:
+            if module.training and (torch.is_grad_enabled() or torch_internals.may_be_recomputed()):
+                return not self._in_forward and self._before_training(self._held[id(module)])
+            self.remove()
+            if self._training_thread not in (0, threading.get_ident()):
+                self._exclude(self._held[id(module)])
+            self._evaluated |= self._held[id(module)] - self.ahead
+            return False
+
+    def _before_training(self, held: Parameters) -> bool:
+        if self._swapped:
+            self.remove()
+        if torch_internals.in_transform() or torch_internals.is_recording():
+            return False
+        if untried := held - self._tried:
+            self._tried, self._is_first_pass = self._tried | untried, True
+            self._bases.rebind()
+            dense = (local for local in self._bases.tensors if local.group != READ and not local.by_rows)
+            self.use({*self.offsets, *(local for local in dense if id(local.tensor) in untried)})
+            for local in (local for local in self.offsets if id(local.tensor) in untried):
+                self.offsets[local].zero_()
         if self._evaluated and not self._evaluated.isdisjoint(held):
             held &= self.ahead
-        if not held or torch_internals.in_transform() or torch_internals.is_recording():
+        if not held:
             return False
         self.ahead = self.ahead | held if self.ahead else held  # the same object is quicker to compare
         self._computed = None  # the script may have edited the weights since the last call
         self._swap_in(held)
-        self._in_forward = True
+        self._in_forward, self._training_thread = True, threading.get_ident()
         return True
+
+    def _exclude(self, parameters: Parameters) -> None:
+        if parameters:
+            self._excluded, self.ahead = self._excluded | parameters, self.ahead - parameters
+            self._held = {module: held - parameters for module, held in self._held.items()}
 
     def _swap_in(self, parameters: Parameters) -> None:
         sums = self._sums_of(parameters)
@@ -209,16 +250,21 @@ class LookAhead:
                 node.register_prehook(self._backward_hook)
 
     def _before_backward(self, _: object) -> None:
-        if self.ahead and not self._swapped:
-            torch_internals.after_backward(_AfterBackward(self.remove))
-            self._swap_in(self.ahead)
+        with self._lock:
+            if self.ahead and not self._swapped:
+                torch_internals.after_backward(_AfterBackward(self.remove))
+                self._swap_in(self.ahead)
 
     def remove(self, *_: object) -> None:
         """Gives the parameters their true weights back."""
         self._in_forward = False
-        if sums := self._swapped:
-            self._computed = None if sums.swap_out() else sums
-            self._swapped = None
+        with self._lock:
+            if sums := self._swapped:
+                edited = sums.swap_out(may_wait=self._is_first_pass)
+                self._computed, self._swapped, self._is_first_pass = None if sums.staged else sums, None, False
+                if edited:
+                    self._exclude(frozenset(id(local.tensor) for local in edited))
+                    self.use(list(self.offsets))  # which leaves their sums to the script
 
     def after_step(self) -> None:
         self.ahead, self._computed = NO_PARAMETERS, None
