@@ -198,6 +198,7 @@ def replace_file(path: Path, content: bytes) -> None:
     """Atomic against a kill. Shared memory does not outlive the machine, so there is no fsync."""
     draft = path.with_name(f"{path.name}.new")
     try:
+        draft.touch(0o600)
         draft.write_bytes(content)
     except OSError as error:
         if error.errno != errno.ENOSPC:

@@ -104,8 +104,8 @@ def _newest(folder: Path) -> checkpoint.Checkpoint:
     if memory and catalogs and (abandoned := Arena.take(memory)):
         abandoned.release()
         raise CheckpointError(
-            f"the server of {folder} died, and its newest weights are still in shared memory. Run `hogwild clean`,"
-            f" which saves them{older}"
+            f"the server of {folder} ended without saving, and its newest weights are still in shared memory. Run"
+            f" `hogwild clean`, which saves them{older}"
         )
     for model in (SharedModel.open_header(catalog.parent) for catalog in catalogs):
         if model.temporary or (model.version, model.words[at.WRITES]) == changes.get(model.name, (0, 0)):

@@ -30,7 +30,9 @@ def shortage(error: BaseException, who: str) -> LimitError | None:
     if number in (errno.EMFILE, errno.ENFILE):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return LimitError(f"{who} is out of file descriptors: raise its `ulimit -n` of {most}")
+    if number == errno.EFBIG:
+        return LimitError(f"{who} cannot make a file that large: raise its `ulimit -f`")
     if number in (errno.ENOSPC, errno.EDQUOT):
         where = f" for {name}" if (name := getattr(error, "filename", None)) else ""
-        return LimitError(f"{who} has no room{where}: {os.strerror(number)}")
+        return LimitError(f"{who} has no room{where}: {os.strerror(number)}. Free some space")
     return None

@@ -142,18 +142,22 @@ async def _stopped_within(stop: asyncio.Event, seconds: float) -> bool:
     return stop.is_set()
 
 
+def _tick(run: Run, requests: endpoint.Endpoint, events: EventFiles) -> None:
+    """A function of its own, so that no variable keeps a model in memory after it has been deleted."""
+    with run.failures.noted("tending workers"):
+        for model in list(run.models.values()):
+            model.tick(_TICK_SECONDS, requests.connected)
+    with run.failures.noted("tending connections"):
+        requests.tick()
+    with run.failures.noted("sampling for TensorBoard"):
+        events.tick(list(run.models.values()))
+
+
 async def _run_housekeeping(run: Run, requests: endpoint.Endpoint, events: EventFiles, stop: asyncio.Event) -> None:
-    settings, messages = run.settings, 0
+    settings, models, messages = run.settings, run.models.values(), 0
     busy_at = asked_at = time.monotonic()
     while not await _stopped_within(stop, _TICK_SECONDS):
-        models = list(run.models.values())
-        with run.failures.noted("tending workers"):
-            for model in models:
-                model.tick(_TICK_SECONDS, requests.connected)
-        with run.failures.noted("tending connections"):
-            requests.tick()
-        with run.failures.noted("sampling for TensorBoard"):
-            events.tick(models)
+        _tick(run, requests, events)
         with run.failures.noted("checking shared memory"):
             if run.arena.is_wiped:
                 problem = f"this server's shared memory, {run.arena.path}, has been deleted"

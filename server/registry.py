@@ -1,6 +1,7 @@
 """The requests that make, extend, recover and delete models. They run one at a time."""
 
 import asyncio
+import gc
 import logging
 import shutil
 from collections.abc import Awaitable, Callable
@@ -21,7 +22,6 @@ from hogwild.protocol.errors import (
 )
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.server import arrays
-from hogwild.server.background import free_in_thread
 from hogwild.server.lifecycle import Run
 from hogwild.server.model import ServedModel
 from hogwild.server.monitoring.tensorboard import EventFiles
@@ -33,6 +33,13 @@ log = logging.getLogger("hogwild")
 
 # Steps are slow while a table is being initialized, so its first worker waits up to this long for that to end.
 _INIT_SECONDS = 2.0
+
+
+def _free(owner: list[ServedModel]) -> None:
+    owner.clear()
+    gc.unfreeze()  # a model is in reference cycles, and one that was there at the start has been frozen
+    gc.collect()
+    gc.freeze()
 
 
 class Registry:
@@ -53,16 +60,16 @@ class Registry:
             if message.only_prepare:
                 path = await self._keep(model, Tag(message.tag, model.name), message.group) if message.tag else None
                 return request.reply(m.Info(info={"version": model.shared.version, "path": path}))
-            version, owner = model.shared.version, [model]
-            lineage = lineage_of(model.shared.words[at.EPOCH])
+            version, lineage = model.shared.version, lineage_of(model.shared.words[at.EPOCH])
             self._run.forget(model)
             self._run.deleted.add(message.model)
             self._events.start_over(self._run.models.values())
+            owner = [model]
             del model
-            free_in_thread(owner)
             await asyncio.to_thread(self._run.deletions.add, lineage)
             log.info("deleted model %r at version %d", message.model, version)
             await self._save_again()  # or a restore would bring it back
+            await asyncio.to_thread(_free, owner)  # before the reply, since its successor may need the memory
         request.reply(m.Info(info={"version": version}))
 
     async def _keep(self, model: ServedModel, tag: Tag, group: int) -> str | None:

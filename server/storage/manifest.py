@@ -264,5 +264,6 @@ def check_entry(entry: bytes) -> None:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = msgspec.json.encode(manifest)
     outer = _Checksummed(FORMAT, hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
-    (folder / "label.json").write_bytes(msgspec.json.encode(Label(manifest.tag, manifest.copy_of, manifest.group)))
+    label = Label(manifest.tag, manifest.copy_of, manifest.group)
+    write_durably(folder / "label.json", [msgspec.json.encode(label)])
     write_durably(folder / "manifest.json", [msgspec.json.encode(outer)])

@@ -76,6 +76,7 @@ def test_a_run_is_private_even_in_a_folder_that_was_open(script, tmp_path):
             optimizer.report(loss=1)
     """)
     assert cli("run", "-n", 1, "--dir", "run", file).returncode == 0
+    assert cli("rollback", "run", 1).returncode == 0
     modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "run").rglob("*")}
     assert {"worker-0.log", "manifest.json", "tensorboard"} <= modes.keys()
     assert {name for name, mode in modes.items() if mode & 0o077} == set()

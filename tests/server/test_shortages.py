@@ -176,6 +176,22 @@ def test_a_worker_does_not_keep_the_memory_that_the_next_server_needs(small_shm,
         assert (table(IDS)[:, 0].tolist(), len(table)) == ([2] * 4, 25_000)
 
 
+def test_a_restored_model_makes_room_for_the_one_that_replaces_it(small_shm, serve):
+    server, size = serve(), shutil.disk_usage(small_shm).total // 7
+    at = {"address": server.address, "name": "default", "transport": "wire"}
+    with hogwild.SGD(Flat(size), lr=1, **at) as optimizer:
+        push(optimizer)
+    server.stop()
+    server.start()
+    with hogwild.SGD(Flat(size), fresh=True, **at) as optimizer:
+        assert optimizer.version == 0
+    with pytest.raises(hogwild.LimitError) as refusal:
+        hogwild.SGD(Flat(2 * size), fresh=True, **at)
+    assert "rollback FOLDER replaced" in refusal.value.__notes__[0]
+    server.stop()
+    assert exported(server.directory, "--checkpoint", "replaced")["w"].eq(-1).all()
+
+
 def test_fresh_does_not_replace_a_model_that_it_cannot_save(serve):
     server = serve()
     with hogwild.SGD(Flat(1), lr=1, **(at := {"address": server.address, "name": "default"})) as optimizer:

@@ -83,4 +83,4 @@ def check_versions(client: ModelClient, even_in_use: bool) -> None:
     if problem := shards.version_mismatch(client.name, found) and shards.version_mismatch(
         client.name, found, client.describe()
     ):
-        raise MismatchError(f"{problem}. If no worker is left to bring it up to date: {shards.TO_MATCH}")
+        raise MismatchError(f"{problem}. It stays so unless a worker returns. {shards.TO_MATCH}")

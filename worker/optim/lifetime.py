@@ -95,6 +95,12 @@ def start_again(endpoints: list[str], name: str, timeout: float) -> str:
     return mark
 
 
+def tell_of_replaced(_: object, error: BaseException | None, *__: object) -> None:
+    """Adds to an error that came after `start_again`."""
+    if error:
+        error.add_note("fresh=True has removed any old model. To get it back, run `hogwild rollback FOLDER replaced`.")
+
+
 def tell_of_resuming(
     replica: Replica, adopted: list[LocalTensor], left_behind: list[LocalTensor], keywords: Keywords
 ) -> None:

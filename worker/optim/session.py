@@ -86,6 +86,8 @@ class Session:
             structure.started_by(
                 lifetime.start_again(endpoints, name, keywords.timeout) if keywords.fresh else keywords.started_by
             )
+            if keywords.fresh:
+                undo.push(lifetime.tell_of_replaced)
             rounding = _BFLOAT16_ROUNDING if keywords.compress == "bfloat16" else 0.0
             self.replica = Replica(
                 client, structure, Hook(self.call), keywords.clamp_bounds, keywords.clip_norm, rounding
