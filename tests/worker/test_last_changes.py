@@ -56,6 +56,16 @@ def test_a_checkpoint_has_the_load_that_came_just_before_it(team, exported):
     assert (saved["0.w"].unique().tolist(), worker.model[0].w.unique().tolist()) == ([5], [4])
 
 
+def test_a_parameter_that_is_replaced_after_the_last_step_does_not_replace_the_one_that_others_train(team):
+    theirs, ours = team(2, lambda: Flat(2))
+    ours.model.w = nn.Parameter(torch.full((2,), 5.0))
+    ours.optimizer.add_param_group({"params": [ours.model.w]})
+    with pytest.warns(HogwildWarning, match=r"'w'.*publish\(\)"):
+        ours.session.close()
+    theirs.step(1.0)
+    assert theirs.shared().w.tolist() == theirs.model.w.tolist()
+
+
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("pushes", ["before", "after"])
 def test_a_last_change_never_rewinds_a_worker_that_trains_on(team, anywhere, change, pushes):

@@ -154,14 +154,32 @@ def test_workers_that_all_start_from_one_file_are_not_warned(team):
     assert 97 <= worker.shared().w.item() < 99
 
 
-def test_a_step_with_no_gradients_does_not_let_a_late_worker_rewind_the_rest(at):
-    with hogwild.SGD(running := Flat(2), lr=1, **at) as first:
-        push(first)
-        with hogwild.SGD(late := Flat(2), **at) as second:
-            second.step()
-            late.w.data.fill_(5)
-            push(second, 0)
-    assert late.w.tolist() == shared_copy(running, at).w.tolist() == [-1, -1]
+@pytest.mark.parametrize("gradient", [None, 0.0], ids=["none", "zeros and no rate, as torch's checkpoints give"])
+def test_a_step_with_no_gradients_does_not_let_a_late_worker_rewind_the_rest(team, gradient):
+    (running,) = team(1, lambda: Flat(2), begun=False)
+    running.step(1.0)
+    (late,) = team(1, lambda: Flat(2), begun=False, lr=1 if gradient is None else 0)
+    assert not late.optimizer.state
+    late.optimizer.step() if gradient is None else late.step(gradient)
+    late.model.w.data.fill_(5)
+    late.step()
+    assert late.model.w.tolist() == running.shared().w.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("old", ["dropped from its group", "left in its group"])
+def test_a_parameter_that_a_late_worker_replaces_is_only_an_offer(team, old):
+    (running,) = team(1, lambda: Flat(2), begun=False)
+    running.step(1.0)
+    (late,) = team(1, lambda: Flat(2), begun=False)
+    late.model.w = nn.Parameter(torch.full((2,), 5.0))
+    if old == "left in its group":
+        late.optimizer.add_param_group({"params": [late.model.w]})
+    else:
+        late.optimizer.param_groups[0]["params"] = [late.model.w]
+    late.step()
+    assert late.model.w.tolist() == running.shared().w.tolist() == [-1, -1]
+    late.step(1.0)
+    assert running.shared().w.max() < -1
 
 
 @pytest.mark.parametrize("begun", [False, True])

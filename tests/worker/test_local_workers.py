@@ -412,6 +412,25 @@ def test_a_signal_handler_may_close_during_any_request(serve, worker, call):
     assert (shared(at), server.model()["workers"]) == (3, [])
 
 
+def test_a_tensor_may_be_frozen_in_mid_round_beside_others(at, worker):
+    workers = [worker(at), worker(at)]
+    for each in workers:
+        each.step(1)
+        each.model.requires_grad_(False).zero_grad()
+    for each in workers * 3:
+        each.optimizer.step()
+    assert shared(at) == 1
+
+
+def test_a_reader_of_the_model_itself_loses_no_unsent_step(at, worker):
+    ours = worker(at)
+    ours.step(3)
+    hogwild.pull(ours.model, **at)
+    assert ours.w == shared(at) == 3
+    ours.step(2)
+    assert ours.w == shared(at) == 5
+
+
 def test_steps_that_could_not_be_sent_are_sent_later(serve, worker):
     server = serve()
     ours = worker(at := {"address": server.address, "name": "default"}, timeout=0.5)

@@ -164,6 +164,7 @@ def test_a_changed_module_trains_and_exports_as_in_torch(at, exported, change, l
 
 def test_a_restarted_worker_that_replays_a_replacement_takes_the_trained_layer(at, exported):
     with hogwild.SGD(model := mlp(), lr=0.1, **at) as first:
+        train(model, first)
         replace_head(model, first)
         train(model, first)
         with pytest.warns(hogwild.HogwildWarning, match=r"replaced or renamed '2\.weight'"):
@@ -173,6 +174,7 @@ def test_a_restarted_worker_that_replays_a_replacement_takes_the_trained_layer(a
             torch.testing.assert_close(exported(), values(model))
             replace_head(restarted, second)
             assert_same(restarted, model)
+            push(second, 0)
 
 
 def test_a_reader_is_not_given_unpruned_weights(at):

@@ -66,6 +66,12 @@ def _trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [each for each in parameters_in(optimizer.param_groups) if each.requires_grad or each.grad is not None]
 
 
+def _has_gradients(optimizer: Optimizer) -> bool:
+    """Some scripts step with none before they load weights. torch.distributed.checkpoint gives zeros, and no rate."""
+    pairs = ((group, each.grad) for group in optimizer.param_groups for each in group["params"])
+    return any(gradient is not None and (group.get("lr", 1) != 0 or gradient.any()) for group, gradient in pairs)
+
+
 class LocalSteps(SessionOwner):
     """Lets torch optimizers step in this worker, and exchanges the change in the weights after every `every` steps.
 
@@ -98,6 +104,7 @@ class LocalSteps(SessionOwner):
             self._replica, self._policy, self._thread = session.replica, session.policy, TaskThread("hogwild-exchange")
             self._exchanges = Exchanges(session, settings, self._thread, self._optimizers, wrappers)
         self._reports = Reports(session, self._thread, self._exchanges.check_in)
+        self._replica.around_reading = Hook(self._around_reading)
         self._keeper, self._handles = KeepingHook(model, self), []
         for number, optimizer in enumerate(self._optimizers):
             self._handles += [
@@ -165,12 +172,15 @@ class LocalSteps(SessionOwner):
     def _before_step(self, optimizer: int) -> None:
         with self._call():
             self._update_structure()
+            if self._policy.has_unshared_names:
+                with self._session.call():
+                    self._policy.share_names()
             if pruned := self._policy.new_pruning():
                 self._exchanges.land()
                 with self._session.call():
                     self._policy.share_pruning(pruned)
             if not self._policy.begun:
-                self._begin()
+                self._offer()
             self._exchanges.before_step()
             self._in_mid_step.add(optimizer)
 
@@ -182,7 +192,7 @@ class LocalSteps(SessionOwner):
                 self._policy.update_structure(groups)
         self._exchanges.track_trained()
 
-    def _begin(self) -> None:
+    def _offer(self) -> None:
         has_collected = _collect_abandoned(besides=1)  # this one has since taken its variable
         self._exchanges.check_in()
         with self._session.call():
@@ -191,7 +201,6 @@ class LocalSteps(SessionOwner):
         if has_collected or first.revision != first.known_revision:  # so the weights that it joined are old
             self._exchanges.pull(self._replica.pull)
         self._exchanges.reset()
-        self._policy.begin()
 
     def _after_step(self, optimizer: int) -> None:
         """A tensor moves only just after its own optimizer's step, when no backward pass can still need it."""
@@ -199,23 +208,32 @@ class LocalSteps(SessionOwner):
             return
         with self._call():
             exchanges, stepped = self._exchanges, self._tensors_of(optimizer)
+            if not self._policy.begun and (
+                _has_gradients(self._optimizers[optimizer]) or self._replica.bases.all_edited(stepped)
+            ):
+                self._policy.begin()
             exchanges.after_step(stepped)
             self._in_mid_step.discard(optimizer)
-            movable = stepped + [local for local in exchanges.changes if local.group == READ]  # frozen since
-            if (is_due := exchanges.rounds.note(optimizer)) or exchanges.has_reply:
-                exchanges.land()
-            if is_due and exchanges.rounds.steps:  # a refusal may just have undone them
-                exchanges.move(movable)
-                worker_status.note_step()
-                self._send()
-                if not self._settings.overlap:
-                    exchanges.land()
-            exchanges.move(movable)
-            self._replica.look_ahead.after_step()
-            if not exchanges.is_under_way:
-                self._reports.keep_in_touch()
+            if self._policy.begun:
+                self._count_step(optimizer, stepped)
         if self._closes_after_step:
             self.close()
+
+    def _count_step(self, optimizer: int, stepped: list[LocalTensor]) -> None:
+        exchanges = self._exchanges
+        movable = {*stepped, *(local for local in exchanges.changes if local.group == READ)}  # or frozen since
+        if (is_due := exchanges.rounds.note(optimizer)) or exchanges.has_reply:
+            exchanges.land()
+        if is_due and exchanges.rounds.steps:  # a refusal may just have undone them
+            exchanges.move(movable)
+            worker_status.note_step()
+            self._send()
+            if not self._settings.overlap:
+                exchanges.land()
+        exchanges.move(movable)
+        self._replica.look_ahead.after_step()
+        if not exchanges.is_under_way:
+            self._reports.keep_in_touch()
 
     def _tensors_of(self, optimizer: int) -> list[LocalTensor]:
         self._replica.bases.rebind_if_moved()  # its step may have replaced their `.data`
@@ -247,6 +265,14 @@ class LocalSteps(SessionOwner):
             else:
                 self._exchanges.pull(self._policy.pull)
             self._reports.flush()
+
+    @contextlib.contextmanager
+    def _around_reading(self) -> Iterator[None]:
+        """`hogwild.pull` is about to overwrite the model, so its steps are sent first."""
+        self._catch_up(self._replica.pull, always=True)
+        with self._call():
+            yield
+            self._exchanges.reset()
 
     def publish(self) -> None:
         """Replaces the shared weights with this worker's, and clears the outer momentum."""
@@ -334,9 +360,11 @@ class LocalSteps(SessionOwner):
 
     def _is_as_stepped(self) -> bool:
         """A model that the script has changed since its last step stays as the script made it."""
-        bases, structure = self._replica.bases, self._replica.structure
+        bases = self._replica.bases
         return (
-            bases.all_fit() and not structure.changed_names() and all(each.spec.buffer for each in bases.all_edited())
+            bases.all_fit()
+            and not self._policy.changed_names()
+            and all(each.spec.buffer for each in bases.all_edited())
         )
 
     def _leave(self, asked: bool) -> None:

@@ -34,6 +34,7 @@ class EditPolicy:
         self.outliner = Outliner(replica.client, replica.structure, replica.sparse)
         self.begun = False  # this worker has made its first step
         self._joined_at = 0
+        self._unshared_names: list[str] = []  # that the module has gained, lost or replaced since the last step
         self._pruned: list[nn.Module] = []
 
     @property
@@ -75,12 +76,26 @@ class EditPolicy:
             self._restructure(groups)
 
     def _restructure(self, groups: Groups) -> None:
+        self._unshared_names = self.changed_names() if self.begun else []
         with self._replica.sparse.paused():
-            self._replica.after_restructuring(self._structure.update(groups, self._client))
+            self._replica.after_restructuring(self._structure.update(groups, self._client, self.begun))
         self._replica.loads.hook(self._after_load)
         self._replica.bases.rebind()
         self._pruned = pruning.pruned_modules(self._structure.module)
-        self.outliner.send(initial=not self.begun and self._client.version > 0)
+        if not self._unshared_names:
+            self.outliner.send(initial=not self.begun and self._client.version > 0)
+
+    def changed_names(self) -> list[str]:
+        return sorted({*self._unshared_names, *self._structure.changed_names()})
+
+    @property
+    def has_unshared_names(self) -> bool:
+        return bool(self._unshared_names)
+
+    def share_names(self) -> None:
+        """Like an edit, a change of names waits for a step. Readers then leave the tensors that it replaced."""
+        self.outliner.send()
+        self._unshared_names = []
 
     # Before the first step.
 
@@ -156,7 +171,7 @@ class EditPolicy:
 
     def publish(self) -> None:
         replica = self._replica
-        if self._structure.changed_names():
+        if self.changed_names():
             self._restructure(self._groups())
         replica.owners.take_back(replica.bases.all_edited(replica.owners.released))
         self.refresh_tables()  # or rows that this worker has not read lately would go back in time
@@ -164,7 +179,7 @@ class EditPolicy:
         replica.accept(dict.fromkeys(replica.synced()))
         with marking_changes(replica.synced()):
             replica.pull()
-        self.outliner.send()
+        self.share_names()
 
     def refresh_tables(self, again: bool = True) -> None:
         for _, local in self._replica.sparse.all.values():
@@ -214,7 +229,7 @@ class EditPolicy:
             return False
         if asked:
             self._pull_if_rolled_back()
-        edited, renamed = self._edited(), self._structure.changed_names()
+        edited, renamed = self._edited(), self.changed_names()
         if not asked and (
             unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]
         ):
@@ -258,7 +273,7 @@ class EditPolicy:
             not self._has_every_push(missed_pushes) and self._replaced()
         ):
             return False
-        if self._structure.changed_names() or replica.needs_restructuring:
+        if self.changed_names() or replica.needs_restructuring:
             self._restructure(self._groups())
         if pruned := self.new_pruning():
             self.share_pruning(pruned)
@@ -271,6 +286,8 @@ class EditPolicy:
             replica.share(dict.fromkeys(edited), in_training=False)
         if replica.needs_restructuring:
             self._restructure(self._groups())
+        if self._unshared_names:
+            self.share_names()
         self.outliner.send_if_needed()
         return True
 
@@ -281,7 +298,7 @@ class EditPolicy:
         """What the script has changed in a way that would leave nothing of other workers' pushes, or spoil them."""
         replica = self._replica
         edited = (each for each in replica.bases.all_edited(replica.stepped) if not self._is_edited_by_the_loop(each))
-        return self._structure.changed_names() or [
+        return self.changed_names() or [
             local.name
             for local in edited
             if local in replica.loads.tensors

@@ -54,6 +54,7 @@ class Replica:
         self._looks_ahead = False
         self._is_outline_stale = False
         self.after_rollback: list[Hook] = []  # each forgets what it holds from the training that was undone
+        self.around_reading: Callable[[], Any] = contextlib.nullcontext  # for an owner that holds unsent steps
         client.offer_from(Hook(self.own_copy))
 
     @property
@@ -355,11 +356,14 @@ class Replica:
     @contextlib.contextmanager
     def around_reader(self, ids: Collection[int]) -> Iterator[None]:
         """Lets `hogwild.pull` load the same shared model into the tensors with these ids, without making an edit."""
-        with self.locked(True):
+        if not (read := [local for local in self.synced() if id(local.tensor) in ids]):
+            yield
+            return
+        with self.around_reading(), self.locked(True):
             self.look_ahead.remove()
             self.bases.rebind()
             yield
-            self.accept(dict.fromkeys(local for local in self.synced() if id(local.tensor) in ids))
+            self.accept(dict.fromkeys(read))
 
     def discard_edits(self, tensors: Iterable[LocalTensor]) -> None:
         for local in tensors:

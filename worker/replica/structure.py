@@ -121,15 +121,18 @@ class Structure:
     def find(self, tensor: object) -> LocalTensor | None:
         return self._by_id.get(id(tensor))
 
-    def update(self, groups: Groups, client: ModelClient) -> list[LocalTensor]:
+    def update(self, groups: Groups, client: ModelClient, begun: bool) -> list[LocalTensor]:
         """Catches up with any change. Returns the tensors that are new, which have been registered."""
         for group in groups:
             if type(group["params"]) is not list:  # as `add_param_group` would have made it
                 group["params"] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
         found = self._members()
-        unknown, assigned = self._match(found, groups)
+        replaced = {id(each.tensor) for each in self._found} - {id(each.tensor) for each in found}
+        unknown, assigned = self._match(found, groups, None if begun else {each.name for each in client.spec.tensors})
         new = self._admit(unknown, set(map(id, parameters_in(groups))), client)
-        if new := new + _loose(groups, self.tensors + new):
+        for local in (loose := _loose(groups, self.tensors + new)):
+            local.loose = id(local.tensor) not in replaced  # one that the module has dropped stays out of exports
+        if new := new + loose:
             shared = {each.name for each in client.spec.tensors}
             moving.fetch_rows(new, groups, lambda local: local.spec.name in shared)
             self.register(client, new)
@@ -142,8 +145,14 @@ class Structure:
             )
         return new
 
-    def _match(self, found: list[Member], groups: Groups) -> tuple[list[Member], list[LocalTensor]]:
-        """Gives known tensors their paths. Returns the members that are new, and the trained tensors assigned to."""
+    def _match(
+        self, found: list[Member], groups: Groups, shared: set[str] | None
+    ) -> tuple[list[Member], list[LocalTensor]]:
+        """Gives known tensors their paths. Returns the members that are new, and the trained tensors assigned to.
+
+        Before the first step it is given the `shared` model's names. A parameter that replaces another is then only new
+        values for it, so that it follows the rule for a load. That is unless the run has already replaced it too.
+        """
         by_id = {id(local.tensor): local for local in self.tensors}
         held, trained = {id(each.tensor) for each in found}, set(map(id, parameters_in(groups)))
         gone = [local for local in self.tensors if id(local.tensor) not in held and not local.loose]
@@ -154,8 +163,13 @@ class Structure:
             local = by_id.get(id(member.tensor))
             if local is None and (old := vacant.get(member.paths[0])) and old not in paths:
                 was_trained, same_module = id(old.tensor) in trained, holders.get(id(old.tensor)) is member.holder
-                if _can_succeed(member, old, trained) and (not was_trained or (same_module and not self.steps_locally)):
-                    if was_trained:
+                takes_its_place = (
+                    was_trained and same_module and not self.steps_locally and id(member.tensor) not in trained
+                )
+                is_offer = shared is not None and successor_name(member.paths[0], 2) not in shared
+                is_untrained = not was_trained and id(member.tensor) not in trained
+                if _can_succeed(member, old) and (takes_its_place or is_offer or is_untrained):
+                    if takes_its_place:
                         _substitute(groups, old.tensor, member.tensor)
                         assigned += [old] if member.tensor.requires_grad else []
                     (local := old).rebind(member.tensor)
@@ -221,11 +235,11 @@ def _loose(groups: Groups, tensors: Sequence[LocalTensor]) -> list[LocalTensor]:
     return new
 
 
-def _can_succeed(member: Member, old: LocalTensor, trained: set[int]) -> bool:
+def _can_succeed(member: Member, old: LocalTensor) -> bool:
     """Whether it can be shared as new values of the tensor whose name it has taken."""
     if member.buffer or old.spec.buffer:
         return member.buffer and old.spec.buffer
-    return id(member.tensor) not in trained and not (old.remote or old.trainer) and old.fits(member.tensor)
+    return not (old.remote or old.trainer) and old.fits(member.tensor)
 
 
 def _substitute(groups: Groups, old: Tensor, new: Tensor) -> None:
