@@ -4,6 +4,7 @@ import logging
 import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -23,7 +24,7 @@ from hogwild.protocol.staleness import Policy
 from hogwild.server import history
 from hogwild.server.reports import Reports
 from hogwild.server.storage import checkpoint, saving
-from hogwild.server.storage.arena import Arena, arena_of
+from hogwild.server.storage.arena import Arena, arena_of, read_pointer
 from hogwild.server.storage.catalog import Catalog
 from hogwild.server.storage.files import StoredArray, chunks, safetensors_header, write_durably
 from hogwild.server.storage.keyed import WholeKeyed
@@ -116,6 +117,12 @@ def _newest(folder: Path) -> checkpoint.Checkpoint:
         log.warning("%s. Training goes on, so this is its last checkpoint", text)
     if saved is None:
         raise CheckpointError(f"there is no checkpoint in {folder}")
+    if memory is None and (pointer := read_pointer(folder)) and pointer.stopped is False:
+        log.warning(
+            "the server of %s has not stopped, and its memory is not on this machine. This is its last checkpoint, from"
+            " %s. If it is still running, run `hogwild checkpoint` first",
+            folder, time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(saved.manifest.created)),
+        )  # fmt: skip
     return saved
 
 

@@ -20,6 +20,9 @@ Versions = Annotated[tuple[Count, ...], Meta(max_length=limits.SHARDS)]
 Arrays = Annotated[tuple[tuple[Count, Name], ...], Meta(max_length=limits.ARRAYS)]
 
 
+REPLACED = "replaced"  # the tag of the model that `fresh=True` last replaced, even if that had overflowed
+
+
 def check_tag(tag: object) -> None:
     fits = isinstance(tag, str) and 0 < len(tag) <= limits.TAG_LENGTH and tag.isprintable()
     if not (fits and str(tag).strip() == tag and not str(tag).isdecimal()):

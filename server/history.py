@@ -21,9 +21,10 @@ from hogwild.protocol.model import ArrayKey
 from hogwild.server.lifecycle import Run, lock_folder, take_arena
 from hogwild.server.settings import Settings
 from hogwild.server.storage import saving
-from hogwild.server.storage.arena import note_clean_stop
+from hogwild.server.storage.arena import forget_arena
 from hogwild.server.storage.catalog import Catalog, Record
 from hogwild.server.storage.checkpoint import Checkpoint
+from hogwild.server.storage.deletions import Deletions
 from hogwild.server.storage.files import chunks
 from hogwild.server.storage.manifest import DamagedError, Label, SavedModel, Tag, read_manifest
 
@@ -105,11 +106,12 @@ def _numbered(catalog: Catalog, number: int) -> Record:
 def _tagged(catalogs: Sequence[Catalog], name: str, models: Sequence[str]) -> list[Record]:
     tags = _tags(catalogs)
     named = [tag for tag in tags if tag.name == name]
-    wanted, owners = [tag for tag in named if tag.model in models], [tag for tag in named if tag.model]
-    if len(owners) > 1 and not wanted:
+    owners = [tag for tag in named if tag.model]
+    if len(owners) > 1 and not any(tag.model in models for tag in owners):
         whose = ", ".join(f"{tag.model!r} (checkpoint {tags[tag][0].number})" for tag in owners)
         raise CheckpointError(f"several models have the tag {name!r}: {whose}. Choose one with --name, or by number")
-    found = tags[(wanted or named)[0]] if named else []
+    wanted = [tag for tag in named if len(owners) < 2 or tag.model in (None, *models)]
+    found = tags[wanted[0]] if wanted else []  # the newest
     for place, catalog in enumerate(catalogs):
         for record in catalog.records:
             if record.label is None and record.number > (found[place].number if found else 0):
@@ -186,16 +188,20 @@ def roll_back(directories: Sequence[Path], which: str, model: str | None = None)
                 stack.callback(lock_folder(directory).release)
             except InUseError as error:
                 raise InUseError(f"{error}: stop it, then roll back") from None
-        commits = []
+        commits, removed = [], []
         for directory, saved in zip(directories, chosen, strict=True):
             if left := take_arena(directory.resolve()):  # a killed server's memory, which the next start would prefer
                 Run.reattach(Settings(dir=directory, keep=None), *left).close()
+            catalog, kept = Catalog(directory).refresh(), {each.name for each in saved.models}
+            removed.append([each.lineage for each in catalog.newest_models() if each.name not in kept])
             new, label = [part(*each) for each in contents(chosen, saved)], Label(copy_of=int(saved.path.stem))
-            commits.append(stack.enter_context(saving.drafted(Catalog(directory), saved.manifest.server, new, label)))
+            commits.append(stack.enter_context(saving.drafted(catalog, saved.manifest.server, new, label)))
         for commit in commits:
             commit()
         for directory in directories:
-            note_clean_stop(directory)
+            forget_arena(directory)
+        for directory, lineages in zip(directories, removed, strict=True):
+            Deletions(directory).add(*filter(None, lineages))  # or a worker that is waiting would bring one back
 
 
 def _chunks(arrays: dict[ArrayKey, np.ndarray], key: ArrayKey) -> Iterator[np.ndarray]:

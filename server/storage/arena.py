@@ -66,6 +66,12 @@ def note_clean_stop(directory: Path, arena: Path | None = None) -> None:
             _write_json(directory / "server.json", msgspec.structs.replace(pointer, stopped=True))
 
 
+def forget_arena(directory: Path) -> None:
+    """Keeps the next server from the last one's memory, which may be on another machine, and so out of reach here."""
+    if pointer := read_pointer(directory):
+        _write_json(directory / "server.json", msgspec.structs.replace(pointer, arena="", stopped=True))
+
+
 def arena_of(directory: Path) -> Path | None:
     """Returns the shared memory of this folder's last server, if that still exists. The folder may be empty."""
     if (pointer := read_pointer(directory)) is None:

@@ -85,6 +85,9 @@ class Catalog:
             return None
         return Record(int(found[1]), self.root / name, read_label(self.root / name), bool(found[2]))
 
+    def newest_models(self) -> list[Listed]:
+        return [copy.model for record in self._usable[:1] for copy in self._models_in(record).values()]
+
     # Files that checkpoints share.
 
     def copies(self, name: str) -> Iterator[Copy]:

@@ -44,6 +44,8 @@ class FinalEdit(NamedTuple):
 def describe_overflow(catalog: Catalog, model: SavedModel) -> str:
     """Describes a model that has overflowed, and the remedy."""
     for copy in catalog.refresh().copies(model.name):
+        if copy.model.lineage not in (0, model.lineage):  # it is of a model that this one has replaced
+            break
         if not copy.model.overflowed:
             number = copy.record.number
             return (

@@ -23,10 +23,10 @@ class Deletions:
             if self._path:
                 self.lineages = msgspec.json.decode(self._path.read_bytes(), type=_Stored).lineages
 
-    def add(self, lineage: int) -> None:
-        self.lineages = [*self.lineages, lineage][-_KEPT:]
+    def add(self, *lineages: int) -> None:
+        self.lineages = [*self.lineages, *lineages][-_KEPT:]
         with contextlib.suppress(OSError):  # the save that follows will report a full disk
-            if self._path:
+            if self._path and lineages:
                 draft = self._path.with_suffix(".new")
                 write_durably(draft, [msgspec.json.encode(_Stored(_FORMAT, self.lineages))])
                 sync_folder(draft.replace(self._path).parent)

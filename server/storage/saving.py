@@ -13,6 +13,7 @@ import numpy as np
 
 from hogwild.protocol.errors import CheckpointError
 from hogwild.protocol.folders import make_private
+from hogwild.protocol.messages import REPLACED
 from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.shortage import reason_for
@@ -90,7 +91,7 @@ def drafted(
             catalog.refresh()
             listed = [_write(catalog, draft, number, part, needs_spare) for number, part in enumerate(parts)]
             for model, *_ in parts:
-                if (tag := label.tag) and model.overflowed and tag.model in (None, model.name):
+                if (tag := label.tag) and model.overflowed and tag.model in (None, model.name) and tag.name != REPLACED:
                     raise CheckpointError(f"{model.describe_overflow()}, so the tag {tag.name!r} stays where it was")
             write_manifest(draft, Manifest(server, time.time(), exact, listed, label.tag, label.copy_of, label.group))
             sync_folder(draft)

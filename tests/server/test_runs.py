@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import shutil
 import warnings
 
 import pytest
@@ -209,6 +210,59 @@ def test_an_export_never_passes_off_an_old_checkpoint_as_the_end_of_training(ser
     done = cli("clean") if state == "dead" else cli("checkpoint", "--address", server.address)
     assert done.returncode == 0, done.stderr
     torch.testing.assert_close(exported(server.directory), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_rollback_counts_even_if_a_killed_servers_memory_is_on_another_machine(serve, shm):
+    server = serve()
+    with hogwild.SGD(Flat(1), lr=1, **(at := {"address": server.address, "name": "default"})) as optimizer:
+        push(optimizer)
+        optimizer.checkpoint("best")
+        push(optimizer)
+    server.kill()
+    hidden = (arena := server.arena).rename(shm / "elsewhere")
+    assert "its last checkpoint" in cli("export", server.directory, server.directory / "model.pt").stderr
+    assert cli("rollback", server.directory, "best").returncode == 0
+    hidden.rename(arena)
+    server.start()
+    assert shared_copy(Flat(1), at).w.item() == -1
+    shutil.rmtree(arena)
+
+
+def test_a_waiting_worker_does_not_bring_back_a_model_that_a_rollback_removed(serve):
+    server = serve()
+    with hogwild.SGD(Flat(1), lr=1, address=server.address) as optimizer:
+        optimizer.checkpoint("best")
+    with hogwild.SGD(Flat(1), lr=1, address=server.address, name="later") as optimizer:
+        push(optimizer)
+        server.stop()
+        (undo,) = re.findall(r"roll back to (\d+)", cli("rollback", server.directory, "best").stdout)
+        server.start()
+        with pytest.raises(hogwild.MismatchError, match="while this worker was away"):
+            push(optimizer)
+    assert list(status(server.address)["models"]) == ["default"]
+    server.stop()
+    assert cli("rollback", server.directory, undo).returncode == 0
+    assert shared_copy(Flat(1), {"address": server.start().address, "name": "later"}).w.item() == -1
+
+
+def test_a_tag_from_the_command_line_replaces_a_scripts_for_an_export_too(serve):
+    server = serve()
+    with hogwild.SGD(Flat(1), lr=1, address=server.address) as optimizer:
+        optimizer.checkpoint("best")
+        push(optimizer)
+    assert cli("checkpoint", "--address", server.address, "--tag", "best").returncode == 0
+    assert exported(server.directory, "--checkpoint", "best")["w"].item() == -1
+
+
+def test_fresh_replaces_a_model_that_has_overflowed_and_never_offers_it_as_a_sound_copy(serve):
+    server = serve()
+    for lr in (1, 1e30, 1e30):
+        with hogwild.SGD(Flat(1), lr=lr, fresh=True, address=server.address) as optimizer:
+            assert optimizer.version == 0
+            push(optimizer, 1e10)
+    server.stop()
+    assert "No checkpoint of it is sound" in error_line(cli("export", server.directory, server.directory / "model.pt"))
+    assert "Checkpoint 1 is sound" not in server.log
 
 
 @pytest.mark.parametrize("phases", [("frozen", "whole"), ("head", "whole"), ("whole", "head")])

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError, InUseError
-from hogwild.protocol.messages import Status
+from hogwild.protocol.messages import REPLACED, Status
 from hogwild.worker import job, worker_status
 from hogwild.worker.client import queries
 from hogwild.worker.client.model import ModelClient
@@ -87,7 +87,7 @@ def start_again(endpoints: list[str], name: str, timeout: float) -> str:
         if started_by.endswith(f"/{starts}@{allocation}"):
             return str(started_by)
     try:
-        version = queries.delete(address, name, timeout, unless_started_by=mark, tag="replaced")
+        version = queries.delete(address, name, timeout, unless_started_by=mark, tag=REPLACED)
     except InUseError as error:
         raise InUseError(f"{error}, so fresh=True cannot start it again. End those, or use another name=") from None
     if version:
