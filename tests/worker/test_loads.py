@@ -167,16 +167,17 @@ def test_a_step_with_no_gradients_does_not_let_a_late_worker_rewind_the_rest(tea
 
 
 @pytest.mark.parametrize("old", ["dropped from its group", "left in its group"])
-def test_a_parameter_that_a_late_worker_replaces_is_only_an_offer(team, old):
+def test_a_load_that_assigns_is_only_an_offer_in_a_late_worker(team, old):
     (running,) = team(1, lambda: Flat(2), begun=False)
     running.step(1.0)
     (late,) = team(1, lambda: Flat(2), begun=False)
-    late.model.w = nn.Parameter(torch.full((2,), 5.0))
+    late.model.load_state_dict({"w": torch.full((2,), 5.0)}, assign=True)
     if old == "left in its group":
         late.optimizer.add_param_group({"params": [late.model.w]})
     else:
         late.optimizer.param_groups[0]["params"] = [late.model.w]
-    late.step()
+    with pytest.warns(HogwildWarning, match="gave way"):
+        late.step()
     assert late.model.w.tolist() == running.shared().w.tolist() == [-1, -1]
     late.step(1.0)
     assert running.shared().w.max() < -1

@@ -395,6 +395,14 @@ def test_weights_that_a_pass_swaps_out_and_the_loop_puts_back_are_the_true_ones(
     assert (seen_by_a_training_pass(model)["bias"] != model.bias).all()  # which still looks ahead
 
 
+def test_a_copy_of_the_look_ahead_that_the_loop_puts_back_is_not_shared(moving):
+    worker = moving(Binarized)
+    true, worker.model.is_on = parameters(plain_copy(worker, Binarized)), True
+    loss_of(worker.model(batch(0))).backward()
+    worker.model.weight.data.copy_(worker.model.real)
+    assert_identical(values(worker.model), true)
+
+
 def test_autocast_keeps_no_copy_of_the_look_ahead_for_an_evaluation(moving):
     worker = moving()
     with torch.autocast("cpu"):

@@ -302,6 +302,15 @@ class ShardClient:
             found.spec and (found.spec.rule != spec.rule or not same_tensors(found.spec.tensors, spec.tensors))
         ):
             raise MismatchError(f"{where} is no longer the one that this worker joined")
+        if (
+            found.spec
+            and len(found.spec.tensors) < len(spec.tensors)
+            and lineage_of(found.epoch) != lineage_of(self.epoch)
+        ):
+            raise MismatchError(
+                f"{where} has been rolled back to before {spec.tensors[-1].name!r} was added to it, and this worker"
+                " cannot undo that change to its module. Start the worker again"
+            )
         self.adopt(spec)  # forgets which state arrays exist, since some may be gone
         self.known_revision = self.changes = None
         if found.exact and lost <= 0:

@@ -137,7 +137,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
         policy.update_structure(self.param_groups)
         if not policy.begun:
             policy.offer()
-        elif policy.has_unshared_names:
+        if policy.has_unshared_names:
             policy.share_names()
         if pruned := policy.new_pruning():
             policy.share_pruning(pruned)

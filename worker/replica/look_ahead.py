@@ -58,10 +58,11 @@ class _Sums:
         for parameter, _, _, sums, _ in self._swaps:
             parameter.data = sums
 
-    def swap_out(self, may_wait: bool) -> list[LocalTensor]:
-        """Returns those that the pass has edited, as `max_norm` does. Its edits go to the true weights.
+    def swap_out(self, may_wait: bool) -> dict[LocalTensor, tuple[Tensor, Tensor]]:
+        """Edits that the pass has made, as `max_norm` does, go to the true weights.
 
-        It asks a GPU which those are only if it `may_wait`.
+        Returns the edited ones, each with its sums and its true weights from before. It asks a GPU which those are only
+        if it `may_wait`.
         """
         assigned = {}
         for parameter, true, pointer, sums, sums_at in self._swaps:
@@ -70,14 +71,14 @@ class _Sums:
             if now == sums_at:
                 parameter.data = true
         torch.clear_autocast_cache()  # which has copies of the sums
-        intact, edited = kernels.are_sums_intact(self._rows, self._split) and not assigned, []
+        intact, edited = kernels.are_sums_intact(self._rows, self._split) and not assigned, {}
         for local, offsets, sums in self.staged if intact else self.tensors:
             given, true, left = _added(local.data, offsets), local.data, assigned.get(id(local.tensor), sums)
             changed = differing(left, given)
             values = torch.where(changed, true + (left - given), true)
             if left is not sums or ((may_wait or changed.is_cpu) and changed.any()):
                 sums.copy_(true)  # the script may have kept this tensor, to put it back
-                edited.append(local)
+                edited[local] = given, true.clone()
             true.copy_(values)
         return edited
 
@@ -124,6 +125,7 @@ class LookAhead:
         self._tried: set[int] = set()  # those that have had their first pass
         self._excluded = NO_PARAMETERS  # those that never look ahead
         self._is_first_pass = False
+        self._edited: dict[LocalTensor, tuple[Tensor, Tensor]] = {}  # by a pass since the last step
         self._lock, self._training_thread = threading.RLock(), 0
         self._computed: _Sums | None = None  # by the last call
         self._swapped: _Sums | None = None  # while set, the parameters do not hold the true weights
@@ -265,10 +267,16 @@ class LookAhead:
                 if edited:
                     self._exclude(frozenset(id(local.tensor) for local in edited))
                     self.use(list(self.offsets))  # which leaves their sums to the script
+                    self._edited |= edited
+            elif self._edited:  # the script may have kept a copy of the sums, and put that back
+                for local, (sums_then, true) in self._edited.items():
+                    if _is_alike(now := local.tensor.data, true):
+                        now.copy_(torch.where(differing(now, sums_then), now, true))
 
     def after_step(self) -> None:
         self.ahead, self._computed = NO_PARAMETERS, None
         self._evaluated.clear()
+        self._edited.clear()
 
 
 def _lie_the_same(some: Tensor, others: Tensor) -> bool:

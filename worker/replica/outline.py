@@ -8,7 +8,7 @@ import contextlib
 import io
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from hogwild.worker.replica.sparse import SparseTables
 from hogwild.worker.replica.structure import Structure
 from hogwild.worker.replica.tensor import LocalTensor, differing, names
 from hogwild.worker.transports.choice import candidates
-from hogwild.worker.warn import warn
+from hogwild.worker.warn import listed, warn
 
 _EXTRAS_SECONDS = 10.0
 EXTRA_STATE = "_extra_state"  # how the key of a module's `get_extra_state()` ends
@@ -36,6 +36,8 @@ class Outliner:
     def __init__(self, client: ModelClient, structure: Structure, sparse: SparseTables) -> None:
         self._client, self._structure, self._sparse = client, structure, sparse
         self._sent: dict[LocalTensor, Place] = {}
+        self._epoch = 0  # of the model that has those
+        self._steps_at_join: Sequence[int] = ()  # of each tensor, if the model has some that this worker lacks
         self._has_extras = False
         self.due_at = math.inf  # when to send the extras again
 
@@ -46,6 +48,7 @@ class Outliner:
         """
         places, tensors = self._client.outline().places, self._structure.tensors
         self.send(initial=True)
+        self._steps_at_join = self._client.fetch({}) if self.lacks_tensors else ()
         theirs = {local: places[local.index] for local in tensors if local.index in places and not local.spec.buffer}
         removed = [local for local, place in theirs.items() if local.paths and not (place.paths or local.spec.frozen)]
         frozen = (local for local in tensors if local.spec.frozen)
@@ -58,7 +61,7 @@ class Outliner:
         if moved := [local for local, place in theirs.items() if local.paths and set(place.paths) != set(local.paths)]:
             warn(
                 f"this run has since replaced or renamed {names(moved)}, and this worker has the original. Make the"
-                " same change to the module here, and it will take the shared values"
+                " same changes to the module here, every one and in order, and it will take the shared values"
             )
         taken = {local: place.trainer for local, place in theirs.items() if place.trainer and local.group != READ}
         if taken:
@@ -80,13 +83,45 @@ class Outliner:
             " of it. Leave it out of this optimizer's groups, or load its values and use a new name="
         )
 
+    @property
+    def lacks_tensors(self) -> bool:
+        return len(self._client.spec.tensors) > sum(bool(each.paths or each.loose) for each in self._structure.tensors)
+
+    def claim(self, stepped: Collection[LocalTensor]) -> None:
+        """Sees to it that a name means the tensor which is being trained.
+
+        A worker that has skipped one of the run's replacements trains an earlier tensor than readers get. That is so
+        of every worker, if a job resumes and goes straight to its latest head. So the later tensor keeps the name only
+        if someone has trained it since this worker joined.
+        """
+        if not (stepped and self.lacks_tensors):
+            return
+        client, ours = self._client, {path: local for local in stepped for path in local.paths}
+        held = {local.index for local in self._structure.tensors if local.paths}
+        places = client.outline().every_place(client.spec).items()
+        rivals = {at: paths for at, place in places if at not in held and (paths := ours.keys() & place.paths)}
+        steps = client.fetch({}) if rivals else ()
+        in_use = (at for at in rivals if self._steps_at_join[at : at + 1] != steps[at : at + 1])
+        if trained := [path for at in in_use for path in rivals[at] if at > ours[path].index]:
+            warn(
+                f"other workers have since replaced {listed(sorted(trained))}, so exports have theirs, and not this"
+                " worker's. Every worker must make each replacement, in order"
+            )
+        elif rivals:
+            client.request(Arrange, outline=Outline(dict.fromkeys(rivals, Place())), initial=False)
+            self.send(everything=True)
+
     def send_if_needed(self) -> None:
         if self._has_extras or any(local.unshared for local in self._structure.tensors):
             self.send()
 
-    def send(self, initial: bool = False) -> None:
-        """Sends only what has changed here. With `initial`, the servers keep whatever they have already."""
+    def send(self, initial: bool = False, everything: bool = False) -> None:
+        """Sends what has changed here, or `everything`. With `initial`, the servers keep whatever they have already."""
         module, tensors = self._structure.module, self._structure.tensors
+        if self._epoch != (epoch := self._client.epoch):  # a checkpoint may be from before those were sent
+            self._epoch, sent, self._sent = epoch, self._sent, {}
+            if sent:
+                self.send(initial=True)
         keys: dict[LocalTensor, list[str]] = {}
         entries: dict[str, object] = {}
         if module is not None:
@@ -96,9 +131,8 @@ class Outliner:
         # What was left out may hold weights in another form, which must then be exported as they are.
         keep_all = bool(extras and extras.left_out)
         places = {local: _place(local, keys.get(local), keep_all) for local in tensors}
-        changed = {
-            local: now for local, now in places.items() if now != (self._sent.get(local) or usual_place(local.spec))
-        }
+        known = {} if everything else {local: self._sent.get(local) or usual_place(local.spec) for local in tensors}
+        changed = {local: now for local, now in places.items() if now != known.get(local)}
         if changed or extras:
             outline = Outline({local.index: place for local, place in changed.items()}, extras)
             self._client.request(Arrange, outline=outline, initial=initial)

@@ -35,6 +35,7 @@ class EditPolicy:
         self.begun = False  # this worker has made its first step
         self._joined_at = 0
         self._unshared_names: list[str] = []  # that the module has gained, lost or replaced since the last step
+        self._is_behind = False  # others may have made that change, and later ones
         self._pruned: list[nn.Module] = []
 
     @property
@@ -76,14 +77,32 @@ class EditPolicy:
             self._restructure(groups)
 
     def _restructure(self, groups: Groups) -> None:
-        self._unshared_names = self.changed_names() if self.begun else []
-        with self._replica.sparse.paused():
-            self._replica.after_restructuring(self._structure.update(groups, self._client, self.begun))
-        self._replica.loads.hook(self._after_load)
-        self._replica.bases.rebind()
-        self._pruned = pruning.pruned_modules(self._structure.module)
+        replica, structure, is_late = self._replica, self._structure, self._client.version > 0 and not self.begun
+        self._unshared_names = self.changed_names() if self.begun or is_late else []
+        with replica.sparse.paused():
+            replica.after_restructuring(
+                structure.update(groups, self._client, () if self.begun else replica.loads.tensors)
+            )
+        replica.loads.hook(self._after_load)
+        replica.bases.rebind()
+        self._pruned = pruning.pruned_modules(structure.module)
+        self._is_behind = is_late or structure.is_replay
         if not self._unshared_names:
-            self.outliner.send(initial=not self.begun and self._client.version > 0)
+            self.outliner.send(initial=is_late)
+        elif self.begun and structure.is_replay:
+            self._check_merged_once()
+
+    def _check_merged_once(self) -> None:
+        """Refuses to repeat another worker's edit of frozen weights, where that came with this same replacement."""
+        replica = self._replica
+        known = replica.edited_in_training | replica.loads.tensors.keys()
+        frozen = (each for each in replica.synced() if each.spec.frozen and each.index in self._client.rewritten)
+        if merged := replica.bases.all_edited(each for each in frozen if each not in known):
+            raise HogwildError(
+                f"another worker has already replaced {listed(self._unshared_names)} and changed {names(merged)}, as"
+                " merging an adapter does. This worker's change would count the adapter twice. Replace it in every"
+                " worker, but merge it only under `if hogwild.rank() == 0`"
+            )
 
     def changed_names(self) -> list[str]:
         return sorted({*self._unshared_names, *self._structure.changed_names()})
@@ -93,15 +112,18 @@ class EditPolicy:
         return bool(self._unshared_names)
 
     def share_names(self) -> None:
-        """Like an edit, a change of names waits for a step. Readers then leave the tensors that it replaced."""
-        self.outliner.send()
-        self._unshared_names = []
+        """Like an edit, a change of names waits for a step. One that others have made before undoes none of theirs."""
+        self.outliner.send(initial=self._is_behind)
+        self._unshared_names, self._is_behind = [], False
 
     # Before the first step.
 
     def _after_load(self, *_: Any) -> None:
-        """Offers it at once, so that it is there before another worker's first push. If refused, it stays for now."""
-        if self._client.usable and not (self.begun or self._client.version):
+        """Offers it at once, so that it is there before another worker's first push. If refused, it stays for now.
+
+        A load that assigns waits for the step, since the script may yet give the new parameters to the optimizer.
+        """
+        if self._client.usable and not (self.begun or self._client.version or self.changed_names()):
             with self._replica.locked():
                 self.update_structure(self._groups())
                 self.offer(revert_if_refused=False)
@@ -179,6 +201,7 @@ class EditPolicy:
         replica.accept(dict.fromkeys(replica.synced()))
         with marking_changes(replica.synced()):
             replica.pull()
+        self._is_behind = False
         self.share_names()
 
     def refresh_tables(self, again: bool = True) -> None:
@@ -204,6 +227,7 @@ class EditPolicy:
         if not self._holds_the_model:
             return False
         self._pull_if_rolled_back()
+        self.outliner.claim(self._replica.stepped)
         if self._share_if_safe(missed_pushes):
             return True
         own = self._replica.synced()
@@ -229,6 +253,9 @@ class EditPolicy:
             return False
         if asked:
             self._pull_if_rolled_back()
+        if not self.begun and client.version and self.outliner.lacks_tensors:  # a replaced layer takes the run's values
+            self.update_structure(self._groups())
+        self.outliner.claim(replica.stepped)
         edited, renamed = self._edited(), self.changed_names()
         if not asked and (
             unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]

@@ -53,14 +53,15 @@ class Replica:
         self._planned_for = 0, NO_PARAMETERS  # the bases' generation, and the parameters that are to look ahead
         self._looks_ahead = False
         self._is_outline_stale = False
+        self._epoch = 0  # as of the last restructuring
         self.after_rollback: list[Hook] = []  # each forgets what it holds from the training that was undone
         self.around_reading: Callable[[], Any] = contextlib.nullcontext  # for an owner that holds unsent steps
         client.offer_from(Hook(self.own_copy))
 
     @property
     def needs_restructuring(self) -> bool:
-        """Whether a tensor has changed owner, or a buffer has stopped being shared."""
-        return self.owners.have_changed or self._is_outline_stale
+        """Whether a tensor has changed owner, a buffer has stopped being shared, or the model has been restored."""
+        return self.owners.have_changed or self._is_outline_stale or self._epoch != self.client.epoch
 
     def synced(self) -> list[LocalTensor]:
         """The tensors that this worker holds, and keeps in step with our servers."""
@@ -86,7 +87,7 @@ class Replica:
         self.bases.track(own + list(self.owners.released), overwritten)
 
     def after_restructuring(self, new: Sequence[LocalTensor]) -> None:
-        taken_back, self._is_outline_stale = self.owners.update(), False
+        taken_back, self._is_outline_stale, self._epoch = self.owners.update(), False, self.client.epoch
         self.remote.attach(self.structure.module, self.structure.tensors, taken_back)
         self.classify()
         self.fetch([local for local in new if not (local.remote or local.trainer)])

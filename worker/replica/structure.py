@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -37,6 +37,7 @@ class Structure:
     ) -> None:
         """If it `steps_locally`, the groups are not ours to change, and tables on the servers stay out."""
         self.module, self.steps_locally = module, steps_locally
+        self.is_replay = False  # whether another worker had already added all that the last change did
         self._found = self._members()
         self.tensors = list(shareable(self._found, set(map(id, parameters_in(groups)))))
         self.tensors += _loose(groups, self.tensors)
@@ -121,19 +122,24 @@ class Structure:
     def find(self, tensor: object) -> LocalTensor | None:
         return self._by_id.get(id(tensor))
 
-    def update(self, groups: Groups, client: ModelClient, begun: bool) -> list[LocalTensor]:
-        """Catches up with any change. Returns the tensors that are new, which have been registered."""
+    def update(self, groups: Groups, client: ModelClient, offered: Collection[LocalTensor]) -> list[LocalTensor]:
+        """Catches up with any change. Returns the tensors that are new, which have been registered.
+
+        Those that are `offered` have been loaded before the first step, so one that replaces them is only new values.
+        """
         for group in groups:
             if type(group["params"]) is not list:  # as `add_param_group` would have made it
                 group["params"] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
         found = self._members()
         replaced = {id(each.tensor) for each in self._found} - {id(each.tensor) for each in found}
-        unknown, assigned = self._match(found, groups, None if begun else {each.name for each in client.spec.tensors})
+        unknown, assigned = self._match(found, groups, offered)
         new = self._admit(unknown, set(map(id, parameters_in(groups))), client)
         for local in (loose := _loose(groups, self.tensors + new)):
             local.loose = id(local.tensor) not in replaced  # one that the module has dropped stays out of exports
+        shared = {each.name for each in client.spec.tensors}
+        self.is_replay = bool(new) and all(local.spec.name in shared for local in new)
         if new := new + loose:
-            shared = {each.name for each in client.spec.tensors}
+            self._copy_dropped(new)
             moving.fetch_rows(new, groups, lambda local: local.spec.name in shared)
             self.register(client, new)
         self._found = found
@@ -146,13 +152,9 @@ class Structure:
         return new
 
     def _match(
-        self, found: list[Member], groups: Groups, shared: set[str] | None
+        self, found: list[Member], groups: Groups, offered: Collection[LocalTensor]
     ) -> tuple[list[Member], list[LocalTensor]]:
-        """Gives known tensors their paths. Returns the members that are new, and the trained tensors assigned to.
-
-        Before the first step it is given the `shared` model's names. A parameter that replaces another is then only new
-        values for it, so that it follows the rule for a load. That is unless the run has already replaced it too.
-        """
+        """Gives known tensors their paths. Returns the members that are new, and the trained tensors assigned to."""
         by_id = {id(local.tensor): local for local in self.tensors}
         held, trained = {id(each.tensor) for each in found}, set(map(id, parameters_in(groups)))
         gone = [local for local in self.tensors if id(local.tensor) not in held and not local.loose]
@@ -166,9 +168,8 @@ class Structure:
                 takes_its_place = (
                     was_trained and same_module and not self.steps_locally and id(member.tensor) not in trained
                 )
-                is_offer = shared is not None and successor_name(member.paths[0], 2) not in shared
                 is_untrained = not was_trained and id(member.tensor) not in trained
-                if _can_succeed(member, old) and (takes_its_place or is_offer or is_untrained):
+                if _can_succeed(member, old) and (takes_its_place or old in offered or is_untrained):
                     if takes_its_place:
                         _substitute(groups, old.tensor, member.tensor)
                         assigned += [old] if member.tensor.requires_grad else []
@@ -180,6 +181,13 @@ class Structure:
         for local in self.tensors:
             local.paths = paths.get(local, ())
         return unknown, assigned
+
+    def _copy_dropped(self, new: list[LocalTensor]) -> None:
+        """A new tensor may be in the memory of one that the module has dropped, as under `weight_norm`."""
+        taken = {local.pointer for local in new}
+        for local in self.tensors:
+            if local.pointer in taken and not (local.paths or local.loose or local.remote):
+                local.tensor.data = local.data.clone()
 
     def _admit(self, unknown: list[Member], trained: set[int], client: ModelClient) -> list[LocalTensor]:
         """One that nobody trains, and that the servers cannot take, stays this worker's own."""
