@@ -183,6 +183,35 @@ def test_stopping_a_run_sends_every_local_step(script, tmp_path, number, overlap
     assert exported(tmp_path / "run")["0"].item() in (steps, steps + 1)
 
 
+def test_stopping_a_run_sends_the_local_steps_of_another_thread(script, tmp_path):
+    file = script("""
+        import hogwild, multiprocessing, threading, time, torch
+
+        def train():
+            optimizer = torch.optim.SGD((model := torch.nn.ParameterList([torch.zeros(1)])).parameters(), lr=1)
+            hogwild.LocalSteps(model, optimizer)
+            (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))).start()
+            time.sleep(0.1)
+            child.terminate()  # which must not end its parent
+            child.join(60)
+            for _ in range(37):
+                model[0].grad = -torch.ones(1)
+                optimizer.step()
+            open("stepped", "w")
+            time.sleep(600)
+
+        (thread := threading.Thread(target=train)).start()
+        thread.join(600)
+    """)
+    with subprocess.Popen([*HOGWILD, "run", "-n", "1", "--restarts", "0", "--dir", "run", file]) as run:
+        try:
+            wait_until(Path("stepped").exists)
+        finally:
+            run.send_signal(signal.SIGINT)
+        assert run.wait(60) == 128 + signal.SIGINT
+    assert exported(tmp_path / "run")["0"].item() == 37
+
+
 @pytest.mark.parametrize("variables", [{"HOME": "~"}, {"HOME": "home"}, {"HOME": "~", "XDG_CACHE_HOME": "cache"}])
 def test_no_kernel_is_looked_for_in_the_working_directory(monkeypatch, variables):
     for name in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME"):
