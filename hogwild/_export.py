@@ -118,9 +118,15 @@ def _newest(folder: Path) -> checkpoint.Checkpoint:
     if saved is None:
         raise CheckpointError(f"there is no checkpoint in {folder}")
     if memory is None and (pointer := read_pointer(folder)) and pointer.stopped is False:
+        for name, (version, writes) in pointer.finished.items():
+            if (version, writes) > changes.get(name, (0, 0)):
+                raise CheckpointError(
+                    f"the training of {name!r} in {folder} ended at version {version}, with changes yet to be saved."
+                    f" If its server is still running, run `hogwild checkpoint`{older}"
+                )
         log.warning(
             "the server of %s has not stopped, and its memory is not on this machine. This is its last checkpoint, from"
-            " %s. If it is still running, run `hogwild checkpoint` first",
+            " %s",
             folder, time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(saved.manifest.created)),
         )  # fmt: skip
     return saved

@@ -118,6 +118,13 @@ class TensorSpec(Record, frozen=True):
         return f"{'buffer' if self.buffer else 'parameter'} {self.dtype} {list(self.shape)}{tied}"
 
 
+class FirstWeights(Record, frozen=True):
+    """Where a model's first weights came from, if not from rank 0 of a job."""
+
+    job: Name
+    writes: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)]  # torch's count for each tensor
+
+
 class ModelSpec(Record, frozen=True):
     rule: Name
     tensors: Annotated[tuple[TensorSpec, ...], Meta(min_length=1, max_length=limits.TENSORS)]
@@ -127,6 +134,7 @@ class ModelSpec(Record, frozen=True):
     added: Count = 0  # how many tensors were appended after registration. A joining worker may lack them
     shards: Annotated[tuple[Name, ...], Meta(max_length=limits.SHARDS)] = ()  # server ids, if several
     started_by: Annotated[str, Meta(max_length=limits.NAME_LENGTH)] = ""  # the job that started it afresh
+    first_weights: FirstWeights | None = None
 
     def __post_init__(self) -> None:
         if self.rule not in RULES:

@@ -20,7 +20,7 @@ from hogwild.server.locks import FileLock
 from hogwild.server.model import ServedModel
 from hogwild.server.settings import Settings
 from hogwild.server.storage import checkpoint, saving
-from hogwild.server.storage.arena import Arena, note_clean_stop, read_owner, read_pointer, take_arena_of
+from hogwild.server.storage.arena import Arena, note_clean_stop, note_finished, read_owner, read_pointer, take_arena_of
 from hogwild.server.storage.catalog import Catalog
 from hogwild.server.storage.deletions import Deletions
 from hogwild.server.storage.manifest import NO_LABEL, DamagedError, Label, SavedModel, read_manifest, read_models
@@ -90,6 +90,7 @@ class Run:
         self.lost_its_memory = False  # if so, its workers may hold models that it has no record of
         self.deleted: set[str] = set()  # the names that this server has deleted
         self.deletions = Deletions(self.directory)
+        self._finished: dict[str, tuple[int, int]] | None = None
 
     @classmethod
     def open(cls, settings: Settings) -> "Run":
@@ -176,6 +177,18 @@ class Run:
         model.tables.table_init.stop()
         model.shared.add(at.CLOSED)  # stops a `direct` worker that still maps it
         shutil.rmtree(model.shared.folder, ignore_errors=True)
+
+    def note_finished(self) -> None:
+        """Lets an export on another machine tell that the last checkpoint lacks the end of the training."""
+        finished = {
+            name: (model.shared.version, model.shared.words[at.WRITES])
+            for name, model in self.models.items()
+            if not (model.workers.sessions or model.shared.temporary)
+        }
+        if self.directory and finished != self._finished:
+            with contextlib.suppress(OSError, HogwildError):  # a save reports a folder that cannot be written
+                note_finished(self.directory, self.arena.path, finished)
+                self._finished = finished
 
     @property
     def catalog(self) -> Catalog:

@@ -147,6 +147,7 @@ def _tick(run: Run, requests: endpoint.Endpoint, events: EventFiles) -> None:
     with run.failures.noted("tending workers"):
         for model in list(run.models.values()):
             model.tick(_TICK_SECONDS, requests.connected)
+        run.note_finished()
     with run.failures.noted("tending connections"):
         requests.tick()
     with run.failures.noted("sampling for TensorBoard"):

@@ -246,6 +246,7 @@ class Service:
             if model.shared.temporary and not model.workers.slots:
                 self._run.forget(model)
                 self._loop.call_soon(free_in_thread, [model])  # by then this request no longer refers to it
+            self._run.note_finished()
             request.reply(msgspec.structs.replace(model.done(), alone=is_last))
 
         return self._writes.before_leaving(request, model, session, leave) if is_last else leave()

@@ -8,7 +8,8 @@ import traceback
 import warnings
 from collections.abc import Sequence
 
-from hogwild.protocol.errors import HogwildWarning
+from hogwild.protocol.errors import HogwildError, HogwildWarning
+from hogwild.worker import worker_status
 
 _LIBRARIES = {
     "hogwild", "torch", "lightning", "transformers", "accelerate", "contextlib", "functools", "threading", "weakref",
@@ -25,6 +26,14 @@ def warn(text: str) -> None:
             registry = frame.f_globals.setdefault("__warningregistry__", {})
             return warnings.warn_explicit(text, HogwildWarning, frame.f_code.co_filename, line, module, registry)
     return warnings.warn_explicit(text, HogwildWarning, os.path.basename(sys.argv[0]), 0, "__main__")  # at exit
+
+
+def failing_the_job(text: str, reaches_the_script: bool = True) -> HogwildError:
+    """Returns the error to raise. One that is raised at exit cannot fail the process, so the launcher is told."""
+    worker_status.note(worker_status.FAILED)
+    if not reaches_the_script:
+        warn(text)
+    return HogwildError(text)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -13,6 +13,7 @@ from types import CodeType
 
 VARIABLE = "HOGWILD_STATUS_FILE"
 TRAINING, SENDING, FINISHED = "training", "sending its last steps", "finished"
+FAILED = "failed"  # the job's result would be wrong, whatever this worker exits with, and a restart would hide that
 OWN_THREAD = "hogwild-exchange"  # whose stack says nothing of the script
 
 _Stack = list[tuple[CodeType, int]]  # with line numbers, outermost first
@@ -44,7 +45,7 @@ def scratch_folder() -> str | None:
 
 
 def note(status: str) -> None:
-    if _file:
+    if _file and read(_file) != FAILED:
         with contextlib.suppress(OSError):  # the launcher is gone
             Path(draft := f"{_file}.{os.getpid()}").write_text(status)
             os.replace(draft, _file)

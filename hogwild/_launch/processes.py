@@ -188,7 +188,11 @@ def _supervise(
             raise HogwildError("the server was stopped while workers were running")
         for worker in [worker for worker in running if worker.ended()]:
             running.remove(worker)
-            if (code := worker.finish()) == 0:
+            code = worker.finish()
+            if worker.status == worker_status.FAILED:
+                worker.tell("has failed; stopping the run")
+                return 1
+            if code == 0:
                 continue
             how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
             code = code if code > 0 else 128 - code

@@ -36,6 +36,8 @@ class ArenaPointer(msgspec.Struct):
     server: str
     arena: str
     stopped: bool | None = None  # whether it stopped cleanly; older folders do not say
+    # The version and the count of writes of each model whose workers have left, for a reader on another machine.
+    finished: dict[str, tuple[int, int]] = msgspec.field(default_factory=dict)
 
 
 def read_pointer(directory: Path) -> ArenaPointer | None:
@@ -66,6 +68,11 @@ def note_clean_stop(directory: Path, arena: Path | None = None) -> None:
             _write_json(directory / "server.json", msgspec.structs.replace(pointer, stopped=True))
 
 
+def note_finished(directory: Path, arena: Path, finished: dict[str, tuple[int, int]]) -> None:
+    if (pointer := read_pointer(directory)) and pointer.arena == str(arena):
+        _write_json(directory / "server.json", msgspec.structs.replace(pointer, finished=finished))
+
+
 def forget_arena(directory: Path) -> None:
     """Keeps the next server from the last one's memory, which may be on another machine, and so out of reach here."""
     if pointer := read_pointer(directory):
@@ -85,8 +92,12 @@ def arena_of(directory: Path) -> Path | None:
     if path.lstat().st_uid != os.geteuid():
         raise HogwildError(f"{directory} may have newer state in {path}, which is another user's; start as that user")
     owner = read_owner(path)
-    is_copy = owner and owner.dir and Path(owner.dir) != directory and read_pointer(Path(owner.dir)) == pointer
+    is_copy = owner and owner.dir and Path(owner.dir) != directory and _points_to(Path(owner.dir), path)
     return None if is_copy else path
+
+
+def _points_to(directory: Path, arena: Path) -> bool:
+    return bool((pointer := read_pointer(directory)) and pointer.arena == str(arena))
 
 
 def take_arena_of(directory: Path) -> "Arena | None":

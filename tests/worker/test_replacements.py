@@ -49,13 +49,13 @@ def test_a_resumed_job_that_skips_a_replacement_exports_the_head_that_it_trains(
     assert_identical(values(worker.shared()), values(worker.model))
 
 
-def test_a_slow_worker_does_not_take_the_export_back_to_an_earlier_head_and_is_told(team):
+def test_a_worker_that_ends_with_an_earlier_head_fails_and_leaves_the_export_alone(team):
     (slow,) = team(1, body_and_head, begun=False)
     slow.step()
     fast = with_three_heads(team)
     new_head(slow, 30)
     slow.step(1.0)
-    with pytest.warns(HogwildWarning, match=r"replaced '1\.w', so exports have theirs"):
+    with pytest.raises(hogwild.HogwildError, match=r"replaced '1\.w'.*Every worker must"):
         slow.session.close()
     assert fast.shared()[1].w.tolist() == fast.model[1].w.tolist()
 

@@ -26,7 +26,7 @@ from hogwild.worker.replica.sparse import SparseTables
 from hogwild.worker.replica.structure import Structure
 from hogwild.worker.replica.tensor import LocalTensor, differing, names
 from hogwild.worker.transports.choice import candidates
-from hogwild.worker.warn import listed, warn
+from hogwild.worker.warn import warn
 
 _EXTRAS_SECONDS = 10.0
 EXTRA_STATE = "_extra_state"  # how the key of a module's `get_extra_state()` ends
@@ -87,15 +87,15 @@ class Outliner:
     def lacks_tensors(self) -> bool:
         return len(self._client.spec.tensors) > sum(bool(each.paths or each.loose) for each in self._structure.tensors)
 
-    def claim(self, stepped: Collection[LocalTensor]) -> None:
-        """Sees to it that a name means the tensor which is being trained.
+    def claim(self, stepped: Collection[LocalTensor]) -> list[str]:
+        """Sees to it that a name means the tensor which is being trained. Returns the names that stay with another.
 
         A worker that has skipped one of the run's replacements trains an earlier tensor than readers get. That is so
         of every worker, if a job resumes and goes straight to its latest head. So the later tensor keeps the name only
         if someone has trained it since this worker joined.
         """
         if not (stepped and self.lacks_tensors):
-            return
+            return []
         client, ours = self._client, {path: local for local in stepped for path in local.paths}
         held = {local.index for local in self._structure.tensors if local.paths}
         places = client.outline().every_place(client.spec).items()
@@ -103,13 +103,11 @@ class Outliner:
         steps = client.fetch({}) if rivals else ()
         in_use = (at for at in rivals if self._steps_at_join[at : at + 1] != steps[at : at + 1])
         if trained := [path for at in in_use for path in rivals[at] if at > ours[path].index]:
-            warn(
-                f"other workers have since replaced {listed(sorted(trained))}, so exports have theirs, and not this"
-                " worker's. Every worker must make each replacement, in order"
-            )
-        elif rivals:
+            return sorted(trained)
+        if rivals:
             client.request(Arrange, outline=Outline(dict.fromkeys(rivals, Place())), initial=False)
             self.send(everything=True)
+        return []
 
     def send_if_needed(self) -> None:
         if self._has_extras or any(local.unshared for local in self._structure.tensors):

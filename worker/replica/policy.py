@@ -17,12 +17,12 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.worker import job
 from hogwild.worker.client.tasks import despite_interrupts
 from hogwild.worker.discovery.hosting import job_id
-from hogwild.worker.replica import pruning
+from hogwild.worker.replica import first_weights, pruning
 from hogwild.worker.replica.outline import Outliner
 from hogwild.worker.replica.replica import Replica, marking_changes, weights_of
 from hogwild.worker.replica.structure import Groups
 from hogwild.worker.replica.tensor import LocalTensor, differing, names
-from hogwild.worker.warn import listed, warn
+from hogwild.worker.warn import failing_the_job, listed, warn
 
 _TO_REPLACE = "To keep them, use torch.save. To replace what other workers have trained, call publish() in one worker"
 
@@ -46,9 +46,12 @@ class EditPolicy:
     def join(self, staleness: str | None) -> list[LocalTensor]:
         """Returns the tensors that took other values than they came with."""
         replica = self._replica
+        first_weights.note_writes(self._structure)
         self._structure.register(self._client)
         replica.after_restructuring(())
         self._client.join(staleness, replica.transferred())
+        if loaded := first_weights.loaded_only_here(self._structure, self._client.spec):
+            self._offer_first_weights(loaded)
         with marking_changes(replica.synced()) as changed:
             replica.pull()
         self._joined_at = self._client.version
@@ -58,6 +61,16 @@ class EditPolicy:
         self._pruned = pruning.pruned_modules(self._structure.module)
         self.new_pruning()  # any so far came before the shared masks replaced this worker's
         return changed
+
+    def _offer_first_weights(self, loaded: list[LocalTensor]) -> None:
+        shared = self._replica.read(loaded)
+        if not (loaded := [local for local in loaded if shared[local].tobytes() != local.values().tobytes()]):
+            return
+        if self._client.store(weights_of(self._replica.synced()), {}, initial=True).dropped:
+            raise failing_the_job(
+                f"only rank 0 has loaded or set {names(loaded)}, and another worker has begun to train without those"
+                " values. Load them in every worker, and start again with a new folder or fresh=True"
+            )
 
     def is_unchanged(self, groups: Groups) -> bool:
         """Whether the module and the groups are as they were, but for their values."""
@@ -227,7 +240,7 @@ class EditPolicy:
         if not self._holds_the_model:
             return False
         self._pull_if_rolled_back()
-        self.outliner.claim(self._replica.stepped)
+        self.outliner.claim(self._replica.stepped)  # a slow worker may yet catch up
         if self._share_if_safe(missed_pushes):
             return True
         own = self._replica.synced()
@@ -255,7 +268,11 @@ class EditPolicy:
             self._pull_if_rolled_back()
         if not self.begun and client.version and self.outliner.lacks_tensors:  # a replaced layer takes the run's values
             self.update_structure(self._groups())
-        self.outliner.claim(replica.stepped)
+        if replaced := self.outliner.claim(replica.stepped):
+            raise failing_the_job(
+                f"other workers have since replaced {listed(replaced)}, so this worker has trained a layer that the"
+                " shared model no longer has. Every worker must make each replacement, in order", asked,
+            )  # fmt: skip
         edited, renamed = self._edited(), self.changed_names()
         if not asked and (
             unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]

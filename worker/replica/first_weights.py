@@ -1,0 +1,49 @@
+"""Notices weights that only rank 0 has loaded before making its optimizer, as scripts for DDP do.
+
+Every worker's random start differs, so the values cannot show a load. torch's count of the writes to a tensor does.
+"""
+
+import collections
+
+import msgspec
+
+from hogwild.protocol.model import FirstWeights, ModelSpec
+from hogwild.worker import job
+from hogwild.worker.discovery.hosting import job_id
+from hogwild.worker.replica.structure import Structure
+from hogwild.worker.replica.tensor import LocalTensor
+from hogwild.worker.torch_internals import version_of
+
+_SMALL = 4096  # `trunc_normal_` may or may not write twice to a tensor with so few elements
+
+
+def _writes(local: LocalTensor) -> int:
+    return 0 if local.remote or local.tensor.is_inference() else version_of(local.tensor)
+
+
+def note_writes(structure: Structure) -> None:
+    """In the spec, which the servers keep if this worker is the first."""
+    if (here := job.current()).rank and (ours := job_id(here)):
+        first = FirstWeights(ours, tuple(map(_writes, structure.tensors)))
+        structure.spec = msgspec.structs.replace(structure.spec, first_weights=first)
+
+
+def loaded_only_here(structure: Structure, shared: ModelSpec) -> list[LocalTensor]:
+    """Returns the parameters of each layer that rank 0 has written to, and the first worker has not.
+
+    A restarted worker may have loaded what it saved itself, so it does not count.
+    """
+    here, first = job.current(), shared.first_weights
+    if not first or here.rank or here.restarted or first.job != job_id(here):
+        return []
+    layers = collections.defaultdict(list)
+    for local in structure.tensors:
+        if not (local.spec.buffer or local.remote or local.trainer) and local.index < len(first.writes):
+            layers[local.name.rpartition(".")[0]].append(local)
+    return [
+        local
+        for layer in layers.values()
+        if all(_writes(each) != first.writes[each.index] for each in layer)
+        and (len(layer) > 1 or len(layers) == 1 or layer[0].count > _SMALL)
+        for local in layer
+    ]
