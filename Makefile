@@ -58,6 +58,7 @@ soak: setup
 	$(BIN)/python tests/chaos.py --kills 800
 	$(BIN)/python tests/chaos.py --kills 200 --seed 1 --secret
 	NUMBA_CPU_NAME=x86-64-v3 $(BIN)/python tests/chaos.py --kills 100 --seed 2
+	$(BIN)/python tests/chaos_share.py --kills 100
 	$(BIN)/python tests/chaos_launcher.py
 	$(BIN)/python tests/soak.py --minutes $(SOAK_MINUTES)
 
@@ -73,6 +74,7 @@ test-gpu: setup .venv/.has-integration
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 bench: .venv/.has-bench
 	$(BIN)/python benchmarks/whole_job.py "$(FASHION_MNIST)"
+	$(BIN)/python benchmarks/slow_worker.py
 	$(BIN)/python benchmarks/step_time.py
 	$(BIN)/python benchmarks/growth.py clients
 	$(BIN)/python benchmarks/starts.py

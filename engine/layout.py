@@ -11,6 +11,8 @@ A model is a folder of mapped files:
     redo-N       the store or edit that the server is applying for the worker in slot N; see `server/redo.py`
     final-edit   an edit that waits for the last worker to leave; see `server/final_edit.py`
     loads        the hashes of recent loads; replaced whole, by the server alone
+    batches*     the batches of `share` that have been taken and committed; see `batches.py`
+    holders      the rest of what the server knows of those; replaced whole, by the server alone
     keyed-T-*    the keyed table T: its `header`, `ids`, `uses`, `index-ORDER`, weights and state. They grow in place
     waiting-T-*  likewise, its ids that have yet to be seen `min_count` times. Only the server maps these
     pins         for each slot and lane, the keyed rows that it is updating; only in a model that may evict rows

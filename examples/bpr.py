@@ -81,7 +81,7 @@ def main() -> None:
 
     model = Recommender()
     with hogwild.Adagrad(model.parameters(), lr=0.05, row_wise=True) as optimizer:
-        while optimizer.version < args.pushes:
+        for _ in optimizer.share(range(args.pushes)):
             batch = chances.multinomial(BATCH, replacement=True)
             user, liked, others = users[batch], movies[batch], catalogue[torch.randint(len(catalogue), (NEGATIVES,))]
             optimizer.zero_grad()

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import hogwild
 
@@ -15,16 +16,16 @@ def spirals(count: int) -> tuple[torch.Tensor, torch.Tensor]:
 def main() -> None:
     torch.manual_seed(0)
     (inputs, labels), (test_inputs, test_labels) = spirals(20_000), spirals(2_000)
-    mine = slice(hogwild.rank(), None, hogwild.workers())  # each worker takes its own part of the data
-    inputs, labels = inputs[mine], labels[mine]
+    loader = DataLoader(TensorDataset(inputs, labels), batch_size=64, shuffle=True)
 
     model = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3))
     optimizer = hogwild.Adam(model.parameters(), lr=3e-3)  # was: torch.optim.Adam
+    loader = optimizer.share(loader)  # new: the workers divide each epoch among themselves
 
     for epoch in range(1, 6):
-        for batch in torch.randperm(len(inputs)).split(64):
+        for batch, answers in loader:
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(inputs[batch]), labels[batch])
+            loss = nn.functional.cross_entropy(model(batch), answers)
             loss.backward()
             optimizer.step()
         with torch.no_grad():

@@ -61,7 +61,7 @@ class Text:
         self._training = text[:split].unfold(0, CONTEXT + 1, 1)
         self.held_out = text[split:].unfold(0, CONTEXT + 1, max(CONTEXT, (len(text) - split) // HELD_OUT))[:HELD_OUT]
 
-    def batch(self, generator: torch.Generator) -> Tensor:
+    def batch(self, generator: torch.Generator | None = None) -> Tensor:
         return self._training[torch.randint(len(self._training), (BATCH,), generator=generator)]
 
 
@@ -79,7 +79,7 @@ def muon_with_adamw(model: GPT) -> list[torch.optim.Optimizer]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, help="a text file")
-    parser.add_argument("--steps", type=int, default=1000, help="for each worker")
+    parser.add_argument("--steps", type=int, default=4000, help="by all workers together")
     parser.add_argument("--optimizer", choices=["muon", "adamw"], default="muon", help="Muon with AdamW, or AdamW")
     parser.add_argument("--compress", choices=["int8"], help="for slow links: a quarter of the bytes")
     parser.add_argument("--overlap", action="store_true", help="go on training during each exchange")
@@ -87,21 +87,21 @@ def main() -> None:
 
     torch.set_num_threads(1)  # the model is too small to gain from more
     torch.manual_seed(0)
-    text, batches = Text(args.text), torch.Generator().manual_seed(hogwild.rank())  # each worker draws its own
+    text = Text(args.text)
     model = GPT(text.characters)
     optimizers = muon_with_adamw(model) if args.optimizer == "muon" else [adamw(model)]
 
     with hogwild.LocalSteps(model, optimizers, every=25, overlap=args.overlap, compress=args.compress) as local:
-        for step in range(1, args.steps + 1):
+        for step in local.share(range(1, args.steps + 1)):
             model.zero_grad()
-            loss = model(text.batch(batches))
+            loss = model(text.batch())
             loss.backward()
             for optimizer in optimizers:
                 optimizer.step()
             if step % 200 == 0:
                 local.report(loss=loss)
                 print(f"step {step}: loss {loss.item():.3f}")
-    with torch.no_grad():  # leaving the block has sent the last steps, and taken the shared weights
+    with torch.no_grad():
         print(f"held-out loss {model(text.held_out):.3f} after {local.version} exchanges by all workers")
 
 

@@ -80,7 +80,7 @@ def main() -> None:
     model = ComplEx()
     # Not row_wise: an accumulator for each element ranks clearly better here.
     with hogwild.Adagrad(model.parameters(), lr=0.1) as optimizer:
-        while optimizer.version < args.pushes:
+        for _ in optimizer.share(range(args.pushes)):
             scores, tails, penalty = model(train[torch.randint(len(train), (BATCH,))], entity_ids)
             optimizer.zero_grad()
             (nn.functional.cross_entropy(scores, tails) + 0.01 * penalty).backward()

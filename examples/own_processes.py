@@ -11,10 +11,9 @@ TRUE_WEIGHTS = torch.tensor([[1.0, -2.0, 3.0]])
 
 def train(rank: int, address: str) -> None:  # was: train(rank, model, optimizer)
     torch.set_num_threads(1)
-    torch.manual_seed(rank)
     model = nn.Linear(3, 1, bias=False)
     with hogwild.SGD(model.parameters(), lr=0.05, address=address) as optimizer:
-        for _ in range(300):
+        for _ in optimizer.share(range(600)):
             inputs = torch.randn(32, 3)
             optimizer.zero_grad()
             nn.functional.mse_loss(model(inputs), inputs @ TRUE_WEIGHTS.T).backward()

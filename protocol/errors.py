@@ -81,6 +81,12 @@ class ReplacedError(HogwildError):
     code = "replaced"
 
 
+class RevokedError(HogwildError):
+    """A push's batches may have gone to another worker. It must ask for them again."""
+
+    code = "revoked"
+
+
 class BusyError(HogwildError):
     """Backpressure: send the same request again shortly."""
 

@@ -22,4 +22,6 @@ COUNT = 1 << 48  # what one report adds to a counter is below this
 GROWING = 1 << 56  # a sequence number, step count or version is below this, so that it has room to grow
 NOTE_LENGTH = 16_384
 EXTRAS_BYTES = 8 << 20  # of a `state_dict()`, outside its shared tensors
+BATCH_NUMBERS = 1 << 50  # that a run shares, in all of its epochs
+EPOCH_BYTES = 1 << 20  # of the state of the generators that an epoch is shuffled with
 KEEPALIVE_SECONDS = 30, 5  # before the first probe of a silent connection, and between probes

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from hogwild.protocol import limits
+from hogwild.protocol.batches import Commit, Epoch, Number, Numbers, Opaque, Wanted
 from hogwild.protocol.model import Count, ModelSpec, Name, Record
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import Options
@@ -160,6 +161,7 @@ class Push(Pull, kw_only=True):
     based_on: Count = 0
     look_ahead: bool = False  # the reply's weights are to be followed by each dense gradient's look-ahead offsets
     replacement: Count = 0  # if the gradients carry earlier rounding: the `replacement` of the reply that it dates from
+    commit: Commit | None = None
 
 
 class Prepare(ModelRequest, kw_only=True):
@@ -216,6 +218,27 @@ class Census(ModelRequest, kw_only=True):
     made: Count = 0  # this worker's local steps, including those that it is about to push
     every: Count = 0  # its local steps in a round. With zero, the request only asks, and records nothing
     since: Count = 0  # the `clock` of the last reply that it used
+
+
+class Share(ModelRequest, kw_only=True):
+    """Says where a worker's loop is, and all that it holds. Any other batch of its own is given back."""
+
+    number: Count  # of the epoch: how many loops it has made before this one
+    length: Number
+    is_inside: bool = False  # the loop
+    epoch_id: Count = 0  # if it has been told of the epoch
+    start: Opaque | None = None  # begins the epoch, if no worker has
+    digest: Count = 0
+    holding: Numbers = ()  # in the order that it will commit them
+    parked: Count = 0  # how many of those it has used, and will push only after the loop
+    finished: Numbers = ()  # the script has passed over these, with no step
+    wanted: Wanted = Wanted()
+    per_step: Annotated[int, Meta(ge=0, le=limits.ARRAYS)] = 0  # the batches in its last step, if it has made one
+    waits: bool = False  # the reply may be held for a moment, until there is news
+    reaches_back: bool = False  # it can also load the batches of the epoch before
+    has_schedulers: bool = False
+    cadence: Opaque | None = None
+    is_rolled_back: bool = False  # so it may not skip any epoch
 
 
 class Report(ModelRequest, kw_only=True):
@@ -291,6 +314,20 @@ class Done(Message, kw_only=True):
     alone: bool = False  # for a `census` or a `leave`: no other worker may still train
     unread: bool = False  # the reads among a push's lookups were not answered, and must be sent again
     rows: Count = 0  # how many the table of a `topk` has
+    batches: Numbers | None = None  # the worker's next. For a push, None says that it may not have committed its own
+
+
+class Shared(Done, kw_only=True):
+    generation: Count = 0
+    is_kept: bool = False  # it still has what it was holding. Otherwise it has none of it
+    is_known: bool = False  # the server has the epoch
+    epoch: Epoch | None = None  # unless the request had its id
+    has_ended: bool = False
+    may_take: bool = False  # more batches, with a push or from shared memory
+    reserved: Count = 0  # it must then leave so many of the epoch's last
+    cadence: Opaque | None = None
+    cut_at: Count | None = None
+    unfinished: Count | None = None  # the job's latest epoch, unless that has ended
 
 
 class Tally(Record, frozen=True, array_like=True):
@@ -323,6 +360,6 @@ class Progress(Done, kw_only=True):
 
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
-    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group,
+    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group, Share,
 )  # fmt: skip
-REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted)
+REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted, Shared)

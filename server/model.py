@@ -23,6 +23,7 @@ from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import Policy, lead
 from hogwild.server import redo
+from hogwild.server.batches import Batches
 from hogwild.server.census import LocalStepCounts
 from hogwild.server.final_edit import HeldEdit
 from hogwild.server.journaled import JournaledWorkers
@@ -31,6 +32,7 @@ from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.recovery import Recovery
 from hogwild.server.reports import Reports
 from hogwild.server.settings import Settings
+from hogwild.server.sharing import Sharing
 from hogwild.server.storage import checkpoint, saving
 from hogwild.server.storage.layers import Layers
 from hogwild.server.storage.manifest import SavedModel, SavedWorker
@@ -60,6 +62,8 @@ class ServedModel:
         self._layers = Layers()
         self._last_save: tuple[tuple[int, ...], SavedModel] | None = None  # with `_changes` as it began
         self.load_log, self.final_edit = LoadLog(shared.folder), HeldEdit(allocator, shared)
+        self.batches = Batches(allocator, shared, self.workers.slots)
+        self.sharing = Sharing(self.batches, shared, self.workers, settings.patience)
         self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
 
     def recover(self) -> None:
@@ -71,6 +75,7 @@ class ServedModel:
         self.journaled.map_files()
         redo.finish(self._allocator, shared, slots)
         self.final_edit.finish()
+        self.batches.recover()
         for leftover in shared.folder.glob("buffer-*"):
             leftover.unlink()
         if self._reports_path.exists():
@@ -96,6 +101,7 @@ class ServedModel:
             before = [journal.bytes.tobytes() for journal in journals]
             copy = ServedModel(self.shared.private(), self._settings, self._presence, self._allocator)
             copy.reports, copy.outline, copy.load_log = self.reports, self.outline, self.load_log
+            copy.batches = self.batches  # which counts an open push as done
             for slot in paused:
                 if (same := copy.workers.slots[slot.worker]).phase == at.PHASE_OPEN:
                     same.journal, same.push_copy = slot.journal and slot.journal.private(), slot.push_copy
@@ -119,6 +125,7 @@ class ServedModel:
                 slot.reopen(worker.push, self._allocator)
         self.workers.await_return({worker.id for worker in (*saved.workers, *saved.unfinished) if worker.connected})
         self.load_log.replace(saved.loads)
+        self.batches.restore(saved.position)
         if final_edit:
             self.final_edit.hold(final_edit)
         words[at.WRITES], words[at.ROLLBACK] = saved.writes, saved.rollback
@@ -172,6 +179,7 @@ class ServedModel:
             loads=self.load_log.loads,
             reached=tuple(shared.reached.tolist()),
             rollback=shared.words[at.ROLLBACK],
+            position=self.batches.snapshot(),
         )
         self._last_save = (changes, saved) if is_still else None
 
@@ -200,7 +208,7 @@ class ServedModel:
 
     def last_change(self) -> tuple[object, ...]:
         """Returns a value that stays the same only while there is nothing new to save."""
-        return *self._changes(), self.reports, self.outline
+        return *self._changes(), self.reports, self.outline, self.batches.snapshot()
 
     @property
     def policy(self) -> Policy:
@@ -254,6 +262,7 @@ class ServedModel:
         if not self.final_edit.due:
             self.final_edit.discard()
         self.journaled.free_dead_workers_files()
+        self.sharing.tick()
         self.journaled.preload_kernels()
         self.workers.release(self.lead)
         self.recovery.tick()
@@ -319,6 +328,7 @@ class ServedModel:
                 "sum": shared.words[at.ALL_STALENESS],
                 "histogram": shared.words[at.HISTOGRAM : at.HISTOGRAM + at.BUCKETS].tolist(),
             },
+            "progress": self.sharing.progress(),
             "counters": self.reports.counters,
             "metrics": msgspec.to_builtins(self.reports.summary()),
             "notes": self.reports.notes,

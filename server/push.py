@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from hogwild.engine import batches
 from hogwild.engine import layout as at
 from hogwild.engine.calls.push import PushArgs
 from hogwild.engine.calls.splits import ALONE, STREAM_SHARED_BYTES, Split, split_for
@@ -31,10 +32,11 @@ def _wants_offsets(message: Pull) -> bool:
 class _Transfer:
     """One push or pull. Its values lie in its payload, or in its worker's shared buffer."""
 
-    __slots__ = ("_buffer", "_model", "_offsets", "layout", "lookups", "request", "source", "target")
+    __slots__ = ("_buffer", "_model", "_offsets", "batches", "layout", "lookups", "request", "source", "target")
 
     def __init__(self, request: Request, message: Pull, model: ServedModel, session: Session | None) -> None:
         self.request, self._model = request, model
+        self.batches: tuple[int, ...] | None = None
         self.layout = model.shared.shard_spec.layout(message.table, message.bfloat16 and not message.buffer)
         self.lookups = RequestLookups(message, model, session, self.layout) if message.lookups else None
         offsets_size = self.layout.look_ahead_size if _wants_offsets(message) else 0
@@ -102,6 +104,7 @@ class _Transfer:
 
     def answer(self, version: int, dropped: bool = False) -> None:
         done = self._model.done(version, dropped, self.layout.reply_size)
+        done.batches = self.batches
         if self.lookups:
             done.unread = self.lookups.unread
         if self.target == self.source:
@@ -134,6 +137,7 @@ class _Int8Transfer(_Transfer):
         if session is None or message.buffer or message.bfloat16:
             raise ProtocolError("field 'int8': it needs a worker, and cannot go with 'buffer' or 'bfloat16'")
         self.request, self._model, self._session, self._allocator = request, model, session, allocator
+        self.batches = None
         self.layout = model.shared.shard_spec.layout(message.table, False)
         self._packing, self._held = PackedLayout(model.shared.shard_spec, self.layout), message.view
         self.lookups = RequestLookups(message, model, session, self.layout) if message.lookups else None
@@ -179,7 +183,7 @@ class _Int8Transfer(_Transfer):
         payload = self._reply[: self.layout.reply_size] if self._packed is None else self._packed
         done = self._model.done(version, dropped, len(payload))
         done.int8, done.view = self._packed is not None, self._session.view
-        done.replacement = self._replacement
+        done.replacement, done.batches = self._replacement, self.batches
         done.unread = bool(self.lookups and self.lookups.unread)
         if self._offsets is not None:
             self._offsets = self._packing.pack_offsets(self._offsets)
@@ -231,6 +235,8 @@ class PushHandler:
         if message.replacement not in (0, model.shared.words[at.REPLACEMENT]) and message.seq > session.slot.seq:
             raise ReplacedError("field 'replacement': the weights have been replaced since; nothing was applied")
         session.slot.open_journal(self._allocator)
+        if message.commit:
+            batches.before_push(model.batches.hands.get(message.worker), session.slot, message.commit, message.seq)
         model.workers.note_push(session)
         small = transfer.is_small()
         split = ALONE if small else split_for(layout.gradient_elements, self._threads // (self._pool.jobs + 1))
@@ -248,6 +254,8 @@ class PushHandler:
     def _answer_push(
         self, transfer: _Transfer, model: ServedModel, session: Session, outcome: tuple[int, bool]
     ) -> None:
+        if type(message := transfer.request.message) is Push and message.commit:
+            transfer.batches = batches.after_push(model.batches.hands.get(message.worker), message.commit)
         if (lead := model.lead) is None:
             return transfer.answer(*outcome)
         answer_later = functools.partial(self._read_and_answer, transfer, model, session)

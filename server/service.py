@@ -96,6 +96,7 @@ class Service:
         self._worker_handlers: dict[type, Callable[[Request, Any, ServedModel, Session], None]] = {
             m.Push: pushes.push, m.Prepare: pushes.prepare, m.Store: writes.store, m.Attach: self._attach,
             m.Edit: writes.edit, m.Arrange: self._arrange, m.Leave: self._leave, m.Census: self._census,
+            m.Share: self._share,
             **self._read_handlers,
         }  # fmt: skip
 
@@ -241,6 +242,7 @@ class Service:
         is_last = message.is_last if model.shared.shard else not model.workers.has_others(session, self._connected)
 
         def leave() -> None:
+            model.sharing.leave(session.slot.worker)
             model.workers.leave(session.slot)
             model.workers.release(model.lead)
             if model.shared.temporary and not model.workers.slots:
@@ -324,6 +326,10 @@ class Service:
         if message.every:
             reply.clock, reply.others = model.local_steps.note(message, model.workers.sessions)
         request.reply(reply)
+
+    def _share(self, request: Request, message: m.Share, model: ServedModel, session: Session) -> None:
+        model.sharing.share(request, message, session)
+        model.workers.release(model.lead)
 
     def _report(self, request: Request, message: m.Report, model: ServedModel, session: Session | None) -> None:
         if message.counts or message.metrics or message.notes or message.rejected:

@@ -346,6 +346,16 @@ def replace_step(optimizer: Optimizer, step: Callable[..., Any]) -> Callable[[],
     return undo
 
 
+# DataLoaders.
+
+index_sampler: Callable[[Any], Any] = operator.attrgetter("_index_sampler")  # gives the keys of each batch
+
+
+def forget_iterator(loader: Any) -> None:
+    """Has a copy of a loader start persistent processes of its own."""
+    loader._iterator = None
+
+
 # Schedulers.
 
 inner_schedulers: Callable[[Any], list[Any]] = operator.attrgetter("_schedulers")  # of a sequence or a chain

@@ -26,10 +26,16 @@ _FAST_CALL_WITH_KEYWORDS = 0x82
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
-_FETCH_ADD = """
+_ATOMICS = """
 define i64 @fetch_add(ptr %word, i64 %amount) {
   %old = atomicrmw add ptr %word, i64 %amount seq_cst
   ret i64 %old
+}
+define i64 @compare_and_swap(ptr %word, i64 %old, i64 %new) {
+  %outcome = cmpxchg ptr %word, i64 %old, i64 %new seq_cst seq_cst
+  %swapped = extractvalue {i64, i1} %outcome, 1
+  %result = zext i1 %swapped to i64
+  ret i64 %result
 }
 """
 
@@ -135,11 +141,19 @@ def lazy_module(name: str) -> Any:
 
 
 @functools.cache
-def _fetch_add() -> Callable[[int, int], int]:
-    (engine := _engine(_FETCH_ADD)).finalize_object()
-    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(engine.get_function_address("fetch_add"))
+def _atomics() -> tuple[Callable[[int, int], int], Callable[[int, int, int], int]]:
+    (engine := _engine(_ATOMICS)).finalize_object()
+    word, address = ctypes.c_int64, ctypes.c_void_p
+    return (
+        ctypes.PYFUNCTYPE(word, address, word)(engine.get_function_address("fetch_add")),
+        ctypes.PYFUNCTYPE(word, address, word, word)(engine.get_function_address("compare_and_swap")),
+    )
+
+
+def compare_and_swap(address: int, old: int, new: int) -> bool:
+    return _atomics()[1](address, old, new) != 0
 
 
 def fetch_add(address: int, amount: int) -> int:
     """An atomic add, and a full fence. It is not a kernel, so that a server which applies no push compiles nothing."""
-    return _fetch_add()(address, amount)
+    return _atomics()[0](address, amount)

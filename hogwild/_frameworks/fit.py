@@ -38,7 +38,7 @@ class Options:
     """Checked when they are given, since training may start much later."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        sharing = dict(given)
+        sharing = {"reseed": False, **given}  # their samplers need the workers to draw alike
         every = sharing.pop("local_steps", None)
         outer = {name: sharing.pop(name) for name in _WITH_LOCAL_STEPS if name in given}
         if outer and every is None:

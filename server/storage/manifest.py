@@ -22,11 +22,12 @@ from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.shortage import reason_for
 from hogwild.protocol.staleness import Policy
+from hogwild.server.batches import Position
 from hogwild.server.load_log import Loads
 from hogwild.server.reports import Reports
 from hogwild.server.storage.files import StoredArray, write_durably
 
-FORMAT = 4
+FORMAT = 5
 WAITING_IDS, WAITING_COUNTS = "waiting_ids", "waiting_counts"
 _KEYED_TYPES = {IDS: "int64", USES: "int32", WAITING_IDS: "int64", WAITING_COUNTS: "int32"}  # beside weights and state
 
@@ -96,6 +97,7 @@ class SavedModel(_Stored, kw_only=True):
     in_use: bool = False  # workers were connected, and the server was not stopping
     reached: tuple[Count, ...] = ()  # for each shard: how many pushes and writes it is known to have had
     rollback: Count = 0  # the id of its last rollback
+    position: Position | None = None  # in the data that its workers share
 
     def __post_init__(self) -> None:
         count, names = len(self.spec.tensors), {WEIGHTS, *self.spec.rule_record.state_names}

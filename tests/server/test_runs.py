@@ -295,3 +295,14 @@ def test_a_second_optimizer_of_another_module_leaves_no_doubt(serve):
     hogwild.pull(pulled := mlp(), server.address)
     assert_identical(pulled.state_dict(), actor.state_dict())
     torch.testing.assert_close(exported(server.directory), actor.state_dict(), rtol=0, atol=0)
+
+
+def test_an_export_on_another_machine_refuses_a_checkpoint_that_lacks_the_end(serve, shm):
+    server = serve()
+    with hogwild.SGD(Flat(1), lr=1, address=server.address) as optimizer:
+        optimizer.checkpoint()
+        push(optimizer)
+    server.kill()
+    server.arena.rename(shm / "elsewhere")
+    refused = cli("export", server.directory, server.directory / "model.pt")
+    assert "ended at version 1" in error_line(refused) and "--checkpoint 1" in refused.stderr

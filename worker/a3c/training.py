@@ -128,6 +128,7 @@ def _join(agent: Agent, settings: Settings, address: str | None) -> Any:
             transport=settings.transport,
             staleness=settings.staleness,
             timeout=settings.timeout,
+            reseed=False,
             **settings.optimizer_args,
         )
     except (TypeError, ValueError) as error:

@@ -13,6 +13,7 @@ import numpy as np
 
 from hogwild.protocol import messages as m
 from hogwild.protocol import shards
+from hogwild.protocol.batches import Commit
 from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import Clipping
 from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
@@ -168,14 +169,14 @@ class ModelClient:
 
     def transfer(
         self, entries: np.ndarray, groups: tuple[Options, ...] | None = None, clipping: Clipping | None = None,
-        lookups: Sequence[Lookup] = (),
+        lookups: Sequence[Lookup] = (), commit: Commit | None = None,
     ) -> m.Done:  # fmt: skip
         """Pushes, or with no groups pulls. The reply says if a push was dropped, or left its lookups unread.
 
         The same array of entries may come again only if nothing but its SOURCE column has changed.
         """
         if self._threads is None:
-            return self._exclusively(self._first.transfer, Transfer(entries, groups, clipping, lookups))
+            return self._exclusively(self._first.transfer, Transfer(entries, groups, clipping, lookups, commit))
         if self.busy:  # and the interrupted request is using the entries below
             raise HogwildError(FROM_A_HANDLER)
         if entries is not self._divided:
@@ -185,6 +186,7 @@ class ModelClient:
             Transfer(part.current(), groups, clipping, own)
             for part, own in zip(self._parts, divided.parts, strict=True)
         ]
+        transfers[0].commit = commit
         done = self.each(lambda shard: shard.transfer(transfers[shard.index]), writes=groups is not None)
         if not (unread := any(each.unread for each in done)):
             divided.gather()
@@ -202,6 +204,9 @@ class ModelClient:
         if self._threads or self.busy:
             return False
         return self._exclusively(lambda first: first.transport.look_up_here(first, lookup), self._first)
+
+    def take_batches(self, commit: Commit) -> tuple[int, ...]:
+        return self._exclusively(self._first.transport.take_batches, commit)
 
     def top_k(self, index: int, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """For each query, up to `k` scores from each shard, and their ids. They are in no order."""
@@ -344,6 +349,17 @@ class ModelClient:
         """Shortens the timeout, so that a dead server does not delay an exit for long."""
         for shard in self.shards:
             shard.connection.timeout = min(shard.connection.timeout, _CLOSING_SECONDS)
+
+    @contextlib.contextmanager
+    def briefly(self) -> Iterator[None]:
+        """Shortens the timeout only inside it."""
+        before = [shard.connection.timeout for shard in self.shards]
+        self.shorten_timeout()
+        try:
+            yield
+        finally:
+            for shard, timeout in zip(self.shards, before, strict=True):
+                shard.connection.timeout = timeout
 
     def close(self) -> None:
         if not self.usable:

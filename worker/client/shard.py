@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 
 from hogwild.protocol import messages as m
+from hogwild.protocol.batches import Commit
 from hogwild.protocol.entries import ACTION, LOOK_AHEAD, NO_TARGET, READ, Clipping, PayloadLayout, ShardSpec, wire_table
 from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import (
@@ -26,6 +27,7 @@ from hogwild.protocol.errors import (
     MismatchError,
     RejectedError,
     RestoredError,
+    RevokedError,
     UnreachableError,
 )
 from hogwild.protocol.lookups import Lookup
@@ -58,6 +60,7 @@ class Transfer(msgspec.Struct):
     groups: tuple[Options, ...] | None = None
     clipping: Clipping | None = None  # if set, the worker has validated the gradients
     lookups: Sequence[Lookup] = ()
+    commit: Commit | None = None  # the shared batches in a push, for the first shard
 
 
 class Transport:
@@ -78,6 +81,10 @@ class Transport:
     def look_up_here(self, shard: "ShardClient", lookup: Lookup) -> bool:
         """Reads rows from mapped memory. False if only the server can answer."""
         return False
+
+    def take_batches(self, commit: Commit) -> tuple[int, ...]:
+        """Takes shared batches from mapped memory. None are left there if only the server can answer."""
+        return ()
 
 
 def same_tensors(some: Sequence[TensorSpec], others: Sequence[TensorSpec]) -> bool:
@@ -216,7 +223,7 @@ class ShardClient:
             return m.Pull(model=self.name, table=layout.table)
         return m.Push(
             model=self.name, table=layout.table, groups=transfer.groups, based_on=self.based_on,
-            look_ahead=self.wants_offsets,
+            look_ahead=self.wants_offsets, commit=transfer.commit,
         )  # fmt: skip
 
     def attach_to_arena(self, transport: m.Transport, size: int = 0) -> tuple[m.Attached, Path]:
@@ -268,7 +275,7 @@ class ShardClient:
                 self.transport.detach()
                 if not self._recover(error, pushing=instead is not None, repeated=self.connection.repeats != repeats):
                     attempt, instead = instead or attempt, None
-            except RejectedError:
+            except (RejectedError, RevokedError):
                 raise
             except BaseException as error:
                 self.transport.detach()  # the server may still be reading the buffer: never write it again

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from hogwild.engine.calls import faults
 from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import READ, WHOLE, Entry, as_array
-from hogwild.protocol.errors import RejectedError, UnreachableError
+from hogwild.protocol.errors import RejectedError, RevokedError, UnreachableError
 from hogwild.protocol.messages import Census, Counted, Report
 from hogwild.protocol.rules import Options
 from hogwild.worker.client.tasks import Task, TaskThread, despite_interrupts
@@ -23,6 +23,7 @@ from hogwild.worker.local.changes import LocalChange, Measured
 from hogwild.worker.local.copies import WeightCopies
 from hogwild.worker.local.peers import Peers
 from hogwild.worker.local.rounds import Rounds
+from hogwild.worker.local.schedule import JobSchedule
 from hogwild.worker.local.settings import Settings
 from hogwild.worker.optim.session import Session
 from hogwild.worker.replica.edits import change_of, is_weight_decay
@@ -42,6 +43,7 @@ class _Exchange:
     edits: list[Change]  # of the tensors that are not trained
     untrained: list[LocalTensor]
     received: dict[LocalTensor, np.ndarray] = dataclasses.field(default_factory=dict)  # of those
+    statistics: dict[int, LocalTensor] = dataclasses.field(default_factory=dict)  # by index, among the edited ones
     weight: float = 0.0  # until it is about to be pushed
     refusal: RejectedError | None = None
     is_void: bool = False  # it was refused, or its model has been rolled back
@@ -53,6 +55,10 @@ def _is_finite(state: object) -> bool:
     if isinstance(state, Tensor) and state.is_sparse:
         state = state.coalesce().values()
     return bool(torch.as_tensor(state).isfinite().all()) if isinstance(state, Tensor | float) else True
+
+
+def _is_averaged(local: LocalTensor) -> bool:
+    return local.spec.buffer and local.spec.is_statistic and local.stored.is_floating_point
 
 
 def _entry(local: LocalTensor, action: int, source: int, target: int) -> Entry:
@@ -67,6 +73,7 @@ class Exchanges:
         self._session, self._replica, self._client = session, session.replica, session.client
         self._settings, self._thread, self._optimizers = settings, thread, optimizers
         self._wrappers, self._copies = wrappers, WeightCopies([*optimizers, *wrappers])
+        self._claims, self.schedule = session.feed.claims, JobSchedule(session)
         self.rounds = Rounds(settings.every, len(optimizers))
         self.changes: dict[LocalTensor, LocalChange] = {}  # of every tensor that has been trained
         self._edited: dict[LocalTensor, bool] = {}  # untrained ones that a step has found so; whether by a load
@@ -85,6 +92,7 @@ class Exchanges:
         """An optimizer's moments have the gradients that were undone."""
         for optimizer, local in itertools.product((*self._optimizers, *self._wrappers), self.changes):
             getattr(optimizer, "state", {}).pop(local.tensor, None)
+        self.schedule.rewind()
         self.reset()
 
     def _own_copy(self) -> dict[int, np.ndarray]:
@@ -143,14 +151,20 @@ class Exchanges:
 
     def send(self) -> None:
         """Untrained tensors go as they are now, unless they have been loaded since the last step."""
-        replica = self._replica
+        replica, claims = self._replica, self._claims
+        if claims.stepped and claims.must_ask:
+            with self._session.call():
+                claims.ask()
+            if claims.has_lost_gradients:
+                claims.has_lost_gradients = False
+                self.discard()
         untrained = [local for local in replica.synced() if local not in self.changes]
         due = (local for local in untrained if local.spec.buffer or local in self._edited)
         edited = replica.bases.all_edited(local for local in due if local not in replica.loads.tensors)
         edits = self._unsent_edits + [change_of(local, None, self._edited.get(local, False)) for local in edited]
-        exchange = _Exchange(
-            self.rounds.steps, {each: each.measure() for each in self.changes.values()}, edits, untrained
-        )
+        measured = {each: each.measure() for each in self.changes.values()}
+        exchange = _Exchange(self.rounds.steps, measured, edits, untrained)
+        exchange.statistics = {each.index: each for each in edited if _is_averaged(each) and not self._edited.get(each)}
         task = Task(functools.partial(self._exchange, exchange))
 
         def dispatch() -> None:
@@ -158,6 +172,8 @@ class Exchanges:
                 change.start_from(measured)
             replica.bases.accept(dict.fromkeys(edited))
             self._under_way, self._edited, self._unsent_edits = (task, exchange), {}, []
+            self.schedule.note_sent(exchange.steps)
+            self._claims.start_push()
             self.rounds.start_next()
             self._thread.send(task)
 
@@ -186,10 +202,22 @@ class Exchanges:
             self._look_ahead(exchange.measured if touch_model and exchange.weight < 1 else {}, exchange.weight)
             if touch_model and exchange.received:
                 self._take_untrained(exchange.received)
-        elif touch_model:
-            self._start_from_shared()
+        else:
+            if exchange.refusal:  # they would only be refused again
+                self._claims.finish(self._claims.sending)
+            self._claims.give_back(self._claims.sending, self._claims.stepped)
+            if not exchange.refusal:
+                self._claims.lose_all()
+            if touch_model:
+                self._start_from_shared()
         self._under_way = None
         return self._tell_of(exchange.refusal) if exchange.refusal else None
+
+    def discard(self) -> None:
+        """Undoes the steps that have not been sent."""
+        self.land()
+        self._claims.give_back(self._claims.sending, self._claims.stepped)
+        self._start_from_shared()
 
     def _take_untrained(self, received: dict[LocalTensor, np.ndarray]) -> None:
         own = set(self._replica.synced())
@@ -320,9 +348,25 @@ class Exchanges:
                 if not self._client.is_rolled_back:
                     self._push(exchange)
                 exchange.is_void = self._client.is_rolled_back
+            except RevokedError:
+                exchange.is_void = True
             except RejectedError as error:
                 exchange.refusal, exchange.is_void = RejectedError(str(error)), True  # without its traceback's tensors
                 self._client.request(Report, rejected=True)
+
+    def _averaged(self, exchange: _Exchange, weight: float) -> list[Change]:
+        """Moves running statistics, such as BatchNorm's, only part of the way from the shared ones to this worker's."""
+        if weight == 1 or not exchange.statistics:
+            return exchange.edits
+        shared = self._replica.read(list(exchange.statistics.values()))
+
+        def averaged(edit: Change) -> Change:
+            if (local := exchange.statistics.get(edit.tensor)) is None:
+                return edit
+            old = shared[local][edit.mask.reshape(-1)]
+            return edit._replace(values=np.where(np.isfinite(old), old + weight * (edit.values - old), edit.values))
+
+        return list(map(averaged, exchange.edits))
 
     def _push(self, exchange: _Exchange) -> None:
         client, weight = self._client, self._peers.weight
@@ -332,7 +376,7 @@ class Exchanges:
         for change, gradient in gradients.items():  # before any edit is sent, or any shard takes its part
             if gradient.numel() and not math.isfinite(gradient.abs().max().square()):
                 raise faults.refusal(change.local.spec.name, faults.BAD_GRADIENT)
-        edits = exchange.edits + [each.edit for each in exchange.measured.values() if each.edit]
+        edits = self._averaged(exchange, weight) + [each.edit for each in exchange.measured.values() if each.edit]
         if edits := [each for each in edits if len(each.values)]:
             client.prepare_edit(edits)()
             exchange.edits = []  # the client now sees to them, whatever fails
@@ -347,11 +391,14 @@ class Exchanges:
         settings = self._settings
         options = Options(lr=settings.outer_lr, momentum=settings.outer_momentum, delay=round(self._peers.workers))
         exchange.weight = weight
-        client.transfer(as_array(entries), (options,))
+        done = client.transfer(as_array(entries), (options,), commit=(commit := self._claims.commit()))
+        if commit:
+            self._claims.after_push(done.batches)
         if client.is_rolled_back:  # so it has not been applied
             return
         self._replica.note_push()
         client.note_weights()
+        self.schedule.count_sent()
         if client.needs_pull:
             client.refresh()
             client.note_pull()

@@ -12,6 +12,7 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.protocol.entries import READ
 from hogwild.protocol.errors import HogwildError, UnreachableError
@@ -33,6 +34,7 @@ from hogwild.worker.optim.progress import checked_report
 from hogwild.worker.optim.session import STOP_POLL_SECONDS, Session, SessionOwner
 from hogwild.worker.replica.structure import Groups, Structure, parameters_in
 from hogwild.worker.replica.tensor import LocalTensor
+from hogwild.worker.share.feed import Owner
 from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.torch_internals import call_uncompiled, is_inside_a_step
 from hogwild.worker.warn import warn
@@ -98,9 +100,11 @@ class LocalSteps(SessionOwner):
         self._take_over(keywords.fresh)
         self._lock = threading.RLock()
         self._in_mid_step: set[int] = set()
-        self._waited, self._closes_after_step = 0.0, False
+        self._waited, self._closes_after_step, self._is_dropping = 0.0, False, False
         with torch.inference_mode(False):
-            self._session = session = Session(functools.partial(self._describe, model), Hook(self._groups), keywords)
+            self._session = session = Session(
+                functools.partial(self._describe, model), Hook(self._groups), keywords, self._as_owner()
+            )
             self._replica, self._policy, self._thread = session.replica, session.policy, TaskThread("hogwild-exchange")
             self._exchanges = Exchanges(session, settings, self._thread, self._optimizers, wrappers)
         self._reports = Reports(session, self._thread, self._exchanges.check_in)
@@ -116,6 +120,13 @@ class LocalSteps(SessionOwner):
         before_termination(_close_all)
         self._is_open = True
         lifetime.opened(self, self._replica)
+
+    def _as_owner(self) -> Owner:
+        return Owner(
+            optimizers=self._optimizers.copy, followed=Hook(self._followed), flush=Hook(self._flush),
+            steps_ahead=self._settings.every * (1 + self._settings.overlap), catch_up=Hook(self._catch_up_with_others),
+            discard=Hook(self._discard), land=Hook(self._land),
+        )  # fmt: skip
 
     def _groups(self) -> Groups:
         """One group, of all that the optimizers train."""
@@ -181,6 +192,7 @@ class LocalSteps(SessionOwner):
                     self._policy.share_pruning(pruned)
             if not self._policy.begun:
                 self._offer()
+            self._is_dropping = not self._session.feed.note_step()
             self._exchanges.before_step()
             self._in_mid_step.add(optimizer)
 
@@ -208,13 +220,16 @@ class LocalSteps(SessionOwner):
             return
         with self._call():
             exchanges, stepped = self._exchanges, self._tensors_of(optimizer)
-            if not self._policy.begun and (
+            if not (self._policy.begun or self._is_dropping) and (
                 _has_gradients(self._optimizers[optimizer]) or self._replica.bases.all_edited(stepped)
             ):
                 self._policy.begin()
+                self._session.feed.reseed()
             exchanges.after_step(stepped)
             self._in_mid_step.discard(optimizer)
-            if self._policy.begun:
+            if self._is_dropping:
+                exchanges.discard()
+            elif self._policy.begun:
                 self._count_step(optimizer, stepped)
         if self._closes_after_step:
             self.close()
@@ -231,6 +246,7 @@ class LocalSteps(SessionOwner):
             if not self._settings.overlap:
                 exchanges.land()
         exchanges.move(movable)
+        exchanges.schedule.advance(exchanges.rounds.steps)
         self._replica.look_ahead.after_step()
         if not exchanges.is_under_way:
             self._reports.keep_in_touch()
@@ -247,7 +263,42 @@ class LocalSteps(SessionOwner):
                 self._policy.outliner.send()
         self._exchanges.send()
 
+    # For `share`.
+
+    def _followed(self) -> list[LRScheduler]:
+        return self._exchanges.schedule.schedulers
+
+    def _land(self) -> None:
+        if self._exchanges.is_under_way:
+            with self._lock, torch.inference_mode(False):
+                self._exchanges.land()
+
+    def _flush(self) -> None:
+        if self._exchanges.rounds.steps or self._exchanges.is_under_way:
+            self.sync()
+
+    def _catch_up_with_others(self) -> None:
+        self._flush()
+        with self._call(), self._session.call():
+            is_behind = self._session.client.needs_pull or not self._session.client.has_every_push()
+        if is_behind or any(change.has_reply for change in self._exchanges.changes.values()):
+            self._catch_up(self._replica.pull, always=True)
+
+    def _discard(self) -> None:
+        with self._call():
+            self._exchanges.discard()
+
     # What the script calls.
+
+    def follow(self, scheduler: LRScheduler) -> LRScheduler:
+        """From now on, steps `scheduler` once for each step of any worker. Do not step it yourself."""
+        if not any(getattr(scheduler, "optimizer", None) is each for each in self._optimizers):
+            raise ValueError("follow() takes a torch scheduler made for one of the wrapped optimizers")
+        with self._call():
+            self._exchanges.land()
+            self._exchanges.schedule.follow(scheduler)
+            self._exchanges.schedule.advance(self._exchanges.rounds.steps)
+        return scheduler
 
     def sync(self) -> None:
         """Exchanges now, waits for the reply, and starts a new round."""
@@ -264,6 +315,7 @@ class LocalSteps(SessionOwner):
                 self._exchanges.catch_up(pull, always)
             else:
                 self._exchanges.pull(self._policy.pull)
+            self._exchanges.schedule.advance(self._exchanges.rounds.steps)
             self._reports.flush()
 
     @contextlib.contextmanager

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from hogwild.protocol.errors import HogwildError, RejectedError
+from hogwild.protocol.errors import HogwildError, RejectedError, RevokedError
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import RULES, Options
 from hogwild.protocol.staleness import PLAIN
@@ -27,7 +27,9 @@ from hogwild.worker.optim.session import Session, SessionOwner
 from hogwild.worker.optim.state_view import StateView
 from hogwild.worker.replica.members import modules_holding
 from hogwild.worker.replica.plan import Gradients
+from hogwild.worker.replica.replica import marking_changes
 from hogwild.worker.replica.structure import Groups, Structure, parameters_in
+from hogwild.worker.share.feed import Owner
 from hogwild.worker.warn import warn
 
 Params = nn.Module | Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]]
@@ -72,8 +74,12 @@ class SharedOptimizer(SessionOwner, Optimizer):
             modules = modules_holding(parameters_in(self.param_groups)) if given_by is None else [given_by]
             return Structure.matching(stored, modules, self.param_groups, make_spec)
 
-        self._session = session = Session(describe, Hook(self._groups), keywords)
-        self._replica, self._policy = session.replica, session.policy
+        owner = Owner(
+            optimizers=Hook(self._as_list), followed=Hook(self._followed), steps_ahead=keywords.accumulate,
+            flush=Hook(self._flush), catch_up=Hook(self._catch_up_with_others), discard=Hook(self._window.close, ()),
+        )  # fmt: skip
+        self._session = session = Session(describe, Hook(self._groups), keywords, owner)
+        self._replica, self._policy, self._feed = session.replica, session.policy, session.feed
         self._replica.after_rollback.append(Hook(self._window.close, ()))
         self._state = StateView(self._rule, self._replica, self._current_options)
         self._has_joined, self.state = True, self._state.dict
@@ -81,6 +87,12 @@ class SharedOptimizer(SessionOwner, Optimizer):
 
     def _groups(self) -> Groups:
         return self.param_groups
+
+    def _as_list(self) -> list[Optimizer]:
+        return [self]
+
+    def _followed(self) -> list[LRScheduler]:
+        return self._session.followed()
 
     def _options(self) -> tuple[Options, ...]:
         return self._reader.read_all(self.param_groups)
@@ -137,6 +149,9 @@ class SharedOptimizer(SessionOwner, Optimizer):
         policy.update_structure(self.param_groups)
         if not policy.begun:
             policy.offer()
+        if not self._feed.note_step():
+            replica.revert_buffers()
+            return False
         if policy.has_unshared_names:
             policy.share_names()
         if pruned := policy.new_pruning():
@@ -148,6 +163,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
         # Some scripts step once with no gradients, before they set up their weights.
         if not policy.begun and (not replica.client.version or any(each is not None for each in gradients)):
             policy.begin()
+            self._feed.reseed()
         if (window.size > 1 or window.calls) and not self._accumulate(gradients):
             return False
         self._push(window.close(replica.structure.trained) if window.calls else gradients, options, written)
@@ -166,7 +182,10 @@ class SharedOptimizer(SessionOwner, Optimizer):
                 for local, each in pairs
             ]
         try:
-            dropped = replica.push(gradients, options, written)
+            if self._feed.is_used:
+                dropped = self._push_batches(gradients, options, written)
+            else:
+                dropped, _ = replica.push(gradients, options, written)
         except RejectedError as error:
             if replica.client.staleness == PLAIN and self._policy.others_pushes > replica.pushes // 2 > 0:
                 error.add_note('If this loop is stable with one worker, give the optimizer staleness="auto".')
@@ -174,6 +193,38 @@ class SharedOptimizer(SessionOwner, Optimizer):
         self._dropped += dropped
         if dropped and self._dropped == 1:
             warn("a push was dropped as too stale; the optimizer's `dropped` counts them")
+
+    def _push_batches(self, gradients: Gradients, options: tuple[Options, ...], written: list[Any]) -> bool:
+        replica, claims = self._replica, self._feed.claims
+        claims.start_push()
+        while claims.sending or claims.has_lost_gradients:
+            if claims.must_ask:
+                claims.ask()
+            if claims.has_lost_gradients:  # another worker has had its batches
+                claims.has_lost_gradients = False
+                replica.revert_buffers()
+                replica.pull()
+                return False
+            try:
+                dropped, batches = replica.push(gradients, options, written, claims.commit())
+            except RevokedError:
+                claims.ask()
+            else:
+                claims.after_push(batches)
+                return dropped
+        return replica.push(gradients, options, written)[0]
+
+    def _flush(self) -> None:
+        if self._window.calls:
+            with self._session.call():
+                self._push_window()
+
+    def _catch_up_with_others(self) -> None:
+        with self._session.call():
+            if self._replica.client.needs_pull or not self._replica.client.has_every_push():
+                self._update_structure()
+                with marking_changes(self._replica.synced()):
+                    self._replica.pull()
 
     def _accumulate(self, gradients: Gradients) -> bool:
         """Returns whether the window is full."""
@@ -303,6 +354,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
                 raise
             self._update_structure()
             self._window.load(loaded.get(_WINDOW, {"calls": 0, "sums": {}}), numbers)
+            self._feed.note_loaded_state()
 
     def close(self) -> None:
         """Pushes any open accumulation window, shares the last edits if no other worker trains on, and leaves."""

@@ -16,6 +16,7 @@ class ServerOptions(TypedDict, total=False):
     fresh: bool
     transport: str
     timeout: float
+    reseed: bool
 
 
 class SharingOptions(ServerOptions, total=False):
@@ -34,6 +35,7 @@ class Keywords:
     fresh: bool = False
     transport: str = "auto"
     timeout: float = 60.0
+    reseed: bool = True
     groups: Iterable[dict[str, Any]] | None = None
     accumulate: int = 1
     clamp: tuple[float | None, float | None] | None = None
@@ -57,8 +59,9 @@ class Keywords:
     def __post_init__(self) -> None:
         if self.name is not None and not (isinstance(self.name, str) and 0 < len(self.name) <= limits.NAME_LENGTH):
             raise ValueError(f"name must be a string of 1 to {limits.NAME_LENGTH} characters")
-        if not isinstance(self.fresh, bool):
-            raise ValueError(f"fresh must be True or False, got {self.fresh!r}")
+        for name, value in {"fresh": self.fresh, "reseed": self.reseed}.items():
+            if not isinstance(value, bool):
+                raise ValueError(f"{name} must be True or False, got {value!r}")
         if self.transport not in choice.NAMES:
             raise ValueError(f"transport must be one of {', '.join(choice.NAMES)}; got {self.transport!r}")
         if not (isinstance(self.timeout, int | float) and self.timeout > 0):

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
@@ -26,6 +26,8 @@ from hogwild.worker.optim.schedule import ScheduleFollower
 from hogwild.worker.replica.policy import EditPolicy
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.structure import Groups, Structure
+from hogwild.worker.share.feed import Feed, Owner
+from hogwild.worker.share.loop import SharedData
 from hogwild.worker.tables import moving
 from hogwild.worker.transports.choice import candidates
 from hogwild.worker.warn import warn
@@ -62,8 +64,9 @@ class CallStack(threading.local):
 
 class Session:
     def __init__(
-        self, describe: Callable[[ModelSpec | None], Structure], groups: Callable[[], Groups], keywords: Keywords
-    ) -> None:
+        self, describe: Callable[[ModelSpec | None], Structure], groups: Callable[[], Groups], keywords: Keywords,
+        owner: Owner,
+    ) -> None:  # fmt: skip
         """`describe` is given the spec of the stored model that this worker is about to join, if there is one."""
         self._is_stepping, self.calls = False, CallStack()
         self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
@@ -97,6 +100,7 @@ class Session:
             self.policy = EditPolicy(self.replica, groups)
             adopted = self.policy.join(keywords.staleness)
             lifetime.tell_of_resuming(self.replica, adopted, left_behind, keywords)
+            self.feed = Feed(self.replica, owner, keywords.reseed)
             undo.pop_all()
         for shard in client.shards if len(endpoints) > 1 else ():
             shard.add_fallback(*candidates("wire"))
@@ -146,6 +150,9 @@ class Session:
     def follow(self, scheduler: LRScheduler) -> None:
         with self.call():
             self._followers.append(ScheduleFollower(scheduler))
+
+    def followed(self) -> list[LRScheduler]:
+        return [follower.scheduler for follower in self._followers]
 
     def _rewind_schedules(self) -> None:
         for follower in reversed(self._followers):
@@ -203,6 +210,7 @@ class Session:
             with contextlib.suppress(MismatchError):  # a model that has since been deleted needs nothing more
                 if replica.pushes:
                     self.client.check_in()
+                self.feed.before_leaving(failed, asked)
                 is_shared = not failed and self.policy.share_before_leaving(asked, missed_pushes)
                 if threading.main_thread().is_alive():  # the script may yet read its tables
                     self.policy.refresh_tables(again=asked)
@@ -233,6 +241,11 @@ class SessionOwner:
     def transport(self) -> str:
         """The transport in use, to the first shard."""
         return self._session.client.shards[0].transport.name
+
+    def share(self, data: Any) -> SharedData:
+        """Divides a `DataLoader` or a sequence among the workers. Each loop over the result is the job's next epoch."""
+        self._session.client.check_usable()
+        return SharedData(data, self._session.feed, self)
 
     def stop(self) -> None:
         """Ends the run: `stopped` becomes true for every worker of this model."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hogwild.engine.calls import merging
+from hogwild.protocol.batches import Commit
 from hogwild.protocol.edits import Change
 from hogwild.protocol.entries import READ, Clipping, as_array
 from hogwild.protocol.errors import HogwildError, LimitError, RejectedError
@@ -196,8 +197,14 @@ class Replica:
 
     # Pushing.
 
-    def push(self, gradients: Gradients, groups: tuple[Options, ...], written: list[LocalTensor]) -> bool:
-        """Follows `share_before_push`. Returns whether the push was dropped as stale."""
+    def push(
+        self,
+        gradients: Gradients,
+        groups: tuple[Options, ...],
+        written: list[LocalTensor],
+        commit: Commit | None = None,
+    ) -> tuple[bool, tuple[int, ...] | None]:
+        """Follows `share_before_push`. Returns whether the push was dropped as stale, and the reply's `batches`."""
         client, plan, batcher = self.client, self._plan, self.remote.batcher
         ahead = self.look_ahead.ahead if self._looks_ahead else NO_PARAMETERS
         is_current = self._planned_for == (self.bases.generation, ahead)
@@ -207,17 +214,16 @@ class Replica:
         clipping = self._validate(plan) if self._validates_first else None
         prefetched = batcher.before_push() if batcher.has_work else ()
         try:
-            done = client.transfer(
-                plan.entries, groups, clipping, [*plan.lookups, *prefetched] if prefetched else plan.lookups
-            )
-            dropped, self._looks_ahead = done.dropped, done.look_ahead
+            lookups = [*plan.lookups, *prefetched] if prefetched else plan.lookups
+            done = client.transfer(plan.entries, groups, clipping, lookups, commit)
+            dropped, batches, self._looks_ahead = done.dropped, done.batches, done.look_ahead
             if prefetched and not done.unread:
                 batcher.after_push()
             plan.finish()
         except BaseException as error:
             self.bases.accept(dict.fromkeys(plan.received) | rows)  # even half of a reply is not the script's edit
             if isinstance(error, RejectedError):
-                self._revert_buffers()
+                self.revert_buffers()
             raise
         self.note_push(dropped)
         self.bases.note_push()
@@ -231,7 +237,7 @@ class Replica:
         self.look_ahead.after_step()
         if self._looks_ahead:
             self.hook_look_ahead()
-        return dropped
+        return dropped, batches
 
     def _new_plan(self, gradients: Gradients, written: Sequence[LocalTensor], ahead: Parameters) -> PushPlan:
         self._plan, trained, known = None, self.structure.trained, self._has_sparse_gradient
@@ -295,10 +301,10 @@ class Replica:
     def note_refusal(self) -> None:
         """Tells the server that this worker has refused a push of its own."""
         self.client.request(Report, rejected=True)
-        self._revert_buffers()
+        self.revert_buffers()
 
-    def _revert_buffers(self) -> None:
-        """The batch that made a NaN gradient has usually ruined running statistics too."""
+    def revert_buffers(self) -> None:
+        """For a batch that is not pushed. One that made a NaN gradient has usually ruined running statistics too."""
         self.fetch(self.bases.all_edited(local for local in self.synced() if local.spec.buffer))
 
     # Pulling.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from hogwild.engine import batches
 from hogwild.engine import layout as at
 from hogwild.engine.calls import bags, bases, fingerprints, loader, reading
 from hogwild.engine.calls.cache import Unit
@@ -14,6 +15,7 @@ from hogwild.engine.calls.splits import STREAM_REPLY_BYTES
 from hogwild.engine.lookups import read
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot, pull
+from hogwild.protocol.batches import Commit
 from hogwild.protocol.entries import NO_CLIPPING, PayloadLayout
 from hogwild.protocol.errors import DetachedError, ExpiredError
 from hogwild.protocol.lookups import PEEK, SEE, SUM, Lookup
@@ -33,6 +35,7 @@ class Direct(Transport):
 
     def __init__(self) -> None:
         self._slot: WorkerSlot | None = None
+        self._hand: batches.Hand | None = None
         self._revision = self._remaps = -1
         self._check_in_at = self._readable_until = 0.0
         # These are reused, since making them is a measurable part of a small model's step.
@@ -45,7 +48,7 @@ class Direct(Transport):
         loader.load_together(self._map(shard).model.unit, *self.units, *[bags.UNIT] * shard.looks_up)
 
     def detach(self) -> None:
-        self._slot = self._push = None
+        self._slot = self._push = self._hand = None
 
     def _map(self, shard: ShardClient) -> WorkerSlot:
         reply, path = shard.attach_to_arena("direct")
@@ -78,7 +81,7 @@ class Direct(Transport):
 
     def transfer(self, shard: ShardClient, transfer: Transfer) -> Done:
         """A push's lookups must all be gradients, and a pull has either entries or lookups."""
-        entries, groups, lookups = transfer.entries, transfer.groups, transfer.lookups
+        entries, groups, lookups, commit = transfer.entries, transfer.groups, transfer.lookups, transfer.commit
         if groups is None and lookups:
             missed = [each for each in lookups if not self._look_up(shard, each)]
             return _ask(shard, missed) if missed else self._done
@@ -94,6 +97,8 @@ class Direct(Transport):
                 push = self._push = self._prepare(shard, slot, transfer, groups)
                 self._entries, self._push_key = None if lookups else entries, key
             push, clipping = self._load(slot, transfer, push), transfer.clipping or NO_CLIPPING
+            if commit:
+                batches.before_push(self._hand_for(commit), slot, commit, shard.seq)
             try:
                 version, dropped = slot.push(push, clipping, seq=shard.seq, based_on=shard.based_on)
             except ExpiredError:
@@ -103,7 +108,23 @@ class Direct(Transport):
         done = self._done
         done.version, done.revision, done.stopped = version, self._revision, words[at.STOPPED] != 0
         done.dropped, done.look_ahead, done.writes = dropped, model.looks_ahead, words[at.WRITES]
+        done.batches = batches.after_push(self._hand_for(commit), commit) if commit else None
         return done
+
+    def _hand_for(self, commit: Commit) -> batches.Hand | None:
+        """The server makes a new file for a worker that it had taken for gone."""
+        if (slot := self._slot) and not (self._hand and self._hand.generation == commit.generation):
+            try:
+                self._hand = batches.Hand(slot, batches.Counter(slot.model.folder))
+            except FileNotFoundError:
+                self._hand = None
+        return self._hand
+
+    def take_batches(self, commit: Commit) -> tuple[int, ...]:
+        slot, hand = self._slot, self._hand_for(commit)
+        if not (slot and hand) or slot.model.words[at.CLOSED] or slot.model.words[at.STOPPED]:
+            return ()
+        return hand.take(commit.generation, commit.known, commit.wanted)
 
     def _prepare(
         self, shard: ShardClient, slot: WorkerSlot, transfer: Transfer, groups: tuple[Options, ...]

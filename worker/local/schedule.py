@@ -1,0 +1,47 @@
+"""`LocalSteps.follow`. The model's version counts rounds, so the steps are counted in a counter of their own."""
+
+from torch.optim.lr_scheduler import LRScheduler
+
+from hogwild.protocol.messages import Report
+from hogwild.worker.optim.schedule import ScheduleFollower
+from hogwild.worker.optim.session import Session
+from hogwild.worker.torch_internals import mark_stepped
+
+COUNTER = "local_steps"
+
+
+class JobSchedule:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._followers: list[ScheduleFollower] = []
+        # The job's steps as last heard, and this worker's that have been sent since. They change together.
+        self._steps = 0, 0
+
+    @property
+    def schedulers(self) -> list[LRScheduler]:
+        return [follower.scheduler for follower in self._followers]
+
+    def follow(self, scheduler: LRScheduler) -> None:
+        mark_stepped(scheduler.optimizer)
+        self._followers.append(ScheduleFollower(scheduler))
+        self.count_sent()
+
+    def note_sent(self, steps: int) -> None:
+        self._steps = self._steps[0], self._steps[1] + steps
+
+    def count_sent(self) -> None:
+        """It takes a round trip, so only a job that follows a schedule counts."""
+        if self._followers:
+            with self._session.call():
+                reply = self._session.client.request(Report, counts={COUNTER: self._steps[1]})
+            self._steps = reply.counters[COUNTER], 0
+
+    def advance(self, unsent: int) -> None:
+        for follower in self._followers:
+            follower.advance(sum(self._steps) + unsent)
+
+    def rewind(self) -> None:
+        self._steps = 0, 0
+        self.count_sent()
+        for follower in reversed(self._followers):
+            follower.rewind()

@@ -1,0 +1,247 @@
+"""Ties the loops over shared data to one optimizer's steps."""
+
+import contextlib
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.messages import Shared
+from hogwild.worker import job
+from hogwild.worker.hooks import Hook
+from hogwild.worker.replica.replica import Replica
+from hogwild.worker.share import randomness
+from hogwild.worker.share.claims import Claims
+from hogwild.worker.share.schedulers import Finder, Schedulers
+from hogwild.worker.torch_internals import version_of
+from hogwild.worker.warn import failing_the_job
+
+LOOPS = "shared_epochs"  # in an optimizer's first group, so that a script which resumes from its own file goes on
+
+_open: "weakref.WeakSet[Feed]" = weakref.WeakSet()
+_joined: set[tuple[str, str]] = set()  # by server and name, the models that this process has joined
+
+
+@dataclasses.dataclass(frozen=True)
+class Owner:
+    """What a feed needs of an optimizer, or of `LocalSteps`."""
+
+    optimizers: Callable[[], Sequence[Optimizer]]
+    followed: Callable[[], Sequence[LRScheduler]]
+    steps_ahead: int  # the steps that a push is to bring batches for
+    flush: Callable[[], None]  # pushes any steps that have not been
+    catch_up: Callable[[], None]  # takes the shared weights, unless it has every push
+    discard: Callable[[], None]  # drops any steps that have not been pushed
+    land: Callable[[], object] = tuple  # waits for a push that is under way
+
+
+class Feed:
+    def __init__(self, replica: Replica, owner: Owner, reseeds: bool) -> None:
+        self._replica, self.client, self._owner = replica, replica.client, owner
+        self.claims, self._finder = Claims(self.client, owner.steps_ahead), Finder()
+        self.loops = 0  # that the script has made
+        self.is_used = False
+        self._thread, self._is_rolled_back = threading.get_ident(), False
+        self.last_loop: Any = None
+        self.unfinished: int | None = None  # the job's latest epoch, if that was under way when the last loop ended
+        self._is_inside = self._has_stepped = False  # the last loop, and in it
+        self._is_repeating = False  # the script has a batch that another worker has pushed
+        self._drops_next_step = False  # it has had one, and has not stepped since
+        self._gradient_before: tuple[object, ...] = ()  # as the script got its last batch
+        self._with_gradients = 0  # how many of the batches that it has used since its last step have had one, at least
+        self._broken_off: list[int] = []  # given back, though a step below the loop would push their gradients
+        model, self._join_number = (self.client.server, self.client.name), self.client.shards[0].number
+        self.is_to_reseed = reseeds and self._join_number > 0 and model not in _joined
+        _joined.add(model)
+        replica.after_rollback.append(Hook(self._after_rollback))
+        _open.add(self)
+
+    def reseed(self) -> None:
+        """Every worker but a run's first does that, once, as it begins to train."""
+        if self.is_to_reseed:
+            self.is_to_reseed = False
+            randomness.reseed(self._join_number)
+
+    def note_loaded_state(self) -> None:
+        """A lone worker that resumes from the script's own file may have restored its generators too."""
+        here = job.current()
+        if self.is_to_reseed and here.workers == 1 and not here.restarted and self.client.is_alone():
+            self.is_to_reseed = False
+
+    # For the owner.
+
+    def note_step(self) -> bool:
+        """Returns whether this step is to be applied."""
+        claims, self._has_stepped = self.claims, True
+        if self._is_repeating or self._drops_next_step or claims.has_lost_gradients:
+            claims.give_back(claims.used)
+            claims.has_lost_gradients = False
+            self._drops_next_step = False
+            return False
+        if self._broken_off:
+            claims.used += self._broken_off
+            self._broken_off, claims.has_lost_gradients = [], False
+            self._owner.land()
+            with self.client.lock:
+                claims.ask()  # which takes them again, unless another worker has
+            if claims.has_lost_gradients:
+                claims.has_lost_gradients = False
+                return False
+        if claims.used:
+            claims.note_step(is_usual=self._is_inside and bool(claims.epoch and claims.epoch.has(claims.used[0])))
+        self._with_gradients = 0
+        return True
+
+    def before_leaving(self, failed: bool, asked: bool) -> None:
+        """With the client's lock. As in one process, the batches since the script's last step are never applied."""
+        claims, ahead = self.claims, self.unfinished
+        if failed or not self.is_used or self._is_inside:
+            return
+        claims.finish(claims.sending, claims.used)
+        if claims.finished:
+            claims.ask()
+        if ahead is None or ahead < self.loops or self._replica.pushes or self.client.stopped:
+            return
+        if self.client.is_alone() and claims.ask().unfinished == ahead:
+            raise failing_the_job(
+                f"the run is in the middle of epoch {ahead}, but this script has ended after {self.loops} loops over"
+                " epochs that were done already. Loop over every epoch from the first, since share() skips those. Or"
+                " load the optimizer's state_dict() too, which says where the loops begin", asked,
+            )  # fmt: skip
+
+    def _after_rollback(self) -> None:
+        self._is_rolled_back, self._broken_off = self.is_used, []
+        self.claims.lose_all()
+        self.claims.has_lost_gradients = False  # the owner drops those itself
+        self.claims.finished, self.claims.may_take = [], False
+
+    # For the loop.
+
+    @contextlib.contextmanager
+    def in_loop(self) -> Iterator[None]:
+        """A loop that is left before any step does not count, since the script has only looked at a batch."""
+        self.client.check_usable()
+        claims = self.claims
+        self.loops = self.loops or max(each.param_groups[0].get(LOOPS, 0) for each in self._owner.optimizers())
+        self.is_used, self._broken_off, self._drops_next_step, self.unfinished = True, [], False, None
+        self.catch_up()
+        claims.finish(claims.sending, *() if self._gradient() else (claims.used,))
+        states, was_to_reseed = randomness.states_of(randomness.GLOBAL), self.is_to_reseed
+        self.reseed()
+        self._is_inside, self._has_stepped, is_whole = True, False, False
+        try:
+            yield
+            is_whole = True
+        finally:
+            was_inside, self._is_inside = claims.place.pop("is_inside", False), False
+            if is_whole or self._has_stepped:
+                self.loops += 1
+                for optimizer in self._owner.optimizers():
+                    optimizer.param_groups[0][LOOPS] = self.loops
+            elif was_to_reseed or job.workers() > 1:
+                randomness.set_states(randomness.GLOBAL, states)
+                self.is_to_reseed = was_to_reseed
+            if was_inside and not is_whole and self.client.usable:
+                self._break_off()
+
+    def _break_off(self) -> None:
+        """If the server cannot be told now, it finds out from the next request, or when this worker has gone."""
+        claims = self.claims
+        self.after_batch()
+        with contextlib.suppress(HogwildError), self.client.briefly():
+            self._owner.land()
+            self._broken_off = list(claims.used)[: self._with_gradients]
+            claims.give_back(claims.used, claims.loading, claims.granted)
+            self.ask()
+            if claims.stepped:
+                self.flush()
+
+    def _companions(self) -> list["Feed"]:
+        """This one, and the script's other optimizers that have no shared data of their own."""
+        others = (each for each in _open if each.client.usable and not each.is_used)
+        model = self.client.server, self.client.name
+        own = (each for each in others if each._thread == self._thread)  # noqa: SLF001 (its own class)
+        return [self, *(each for each in own if (each.client.server, each.client.name) != model)]
+
+    def schedulers(self) -> Schedulers:
+        owners = {each.client.name: each._owner for each in self._companions()}  # noqa: SLF001 (its own class)
+        optimizers = {
+            f"{name} {n}": each for name, owner in owners.items() for n, each in enumerate(owner.optimizers())
+        }
+        followed = [scheduler for owner in owners.values() for scheduler in owner.followed()]
+        return Schedulers(self._finder.find(optimizers, followed), self._finder.first_rates)
+
+    def use(self, batch: int) -> None:
+        self.claims.used.append(batch)
+        self._gradient_before = self._gradient()
+
+    def after_batch(self) -> None:
+        if self.claims.used and (now := self._gradient()) and not _is_same(now, self._gradient_before):
+            self._with_gradients = len(self.claims.used)
+
+    def _gradient(self) -> tuple[object, ...]:
+        """Tells the first gradient that there is from any later one. Empty if there is none."""
+        for local in self._replica.structure.trained:
+            if local.remote and (lookups := local.placeholder.unshown):
+                return lookups[-1], 0
+            if isinstance(gradient := local.tensor.grad, Tensor):
+                return weakref.ref(gradient), version_of(gradient)
+        return ()
+
+    def take(self) -> bool:
+        self._owner.land()
+        with self.client.lock:
+            self.client.check_usable()
+            return bool(self.claims.granted) or self.claims.take()
+
+    def ask(self, **fields: Any) -> Shared:
+        self._owner.land()
+        with self._replica.locked():
+            is_rolled_back = self._is_rolled_back or self.client.is_rolled_back
+            reply = self.claims.ask(is_rolled_back=is_rolled_back, **fields)
+            self._is_rolled_back = is_rolled_back and not reply.is_known
+        if self.claims.has_lost_gradients:
+            self.claims.has_lost_gradients = False
+            self._clear_gradients()
+            self._owner.discard()
+        return reply
+
+    def flush(self) -> None:
+        self._owner.flush()
+        self.claims.finish(self.claims.stepped)  # any that are left had no gradients
+
+    def catch_up(self) -> None:
+        for each in self._companions():
+            each._owner.catch_up()  # noqa: SLF001 (its own class)
+
+    @contextlib.contextmanager
+    def repeating(self) -> Iterator[None]:
+        feeds, had_stepped, self._has_stepped = self._companions(), self._has_stepped, False
+        try:
+            for each in feeds:
+                each._is_repeating = True  # noqa: SLF001 (its own class)
+            yield
+        finally:
+            for each in feeds:
+                each._is_repeating = False  # noqa: SLF001
+                each._clear_gradients()  # noqa: SLF001
+            self._drops_next_step, self._has_stepped = not self._has_stepped, had_stepped or self._has_stepped
+
+    def _clear_gradients(self) -> None:
+        """A GradScaler needs some to look at."""
+        self._with_gradients, self._broken_off = 0, []
+        for local in self._replica.structure.trained:
+            if local.remote or (local.tensor.grad is not None and local.tensor.grad.is_sparse):
+                local.tensor.grad = None
+            elif local.tensor.grad is not None:
+                local.tensor.grad.detach().zero_()
+
+
+def _is_same(some: tuple[object, ...], others: tuple[object, ...]) -> bool:
+    return bool(others) and some[0] is others[0] and some[1] == others[1]  # a tensor has one plain weak reference
