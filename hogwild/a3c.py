@@ -72,15 +72,7 @@ def train(
 
     command = [sys.executable, "-m", "hogwild.worker.a3c", _settings.to_json(resolved), *filter(None, sys.path)]
     with _settings_saved(resolved, directory) as keep_settings, Watcher(resolved, directory, quiet=quiet) as watcher:
-        code = launch(
-            command,
-            resolved.workers,
-            address=address,
-            directory=directory,
-            threads=1,
-            watch=watcher,
-            follows_status=False,
-        )
+        code = launch(command, resolved.workers, address=address, directory=directory, threads=1, watch=watcher)
         if watcher.saw_training:
             keep_settings()
     result = watcher.result

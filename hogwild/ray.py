@@ -20,6 +20,8 @@ except ImportError as error:
 
 __all__ = ["a3c", "run"]
 
+_CANCEL_SECONDS = 5
+
 
 def run(
     function: Callable[..., Any],
@@ -89,9 +91,12 @@ def _work(environment: Mapping[str, str], function: Callable[..., Any], *args: A
 
     with _using(environment):
         try:
-            return function(*args)
-        finally:
-            lifetime.close_all()
+            result = function(*args)
+        except BaseException:
+            lifetime.close_all(failed=True)
+            raise
+        lifetime.close_all()
+        return result
 
 
 def _run_workers(
@@ -123,3 +128,6 @@ def _run_workers(
     finally:
         for unfinished in running:
             ray.cancel(unfinished, force=True)
+        for unfinished in running:  # Ray prints the traceback of each failure that nobody has fetched
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(unfinished, timeout=_CANCEL_SECONDS)

@@ -1,25 +1,15 @@
-"""Tells `hogwild run` how far this worker has got, so that it restarts only those that have training left."""
+"""Tells the launcher how far this worker has got, which decides what follows if it ends."""
 
-import ast
-import atexit
 import contextlib
-import linecache
 import os
-import sys
-import threading
-import traceback
 from pathlib import Path
-from types import CodeType
 
 VARIABLE = "HOGWILD_STATUS_FILE"
 TRAINING, SENDING, FINISHED = "training", "sending its last steps", "finished"
+RAISED = "raised"  # it is exiting because of an exception, so a crash on its way out is not a reason to restart it
 FAILED = "failed"  # the job's result would be wrong, whatever this worker exits with, and a restart would hide that
-OWN_THREAD = "hogwild-exchange"  # whose stack says nothing of the script
-
-_Stack = list[tuple[CodeType, int]]  # with line numbers, outermost first
 
 _file = os.environ.get(VARIABLE)
-_last_step: _Stack = []
 
 
 def read(file: str | Path | None) -> str:
@@ -51,28 +41,12 @@ def note(status: str) -> None:
             os.replace(draft, _file)
 
 
-def note_step() -> None:
-    """Remembers where the script calls `step()`."""
-    if _file and threading.current_thread().name != OWN_THREAD:
-        _last_step[:] = reversed([(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())])  # noqa: SLF001
+def note_exception() -> None:
+    if read(_file) == TRAINING:
+        note(RAISED)
 
 
-@atexit.register
-def _note_failure() -> None:
-    """Many scripts never close their optimizer. Such a one has finished if it failed below its training loop."""
-    if _last_step and hasattr(sys, "last_traceback"):
-        failure = [(frame.f_code, line) for frame, line in traceback.walk_tb(sys.last_traceback)]
-        for (code, stepped), (failed_in, failed) in zip(_last_step, failure, strict=False):
-            if code is not failed_in or not (source := "".join(linecache.getlines(code.co_filename, {}))):
-                continue
-            if _in_one_loop(source, stepped, failed):
-                return note(TRAINING)
-            if stepped != failed:
-                return note(FINISHED) if failed > stepped else None
-
-
-def _in_one_loop(source: str, *lines: int) -> bool:
-    with contextlib.suppress(SyntaxError):  # the file has been edited since
-        loops = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.For | ast.While))
-        return any(all(loop.lineno <= line <= (loop.end_lineno or 0) for line in lines) for loop in loops)
-    return False
+def forget_exception(file: str) -> None:
+    """For the launcher, as it restarts a worker."""
+    if read(file) == RAISED:
+        Path(file).write_text(TRAINING)

@@ -29,7 +29,13 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         help="the run's folder, for checkpoints and logs; the same again resumes (default: a new one in runs/)",
     )
     add("--address", help="join this server instead of starting one; --dir then holds only the logs")
-    add("--restarts", type=values.whole(0), default=3, metavar="N", help="restarts a worker may have (default: 3)")
+    add(
+        "--restarts",
+        type=values.whole(0),
+        metavar="N",
+        help="how often a worker may be restarted. If given, one that raises is too, and not only one that is killed"
+        " (default: 3)",
+    )
     add(
         "--threads",
         type=values.whole(1),
@@ -64,8 +70,9 @@ def _command(args: argparse.Namespace) -> list[str]:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from hogwild._launch.output import say
+    from hogwild._launch.failures import RESTARTS, USAGE_ERROR
     from hogwild._launch.processes import launch
+    from hogwild._launch.terminal import say
     from hogwild.protocol.address import parse_list
     from hogwild.worker import job
     from hogwild.worker.discovery import run_folders
@@ -95,12 +102,13 @@ def _run(args: argparse.Namespace) -> int:
         args.workers,
         address=args.address,
         directory=directory,
-        restarts=args.restarts,
+        restarts=RESTARTS if args.restarts is None else args.restarts,
+        retries_errors=args.restarts is not None,
         threads=args.threads,
         watch=announce,
         server_flags=[f"--metrics={args.metrics}"] if args.metrics else [],
     )
-    if code == 2:
+    if code == USAGE_ERROR:
         say("a worker exited with code 2, for bad usage, so it was not restarted")
     if directory and not args.address and (directory / "checkpoints").exists():
         say(f"saved; to get the weights, run: hogwild export {shlex.quote(str(directory))} model.pt")

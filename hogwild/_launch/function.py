@@ -30,7 +30,7 @@ def launch(
 
     A hogwild optimizer made there finds the server by itself. The workers get copies of the arguments, and of whatever
     the function refers to. With `dir` the server saves there, and resumes from there. A worker that is killed is
-    restarted; an exception ends the run, and is raised here.
+    restarted, up to `restarts` times; an exception ends the run, and is raised here.
     """
     if not callable(function):
         raise ValueError(f"launch() takes a function, and then its arguments; got a {type(function).__name__}")
@@ -49,7 +49,8 @@ def launch(
         folder = Path(name)
         (folder / function_worker.CALL).write_bytes(call)
         command = python_command(function_worker.__name__, name, *map(str, sys.path))
-        code = processes.launch(command, workers, directory=None if dir is None else Path(dir), restarts=restarts)
+        directory = None if dir is None else Path(dir)
+        code = processes.launch(command, workers, directory=directory, restarts=restarts, raises_again=True)
         results = _results(folder, workers, code)
     if dir is None and all(result is None for result in results):
         warn("the workers trained copies, and nothing was kept: return the weights from the function, or give dir=")

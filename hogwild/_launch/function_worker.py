@@ -7,7 +7,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from hogwild._launch.processes import USAGE_ERROR
+from hogwild._launch.failures import USAGE_ERROR
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.job import rank
 
@@ -29,9 +29,10 @@ def main() -> int:
         _close_optimizers(failed=False)  # first, so that a model in the result holds the true weights
         _leave(folder / f"{rank()}{RESULT}", cloudpickle.dumps(result))
     except Exception as error:
-        traceback.print_exc()
-        _leave(folder / f"{rank()}{FAILURE}", _pickled(error))
+        text = traceback.format_exc()
+        _leave(folder / f"{rank()}{FAILURE}", _pickled(error, text))
         _close_optimizers(failed=True)
+        print(text, end="", file=sys.stderr)  # for its log
         return USAGE_ERROR  # so that it is not restarted
     return 0
 
@@ -41,8 +42,8 @@ def _close_optimizers(failed: bool) -> None:
         lifetime.close_all(asked=not failed, failed=failed)
 
 
-def _pickled(error: Exception) -> bytes:
-    where = f"In worker {rank()}:\n{''.join(traceback.format_exception(error))}"
+def _pickled(error: Exception, text: str) -> bytes:
+    where = f"In worker {rank()}:\n{text}"
     try:
         error.add_note(where)
         pickle.loads(content := cloudpickle.dumps(error))

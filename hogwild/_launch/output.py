@@ -1,29 +1,34 @@
-"""Where a launched worker's output goes: to the launcher's own, under its rank, and to its log."""
+"""Where a launched worker's output goes: to the launcher's terminal, under its rank, and to its log.
 
-import contextlib
+A bug usually reaches every worker at once. So a worker's stderr is held back from the start of a traceback, until the
+launcher knows whether that is the one to show.
+"""
+
 import functools
 import math
 import os
-import sys
+import re
 import threading
 import time
 from pathlib import Path
 from typing import IO
 
+from hogwild._launch import terminal
+
 _REDRAW_SECONDS = 5.0
-_lock = threading.Lock()
+_MOST_HELD_LINES = 10_000
+_HEADING = "Traceback (most recent call last)"
+_FRAME = re.compile(r'(?:\[rank\d+\]:)?[ |]+(File ".+", line \d+)')  # a SyntaxError has one, and no heading
 _open_privately = functools.partial(os.open, mode=0o600)
-
-
-def say(text: str) -> None:
-    with _lock, contextlib.suppress(OSError, ValueError):
-        print(f"hogwild: {text}", file=sys.stderr, flush=True)
 
 
 class Output:
     def __init__(self, rank: int, folder: Path | None) -> None:
         self._rank = rank
         self._log = folder / f"worker-{rank}.log" if folder else None
+        self._lock = threading.RLock()
+        self._held: list[str] = []
+        self._held_at = 0.0
 
     def note(self, text: str) -> None:
         """In the log only."""
@@ -36,7 +41,7 @@ class Output:
                     print(line, file=file)
             except OSError as error:  # training matters more than its log
                 self._log = None
-                say(f"stopped writing {log}: {error.strerror}")
+                terminal.say(f"stopped writing {log}: {error.strerror}")
 
     def relay(self, source: IO[bytes], stream: str) -> None:
         """A progress bar redraws its line many times a second, so most of those drawings are skipped."""
@@ -57,5 +62,32 @@ class Output:
 
     def _write(self, line: str, stream: str) -> None:
         self._keep(line)
-        with _lock, contextlib.suppress(OSError, ValueError):
-            print(f"[{self._rank}] {line}", file=getattr(sys, stream), flush=True)
+        with self._lock:
+            if stream == "stderr" and (self._held or _HEADING in line or _FRAME.match(line)):
+                self._held_at = self._held_at if self._held else time.monotonic()
+                self._held.append(line)
+                if len(self._held) > _MOST_HELD_LINES:
+                    self.show_held()
+            else:
+                terminal.write(f"[{self._rank}] {line}", stream)
+
+    @property
+    def held_seconds(self) -> float:
+        """For how long a traceback has been held back. Zero if none is."""
+        return time.monotonic() - self._held_at if self._held else 0.0
+
+    @property
+    def raised_at(self) -> str:
+        """The file and line where the last traceback that is held back ends, if there is one."""
+        with self._lock:
+            return next((found[1] for line in reversed(self._held) if (found := _FRAME.match(line))), "")
+
+    def show_held(self) -> None:
+        with self._lock:
+            if lines := self.take_held():
+                terminal.write("\n".join(f"[{self._rank}] {line}" for line in lines), "stderr")
+
+    def take_held(self) -> list[str]:
+        with self._lock:
+            lines, self._held = self._held, []
+        return lines

@@ -1,6 +1,7 @@
 """Runs a server and a set of worker processes as one job."""
 
 import contextlib
+import functools
 import os
 import secrets
 import signal
@@ -12,15 +13,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from hogwild._launch.output import Output, say
+from hogwild._launch import terminal
+from hogwild._launch.failures import RESTARTS, USAGE_ERROR, Ending, Tracebacks
+from hogwild._launch.output import Output
+from hogwild._launch.terminal import say
+from hogwild._launch.watching import Watching
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.folders import make_folder, make_private
 from hogwild.worker import job, worker_status
 from hogwild.worker.discovery.server_process import Server
 
-USAGE_ERROR = 2  # a worker that exits with this would only do so again
 _GRACE_SECONDS, _SENDING_SECONDS = 5, 120
-_WATCH_SECONDS = 0.25
 
 # Outlives a killed launcher just long enough to end its workers, and their children with them, and to tidy up.
 _KEEPER = """
@@ -57,19 +60,20 @@ class _Worker:
         self, command: Sequence[str], rank: int, environment: dict[str, str], keeper: _Keeper, output: Output
     ) -> None:
         self.rank, self.restarts = rank, 0
-        self._command, self._environment, self._keeper, self._output = command, environment, keeper, output
+        self._command, self._environment, self._keeper, self.output = command, environment, keeper, output
         self.start()
 
     @property
     def status(self) -> str:
-        return worker_status.read(self._environment.get(worker_status.VARIABLE))
+        return worker_status.read(self._environment[worker_status.VARIABLE])
 
     def tell(self, event: str) -> None:
         say(f"worker {self.rank} {event}")
-        self._output.note(f"worker {self.rank} {event}")
+        self.output.note(f"worker {self.rank} {event}")
 
     def start(self) -> None:
-        self._output.note(f"starting worker {self.rank}")
+        self.output.note(f"starting worker {self.rank}")
+        worker_status.forget_exception(self._environment[worker_status.VARIABLE])
         self.process = subprocess.Popen(
             self._command,
             env=self._environment | {"HOGWILD_RESTARTS": str(self.restarts)},
@@ -80,7 +84,7 @@ class _Worker:
         )
         self._keeper.toggle(self.process.pid)
         self._relays = [
-            threading.Thread(target=self._output.relay, args=(getattr(self.process, name), name), daemon=True)
+            threading.Thread(target=self.output.relay, args=(getattr(self.process, name), name), daemon=True)
             for name in ("stdout", "stderr")
         ]
         for relay in self._relays:
@@ -122,15 +126,17 @@ def launch(
     *,
     address: str | None = None,
     directory: Path | None = None,
-    restarts: int = 3,
+    restarts: int = RESTARTS,
+    retries_errors: bool = False,
     threads: int | None = None,
     watch: Callable[[str], None] | None = None,
     server_flags: Sequence[str] = (),
-    follows_status: bool = True,
+    raises_again: bool = False,
 ) -> int:
     """Returns 0 once every worker has, else the code of the first to fail for good, or 128 + a signal.
 
-    `follows_status` is for scripts that may train all over again when restarted, or may never join.
+    `watch` is called with the address a few times a second, in a thread. With `raises_again`, the caller raises the
+    exception of a worker that exits with code 2, so its traceback is not shown.
     """
     if isinstance(workers, bool) or not isinstance(workers, int) or workers < 1:
         raise ValueError(f"the number of workers must be at least 1, got {workers!r}")
@@ -142,34 +148,44 @@ def launch(
         "HOGWILD_JOB": part.id or secrets.token_hex(8),
         "PYTHONUNBUFFERED": "1",
     }
-    environment.pop(worker_status.VARIABLE, None)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # with a thread a core each, workers stall one another
         if threads or "OMP_NUM_THREADS" not in os.environ:
             environment[name] = str(threads or max(len(os.sched_getaffinity(0)) // workers, 1))
     with _signals_noted() as signals, contextlib.ExitStack() as cleanup:
-        server = None if address else cleanup.enter_context(Server(directory, _flags=server_flags))
+        server = None if address else cleanup.enter_context(Server(directory, _flags=server_flags, _say=terminal.write))
         environment["HOGWILD_ADDRESS"] = address = server.address if server else str(address)
         if logs := directory and directory / "logs":
             make_folder(logs.parent)
             make_private(logs)
         keeper = _Keeper()
         cleanup.callback(keeper.close)
+        watching = Watching(functools.partial(watch, address)) if watch else None
+
+        def check() -> None:
+            if server and _has_stopped(server):
+                server.close()
+                raise HogwildError("the server was stopped while workers were running")
+            if watching:
+                watching.check()
+
         running: list[_Worker] = []
+        code = None
         try:
             for number in range(0 if signals else workers):
                 rank = part.rank * workers + number
-                own = environment | {"HOGWILD_RANK": str(rank), "HOGWILD_LOCAL_RANK": str(number)}
-                if follows_status:
-                    own[worker_status.VARIABLE] = str(file := keeper.folder / str(rank))
-                    file.touch()
-                running.append(_Worker(command, rank, own, keeper, Output(rank, logs)))
+                (file := keeper.folder / str(rank)).touch()
+                own = {"HOGWILD_RANK": str(rank), "HOGWILD_LOCAL_RANK": str(number), worker_status.VARIABLE: str(file)}
+                running.append(_Worker(command, rank, environment | own, keeper, Output(rank, logs)))
             started = list(running)
-            code = _supervise(running, restarts, signals, server, lambda: watch(address) if watch else None)
+            code = _supervise(running, restarts, retries_errors, raises_again, signals, check)
         finally:
             _stop(running)
-        if watch and not _has_stopped(server):
-            watch(address)
-        if follows_status and code == 0:
+            _tell_of_other_tracebacks(running, code is not None and not signals, logs)
+            if watching:
+                watching.end(calls_again=code is not None and not _has_stopped(server))
+        if watching:
+            watching.check()
+        if code == 0:
             _tell_of_loners(started)
         return code
 
@@ -179,47 +195,59 @@ def _has_stopped(server: Server | None) -> bool:
 
 
 def _supervise(
-    running: list[_Worker], restarts: int, signals: list[int], server: Server | None, watch: Callable[[], None]
-) -> int:
-    watch_at, failed_late = 0.0, 0
+    running: list[_Worker], restarts: int, retries_errors: bool, raises_again: bool, signals: list[int],
+    check: Callable[[], None],
+) -> int:  # fmt: skip
+    """Follows the table in `failures`."""
+    tracebacks, failed_late = Tracebacks(), 0
     while running and not signals:
-        if server and _has_stopped(server):
-            server.close()
-            raise HogwildError("the server was stopped while workers were running")
-        for worker in [worker for worker in running if worker.ended()]:
+        check()
+        for worker in list(running):
+            if not worker.ended():
+                if worker.output.held_seconds:
+                    tracebacks.show_if_handled(worker.output, worker.status)
+                continue
             running.remove(worker)
-            code = worker.finish()
-            if worker.status == worker_status.FAILED:
+            ending = Ending(worker.finish(), worker.status)
+            if raises_again and ending.code == USAGE_ERROR:
+                worker.output.take_held()
+            elif ending.code:
+                tracebacks.show(worker.rank, worker.output)
+            else:
+                worker.output.show_held()
+            if ending.status == worker_status.FAILED:
                 worker.tell("has failed; stopping the run")
                 return 1
-            if code == 0:
+            if ending.code == 0:
                 continue
-            how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
-            code = code if code > 0 else 128 - code
-            if worker.status == worker_status.FINISHED:
-                worker.tell(f"{how} after it had finished training, so it is not restarted")
-                failed_late = failed_late or code
-            elif code == USAGE_ERROR:
-                return code  # it has said why
-            elif worker.restarts >= restarts:
-                worker.tell(f"{how}; stopping the run")
-                return code
+            if ending.status == worker_status.FINISHED:
+                worker.tell(f"{ending} after it had finished training, so it is not restarted")
+                failed_late = failed_late or ending.code
+            elif ending.code == USAGE_ERROR:
+                return ending.code  # it has said why
+            elif worker.restarts >= restarts or not (ending.is_kill or retries_errors):
+                worker.tell(f"{ending}; stopping the run")
+                return ending.code
             else:
                 worker.restarts += 1
-                worker.tell(f"{how}; restarting it ({worker.restarts} of {restarts})")
+                worker.tell(f"{ending}; restarting it ({worker.restarts} of {restarts})")
                 worker.start()
                 running.append(worker)
-        if time.monotonic() > watch_at:
-            watch()
-            watch_at = time.monotonic() + _WATCH_SECONDS
         time.sleep(0.02)
     return 128 + signals[0] if signals else failed_late
 
 
+def _tell_of_other_tracebacks(stopped: list[_Worker], cause_is_shown: bool, logs: Path | None) -> None:
+    if not cause_is_shown:
+        tracebacks = Tracebacks()
+        for worker in stopped:
+            tracebacks.show(worker.rank, worker.output)
+    elif ranks := [str(worker.rank) for worker in stopped if worker.output.take_held()]:
+        say(f"worker(s) {', '.join(ranks)} also raised" + (f"; see {logs}" if logs else ""))
+
+
 def _tell_of_loners(workers: list[_Worker]) -> None:
-    loners = [
-        worker.rank for worker in workers if worker.status not in (worker_status.TRAINING, worker_status.FINISHED)
-    ]
+    loners = [worker.rank for worker in workers if not worker.status]
     if len(loners) == len(workers):
         say(
             "no worker joined the server, since none made a hogwild optimizer. Whatever each trained, it trained alone."

@@ -32,7 +32,7 @@ def test_a_closure_trains_through_a_kill_and_its_results_come_by_rank(tmp_path):
     assert model[0].item() == 0
 
 
-def test_an_exception_is_raised_here_and_ends_the_other_workers():
+def test_an_exception_is_raised_here_and_ends_the_other_workers(capfd):
     def work():
         if hogwild.rank() == 1:
             raise KeyError("the cause")
@@ -41,6 +41,7 @@ def test_an_exception_is_raised_here_and_ends_the_other_workers():
     with pytest.raises(KeyError, match="the cause") as caught:
         hogwild.launch(work)
     assert "In worker 1" in caught.value.__notes__[0]
+    assert "Traceback" not in capfd.readouterr().err  # the exception has it
 
 
 def test_a_worker_that_exits_early_is_an_error():

@@ -30,19 +30,6 @@ def test_workers_get_their_environment_arguments_and_a_prefix(script, monkeypatc
     assert "[2] [bold] ipc://\n" in result.stderr
 
 
-def test_a_failing_worker_is_restarted_a_few_times_and_then_ends_the_run(script):
-    file = script("""
-        import hogwild, time
-        if hogwild.rank() == 1:
-            raise RuntimeError("the cause")
-        time.sleep(600)
-    """)
-    result = cli("run", "--restarts", 2, file)
-    assert result.returncode == 1
-    assert result.stderr.count("[1] RuntimeError: the cause") == result.stderr.count("[1] Traceback") == 3
-    assert "no script" in error_line(cli("run", "missing.py"))
-
-
 @pytest.mark.long
 def test_a_killed_server_and_worker_are_restarted_and_the_folder_has_the_final_weights(script, tmp_path):
     file = script("""
@@ -189,27 +176,9 @@ def test_a_command_is_run_as_typed_and_a_worker_that_never_joins_is_named(script
     assert sorted(result.stdout.splitlines()) == ["[0] $(two words)", "[1] $(two words)"]
     assert "worker(s) 1 made no hogwild optimizer" in result.stderr
     assert exported(tmp_path / "run")["0"].item() == -1
+    assert "no script" in error_line(cli("run", "missing.py"))
     assert "put -- before it" in error_line(cli("run", "sh"))
     assert "no command or script" in error_line(cli("run", "--", "no-such-command"))
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("ending", "restarted"),
-    [
-        ("for _ in range(3): step()\noptimizer.close()\nsys.exit(1)", False),
-        ("for _ in range(3): step()\nopen('no such folder/model.pt', 'w')", False),
-        ("for _ in range(3):\n    step()\n    assert optimizer.version < 3", True),
-        ("with optimizer:\n    while optimizer.version < 3: step(); assert optimizer.version < 3", True),
-    ],
-    ids=["closed", "below the loop", "in the loop", "in the loop, closing"],
-)
-def test_only_a_script_with_training_left_is_restarted(script, tmp_path, ending, restarted):
-    result = cli("run", "-n", 1, "--restarts", 1, "--dir", "run", script(JOINING + ending))
-    assert ("restarting it" in result.stderr) == restarted
-    if not restarted:
-        assert "after it had finished training" in result.stderr
-        assert (result.returncode, exported(tmp_path / "run")["0"].item()) == (1, -3)
 
 
 @pytest.mark.long

@@ -18,7 +18,7 @@ def main(settings: str, *folders: str) -> int:
         return 130
     except (UsageError, HogwildError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 1 if isinstance(error, UnreachableError) else 2  # the launcher does not restart after a 2
+        return 1 if isinstance(error, UnreachableError) else 2
     return 0
 
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -30,7 +30,7 @@ def python_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-c", start, *arguments]
 
 
-def _say(line: str) -> None:
+def _print(line: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # a closed stderr must not end the supervision
         print(line, file=sys.stderr, flush=True)
 
@@ -50,8 +50,10 @@ class Server:
     address: str
 
     def __init__(
-        self, dir: str | os.PathLike[str] | None = None, *, bind: str | None = None, _flags: Sequence[str] = ()
-    ) -> None:
+        self, dir: str | os.PathLike[str] | None = None, *, bind: str | None = None, _flags: Sequence[str] = (),
+        _say: Callable[[str], None] = _print,
+    ) -> None:  # fmt: skip
+        self._say = _say
         if bind is None and (here := job.current()).rank:
             _say(
                 f"hogwild: worker {here.rank} of {here.workers}, under {here.launcher}, starts a server of its own."
@@ -86,7 +88,7 @@ class Server:
                     if code:
                         self._failure = last_words if code > 0 else f"the server died {restarts} times in a row"
                     return
-                _say(f"hogwild: the server was killed by signal {-code}; restarting it")
+                self._say(f"hogwild: the server was killed by signal {-code}; restarting it")
         except OSError as error:
             self._failure = f"cannot start a server: {error}"
         finally:
@@ -115,7 +117,7 @@ class Server:
                 elif line.startswith("hogwild: error: "):
                     last_words = line.removeprefix("hogwild: error: ").strip()
                 else:
-                    _say(line.rstrip("\n"))
+                    self._say(line.rstrip("\n"))
         with self._lock:
             self._serving = None
         return process.returncode, last_words

@@ -18,7 +18,6 @@ from hogwild.protocol.errors import HogwildError, UnreachableError
 from hogwild.protocol.messages import check_tag
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import OUTER_RULE, RULES, Options
-from hogwild.worker import worker_status
 from hogwild.worker.client.model import FROM_A_HANDLER
 from hogwild.worker.client.tasks import TaskThread
 from hogwild.worker.hooks import Hook, KeepingHook
@@ -226,7 +225,6 @@ class LocalSteps(SessionOwner):
             exchanges.land()
         if is_due and exchanges.rounds.steps:  # a refusal may just have undone them
             exchanges.move(movable)
-            worker_status.note_step()
             self._send()
             if not self._settings.overlap:
                 exchanges.land()

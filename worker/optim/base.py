@@ -16,7 +16,7 @@ from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import RULES, Options
 from hogwild.protocol.staleness import PLAIN
-from hogwild.worker import torch_internals, worker_status
+from hogwild.worker import torch_internals
 from hogwild.worker.hooks import Hook
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.accumulation import Window
@@ -151,8 +151,6 @@ class SharedOptimizer(SessionOwner, Optimizer):
         if (window.size > 1 or window.calls) and not self._accumulate(gradients):
             return False
         self._push(window.close(replica.structure.trained) if window.calls else gradients, options, written)
-        if replica.pushes < 16 or not replica.pushes % 128:
-            worker_status.note_step()
         return True
 
     def _push(self, gradients: Gradients, options: tuple[Options, ...], written: list[Any]) -> None:

@@ -178,6 +178,8 @@ def closed(optimizer: Any, replica: Replica, done: bool) -> None:
 
 
 def close_all(asked: bool = False, failed: bool = False) -> None:
+    if failed := failed or hasattr(sys, "last_value"):
+        worker_status.note_exception()
     for optimizer in list(_open):
         with contextlib.suppress(HogwildError):
-            optimizer._close(asked, failed or hasattr(sys, "last_value"))  # noqa: SLF001 (ours, but hidden)
+            optimizer._close(asked, failed)  # noqa: SLF001 (ours, but hidden)
