@@ -29,6 +29,7 @@ from hogwild.server.storage.catalog import Catalog
 from hogwild.server.storage.files import StoredArray, chunks, safetensors_header, write_durably
 from hogwild.server.storage.keyed import WholeKeyed
 from hogwild.server.storage.manifest import SavedModel
+from hogwild.worker.job import default_name
 from hogwild.worker.warn import listed
 
 if TYPE_CHECKING:
@@ -138,7 +139,7 @@ def read_models(directory: str | Path, which: str | None = None, names: Sequence
     if which is None:
         history.check_shards(chosen := list(map(_newest, folders(directory))))
     else:
-        chosen = history.find(folders(directory), which, names or ["default"])
+        chosen = history.find(folders(directory), which, names or [default_name()])
     for saved in chosen:
         for entry, arrays in history.contents(chosen, saved):
             models.setdefault(entry.name, []).append((entry, arrays))
@@ -151,8 +152,8 @@ def _choose(models: dict[str, list[_Part]], name: str) -> WholeModel:
     return WholeModel(models[name])
 
 
-def read_model(directory: str | Path, name: str = "default") -> WholeModel:
-    return _choose(read_models(directory), name)
+def read_model(directory: str | Path, name: str | None = None) -> WholeModel:
+    return _choose(read_models(directory), name or default_name())
 
 
 _Sources = dict[str, tuple[WholeModel, int]]
@@ -305,8 +306,8 @@ def _check_default_is_meant(default: SavedModel, saved: dict[str, list[_Part]]) 
     others = (entry for (entry, _), *_ in saved.values() if entry.name != default.name and entry.version)
     if rivals := [each.name for each in others if is_also_trained(default.spec, default.outline, each.spec, each.live)]:
         raise HogwildError(
-            f"the optimizer of {listed(rivals)} has trained the same module as that of 'default', as in a second phase."
-            f" Choose one, as with --name {rivals[-1]}"
+            f"the optimizer of {listed(rivals)} has trained the same module as that of {default.name!r}, as in a second"
+            f" phase. Choose one, as with --name {rivals[-1]}"
         )
 
 
@@ -316,10 +317,10 @@ def export(
     if file.suffix not in (".pt", ".pth", ".safetensors"):
         raise ValueError(f"{file} must end in .pt or .safetensors")
     saved = read_models(directory, which, names)
-    models = [_choose(saved, name) for name in dict.fromkeys(names) or (saved if len(saved) == 1 else ["default"])]
+    models = [_choose(saved, name) for name in dict.fromkeys(names) or (saved if len(saved) == 1 else [default_name()])]
     if not names and len(saved) > 1:
         _check_default_is_meant(models[0].entry, saved)
-        log.warning("exporting only 'default' of %s; choose with --name", sorted(saved))
+        log.warning("exporting only %r of %s; choose with --name", default_name(), sorted(saved))
     if any(model.entry.spec.positional for model in models):
         log.warning("this run's parameters came from no module, so they are named by position")
     for entry in (entry for model in models for entry in model.entries if entry.overflowed):

@@ -14,6 +14,7 @@ from typing import Any
 from hogwild._launch.processes import launch
 from hogwild.protocol.errors import AbsentError, HogwildError
 from hogwild.protocol.folders import make_folder
+from hogwild.worker import job
 from hogwild.worker.a3c import settings as _settings
 from hogwild.worker.a3c.environments import make_envs
 from hogwild.worker.a3c.progress import Result, Watcher
@@ -121,7 +122,7 @@ def evaluate(
     if dir is not None:
         notes, load = _saved_agent(Path(dir), name)
     elif address := address or os.environ.get("HOGWILD_ADDRESS"):
-        notes, load = _live_agent(address, name or "default")
+        notes, load = _live_agent(address, name or job.default_name())
     else:
         raise UsageError("name a run's folder, or a server with --address")
     if SETTINGS_NOTE not in notes:
@@ -196,7 +197,7 @@ def _announcement(settings: Settings, directory: Path | None, address: str | Non
 def _saved_agent(directory: Path, name: str | None) -> tuple[dict[str, str], Callable[[Any], Any]]:
     from hogwild._export import read_model
 
-    saved = read_model(directory, name or _saved_settings(directory).get("name", "default"))
+    saved = read_model(directory, name or _saved_settings(directory).get("name"))
 
     def load(agent: Any) -> None:
         try:

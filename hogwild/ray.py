@@ -128,6 +128,7 @@ def _run_workers(
     finally:
         for unfinished in running:
             ray.cancel(unfinished, force=True)
-        for unfinished in running:  # Ray prints the traceback of each failure that nobody has fetched
+        ended, _ = ray.wait(tasks, num_returns=len(tasks), timeout=_CANCEL_SECONDS)
+        for each in ended if running else ():  # Ray prints the traceback of each failure that nobody has fetched
             with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(unfinished, timeout=_CANCEL_SECONDS)
+                ray.get(each)

@@ -21,5 +21,6 @@ REPORT_NAMES = 256  # counters, metrics and notes together, in a model
 COUNT = 1 << 48  # what one report adds to a counter is below this
 GROWING = 1 << 56  # a sequence number, step count or version is below this, so that it has room to grow
 NOTE_LENGTH = 16_384
+HYPERPARAMETER_LENGTH = 512
 EXTRAS_BYTES = 8 << 20  # of a `state_dict()`, outside its shared tensors
 KEEPALIVE_SECONDS = 30, 5  # before the first probe of a silent connection, and between probes

@@ -84,6 +84,23 @@ class Delete(Message, kw_only=True):
             check_tag(self.tag)
 
 
+_Texts = Annotated[
+    dict[Name, Annotated[str, Meta(max_length=limits.HYPERPARAMETER_LENGTH)]], Meta(max_length=limits.REPORT_NAMES)
+]
+
+
+class Claim(Message, kw_only=True):
+    """A launched job's worker is about to train this model, or still does. It lasts as long as its connection."""
+
+    model: Name
+    job: Name
+    rank: Count = 0
+    workers: Count = 1
+    hyperparameters: _Texts = msgspec.field(default_factory=dict)
+    versions: _Texts = msgspec.field(default_factory=dict)
+    repeated: bool = False  # this worker's claim has been accepted before
+
+
 class Describe(Message, kw_only=True):
     model: Name
 
@@ -323,6 +340,6 @@ class Progress(Done, kw_only=True):
 
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
-    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group,
+    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group, Claim,
 )  # fmt: skip
 REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted)

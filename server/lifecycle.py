@@ -162,6 +162,11 @@ class Run:
     def has_checkpoints(self) -> bool:
         return bool(self.directory and checkpoint.existing(self.directory))
 
+    def models_in_use(self) -> set[str] | None:
+        """At a start: those whose workers may return. None if the last server's memory was lost."""
+        slots = ((name, slot) for name, model in self.models.items() for slot in model.workers.slots.values())
+        return None if self.lost_its_memory else {name for name, slot in slots if slot.record[at.PRESENT] != at.ABSENT}
+
     def model(self, name: str) -> ServedModel:
         if name not in self.models:
             raise AbsentError(f"the server has no model {name!r}; it has {sorted(self.models) or 'none'}")

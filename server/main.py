@@ -17,6 +17,7 @@ from typing import Any
 import uvloop
 
 from hogwild.engine import layout as at
+from hogwild.protocol import run_record
 from hogwild.protocol.errors import HogwildError, InUseError
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import keep_freed_frames
@@ -96,6 +97,8 @@ async def _serve(settings: Settings, keys: Keys | None) -> str | None:
         gc.enable()
         if run.directory:
             log.info("saving in %s", run.directory)
+            if not settings.parent:  # which records its own command
+                run_record.add_start(run.directory, run_record.start_of_this_process())
         print(f"hogwild: ready at {address}", flush=True)
 
         saver_stop = asyncio.Event()

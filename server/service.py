@@ -30,6 +30,7 @@ from hogwild.protocol.payload import as_bytes, padded
 from hogwild.protocol.staleness import AUTO, Policy
 from hogwild.server import arrays
 from hogwild.server.background import free_in_thread, loaded
+from hogwild.server.claims import Claims
 from hogwild.server.lifecycle import Run
 from hogwild.server.model import ServedModel
 from hogwild.server.monitoring.tensorboard import EventFiles
@@ -79,6 +80,7 @@ class Service:
         self._buffer_ids = itertools.count(secrets.randbits(48) + 1)
         self._started_at = time.time()
         self._stopping = False
+        self._claims = Claims(connected, run.directory, run.models_in_use())
         self._server_handlers: dict[type, Callable[[Request, Any], None]] = {
             m.Status: lambda request, _: request.reply(m.Info(info=self.status())),
             m.Checkpoint: lambda request, message: self._spawn(request, self._checkpoint(request, message)),
@@ -87,6 +89,7 @@ class Service:
             m.Register: lambda request, message: self._spawn(request, registry.register(request, message)),
             m.Offer: lambda request, message: self._spawn(request, registry.offer(request, message)),
             m.Describe: registry.describe,
+            m.Claim: self._claims.claim,
             m.Join: self._join,
         }
         self._read_handlers: dict[type, Callable[[Request, Any, ServedModel, Session | None], None]] = {
@@ -187,7 +190,7 @@ class Service:
                 "checkpoint_error": run.save_error,
                 "errors": [*run.failures.by_task.copy().values(), *run.overflows, *map(str, filter(None, stalled))],
             },
-            "models": {name: model.status() for name, model in run.models.items()},
+            "models": {name: model.status() | {"jobs": self._claims.jobs(name)} for name, model in run.models.items()},
         }
 
     async def save(self, label: Label = NO_LABEL) -> str:

@@ -1,13 +1,18 @@
 """What the launcher that started this process says about it, in the environment."""
 
 import dataclasses
+import itertools
 import os
 import re
 import zlib
+from collections.abc import Iterator
 
+from hogwild.protocol import limits
 from hogwild.protocol.errors import HogwildError
 
 _FIRST_PORT, _PORTS = 20_000, 10_000  # below those that outgoing connections draw from
+NAME_VARIABLE = "HOGWILD_NAME"
+_LONGEST_NAME = limits.NAME_LENGTH - 16  # with room for the numbers of later optimizers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +83,23 @@ def rank() -> int:
 def workers() -> int:
     """How many workers the launcher started. Alone, 1."""
     return current().workers
+
+
+def default_name() -> str:
+    """Of this job's model, where the script or the command names none."""
+    return checked_name(os.environ.get(NAME_VARIABLE) or "default", NAME_VARIABLE)
+
+
+def default_names() -> Iterator[str]:
+    """For a script's unnamed optimizers, in turn."""
+    first = default_name()
+    return itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
+
+
+def checked_name(name: str, source: str) -> str:
+    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+        raise ValueError(f"{source} must be 1 to {_LONGEST_NAME} printable characters, got {name!r:.80}")
+    return name
 
 
 def _has(name: str) -> bool:

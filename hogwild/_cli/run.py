@@ -28,7 +28,8 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         type=Path,
         help="the run's folder, for checkpoints and logs; the same again resumes (default: a new one in runs/)",
     )
-    add("--address", help="join this server instead of starting one; --dir then holds only the logs")
+    add("--address", help="join this server instead of starting one; --dir then holds no checkpoints")
+    add("--name", help="the name of this job's model, where the script gives none (default: HOGWILD_NAME, or default)")
     add(
         "--restarts",
         type=values.whole(0),
@@ -78,6 +79,7 @@ def _run(args: argparse.Namespace) -> int:
     from hogwild.worker.discovery import run_folders
 
     command, outer = _command(args), job.current()
+    name = job.default_name() if args.name is None else job.checked_name(args.name, "--name")
     if args.address:
         parse_list(args.address)
         if args.metrics:
@@ -102,6 +104,7 @@ def _run(args: argparse.Namespace) -> int:
         args.workers,
         address=args.address,
         directory=directory,
+        name=name,
         restarts=RESTARTS if args.restarts is None else args.restarts,
         retries_errors=args.restarts is not None,
         threads=args.threads,
@@ -111,5 +114,6 @@ def _run(args: argparse.Namespace) -> int:
     if code == USAGE_ERROR:
         say("a worker exited with code 2, for bad usage, so it was not restarted")
     if directory and not args.address and (directory / "checkpoints").exists():
-        say(f"saved; to get the weights, run: hogwild export {shlex.quote(str(directory))} model.pt")
+        which = "" if args.name is None else f" {shlex.quote(f'--name={name}')}"
+        say(f"saved; to get the weights, run: hogwild export {shlex.quote(str(directory))} model.pt{which}")
     return code

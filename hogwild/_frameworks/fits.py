@@ -1,6 +1,7 @@
 """A script may fit several times. Its workers agree on each fit's model, and on the weights that it starts from."""
 
 import collections
+import itertools
 import time
 
 from hogwild._frameworks import bookmarks
@@ -25,7 +26,7 @@ def choose_names(endpoints: list[str], keywords: Keywords, optimizers: int) -> l
     replaces = keywords.fresh and here.workers == 1
     _fits[key] += not (first or (replaces and _fits[key]))
     while not first:
-        first = "default" if _fits[key] == 1 else f"default-{_fits[key]}"
+        first = next(itertools.islice(job.default_names(), _fits[key] - 1, None))
         if first in lifetime.open_names(endpoints):
             first, _fits[key] = None, _fits[key] + 1
     names = [first, *(f"{first}.{number}" for number in range(2, optimizers + 1))]

@@ -1,6 +1,7 @@
 """Runs a server and a set of worker processes as one job."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import secrets
@@ -18,6 +19,7 @@ from hogwild._launch.failures import RESTARTS, USAGE_ERROR, Ending, Tracebacks
 from hogwild._launch.output import Output
 from hogwild._launch.terminal import say
 from hogwild._launch.watching import Watching
+from hogwild.protocol import run_record
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.folders import make_folder, make_private
 from hogwild.worker import job, worker_status
@@ -120,12 +122,21 @@ def _signals_noted() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def part_of_job(address: str | None) -> job.Job:
+    """This launcher, as one of the copies that another has started. Those that share a server are one job."""
+    outer = job.current()
+    part = outer if address and outer.launcher != "hogwild run" and outer.workers > 1 else job.Job()
+    return dataclasses.replace(part, id=part.id or secrets.token_hex(8))
+
+
 def launch(
     command: Sequence[str],
     workers: int,
     *,
     address: str | None = None,
     directory: Path | None = None,
+    name: str | None = None,
+    part: job.Job | None = None,
     restarts: int = RESTARTS,
     retries_errors: bool = False,
     threads: int | None = None,
@@ -140,23 +151,29 @@ def launch(
     """
     if isinstance(workers, bool) or not isinstance(workers, int) or workers < 1:
         raise ValueError(f"the number of workers must be at least 1, got {workers!r}")
-    outer = job.current()
-    # Copies of this launcher that share a server are one job, so their workers get ranks in one range.
-    part = outer if address and outer.launcher != "hogwild run" else job.Job()
+    part = part or part_of_job(address)
     environment = os.environ | {
         "HOGWILD_WORKERS": str(part.workers * workers),
-        "HOGWILD_JOB": part.id or secrets.token_hex(8),
+        "HOGWILD_JOB": part.id,
+        job.NAME_VARIABLE: name or job.default_name(),
         "PYTHONUNBUFFERED": "1",
     }
-    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # with a thread a core each, workers stall one another
+    environment.pop(run_record.VARIABLE, None)
+    start = run_record.start_of_this_process(job=part.id, workers=part.workers * workers)
+    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # with a thread a core each, workers stall one another
         if threads or "OMP_NUM_THREADS" not in os.environ:
-            environment[name] = str(threads or max(len(os.sched_getaffinity(0)) // workers, 1))
+            environment[variable] = str(threads or max(len(os.sched_getaffinity(0)) // workers, 1))
     with _signals_noted() as signals, contextlib.ExitStack() as cleanup:
-        server = None if address else cleanup.enter_context(Server(directory, _flags=server_flags, _say=terminal.write))
+        server = None
+        if not address:
+            server = cleanup.enter_context(Server(directory, _flags=server_flags, _say=terminal.write, _start=start))
         environment["HOGWILD_ADDRESS"] = address = server.address if server else str(address)
         if logs := directory and directory / "logs":
             make_folder(logs.parent)
             make_private(logs)
+            if not server:
+                run_record.add_start(logs.parent, start)
+                environment[run_record.VARIABLE] = str(logs.parent.absolute())
         keeper = _Keeper()
         cleanup.callback(keeper.close)
         watching = Watching(functools.partial(watch, address)) if watch else None

@@ -17,7 +17,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hogwild.engine.memory import replace_file
+from hogwild.protocol import run_record
 from hogwild.protocol.errors import HogwildError
+from hogwild.worker import job
 from hogwild.worker.client import moves, secret
 from hogwild.worker.discovery.server_process import HANDOVER_SECONDS, Server
 
@@ -32,12 +34,15 @@ def _address_file(folder: str, environment: Mapping[str, str]) -> Path:
 
 
 class _Actor:
-    def __init__(self, environment: Mapping[str, str], folder: str, address: str, moved: bool) -> None:
+    def __init__(
+        self, environment: Mapping[str, str], folder: str, address: str, moved: bool, start: dict[str, Any]
+    ) -> None:
         os.environ.pop("HOGWILD_SECRET_FILE", None)
         os.environ.update(environment)
         with warnings.catch_warnings(action="ignore"):  # it calls a deprecated part of Ray itself
             restarted = moved or ray.get_runtime_context().was_current_actor_reconstructed
-        self._server = Server(folder, bind=address, _flags=[f"--handover={HANDOVER_SECONDS if restarted else 0}"])
+        flags = [f"--handover={HANDOVER_SECONDS if restarted else 0}"]
+        self._server = Server(folder, bind=address, _flags=flags, _start=start)
         self._address_file = _address_file(folder, environment)
         replace_file(self._address_file, address.encode())
 
@@ -91,11 +96,13 @@ class Shards:
         self._shards: list[_Shard] = []
         # In which a worker finds them.
         self.environment = {"HOGWILD_SECRET": secret.read() or secret.generate(), "HOGWILD_JOB": secrets.token_hex(8)}
+        self.environment[job.NAME_VARIABLE] = job.default_name()
+        self._record = run_record.start_of_this_process(launcher="ray", job=self.environment["HOGWILD_JOB"])
 
     def _start(self, node: str, folder: str | None, moved: bool) -> _Shard:
         folder, address = ray.get(_on(node, _reserve).remote(folder))
         kind = _on(node, _Actor, max_restarts=self._restarts, max_task_retries=self._restarts)
-        return _Shard(kind.remote(self.environment, folder, address, moved), node, str(folder), address)
+        return _Shard(kind.remote(self.environment, folder, address, moved, self._record), node, str(folder), address)
 
     def start(self, count: int) -> None:
         root, nodes = self._root, _living_nodes()

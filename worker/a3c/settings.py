@@ -14,6 +14,8 @@ import msgspec
 import tomli_w
 from msgspec import Meta
 
+from hogwild.worker import job
+
 OPTIMIZERS = ("SGD", "RMSprop", "Adam", "AdamW", "Adagrad", "SparseAdam")
 TRANSPORTS = ("auto", "wire", "shm", "direct", "journaled")
 UNBOUNDED_FROM = 1e6
@@ -62,7 +64,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     anneal: Annotated[bool, Meta(description="lower the rate linearly to 0 over the step budget")] = True
     clip_norm: Annotated[float, Meta(ge=0, description="largest norm of a gradient; 0 for no limit")] = 0.5
 
-    name: Annotated[str, Meta(description="the model's name on the server")] = "default"
+    name: Annotated[str, Meta(description="the model's name on the server; HOGWILD_NAME also sets it")] = "default"
     transport: Annotated[str, Meta(description=", ".join(TRANSPORTS))] = "auto"
     staleness: Annotated[str, Meta(description="plain, auto, scale, drop:N or bound:N")] | None = None
     timeout: Annotated[float, Meta(gt=0, description="seconds to wait for an unreachable server")] = 60.0
@@ -88,7 +90,7 @@ def resolve(given: Mapping[str, Any], saved: Mapping[str, Any] | None = None) ->
         base.pop("target_return", None)
     if given.get("optimizer") not in (None, base.get("optimizer", "Adam")):
         base.pop("optimizer_args", None)
-    return Settings(**overlay(base, given))
+    return Settings(**overlay({"name": job.default_name()} | base, given))
 
 
 def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import msgspec
 from hogwild.protocol import address as addresses
 from hogwild.protocol.errors import CheckpointError, HogwildError, MismatchError
 from hogwild.protocol.messages import Checkpoint, Delete, Group, Info, Message, Report, Status
+from hogwild.worker import job
 from hogwild.worker.client.connection import ask
 
 Each = Callable[[Message], list[Info]]  # sends a request to every shard
@@ -40,9 +41,9 @@ def status(address: str, timeout: float = 5.0) -> dict[str, Any]:
     return whole
 
 
-def stop(address: str, name: str = "default", timeout: float = 5.0) -> None:
+def stop(address: str, name: str | None = None, timeout: float = 5.0) -> None:
     for endpoint in addresses.parse_list(address):
-        ask(endpoint, Report(model=name, stop=True), timeout)
+        ask(endpoint, Report(model=name or job.default_name(), stop=True), timeout)
 
 
 def save_together(

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from hogwild.protocol import address as addresses
+from hogwild.protocol import run_record
 from hogwild.protocol.errors import AuthenticationError, HogwildError, UnreachableError
 from hogwild.protocol.messages import Status
 from hogwild.worker.client import secret
@@ -158,8 +159,9 @@ def _host(here: Job, name: str, bind: str, address: str, handover: float) -> Non
     )
     # No lease: a rank that is slow to make its next step must not be taken for finished.
     flags = ["--lease=1e9", f"--job={name}.{secrets.token_hex(8)}", f"--handover={min(handover, HANDOVER_SECONDS)}"]
+    start = run_record.start_of_this_process(launcher=here.launcher, workers=here.workers)
     try:
-        server = Server(directory, bind=bind, _flags=flags)
+        server = Server(directory, bind=bind, _flags=flags, _start=start)
     except HogwildError as error:
         if "address is already in use" in str(error):
             raise HogwildError(f"{error}. Set HOGWILD_PORT to a free port in every worker") from None

@@ -11,8 +11,9 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from hogwild.protocol import run_record
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker import job
 
@@ -51,7 +52,7 @@ class Server:
 
     def __init__(
         self, dir: str | os.PathLike[str] | None = None, *, bind: str | None = None, _flags: Sequence[str] = (),
-        _say: Callable[[str], None] = _print,
+        _say: Callable[[str], None] = _print, _start: dict[str, Any] | None = None,
     ) -> None:  # fmt: skip
         self._say = _say
         if bind is None and (here := job.current()).rank:
@@ -76,6 +77,8 @@ class Server:
             raise HogwildError(f"the server was not ready after {_START_SECONDS} s")
         if self._failure:
             self.close()
+        if dir is not None:
+            run_record.add_start(Path(dir), _start or run_record.start_of_this_process())
 
     def _supervise(self) -> None:
         restarts = 0

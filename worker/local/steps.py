@@ -27,6 +27,7 @@ from hogwild.worker.local.settings import Settings, checked_options, optimizers_
 from hogwild.worker.local.termination import before_termination
 from hogwild.worker.local.unwrapped import UnwrappedOptimizers
 from hogwild.worker.optim import lifetime
+from hogwild.worker.optim.hyperparameters import as_made
 from hogwild.worker.optim.keywords import Keywords, ServerOptions
 from hogwild.worker.optim.progress import checked_report
 from hogwild.worker.optim.session import STOP_POLL_SECONDS, Session, SessionOwner
@@ -98,8 +99,10 @@ class LocalSteps(SessionOwner):
         self._lock = threading.RLock()
         self._in_mid_step: set[int] = set()
         self._waited, self._closes_after_step = 0.0, False
+        outer = {"outer_lr": settings.outer_lr, "outer_momentum": settings.outer_momentum}
+        describe, made_with = functools.partial(self._describe, model), lambda: as_made(self._optimizers, outer)
         with torch.inference_mode(False):
-            self._session = session = Session(functools.partial(self._describe, model), Hook(self._groups), keywords)
+            self._session = session = Session(describe, Hook(self._groups), keywords, made_with)
             self._replica, self._policy, self._thread = session.replica, session.policy, TaskThread("hogwild-exchange")
             self._exchanges = Exchanges(session, settings, self._thread, self._optimizers, wrappers)
         self._reports = Reports(session, self._thread, self._exchanges.check_in)

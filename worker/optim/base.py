@@ -21,6 +21,7 @@ from hogwild.worker.hooks import Hook
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.accumulation import Window
 from hogwild.worker.optim.groups import OptionReader, check_group, torch_defaults
+from hogwild.worker.optim.hyperparameters import as_made
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress
 from hogwild.worker.optim.session import Session, SessionOwner
@@ -72,7 +73,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
             modules = modules_holding(parameters_in(self.param_groups)) if given_by is None else [given_by]
             return Structure.matching(stored, modules, self.param_groups, make_spec)
 
-        self._session = session = Session(describe, Hook(self._groups), keywords)
+        own = {"accumulate": keywords.accumulate, "clamp": keywords.clamp, "clip_norm": keywords.clip_norm}
+        self._session = session = Session(describe, Hook(self._groups), keywords, lambda: as_made([self], own))
         self._replica, self._policy = session.replica, session.policy
         self._replica.after_rollback.append(Hook(self._window.close, ()))
         self._state = StateView(self._rule, self._replica, self._current_options)

@@ -4,7 +4,6 @@ import atexit
 import collections
 import contextlib
 import gc
-import itertools
 import logging
 import multiprocessing
 import multiprocessing.util
@@ -56,10 +55,9 @@ def default_name(endpoints: list[str], fresh: bool) -> str:
     def taken() -> set[str]:
         return {each.client.name for each in _open_at(endpoints).values() if not (fresh and each.pushes)}
 
-    if "default" in taken():
+    if job.default_name() in taken():
         gc.collect()  # or the name would depend on when the collector last ran
-    names = itertools.chain(["default"], (f"default-{number}" for number in itertools.count(2)))
-    return next(name for name in names if name not in taken())
+    return next(name for name in job.default_names() if name not in taken())
 
 
 def start_again(endpoints: list[str], name: str, timeout: float) -> str:

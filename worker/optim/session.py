@@ -20,6 +20,7 @@ from hogwild.worker.client.model import FROM_A_HANDLER, ModelClient
 from hogwild.worker.discovery import environment
 from hogwild.worker.hooks import Hook
 from hogwild.worker.optim import lifetime
+from hogwild.worker.optim.claim import ModelClaim
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress, checked_report
 from hogwild.worker.optim.schedule import ScheduleFollower
@@ -62,8 +63,9 @@ class CallStack(threading.local):
 
 class Session:
     def __init__(
-        self, describe: Callable[[ModelSpec | None], Structure], groups: Callable[[], Groups], keywords: Keywords
-    ) -> None:
+        self, describe: Callable[[ModelSpec | None], Structure], groups: Callable[[], Groups], keywords: Keywords,
+        hyperparameters: Callable[[], dict[str, str]],
+    ) -> None:  # fmt: skip
         """`describe` is given the spec of the stored model that this worker is about to join, if there is one."""
         self._is_stepping, self.calls = False, CallStack()
         self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
@@ -78,6 +80,8 @@ class Session:
         )
         with contextlib.ExitStack() as undo:
             undo.callback(client.close)
+            self._claim = ModelClaim(endpoints[0], name, keywords.timeout, hyperparameters)  # before anything changes
+            undo.callback(self._claim.close)
             if stored := None if keywords.fresh else client.describe()[0].spec:
                 registration.check_versions(client, even_in_use=False)
             structure = describe(stored)
@@ -215,7 +219,7 @@ class Session:
         return is_shared
 
     def close(self, owner: object, asked: bool) -> None:
-        with contextlib.closing(self.replica):
+        with contextlib.closing(self._claim), contextlib.closing(self.replica):
             lifetime.closed(owner, self.replica, done=asked and sys.exc_info()[0] is None)
 
 

@@ -12,6 +12,7 @@ from hogwild.protocol.errors import AbsentError, HogwildError
 from hogwild.protocol.messages import Describe
 from hogwild.protocol.model import locate, mismatch
 from hogwild.protocol.outline import LEFT_OUT, Outline, Trainer, is_also_trained
+from hogwild.worker import job
 from hogwild.worker.client import registration
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.client.queries import status
@@ -40,7 +41,8 @@ def pull(
 ) -> int:
     """Loads the shared weights into `model`, with no optimizer, and returns a version that they are at least as new as.
 
-    Raises if the server lacks any of the model's tensors, unless `strict` is false.
+    With no `name`, HOGWILD_NAME gives it, if set. Raises if the server lacks any of the model's tensors, unless
+    `strict` is false.
     """
     endpoints, clients = environment.endpoints(address, timeout, start=False), dict[str, ModelClient]()
     wanted: dict[ModelClient, list[LocalTensor]] = {}
@@ -53,7 +55,7 @@ def pull(
         return clients[name]
 
     try:
-        client, found, problems = connect(str(name)), members(model), []
+        client, found, problems = connect(job.default_name() if name is _UNNAMED else name), members(model), []
         outline = client.outline(extras=True)
         if name is _UNNAMED:
             _check_default_is_meant(client, outline)
@@ -78,7 +80,9 @@ def pull(
                 local.share_as(shared, index)
                 wanted.setdefault(source, []).append(local)
         if problems:
-            raise mismatch(name, problems, "With strict=False, tensors that the server lacks are left as they are")
+            raise mismatch(
+                client.name, problems, "With strict=False, tensors that the server lacks are left as they are"
+            )
         client.fetch({})  # the version first, so that the weights are at least as new
         version = client.version
         for source, some in wanted.items():
@@ -97,13 +101,13 @@ def pull(
 
 def _check_default_is_meant(client: ModelClient, outline: Outline) -> None:
     """Looks only at a script's other unnamed optimizers, since whoever chose a name knows to pass it."""
-    for name in (f"default-{number}" for number in itertools.count(2)):
+    for name in itertools.islice(job.default_names(), 1, None):
         if (other := client.ask(Describe(model=name))).spec is None:
             return
         if is_also_trained(client.spec, outline, other.spec, other.live):
             raise HogwildError(
-                f"the optimizer of {name!r} has trained the same module as that of 'default', as in a second phase."
-                f" Choose one, as with name={name!r}"
+                f"the optimizer of {name!r} has trained the same module as that of {client.name!r}, as in a second"
+                f" phase. Choose one, as with name={name!r}"
             )
 
 

@@ -1,0 +1,74 @@
+"""A launched worker's claim on its model, which keeps out jobs with other hyperparameters. See `server/claims.py`."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from hogwild.protocol import limits, run_record
+from hogwild.protocol.errors import HogwildError, MismatchError
+from hogwild.protocol.messages import Claim
+from hogwild.worker import job
+from hogwild.worker.client.connection import Connection
+from hogwild.worker.discovery import hosting
+from hogwild.worker.warn import failing_the_job
+
+_REPEAT_SECONDS = 1.0
+
+
+def _job_id(here: job.Job) -> str:
+    """Empty for a process that was started by hand."""
+    if id_ := hosting.job_id(here):
+        return id_
+    if here.first_host and here.port:  # two jobs cannot have one master at the same time
+        return f"{here.first_host}:{here.port}"
+    return job.allocation()  # a batch script that runs its program directly
+
+
+def _versions() -> dict[str, str]:
+    cuda = {"cuda": torch.version.cuda} if torch.version.cuda else {}
+    return run_record.own_versions() | {"torch": str(torch.__version__), "numpy": np.__version__} | cuda
+
+
+class ModelClaim:
+    def __init__(self, endpoint: str, name: str, timeout: float, hyperparameters: Callable[[], dict[str, str]]) -> None:
+        """Raises if another job has the model. It has its own connection, since a worker's may be idle for hours."""
+        self._thread: threading.Thread | None = None
+        if not (id_ := _job_id(here := job.current())):
+            return
+        self._message = Claim(
+            model=name, job=id_[-limits.NAME_LENGTH :], rank=here.rank, workers=here.workers,
+            hyperparameters=hyperparameters(), versions=_versions(),
+        )  # fmt: skip
+        self._connection, self._released = Connection(endpoint, timeout), threading.Event()
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._connection.close)
+            self._connection.call(self._message)
+            if folder := os.environ.get(run_record.VARIABLE):
+                run_record.add_optimizer(Path(folder), self._message)
+            self._thread = threading.Thread(target=self._repeat, name="hogwild-claim", daemon=True)
+            self._thread.start()
+            undo.pop_all()
+
+    def _repeat(self) -> None:
+        self._message.repeated = True
+        with contextlib.closing(self._connection):
+            while not self._released.wait(_REPEAT_SECONDS):
+                try:
+                    self._connection.call(self._message)
+                except MismatchError as error:
+                    failing_the_job(f"while this worker was out of touch, {error}", reaches_the_script=False)
+                    return
+                except HogwildError:  # the worker's own requests report a lost server
+                    continue
+
+    def close(self) -> None:
+        if self._thread:
+            self._connection.cancelled = True
+            self._released.set()
+            if self._thread is not threading.current_thread():  # the collector may close an optimizer in any thread
+                self._thread.join(_REPEAT_SECONDS)
