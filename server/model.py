@@ -29,7 +29,7 @@ from hogwild.server.journaled import JournaledWorkers
 from hogwild.server.load_log import LoadLog
 from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.recovery import Recovery
-from hogwild.server.reports import Reports
+from hogwild.server.reports import Reports, WorkerMetrics
 from hogwild.server.settings import Settings
 from hogwild.server.storage import checkpoint, saving
 from hogwild.server.storage.layers import Layers
@@ -51,7 +51,7 @@ class ServedModel:
         self.workers = Workers(shared, settings.lease, settings.patience)
         self.journaled = JournaledWorkers(shared, self.workers, presence)
         self._reports_path = shared.folder / "board"
-        self.reports = Reports()
+        self.reports, self._worker_metrics = Reports(), WorkerMetrics()
         self.local_steps = LocalStepCounts()
         self._outline_path = shared.folder / "outline"
         self.outline = Outline()
@@ -228,6 +228,7 @@ class ServedModel:
 
     def record(self, report: Report, slot: WorkerSlot) -> None:
         self._keep(self.reports.after(report))
+        self._worker_metrics.note(report, self.workers.slots)
         slot.record_outcome(report.seq)
 
     def _keep(self, reports: Reports) -> None:
@@ -322,5 +323,8 @@ class ServedModel:
             "counters": self.reports.counters,
             "metrics": msgspec.to_builtins(self.reports.summary()),
             "notes": self.reports.notes,
-            "workers": [self.workers.describe(session) for session in self.workers.sessions.values()],
+            "workers": [
+                self.workers.describe(session) | {"metrics": self._worker_metrics.of(worker)}
+                for worker, session in self.workers.sessions.items()
+            ],
         }

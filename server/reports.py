@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Container
 
 import msgspec
 
@@ -10,11 +11,18 @@ from hogwild.protocol.errors import LimitError, RejectedError
 from hogwild.protocol.messages import Metric, Report
 
 _WINDOW = 100
+_NAMES_A_WORKER = 32  # so that the status of thousands of workers fits in a reply
 
 
 class Series(msgspec.Struct):
     recent: list[float]
     count: int
+
+    def after(self, values: list[float]) -> "Series":
+        return Series((self.recent + values)[-_WINDOW:], self.count + len(values))
+
+    def summary(self) -> Metric:
+        return Metric(self.recent[-1], mean(self.recent), self.count)
 
 
 def mean(values: list[float]) -> float:
@@ -39,8 +47,7 @@ class Reports(msgspec.Struct):
             if not all(map(math.isfinite, values)):
                 raise RejectedError(f"metric {name!r} is NaN or infinite; nothing was recorded")
             if values:
-                old = metrics.get(name) or Series([], 0)
-                metrics[name] = Series((old.recent + values)[-_WINDOW:], old.count + len(values))
+                metrics[name] = metrics.get(name, Series([], 0)).after(values)
         notes = self.notes | report.notes
         if len(counters) + len(metrics) + len(notes) > limits.REPORT_NAMES:
             raise LimitError(
@@ -49,6 +56,24 @@ class Reports(msgspec.Struct):
         return Reports(counters, metrics, notes, report.worker, report.seq)
 
     def summary(self) -> dict[str, Metric]:
-        return {
-            name: Metric(series.recent[-1], mean(series.recent), series.count) for name, series in self.metrics.items()
-        }
+        return {name: series.summary() for name, series in self.metrics.items()}
+
+
+class WorkerMetrics:
+    """What each worker has reported to this server. That only serves to find a bad one, so it is not saved."""
+
+    def __init__(self) -> None:
+        self._by_worker: dict[int, dict[str, Series]] = {}
+
+    def note(self, report: Report, known: Container[int]) -> None:
+        """`known` are the workers that have not left."""
+        if report.worker not in self._by_worker:
+            self._by_worker = {worker: each for worker, each in self._by_worker.items() if worker in known}
+        own = self._by_worker.setdefault(report.worker, {})
+        for name, values in report.metrics.items():
+            if values and (name in own or len(own) < _NAMES_A_WORKER):
+                own[name] = own.get(name, Series([], 0)).after(values)
+
+    def of(self, worker: int) -> dict[str, dict[str, float]]:
+        own = self._by_worker.get(worker, {})
+        return {name: msgspec.structs.asdict(series.summary()) for name, series in own.items()}

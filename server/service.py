@@ -334,7 +334,7 @@ class Service:
                 raise ProtocolError("field 'worker': only a worker that has joined can report")
             if message.seq > session.slot.seq:
                 model.record(message, session.slot)
-                self._events.note(model, message.metrics)
+                self._events.note_report(model, session, message.metrics)
                 if message.rejected:
                     session.slot.count_rejection()
         if message.stop:

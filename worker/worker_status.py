@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 VARIABLE = "HOGWILD_STATUS_FILE"
@@ -42,7 +43,8 @@ def note(status: str) -> None:
 
 
 def note_exception() -> None:
-    if read(_file) == TRAINING:
+    """KeyboardInterrupt comes from a signal, and so counts as a kill."""
+    if read(_file) == TRAINING and not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
         note(RAISED)
 
 

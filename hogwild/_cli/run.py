@@ -1,6 +1,7 @@
 """`hogwild run`."""
 
 import argparse
+import contextlib
 import importlib.machinery
 import importlib.util
 import shlex
@@ -71,8 +72,9 @@ def _command(args: argparse.Namespace) -> list[str]:
 
 
 def _run(args: argparse.Namespace) -> int:
+    from hogwild._cli.progress import JobProgress
     from hogwild._launch.failures import RESTARTS, USAGE_ERROR
-    from hogwild._launch.processes import launch
+    from hogwild._launch.processes import launch, part_of_job
     from hogwild._launch.terminal import say
     from hogwild.protocol.address import parse_list
     from hogwild.worker import job
@@ -92,25 +94,29 @@ def _run(args: argparse.Namespace) -> int:
         )
     label = args.script if args.module else Path(args.script).stem
     directory = args.dir or (None if args.address else run_folders.of_job(label, args.typed))
-    announced: list[str] = []
+    part, announced = part_of_job(args.address), list[str]()
 
-    def announce(address: str) -> None:
+    def watch(address: str) -> None:
         if not announced:
             announced.append(address)
             say(f"to watch, run: hogwild status --watch --address {shlex.quote(address)}")
+        if not part.rank:  # every copy of this launcher would show the same
+            progress(address)
 
-    code = launch(
-        command,
-        args.workers,
-        address=args.address,
-        directory=directory,
-        name=name,
-        restarts=RESTARTS if args.restarts is None else args.restarts,
-        retries_errors=args.restarts is not None,
-        threads=args.threads,
-        watch=announce,
-        server_flags=[f"--metrics={args.metrics}"] if args.metrics else [],
-    )
+    with contextlib.closing(JobProgress(part.id)) as progress:
+        code = launch(
+            command,
+            args.workers,
+            address=args.address,
+            directory=directory,
+            name=name,
+            part=part,
+            restarts=RESTARTS if args.restarts is None else args.restarts,
+            retries_errors=args.restarts is not None,
+            threads=args.threads,
+            watch=watch,
+            server_flags=[f"--metrics={args.metrics}"] if args.metrics else [],
+        )
     if code == USAGE_ERROR:
         say("a worker exited with code 2, for bad usage, so it was not restarted")
     if directory and not args.address and (directory / "checkpoints").exists():

@@ -23,6 +23,13 @@ _COUNTERS = {
     "rejected": ("rejected", "Pushes refused as invalid."),
     "dropped": ("dropped", "Pushes dropped as too stale."),
 }
+_PROGRESS = {
+    "epoch": ("epoch", "The job's epoch, from 0."),
+    "epoch_batches": ("batches", "Batches in this epoch."),
+    "epoch_batches_done": ("done", "Those that have been applied."),
+    "epoch_seconds_left": ("seconds_left", "At the recent rate."),
+    "batches_per_second": ("rate", "The recent rate of all workers."),
+}
 _TABLE_FIGURES: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str]] = {
     "rows": (GaugeMetricFamily, "Rows of a table on this server."),
     "bytes": (GaugeMetricFamily, "Its weights, optimizer state and index."),
@@ -47,7 +54,7 @@ class _Collector:
         staleness = HistogramMetricFamily("hogwild_staleness", "Pushes missed by each push.", labels=["model"])
         pushing = GaugeMetricFamily("hogwild_workers_pushing", "As staleness=auto measures it.", labels=["model"])
         share = GaugeMetricFamily("hogwild_lr_factor", "The share of the learning rate in effect.", labels=["model"])
-        rates = GaugeMetricFamily("hogwild_worker_pushes_per_second", "Recent rate.", labels=["model", "worker"])
+        level = GaugeMetricFamily("hogwild_workers_level", "Whether fast ones wait, for unlike data.", labels=["model"])
         reported = GaugeMetricFamily("hogwild_reported", "Mean of the last 100 reports.", labels=["model", "name"])
         counted = CounterMetricFamily("hogwild_counted", "Counted by the workers.", labels=["model", "name"])
         for model, info in models:
@@ -60,19 +67,45 @@ class _Collector:
             if "rate" in info["staleness"]:
                 pushing.add_metric([model], info["staleness"]["workers"])
                 share.add_metric([model], info["staleness"]["rate"])
-            for worker in info["workers"]:
-                rates.add_metric([model, str(worker["number"])], worker["rate"])
+            level.add_metric([model], bool(info["staleness"].get("level")))
             for name, metric in info["metrics"].items():
                 reported.add_metric([model, name], metric["mean"])
             for name, count in info["counters"].items():
                 counted.add_metric([model, name], count)
-        yield from (workers, partial, memory, staleness, pushing, share, rates, reported, counted)
+        yield from (workers, partial, memory, staleness, pushing, share, level, reported, counted)
+        yield from self._workers()
+        yield from self._progress()
         yield from self._tables()
         failing = self._server["checkpoint_error"] is not None
         yield GaugeMetricFamily("hogwild_checkpoint_failing", "Whether the last save failed.", failing)
         yield GaugeMetricFamily("hogwild_errors", "Those that status shows.", len(self._server["errors"]))
         if (age := self._server["checkpoint_age"]) is not None:
             yield GaugeMetricFamily("hogwild_checkpoint_age_seconds", "Since the last checkpoint.", age)
+
+    def _workers(self) -> Iterator[Metric]:
+        labels = ["model", "worker"]
+        names = GaugeMetricFamily("hogwild_worker_info", "Its host, process and rank.", labels=[*labels, "label"])
+        rates = GaugeMetricFamily("hogwild_worker_pushes_per_second", "Recent rate.", labels=labels)
+        norms = GaugeMetricFamily("hogwild_worker_gradient_norm", "As status shows it.", labels=labels)
+        reported = GaugeMetricFamily("hogwild_worker_reported", "Mean of its last 100.", labels=[*labels, "name"])
+        for model, info in self._models.items():
+            for worker in info["workers"]:
+                whose = [model, str(worker["number"])]
+                names.add_metric([*whose, worker["label"]], 1)
+                rates.add_metric(whose, worker["rate"])
+                if (norm := worker.get("gradient_norm")) is not None:
+                    norms.add_metric(whose, norm)
+                for name, metric in worker["metrics"].items():
+                    reported.add_metric([*whose, name], metric["mean"])
+        yield from (names, rates, norms, reported)
+
+    def _progress(self) -> Iterator[Metric]:
+        for name, (key, text) in _PROGRESS.items():
+            family = GaugeMetricFamily(f"hogwild_{name}", text, labels=["model"])
+            for model, info in self._models.items():
+                if (value := (info.get("progress") or {}).get(key)) is not None:
+                    family.add_metric([model], value)
+            yield family
 
     def _tables(self) -> Iterator[Metric]:
         for key, (kind, text) in _TABLE_FIGURES.items():

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import math
 import sys
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from hogwild.protocol.folders import make_private
 from hogwild.server.background import Failures, started_pool
 from hogwild.server.model import ServedModel
 from hogwild.server.reports import mean
+from hogwild.server.workers import Session
 
 _POINTS_A_FLUSH = 200  # for each metric; any more are subsampled
 _SAMPLE_SECONDS = 5
@@ -37,11 +40,17 @@ def _step(model: ServedModel) -> int:
     return model.reports.counters.get("steps") or model.shared.version
 
 
+def _worker_prefix(model: ServedModel, session: Session) -> str:
+    """As `hogwild status` names it."""
+    return f"worker {session.slot.record[at.NUMBER]} {model.workers.label(session.slot)}/"
+
+
 class EventFiles:
     def __init__(self, directory: Path | None, failures: Failures) -> None:
         self._directory, self._failures = directory, failures
         self._points: dict[str, list[_Point]] = collections.defaultdict(list)
         self._sampled: dict[str, tuple[float, int, int]] = {}
+        self._workers_sampled = weakref.WeakKeyDictionary[Session, tuple[float, int]]()  # when, and its pushes by then
         self._thread = started_pool(1, "hogwild-events")
         self._writer: Any = None
         self._path = Path()
@@ -53,16 +62,37 @@ class EventFiles:
         self._flush()
         self._starts_at = max((_step(model) + 1 for model in models), default=0)
 
-    def note(self, model: ServedModel, metrics: dict[str, list[float]]) -> None:
+    def note_report(self, model: ServedModel, session: Session, metrics: dict[str, list[float]]) -> None:
+        self._note(model, metrics)
+        if model.shared.words[at.JOINS] > 1:  # a lone worker's are the model's
+            self._note(model, metrics, _worker_prefix(model, session))
+        self._sample_worker(model, session)
+
+    def _sample_worker(self, model: ServedModel, session: Session, last: bool = False) -> None:
+        sampled_at, pushes = self._workers_sampled.get(session, (-math.inf, 0))
+        if session.slot.pushes == pushes or not (last or time.monotonic() - sampled_at >= _SAMPLE_SECONDS):
+            return
+        worker = model.workers.describe(session)
+        if has_rate := bool(worker["rate"] or pushes):  # a worker has none until the tick after its first push
+            self._workers_sampled[session] = time.monotonic(), worker["pushes"]
+        norm = worker.get("gradient_norm")
+        figures = {"server/pushes_per_second": [worker["rate"]] if has_rate else []}
+        self._note(
+            model, figures | {"server/gradient_norm": [] if norm is None else [norm]}, _worker_prefix(model, session)
+        )
+
+    def _note(self, model: ServedModel, metrics: dict[str, list[float]], whose: str = "") -> None:
         if self._directory and metrics:
             step = _step(model)
             prefix = "" if model.name == "default" else f"{model.name}/"
             for name, values in metrics.items():
                 if values:
-                    self._points[prefix + name].append((time.time(), step, mean(values)))
+                    self._points[prefix + whose + name].append((time.time(), step, mean(values)))
 
     def tick(self, models: Iterable[ServedModel], last: bool = False) -> None:
         for model in models:
+            for session in model.workers.sessions.values() if self._directory else ():
+                self._sample_worker(model, session, last)
             now = time.monotonic(), model.shared.version, model.shared.words[at.ALL_STALENESS]
             before = self._sampled.setdefault(model.name, now)
             seconds, pushes, staleness = (new - old for new, old in zip(now, before, strict=True))
@@ -72,7 +102,7 @@ class EventFiles:
                     rates = {"server/pushes_per_second": [pushes / seconds], "server/staleness": [staleness / pushes]}
                     if model.policy.paced:
                         rates["server/lr_factor"] = [model.shared.pace()[1]]
-                    self.note(model, rates)
+                    self._note(model, rates)
         self._flush()
 
     def _flush(self) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import secrets
+import signal
 import stat
 import subprocess
 import sys
@@ -16,7 +17,10 @@ from commands import cli as quick_cli
 from support import HOGWILD, Flat, RawClient, cli, error_line, push, torchrun, wait_until
 
 import hogwild
+from hogwild._frameworks.fits import choose_names
+from hogwild.worker.a3c.settings import resolve
 from hogwild.worker.client.queries import status
+from hogwild.worker.optim.keywords import Keywords
 
 TRIAL = """
     import hogwild, os, sys, time, torch
@@ -155,6 +159,25 @@ def test_a_job_that_died_with_its_server_keeps_nobody_out(serve, script):
 
 
 @pytest.mark.long
+def test_a_job_that_returns_to_find_its_model_taken_fails(serve, script, tmp_path):
+    server, errors = serve(), tmp_path / "errors"
+    command = [*HOGWILD, "run", "-n", "1", "--address", server.address, script(TRIAL), "1", "stay"]
+    with open(errors, "w") as file, subprocess.Popen(command, stderr=file) as first:
+        try:
+            (worker,) = wait_until(lambda: status(server.address, 30)["models"].get("default", {}).get("workers"))
+            os.kill(pid := int(worker["label"].partition(":")[2].split()[0]), signal.SIGSTOP)
+            server.kill()
+            with in_job(2), hogwild.SGD(torch.nn.Linear(1, 1), lr=2, address=server.start().address):
+                os.kill(pid, signal.SIGCONT)
+                wait_until(lambda: "out of touch, another job" in errors.read_text())
+            (tmp_path / "over").touch()
+            assert first.wait(60) == 1
+        finally:
+            first.kill()
+    server.stop()
+
+
+@pytest.mark.long
 def test_launched_trials_need_names_and_each_folder_records_them(serve, script, tmp_path):
     server, file = serve(), script(TRIAL)
     run = ["run", "-n", "1", "--address", server.address]
@@ -184,6 +207,8 @@ def test_the_jobs_name_takes_the_place_of_default(serve, monkeypatch, tmp_path):
         assert (hogwild.pull(copy := Flat(1)), copy.w.item()) == (1, -1)
         assert sorted(status(server.address)["models"]) == ["own", "trial 7", "trial 7-2"]
         assert "'trial 7' at version 1" in quick_cli("export", server.directory, tmp_path / "model.pt").stdout
+    assert [choose_names([server.address], Keywords(), 1) for _ in range(2)] == [["trial 7"], ["trial 7-2"]]
+    assert resolve({"env": "CartPole-v1"}).name == "trial 7"
 
 
 def test_a_bad_name_is_an_error_that_says_where_it_is(monkeypatch, at):

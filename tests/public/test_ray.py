@@ -1,10 +1,12 @@
 """On a real Ray cluster of two local nodes. `make test-ray` runs these."""
 
 import concurrent.futures
+import gc
 import json
 import os
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -128,6 +130,26 @@ def test_a_shard_whose_node_is_lost_comes_back_on_another_with_the_newest_weight
         (tmp_path / "lost").touch()
         run.result(400)
     assert set(exported(tmp_path / "run")["0"].tolist()) <= {-19, -20}  # the pending push may be dropped there
+
+
+def test_a_bug_in_every_worker_is_raised_once_and_the_run_has_its_name_and_record(tmp_path, monkeypatch, capfd):
+    def train():
+        hogwild.SGD(torch.nn.Linear(1, 1), lr=0.25)
+        with open(tmp_path / "starts", "a") as starts:
+            starts.write(".")
+        deadline = time.monotonic() + 180
+        while len((tmp_path / "starts").read_text()) < 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        raise KeyError("the cause")
+
+    monkeypatch.setenv("HOGWILD_NAME", "trial")
+    with pytest.raises(KeyError, match="the cause"):
+        hogwild.ray.run(train, dir=tmp_path / "run")
+    gc.collect()  # Ray reports a failure that nobody fetched when its reference goes
+    assert (tmp_path / "starts").read_text() == ".."
+    assert "Unhandled error" not in capfd.readouterr().err
+    start, made = map(json.loads, (tmp_path / "run/shard-0/record.jsonl").read_text().splitlines())
+    assert (start["command"], made["model"], made["hyperparameters"]["lr"]) == (sys.orig_argv, "trial", 0.25)
 
 
 def parent_of(pid):

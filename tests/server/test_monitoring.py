@@ -1,8 +1,10 @@
 """Status, Prometheus and TensorBoard."""
 
+import io
 import json
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -14,6 +16,7 @@ import support
 import torch
 from commands import cli, refusal_to_serve
 from prometheus_client.parser import text_string_to_metric_families
+from rich.console import Console
 from support import HOGWILD, Flat, free_port, push, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -103,6 +106,68 @@ def test_prometheus_has_each_tables_rows_memory_and_evictions(serve):
         if each.labels.get("table") == 'a"b.weight'
     }
     assert found == {"hogwild_table_rows": 2, "hogwild_table_bytes": 4096 + 2 * 28, "hogwild_table_evictions_total": 1}
+
+
+def scraped(port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=30) as page:
+        return [each for family in text_string_to_metric_families(page.read().decode()) for each in family.samples]
+
+
+@pytest.mark.long
+def test_a_bad_worker_shows_in_status_prometheus_and_tensorboard(serve):
+    server = serve("--metrics", port := free_port())
+    at = {"address": server.address, "name": "default"}
+    with hogwild.SGD(Flat(3), **at) as good, hogwild.SGD(Flat(3), **at) as bad:
+        for optimizer, loss in ((good, 1), (bad, 70), (good, 2), (bad, 80)):
+            optimizer.report(**{AWKWARD: loss})
+
+        def have_rates():
+            push(good), push(bad)
+            return all(worker["rate"] for worker in server.model()["workers"])
+
+        wait_until(have_rates)
+        workers, samples = server.model()["workers"], scraped(port)
+        text = cli("status", "--address", server.address).stdout
+    assert [worker["metrics"][AWKWARD] for worker in workers] == [
+        {"last": 2, "mean": 1.5, "count": 2},
+        {"last": 80, "mean": 75, "count": 2},
+    ]
+    assert re.search(r"^0 .* 2 \(1.5\)\n1 .* 80 \(75\)$", text, re.MULTILINE) and "\x1b" not in text
+    reported = [each for each in samples if each.name == "hogwild_worker_reported"]
+    assert {(each.labels["worker"], each.labels["name"], each.value) for each in reported} == {
+        ("0", AWKWARD, 1.5),
+        ("1", AWKWARD, 75),
+    }
+    server.stop()
+    events = EventAccumulator(str(server.directory / "tensorboard")).Reload()
+    for worker, losses in zip(workers, ([1, 2], [70, 80]), strict=True):
+        section = f"worker {worker['number']} {worker['label']}"
+        assert [event.value for event in events.Scalars(f"{section}/{AWKWARD}")] == losses
+        assert events.Scalars(f"{section}/server/pushes_per_second")[0].value > 0
+
+
+def test_progress_gradient_norms_and_levelling_are_shown(at):
+    from hogwild._cli.view import render
+    from hogwild.server.monitoring import prometheus
+    from hogwild.worker.client.queries import status
+
+    with hogwild.SGD(Flat(3), **at):
+        whole = status(at["address"])
+    model = whole["models"][at["name"]]
+    model["progress"] = {"epoch": 2, "batches": 1000, "done": 250, "rate": 2.5, "seconds_left": 300.0}
+    model["staleness"]["level"], model["workers"][0]["gradient_norm"] = True, 12.5
+    Console(file=(text := io.StringIO()), width=200).print(render(whole))
+    for words in ("━━━━━━━", "epoch 3, 250 of 1,000 batches, 2.5 a second, 5 min left", "kept level", "12.5"):
+        assert words in text.getvalue()
+    http = prometheus.serve("127.0.0.1:0", False, lambda: {"server": whole["servers"][0], "models": {"m": model}})
+    try:
+        found = {each.name.removeprefix("hogwild_"): each.value for each in scraped(http.server_address[1])}
+    finally:
+        http.shutdown()
+        http.server_close()
+    expected = {"epoch": 2, "epoch_batches_done": 250, "epoch_seconds_left": 300, "worker_gradient_norm": 12.5}
+    assert found.items() >= (expected | {"workers_level": 1}).items()
 
 
 def test_metrics_stay_on_loopback_unless_told_otherwise():

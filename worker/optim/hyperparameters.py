@@ -28,7 +28,7 @@ def as_made(optimizers: Sequence[Optimizer], options: Mapping[str, object]) -> d
 def _before_schedule(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """A framework makes its scheduler, and may load a checkpoint, before hogwild sees the optimizer."""
     names = (name for name in defaults if isinstance(name, str) and 0 < len(name) <= limits.NAME_LENGTH)
-    values = {name: group.get(name) for name in names if name not in _WITHOUT_EFFECT}
+    values: dict[str, Any] = {name: group.get(name) for name in names if name not in _WITHOUT_EFFECT}
     if "initial_lr" in group:
         values["lr"] = group["initial_lr"]
     if "max_momentum" in group:  # a cyclic schedule moves the momentum too
