@@ -38,7 +38,7 @@ def start_of_this_process(**facts: object) -> dict[str, Any]:
         "directory": os.path.realpath("/proc/self/cwd"),  # which has an answer even if that was deleted
         "host": socket.gethostname(),
         **facts,
-        "versions": own_versions() | {"platform": platform.platform()},
+        "versions": own_versions() | {"system": f"{platform.system()} {platform.release()} {platform.machine()}"},
     }
 
 
