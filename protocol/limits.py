@@ -21,6 +21,7 @@ REPORT_NAMES = 256  # counters, metrics and notes together, in a model
 COUNT = 1 << 48  # what one report adds to a counter is below this
 GROWING = 1 << 56  # a sequence number, step count or version is below this, so that it has room to grow
 NOTE_LENGTH = 16_384
+HYPERPARAMETER_LENGTH = 512
 EXTRAS_BYTES = 8 << 20  # of a `state_dict()`, outside its shared tensors
 BATCH_NUMBERS = 1 << 50  # that a run shares, in all of its epochs
 EPOCH_BYTES = 1 << 20  # of the state of the generators that an epoch is shuffled with

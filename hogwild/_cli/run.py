@@ -1,6 +1,7 @@
 """`hogwild run`."""
 
 import argparse
+import contextlib
 import importlib.machinery
 import importlib.util
 import shlex
@@ -28,8 +29,15 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         type=Path,
         help="the run's folder, for checkpoints and logs; the same again resumes (default: a new one in runs/)",
     )
-    add("--address", help="join this server instead of starting one; --dir then holds only the logs")
-    add("--restarts", type=values.whole(0), default=3, metavar="N", help="restarts a worker may have (default: 3)")
+    add("--address", help="join this server instead of starting one; --dir then holds no checkpoints")
+    add("--name", help="the name of this job's model, where the script gives none (default: HOGWILD_NAME, or default)")
+    add(
+        "--restarts",
+        type=values.whole(0),
+        metavar="N",
+        help="how often a worker may be restarted. If given, one that raises is too, and not only one that is killed"
+        " (default: 3)",
+    )
     add(
         "--threads",
         type=values.whole(1),
@@ -64,13 +72,16 @@ def _command(args: argparse.Namespace) -> list[str]:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from hogwild._launch.output import say
-    from hogwild._launch.processes import launch
+    from hogwild._cli.progress import JobProgress
+    from hogwild._launch.failures import RESTARTS, USAGE_ERROR
+    from hogwild._launch.processes import launch, part_of_job
+    from hogwild._launch.terminal import say
     from hogwild.protocol.address import parse_list
     from hogwild.worker import job
     from hogwild.worker.discovery import run_folders
 
     command, outer = _command(args), job.current()
+    name = job.default_name() if args.name is None else job.checked_name(args.name, "--name")
     if args.address:
         parse_list(args.address)
         if args.metrics:
@@ -83,25 +94,32 @@ def _run(args: argparse.Namespace) -> int:
         )
     label = args.script if args.module else Path(args.script).stem
     directory = args.dir or (None if args.address else run_folders.of_job(label, args.typed))
-    announced: list[str] = []
+    part, announced = part_of_job(args.address), list[str]()
 
-    def announce(address: str) -> None:
+    def watch(address: str) -> None:
         if not announced:
             announced.append(address)
             say(f"to watch, run: hogwild status --watch --address {shlex.quote(address)}")
+        if not part.rank:  # every copy of this launcher would show the same
+            progress(address)
 
-    code = launch(
-        command,
-        args.workers,
-        address=args.address,
-        directory=directory,
-        restarts=args.restarts,
-        threads=args.threads,
-        watch=announce,
-        server_flags=[f"--metrics={args.metrics}"] if args.metrics else [],
-    )
-    if code == 2:
+    with contextlib.closing(JobProgress(part.id)) as progress:
+        code = launch(
+            command,
+            args.workers,
+            address=args.address,
+            directory=directory,
+            name=name,
+            part=part,
+            restarts=RESTARTS if args.restarts is None else args.restarts,
+            retries_errors=args.restarts is not None,
+            threads=args.threads,
+            watch=watch,
+            server_flags=[f"--metrics={args.metrics}"] if args.metrics else [],
+        )
+    if code == USAGE_ERROR:
         say("a worker exited with code 2, for bad usage, so it was not restarted")
     if directory and not args.address and (directory / "checkpoints").exists():
-        say(f"saved; to get the weights, run: hogwild export {shlex.quote(str(directory))} model.pt")
+        which = "" if args.name is None else f" {shlex.quote(f'--name={name}')}"
+        say(f"saved; to get the weights, run: hogwild export {shlex.quote(str(directory))} model.pt{which}")
     return code

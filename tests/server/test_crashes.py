@@ -287,8 +287,9 @@ def test_a_scripts_own_server_is_restarted(shm):
 
 
 @pytest.mark.long
-def test_every_element_matches_the_ledger_through_kills_pauses_and_signals():
-    result = subprocess.run([sys.executable, ROOT / "tests/chaos.py", "--kills=20"], capture_output=True, timeout=220)
+@pytest.mark.parametrize("chaos", ["chaos.py", "chaos_share.py"])
+def test_every_element_matches_the_ledger_through_kills_pauses_and_signals(chaos):
+    result = subprocess.run([sys.executable, ROOT / "tests" / chaos, "--kills=20"], capture_output=True, timeout=220)
     assert result.returncode == 0, result.stderr.decode()
 
 

@@ -54,7 +54,7 @@ def test_a_table_is_saved_by_its_changes_and_every_checkpoint_is_whole(serve, tr
             if number == 2:
                 early = table
     assert sizes[0] > 8 * ROWS * WIDTH > 100 * max(sizes[1:])
-    assert format_of(newest(server)) == 4
+    assert format_of(newest(server)) == 5
     assert_identical(exported(server.directory, "--checkpoint=early")["0.weight"], early)
     shutil.copytree(newest(server), tmp_path / "copy/checkpoints/1")
     copy = serve(directory=tmp_path / "copy")

@@ -9,10 +9,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from hogwild.protocol import run_record
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker import job
 
@@ -30,7 +31,7 @@ def python_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-c", start, *arguments]
 
 
-def _say(line: str) -> None:
+def _print(line: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # a closed stderr must not end the supervision
         print(line, file=sys.stderr, flush=True)
 
@@ -50,8 +51,10 @@ class Server:
     address: str
 
     def __init__(
-        self, dir: str | os.PathLike[str] | None = None, *, bind: str | None = None, _flags: Sequence[str] = ()
-    ) -> None:
+        self, dir: str | os.PathLike[str] | None = None, *, bind: str | None = None, _flags: Sequence[str] = (),
+        _say: Callable[[str], None] = _print, _start: dict[str, Any] | None = None,
+    ) -> None:  # fmt: skip
+        self._say = _say
         if bind is None and (here := job.current()).rank:
             _say(
                 f"hogwild: worker {here.rank} of {here.workers}, under {here.launcher}, starts a server of its own."
@@ -74,6 +77,8 @@ class Server:
             raise HogwildError(f"the server was not ready after {_START_SECONDS} s")
         if self._failure:
             self.close()
+        if dir is not None:
+            run_record.add_start(Path(dir), _start or run_record.start_of_this_process())
 
     def _supervise(self) -> None:
         restarts = 0
@@ -86,7 +91,7 @@ class Server:
                     if code:
                         self._failure = last_words if code > 0 else f"the server died {restarts} times in a row"
                     return
-                _say(f"hogwild: the server was killed by signal {-code}; restarting it")
+                self._say(f"hogwild: the server was killed by signal {-code}; restarting it")
         except OSError as error:
             self._failure = f"cannot start a server: {error}"
         finally:
@@ -115,7 +120,7 @@ class Server:
                 elif line.startswith("hogwild: error: "):
                     last_words = line.removeprefix("hogwild: error: ").strip()
                 else:
-                    _say(line.rstrip("\n"))
+                    self._say(line.rstrip("\n"))
         with self._lock:
             self._serving = None
         return process.returncode, last_words

@@ -19,7 +19,6 @@ from hogwild.protocol.errors import HogwildError, UnreachableError
 from hogwild.protocol.messages import check_tag
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import OUTER_RULE, RULES, Options
-from hogwild.worker import worker_status
 from hogwild.worker.client.model import FROM_A_HANDLER
 from hogwild.worker.client.tasks import TaskThread
 from hogwild.worker.hooks import Hook, KeepingHook
@@ -29,6 +28,7 @@ from hogwild.worker.local.settings import Settings, checked_options, optimizers_
 from hogwild.worker.local.termination import before_termination
 from hogwild.worker.local.unwrapped import UnwrappedOptimizers
 from hogwild.worker.optim import lifetime
+from hogwild.worker.optim.hyperparameters import as_made
 from hogwild.worker.optim.keywords import Keywords, ServerOptions
 from hogwild.worker.optim.progress import checked_report
 from hogwild.worker.optim.session import STOP_POLL_SECONDS, Session, SessionOwner
@@ -101,10 +101,10 @@ class LocalSteps(SessionOwner):
         self._lock = threading.RLock()
         self._in_mid_step: set[int] = set()
         self._waited, self._closes_after_step, self._is_dropping = 0.0, False, False
+        outer = {"outer_lr": settings.outer_lr, "outer_momentum": settings.outer_momentum}
+        describe, made_with = functools.partial(self._describe, model), lambda: as_made(self._optimizers, outer)
         with torch.inference_mode(False):
-            self._session = session = Session(
-                functools.partial(self._describe, model), Hook(self._groups), keywords, self._as_owner()
-            )
+            self._session = session = Session(describe, Hook(self._groups), keywords, made_with, self._as_owner())
             self._replica, self._policy, self._thread = session.replica, session.policy, TaskThread("hogwild-exchange")
             self._exchanges = Exchanges(session, settings, self._thread, self._optimizers, wrappers)
         self._reports = Reports(session, self._thread, self._exchanges.check_in)
@@ -241,7 +241,6 @@ class LocalSteps(SessionOwner):
             exchanges.land()
         if is_due and exchanges.rounds.steps:  # a refusal may just have undone them
             exchanges.move(movable)
-            worker_status.note_step()
             self._send()
             if not self._settings.overlap:
                 exchanges.land()

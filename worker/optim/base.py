@@ -16,11 +16,12 @@ from hogwild.protocol.errors import HogwildError, RejectedError, RevokedError
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import RULES, Options
 from hogwild.protocol.staleness import PLAIN
-from hogwild.worker import torch_internals, worker_status
+from hogwild.worker import torch_internals
 from hogwild.worker.hooks import Hook
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.accumulation import Window
 from hogwild.worker.optim.groups import OptionReader, check_group, torch_defaults
+from hogwild.worker.optim.hyperparameters import as_made
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress
 from hogwild.worker.optim.session import Session, SessionOwner
@@ -74,11 +75,12 @@ class SharedOptimizer(SessionOwner, Optimizer):
             modules = modules_holding(parameters_in(self.param_groups)) if given_by is None else [given_by]
             return Structure.matching(stored, modules, self.param_groups, make_spec)
 
+        own = {"accumulate": keywords.accumulate, "clamp": keywords.clamp, "clip_norm": keywords.clip_norm}
         owner = Owner(
             optimizers=Hook(self._as_list), followed=Hook(self._followed), steps_ahead=keywords.accumulate,
             flush=Hook(self._flush), catch_up=Hook(self._catch_up_with_others), discard=Hook(self._window.close, ()),
         )  # fmt: skip
-        self._session = session = Session(describe, Hook(self._groups), keywords, owner)
+        self._session = session = Session(describe, Hook(self._groups), keywords, lambda: as_made([self], own), owner)
         self._replica, self._policy, self._feed = session.replica, session.policy, session.feed
         self._replica.after_rollback.append(Hook(self._window.close, ()))
         self._state = StateView(self._rule, self._replica, self._current_options)
@@ -167,8 +169,6 @@ class SharedOptimizer(SessionOwner, Optimizer):
         if (window.size > 1 or window.calls) and not self._accumulate(gradients):
             return False
         self._push(window.close(replica.structure.trained) if window.calls else gradients, options, written)
-        if replica.pushes < 16 or not replica.pushes % 128:
-            worker_status.note_step()
         return True
 
     def _push(self, gradients: Gradients, options: tuple[Options, ...], written: list[Any]) -> None:
