@@ -596,3 +596,18 @@ def test_with_overlap_a_clip_that_a_reply_already_holds_is_not_added_to_it(at, w
     ours.step(3, 0.0)
     ours.local.sync()
     assert ours.w == shared(at) == 2
+
+
+def test_running_statistics_are_averaged(at):
+    def worker():
+        model = nn.Sequential(nn.BatchNorm1d(1, momentum=1), nn.Linear(1, 1))
+        return model, (optimizer := torch.optim.SGD(model.parameters())), hogwild.LocalSteps(model, optimizer, 2, **at)
+
+    workers = worker(), worker()
+    with workers[0][2], workers[1][2]:
+        for _ in range(40):
+            for (model, optimizer, _), mean, spread in zip(workers, (-3, 3), (0.01, 10), strict=True):
+                model(torch.tensor([[mean - spread], [mean + spread]]).float()).sum().backward()
+                optimizer.step()
+    shared = shared_copy(model, at)[0]
+    assert shared.running_mean.abs() < 1.1 and 60 < shared.running_var < 140

@@ -73,7 +73,7 @@ class Exchanges:
         self._session, self._replica, self._client = session, session.replica, session.client
         self._settings, self._thread, self._optimizers = settings, thread, optimizers
         self._wrappers, self._copies = wrappers, WeightCopies([*optimizers, *wrappers])
-        self._claims, self.schedule = session.feed.claims, JobSchedule(session)
+        self._held, self.schedule = session.feed.held, JobSchedule(session)
         self.rounds = Rounds(settings.every, len(optimizers))
         self.changes: dict[LocalTensor, LocalChange] = {}  # of every tensor that has been trained
         self._edited: dict[LocalTensor, bool] = {}  # untrained ones that a step has found so; whether by a load
@@ -151,12 +151,12 @@ class Exchanges:
 
     def send(self) -> None:
         """Untrained tensors go as they are now, unless they have been loaded since the last step."""
-        replica, claims = self._replica, self._claims
-        if claims.stepped and claims.must_ask:
+        replica, held = self._replica, self._held
+        if held.stepped and held.must_ask:
             with self._session.call():
-                claims.ask()
-            if claims.has_lost_gradients:
-                claims.has_lost_gradients = False
+                held.ask()
+            if held.has_lost_gradients:
+                held.has_lost_gradients = False
                 self.discard()
         untrained = [local for local in replica.synced() if local not in self.changes]
         due = (local for local in untrained if local.spec.buffer or local in self._edited)
@@ -173,7 +173,7 @@ class Exchanges:
             replica.bases.accept(dict.fromkeys(edited))
             self._under_way, self._edited, self._unsent_edits = (task, exchange), {}, []
             self.schedule.note_sent(exchange.steps)
-            self._claims.start_push()
+            self._held.start_push()
             self.rounds.start_next()
             self._thread.send(task)
 
@@ -204,10 +204,10 @@ class Exchanges:
                 self._take_untrained(exchange.received)
         else:
             if exchange.refusal:  # they would only be refused again
-                self._claims.finish(self._claims.sending)
-            self._claims.give_back(self._claims.sending, self._claims.stepped)
+                self._held.finish(self._held.sending)
+            self._held.give_back(self._held.sending, self._held.stepped)
             if not exchange.refusal:
-                self._claims.lose_all()
+                self._held.lose_all()
             if touch_model:
                 self._start_from_shared()
         self._under_way = None
@@ -216,7 +216,7 @@ class Exchanges:
     def discard(self) -> None:
         """Undoes the steps that have not been sent."""
         self.land()
-        self._claims.give_back(self._claims.sending, self._claims.stepped)
+        self._held.give_back(self._held.sending, self._held.stepped)
         self._start_from_shared()
 
     def _take_untrained(self, received: dict[LocalTensor, np.ndarray]) -> None:
@@ -391,9 +391,9 @@ class Exchanges:
         settings = self._settings
         options = Options(lr=settings.outer_lr, momentum=settings.outer_momentum, delay=round(self._peers.workers))
         exchange.weight = weight
-        done = client.transfer(as_array(entries), (options,), commit=(commit := self._claims.commit()))
+        done = client.transfer(as_array(entries), (options,), commit=(commit := self._held.commit()))
         if commit:
-            self._claims.after_push(done.batches)
+            self._held.after_push(done.batches)
         if client.is_rolled_back:  # so it has not been applied
             return
         self._replica.note_push()

@@ -195,22 +195,22 @@ class SharedOptimizer(SessionOwner, Optimizer):
             warn("a push was dropped as too stale; the optimizer's `dropped` counts them")
 
     def _push_batches(self, gradients: Gradients, options: tuple[Options, ...], written: list[Any]) -> bool:
-        replica, claims = self._replica, self._feed.claims
-        claims.start_push()
-        while claims.sending or claims.has_lost_gradients:
-            if claims.must_ask:
-                claims.ask()
-            if claims.has_lost_gradients:  # another worker has had its batches
-                claims.has_lost_gradients = False
+        replica, held = self._replica, self._feed.held
+        held.start_push()
+        while held.sending or held.has_lost_gradients:
+            if held.must_ask:
+                held.ask()
+            if held.has_lost_gradients:  # another worker has had its batches
+                held.has_lost_gradients = False
                 replica.revert_buffers()
                 replica.pull()
                 return False
             try:
-                dropped, batches = replica.push(gradients, options, written, claims.commit())
+                dropped, batches = replica.push(gradients, options, written, held.commit())
             except RevokedError:
-                claims.ask()
+                held.ask()
             else:
-                claims.after_push(batches)
+                held.after_push(batches)
                 return dropped
         return replica.push(gradients, options, written)[0]
 

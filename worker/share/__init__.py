@@ -1,4 +1,4 @@
 """`share`: a job's workers divide each epoch's batches among themselves.
 
-`loop` is one loop of the script, and `claims` is what it holds of the job's batches. `feed` ties those to the steps.
+`loop` is one loop of the script, and `held` is what it holds of the job's batches. `feed` ties those to the steps.
 """

@@ -17,7 +17,7 @@ from hogwild.worker import job
 from hogwild.worker.hooks import Hook
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.share import randomness
-from hogwild.worker.share.claims import Claims
+from hogwild.worker.share.held import HeldBatches
 from hogwild.worker.share.schedulers import Finder, Schedulers
 from hogwild.worker.torch_internals import version_of
 from hogwild.worker.warn import failing_the_job
@@ -44,7 +44,7 @@ class Owner:
 class Feed:
     def __init__(self, replica: Replica, owner: Owner, reseeds: bool) -> None:
         self._replica, self.client, self._owner = replica, replica.client, owner
-        self.claims, self._finder = Claims(self.client, owner.steps_ahead), Finder()
+        self.held, self._finder = HeldBatches(self.client, owner.steps_ahead), Finder()
         self.loops = 0  # that the script has made
         self.is_used = False
         self._thread, self._is_rolled_back = threading.get_ident(), False
@@ -78,37 +78,37 @@ class Feed:
 
     def note_step(self) -> bool:
         """Returns whether this step is to be applied."""
-        claims, self._has_stepped = self.claims, True
-        if self._is_repeating or self._drops_next_step or claims.has_lost_gradients:
-            claims.give_back(claims.used)
-            claims.has_lost_gradients = False
+        held, self._has_stepped = self.held, True
+        if self._is_repeating or self._drops_next_step or held.has_lost_gradients:
+            held.give_back(held.used)
+            held.has_lost_gradients = False
             self._drops_next_step = False
             return False
         if self._broken_off:
-            claims.used += self._broken_off
-            self._broken_off, claims.has_lost_gradients = [], False
+            held.used += self._broken_off
+            self._broken_off, held.has_lost_gradients = [], False
             self._owner.land()
             with self.client.lock:
-                claims.ask()  # which takes them again, unless another worker has
-            if claims.has_lost_gradients:
-                claims.has_lost_gradients = False
+                held.ask()  # which takes them again, unless another worker has
+            if held.has_lost_gradients:
+                held.has_lost_gradients = False
                 return False
-        if claims.used:
-            claims.note_step(is_usual=self._is_inside and bool(claims.epoch and claims.epoch.has(claims.used[0])))
+        if held.used:
+            held.note_step(is_usual=self._is_inside and bool(held.epoch and held.epoch.has(held.used[0])))
         self._with_gradients = 0
         return True
 
     def before_leaving(self, failed: bool, asked: bool) -> None:
         """With the client's lock. As in one process, the batches since the script's last step are never applied."""
-        claims, ahead = self.claims, self.unfinished
+        held, ahead = self.held, self.unfinished
         if failed or not self.is_used or self._is_inside:
             return
-        claims.finish(claims.sending, claims.used)
-        if claims.finished:
-            claims.ask()
+        held.finish(held.sending, held.used)
+        if held.finished:
+            held.ask()
         if ahead is None or ahead < self.loops or self._replica.pushes or self.client.stopped:
             return
-        if self.client.is_alone() and claims.ask().unfinished == ahead:
+        if self.client.is_alone() and held.ask().unfinished == ahead:
             raise failing_the_job(
                 f"the run is in the middle of epoch {ahead}, but this script has ended after {self.loops} loops over"
                 " epochs that were done already. Loop over every epoch from the first, since share() skips those. Or"
@@ -117,9 +117,9 @@ class Feed:
 
     def _after_rollback(self) -> None:
         self._is_rolled_back, self._broken_off = self.is_used, []
-        self.claims.lose_all()
-        self.claims.has_lost_gradients = False  # the owner drops those itself
-        self.claims.finished, self.claims.may_take = [], False
+        self.held.lose_all()
+        self.held.has_lost_gradients = False  # the owner drops those itself
+        self.held.finished, self.held.may_take = [], False
 
     # For the loop.
 
@@ -127,11 +127,11 @@ class Feed:
     def in_loop(self) -> Iterator[None]:
         """A loop that is left before any step does not count, since the script has only looked at a batch."""
         self.client.check_usable()
-        claims = self.claims
+        held = self.held
         self.loops = self.loops or max(each.param_groups[0].get(LOOPS, 0) for each in self._owner.optimizers())
         self.is_used, self._broken_off, self._drops_next_step, self.unfinished = True, [], False, None
         self.catch_up()
-        claims.finish(claims.sending, *() if self._gradient() else (claims.used,))
+        held.finish(held.sending, *() if self._gradient() else (held.used,))
         states, was_to_reseed = randomness.states_of(randomness.GLOBAL), self.is_to_reseed
         self.reseed()
         self._is_inside, self._has_stepped, is_whole = True, False, False
@@ -139,7 +139,7 @@ class Feed:
             yield
             is_whole = True
         finally:
-            was_inside, self._is_inside = claims.place.pop("is_inside", False), False
+            was_inside, self._is_inside = held.place.pop("is_inside", False), False
             if is_whole or self._has_stepped:
                 self.loops += 1
                 for optimizer in self._owner.optimizers():
@@ -152,14 +152,14 @@ class Feed:
 
     def _break_off(self) -> None:
         """If the server cannot be told now, it finds out from the next request, or when this worker has gone."""
-        claims = self.claims
+        held = self.held
         self.after_batch()
         with contextlib.suppress(HogwildError), self.client.briefly():
             self._owner.land()
-            self._broken_off = list(claims.used)[: self._with_gradients]
-            claims.give_back(claims.used, claims.loading, claims.granted)
+            self._broken_off = list(held.used)[: self._with_gradients]
+            held.give_back(held.used, held.loading, held.granted)
             self.ask()
-            if claims.stepped:
+            if held.stepped:
                 self.flush()
 
     def _companions(self) -> list["Feed"]:
@@ -178,12 +178,12 @@ class Feed:
         return Schedulers(self._finder.find(optimizers, followed), self._finder.first_rates)
 
     def use(self, batch: int) -> None:
-        self.claims.used.append(batch)
+        self.held.used.append(batch)
         self._gradient_before = self._gradient()
 
     def after_batch(self) -> None:
-        if self.claims.used and (now := self._gradient()) and not _is_same(now, self._gradient_before):
-            self._with_gradients = len(self.claims.used)
+        if self.held.used and (now := self._gradient()) and not _is_same(now, self._gradient_before):
+            self._with_gradients = len(self.held.used)
 
     def _gradient(self) -> tuple[object, ...]:
         """Tells the first gradient that there is from any later one. Empty if there is none."""
@@ -198,23 +198,23 @@ class Feed:
         self._owner.land()
         with self.client.lock:
             self.client.check_usable()
-            return bool(self.claims.granted) or self.claims.take()
+            return bool(self.held.granted) or self.held.take()
 
     def ask(self, **fields: Any) -> Shared:
         self._owner.land()
         with self._replica.locked():
             is_rolled_back = self._is_rolled_back or self.client.is_rolled_back
-            reply = self.claims.ask(is_rolled_back=is_rolled_back, **fields)
+            reply = self.held.ask(is_rolled_back=is_rolled_back, **fields)
             self._is_rolled_back = is_rolled_back and not reply.is_known
-        if self.claims.has_lost_gradients:
-            self.claims.has_lost_gradients = False
+        if self.held.has_lost_gradients:
+            self.held.has_lost_gradients = False
             self._clear_gradients()
             self._owner.discard()
         return reply
 
     def flush(self) -> None:
         self._owner.flush()
-        self.claims.finish(self.claims.stepped)  # any that are left had no gradients
+        self.held.finish(self.held.stepped)  # any that are left had no gradients
 
     def catch_up(self) -> None:
         for each in self._companions():

@@ -31,7 +31,7 @@ class Loop:
     _schedulers: Schedulers
 
     def __init__(self, feed: Feed, source: Source) -> None:
-        self._feed, self._claims, self.source = weakref.proxy(feed), feed.claims, source
+        self._feed, self._held, self.source = weakref.proxy(feed), feed.held, source
         last, feed.last_loop = feed.last_loop, self
         if last and (running := last.running()):
             running.close()
@@ -60,32 +60,32 @@ class Loop:
         self._feed.unfinished = self.last_reply.unfinished
 
     def _batches(self) -> Iterator[Any]:
-        claims, feed, schedulers = self._claims, self._feed, self._schedulers
+        held, feed, schedulers = self._held, self._feed, self._schedulers
         while not self.has_ended:
-            losses, loaded = claims.losses, self.source.load(self._keys())
+            losses, loaded = held.losses, self.source.load(self._keys())
             for batch in loaded:
-                if claims.losses != losses:  # what is being loaded may be another worker's by now
+                if held.losses != losses:  # what is being loaded may be another worker's by now
                     break
-                number, self._has_had_a_batch = claims.loading.popleft(), True
+                number, self._has_had_a_batch = held.loading.popleft(), True
                 if self.ordered and self.ordered[0].has(number):
                     schedulers.move_to(number - self.ordered[0].first)
                 feed.use(number)
                 yield batch
                 feed.after_batch()
                 if schedulers.all:
-                    schedulers.note_batch(has_stepped=not claims.used)
+                    schedulers.note_batch(has_stepped=not held.used)
                     if schedulers.cadence and not self._told_cadence:
                         self._ask()
-                if claims.losses != losses or feed.client.stopped:
+                if held.losses != losses or feed.client.stopped:
                     break
             del loaded
-            claims.granted.extendleft(reversed(claims.loading))
-            claims.loading.clear()
+            held.granted.extendleft(reversed(held.loading))
+            held.loading.clear()
             self._refill(waits=True)
-        claims.give_back(claims.granted)
+        held.give_back(held.granted)
         feed.flush()
         feed.catch_up()
-        if self._order and self._length and not (self._has_had_a_batch or claims.used):
+        if self._order and self._length and not (self._has_had_a_batch or held.used):
             with feed.repeating():  # so that the script's variables are set, for the code below its loop
                 yield next(self.source.load([self._order.key(self._length - 1)]))
         if self._order:
@@ -95,20 +95,20 @@ class Loop:
 
     def _keys(self) -> Iterator[Any]:
         """A DataLoader draws a seed before it first calls its sampler, so the epoch begins only here."""
-        claims = self._claims
+        held = self._held
         if self._order is None:
             self._begin()
-        losses = claims.losses
-        while (claims.granted or self._refill(waits=not claims.loading)) and claims.losses == losses:
-            claims.loading.append(number := claims.granted.popleft())
+        losses = held.losses
+        while (held.granted or self._refill(waits=not held.loading)) and held.losses == losses:
+            held.loading.append(number := held.granted.popleft())
             epoch, order = next(each for each in (self.ordered, self._earlier) if each and each[0].has(number))
             yield order.key(number - epoch.first)
 
     def _begin(self) -> None:
         states = randomness.states_of(self.source.generators)
         self._start = msgspec.msgpack.encode(_Start(states, self._schedulers.start()))
-        self._claims.epoch = None
-        self._claims.place = {
+        self._held.epoch = None
+        self._held.place = {
             "number": self._feed.loops, "length": self._length, "is_inside": True,
             "reaches_back": self._earlier is not None, "has_schedulers": bool(self._schedulers.all),
         }  # fmt: skip
@@ -134,33 +134,33 @@ class Loop:
         start, is_first = msgspec.msgpack.decode(epoch.start, type=_Start), self._order is None
         is_own = is_first and start.states == randomness.states_of(self.source.generators)
         self._order = self.source.order(None if is_own else start.states)
-        self._claims.epoch, self.ordered, self._start = epoch, (epoch, self._order), epoch.start
-        self._claims.place["digest"], self._claims.may_take, self._told_cadence = self._order.digest, False, False
+        self._held.epoch, self.ordered, self._start = epoch, (epoch, self._order), epoch.start
+        self._held.place["digest"], self._held.may_take, self._told_cadence = self._order.digest, False, False
         if is_first:
             self._schedulers.begin_at(start.schedulers)
         else:
-            self._earlier, self._claims.place["reaches_back"] = None, False
+            self._earlier, self._held.place["reaches_back"] = None, False
 
     def _refill(self, waits: bool) -> bool:
         """Returns whether there is a batch to load. If it `waits`, False means that the epoch has ended."""
-        claims, feed = self._claims, self._feed
+        held, feed = self._held, self._feed
         self.has_ended |= feed.client.stopped or not self.ordered
-        if self.has_ended or claims.granted or feed.take():
+        if self.has_ended or held.granted or feed.take():
             return not self.has_ended
         while True:
-            is_idle = waits and not (claims.stepped or self._schedulers.is_watching)
-            parked = len(claims.sending) + len(claims.used) if is_idle else 0
+            is_idle = waits and not (held.stepped or self._schedulers.is_watching)
+            parked = len(held.sending) + len(held.used) if is_idle else 0
             start = {} if self.last_reply.is_known else {"start": self._start}
             reply = self._ask(wants=True, waits=is_idle, parked=parked, **start)
-            if claims.granted or not waits:
-                return bool(claims.granted)
+            if held.granted or not waits:
+                return bool(held.granted)
             if not is_idle:
                 self._schedulers.settle_cadence()
                 feed.flush()
             elif reply.has_ended and not reply.epoch:
                 self.has_ended = True
                 return False
-            if claims.granted:
+            if held.granted:
                 return True
 
 

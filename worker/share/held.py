@@ -15,7 +15,7 @@ from hogwild.worker.client.model import ModelClient
 Queue = collections.deque[int]
 
 
-class Claims:
+class HeldBatches:
     """Callers hold the client's lock, except to move a batch along."""
 
     def __init__(self, client: ModelClient, steps_ahead: int) -> None:

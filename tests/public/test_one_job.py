@@ -1,0 +1,108 @@
+"""Launched workers that run one script, with one seed, are one job."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from support import Flat, cli, exported, push
+from workers import KINDS, Worker
+
+import hogwild
+from hogwild.worker.share import feed
+
+
+def draws():
+    return torch.rand(1).item(), np.random.rand(), random.random()
+
+
+def seeded_worker(kind, at, shares, **options):
+    """Returns what it drew before training and in it, as a process of its own would."""
+    feed._joined.clear()
+    torch.manual_seed(1), np.random.seed(1), random.seed(1)
+    worker = Worker(kind, Flat(1), at | options)
+    with worker.session:
+        before = draws()
+        for step in worker.session.share(range(2)) if shares else range(2):
+            if shares or step:
+                during = draws()
+            worker.step(1.0)
+    return before, during
+
+
+@pytest.mark.filterwarnings("ignore:.*go on from")
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("shares", [False, True])
+def test_workers_with_one_seed_draw_alike_until_they_train(kind, at, shares):
+    befores, durings = zip(*(seeded_worker(kind, at, shares) for _ in range(3)), strict=True)
+    assert len(set(befores)) == 1 and len({number for each in durings for number in each}) == 9
+    assert seeded_worker(kind, at, False, reseed=False) == seeded_worker(kind, at | {"name": f"{at['name']}b"}, False)
+
+
+def test_a_lone_worker_that_resumes_from_its_own_file_keeps_its_generators(at):
+    with hogwild.SGD(Flat(1), **at) as optimizer:
+        saved = optimizer.state_dict()
+    feed._joined.clear()
+    with hogwild.SGD(Flat(1), **at) as optimizer:
+        optimizer.load_state_dict(saved)
+        before = torch.get_rng_state()
+        push(optimizer)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+ONLY_RANK_0_LOADS = """
+import hogwild, os, sys, time, torch
+def wait_for(file):
+    while not os.path.exists(file):
+        time.sleep(0.01)
+model = torch.nn.Linear(2, 1)
+if hogwild.rank() == 0:
+    wait_for("first")
+if hogwild.rank() == 0 and sys.argv[1] != "no load" or sys.argv[1] == "all load":
+    model.load_state_dict({"weight": torch.ones(1, 2), "bias": torch.ones(1)})
+with hogwild.SGD(model.parameters()) as optimizer:
+    if hogwild.rank() and sys.argv[1] != "in time":
+        optimizer.step()
+    open("first" if hogwild.rank() else "second", "w").close()
+    wait_for("second")
+    optimizer.step()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["in time", "too late", "all load", "no load"])
+def test_weights_that_only_rank_0_loads_count_or_fail_the_job(script, tmp_path, case):
+    result = cli("run", "-n", 2, "--restarts", 1, "--dir", "run", script(ONLY_RANK_0_LOADS), case)
+    assert result.returncode == (case == "too late"), result.stderr
+    if case == "too late":
+        assert "Load them in every worker" in result.stderr
+    else:
+        assert (exported(tmp_path / "run")["weight"] == 1).all() == (case != "no load")
+
+
+KILLED = """
+import hogwild, os, signal, time, torch
+torch.manual_seed(0)
+ledger = hogwild.Embedding(120, 1, std=0.0)
+optimizer = hogwild.SGD(ledger, lr=1.0, staleness="plain")
+loader = optimizer.share(torch.utils.data.DataLoader(range(60), shuffle=True))
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 + step)
+for epoch in range(2):
+    for sample in loader:
+        time.sleep(0.02)
+        if epoch and sample == 7 and not os.path.exists("killed"):
+            open("killed", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        optimizer.zero_grad()
+        (-ledger(60 * epoch + sample)).sum().backward()
+        optimizer.step()
+        scheduler.step()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("workers", [1, 2])
+def test_each_sample_has_one_of_the_schedules_rates_through_a_kill(script, tmp_path, workers):
+    result = cli("run", "-n", workers, "--dir", "run", script(KILLED))
+    assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
+    assert sorted(exported(tmp_path / "run")["weight"][:, 0].tolist()) == list(range(1, 121))
