@@ -1,3 +1,4 @@
+import collections
 import gc
 import itertools
 import os
@@ -26,6 +27,7 @@ settings.load_profile("seeded")
 
 _numbers = itertools.count()
 TRANSPORTS = ["wire", "shm", "direct", "journaled"]
+NOT_SAMPLED = "every_transport", "long", "integration", "launchers", "ray", "network"
 
 
 def pytest_addoption(parser):
@@ -33,7 +35,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "every_transport: `make test` runs it on all four transports, not just on one")
+    config.addinivalue_line("markers", "every_transport: `make test` runs it on all four transports, not just on two")
     config.addinivalue_line("filterwarnings", "error::hogwild.HogwildWarning")
     config.addinivalue_line("filterwarnings", "error:(?s).*HogwildWarning:pytest.PytestUnraisableExceptionWarning")
 
@@ -45,18 +47,15 @@ def pytest_sessionstart(session):
     everything.compile_all([*pushes, *everything.BESIDE_PUSH], [cpu.level()])
 
 
-def _is_its_turn(item):
-    """Each case has one transport, which depends on its id alone, so adding a test moves no other."""
-    transport = item.callspec.params["via"]
-    others = item.callspec.id.split("-")
-    others.remove(transport)
-    return transport == TRANSPORTS[zlib.crc32(" ".join([item.originalname, *others]).encode()) % len(TRANSPORTS)]
-
-
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
+    """`make test` runs two cases of each test, chosen by their ids, and `make test-long` runs the rest."""
+    cases = collections.defaultdict(list)
     for item in items:
-        if "via" in item.fixturenames and not (item.get_closest_marker("every_transport") or _is_its_turn(item)):
+        if not any(map(item.get_closest_marker, NOT_SAMPLED)):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for own in cases.values():
+        for item in sorted(own, key=lambda item: zlib.crc32(item.name.encode()))[2:]:
             item.add_marker(pytest.mark.long)
     if config.getoption("--quick"):
         slow = {item for item in items if item.get_closest_marker("slow") or "serve" in item.fixturenames}
@@ -103,7 +102,7 @@ def at(server):
 
 @pytest.fixture(params=TRANSPORTS)
 def via(request, at):
-    """The same, over each transport. Unless the test is marked `every_transport`, three of the four are `long`."""
+    """The same, over each transport."""
     return at | {"transport": request.param}
 
 

@@ -56,7 +56,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         "--patience",
         type=values.seconds,
         metavar="SECONDS",
-        help="the longest that 'bound:N' waits for a worker (default: %(default)g)",
+        help="how long to wait for a worker that holds others back and makes no progress (default: %(default)g)",
     )
     add("--metrics", metavar="[HOST:]PORT", help="serve Prometheus /metrics and /health there")
     add("--until-stopped", action="store_true", help="exit once a run has been stopped and its workers have left")
