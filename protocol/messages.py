@@ -257,6 +257,10 @@ class Share(ModelRequest, kw_only=True):
     cadence: Opaque | None = None
     is_rolled_back: bool = False  # so it may not skip any epoch
 
+    def __post_init__(self) -> None:
+        if len(set(self.holding)) < len(self.holding):
+            raise ValueError("field 'holding' has a batch twice")
+
 
 class Report(ModelRequest, kw_only=True):
     counts: dict[Name, Annotated[int, Meta(ge=0, lt=limits.COUNT)]] = msgspec.field(default_factory=dict)
@@ -344,7 +348,7 @@ class Shared(Done, kw_only=True):
     reserved: Count = 0  # it must then leave so many of the epoch's last
     cadence: Opaque | None = None
     cut_at: Count | None = None
-    unfinished: Count | None = None  # the job's latest epoch, unless that has ended
+    unfinished: Count | None = None  # a later epoch, if the job is part of the way through it
 
 
 class Tally(Record, frozen=True, array_like=True):

@@ -14,8 +14,8 @@ from hogwild.engine.memory import Allocator, replace_file
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
-from hogwild.protocol.batches import Epoch, Number, Opaque, Wanted
-from hogwild.protocol.errors import LimitError
+from hogwild.protocol.batches import Commit, Epoch, Number, Opaque, Wanted
+from hogwild.protocol.errors import LimitError, ProtocolError
 from hogwild.protocol.model import Count
 
 _KEPT_EPOCHS, _MOST_CADENCES = 3, 4096
@@ -112,6 +112,16 @@ class Batches:
         left = [*self.position.returned, *(batch for worker in self.holders for batch in self.in_hand(worker))]
         return taken - epoch.first - sum(epoch.first <= batch < taken for batch in left)
 
+    def checked(self, worker: int, commit: Commit) -> Commit:
+        """Keeps a push from committing batches that its worker lacks, or from taking any beyond the epoch."""
+        hand, end = self.hands.get(worker), self.current.end if self.current else 0
+        is_current = hand and hand.generation == commit.generation and not hand.is_revoked
+        if hand and is_current and not 0 <= commit.count - hand.committed() <= len(self.in_hand(worker)):
+            raise ProtocolError(f"field 'commit': this worker does not hold the batches up to {commit.count}")
+        if commit.wanted.end <= end:
+            return commit
+        return msgspec.structs.replace(commit, wanted=msgspec.structs.replace(commit.wanted, end=end))
+
     # Changes. Each must be followed by `save`.
 
     def _give_back(self, batches: list[int]) -> None:
@@ -134,7 +144,7 @@ class Batches:
         return is_kept
 
     def hand_out_returned(self, worker: int, epoch: Epoch, wanted: Wanted) -> tuple[int, ...]:
-        count = (wanted.count - 1) % wanted.unit + 1 if wanted.count else 0
+        count = (wanted.count - 1) % wanted.unit + 1  # only enough to finish one step
         given = [batch for batch in self.position.returned if epoch.has(batch)][:count]
         self.position.returned = sorted(set(self.position.returned).difference(given))
         self.holders[worker].held += given
@@ -167,8 +177,8 @@ class Batches:
             position.epochs.pop()
             position.cadences = [each for each in position.cadences if each.epoch < number]
         elif current and not current.has_ended:
-            if cadence := self.cadence(current.number):
-                position.cadences.append(Cadence(current.number, cadence.value, self.done(current)))
+            cadence = self.cadence(current.number)
+            self.note_cadence(current.number, cadence.value if cadence else b"", self.done(current))
             position.returned = [batch for batch in position.returned if not current.has(batch)]
             self.replace(current, has_ended=True)
         epoch = Epoch(secrets.randbits(59) + 1, number, first, length, start)
@@ -191,11 +201,11 @@ class Batches:
         is_past = bool(self.current and number < self.current.number)
         return known[-1] if known and (known[-1].epoch == number or is_past) else None
 
-    def note_cadence(self, number: int, value: bytes) -> None:
+    def note_cadence(self, number: int, value: bytes, cut_at: int | None = None) -> None:
         cadences = self.position.cadences
-        if len(cadences) > 1 and (cadences[-1].value, cadences[-1].cut_at) == (cadences[-2].value, cadences[-2].cut_at):
+        if len(cadences) > 1 and cadences[-1].value == cadences[-2].value and cadences[-1].cut_at is None:
             cadences.pop()
-        self.position.cadences = [*cadences, Cadence(number, value)][-_MOST_CADENCES:]
+        self.position.cadences = [*cadences, Cadence(number, value, cut_at)][-_MOST_CADENCES:]
 
     # Checkpoints.
 

@@ -236,6 +236,7 @@ class PushHandler:
             raise ReplacedError("field 'replacement': the weights have been replaced since; nothing was applied")
         session.slot.open_journal(self._allocator)
         if message.commit:
+            message.commit = model.batches.checked(message.worker, message.commit)
             batches.before_push(model.batches.hands.get(message.worker), session.slot, message.commit, message.seq)
         model.workers.note_push(session)
         small = transfer.is_small()

@@ -39,45 +39,51 @@ class Sharing:
         is_kept = batches.keep(worker, message.holding if is_same else (), message.finished) and is_same
         holder = batches.holders[worker]
         holder.parked, holder.per_step = set(holder.held[: message.parked]), message.per_step
+        holder.epoch, holder.is_inside = message.number, False
         try:
-            holder.epoch, holder.is_inside = message.number, False
-            if message.is_inside and (epoch := self._enter(message, epoch)):
-                holder.is_inside = True
-            may_take = bool(epoch and message.is_inside and self._may_take(message, epoch, worker))
-            wanted = self._wanted(message, epoch) if epoch and epoch.id == message.epoch_id else Wanted()
-            given = batches.hand_out_returned(worker, epoch, wanted) if epoch and may_take else ()
-            if epoch and may_take and not given and message.reaches_back and batches.counter.read()[0] >= epoch.end:
-                earlier = batches.epoch(message.number - 1)
-                given = batches.hand_out_returned(worker, earlier, wanted) if earlier else ()
+            epoch = self._enter(message, epoch) if message.is_inside else None
+            holder.is_inside = epoch is not None
+            may_take = bool(epoch and self._may_take(message, epoch, worker))
+            wanted = self._wanted(message, epoch) if epoch and may_take and epoch.id == message.epoch_id else Wanted()
+            given = self._hand_out_returned(message, epoch, wanted) if epoch and wanted.count else ()
             self._end_if_all_in(idle=worker if message.waits else 0)
         finally:
             batches.save()
-        if may_take and wanted.count and not given:
+        if wanted.count and not given:
             given = batches.hands[worker].take(holder.generation, len(holder.held), wanted)
         if self._news() != before:
             self._answer_waiting()
         reply = self._reply(message, is_kept, given, may_take)
         is_news = given or reply.has_ended or reply.epoch or not is_kept or not (epoch or message.start is not None)
         if is_news or not message.waits:
-            return request.reply(reply)
-        session.pushed_at = -math.inf  # so that no reply is held for it
-        return self._waiting.append((request, message, is_kept))
+            request.reply(reply)
+        else:
+            session.pushed_at = -math.inf  # so that no reply is held for it
+            self._waiting.append((request, message, is_kept))
+
+    def _hand_out_returned(self, message: Share, epoch: Epoch, wanted: Wanted) -> tuple[int, ...]:
+        """Those of the epoch before go last, since a restarted worker may yet take them in their own loop."""
+        batches, earlier = self.batches, self.batches.epoch(message.number - 1) if message.reaches_back else None
+        given = batches.hand_out_returned(message.worker, epoch, wanted)
+        if earlier and not given and batches.counter.read()[0] >= epoch.end:
+            return batches.hand_out_returned(message.worker, earlier, wanted)
+        return given
 
     def _wanted(self, message: Share, epoch: Epoch) -> Wanted:
         """A worker that has yet to step gets as many as the others take for a step."""
         count, unit = message.wanted.count, message.wanted.unit
         if count and not message.per_step and (usual := self._per_step()) > 1:
             count, unit = usual - len(message.holding) % usual, usual
-        return Wanted(count, unit, epoch.first, max(epoch.end - self._reserved(message.worker), 0))
+        return Wanted(count, unit, epoch.first, max(epoch.end - self._reserved(message), 0))
 
     def _per_step(self) -> int:
         return max((holder.per_step for holder in self.batches.holders.values()), default=0)
 
-    def _reserved(self, besides: int) -> int:
+    def _reserved(self, message: Share) -> int:
         """The batches that others need to finish their first steps, which they began before anyone knew how many."""
-        batches, usual = self.batches, self._per_step() or 1
+        batches, usual = self.batches, self._per_step() if message.per_step else 0
         new = (worker for worker, each in batches.holders.items() if each.is_inside and not each.per_step)
-        return sum(-len(batches.in_hand(worker)) % usual for worker in new if worker != besides) if usual > 1 else 0
+        return sum(-len(batches.in_hand(worker)) % usual for worker in new) if usual > 1 else 0
 
     def _end_if_all_in(self, idle: int = 0) -> bool:
         """The others need the cadence even if they have had no batch."""
@@ -129,6 +135,8 @@ class Sharing:
 
     def _may_begin(self, message: Share, epoch: Epoch | None) -> bool:
         batches, current = self.batches, self.batches.current
+        if self._model.words[at.STOPPED]:  # or the script's remaining loops would each drop an epoch
+            return False
         if not current or message.number < current.number:
             return not (current or (message.is_rolled_back and message.number))
         if epoch:  # it begins afresh if the script has only looked at a batch
@@ -157,14 +165,15 @@ class Sharing:
         batches, words = self.batches, self._model.words
         epoch, current, cadence = batches.epoch(message.number), batches.current, batches.cadence(message.number)
         holder, stopped = batches.holders.get(message.worker), bool(words[at.STOPPED])
+        later = current if current and current.number > message.number and not current.has_ended else None
         return Shared(
             version=self._model.version, revision=words[at.REVISION], stopped=stopped, writes=words[at.WRITES],
             batches=given, generation=holder.generation if holder else 0, is_kept=is_kept, may_take=may_take,
             epoch=epoch if epoch and epoch.id != message.epoch_id else None, is_known=epoch is not None,
             has_ended=stopped or self._is_past(message.number) or bool(epoch and epoch.has_ended),
-            cadence=cadence.value if cadence else None, cut_at=cadence.cut_at if cadence else None,
-            reserved=self._reserved(message.worker),
-            unfinished=current.number if current and not current.has_ended else None,
+            cadence=cadence.value if cadence else None,
+            cut_at=cadence.cut_at if cadence and cadence.epoch == message.number else None,
+            reserved=self._reserved(message), unfinished=later.number if later and batches.done(later) else None,
         )  # fmt: skip
 
     def _answer_waiting(self) -> None:

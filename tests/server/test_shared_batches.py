@@ -130,6 +130,19 @@ def test_a_batch_that_was_to_be_pushed_after_its_epoch_is_taken_in_the_next(serv
     assert seen == [0, 1, 2, 3] * 2 and model.w[0] == -8
 
 
+def test_a_run_that_was_stopped_resumes_in_the_same_epoch(serve):
+    server = serve()
+    optimizer, model = joined(server)
+    with optimizer:
+        train(optimizer, model, 1, once(2, optimizer.stop))
+    server.stop()
+    server.start()
+    optimizer, model = joined(server)
+    with optimizer:
+        train(optimizer, model)
+    assert ledger_of(server) == [1] * 40
+
+
 def test_the_position_is_rolled_back_with_the_weights(serve):
     server = serve()
     optimizer, model = joined(server)
@@ -187,7 +200,9 @@ def test_a_client_written_from_the_protocol_takes_and_commits_batches(server):
         assert client.push([1], 2, commit=[reply["generation"] + 1, 1, 1, wanted])["code"] == "revoked"
         for _ in range(2):
             assert client.push([1], 3, commit=[reply["generation"], 1, 1, wanted])["batches"] == [2]
-        assert client.push([1], 4, commit=[reply["generation"], 2, 2, wanted])["batches"] == []
+        assert client.push([1], 4, commit=[reply["generation"], 3, 2, wanted])["code"] == "malformed"
+        assert client.ask("share", **place, holding=[2, 2])["code"] == "malformed"
+        assert client.push([1], 4, commit=[reply["generation"], 2, 2, [5, 1, 1, 1000]])["batches"] == []
         assert client.ask("share", **place | {"seq": 5}, epoch_id=epoch["id"])["has_ended"]
         assert client.weights()[0] == -2
 

@@ -25,6 +25,7 @@ from workers import Worker
 
 import hogwild
 from hogwild.worker.client.connection import Connection
+from hogwild.worker.client.model import ModelClient
 
 
 @pytest.fixture
@@ -51,12 +52,21 @@ class NumpyShuffle:
         yield from self.generator.permutation(22).tolist()
 
 
+class Lazy:
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        return (random.randrange(22) for _ in range(12))
+
+
 LOADERS = {
     "in order": lambda data: DataLoader(data, 4),
     "shuffled": lambda data: DataLoader(data, 4, shuffle=True, drop_last=True),
     "own generator": lambda data: DataLoader(data, 4, shuffle=True, generator=torch.Generator().manual_seed(3)),
     "weighted": lambda data: DataLoader(data, 4, sampler=WeightedRandomSampler(torch.arange(22) + 1, 30)),
     "numpy": lambda data: DataLoader(data, 4, sampler=NumpyShuffle(np.random.default_rng(1))),
+    "lazy": lambda data: DataLoader(data, 4, sampler=Lazy()),
     "unbatched": lambda data: DataLoader(data, None, shuffle=True),
     "list": lambda data: [data[start : start + 4] for start in range(0, 22, 4)],
     "processes": lambda data: DataLoader(data, 4, shuffle=True, num_workers=1),
@@ -68,11 +78,13 @@ LOADERS = {
 def test_a_lone_worker_gets_torchs_batches_and_result(kind, at, loader):
     def script(make):
         torch.manual_seed(0)
+        random.seed(0)
         data = LOADERS[loader](TensorDataset(torch.randn(22, 5), torch.randn(22, 3)))
         model, seen = nn.Sequential(mlp(), nn.Dropout()), []
         optimizer, data = make(model, data)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.8)
-        seen.append(next(iter(data))[0])
+        if loader != "lazy":  # whose whole epoch is drawn at once
+            seen.append(next(iter(data))[0])
         for epoch in range(3):
             for number, (x, y) in enumerate(data):
                 (model(x) - y).square().mean().backward()
@@ -237,21 +249,24 @@ def test_an_epoch_that_every_worker_has_broken_out_of_is_over(at, clerks):
 def test_a_worker_that_comes_too_late_has_one_batch_that_changes_nothing(kind, at, steps_in_the_loop):
     def script(worker):
         for _ in range(2):
-            for x in worker.session.share(torch.arange(24.0).view(4, 3, 2)):
+            for x in (loader := worker.session.share(torch.arange(24.0).view(4, 3, 2))):
                 (loss := worker.model(x).square().mean()).backward()
                 if steps_in_the_loop:
                     worker.optimizer.step()
                     worker.optimizer.zero_grad()
+            assert loader.was_done == (worker is late)
             if not steps_in_the_loop:
                 worker.optimizer.step()
                 worker.optimizer.zero_grad()
         return loss.item(), values(worker.model), worker.session.version
 
-    first, late = (Worker(kind, nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), at, lr=0.1) for _ in range(2))
+    first, late = (
+        Worker(kind, nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), at, lr=0.1, momentum=0.5) for _ in range(2)
+    )
     with first.session, late.session:
         _, weights, version = script(first)
         loss, late_weights, late_version = script(late)
-    assert loss > 0 and late_version == version
+    assert loss > 0 and late_version == version and (kind == "optimizer" or not late.optimizer.state)
     assert_identical(late_weights, weights)
     assert_identical(values(first.shared()), weights)
 
@@ -279,6 +294,56 @@ def test_a_look_at_a_batch_in_one_worker_is_no_epoch(at, clerks):
     first, second = clerks(2, at)
     next(iter(first.optimizer.share(DataLoader(range(7)))))
     assert together(three_epochs, [first, second])[0] == [1] * 180 + [0] * 20
+
+
+@pytest.mark.filterwarnings("ignore:.*go on from")
+def test_a_resumed_script_that_breaks_at_a_shared_step_reaches_the_runs_epoch(at):
+    for epochs in (2, 4):
+        with (clerk := Clerk(at)).optimizer:
+            for epoch in range(epochs):
+                for step in clerk.optimizer.share(range(20)):
+                    if step >= 5:
+                        break
+                    clerk.enter(5 * epoch + step)
+    assert clerk.ledger(21) == [1] * 20 + [0]
+
+
+@pytest.mark.parametrize("has_pushed", [False, True])
+def test_an_interrupted_step_counts_its_batch_once(via, clerks, monkeypatch, has_pushed):
+    (first, second), transfer = clerks(2, via), ModelClient.transfer
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        if has_pushed:
+            transfer(*arguments)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        for step in first.optimizer.share(range(8)):
+            if step == 3:
+                monkeypatch.setattr(ModelClient, "transfer", interrupted)
+            first.enter(step)
+    first.optimizer.close()
+    for step in second.optimizer.share(range(8)):
+        second.enter(step)
+    assert second.ledger(8) == [1] * 8
+
+
+def test_workers_that_all_need_the_last_batches_for_their_first_steps_end(at, clerks):
+    def script(clerk, rank):
+        for number, step in enumerate(clerk.optimizer.share(range(8))):
+            if not number:
+                begun.wait(60)
+            if rank:
+                wait_until(lambda: model_status(at)["version"])
+            clerk.backward(step)
+            if number % 4 == 3:
+                clerk.step()
+        clerk.step()
+
+    begun = threading.Barrier(3)
+    together(script, workers := clerks(3, at))
+    assert workers[0].ledger(8) == [1] * 8
 
 
 def test_stop_ends_every_loop(at, clerks):
@@ -360,7 +425,7 @@ def test_a_script_that_ends_before_it_has_reached_the_runs_epoch_is_told(at):
         clerk = Clerk(at)
     for step in clerk.optimizer.share(range(3)):
         clerk.enter(step)
-    with pytest.raises(hogwild.HogwildError, match="middle of epoch 2"):
+    with pytest.raises(hogwild.HogwildError, match="reached epoch 2"):
         clerk.optimizer.close()
 
 
@@ -372,6 +437,7 @@ def test_a_script_that_ends_before_it_has_reached_the_runs_epoch_is_told(at):
         (lambda rank: DataLoader(Subset(range(18), range(rank, 18, 2))), "do not divide the data by rank"),
         (lambda rank: DataLoader(range(19 + rank), 4, drop_last=False), "samples, or their order, differ"),
         (lambda rank: random.Random(rank).sample(range(99), 9), "leave shuffling to the DataLoader"),
+        (lambda rank: torch.rand(40, 2, generator=torch.manual_seed(rank)).split(8), "or their order, differ"),
     ],
 )
 def test_workers_whose_data_differ_get_an_error(at, clerks, make, problem):

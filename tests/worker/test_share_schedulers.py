@@ -91,6 +91,21 @@ def test_a_resumed_run_has_one_processs_rate(at, schedule, end):
     assert without_repeats(rates_of_clerk(Clerk(at), schedule)) == pytest.approx(expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*go on from")
+def test_a_batch_that_the_script_passes_over_at_first_does_not_change_the_pace(at):
+    def script(end):
+        with (clerk := Clerk(at)).optimizer as optimizer:
+            scheduler = torchs.ExponentialLR(optimizer, 0.99)
+            for step in optimizer.share(range(100)):
+                if step == end:
+                    return scheduler.last_epoch
+                if step != 1:
+                    clerk.enter(0)
+                    scheduler.step()
+
+    assert (script(80), script(90)) == (79, 89)
+
+
 def test_a_batch_that_is_given_back_has_its_own_rate(at):
     expected, (first, second), holding = one_processs("sequence"), (Clerk(at), Clerk(at)), []
 

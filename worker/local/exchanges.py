@@ -155,8 +155,7 @@ class Exchanges:
         if held.stepped and held.must_ask:
             with self._session.call():
                 held.ask()
-            if held.has_lost_gradients:
-                held.has_lost_gradients = False
+            if held.take_loss():
                 self.discard()
         untrained = [local for local in replica.synced() if local not in self.changes]
         due = (local for local in untrained if local.spec.buffer or local in self._edited)
@@ -194,6 +193,8 @@ class Exchanges:
                     change.unsend(measured)
                 if had_ended and isinstance(task.error, UnreachableError):
                     return self.check_in()  # the server may be back, and nothing is lost
+            else:
+                self._held.give_back(self._held.sending)
             raise task.error
         if not exchange.is_void:
             self._refusals = 0
@@ -203,6 +204,7 @@ class Exchanges:
             if touch_model and exchange.received:
                 self._take_untrained(exchange.received)
         else:
+            self.schedule.forget_sent()
             if exchange.refusal:  # they would only be refused again
                 self._held.finish(self._held.sending)
             self._held.give_back(self._held.sending, self._held.stepped)

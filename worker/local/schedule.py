@@ -29,6 +29,9 @@ class JobSchedule:
     def note_sent(self, steps: int) -> None:
         self._steps = self._steps[0], self._steps[1] + steps
 
+    def forget_sent(self) -> None:
+        self._steps = self._steps[0], 0
+
     def count_sent(self) -> None:
         """It takes a round trip, so only a job that follows a schedule counts."""
         if self._followers:

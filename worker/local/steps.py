@@ -100,6 +100,7 @@ class LocalSteps(SessionOwner):
         self._take_over(keywords.fresh)
         self._lock = threading.RLock()
         self._in_mid_step: set[int] = set()
+        self._hidden: list[tuple[Tensor, Tensor | None]] = []  # gradients, during a step that is to be dropped
         self._waited, self._closes_after_step, self._is_dropping = 0.0, False, False
         outer = {"outer_lr": settings.outer_lr, "outer_momentum": settings.outer_momentum}
         describe, made_with = functools.partial(self._describe, model), lambda: as_made(self._optimizers, outer)
@@ -193,6 +194,10 @@ class LocalSteps(SessionOwner):
             if not self._policy.begun:
                 self._offer()
             self._is_dropping = not self._session.feed.note_step()
+            if self._is_dropping:  # so that the optimizer's state does not have them
+                self._hidden = [(each, each.grad) for each in _trained_by(self._optimizers[optimizer])]
+                for parameter, _ in self._hidden:
+                    parameter.grad = None
             self._exchanges.before_step()
             self._in_mid_step.add(optimizer)
 
@@ -228,6 +233,9 @@ class LocalSteps(SessionOwner):
             exchanges.after_step(stepped)
             self._in_mid_step.discard(optimizer)
             if self._is_dropping:
+                while self._hidden:
+                    parameter, gradient = self._hidden.pop()
+                    parameter.grad = gradient
                 exchanges.discard()
             elif self._policy.begun:
                 self._count_step(optimizer, stepped)

@@ -136,7 +136,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
     _step_with_hooks = torch_internals.with_step_hooks(_step)
 
     def _take_step(self, lr: float | None) -> bool:
-        replica, policy, window = self._replica, self._policy, self._window
+        replica, policy = self._replica, self._policy
         if torch_internals.is_capturing():
             raise HogwildError(
                 "a CUDA graph cannot hold a step, which runs on the CPU. Capture the forward and backward passes, and"
@@ -151,15 +151,33 @@ class SharedOptimizer(SessionOwner, Optimizer):
         policy.update_structure(self.param_groups)
         if not policy.begun:
             policy.offer()
-        if not self._feed.note_step():
-            replica.revert_buffers()
-            return False
         if policy.has_unshared_names:
             policy.share_names()
         if pruned := policy.new_pruning():
             policy.share_pruning(pruned)
         written = replica.share_before_push()
-        gradients = []
+        if not self._feed.note_step():
+            replica.revert_buffers()
+            return False
+        try:
+            return self._push_gradients(options, written)
+        except BaseException as error:
+            self._after_failed_step(is_refused=isinstance(error, RejectedError))
+            raise
+
+    def _after_failed_step(self, is_refused: bool) -> None:
+        held = self._feed.held
+        if self._window.calls:  # its push is still to come
+            return
+        if is_refused:  # those batches would only be refused again
+            held.finish(held.sending, held.stepped)
+        elif self._window.size > 1:
+            held.give_back(held.sending, held.stepped)
+        else:
+            held.undo_step()
+
+    def _push_gradients(self, options: tuple[Options, ...], written: list[Any]) -> bool:
+        replica, policy, window, gradients = self._replica, self._policy, self._window, []
         for local in replica.structure.trained:  # quicker than a comprehension, which shows in a small model's step
             gradients.append(local.placeholder.gradient(local.spec.name) if local.remote else local.tensor.grad)
         # Some scripts step once with no gradients, before they set up their weights.
@@ -197,18 +215,17 @@ class SharedOptimizer(SessionOwner, Optimizer):
     def _push_batches(self, gradients: Gradients, options: tuple[Options, ...], written: list[Any]) -> bool:
         replica, held = self._replica, self._feed.held
         held.start_push()
-        while held.sending or held.has_lost_gradients:
+        while held.sending:
             if held.must_ask:
                 held.ask()
-            if held.has_lost_gradients:  # another worker has had its batches
-                held.has_lost_gradients = False
+            if held.take_loss():  # another worker has had its batches
                 replica.revert_buffers()
                 replica.pull()
                 return False
             try:
                 dropped, batches = replica.push(gradients, options, written, held.commit())
             except RevokedError:
-                held.ask()
+                held.note_revoked()
             else:
                 held.after_push(batches)
                 return dropped

@@ -253,6 +253,7 @@ class SessionOwner:
     def stop(self) -> None:
         """Ends the run: `stopped` becomes true for every worker of this model."""
         with self._session.call(may_interrupt=True):
+            self._session.feed.check_has_caught_up()
             self._session.client.stop()
 
     @property

@@ -31,7 +31,8 @@ def note_writes(structure: Structure) -> None:
 def loaded_only_here(structure: Structure, shared: ModelSpec) -> list[LocalTensor]:
     """Returns the parameters of each layer that rank 0 has written to, and the first worker has not.
 
-    A restarted worker may have loaded what it saved itself, so it does not count.
+    A restarted worker may have loaded what it saved itself, so it does not count. A tensor with no writes has
+    come from a file, as under `assign=True`.
     """
     here, first = job.current(), shared.first_weights
     if not first or here.rank or here.restarted or first.job != job_id(here):
@@ -43,7 +44,9 @@ def loaded_only_here(structure: Structure, shared: ModelSpec) -> list[LocalTenso
     return [
         local
         for layer in layers.values()
-        if all(_writes(each) != first.writes[each.index] for each in layer)
+        if all(
+            _writes(each) > first.writes[each.index] or _writes(each) == 0 < first.writes[each.index] for each in layer
+        )
         and (len(layer) > 1 or len(layers) == 1 or layer[0].count > _SMALL)
         for local in layer
     ]

@@ -1,14 +1,17 @@
 """What `share` is given: the order of its batches in an epoch, and the loading of only some."""
 
+import contextlib
 import copy
 import itertools
+import operator
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, Subset
 
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.share import randomness
@@ -25,15 +28,18 @@ _INSTEAD = (
 
 
 def _summary(item: object, depth: int = 3) -> object:
-    """The integers and strings at its start. Floats may differ between machines."""
+    """A sample of its integers and strings. Of floats it has only their order, since machines round differently."""
     if isinstance(item, Tensor | np.ndarray | np.generic):
-        is_float = "float" in str(item.dtype) or "complex" in str(item.dtype)
-        if is_float or getattr(item, "is_sparse", False) or getattr(item, "is_nested", False):
+        if getattr(item, "is_nested", False) or getattr(item, "layout", torch.strided) is not torch.strided:
             return None
-        return _summary(item.reshape(-1)[:_COMPARED].tolist(), 1)
+        item, depth = (flat := item.reshape(-1))[:: len(flat) // _COMPARED + 1].tolist(), 1
+    if isinstance(item, Mapping):
+        item = list(item.values())
     if isinstance(item, list | tuple | range) and depth:
-        return [_summary(each, depth - 1) for each in item[:_COMPARED]]
-    return item if isinstance(item, int | str) else None
+        sample = item[:: len(item) // _COMPARED + 1]
+        floats = [each for each in sample if isinstance(each, float)]
+        return [_summary(each, depth - 1) for each in sample], list(map(operator.lt, floats, floats[1:]))
+    return int(item) if isinstance(item, int) else item if isinstance(item, str) else None
 
 
 def _digest(*parts: object) -> int:
@@ -59,16 +65,10 @@ class Indexed:
 
     def __init__(self, data: Any) -> None:
         self.data = data
-        self._at_first = list(data) if isinstance(data, list) else []
 
     def order(self, states: list[bytes] | None) -> Order:
-        data, order = self.data, Order()
-        if not isinstance(data, list | tuple | range | Tensor | np.ndarray):  # its items may be slow to load
-            return order
-        places = {id(item): place for place, item in enumerate(self._at_first)}
-        compared = [data[position] for position in range(0, len(data), len(data) // _COMPARED + 1)]
-        moved = [places.get(id(item)) for item in compared if _summary(item) is None or isinstance(item, list | tuple)]
-        order.digest = _digest([_summary(item, 2) for item in compared], moved)
+        order = Order()
+        order.digest = _digest(_summary(self.data))
         return order
 
     def load(self, keys: Iterable[Any]) -> Iterator[Any]:
@@ -84,36 +84,51 @@ class _Keys:
         yield from self.keys
 
 
+def _draws_one_permutation(sampler: object) -> TypeGuard[RandomSampler]:
+    if type(sampler) is not RandomSampler:
+        return False
+    return sampler.generator is not None and not sampler.replacement and len(sampler) == len(sampler.data_source)
+
+
 class _Drawn(Order):
     """With the `states` that another worker drew from, it leaves this one's global generators as they were."""
 
-    def __init__(self, sampler: Iterable[Any], generators: Sequence[Any], states: list[bytes] | None) -> None:
+    def __init__(self, loader: DataLoader[Any], generators: Sequence[Any], states: list[bytes] | None) -> None:
         self._generators, self._states = generators, states
-        self._draws: Iterator[Any] = itertools.chain.from_iterable([sampler])
+        self._draws: Iterator[Any] = itertools.chain.from_iterable([index_sampler(loader)])
         self.keys: list[Any] = []
-        self._draw(1)
-        # torch's sampler draws from its generator again as it ends, which it never does in a loop that breaks.
-        at_first = self._states or []
-        self._draw(_DRAWN_AT_ONCE)
-        randomness.set_states(generators[len(GLOBAL) :], at_first[len(GLOBAL) :])
+        # torch's shuffling draws from its generator again as it ends, which it never does in a loop that breaks.
+        sampler = loader.sampler
+        self._own = [sampler.generator] if _draws_one_permutation(sampler) else []
+        with self._drawing():
+            self._draw(1)
+            at_first = randomness.states_of(self._own)
+            self._draw(_DRAWN_AT_ONCE)
+        self._at_end = randomness.states_of(self._own)
+        randomness.set_states(self._own, at_first)
 
     def finish(self) -> None:
-        randomness.set_states(self._generators[len(GLOBAL) :], (self._states or [])[len(GLOBAL) :])
+        randomness.set_states(self._own, self._at_end)
 
-    def _draw(self, count: int) -> bool:
-        own, before = randomness.states_of(GLOBAL) if self._states else [], len(self.keys)
+    @contextlib.contextmanager
+    def _drawing(self) -> Iterator[None]:
+        own = randomness.states_of(GLOBAL) if self._states else []
         try:
             randomness.set_states(self._generators, self._states or ())
-            drawn = itertools.islice(self._draws, count)
-            self.keys += (list(key) if type(key) is list else key for key in drawn)  # a sampler may reuse its list
+            yield
             self._states = randomness.states_of(self._generators)
         finally:
             randomness.set_states(GLOBAL, own)
-        return len(self.keys) > before
+
+    def _draw(self, count: int) -> None:
+        drawn = itertools.islice(self._draws, count)
+        self.keys += (list(key) if type(key) is list else key for key in drawn)  # a sampler may reuse its list
 
     def key(self, position: int) -> Any:
-        while position >= len(self.keys):
-            if not self._draw(_DRAWN_AT_ONCE):
+        while position >= (before := len(self.keys)):
+            with self._drawing():
+                self._draw(_DRAWN_AT_ONCE)
+            if len(self.keys) == before:
                 raise HogwildError(
                     f"this sampler gave {len(self.keys):,} batches, which is fewer than its len(). share() needs the"
                     " two to agree"
@@ -137,7 +152,7 @@ class Loaded:
         self._loader.in_order = True
 
     def order(self, states: list[bytes] | None) -> Order:
-        order, dataset, subsets = _Drawn(index_sampler(self.data), self.generators, states), self.data.dataset, []
+        order, dataset, subsets = _Drawn(self.data, self.generators, states), self.data.dataset, []
         size = len(dataset) if hasattr(dataset, "__len__") else None
         if len(order.keys) > len(self.data):
             raise HogwildError("this sampler gives more batches than its len(). share() needs the two to agree")

@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import inspect
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -49,8 +52,9 @@ class Feed:
         self.is_used = False
         self._thread, self._is_rolled_back = threading.get_ident(), False
         self.last_loop: Any = None
-        self.unfinished: int | None = None  # the job's latest epoch, if that was under way when the last loop ended
+        self.unfinished: int | None = None  # a later epoch that the job had reached when the last loop ended
         self._is_inside = self._has_stepped = False  # the last loop, and in it
+        self._uncounted: list[tuple[CodeType, int]] = []  # the stack of the last loop, if that did not count
         self._is_repeating = False  # the script has a batch that another worker has pushed
         self._drops_next_step = False  # it has had one, and has not stepped since
         self._gradient_before: tuple[object, ...] = ()  # as the script got its last batch
@@ -79,19 +83,17 @@ class Feed:
     def note_step(self) -> bool:
         """Returns whether this step is to be applied."""
         held, self._has_stepped = self.held, True
-        if self._is_repeating or self._drops_next_step or held.has_lost_gradients:
+        if held.take_loss() or self._is_repeating or self._drops_next_step:
             held.give_back(held.used)
-            held.has_lost_gradients = False
             self._drops_next_step = False
             return False
         if self._broken_off:
             held.used += self._broken_off
-            self._broken_off, held.has_lost_gradients = [], False
+            self._broken_off = []
             self._owner.land()
             with self.client.lock:
                 held.ask()  # which takes them again, unless another worker has
-            if held.has_lost_gradients:
-                held.has_lost_gradients = False
+            if held.take_loss():
                 return False
         if held.used:
             held.note_step(is_usual=self._is_inside and bool(held.epoch and held.epoch.has(held.used[0])))
@@ -100,38 +102,44 @@ class Feed:
 
     def before_leaving(self, failed: bool, asked: bool) -> None:
         """With the client's lock. As in one process, the batches since the script's last step are never applied."""
-        held, ahead = self.held, self.unfinished
         if failed or not self.is_used or self._is_inside:
             return
-        held.finish(held.sending, held.used)
-        if held.finished:
-            held.ask()
-        if ahead is None or ahead < self.loops or self._replica.pushes or self.client.stopped:
-            return
-        if self.client.is_alone() and held.ask().unfinished == ahead:
+        self.held.finish(self.held.used)
+        if self.held.finished:
+            self.held.ask()
+        self.check_has_caught_up(asked)
+
+    def check_has_caught_up(self, reaches_the_script: bool = True) -> None:
+        """For a script that is ending, and may save its model as the result."""
+        if self.unfinished is not None and not (self._replica.pushes or self.client.stopped or self._is_inside):
+            ahead, self.unfinished = self.unfinished, None
             raise failing_the_job(
-                f"the run is in the middle of epoch {ahead}, but this script has ended after {self.loops} loops over"
-                " epochs that were done already. Loop over every epoch from the first, since share() skips those. Or"
-                " load the optimizer's state_dict() too, which says where the loops begin", asked,
-            )  # fmt: skip
+                f"the run has reached epoch {ahead}, but this worker is ending after {self.loops} loops over epochs"
+                " that were done already. If it stops early when a score stands still, leave out the epochs in which"
+                " `loader.was_done`. If it starts from an epoch in its own file, load the optimizer's state_dict() too",
+                reaches_the_script,
+            )
 
     def _after_rollback(self) -> None:
         self._is_rolled_back, self._broken_off = self.is_used, []
         self.held.lose_all()
-        self.held.has_lost_gradients = False  # the owner drops those itself
+        self.held.take_loss()  # the owner drops those itself
         self.held.finished, self.held.may_take = [], False
 
     # For the loop.
 
     @contextlib.contextmanager
     def in_loop(self) -> Iterator[None]:
-        """A loop that is left before any step does not count, since the script has only looked at a batch."""
+        """A loop that is left before any step has only looked at a batch. It counts if the next is at the same line."""
         self.client.check_usable()
         held = self.held
         self.loops = self.loops or max(each.param_groups[0].get(LOOPS, 0) for each in self._owner.optimizers())
+        stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
+        self.loops += stack == self._uncounted and not self._has_stepped
         self.is_used, self._broken_off, self._drops_next_step, self.unfinished = True, [], False, None
         self.catch_up()
-        held.finish(held.sending, *() if self._gradient() else (held.used,))
+        if not self._gradient():  # so no step can push the batches that the last loop left
+            held.finish(held.used)
         states, was_to_reseed = randomness.states_of(randomness.GLOBAL), self.is_to_reseed
         self.reseed()
         self._is_inside, self._has_stepped, is_whole = True, False, False
@@ -140,11 +148,13 @@ class Feed:
             is_whole = True
         finally:
             was_inside, self._is_inside = held.place.pop("is_inside", False), False
-            if is_whole or self._has_stepped:
+            counts = not self.client.stopped if is_whole else self._has_stepped
+            self._uncounted = [] if counts or is_whole else stack
+            if counts:
                 self.loops += 1
                 for optimizer in self._owner.optimizers():
                     optimizer.param_groups[0][LOOPS] = self.loops
-            elif was_to_reseed or job.workers() > 1:
+            elif not is_whole and (was_to_reseed or job.workers() > 1):
                 randomness.set_states(randomness.GLOBAL, states)
                 self.is_to_reseed = was_to_reseed
             if was_inside and not is_whole and self.client.usable:
@@ -206,8 +216,7 @@ class Feed:
             is_rolled_back = self._is_rolled_back or self.client.is_rolled_back
             reply = self.held.ask(is_rolled_back=is_rolled_back, **fields)
             self._is_rolled_back = is_rolled_back and not reply.is_known
-        if self.held.has_lost_gradients:
-            self.held.has_lost_gradients = False
+        if self.held.take_loss():
             self._clear_gradients()
             self._owner.discard()
         return reply

@@ -25,13 +25,13 @@ class HeldBatches:
         self.loading = Queue()
         self.used = Queue()  # the script has had these
         self.stepped = Queue()  # and has called `step()` since
-        self.sending = Queue()  # in the push that is under way, or in one that was refused
+        self.sending = Queue()  # in the push that is under way
         self.finished: list[int] = []  # passed over by the script, which the server has yet to hear
         self.place: dict[str, Any] = {}  # the fields of a request that say where the loop is
         self.epoch: Epoch | None = None
         self.per_step = 0  # the batches in the last step
         self.losses = 0  # how often it has lost all that it held
-        self.has_lost_gradients = False  # and the script had used some of those
+        self._has_lost_gradients = False  # and the script had used some of those
         self.may_take, self._reserved = False, 0
         self._generation = self._committed = self._known = 0  # as in `Commit`. No generation makes a request due
 
@@ -56,9 +56,22 @@ class HeldBatches:
         self.give_back(*queues)
 
     def lose_all(self) -> None:
-        self.has_lost_gradients |= bool(self.sending or self.stepped or self.used)
+        self._has_lost_gradients |= bool(self.sending or self.stepped or self.used)
         self.losses += 1
         self.give_back(*self._queues)
+
+    def take_loss(self) -> bool:
+        """Whether it has lost batches that the script has used, since the last call. The caller drops the gradients."""
+        has_lost, self._has_lost_gradients = self._has_lost_gradients, False
+        return has_lost
+
+    def note_revoked(self) -> None:
+        self._generation = 0
+
+    def undo_step(self) -> None:
+        """For one that was interrupted. The server knows whether its push has committed them."""
+        self.used.extendleft(reversed([*self.sending, *self.stepped]))
+        self.give_back(self.sending, self.stepped)
 
     def wanted(self, steps: int) -> Wanted:
         """Enough for whole steps, so that no worker is left with part of one when the epoch ends."""

@@ -41,7 +41,7 @@ class Loop:
         self.ordered: Ordered | None = None
         self._order: Order | None = None
         self._start = b""
-        self._told_cadence = self._has_had_a_batch = self.has_ended = False
+        self._told_cadence = self._has_had_a_batch = self.has_ended = self.was_done = False
         self.last_reply = Shared()
 
     def start(self) -> Generator[Any, None, None]:
@@ -85,13 +85,15 @@ class Loop:
         held.give_back(held.granted)
         feed.flush()
         feed.catch_up()
-        if self._order and self._length and not (self._has_had_a_batch or held.used):
-            with feed.repeating():  # so that the script's variables are set, for the code below its loop
-                yield next(self.source.load([self._order.key(self._length - 1)]))
-        if self._order:
-            self._order.finish()
         cut_at = self.last_reply.cut_at
-        schedulers.move_to(self._length if cut_at is None else cut_at)
+        reached = self._length if cut_at is None else min(cut_at, self._length)
+        if self._order and self._length and not (self._has_had_a_batch or held.used):
+            self.was_done = True
+            with feed.repeating():  # so that the script's variables are set, for the code below its loop
+                yield next(self.source.load([self._order.key(max(reached - 1, 0))]))
+        if self._order and not feed.client.stopped:
+            self._order.finish()
+            schedulers.move_to(reached)
 
     def _keys(self) -> Iterator[Any]:
         """A DataLoader draws a seed before it first calls its sampler, so the epoch begins only here."""
@@ -173,6 +175,11 @@ class SharedData:
 
     def __len__(self) -> int:
         return len(self._source.data)
+
+    @property
+    def was_done(self) -> bool:
+        """Whether other workers had done all of the last loop's epoch, as they have after a restart."""
+        return bool(self._feed.last_loop and self._feed.last_loop.was_done)
 
     def __iter__(self) -> Iterator[Any]:
         with contextlib.closing(Loop(self._feed, self._source).start()) as batches:

@@ -21,6 +21,7 @@ from hogwild.worker.torch_internals import inner_schedulers, mark_stepped
 
 _SCHEDULED = {"lr", "momentum", "betas"}
 _MOST_WATCHED = 256  # batches, in a loop that does not step
+_SAVED_EVERY = 1024  # batches
 _MOST_STILL = 8  # steps in a row in which a scheduler for batches may stand still, as under a GradScaler
 _PLATEAU = "best", "num_bad_epochs", "cooldown_counter", "last_epoch"
 _CHANGING = {*_PLATEAU, "T_cur", "T_i"}
@@ -98,11 +99,11 @@ class Start(msgspec.Struct):
 
 
 class Cadence(msgspec.Struct):
-    """The script stepped its optimizer after `first` batches, and then after `every` more."""
+    """After an epoch's `first` batches, the script steps its optimizer once in `every`."""
 
     first: int
     every: int
-    steps: dict[str, tuple[int, int]]  # of each scheduler, in those two spans
+    steps: dict[str, tuple[int, int]]  # of each scheduler: in the first batches, and in each later span
 
     def before(self, key: str, batch: int) -> int:
         """How often one process would have stepped a scheduler before that batch of the epoch."""
@@ -121,13 +122,11 @@ class Schedulers:
         self._first_rates = first_rates
         self.cadence: Cadence | None = None
         self._at_start = self._last = self._positions()
-        self._saved: Saved | None = None
+        self._saved: list[tuple[int, Saved]] = []  # as they were before some batches, to go back to
         self._batch = -1  # the last that this worker had
         self._has_skipped = False  # any batch
         self._count = 0  # of its own batches
-        self._marks: list[
-            tuple[int, dict[str, int]]
-        ] = []  # that count and the positions, after each of its first steps
+        self._marks = [(0, self._at_start)]  # that count and the positions, at the start and after its first steps
         self._still = dict.fromkeys(self.all, 0)
         self._irregular: LRScheduler | None = None
 
@@ -152,7 +151,8 @@ class Schedulers:
                     group["lr"] = first * rate
         self._advance(start.positions)
         self._at_start = self._last = self._positions()
-        self._saved = Saved(list(self.all.values()))
+        self._marks = [(0, self._at_start)]
+        self._saved = [(0, Saved(list(self.all.values())))]
 
     def _advance(self, positions: Mapping[str, int]) -> None:
         # Most schedulers compute each rate from the one before, so setting last_epoch would not do.
@@ -174,9 +174,12 @@ class Schedulers:
                     " SequentialLR, set the rate from the step's number, or give the scheduler to follow()"
                 )
             if batch <= self._batch and self._saved:
-                self._saved.restore()
+                self._saved = [each for each in self._saved if each[0] <= batch]
+                self._saved[-1][1].restore()
             self._advance({key: self._at_start[key] + self.cadence.before(key, batch) for key in self.all})
             self._last = self._positions()
+            if self._saved and batch >= self._saved[-1][0] + _SAVED_EVERY:
+                self._saved = [self._saved[0], *self._saved[1:][-3:], (batch, Saved(list(self.all.values())))]
         self._batch = batch
 
     def note_batch(self, has_stepped: bool) -> None:
@@ -185,7 +188,9 @@ class Schedulers:
         if self.cadence is None:
             if has_stepped:
                 self._marks.append((self._count, self._last))
-            if len(self._marks) > (self._last != self._at_start) or self._count >= _MOST_WATCHED:
+            stands_still = self._marks[1:] and self._last == self._at_start
+            repeats = len(self._marks) > 2 and self._span(-1) == self._span(-2)
+            if stands_still or repeats or self._count >= _MOST_WATCHED:
                 self.settle_cadence()
             return
         for key, each in self.all.items():
@@ -194,6 +199,11 @@ class Schedulers:
             if self._still[key] > _MOST_STILL if is_for_batches else has_moved:
                 self._irregular = each
 
+    def _span(self, mark: int) -> tuple[int, dict[str, int]]:
+        """The batches before a mark since the one before, and each scheduler's steps in those."""
+        (before, then), (count, now) = self._marks[mark - 1], self._marks[mark]
+        return count - before, {key: now[key] - then[key] for key in now}
+
     @property
     def is_watching(self) -> bool:
         return self.cadence is None and self._count > 0
@@ -201,7 +211,7 @@ class Schedulers:
     def settle_cadence(self) -> None:
         """From as much as it has seen."""
         if self.is_watching:
-            (first, then), *rest = self._marks or [(self._count, self._last)]
-            count, now = rest[0] if rest else (2 * first, {key: 2 * then[key] - self._at_start[key] for key in then})
-            steps = {key: (then[key] - self._at_start[key], now[key] - then[key]) for key in self.all}
-            self.cadence = Cadence(first, count - first, steps)
+            self._marks += [] if self._marks[1:] else [(self._count, self._last)]
+            (first, then), (every, later) = self._marks[-1], self._span(-1)
+            steps = {key: (then[key] - self._at_start[key], later[key]) for key in self.all}
+            self.cadence = Cadence(first, every, steps)
