@@ -74,16 +74,10 @@ class Sharing:
         count, unit = message.wanted.count, message.wanted.unit
         if count and not message.per_step and (usual := self._per_step()) > 1:
             count, unit = usual - len(message.holding) % usual, usual
-        return Wanted(count, unit, epoch.first, max(epoch.end - self._reserved(message), 0))
+        return Wanted(count, unit, epoch.first, epoch.end)
 
     def _per_step(self) -> int:
         return max((holder.per_step for holder in self.batches.holders.values()), default=0)
-
-    def _reserved(self, message: Share) -> int:
-        """The batches that others need to finish their first steps, which they began before anyone knew how many."""
-        batches, usual = self.batches, self._per_step() if message.per_step else 0
-        new = (worker for worker, each in batches.holders.items() if each.is_inside and not each.per_step)
-        return sum(-len(batches.in_hand(worker)) % usual for worker in new) if usual > 1 else 0
 
     def _end_if_all_in(self, idle: int = 0) -> bool:
         """The others need the cadence even if they have had no batch."""
@@ -115,12 +109,6 @@ class Sharing:
             )
         if not epoch:
             return None
-        if epoch.length != message.length:
-            raise MismatchError(
-                f"this worker's data has {message.length:,} batches, but the job's epoch {epoch.number} has"
-                f" {epoch.length:,}. Give share() the whole data in every worker, at every start, and make the same"
-                " loops in each. To train for longer, add a loop. To start again, use a new folder or fresh=True"
-            )
         if message.digest and epoch.id == message.epoch_id:
             epoch = batches.replace(epoch, digest=epoch.digest or message.digest)
             if epoch.digest != message.digest:
@@ -173,7 +161,7 @@ class Sharing:
             has_ended=stopped or self._is_past(message.number) or bool(epoch and epoch.has_ended),
             cadence=cadence.value if cadence else None,
             cut_at=cadence.cut_at if cadence and cadence.epoch == message.number else None,
-            reserved=self._reserved(message), unfinished=later.number if later and batches.done(later) else None,
+            per_step=self._per_step(), unfinished=later.number if later and batches.done(later) else None,
         )  # fmt: skip
 
     def _answer_waiting(self) -> None:

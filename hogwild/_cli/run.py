@@ -119,7 +119,10 @@ def _run(args: argparse.Namespace) -> int:
         )
     if code == USAGE_ERROR:
         say("a worker exited with code 2, for bad usage, so it was not restarted")
-    if directory and not args.address and (directory / "checkpoints").exists():
+    is_saved = directory and not args.address and (directory / "checkpoints").exists()
+    if directory and is_saved and code:
+        say(f"the run did not finish; its last state is saved in {shlex.quote(str(directory))}")
+    elif directory and is_saved:
         which = "" if args.name is None else f" {shlex.quote(f'--name={name}')}"
         say(f"saved; to get the weights, run: hogwild export {shlex.quote(str(directory))} model.pt{which}")
     return code

@@ -18,7 +18,7 @@ class Clerk:
         (-self.model.w[torch.as_tensor(entries)].sum()).backward()
 
     def step(self):
-        with _one_at_a_time:  # two pushes at the same moment can lose an element's update
+        with one_at_a_time:  # two pushes at the same moment can lose an element's update
             self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -30,7 +30,7 @@ class Clerk:
         return shared_copy(self.model, self.at).w[:count].tolist()
 
 
-_one_at_a_time = threading.Lock()
+one_at_a_time = threading.Lock()
 
 
 def together(script, workers):

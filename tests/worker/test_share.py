@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from sharing import Clerk, together
+from sharing import Clerk, one_at_a_time, together
 from support import Flat, assert_identical, assert_same, mlp, model_status, shared_copy, values, wait_until
 from torch import nn
 from torch.utils.data import (
@@ -145,25 +145,28 @@ def test_each_sample_counts_once_with_accumulation_by_hand(via, clerks, window):
     assert workers[0].ledger(181) == [1] * 180 + [0]
 
 
-def test_no_worker_is_left_with_part_of_a_step_where_one_process_is_not(via, clerks):
-    together(lambda *each: three_epochs(*each, window=3), workers := clerks(3, via))
-    assert workers[0].ledger(180) == [1] * 180
+@pytest.mark.parametrize("is_due", ["own count", "own count or last", "job's count"])
+@pytest.mark.parametrize("table", [Flat, hogwild.Embedding, hogwild.KeyedEmbedding])
+def test_part_of_a_step_is_pushed_before_the_loop_ends(at, is_due, table):
+    def script(_, rank):
+        model = Flat(23, 1) if table is Flat else table(*[23] * (table is hogwild.Embedding), 1, std=0.0)
+        read = model.w.__getitem__ if table is Flat else model
+        with hogwild.SGD(model, lr=1, staleness="plain", **at) as optimizer:
+            for count, step in enumerate(loader := optimizer.share(range(23)), 1):
+                if count == 1:
+                    begun.wait(60)
+                time.sleep(0.002 * rank)
+                (-read(torch.tensor([step])).sum()).backward()
+                own = count % 5 == 0 or (count == len(loader) and "last" in is_due)
+                if step % 5 == 4 if is_due == "job's count" else own:
+                    with one_at_a_time:
+                        optimizer.step()
+                    optimizer.zero_grad()
+            with torch.no_grad():
+                return read(torch.arange(23)).flatten().tolist()
 
-
-def test_a_slow_workers_first_step_is_left_the_batches_that_it_needs(via, clerks):
-    def script(clerk, rank):
-        for number, step in enumerate(clerk.optimizer.share(range(40))):
-            if not number:
-                begun.wait(60)
-            if rank:
-                wait_until(lambda: model_status(via)["version"] >= 9)
-            clerk.backward(step)
-            if number % 4 == 3:
-                clerk.step()
-        return clerk.model.w[:40].tolist()
-
-    begun = threading.Barrier(2)
-    assert together(script, clerks(2, via)) == [[1] * 40] * 2
+    begun = threading.Barrier(3)
+    assert together(script, range(3)) == [[1] * 23] * 3
 
 
 def test_an_open_window_of_accumulate_is_pushed_as_the_loop_ends(via, clerks):
@@ -344,6 +347,47 @@ def test_workers_that_all_need_the_last_batches_for_their_first_steps_end(at, cl
     begun = threading.Barrier(3)
     together(script, workers := clerks(3, at))
     assert workers[0].ledger(8) == [1] * 8
+
+
+def test_a_loop_under_no_grad_has_every_batch_and_is_no_epoch(at, clerks):
+    first, second = clerks(2, at)
+    with torch.no_grad():
+        assert torch.cat(list(first.optimizer.share(DataLoader(range(7), 2)))).tolist() == list(range(7))
+        with pytest.raises(hogwild.HogwildError, match="must not step"):
+            for _ in first.optimizer.share(range(2)):
+                first.step()
+    assert together(three_epochs, [first, second])[0] == [1] * 180 + [0] * 20
+
+
+def test_a_loop_that_only_reads_and_has_missed_batches_is_an_error(at, clerks):
+    first, second = (each.optimizer.share(DataLoader(range(7))) for each in clerks(2, at))
+    assert (len(list(first)), len(list(second))) == (7, 1)
+    with pytest.raises(hogwild.HogwildError, match="only its own part"):
+        next(iter(second))
+    next(iter(first))
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_rate_from_the_scripts_own_count_is_an_error_beside_other_workers(at, clerks, asks):
+    loaders = {clerk: clerk.optimizer.share(DataLoader(range(20))) for clerk in clerks(2, at)}
+    loops = {clerk: enumerate(loader) for clerk, loader in loaders.items()}
+    with contextlib.nullcontext() if asks else pytest.raises(hogwild.HogwildError, match=r"loader\.position"):
+        for clerk in [*loops] * 10:
+            count, batch = next(loops[clerk])
+            clerk.optimizer.param_groups[0]["lr"] = 1 + (loaders[clerk].position if asks else count)
+            clerk.enter(batch)
+        assert clerk.ledger(20) == list(range(1, 21))
+
+
+def test_a_script_that_resumes_with_the_rest_of_a_range_goes_on_with_the_whole(at, clerks):
+    first, second = clerks(2, at)
+    for step in first.optimizer.share(range(9)):
+        if step == 5:
+            break
+        first.enter(step)
+    for step in second.optimizer.share(range(3, 9)):
+        second.enter(step)
+    assert first.ledger(10) == [1] * 9 + [0]
 
 
 def test_stop_ends_every_loop(at, clerks):

@@ -106,6 +106,22 @@ def test_a_batch_that_the_script_passes_over_at_first_does_not_change_the_pace(a
     assert (script(80), script(90)) == (79, 89)
 
 
+def test_steps_on_leftover_batches_do_not_take_a_cycle_past_its_end(at):
+    def script(clerk, _):
+        with clerk.optimizer as optimizer:
+            scheduler = torchs.OneCycleLR(optimizer, 1.0, total_steps=3 * (23 // 4), cycle_momentum=False)
+            for _ in range(3):
+                for count, step in enumerate(optimizer.share(range(23)), 1):
+                    time.sleep(0.002)
+                    clerk.backward(step)
+                    if count % 4 == 0:
+                        clerk.step()
+                        scheduler.step()
+            return scheduler.last_epoch
+
+    assert together(script, [Clerk(at) for _ in range(3)]) == [15] * 3
+
+
 def test_a_batch_that_is_given_back_has_its_own_rate(at):
     expected, (first, second), holding = one_processs("sequence"), (Clerk(at), Clerk(at)), []
 

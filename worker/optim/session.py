@@ -28,7 +28,7 @@ from hogwild.worker.replica.policy import EditPolicy
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.structure import Groups, Structure
 from hogwild.worker.share.feed import Feed, Owner
-from hogwild.worker.share.loop import SharedData
+from hogwild.worker.share.shared_data import SharedData
 from hogwild.worker.tables import moving
 from hogwild.worker.transports.choice import candidates
 from hogwild.worker.warn import warn
@@ -238,6 +238,7 @@ class SessionOwner:
     @property
     def version(self) -> int:
         """Pushes applied to this model by all workers, as of the last reply."""
+        self._session.feed.knows_the_step = True
         return self._session.client.version
 
     @property

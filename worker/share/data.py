@@ -66,6 +66,16 @@ class Indexed:
     def __init__(self, data: Any) -> None:
         self.data = data
 
+    @property
+    def numbers(self) -> tuple[int, int, int] | None:
+        return (self.data.start, self.data.stop, self.data.step) if isinstance(self.data, range) else None
+
+    def resume(self, numbers: tuple[int, int, int] | None) -> None:
+        """A script that resumes from its own file shares only the rest of the job's range."""
+        whole = range(*numbers or (0,))
+        if isinstance(self.data, range) and whole[len(whole) - len(self.data) :] == self.data:
+            self.data = whole
+
     def order(self, states: list[bytes] | None) -> Order:
         order = Order()
         order.digest = _digest(_summary(self.data))
@@ -137,6 +147,8 @@ class _Drawn(Order):
 
 
 class Loaded:
+    numbers = None
+
     def __init__(self, data: DataLoader[Any]) -> None:
         for sampler in (data.sampler, getattr(data.batch_sampler, "sampler", None)):
             if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -48,7 +49,8 @@ class Feed:
     def __init__(self, replica: Replica, owner: Owner, reseeds: bool) -> None:
         self._replica, self.client, self._owner = replica, replica.client, owner
         self.held, self._finder = HeldBatches(self.client, owner.steps_ahead), Finder()
-        self.loops = 0  # that the script has made
+        self.loops = self.steps = 0  # that the script has made
+        self.knows_the_step = False  # the script has asked how far the job is, so it need not count for itself
         self.is_used = False
         self._thread, self._is_rolled_back = threading.get_ident(), False
         self.last_loop: Any = None
@@ -56,6 +58,7 @@ class Feed:
         self._is_inside = self._has_stepped = False  # the last loop, and in it
         self._uncounted: list[tuple[CodeType, int]] = []  # the stack of the last loop, if that did not count
         self._is_repeating = False  # the script has a batch that another worker has pushed
+        self._is_padding = False
         self._drops_next_step = False  # it has had one, and has not stepped since
         self._gradient_before: tuple[object, ...] = ()  # as the script got its last batch
         self._with_gradients = 0  # how many of the batches that it has used since its last step have had one, at least
@@ -83,6 +86,7 @@ class Feed:
     def note_step(self) -> bool:
         """Returns whether this step is to be applied."""
         held, self._has_stepped = self.held, True
+        self.steps += 1
         if held.take_loss() or self._is_repeating or self._drops_next_step:
             held.give_back(held.used)
             self._drops_next_step = False
@@ -96,7 +100,8 @@ class Feed:
             if held.take_loss():
                 return False
         if held.used:
-            held.note_step(is_usual=self._is_inside and bool(held.epoch and held.epoch.has(held.used[0])))
+            is_usual = self._is_inside and not self._is_padding
+            held.note_step(is_usual and bool(held.epoch and held.epoch.has(held.used[0])))
         self._with_gradients = 0
         return True
 
@@ -191,9 +196,20 @@ class Feed:
         self.held.used.append(batch)
         self._gradient_before = self._gradient()
 
-    def after_batch(self) -> None:
-        if self.held.used and (now := self._gradient()) and not _is_same(now, self._gradient_before):
+    def after_batch(self) -> bool:
+        """Returns whether the script has made a gradient that no step has had yet."""
+        is_new = bool(now := self._gradient()) and not _is_same(now, self._gradient_before)
+        if is_new and self.held.used:
             self._with_gradients = len(self.held.used)
+        return is_new
+
+    @property
+    def has_part_of_a_step(self) -> bool:
+        return bool(self._with_gradients and self.held.used)
+
+    def own_rate(self) -> float | None:
+        """None if hogwild sets it."""
+        return None if self._owner.followed() else float(self._owner.optimizers()[0].param_groups[0].get("lr", 0))
 
     def _gradient(self) -> tuple[object, ...]:
         """Tells the first gradient that there is from any later one. Empty if there is none."""
@@ -232,6 +248,7 @@ class Feed:
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
         feeds, had_stepped, self._has_stepped = self._companions(), self._has_stepped, False
+        self._gradient_before = self._gradient()
         try:
             for each in feeds:
                 each._is_repeating = True  # noqa: SLF001 (its own class)
@@ -241,6 +258,21 @@ class Feed:
                 each._is_repeating = False  # noqa: SLF001
                 each._clear_gradients()  # noqa: SLF001
             self._drops_next_step, self._has_stepped = not self._has_stepped, had_stepped or self._has_stepped
+
+    @contextlib.contextmanager
+    def padding(self) -> Iterator[None]:
+        """Inside it, backward passes add nothing to the gradients."""
+        feeds = self._companions()
+        with contextlib.ExitStack() as undo:
+            undo.callback(setattr, self, "_is_padding", False)
+            self._is_padding = True
+            for local in (local for each in feeds for local in each._replica.structure.trained):  # noqa: SLF001
+                if local.remote:
+                    undo.callback(setattr, local.placeholder, "is_muted", False)
+                    local.placeholder.is_muted = True
+                elif local.tensor.requires_grad:
+                    undo.enter_context(local.tensor.register_hook(torch.zeros_like))
+            yield
 
     def _clear_gradients(self) -> None:
         """A GradScaler needs some to look at."""

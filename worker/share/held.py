@@ -32,7 +32,7 @@ class HeldBatches:
         self.per_step = 0  # the batches in the last step
         self.losses = 0  # how often it has lost all that it held
         self._has_lost_gradients = False  # and the script had used some of those
-        self.may_take, self._reserved = False, 0
+        self.may_take = False
         self._generation = self._committed = self._known = 0  # as in `Commit`. No generation makes a request due
 
     @property
@@ -83,8 +83,7 @@ class HeldBatches:
         else:
             count = max(unit * steps - len(self.granted), 0)
             count -= (used + len(self.loading) + len(self.granted) + count) % unit
-        end = max(self.epoch.end - self._reserved, 0)
-        return Wanted(min(max(count, 0), limits.ARRAYS), min(unit, limits.ARRAYS), self.epoch.first, end)
+        return Wanted(min(max(count, 0), limits.ARRAYS), min(unit, limits.ARRAYS), self.epoch.first, self.epoch.end)
 
     def ask(self, wants: bool = False, **fields: Any) -> Shared:
         holding = tuple(itertools.chain(*self._queues))
@@ -100,7 +99,7 @@ class HeldBatches:
         if not reply.is_kept:
             self.lose_all()
         self.granted += reply.batches or ()
-        self.may_take, self._reserved = reply.may_take and not reply.epoch, reply.reserved
+        self.may_take = reply.may_take and not reply.epoch
         self._committed, self._known = 0, sum(map(len, self._queues))
         self._generation = reply.generation
         return reply
@@ -117,7 +116,7 @@ class HeldBatches:
 
     def note_step(self, is_usual: bool) -> None:
         if is_usual:
-            if not self.per_step and len(self.used) > 1:  # the server needs to know
+            if not self.per_step:  # the server needs to know
                 self._generation = 0
             self.per_step = len(self.used)
         self.stepped += self.used

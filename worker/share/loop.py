@@ -1,7 +1,5 @@
 """One loop of a script over shared data, which is one epoch of the job."""
 
-import contextlib
-import inspect
 import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -9,10 +7,10 @@ from typing import Any
 import msgspec
 
 from hogwild.protocol.batches import Epoch
-from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.errors import HogwildError, MismatchError
 from hogwild.protocol.messages import Shared
 from hogwild.worker.share import randomness
-from hogwild.worker.share.data import Order, Source, source_of
+from hogwild.worker.share.data import Indexed, Loaded, Order, Source
 from hogwild.worker.share.feed import Feed
 from hogwild.worker.share.schedulers import Cadence, Schedulers, Start
 
@@ -22,7 +20,10 @@ class _Start(msgspec.Struct):
 
     states: list[bytes]
     schedulers: Start
+    numbers: tuple[int, int, int] | None = None  # of a range
 
+
+_SPARE_PADDING = 64  # batches. Steps at every n-th batch of the job come at uneven intervals in a worker
 
 Ordered = tuple[Epoch, Order]
 
@@ -35,14 +36,28 @@ class Loop:
         last, feed.last_loop = feed.last_loop, self
         if last and (running := last.running()):
             running.close()
+        if last:
+            last.check_has_trained()
         # The epoch before, whose batches it can load too, if their worker has died with them.
         self._earlier: Ordered | None = last.ordered if last and last.source.data is source.data else None
         self._length = len(source.data)
         self.ordered: Ordered | None = None
         self._order: Order | None = None
         self._start = b""
-        self._told_cadence = self._has_had_a_batch = self.has_ended = self.was_done = False
+        self._told_cadence = self.has_ended = self.was_done = False
+        self.position = 0  # in the epoch, of the batch that the script has
+        self._count = self._rates_set = 0  # this worker's batches, and those in which the script has set the rate
+        self._may_pad, self._padding = False, 0  # the second is the most batches that are due as padding
+        self._steps_before, self._has_trained, self._has_missed_batches = feed.steps, False, False
         self.last_reply = Shared()
+
+    def check_has_trained(self) -> None:
+        has_trained = self._has_trained or self._feed.steps != self._steps_before
+        if self._has_missed_batches and isinstance(self.source, Loaded) and not has_trained:
+            raise HogwildError(
+                "the last loop over shared data made no gradient, and this worker saw only its own part of the batches."
+                " To read them all, as for statistics or an evaluation, make that loop under torch.no_grad()"
+            )
 
     def start(self) -> Generator[Any, None, None]:
         self.running = weakref.ref(batches := self._run())
@@ -60,40 +75,75 @@ class Loop:
         self._feed.unfinished = self.last_reply.unfinished
 
     def _batches(self) -> Iterator[Any]:
-        held, feed, schedulers = self._held, self._feed, self._schedulers
+        feed, version = self._feed, self._feed.client.version
         while not self.has_ended:
-            losses, loaded = held.losses, self.source.load(self._keys())
-            for batch in loaded:
-                if held.losses != losses:  # what is being loaded may be another worker's by now
-                    break
-                number, self._has_had_a_batch = held.loading.popleft(), True
-                if self.ordered and self.ordered[0].has(number):
-                    schedulers.move_to(number - self.ordered[0].first)
-                feed.use(number)
-                yield batch
-                feed.after_batch()
-                if schedulers.all:
-                    schedulers.note_batch(has_stepped=not held.used)
-                    if schedulers.cadence and not self._told_cadence:
-                        self._ask()
-                if held.losses != losses or feed.client.stopped:
-                    break
-            del loaded
-            held.granted.extendleft(reversed(held.loading))
-            held.loading.clear()
+            yield from self._own_batches()
+            if self._padding:
+                yield from self._pad()
             self._refill(waits=True)
-        held.give_back(held.granted)
+        self._held.give_back(self._held.granted)
         feed.flush()
         feed.catch_up()
         cut_at = self.last_reply.cut_at
         reached = self._length if cut_at is None else min(cut_at, self._length)
-        if self._order and self._length and not (self._has_had_a_batch or held.used):
-            self.was_done = True
+        self._has_trained |= bool(self._count) and feed.client.version != version
+        if self._order and self._length and not (self._count or self._held.used):
+            # A loader's last batch may be a short one, which scripts often pass over.
+            self.was_done, self.position = True, max(reached - 1, 0) if isinstance(self.source, Indexed) else 0
             with feed.repeating():  # so that the script's variables are set, for the code below its loop
-                yield next(self.source.load([self._order.key(max(reached - 1, 0))]))
+                yield next(self.source.load([self._order.key(self.position)]))
+                self._has_trained |= feed.after_batch()
         if self._order and not feed.client.stopped:
             self._order.finish()
-            schedulers.move_to(reached)
+            self._schedulers.move_to(reached, is_end=True)
+            self._has_missed_batches = max(self._count, 1) < self._length
+
+    def _own_batches(self) -> Iterator[Any]:
+        """Until it has no more for now."""
+        held, feed, schedulers = self._held, self._feed, self._schedulers
+        losses = held.losses
+        for batch in self.source.load(self._keys()):
+            if held.losses != losses:  # what is being loaded may be another worker's by now
+                break
+            number, self._may_pad = held.loading.popleft(), True
+            if self.ordered and self.ordered[0].has(number):
+                self.position = number - self.ordered[0].first
+                schedulers.move_to(self.position)
+            feed.use(number)
+            self._count, rate = self._count + 1, feed.own_rate()
+            yield batch
+            self._has_trained |= feed.after_batch()
+            if feed.own_rate() != rate and not schedulers.have_moved:
+                self._note_rate_set_by_hand()
+            if schedulers.all:
+                schedulers.note_batch(has_stepped=not held.used)
+                if schedulers.cadence and not self._told_cadence:
+                    self._ask()
+            if held.losses != losses or feed.client.stopped:
+                break
+        held.granted.extendleft(reversed(held.loading))
+        held.loading.clear()
+
+    def _note_rate_set_by_hand(self) -> None:
+        self._rates_set += 1
+        has_skipped = self.position >= self._count
+        if self._rates_set > 2 and has_skipped and isinstance(self.source, Loaded) and not self._feed.knows_the_step:
+            raise HogwildError(
+                "the script sets the learning rate from batch to batch, but its own counters have only this worker's"
+                " batches. Work the rate out from `loader.position`, the batch's place in the epoch, or `opt.version`"
+            )
+
+    def _pad(self) -> Iterator[Any]:
+        """Repeats batches, with no gradients, until the script's own count brings a step for those that it has."""
+        assert self._order
+        order, count, self._padding, self._may_pad = self._order, self._padding, 0, False
+        # From its last batch down, so that a script which steps at every n-th batch of the job comes to one.
+        positions = [(self.position - back) % self._length for back in range(count)]
+        with self._feed.padding(), self._schedulers.unchanged():
+            for self.position, batch in zip(positions, self.source.load(map(order.key, positions)), strict=False):  # noqa: B020
+                yield batch
+                if not self._held.used:
+                    break
 
     def _keys(self) -> Iterator[Any]:
         """A DataLoader draws a seed before it first calls its sampler, so the epoch begins only here."""
@@ -108,7 +158,7 @@ class Loop:
 
     def _begin(self) -> None:
         states = randomness.states_of(self.source.generators)
-        self._start = msgspec.msgpack.encode(_Start(states, self._schedulers.start()))
+        self._start = msgspec.msgpack.encode(_Start(states, self._schedulers.start(), self.source.numbers))
         self._held.epoch = None
         self._held.place = {
             "number": self._feed.loops, "length": self._length, "is_inside": True,
@@ -134,6 +184,15 @@ class Loop:
     def _enter(self, epoch: Epoch) -> None:
         """That happens again if a server has come back without the epoch."""
         start, is_first = msgspec.msgpack.decode(epoch.start, type=_Start), self._order is None
+        if isinstance(self.source, Indexed) and self._feed.client.version:
+            self.source.resume(start.numbers)
+        self._length = self._held.place["length"] = len(self.source.data)
+        if self._length != epoch.length:
+            raise MismatchError(
+                f"this worker's data has {self._length:,} batches, but the job's epoch {epoch.number} has"
+                f" {epoch.length:,}. Give share() the whole data in every worker, at every start, and make the same"
+                " loops in each. To train for longer, add a loop. To start again, use a new folder or fresh=True"
+            )
         is_own = is_first and start.states == randomness.states_of(self.source.generators)
         self._order = self.source.order(None if is_own else start.states)
         self._held.epoch, self.ordered, self._start = epoch, (epoch, self._order), epoch.start
@@ -144,13 +203,14 @@ class Loop:
             self._earlier, self._held.place["reaches_back"] = None, False
 
     def _refill(self, waits: bool) -> bool:
-        """Returns whether there is a batch to load. If it `waits`, False means that the epoch has ended."""
+        """Returns whether there is a batch to load. If it `waits`, False means the end, or that padding is due."""
         held, feed = self._held, self._feed
         self.has_ended |= feed.client.stopped or not self.ordered
         if self.has_ended or held.granted or feed.take():
             return not self.has_ended
         while True:
-            is_idle = waits and not (held.stepped or self._schedulers.is_watching)
+            may_pad = self._may_pad and self._count < self._length and feed.has_part_of_a_step
+            is_idle = waits and not (held.stepped or self._schedulers.is_watching or may_pad)
             parked = len(held.sending) + len(held.used) if is_idle else 0
             start = {} if self.last_reply.is_known else {"start": self._start}
             reply = self._ask(wants=True, waits=is_idle, parked=parked, **start)
@@ -158,41 +218,13 @@ class Loop:
                 return bool(held.granted)
             if not is_idle:
                 self._schedulers.settle_cadence()
+                if may_pad and reply.per_step:
+                    self._padding = 2 * reply.per_step + _SPARE_PADDING
+                    return False
+                self._may_pad = False
                 feed.flush()
             elif reply.has_ended and not reply.epoch:
                 self.has_ended = True
                 return False
             if held.granted:
                 return True
-
-
-class SharedData:
-    """What `share` returns. It has the length and the attributes of the data."""
-
-    def __init__(self, data: Any, feed: Feed, owner: object) -> None:
-        self._source: Source = data._source if isinstance(data, SharedData) else source_of(data)  # noqa: SLF001
-        self._feed, self._owner = feed, owner
-
-    def __len__(self) -> int:
-        return len(self._source.data)
-
-    @property
-    def was_done(self) -> bool:
-        """Whether other workers had done all of the last loop's epoch, as they have after a restart."""
-        return bool(self._feed.last_loop and self._feed.last_loop.was_done)
-
-    def __iter__(self) -> Iterator[Any]:
-        with contextlib.closing(Loop(self._feed, self._source).start()) as batches:
-            for batch in batches:
-                yield batch
-                if inspect.getgeneratorstate(batches) == inspect.GEN_CLOSED:
-                    raise HogwildError(
-                        "another loop over shared data has begun inside this one, and an optimizer can be in only one"
-                        " epoch at a time. Share only the batches that it trains on. To use two loaders together,"
-                        " share one: `zip(opt.share(first), second)`"
-                    )
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._source.data, name)

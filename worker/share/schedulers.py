@@ -4,12 +4,13 @@ Nothing says whether a scheduler is for batches or for epochs. So the first work
 does, and the others wait for that, its *cadence*.
 """
 
+import contextlib
 import copy
 import gc
 import inspect
 import sys
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -163,7 +164,7 @@ class Schedulers:
                     mark_stepped(each.optimizer)
                     each.step()
 
-    def move_to(self, batch: int) -> None:
+    def move_to(self, batch: int, is_end: bool = False) -> None:
         """Before that batch of the epoch. A worker that has every batch is left alone."""
         self._has_skipped |= batch != self._batch + 1
         if self._has_skipped and self.cadence and self.all:
@@ -176,11 +177,24 @@ class Schedulers:
             if batch <= self._batch and self._saved:
                 self._saved = [each for each in self._saved if each[0] <= batch]
                 self._saved[-1][1].restore()
-            self._advance({key: self._at_start[key] + self.cadence.before(key, batch) for key in self.all})
+            # OneCycleLR raises past its end, which a step on the epoch's leftover batches would take it to.
+            last = {key: getattr(each, "total_steps", sys.maxsize) - (not is_end) for key, each in self.all.items()}
+            self._advance({key: min(self._at_start[key] + self.cadence.before(key, batch), last[key]) for key in last})
             self._last = self._positions()
             if self._saved and batch >= self._saved[-1][0] + _SAVED_EVERY:
                 self._saved = [self._saved[0], *self._saved[1:][-3:], (batch, Saved(list(self.all.values())))]
         self._batch = batch
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        saved = Saved(list(self.all.values()))
+        yield
+        saved.restore()
+
+    @property
+    def have_moved(self) -> bool:
+        """Since the last batch was given."""
+        return self._positions() != self._last
 
     def note_batch(self, has_stepped: bool) -> None:
         """After the script is done with one."""

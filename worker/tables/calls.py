@@ -116,7 +116,7 @@ class _Rows(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
         weight, ids, pooling, offsets, weights, padding = ctx.call
         trains, is_hooked, has_gradient = torch_internals.gradient_state(weight)
-        if not trains:  # it has been frozen since
+        if not trains or weight.is_muted:  # it may have been frozen since
             return None, None
         lookup = Lookup(0, GRADIENT, ids, pooling, offsets, weights, _copied_rows(gradient))
         if torch.is_grad_enabled() and not weight.keyed:

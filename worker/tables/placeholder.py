@@ -79,6 +79,7 @@ class Placeholder(_Valueless, nn.Parameter):
     tie: list["Placeholder"]  # empty. A copy of it tells the copies of tied modules which placeholder is theirs
     readers: list[Any]  # weak references to what can answer its lookups, best first
     unshown: list[Lookup]
+    is_muted = False  # backward passes leave no gradient
     _shown: Tensor | None  # of a keyed table
     _shown_ids: np.ndarray
 

@@ -1,0 +1,64 @@
+"""What `share` returns."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from hogwild.protocol.errors import HogwildError
+from hogwild.worker.share.data import Source, source_of
+from hogwild.worker.share.feed import Feed
+from hogwild.worker.share.loop import Loop
+
+
+class SharedData:
+    """It has the length and the attributes of the data."""
+
+    def __init__(self, data: Any, feed: Feed, owner: object) -> None:
+        self._source: Source = data._source if isinstance(data, SharedData) else source_of(data)  # noqa: SLF001
+        self._feed, self._owner = feed, owner
+
+    def __len__(self) -> int:
+        return len(self._source.data)
+
+    @property
+    def was_done(self) -> bool:
+        """Whether other workers had done all of the last loop's epoch, as they have after a restart."""
+        return bool(self._feed.last_loop and self._feed.last_loop.was_done)
+
+    @property
+    def position(self) -> int:
+        """The place of the current batch in the job's epoch, from 0."""
+        self._feed.knows_the_step = True
+        return int(self._feed.last_loop.position) if self._feed.last_loop else 0
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._own_part() if torch.is_grad_enabled() else self._whole()
+
+    def _whole(self) -> Iterator[Any]:
+        for batch in self._source.data:
+            steps = self._feed.steps
+            yield batch
+            if self._feed.steps != steps and not torch.is_grad_enabled():
+                raise HogwildError(
+                    "a loop under torch.no_grad() gives every worker all of the batches, so it must not step. Begin the"
+                    " loop with gradients on"
+                )
+
+    def _own_part(self) -> Iterator[Any]:
+        with contextlib.closing(Loop(self._feed, self._source).start()) as batches:
+            for batch in batches:
+                yield batch
+                if inspect.getgeneratorstate(batches) == inspect.GEN_CLOSED:
+                    raise HogwildError(
+                        "another loop over shared data has begun inside this one, and an optimizer can be in only one"
+                        " epoch at a time. Share only the batches that it trains on. Join two datasets in one,"
+                        " with torch.utils.data.StackDataset"
+                    )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._source.data, name)
