@@ -348,7 +348,7 @@ class Shared(Done, kw_only=True):
     per_step: Count = 0  # the most that any worker has told of
     cadence: Opaque | None = None
     cut_at: Count | None = None
-    unfinished: Count | None = None  # a later epoch, if the job is part of the way through it
+    reached_epoch: Count | None = None  # a later one that the job has trained on
 
 
 class Tally(Record, frozen=True, array_like=True):

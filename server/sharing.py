@@ -151,9 +151,9 @@ class Sharing:
 
     def _reply(self, message: Share, is_kept: bool, given: tuple[int, ...] = (), may_take: bool = False) -> Shared:
         batches, words = self.batches, self._model.words
-        epoch, current, cadence = batches.epoch(message.number), batches.current, batches.cadence(message.number)
+        epoch, cadence = batches.epoch(message.number), batches.cadence(message.number)
         holder, stopped = batches.holders.get(message.worker), bool(words[at.STOPPED])
-        later = current if current and current.number > message.number and not current.has_ended else None
+        later = (each for each in reversed(batches.position.epochs) if each.number > message.number)
         return Shared(
             version=self._model.version, revision=words[at.REVISION], stopped=stopped, writes=words[at.WRITES],
             batches=given, generation=holder.generation if holder else 0, is_kept=is_kept, may_take=may_take,
@@ -161,7 +161,7 @@ class Sharing:
             has_ended=stopped or self._is_past(message.number) or bool(epoch and epoch.has_ended),
             cadence=cadence.value if cadence else None,
             cut_at=cadence.cut_at if cadence and cadence.epoch == message.number else None,
-            per_step=self._per_step(), unfinished=later.number if later and batches.done(later) else None,
+            per_step=self._per_step(), reached_epoch=next((each.number for each in later if each.has_ended or batches.done(each)), None),
         )  # fmt: skip
 
     def _answer_waiting(self) -> None:

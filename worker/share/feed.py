@@ -54,7 +54,7 @@ class Feed:
         self.is_used = False
         self._thread, self._is_rolled_back = threading.get_ident(), False
         self.last_loop: Any = None
-        self.unfinished: int | None = None  # a later epoch that the job had reached when the last loop ended
+        self.reached_epoch: int | None = None  # a later epoch that the job had reached when the last loop ended
         self._is_inside = self._has_stepped = False  # the last loop, and in it
         self._uncounted: list[tuple[CodeType, int]] = []  # the stack of the last loop, if that did not count
         self._is_repeating = False  # the script has a batch that another worker has pushed
@@ -116,11 +116,11 @@ class Feed:
 
     def check_has_caught_up(self, reaches_the_script: bool = True) -> None:
         """For a script that is ending, and may save its model as the result."""
-        if self.unfinished is not None and not (self._replica.pushes or self.client.stopped or self._is_inside):
-            ahead, self.unfinished = self.unfinished, None
+        if self.reached_epoch is not None and not (self._replica.pushes or self.client.stopped or self._is_inside):
+            ahead, self.reached_epoch = self.reached_epoch, None
             raise failing_the_job(
                 f"the run has reached epoch {ahead}, but this worker is ending after {self.loops} loops over epochs"
-                " that were done already. If it stops early when a score stands still, leave out the epochs in which"
+                " that were done already. If it stops early when a score stands still, skip that check while"
                 " `loader.was_done`. If it starts from an epoch in its own file, load the optimizer's state_dict() too",
                 reaches_the_script,
             )
@@ -141,7 +141,7 @@ class Feed:
         self.loops = self.loops or max(each.param_groups[0].get(LOOPS, 0) for each in self._owner.optimizers())
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
         self.loops += stack == self._uncounted and not self._has_stepped
-        self.is_used, self._broken_off, self._drops_next_step, self.unfinished = True, [], False, None
+        self.is_used, self._broken_off, self._drops_next_step, self.reached_epoch = True, [], False, None
         self.catch_up()
         if not self._gradient():  # so no step can push the batches that the last loop left
             held.finish(held.used)

@@ -72,7 +72,7 @@ class Loop:
                 yield from self._batches()
             finally:
                 del self._schedulers  # or they would keep their optimizer open
-        self._feed.unfinished = self.last_reply.unfinished
+        self._feed.reached_epoch = self.last_reply.reached_epoch
 
     def _batches(self) -> Iterator[Any]:
         feed, version = self._feed, self._feed.client.version
