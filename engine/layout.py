@@ -3,7 +3,7 @@
 A model is a folder of mapped files:
 
     table        the catalog: names, shapes and where each array lies; replaced whole, by the server alone
-    control      a header, then `WORKERS` push counts, as many records and labels, and a word for each shard
+    control      a header; `WORKERS` push counts, records and labels; a word for each shard; each worker's figures
     segment-N    weights, optimizer state, and each tensor's own words; never moved or resized
     journal-N    how far the open push of the worker in slot N has got
     push-N       the push copy: the last push of the `journaled` worker in slot N, which the server can finish
@@ -27,7 +27,7 @@ Moving anything here, or changing its meaning, changes `FORMAT`. Adding does not
 
 from hogwild.protocol.limits import SHARDS, WORKERS
 
-FORMAT = 2
+FORMAT = 3
 CATALOG_FILE = "table"
 
 # The file `control` begins with this header.
@@ -44,6 +44,8 @@ FREED = 21  # set before a stopping server takes the arrays' memory back. What i
 REPLACEMENT = 22  # drawn afresh whenever trained weights are replaced, as by a load
 ROLLBACK = 23  # the id of the last rollback, which is the same on all of a model's shards
 SMALL_PUSH_LOCK = 24  # held during a small push that has a journal. Others wait for it, but only briefly
+UNLIKE = 25  # set by a push whose worker DIFFERS. The server clears it once no such worker is being kept level
+UNPAIRED = 26  # one plus the slot whose sketch is waiting for another worker's push, or zero
 HISTOGRAM, BUCKETS = 32, 16  # bucket b counts pushes of staleness below 2**b; the last takes the rest
 PUSHES = 64
 RECORDS = PUSHES + WORKERS
@@ -51,14 +53,15 @@ RECORD_WORDS = 16
 LABELS = RECORDS + WORKERS * RECORD_WORDS
 LABEL_WORDS = 8
 REACHED = LABELS + WORKERS * LABEL_WORDS  # for each shard: its version plus its WRITES, as a worker last knew them
-CONTROL_WORDS = REACHED + SHARDS
+WORKER_FIGURES, FIGURE_WORDS = REACHED + SHARDS, 25
+CONTROL_WORDS = WORKER_FIGURES + WORKERS * FIGURE_WORDS
 
 # A slot, and its journal
 # -----------------------
 # Each worker has a slot: a push count, a record, and usually a journal. A slot has one writer at a time, which is the
 # server thread that applies its push, or else a `direct` or `journaled` worker itself.
 #
-#   control    | header | PUSHES: a word a slot | RECORDS: 16 words a slot | LABELS | REACHED |
+#   control    | header | PUSHES: a word a slot | RECORDS: 16 words a slot | LABELS | REACHED | WORKER_FIGURES |
 #   journal-N  | lane 0 | lane 1 | lane 2 | lane 3 | claims: for each tensor, the step count that this push uses |
 #   a lane     | POSITION, BLOCK_* | the open block's old weights | old state 0 | old state 1 | old state 2 |
 #   push copy  | two counts, the clipping | entries | groups | each entry's ids and values | the lookups' rows |
@@ -108,6 +111,20 @@ ABSENT, IN_SESSION, MAY_RETURN = range(3)  # for PRESENT. The last has no sessio
 PHASE_DONE, PHASE_OPEN, PHASE_DROPPED = range(3)
 TRANSPORTS = ("wire", "shm", "direct", "journaled")
 DIRECT, JOURNALED = 2, 3
+
+# A worker's figures. Its pusher writes the estimates, and any mix of old and new ones is safe.
+MEASURED = 0  # how many pushes it has begun
+MEAN_SQUARES = 1  # a float: a moving mean of its gradients' squared norm
+EVIDENCE = 2  # a float: that its gradients differ from the others'
+DIFFERS = 3  # set while there is enough
+SKETCH_STATE = 4  # whether SKETCH is of one of its gradients, or of that less the next push of another worker
+SKETCH_NONE, SKETCH_OWN, SKETCH_PAIRED = range(3)
+# The server writes these four.
+EXEMPT = 5  # set if it neither waits for other workers nor is waited for
+ROUND_STEPS = 6  # under `LocalSteps`, its `every`
+STEPS_SKEW = 7  # its local steps, less those that its pushes would have if all were whole rounds
+STEPS_EXCUSED = 8  # the steps that it need not make up, to be level with the others
+SKETCH, SKETCH_SIZE = 9, 128  # so many int8. The other worker's pusher writes it too
 
 # A lane of a journal.
 POSITION = 0  # gradient elements done * 2, plus one while a block is open

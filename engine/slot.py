@@ -1,5 +1,6 @@
 """A worker's slot in a model, and the one path by which every transport's push is applied."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -52,6 +53,7 @@ class WorkerSlot:
         self.index = index
         start = at.RECORDS + index * at.RECORD_WORDS
         self.record = model.words[start : start + at.RECORD_WORDS]
+        self.figures = model.words[at.WORKER_FIGURES + index * at.FIGURE_WORDS :][: at.FIGURE_WORDS]
         self.worker: int = self.record[at.ID]
         self.journal: Mapping | None = None
         self.journal_path = model.folder / f"journal-{index}"
@@ -83,6 +85,12 @@ class WorkerSlot:
     @property
     def pushes(self) -> int:
         return self.model.words[at.PUSHES + self.index] - self.record[at.PUSHES_BEFORE]
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """An estimate for its recent pushes, or None if it has made none."""
+        squares = float(np.asarray(self.figures).view(np.float64)[at.MEAN_SQUARES])
+        return math.sqrt(max(squares, 0.0)) if self.figures[at.MEASURED] else None
 
     def record_outcome(self, seq: int, phase: int = at.PHASE_DONE) -> None:
         """Records the outcome of a request other than a push."""

@@ -218,6 +218,13 @@ class Census(ModelRequest, kw_only=True):
     since: Count = 0  # the `clock` of the last reply that it used
 
 
+class Level(ModelRequest, kw_only=True):
+    """Is answered once this worker is no longer ahead of the others."""
+
+    exempt: bool = False  # it is neither to wait nor to be waited for
+    made: Growing = 0  # under `LocalSteps`, which asks after a push: its local steps. Others ask before one
+
+
 class Report(ModelRequest, kw_only=True):
     counts: dict[Name, Annotated[int, Meta(ge=0, lt=limits.COUNT)]] = msgspec.field(default_factory=dict)
     metrics: dict[Name, Annotated[list[float], Meta(max_length=limits.ARRAYS)]] = msgspec.field(default_factory=dict)
@@ -283,6 +290,7 @@ class Done(Message, kw_only=True):
     dropped: bool = False  # a push that was too stale, or an initial store or final edit that came too late
     repeated: bool = False  # that initial store has the same load as the run began from
     look_ahead: bool = False  # three or more workers are under "auto", so the next push should ask for offsets
+    unlike: bool = False  # the workers' gradients differ, so each is to send `level` with every push
     steps: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
     int8: bool = False  # the payload is packed, and is to be added to the worker's view
     view: Count = 0  # the id of the view that results
@@ -323,6 +331,6 @@ class Progress(Done, kw_only=True):
 
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
-    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group,
+    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group, Level,
 )  # fmt: skip
 REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted)

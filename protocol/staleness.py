@@ -1,7 +1,7 @@
 """The staleness policies: their names, what each does to a push, and what each cannot be combined with.
 
-The engine compiles `rate_factor` and `is_paced`, and the server holds replies according to `lead`. Neither knows any
-policy by name.
+The engine compiles `rate_factor`, `is_paced` and `keeps_level`, and the server holds replies according to `lead`.
+Neither knows any policy by name.
 """
 
 import re
@@ -35,6 +35,11 @@ def rate_factor(kind: int, limit: int, staleness: int) -> float:
 
 def is_paced(kind: int) -> bool:
     """Whether `engine.kernels.pacing` fits each push to the number of workers."""
+    return kind == _AUTO
+
+
+def keeps_level(kind: int) -> bool:
+    """Whether workers wait for each other while their gradients differ. Those of `LocalSteps` always do."""
     return kind == _AUTO
 
 

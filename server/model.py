@@ -267,6 +267,7 @@ class ServedModel:
             stopped=words[at.STOPPED] != 0,
             dropped=dropped,
             look_ahead=self.shared.looks_ahead,
+            unlike=words[at.UNLIKE] != 0,
             writes=words[at.WRITES] if self.shared.spec.shards else 0,
             size=size,
         )
@@ -316,6 +317,7 @@ class ServedModel:
             "staleness": {
                 "policy": str(self.policy),
                 **(dict(zip(("workers", "rate"), shared.pace(), strict=True)) if self.policy.paced else {}),
+                "level": self.workers.level.is_on,
                 "sum": shared.words[at.ALL_STALENESS],
                 "histogram": shared.words[at.HISTOGRAM : at.HISTOGRAM + at.BUCKETS].tolist(),
             },

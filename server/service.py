@@ -96,7 +96,7 @@ class Service:
         self._worker_handlers: dict[type, Callable[[Request, Any, ServedModel, Session], None]] = {
             m.Push: pushes.push, m.Prepare: pushes.prepare, m.Store: writes.store, m.Attach: self._attach,
             m.Edit: writes.edit, m.Arrange: self._arrange, m.Leave: self._leave, m.Census: self._census,
-            **self._read_handlers,
+            m.Level: self._level, **self._read_handlers,
         }  # fmt: skip
 
     def handle(self, request: Request) -> None:
@@ -322,8 +322,13 @@ class Service:
         reply = m.Counted(version=done.version, revision=done.revision, stopped=done.stopped, alone=alone)
         reply.writes = done.writes
         if message.every:
+            model.workers.level.note_census(message)
             reply.clock, reply.others = model.local_steps.note(message, model.workers.sessions)
         request.reply(reply)
+
+    def _level(self, request: Request, message: m.Level, model: ServedModel, session: Session) -> None:
+        model.workers.hold_until_level(request, message, session, model.done)
+        model.workers.release(model.lead)
 
     def _report(self, request: Request, message: m.Report, model: ServedModel, session: Session | None) -> None:
         if message.counts or message.metrics or message.notes or message.rejected:

@@ -19,7 +19,9 @@ from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
 from hogwild.protocol.errors import BusyError, ExpiredError, HogwildError, LimitError
 from hogwild.protocol.limits import PART_BYTES
+from hogwild.protocol.messages import Done, Level
 from hogwild.server.background import free_in_thread
+from hogwild.server.level import LevelKeeper
 from hogwild.server.net.endpoint import Peer, Request
 
 _RETURN_SECONDS = 5.0
@@ -70,6 +72,9 @@ class Workers:
         present = {id_: slot.record[at.PRESENT] for id_, slot in self.slots.items()}
         self.sessions = {id_: Session(self.slots[id_], 0.0) for id_ in present if present[id_] == at.IN_SESSION}
         model.words[at.WORKERS_PRESENT] = len(self.sessions)
+        self.level = LevelKeeper(model, patience)
+        for session in self.sessions.values():
+            self.level.add(session.slot)
         self._inherited = set(self.slots)  # from an earlier server
 
     def await_return(self, workers: set[int]) -> None:
@@ -104,6 +109,8 @@ class Workers:
         slot = WorkerSlot(self._model, index)
         for word in range(at.RECORD_WORDS):
             slot.record[word] = 0
+        for word in range(at.FIGURE_WORDS):
+            slot.figures[word] = 0
         slot.record[at.PUSHES_BEFORE] = self._model.words[at.PUSHES + index]
         slot.record[at.NUMBER], slot.record[at.TOKEN], slot.record[at.STATE] = number, token, state
         self._label_bytes(index)[:] = label.encode()[: 8 * at.LABEL_WORDS].ljust(8 * at.LABEL_WORDS, b"\0")
@@ -137,6 +144,7 @@ class Workers:
             self._align_clock(session)
             session.slot.record[at.PRESENT] = at.IN_SESSION
             self.sessions[worker] = session
+            self.level.add(session.slot)
             self._model.words[at.WORKERS_PRESENT] = len(self.sessions)
             self._idle.pop(worker, None)
         session.heard_at = self.now
@@ -144,6 +152,7 @@ class Workers:
 
     def end_session(self, slot: WorkerSlot, present: int = at.ABSENT) -> None:
         if session := self.sessions.pop(slot.worker, None):
+            self.level.remove(slot)
             if (taken := session.take_buffer()) and len(taken[0].bytes) > PART_BYTES:
                 free_in_thread(taken)
             if session.held:
@@ -198,6 +207,7 @@ class Workers:
         for slot in lost:
             may_return = slot.worker in self._idle or self.sessions[slot.worker].peer is None
             self.end_session(slot, at.MAY_RETURN if may_return else at.ABSENT)
+        self.level.tick(seconds, self._held())
         return lost
 
     def attached(self, connected: Callable[[Peer], bool]) -> list[str]:
@@ -233,7 +243,7 @@ class Workers:
         orphans = (slot for slot in self.slots.values() if slot.worker not in self.sessions and not slot.is_journaled)
         return self._model.words[at.ALL_PARTIAL] + sum(slot.phase == at.PHASE_OPEN for slot in orphans)
 
-    # Holding the replies of workers that are too far ahead, for a staleness policy that has a `lead`.
+    # Holding the replies of workers that are too far ahead, for a policy that has a `lead`, or to keep them level.
 
     def _is_active(self, session: Session) -> bool:
         return session.held is not None or self.now - session.pushed_at <= self._patience
@@ -251,11 +261,24 @@ class Workers:
             self._align_clock(session)
         session.pushed_at = self.now
 
+    def _held(self) -> dict[int, Session]:
+        return {worker: session for worker, session in self.sessions.items() if session.held}
+
+    def hold_until_level(self, request: Request, message: Level, session: Session, done: Callable[[], Done]) -> None:
+        self.level.note(message)
+        session.held = request, lambda: request.guard(lambda: request.reply(done()))
+
     def release(self, lead: int | None) -> None:
-        """Answers the held workers that are within `lead` pushes of the slowest. With None, it answers all."""
-        slowest = self._slowest() or 0
-        for session in list(self.sessions.values()):
-            if session.held and (lead is None or session.clock - slowest <= lead):
+        """Answers the held workers that are within `lead` pushes of the slowest, or with None those that are level."""
+        if not (held := self._held()):
+            return
+        if lead is None:
+            going = self.level.let_go(held)
+        else:
+            slowest = self._slowest() or 0
+            going = [worker for worker, session in held.items() if session.clock - slowest <= lead]
+        for session in map(held.__getitem__, going):
+            if session.held:
                 (_, answer), session.held = session.held, None
                 session.pushed_at = session.heard_at = self.now
                 answer()
@@ -275,6 +298,7 @@ class Workers:
                 "mean": record[at.STALENESS_SUM] / attempts,
                 "max": record[at.STALENESS_MAX],
             },
+            "gradient_norm": slot.gradient_norm,
             "rejected": record[at.REJECTED],
             "dropped": record[at.DROPPED],
             "waiting": session.held is not None,

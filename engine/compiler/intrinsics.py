@@ -49,6 +49,17 @@ def floats(address: int) -> Any:
     return pointer(np.float64(0), address)
 
 
+@intrinsic(prefer_literal=True)
+def zeroed_stack(_: Any, size: Any) -> Any:
+    """The address of `size` zero bytes, which last until the calling function returns. `size` must be a constant."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        room = cgutils.alloca_once(builder, ir.ArrayType(ir.IntType(64), (size.literal_value + 7) // 8), zfill=True)
+        return builder.ptrtoint(room, ir.IntType(64))
+
+    return types.int64(size), emit
+
+
 @intrinsic
 def _memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:

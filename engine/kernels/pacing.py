@@ -12,15 +12,14 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.calls.push import PushArgs, SlotArgs
 from hogwild.engine.compiler.decorators import helper, noinline
-from hogwild.engine.compiler.halves import load_as
-from hogwild.engine.compiler.intrinsics import floats, mix, pointer, scramble, words
-from hogwild.engine.compiler.vectors import add_up
-from hogwild.engine.kernels.conversion import size_as
+from hogwild.engine.compiler.intrinsics import floats, mix, scramble, words
+from hogwild.engine.kernels.elements import MOST_SAMPLES, element, sample_spacing
+from hogwild.engine.kernels.gradient_samples import is_unlike
 from hogwild.engine.kernels.spans import origin_of
 from hogwild.engine.rules import paced
 from hogwild.engine.rules.common import Step
 from hogwild.engine.rules.dispatch import PACED_BY_ROOT
-from hogwild.protocol.entries import ACTION, COUNT, IDS, ITEMSIZE, ROWS, SOURCE, SOURCE_TYPE, STORED, TENSOR, WHOLE
+from hogwild.protocol.entries import ACTION, COUNT, IDS, ROWS, TENSOR, WHOLE
 from hogwild.protocol.limits import WORKERS
 
 _ON_TIME_ROUNDS = 2  # a gradient that is staler counts for less
@@ -40,7 +39,7 @@ _FIRST_BACKOFF, _MOST_BACKOFF_FOR_GROWTH = 0.7, 1.1
 _ALONE = 0.02  # a mean of fewer other workers than this counts as none, so that it can reach zero
 _STEADY = 0.25  # a tensor that misses fewer pushes than this, for each that it gets, counts as being in all
 _HOT = 1.5  # a row is hot if it is pushed more often than this in a round
-_MOST_SAMPLES, _LEAST_SPACING, _SAMPLES_A_ROW = 1024, 32, 4
+_SAMPLES_A_ROW = 4
 
 
 class Pace(NamedTuple):
@@ -160,17 +159,6 @@ def _note_row(pacing: int, key: int, version: int, based_on: int, workers: float
 
 
 @helper
-def _element(entry: Any, source: int, position: int) -> float:
-    itemsize, value_type = entry[ITEMSIZE], entry[SOURCE_TYPE]
-    values = source + entry[SOURCE]
-    if itemsize == 8:
-        return float(floats(values)[position])
-    if value_type == STORED:
-        return np.float64(pointer(np.float32(0), values)[position])
-    return np.float64(add_up(load_as(np.float32(0), values + size_as(4 * position, value_type), 4, value_type)))
-
-
-@helper
 def _compare(table: int, entry: Any, source: int, sampled: _Sampled, sums: tuple[float, ...]) -> tuple[float, ...]:
     """Replaces a table's old samples with new ones. Returns the sums of new × old, new² and old², with these added."""
     (key, start, count, spacing), (both, new, old) = sampled, sums
@@ -180,7 +168,7 @@ def _compare(table: int, entry: Any, source: int, sampled: _Sampled, sums: tuple
         position = number * spacing + (_hash(first + number) & spacing - 1)
         if position < count:
             address = table + 16 * (first + number & at.SAMPLE_SLOTS - 1)
-            value, before = _element(entry, source, start + position), floats(address)[1]
+            value, before = element(entry, source, start + position), floats(address)[1]
             if words(address)[0] == key + position:
                 both, new, old = both + value * before, new + value * value, old + before * before
             words(address)[0], floats(address)[1] = key + position, value
@@ -220,24 +208,12 @@ def _agreement(means_at: int, sums: tuple[float, ...], workers: float, rule: int
     return float(signal / (signal + (1 - signal) * discount))
 
 
-@helper
-def _spacing(entries: Any) -> int:
-    """Returns a power of two, so that pushes of nearly the same tensors sample the same elements."""
-    total, spacing = 0, 1
-    for e in range(len(entries)):
-        if entries[e, ACTION] >= 0 and entries[e, ROWS] == WHOLE:
-            total += entries[e, COUNT]
-    while total > spacing * (_MOST_SAMPLES if spacing >= _LEAST_SPACING else _MOST_SAMPLES // 2):
-        spacing *= 2
-    return spacing
-
-
 @noinline
 def _sample(addresses: Any, entries: Any, source: int, pacing: int, number: int) -> tuple[tuple[float, ...], ...]:
     """Compares a push with a table of samples. Returns the sums for its dense tensors, and for its contended rows."""
-    table, spacing = pacing + 8 * (at.SAMPLES + 2 * at.SAMPLE_SLOTS * number), _spacing(entries)
+    table, spacing = pacing + 8 * (at.SAMPLES + 2 * at.SAMPLE_SLOTS * number), sample_spacing(entries)
     dense_sums = row_sums = (0.0, 0.0, 0.0)
-    rows_left = _MOST_SAMPLES // _SAMPLES_A_ROW
+    rows_left = MOST_SAMPLES // _SAMPLES_A_ROW
     for e in range(len(entries)):
         entry, tensor = entries[e], entries[e, TENSOR]
         if entry[ACTION] < 0:
@@ -320,6 +296,9 @@ def measure(addresses: Any, slot: SlotArgs, push: PushArgs, version: int, based_
         means_at = pacing + 8 * (at.ROW_MEANS if kind else at.DENSE_MEANS)
         noted[2 + kind] = _agreement(means_at, with_last[kind], workers, rule)
         noted[4 + kind] = _backoff(means_at, with_snapshot[kind], workers, rule)
+    if is_unlike(slot) and not PACED_BY_ROOT >> rule & 1:
+        # Unlike workers' gradients look like noise, but raising the rate for that makes the weights swing each round.
+        noted[2] = max(noted[2], 1 / (1 + math.sqrt(workers)))
     shown = 0 if has_dense else 1
     share = paced.rate_share(rule, workers if has_dense else most_for_a_row, noted[2 + shown])
     floats(pacing)[at.RATE_CUT] = 1 - share * noted[4 + shown]

@@ -27,7 +27,7 @@ from hogwild.engine.compiler.intrinsics import (
     yield_core,
 )
 from hogwild.engine.compiler.lanes import run_lanes
-from hogwild.engine.kernels import pacing, reading, update, validation
+from hogwild.engine.kernels import gradient_samples, pacing, reading, update, validation
 from hogwild.engine.kernels.conversion import copy_as, size_as
 from hogwild.engine.kernels.spans import gradient_elements
 from hogwild.engine.rules import dispatch
@@ -45,13 +45,13 @@ from hogwild.protocol.entries import (
     WRITE,
     Clipping,
 )
-from hogwild.protocol.staleness import is_paced, rate_factor
+from hogwild.protocol.staleness import is_paced, keeps_level, rate_factor
 
 # Two small pushes at once would race for most of their elements, and waiting for one takes only microseconds. So one
 # spins for about as long as three such pushes take. If the lock is held longer, its holder has lost its core.
 _SMALL_ELEMENTS, _ELEMENTS_A_TRY, _FEWEST_TRIES = 1 << 16, 4, 1000
 
-_rate_factor, _is_paced = helper(rate_factor), helper(is_paced)
+_rate_factor, _is_paced, _keeps_level = helper(rate_factor), helper(is_paced), helper(keeps_level)
 
 
 @helper
@@ -222,6 +222,7 @@ def push(
         if record[at.STATE] & 3 == at.PHASE_OPEN:  # the worker gave up on its last push
             record[at.STATE] += at.PHASE_DONE - at.PHASE_OPEN
             fetch_add(slot.control_at + 8 * at.ALL_PARTIAL, 1)
+        gradient_samples.measure(addresses, slot, push, clipping, _keeps_level(header[at.POLICY]))
         for _ in range(_FEWEST_TRIES + elements // _ELEMENTS_A_TRY if is_small else 0):
             if not atomic_swap(small_lock_at, 1):
                 break

@@ -29,6 +29,7 @@ def work(settings: Settings, address: str | None = None) -> None:
     with contextlib.closing(make_envs(settings, settings.envs)) as envs:
         agent = Agent(envs.single_observation_space, envs.single_action_space, settings)
         with _join(agent, settings, address) as optimizer:
+            optimizer.has_like_data = True  # long episodes could make its gradients look unlike the others'
             seed = worker_seed(settings.seed, optimizer.join_number)
             torch.manual_seed(seed)
             _train(Player(envs, agent, seed, wary=not settings.clip_rewards), optimizer, settings)

@@ -19,9 +19,10 @@ from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes, padded, total_size
-from hogwild.protocol.rules import Options
+from hogwild.protocol.rules import OUTER_RULE, Options
 from hogwild.protocol.staleness import Policy
 from hogwild.worker.client import queries
+from hogwild.worker.client.level import LevelWaiter
 from hogwild.worker.client.shard import ShardClient, Transfer, Transport, same_tensors
 from hogwild.worker.client.shard_threads import ShardThreads
 from hogwild.worker.client.sharding import ShardEntries, ShardLookups
@@ -69,6 +70,8 @@ class ModelClient:
         self._has_stopped = False  # heard during a request, whose reply will not say so
         self._has_ended = False  # no worker is connected, so a reader sees any final edit
         self.server = ""  # the first server's id
+        self.has_like_data = False  # if set, this worker never waits for others to catch up, nor they for it
+        self._level = LevelWaiter(self.shards)
         self._divided: np.ndarray | None = None
         self._parts: list[ShardEntries] = []
 
@@ -165,6 +168,11 @@ class ModelClient:
 
     def join(self, staleness: str | None, pushed: Sequence[int]) -> None:
         self.each(lambda shard: shard.join(staleness, sum(padded(shard.shard_spec.nbytes[index]) for index in pushed)))
+        self._level.join()
+
+    def keep_level(self, made: int = 0, thread: int | None = None) -> bool:
+        """Waits while this worker is ahead of others whose data differ. Returns whether it was kept level."""
+        return self._level.wait(self.each, self.has_like_data, made, thread)
 
     def transfer(
         self, entries: np.ndarray, groups: tuple[Options, ...] | None = None, clipping: Clipping | None = None,
@@ -174,6 +182,8 @@ class ModelClient:
 
         The same array of entries may come again only if nothing but its SOURCE column has changed.
         """
+        if groups is not None and self._level.has_work(self.has_like_data) and self.spec.rule != OUTER_RULE:
+            self.keep_level()
         if self._threads is None:
             return self._exclusively(self._first.transfer, Transfer(entries, groups, clipping, lookups))
         if self.busy:  # and the interrupted request is using the entries below
@@ -349,6 +359,7 @@ class ModelClient:
         if not self.usable:
             return
         self.closed = True
+        self._level.leave()
         self.shorten_timeout()
         is_last = False
         for shard in self.shards:

@@ -104,6 +104,7 @@ class ShardClient:
         self._wrote_at = -1  # the version at which it last stored or edited weights
         self.edits = collections.deque[tuple[m.Edit, Sequence[Bytes]]]()  # that have had no answer yet
         self.temporary = False
+        self.is_unlike = False  # whether the workers' gradients differed, as of its last push
         self.looks_up = False  # whether it reaches all of the model's tables by lookups, and holds none
         self.policy = Policy()
         self._staleness: str | None = None
@@ -363,7 +364,9 @@ class ShardClient:
     def transfer(self, transfer: Transfer) -> m.Done:
         if transfer.groups is None:
             return self.with_retries(self._transfer, transfer)
-        return self.with_retries(self._push, transfer, self._only_read)
+        done = self.with_retries(self._push, transfer, self._only_read)
+        self.is_unlike = done.unlike
+        return done
 
     def _push(self, push: Transfer) -> m.Done:
         return self._only_read(push) if self.is_rolled_back else self._transfer(push)

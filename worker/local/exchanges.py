@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -45,6 +46,8 @@ class _Exchange:
     weight: float = 0.0  # until it is about to be pushed
     refusal: RejectedError | None = None
     is_void: bool = False  # it was refused, or its model has been rolled back
+    thread: int = dataclasses.field(default_factory=threading.get_ident)  # the script's
+    is_level: bool = False  # its worker waited for the others' rounds, so its reply has them
 
 
 def _is_finite(state: object) -> bool:
@@ -183,7 +186,8 @@ class Exchanges:
             self._refusals = 0
             for change, measured in exchange.measured.items():
                 change.take_reply(measured, exchange.weight, is_latest=not self.rounds.steps)
-            self._look_ahead(exchange.measured if touch_model and exchange.weight < 1 else {}, exchange.weight)
+            looks_ahead = touch_model and exchange.weight < 1 and not exchange.is_level
+            self._look_ahead(exchange.measured if looks_ahead else {}, exchange.weight)
             if touch_model and exchange.received:
                 self._take_untrained(exchange.received)
         elif touch_model:
@@ -348,6 +352,10 @@ class Exchanges:
         options = Options(lr=settings.outer_lr, momentum=settings.outer_momentum, delay=round(self._peers.workers))
         exchange.weight = weight
         client.transfer(as_array(entries), (options,))
+        exchange.is_level = client.keep_level(self._steps_sent, exchange.thread)
+        if exchange.is_level:
+            client.transfer(as_array(entry._replace(action=READ) for entry in entries))
+            self._count_the_others()
         if client.is_rolled_back:  # so it has not been applied
             return
         self._replica.note_push()

@@ -234,6 +234,15 @@ class SessionOwner:
         """The transport in use, to the first shard."""
         return self._session.client.shards[0].transport.name
 
+    @property
+    def has_like_data(self) -> bool:
+        """Set it if this worker draws from the same data as the others. It then never waits to be kept level."""
+        return self._session.client.has_like_data
+
+    @has_like_data.setter
+    def has_like_data(self, is_alike: bool) -> None:
+        self._session.client.has_like_data = bool(is_alike)
+
     def stop(self) -> None:
         """Ends the run: `stopped` becomes true for every worker of this model."""
         with self._session.call(may_interrupt=True):

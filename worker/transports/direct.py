@@ -103,6 +103,7 @@ class Direct(Transport):
         done = self._done
         done.version, done.revision, done.stopped = version, self._revision, words[at.STOPPED] != 0
         done.dropped, done.look_ahead, done.writes = dropped, model.looks_ahead, words[at.WRITES]
+        done.unlike = words[at.UNLIKE] != 0
         return done
 
     def _prepare(
