@@ -12,6 +12,7 @@ from collections.abc import Collection
 from hogwild.engine import layout as at
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot
+from hogwild.protocol import limits
 from hogwild.protocol.messages import Census, Level
 from hogwild.protocol.rules import OUTER_RULE
 
@@ -57,7 +58,8 @@ class _Member:
         return self.clock - clock > self.stride // 2
 
     def move_up_to(self, clock: int) -> None:
-        self.figures[at.STEPS_EXCUSED] += max(clock - self.clock, 0)
+        if (behind := clock - self.clock) > 0:
+            self.figures[at.STEPS_EXCUSED] = min(self.figures[at.STEPS_EXCUSED] + behind, limits.GROWING)
 
 
 class LevelKeeper:
