@@ -26,6 +26,7 @@ _UNIT = 63.0  # a sketch has length 1, and the difference of two must fit in int
 # Page's cumulative sum: evidence is the excess of own over others' cosine, less a margin. Rounds are less noisy.
 _MARGIN, _ENOUGH = 0.25, 7.0
 _MARGIN_OF_ROUNDS, _ENOUGH_OF_ROUNDS = 0.2, 1.0
+_USUAL_WORKERS = 16  # with more, each needs more evidence, since any one of them could have it by chance
 # Gradients differ less as training goes on, though the data are as before. So the verdict is slow to be withdrawn.
 _MARGIN_ONCE_UNLIKE, _MOST_EVIDENCE = 0.08, 3.0  # the latter is in multiples of enough
 
@@ -81,9 +82,10 @@ def _sketch(entries: Any, source: int, sketch_at: int) -> bool:
 
 
 @helper
-def _weigh(figures_at: int, excess: float) -> None:
+def _weigh(figures_at: int, excess: float, workers: int) -> None:
     figures, numbers = words(figures_at), floats(figures_at)
     margin, enough = (_MARGIN_OF_ROUNDS, _ENOUGH_OF_ROUNDS) if figures[at.ROUND_STEPS] else (_MARGIN, _ENOUGH)
+    enough *= max(math.log(workers) / math.log(_USUAL_WORKERS), 1.0)
     evidence = numbers[at.EVIDENCE] + excess - (_MARGIN_ONCE_UNLIKE if figures[at.DIFFERS] else margin)
     numbers[at.EVIDENCE] = min(max(evidence, 0.0), _MOST_EVIDENCE * enough)
     if evidence >= enough:
@@ -114,7 +116,7 @@ def _compare(slot: SlotArgs, push: PushArgs, is_due: bool, unpaired: int) -> Non
             excess += sketch[i] * kept[i]
             kept[i] = np.int8(np.rint(_UNIT * sketch[i]))
         if own[at.SKETCH_STATE] == at.SKETCH_PAIRED:
-            _weigh(own_at, excess / _UNIT)
+            _weigh(own_at, excess / _UNIT, max(header[at.WORKERS_PRESENT], 1))
         own[at.SKETCH_STATE], header[at.UNPAIRED] = at.SKETCH_OWN, slot.number + 1
         if own[at.DIFFERS]:
             header[at.UNLIKE] = 1
