@@ -1,6 +1,9 @@
 """Keeping workers level while their gradients differ. Threads stand for workers, and the test says who may step."""
 
 import concurrent.futures
+import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -161,15 +164,40 @@ def test_workers_that_take_turns_in_one_thread_never_wait(serve):
         optimizer.close()
 
 
-@pytest.mark.parametrize("how", ["closed", "stopped", "dead"])
+@pytest.mark.parametrize("how", ["closed", "stopped", "disconnected"])
 def test_a_worker_that_will_not_push_again_holds_nobody(pair, how):
     server, fast, slow = pair(transport="wire")
     together(fast, slow, steps=1, times=40)
     ahead = fast.start(50)
     wait_until(lambda: waiting(server))
     connection = slow.shared._session.client.shards[0].connection
-    {"closed": slow.shared.close, "stopped": slow.shared.stop, "dead": connection.close}[how]()
+    {"closed": slow.shared.close, "stopped": slow.shared.stop, "disconnected": connection.close}[how]()
     ahead.result(60)
+
+
+OTHER_PROCESS = f"""
+import sys, torch, hogwild
+optimizer = hogwild.SGD([w := torch.nn.Parameter(torch.zeros({SIZE}))], lr=1e-3, address=sys.argv[1], name="default")
+while True:
+    w.grad = torch.ones({SIZE})
+    optimizer.step()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("number", "flags"), [(signal.SIGKILL, FOREVER), (signal.SIGSTOP, ("--patience", 5))])
+def test_a_process_that_dies_or_hangs_holds_nobody_for_long(serve, number, flags):
+    server = serve(*flags)
+    worker = Worker({"address": server.address, "name": "default"}, 0)
+    with subprocess.Popen([sys.executable, "-c", OTHER_PROCESS, server.address]) as other:
+        try:
+            wait_until(lambda: worker.run(1) or is_level(server))
+            other.send_signal(number)
+            worker.run(2000)  # more than it can be behind
+        finally:
+            other.kill()
+            worker.shared.close()
+            worker.thread.shutdown()
 
 
 @pytest.mark.long
@@ -222,6 +250,7 @@ def test_a_restarted_server_does_not_wait_long_for_a_worker_that_never_returns(p
     fast.run(300)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{"transport": "wire"}, {"transport": "journaled"}, {"compress": "int8"}], ids=str)
 def test_local_steps_wait_after_a_round_and_go_on_from_the_average(pair, options):
     server, fast, slow = pair(every=25, **options)
