@@ -32,7 +32,7 @@ class Results:
         self._path = path
         self._known: dict[str, Any] = json.loads(path.read_text()) if path and path.exists() else {}
 
-    def _get(self, run: Callable[..., Run], case: Case, *arguments: object) -> Run:
+    def get(self, run: Callable[..., Run], case: Case, *arguments: object) -> Run:
         key = " ".join(map(str, (run.__name__, case[0].name, case[1], *arguments)))
         if key not in self._known:
             self._known[key] = run(*case, *arguments)
@@ -42,10 +42,10 @@ class Results:
 
     def ours(self, case: Case, workers: int, policy: str) -> list[Run]:
         curve = (workers, policy) == (MANY, "auto")
-        return [self._get(runs.asynchronous, case, seed, workers, policy, curve) for seed in SEEDS]
+        return [self.get(runs.asynchronous, case, seed, workers, policy, curve) for seed in SEEDS]
 
     def ddp(self, case: Case, times: int) -> list[Run]:
-        return [self._get(runs.synchronous, case, seed, MANY, times) for seed in SEEDS]
+        return [self.get(runs.synchronous, case, seed, MANY, times) for seed in SEEDS]
 
     def best_times(self, case: Case) -> int:
         def merit(times: int) -> float:
@@ -55,7 +55,7 @@ class Results:
 
     def ddp_seconds(self, case: Case) -> float:
         """For a whole run with the sleeps. Every round waits for the straggler, so a few tell the time of all."""
-        timed = self._get(runs.synchronous, case, 0, MANY, 1, TIMED_ROUNDS)
+        timed = self.get(runs.synchronous, case, 0, MANY, 1, TIMED_ROUNDS)
         return timed.seconds / TIMED_ROUNDS * (case[0].gradients // MANY)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from common import in_processes
+from staleness_splits import DirichletSplit
 from tasks import Task
 from torch import distributed, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -22,6 +23,7 @@ POINTS = 25  # on a curve
 _STRAGGLING = 10  # times as long as the others
 # Long enough that two slow cores keep up with all the workers, so that each one's gradient is a whole round stale.
 _CORE_SECONDS_A_GRADIENT = {"digits": 0.003, "Fashion-MNIST": 0.005, "Shakespeare": 0.015}
+_SPLIT_SECONDS = 0.01  # workers that are kept level mostly wait, so the cores keep up with shorter sleeps
 
 
 class Run(NamedTuple):
@@ -31,15 +33,18 @@ class Run(NamedTuple):
     staleness: float = 0.0
 
 
-class _Worker:
+class Worker:
     """A model, and batches that take as long as they would on a machine of their own."""
 
     def __init__(self, task: Task, seed: int, rank: int, workers: int, sleeps: bool) -> None:
         torch.manual_seed(seed)
-        self.task, self.model = task, task.model()
+        is_split = isinstance(task, DirichletSplit)
+        self.task = task = task.part(seed, rank, workers) if isinstance(task, DirichletSplit) else task
+        self.model = task.model()
         torch.manual_seed(1000 * (seed + 1) + rank)
         random.seed(1000 * (seed + 1) + rank)
-        self._seconds = sleeps * batch_seconds(task, workers) * (_STRAGGLING if rank == 0 and workers > 4 else 1)
+        is_slow = rank < workers // 4 if is_split else rank == 0 and workers > 4
+        self._seconds = sleeps * batch_seconds(task, workers) * (_STRAGGLING if is_slow else 1)
         self._snapshots: list[tuple[float, torch.Tensor]] = []
         task.loss(self.model).backward()  # the first is slow
 
@@ -73,6 +78,8 @@ class _Worker:
 
 
 def batch_seconds(task: Task, workers: int) -> float:
+    if isinstance(task, DirichletSplit):
+        return _SPLIT_SECONDS
     return _CORE_SECONDS_A_GRADIENT[task.name] * workers if workers > 1 else 0.0
 
 
@@ -86,7 +93,7 @@ def asynchronous(task: Task, rule: str, seed: int, workers: int, policy: str, cu
 
     def work(rank: int, barrier: Any) -> tuple[bool, float, list[tuple[float, float]]]:
         warnings.simplefilter("ignore")
-        worker, finite = _Worker(task, seed, rank, workers, sleeps=True), True
+        worker, finite = Worker(task, seed, rank, workers, sleeps=True), True
         with getattr(hogwild, rule)(worker.model, staleness=policy, **task.rules[rule], **at) as optimizer:
             worker.start(barrier)
             while finite:
@@ -119,7 +126,7 @@ def synchronous(task: Task, rule: str, seed: int, workers: int, times: int, time
     def work(rank: int, barrier: Any) -> Run:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=workers)
-        worker = _Worker(task, seed, rank, workers, sleeps=timed_rounds > 0)
+        worker = Worker(task, seed, rank, workers, sleeps=timed_rounds > 0)
         model = nn.parallel.DistributedDataParallel(worker.model)
         optimizer = getattr(torch.optim, rule)(model.parameters(), **options)
         worker.start(barrier)
