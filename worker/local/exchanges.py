@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -47,6 +48,8 @@ class _Exchange:
     weight: float = 0.0  # until it is about to be pushed
     refusal: RejectedError | None = None
     is_void: bool = False  # it was refused, or its model has been rolled back
+    thread: int = dataclasses.field(default_factory=threading.get_ident)  # the script's
+    is_level: bool = False  # its worker waited for the others' rounds, so its reply has them
 
 
 def _is_finite(state: object) -> bool:
@@ -200,7 +203,8 @@ class Exchanges:
             self._refusals = 0
             for change, measured in exchange.measured.items():
                 change.take_reply(measured, exchange.weight, is_latest=not self.rounds.steps)
-            self._look_ahead(exchange.measured if touch_model and exchange.weight < 1 else {}, exchange.weight)
+            looks_ahead = touch_model and exchange.weight < 1 and not exchange.is_level
+            self._look_ahead(exchange.measured if looks_ahead else {}, exchange.weight)
             if touch_model and exchange.received:
                 self._take_untrained(exchange.received)
         else:
@@ -396,6 +400,10 @@ class Exchanges:
         done = client.transfer(as_array(entries), (options,), commit=(commit := self._held.commit()))
         if commit:
             self._held.after_push(done.batches)
+        exchange.is_level = client.keep_level(self._steps_sent, exchange.thread)
+        if exchange.is_level:
+            client.transfer(as_array(entry._replace(action=READ) for entry in entries))
+            self._count_the_others()
         if client.is_rolled_back:  # so it has not been applied
             return
         self._replica.note_push()

@@ -160,6 +160,8 @@ class Loop:
         states = randomness.states_of(self.source.generators)
         self._start = msgspec.msgpack.encode(_Start(states, self._schedulers.start(), self.source.numbers))
         self._held.epoch = None
+        if self.source.numbers is None:  # with only the steps shared, each worker may have data of its own
+            self._feed.client.has_like_data = True
         self._held.place = {
             "number": self._feed.loops, "length": self._length, "is_inside": True,
             "reaches_back": self._earlier is not None, "has_schedulers": bool(self._schedulers.all),

@@ -109,6 +109,7 @@ class Direct(Transport):
         done.version, done.revision, done.stopped = version, self._revision, words[at.STOPPED] != 0
         done.dropped, done.look_ahead, done.writes = dropped, model.looks_ahead, words[at.WRITES]
         done.batches = batches.after_push(self._hand_for(commit), commit) if commit else None
+        done.unlike = words[at.UNLIKE] != 0
         return done
 
     def _hand_for(self, commit: Commit) -> batches.Hand | None:
