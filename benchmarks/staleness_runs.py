@@ -144,3 +144,25 @@ def synchronous(task: Task, rule: str, seed: int, workers: int, times: int, time
     with tempfile.TemporaryDirectory() as folder:
         result: Run = in_processes(workers, work)[0]
     return result
+
+
+def torch_optimizer(worker: Worker, rule: str, times: float) -> Any:
+    options = worker.task.rules[rule]
+    return getattr(torch.optim, rule)(worker.model.parameters(), **options | {"lr": times * options["lr"]})
+
+
+def in_one_process(task: Task, rule: str, seed: int, count: int, times: int) -> Run:
+    """DDP's steps on DDP's batches, which is a much quicker way to choose its rate. Only the rounding differs."""
+    workers, generators = [], []
+    for rank in range(count):
+        workers.append(Worker(task, seed, rank, count, sleeps=False))
+        generators.append(torch.get_rng_state())
+    model, optimizer = workers[0].model, torch_optimizer(workers[0], rule, times)
+    for _ in range(task.gradients // count):
+        model.zero_grad()
+        for rank, worker in enumerate(workers):
+            torch.set_rng_state(generators[rank])
+            (worker.task.loss(model) / count).backward()
+            generators[rank] = torch.get_rng_state()
+        optimizer.step()
+    return Run(task.score(model), 0.0, [])

@@ -18,7 +18,7 @@ import tasks
 import torch
 from common import in_processes, print_table
 from staleness import MANY, SEEDS, TIMES, Case, Results, mean_score, shown
-from staleness_runs import Run, Worker
+from staleness_runs import Run, Worker, torch_optimizer
 from staleness_splits import DirichletSplit
 from tasks import Task
 from torch import distributed
@@ -28,11 +28,6 @@ import hogwild
 EVERY, LOCAL_TIMES = 25, (0.5, 1, 2, 4)
 
 
-def _torch_optimizer(worker: Worker, rule: str, times: float) -> Any:
-    options = worker.task.rules[rule]
-    return getattr(torch.optim, rule)(worker.model.parameters(), **options | {"lr": times * options["lr"]})
-
-
 def own_steps(task: Task, rule: str, seed: int, is_level: bool, local_times: float = 0) -> Run:
     """Each worker makes as many steps as under DDP. With `local_times`, they are local steps at that times the rate."""
 
@@ -40,7 +35,7 @@ def own_steps(task: Task, rule: str, seed: int, is_level: bool, local_times: flo
         warnings.simplefilter("ignore")
         worker = Worker(task, seed, rank, MANY, sleeps=True)
         if local_times:
-            optimizer = _torch_optimizer(worker, rule, local_times)
+            optimizer = torch_optimizer(worker, rule, local_times)
             shared = hogwild.LocalSteps(worker.model, optimizer, EVERY, **at)
         else:
             optimizer = shared = getattr(hogwild, rule)(worker.model, **task.rules[rule], **at)
@@ -60,23 +55,6 @@ def own_steps(task: Task, rule: str, seed: int, is_level: bool, local_times: flo
     return Run(task.score(model), seconds, [])
 
 
-def in_one_process(task: Task, rule: str, seed: int, times: int) -> Run:
-    """DDP's steps on DDP's batches, which is a much quicker way to choose its rate. Only the rounding differs."""
-    workers, generators = [], []
-    for rank in range(MANY):
-        workers.append(Worker(task, seed, rank, MANY, sleeps=False))
-        generators.append(torch.get_rng_state())
-    model, optimizer = workers[0].model, _torch_optimizer(workers[0], rule, times)
-    for _ in range(task.gradients // MANY):
-        model.zero_grad()
-        for rank, worker in enumerate(workers):
-            torch.set_rng_state(generators[rank])
-            (worker.task.loss(model) / MANY).backward()
-            generators[rank] = torch.get_rng_state()
-        optimizer.step()
-    return Run(task.score(model), 0.0, [])
-
-
 def averaging(task: Task, rule: str, seed: int, times: float) -> Run:
     """Synchronous local SGD. Sleeps would not change its result."""
 
@@ -84,7 +62,7 @@ def averaging(task: Task, rule: str, seed: int, times: float) -> Run:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=MANY)
         worker = Worker(task, seed, rank, MANY, sleeps=False)
-        optimizer = _torch_optimizer(worker, rule, times)
+        optimizer = torch_optimizer(worker, rule, times)
         worker.start(barrier)
         for done in range(1, 1 + task.gradients // MANY):
             worker.backward(worker.model)
@@ -104,11 +82,11 @@ def column(results: Results, case: Case) -> dict[str, str]:
     def score(run: Callable[..., Run], *arguments: object) -> float:
         return mean_score([results.get(run, case, seed, *arguments) for seed in SEEDS])
 
-    times = max(TIMES, key=lambda each: score(in_one_process, each))
+    times = max(TIMES, key=lambda each: score(runs.in_one_process, MANY, each))
     local_times = max(LOCAL_TIMES, key=lambda each: score(averaging, each))
     return {
         "DDP": f"{shown(case, score(runs.synchronous, MANY, times))} at {times}×",
-        "DDP's steps, in one process": f"{shown(case, score(in_one_process, times))} at {times}×",
+        "DDP's steps, in one process": f"{shown(case, score(runs.in_one_process, MANY, times))} at {times}×",
         "`auto`": shown(case, score(own_steps, True)),
         "`auto`, with one budget for all": shown(case, score(runs.asynchronous, MANY, "auto")),
         "`auto`, not kept level": shown(case, score(own_steps, False)),

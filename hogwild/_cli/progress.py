@@ -57,7 +57,7 @@ class JobProgress:
         self.show(models)
 
     def show(self, models: dict[str, Any]) -> None:
-        own = {name: model.get("progress") for name, model in models.items() if self._job in model["jobs"]}
+        own = {name: model["progress"] for name, model in models.items() if self._job in model["jobs"]}
         shown = [("" if len(own) == 1 else f"{name}: ", each) for name, each in own.items() if each]
         shown.sort(key=lambda item: item[1]["done"] >= item[1]["batches"])  # one that is under way comes first
         if self._is_live:

@@ -53,9 +53,9 @@ def _model(name: str, model: dict[str, Any]) -> list[RenderableType]:
     parts: list[RenderableType] = [Text.assemble(literal(name, "bold"), "  ", ", ".join(facts))]
     if missing := model["missing_shards"]:
         parts.append(literal(f"shards {missing} are not among these addresses", "bold red"))
-    if progress := model.get("progress"):
+    if progress := model["progress"]:
         parts.append(with_bar(progress))
-    if staleness.get("level"):
+    if staleness["level"]:
         parts.append(literal("the workers have unlike data, so the fast ones are kept level with the slow"))
     parts += [_table(*item) for item in model.get("tables", {}).items()]
     if model["counters"]:
@@ -104,7 +104,7 @@ def _workers(workers: list[dict[str, Any]]) -> Table:
 
 def _workers_figures(workers: list[dict[str, Any]]) -> Iterator[RenderableType]:
     """Each figure is a column, in which a bad worker stands out."""
-    norms = ["" if (norm := worker.get("gradient_norm")) is None else f"{norm:.4g}" for worker in workers]
+    norms = ["" if (norm := worker["gradient_norm"]) is None else f"{norm:.4g}" for worker in workers]
     columns = [("gradient norm", norms)] if any(norms) else []
     for name in dict.fromkeys(name for worker in workers for name in worker["metrics"]):
         metrics = (worker["metrics"].get(name) for worker in workers)

@@ -67,7 +67,7 @@ class _Collector:
             if "rate" in info["staleness"]:
                 pushing.add_metric([model], info["staleness"]["workers"])
                 share.add_metric([model], info["staleness"]["rate"])
-            level.add_metric([model], bool(info["staleness"].get("level")))
+            level.add_metric([model], bool(info["staleness"]["level"]))
             for name, metric in info["metrics"].items():
                 reported.add_metric([model, name], metric["mean"])
             for name, count in info["counters"].items():
@@ -93,7 +93,7 @@ class _Collector:
                 whose = [model, str(worker["number"])]
                 names.add_metric([*whose, worker["label"]], 1)
                 rates.add_metric(whose, worker["rate"])
-                if (norm := worker.get("gradient_norm")) is not None:
+                if (norm := worker["gradient_norm"]) is not None:
                     norms.add_metric(whose, norm)
                 for name, metric in worker["metrics"].items():
                     reported.add_metric([*whose, name], metric["mean"])
@@ -103,7 +103,7 @@ class _Collector:
         for name, (key, text) in _PROGRESS.items():
             family = GaugeMetricFamily(f"hogwild_{name}", text, labels=["model"])
             for model, info in self._models.items():
-                if (value := (info.get("progress") or {}).get(key)) is not None:
+                if (value := (info["progress"] or {}).get(key)) is not None:
                     family.add_metric([model], value)
             yield family
 

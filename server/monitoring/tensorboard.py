@@ -75,7 +75,7 @@ class EventFiles:
         worker = model.workers.describe(session)
         if has_rate := bool(worker["rate"] or pushes):  # a worker has none until the tick after its first push
             self._workers_sampled[session] = time.monotonic(), worker["pushes"]
-        norm = worker.get("gradient_norm")
+        norm = worker["gradient_norm"]
         figures = {"server/pushes_per_second": [worker["rate"]] if has_rate else []}
         self._note(
             model, figures | {"server/gradient_norm": [] if norm is None else [norm]}, _worker_prefix(model, session)

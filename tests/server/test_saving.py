@@ -58,7 +58,7 @@ def test_a_table_is_saved_by_its_changes_and_every_checkpoint_is_whole(serve, tr
     assert_identical(exported(server.directory, "--checkpoint=early")["0.weight"], early)
     shutil.copytree(newest(server), tmp_path / "copy/checkpoints/1")
     copy = serve(directory=tmp_path / "copy")
-    assert (server.stop(), copy.stop(), format_of(newest(server))) == (0, 0, 4)
+    assert (server.stop(), copy.stop(), format_of(newest(server))) == (0, 0, 5)
     whole, restored = (load_file(newest(each) / "model-0.safetensors") for each in (server, copy))
     assert_identical(restored, whole)
     assert_identical(whole["weights/0.weight"], table)
