@@ -161,7 +161,8 @@ class Sharing:
             has_ended=stopped or self._is_past(message.number) or bool(epoch and epoch.has_ended),
             cadence=cadence.value if cadence else None,
             cut_at=cadence.cut_at if cadence and cadence.epoch == message.number else None,
-            per_step=self._per_step(), reached_epoch=next((each.number for each in later if each.has_ended or batches.done(each)), None),
+            per_step=self._per_step(),
+            reached_epoch=next((each.number for each in later if each.has_ended or batches.done(each)), None),
         )  # fmt: skip
 
     def _answer_waiting(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import os
 import threading
 import traceback
 import weakref
@@ -30,6 +31,7 @@ LOOPS = "shared_epochs"  # in an optimizer's first group, so that a script which
 
 _open: "weakref.WeakSet[Feed]" = weakref.WeakSet()
 _joined: set[tuple[str, str]] = set()  # by server and name, the models that this process has joined
+os.register_at_fork(after_in_child=_joined.clear)
 
 
 @dataclasses.dataclass(frozen=True)
