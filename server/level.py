@@ -37,6 +37,7 @@ class _Member:
         self.pauses = collections.deque[float](maxlen=_PAUSES_KEPT)  # before each of its last pushes
         self.is_pause_usual = True  # false once anyone has waited in vain, since that may be what held this one up
         self.is_overdue = False
+        self.idle_at: int | None = None  # its count of pushes, when it last had to wait for shared batches
         self.waited_in_vain = 0.0  # for how long the others did, if it has not pushed since
         self.is_making_up = False  # for the steps that it missed then
         self.is_excused = False  # from those steps
@@ -52,6 +53,10 @@ class _Member:
     def clock(self) -> int:
         pushes = max(self.slot.pushes, self.promised)
         return pushes * self.stride + self.figures[at.STEPS_SKEW] + self.figures[at.STEPS_EXCUSED]
+
+    @property
+    def is_idle(self) -> bool:
+        return self.idle_at == self.slot.pushes
 
     def is_ahead_of(self, clock: int) -> bool:
         """Rounds need not begin together, so one may be half a round ahead and still be level."""
@@ -89,8 +94,12 @@ class LevelKeeper:
         if self._model.spec.rule == OUTER_RULE:
             self._members[message.worker].figures[at.ROUND_STEPS] = min(message.every, _LONGEST_ROUND)
 
+    def note_idle(self, worker: int) -> None:
+        self._members[worker].idle_at = self._members[worker].slot.pushes
+
     def note(self, message: Level) -> None:
         member = self._members[message.worker]
+        member.idle_at = None
         member.figures[at.EXEMPT] = message.exempt
         member.promised, member.asks_first = 0, not (message.made or message.exempt)
         if message.made:
@@ -101,7 +110,9 @@ class LevelKeeper:
         awaited = [
             member
             for member in members
-            if self._now >= member.left_out_until and (not member.is_overdue or member.slot.pushes != member.pushes)
+            if not member.is_idle
+            and self._now >= member.left_out_until
+            and (not member.is_overdue or member.slot.pushes != member.pushes)
         ]
         slowest = min((member.clock for member in awaited if not member.is_excused), default=0)
         fastest = max((member.clock for member in awaited), default=0)
@@ -144,7 +155,7 @@ class LevelKeeper:
         for worker, member in self._members.items():
             if (pushes := member.slot.pushes) != member.pushes:
                 self._note_pushes(member, pushes)
-            elif worker not in waiting:
+            elif worker not in waiting and not member.is_idle:
                 member.pause += seconds
                 if not member.is_overdue and member.pause > (patience := self._patience_for(member)):
                     member.is_overdue = True

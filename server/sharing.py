@@ -59,6 +59,7 @@ class Sharing:
             request.reply(reply)
         else:
             session.pushed_at = -math.inf  # so that no reply is held for it
+            self._workers.level.note_idle(worker)
             self._waiting.append((request, message, is_kept))
 
     def _hand_out_returned(self, message: Share, epoch: Epoch, wanted: Wanted) -> tuple[int, ...]:

@@ -276,3 +276,25 @@ def test_local_steps_on_like_data_never_wait_whatever_their_momentum(pair):
     together(fast, slow, steps=2, times=150)
     fast.run(50)
     assert not is_level(server)
+
+
+def test_nobody_is_held_for_a_worker_that_waits_for_shared_batches(pair):
+    """It waits for the other's first steps, which show how the script steps its scheduler."""
+    server, first, second = pair()
+    together(first, second, steps=1, times=40)
+    first.run(1)
+    assert is_level(server)
+    begun = threading.Event()
+
+    def train(worker):
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(worker.optimizer, 0.99)
+        for _ in worker.shared.share(range(6)):
+            begun.set()
+            worker.step()
+            scheduler.step()
+
+    ahead = first.thread.submit(train, first)
+    assert begun.wait(60)
+    second.thread.submit(train, second).result(60)
+    ahead.result(60)
+    assert server.model()["version"] == 87

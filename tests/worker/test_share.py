@@ -353,6 +353,7 @@ def test_a_loop_under_no_grad_has_every_batch_and_is_no_epoch(at, clerks):
     first, second = clerks(2, at)
     with torch.no_grad():
         assert torch.cat(list(first.optimizer.share(DataLoader(range(7), 2)))).tolist() == list(range(7))
+        assert [loader.position for loader in [first.optimizer.share("abc")] for _ in loader] == [0, 1, 2]
         with pytest.raises(hogwild.HogwildError, match="must not step"):
             for _ in first.optimizer.share(range(2)):
                 first.step()
@@ -361,10 +362,44 @@ def test_a_loop_under_no_grad_has_every_batch_and_is_no_epoch(at, clerks):
 
 def test_a_loop_that_only_reads_and_has_missed_batches_is_an_error(at, clerks):
     first, second = (each.optimizer.share(DataLoader(range(7))) for each in clerks(2, at))
-    assert (len(list(first)), len(list(second))) == (7, 1)
+    next(begun := iter(first))
+    theirs = iter(second)
+    next(theirs)
+    assert together(lambda batches, _: len(list(batches)), [begun, theirs]) in ([n, 5 - n] for n in range(6))
     with pytest.raises(hogwild.HogwildError, match="only its own part"):
         next(iter(second))
-    next(iter(first))
+    assert len(list(clerks(1, at)[0].optimizer.share(DataLoader(range(7))))) == 7
+
+
+@pytest.mark.filterwarnings("ignore:.*go on from")
+def test_a_second_phase_under_the_same_name_has_epochs_of_its_own(kind, at):
+    model = Flat(1)
+    for _ in range(2):
+        with (worker := Worker(kind, model, at)).session:
+            for _ in worker.session.share(range(3)):
+                worker.step(1.0)
+    assert worker.shared().w.item() == -6
+
+
+def test_a_loader_that_an_earlier_optimizer_shares_is_refused(at, clerks):
+    (clerk,) = clerks(1, at)
+    for step in (loader := clerk.optimizer.share(range(3))):
+        clerk.enter(step)
+    with (
+        hogwild.SGD(clerk.model, **at | {"name": f"{at['name']}-2"}),
+        pytest.raises(hogwild.HogwildError, match="again"),
+    ):
+        next(iter(loader))
+
+
+def test_a_look_at_a_batch_for_each_step_draws_new_ones(at, clerks, monkeypatch):
+    monkeypatch.setenv("HOGWILD_WORKERS", "2")
+    (clerk,), seen = clerks(1, at), set()
+    loader = clerk.optimizer.share(DataLoader(range(200), shuffle=True))
+    for _ in range(20):
+        clerk.enter(batch := next(iter(loader)))
+        seen.add(batch.item())
+    assert len(seen) > 15
 
 
 @pytest.mark.parametrize("asks", [False, True])

@@ -122,6 +122,42 @@ def test_steps_on_leftover_batches_do_not_take_a_cycle_past_its_end(at):
     assert together(script, [Clerk(at) for _ in range(3)]) == [15] * 3
 
 
+@pytest.mark.filterwarnings("ignore:.*go on from")
+@pytest.mark.parametrize("how", ["looks at a batch", "loads its scheduler"])
+def test_a_scheduler_that_is_already_part_of_the_way_is_not_moved_twice(at, how):
+    def script(start, end):
+        with (clerk := Clerk(at)).optimizer as optimizer:
+            scheduler = torchs.ExponentialLR(optimizer, 0.99)
+            if how == "looks at a batch":
+                next(iter(optimizer.share(range(start := 0, 100))))
+            scheduler.load_state_dict({"last_epoch": max(start, scheduler.last_epoch)})
+            for step in optimizer.share(range(start, 100)):
+                if step == end:
+                    return scheduler.last_epoch
+                clerk.enter(0)
+                scheduler.step()
+
+    assert (script(0, 30), script(20, 50)) == (30, 50)
+
+
+@pytest.mark.filterwarnings("ignore:.*go on from")
+def test_a_resumed_workers_last_step_has_room_in_a_cycle(at):
+    def script(end):
+        with (clerk := Clerk(at)).optimizer as optimizer:
+            scheduler = torchs.OneCycleLR(optimizer, 1.0, total_steps=23 // 4, cycle_momentum=False)
+            for count, step in enumerate(optimizer.share(range(23)), 1):
+                if step == end:
+                    return
+                clerk.backward(step)
+                if count % 4 == 0:
+                    clerk.step()
+                    scheduler.step()
+
+    script(16)
+    script(None)
+    assert min(Clerk(at).ledger(23)) > 0
+
+
 def test_a_batch_that_is_given_back_has_its_own_rate(at):
     expected, (first, second), holding = one_processs("sequence"), (Clerk(at), Clerk(at)), []
 

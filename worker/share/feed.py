@@ -9,13 +9,14 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.messages import Shared
 from hogwild.worker import job
@@ -30,8 +31,15 @@ from hogwild.worker.warn import failing_the_job
 LOOPS = "shared_epochs"  # in an optimizer's first group, so that a script which resumes from its own file goes on
 
 _open: "weakref.WeakSet[Feed]" = weakref.WeakSet()
-_joined: set[tuple[str, str]] = set()  # by server and name, the models that this process has joined
+# By server and name, the models that this process has joined, each with the loops that it has made.
+_joined: dict[tuple[str, str], "_Loops | None"] = {}
 os.register_at_fork(after_in_child=_joined.clear)
+
+
+class _Loops(NamedTuple):
+    made: int
+    lineage: int
+    parameter: "weakref.ref[Tensor]"  # one that they trained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +75,9 @@ class Feed:
         self._broken_off: list[int] = []  # given back, though a step below the loop would push their gradients
         model, self._join_number = (self.client.server, self.client.name), self.client.shards[0].number
         self.is_to_reseed = reseeds and self._join_number > 0 and model not in _joined
-        _joined.add(model)
+        earlier = _joined.setdefault(model, None)
+        if earlier and earlier.lineage == lineage_of(self.client.epoch) and replica.structure.find(earlier.parameter()):
+            self.loops = earlier.made  # this is the script's next phase
         replica.after_rollback.append(Hook(self._after_rollback))
         _open.add(self)
 
@@ -123,7 +133,8 @@ class Feed:
             raise failing_the_job(
                 f"the run has reached epoch {ahead}, but this worker is ending after {self.loops} loops over epochs"
                 " that were done already. If it stops early when a score stands still, skip that check while"
-                " `loader.was_done`. If it starts from an epoch in its own file, load the optimizer's state_dict() too",
+                " `loader.was_done`. If it starts from an epoch in its own file, load the optimizer's state_dict() too."
+                " If it has a budget, test that before each epoch: `while opt.version < budget`",
                 reaches_the_script,
             )
 
@@ -139,6 +150,10 @@ class Feed:
     def in_loop(self) -> Iterator[None]:
         """A loop that is left before any step has only looked at a batch. It counts if the next is at the same line."""
         self.client.check_usable()
+        if self.steps and self._replica.owners.is_superseded:
+            raise HogwildError(
+                "a newer optimizer trains this model. Share the data again: `loader = new.share(loader)`"
+            )
         held = self.held
         self.loops = self.loops or max(each.param_groups[0].get(LOOPS, 0) for each in self._owner.optimizers())
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
@@ -161,7 +176,10 @@ class Feed:
                 self.loops += 1
                 for optimizer in self._owner.optimizers():
                     optimizer.param_groups[0][LOOPS] = self.loops
-            elif not is_whole and (was_to_reseed or job.workers() > 1):
+                for local in self._replica.structure.trained[:1]:
+                    made = _Loops(self.loops, lineage_of(self.client.epoch), weakref.ref(local.tensor))
+                    _joined[self.client.server, self.client.name] = made
+            elif not (is_whole or self.steps) and (was_to_reseed or job.workers() > 1):
                 randomness.set_states(randomness.GLOBAL, states)
                 self.is_to_reseed = was_to_reseed
             if was_inside and not is_whole and self.client.usable:

@@ -56,7 +56,8 @@ class Loop:
         if self._has_missed_batches and isinstance(self.source, Loaded) and not has_trained:
             raise HogwildError(
                 "the last loop over shared data made no gradient, and this worker saw only its own part of the batches."
-                " To read them all, as for statistics or an evaluation, make that loop under torch.no_grad()"
+                " To read them all, as for statistics or an evaluation, make that loop under torch.no_grad()."
+                " If another optimizer trains on them, use that one's share()"
             )
 
     def start(self) -> Generator[Any, None, None]:
@@ -88,15 +89,24 @@ class Loop:
         reached = self._length if cut_at is None else min(cut_at, self._length)
         self._has_trained |= bool(self._count) and feed.client.version != version
         if self._order and self._length and not (self._count or self._held.used):
-            # A loader's last batch may be a short one, which scripts often pass over.
-            self.was_done, self.position = True, max(reached - 1, 0) if isinstance(self.source, Indexed) else 0
-            with feed.repeating():  # so that the script's variables are set, for the code below its loop
-                yield next(self.source.load([self._order.key(self.position)]))
-                self._has_trained |= feed.after_batch()
+            yield from self._repeat(self._order, reached)
         if self._order and not feed.client.stopped:
             self._order.finish()
             self._schedulers.move_to(reached, is_end=True)
-            self._has_missed_batches = max(self._count, 1) < self._length
+            self._has_missed_batches = 0 < self._count < self._length
+
+    def _repeat(self, order: Order, reached: int) -> Iterator[Any]:
+        """Sets the script's variables, for the code below its loop. Its steps change nothing.
+
+        A sequence gives its last item. A loader goes on until the script trains, since it may be reading them all.
+        """
+        feed, steps, self.was_done = self._feed, self._feed.steps, True
+        positions = range(reached or 1)[-1 if isinstance(self.source, Indexed) or feed.client.stopped else 0 :]
+        with feed.repeating():
+            for self.position, batch in zip(positions, self.source.load(map(order.key, positions)), strict=False):  # noqa: B020
+                yield batch
+                if feed.after_batch() or feed.steps != steps:
+                    break
 
     def _own_batches(self) -> Iterator[Any]:
         """Until it has no more for now."""
@@ -130,7 +140,7 @@ class Loop:
         if self._rates_set > 2 and has_skipped and isinstance(self.source, Loaded) and not self._feed.knows_the_step:
             raise HogwildError(
                 "the script sets the learning rate from batch to batch, but its own counters have only this worker's"
-                " batches. Work the rate out from `loader.position`, the batch's place in the epoch, or `opt.version`"
+                " batches. Work the rate out from `loader.position`, the batch's place in the epoch"
             )
 
     def _pad(self) -> Iterator[Any]:

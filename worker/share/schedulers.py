@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.torch_internals import inner_schedulers, mark_stepped
@@ -30,6 +30,11 @@ _CHANGING = {*_PLATEAU, "T_cur", "T_i"}
 
 def position_of(scheduler: Any) -> int:
     return scheduler.last_epoch if hasattr(scheduler, "last_epoch") else position_of(inner_schedulers(scheduler)[0])
+
+
+def _end_of(scheduler: LRScheduler) -> int:
+    """OneCycleLR raises if it is stepped any further."""
+    return int(scheduler.total_steps) if isinstance(scheduler, OneCycleLR) else sys.maxsize
 
 
 class Saved:
@@ -64,6 +69,10 @@ def _description(scheduler: LRScheduler) -> str:
     return f"{type(scheduler).__name__} {lines} {constants}"
 
 
+def _first_rate(group: Mapping[str, Any]) -> float:
+    return float(group.get("initial_lr", group["lr"])) or 1.0
+
+
 class Finder:
     """An optimizer does not know its schedulers."""
 
@@ -87,7 +96,7 @@ class Finder:
                 own = (each for each in every if vars(each).get("optimizer") is optimizer and id(each) not in inner)
                 for number, each in enumerate(sorted(own, key=_description)):
                     self._found[key := f"{name} {number} {type(each).__name__}"] = weakref.ref(each)
-                    self.first_rates.setdefault(key, [float(group["lr"]) for group in optimizer.param_groups])
+                    self.first_rates.setdefault(key, [_first_rate(group) for group in optimizer.param_groups])
         found = {key: reference() for key, reference in self._found.items()}
         return {key: each for key, each in found.items() if each and not any(each is other for other in followed)}
 
@@ -138,7 +147,7 @@ class Schedulers:
         plateaus = {}
         for key, each in self._plateaus.items():
             pairs = zip(each.optimizer.param_groups, self._first_rates[key], strict=False)
-            rates = [float(group["lr"]) / first if first else 1.0 for group, first in pairs]
+            rates = [float(group["lr"]) / first for group, first in pairs]
             plateaus[key] = {name: float(getattr(each, name)) for name in _PLATEAU}, rates
         return Start(self._positions(), plateaus)
 
@@ -151,13 +160,14 @@ class Schedulers:
                 for group, first, rate in zip(each.optimizer.param_groups, self._first_rates[key], rates, strict=False):
                     group["lr"] = first * rate
         self._advance(start.positions)
-        self._at_start = self._last = self._positions()
-        self._marks = [(0, self._at_start)]
+        self._last = self._positions()  # further on, if the script has loaded its own from the middle of the epoch
+        self._at_start = {key: start.positions.get(key, own) for key, own in self._last.items()}
+        self._marks = [(0, self._last)]
         self._saved = [(0, Saved(list(self.all.values())))]
 
     def _advance(self, positions: Mapping[str, int]) -> None:
         # Most schedulers compute each rate from the one before, so setting last_epoch would not do.
-        left = {key: positions.get(key, 0) - position_of(each) for key, each in self.all.items()}
+        left = {key: min(positions.get(key, 0), _end_of(each)) - position_of(each) for key, each in self.all.items()}
         for step in range(max(left.values(), default=0)):
             for key, each in self.all.items():
                 if step < left[key]:
@@ -177,9 +187,9 @@ class Schedulers:
             if batch <= self._batch and self._saved:
                 self._saved = [each for each in self._saved if each[0] <= batch]
                 self._saved[-1][1].restore()
-            # OneCycleLR raises past its end, which a step on the epoch's leftover batches would take it to.
-            last = {key: getattr(each, "total_steps", sys.maxsize) - (not is_end) for key, each in self.all.items()}
-            self._advance({key: min(self._at_start[key] + self.cadence.before(key, batch), last[key]) for key in last})
+            self._advance({key: self._at_start[key] + self.cadence.before(key, batch) for key in self.all})
+            if not is_end:
+                self._leave_room_for_a_step()
             self._last = self._positions()
             if self._saved and batch >= self._saved[-1][0] + _SAVED_EVERY:
                 self._saved = [self._saved[0], *self._saved[1:][-3:], (batch, Saved(list(self.all.values())))]
@@ -188,8 +198,17 @@ class Schedulers:
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
         saved = Saved(list(self.all.values()))
-        yield
-        saved.restore()
+        try:
+            self._leave_room_for_a_step()
+            yield
+        finally:
+            saved.restore()
+
+    def _leave_room_for_a_step(self) -> None:
+        """Several workers may make a few more steps than one process, as on an epoch's leftover batches."""
+        for each in self.all.values():
+            if position_of(each) >= _end_of(each):
+                each.last_epoch = _end_of(each) - 1
 
     @property
     def have_moved(self) -> bool:
@@ -202,7 +221,7 @@ class Schedulers:
         if self.cadence is None:
             if has_stepped:
                 self._marks.append((self._count, self._last))
-            stands_still = self._marks[1:] and self._last == self._at_start
+            stands_still = self._marks[1:] and self._last == self._marks[0][1]
             repeats = len(self._marks) > 2 and self._span(-1) == self._span(-2)
             if stands_still or repeats or self._count >= _MOST_WATCHED:
                 self.settle_cadence()

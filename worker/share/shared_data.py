@@ -19,6 +19,7 @@ class SharedData:
     def __init__(self, data: Any, feed: Feed, owner: object) -> None:
         self._source: Source = data._source if isinstance(data, SharedData) else source_of(data)  # noqa: SLF001
         self._feed, self._owner = feed, owner
+        self._position_in_whole: int | None = None  # during a loop over all of the batches
 
     def __len__(self) -> int:
         return len(self._source.data)
@@ -32,20 +33,25 @@ class SharedData:
     def position(self) -> int:
         """The place of the current batch in the job's epoch, from 0."""
         self._feed.knows_the_step = True
+        if self._position_in_whole is not None:
+            return self._position_in_whole
         return int(self._feed.last_loop.position) if self._feed.last_loop else 0
 
     def __iter__(self) -> Iterator[Any]:
         return self._own_part() if torch.is_grad_enabled() else self._whole()
 
     def _whole(self) -> Iterator[Any]:
-        for batch in self._source.data:
-            steps = self._feed.steps
-            yield batch
-            if self._feed.steps != steps and not torch.is_grad_enabled():
-                raise HogwildError(
-                    "a loop under torch.no_grad() gives every worker all of the batches, so it must not step. Begin the"
-                    " loop with gradients on"
-                )
+        try:
+            for self._position_in_whole, batch in enumerate(self._source.data):  # noqa: B020
+                steps = self._feed.steps
+                yield batch
+                if self._feed.steps != steps and not torch.is_grad_enabled():
+                    raise HogwildError(
+                        "a loop under torch.no_grad() gives every worker all of the batches, so it must not step. Begin"
+                        " the loop with gradients on"
+                    )
+        finally:
+            self._position_in_whole = None
 
     def _own_part(self) -> Iterator[Any]:
         with contextlib.closing(Loop(self._feed, self._source).start()) as batches:
