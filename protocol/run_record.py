@@ -14,9 +14,10 @@ import re
 import socket
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hogwild.protocol.messages import Claim
+if TYPE_CHECKING:  # it loads numpy, which would delay a launcher
+    from hogwild.protocol.messages import Claim
 
 log = logging.getLogger("hogwild")
 
@@ -56,7 +57,7 @@ def add_start(folder: Path, start: dict[str, Any]) -> None:
     _append(folder, start, only_once=False)
 
 
-def add_optimizer(folder: Path, claim: Claim) -> None:
+def add_optimizer(folder: Path, claim: "Claim") -> None:
     """Workers of one job that agree get one line."""
     hyperparameters = {name: _decoded(text) for name, text in claim.hyperparameters.items()}
     entry = {"event": "optimizer", "job": claim.job, "model": claim.model, "hyperparameters": hyperparameters}

@@ -10,6 +10,7 @@ TRAINING, SENDING, FINISHED = "training", "sending its last steps", "finished"
 RAISED = "raised"  # it is exiting because of an exception, so a crash on its way out is not a reason to restart it
 FAILED = "failed"  # the job's result would be wrong, whatever this worker exits with, and a restart would hide that
 
+_SHARING = "sharing"
 _file = os.environ.get(VARIABLE)
 
 
@@ -40,6 +41,17 @@ def note(status: str) -> None:
         with contextlib.suppress(OSError):  # the launcher is gone
             Path(draft := f"{_file}.{os.getpid()}").write_text(status)
             os.replace(draft, _file)
+
+
+def note_sharing() -> None:
+    if folder := scratch_folder():
+        with contextlib.suppress(OSError):
+            Path(folder, _SHARING).touch()
+
+
+def any_is_sharing(folder: Path) -> bool:
+    """For the launcher: whether its job shares batches, and so has progress to show."""
+    return (folder / _SHARING).exists()
 
 
 def note_exception() -> None:

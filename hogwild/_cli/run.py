@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import shlex
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from hogwild._cli import values
@@ -72,7 +74,6 @@ def _command(args: argparse.Namespace) -> list[str]:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from hogwild._cli.progress import JobProgress
     from hogwild._launch.failures import RESTARTS, USAGE_ERROR
     from hogwild._launch.processes import launch, part_of_job
     from hogwild._launch.terminal import say
@@ -100,10 +101,14 @@ def _run(args: argparse.Namespace) -> int:
         if not announced:
             announced.append(address)
             say(f"to watch, run: hogwild status --watch --address {shlex.quote(address)}")
-        if not part.rank:  # every copy of this launcher would show the same
-            progress(address)
 
-    with contextlib.closing(JobProgress(part.id)) as progress:
+    @functools.cache
+    def progress() -> Callable[[str], None]:
+        from hogwild._cli.progress import JobProgress  # only now, since it is slow to load
+
+        return cleanup.enter_context(contextlib.closing(JobProgress(part.id)))
+
+    with contextlib.ExitStack() as cleanup:
         code = launch(
             command,
             args.workers,
@@ -115,6 +120,7 @@ def _run(args: argparse.Namespace) -> int:
             retries_errors=args.restarts is not None,
             threads=args.threads,
             watch=watch,
+            watch_sharing=None if part.rank else lambda address: progress()(address),  # the others' would be the same
             server_flags=[f"--metrics={args.metrics}"] if args.metrics else [],
         )
     if code == USAGE_ERROR:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import secrets
 import signal
@@ -141,6 +140,7 @@ def launch(
     retries_errors: bool = False,
     threads: int | None = None,
     watch: Callable[[str], None] | None = None,
+    watch_sharing: Callable[[str], None] | None = None,
     server_flags: Sequence[str] = (),
     raises_again: bool = False,
 ) -> int:
@@ -176,7 +176,14 @@ def launch(
                 environment[run_record.VARIABLE] = str(logs.parent.absolute())
         keeper = _Keeper()
         cleanup.callback(keeper.close)
-        watching = Watching(functools.partial(watch, address)) if watch else None
+
+        def watch_all() -> None:
+            if watch:
+                watch(address)
+            if watch_sharing and worker_status.any_is_sharing(keeper.folder):
+                watch_sharing(address)
+
+        watching = Watching(watch_all) if watch or watch_sharing else None
 
         def check() -> None:
             if server and _has_stopped(server):

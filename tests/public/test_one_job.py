@@ -105,4 +105,5 @@ for epoch in range(2):
 def test_each_sample_has_one_of_the_schedules_rates_through_a_kill(script, tmp_path, workers):
     result = cli("run", "-n", workers, "--dir", "run", script(KILLED))
     assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
+    assert "of 60 batches" in result.stderr
     assert sorted(exported(tmp_path / "run")["weight"][:, 0].tolist()) == list(range(1, 121))

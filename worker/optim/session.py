@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from hogwild.protocol.errors import HogwildError, MismatchError, UnreachableError
 from hogwild.protocol.messages import Report, check_tag
 from hogwild.protocol.model import ModelSpec
+from hogwild.worker import worker_status
 from hogwild.worker.client import registration
 from hogwild.worker.client.model import FROM_A_HANDLER, ModelClient
 from hogwild.worker.discovery import environment
@@ -249,6 +250,7 @@ class SessionOwner:
     def share(self, data: Any) -> SharedData:
         """Divides a `DataLoader` or a sequence among the workers. Each loop over the result is the job's next epoch."""
         self._session.client.check_usable()
+        worker_status.note_sharing()
         return SharedData(data, self._session.feed, self)
 
     @property
