@@ -47,18 +47,22 @@ def pytest_sessionstart(session):
     everything.compile_all([*pushes, *everything.BESIDE_PUSH], [cpu.level()])
 
 
+def _is_slow(item):
+    return bool(item.get_closest_marker("slow")) or "serve" in item.fixturenames
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
-    """`make test` runs two cases of each test, chosen by their ids, and `make test-long` runs the rest."""
+    """`make test` runs two cases of each test, or one if it is slow, and `make test-long` runs the rest."""
     cases = collections.defaultdict(list)
     for item in items:
         if not any(map(item.get_closest_marker, NOT_SAMPLED)):
             cases[item.nodeid.partition("[")[0]].append(item)
     for own in cases.values():
-        for item in sorted(own, key=lambda item: zlib.crc32(item.name.encode()))[2:]:
+        for item in sorted(own, key=lambda item: zlib.crc32(item.name.encode()))[1 if _is_slow(own[0]) else 2 :]:
             item.add_marker(pytest.mark.long)
     if config.getoption("--quick"):
-        slow = {item for item in items if item.get_closest_marker("slow") or "serve" in item.fixturenames}
+        slow = {item for item in items if _is_slow(item)}
         config.hook.pytest_deselected(items=list(slow))
         items[:] = [item for item in items if item not in slow]
 
