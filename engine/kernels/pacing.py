@@ -50,7 +50,7 @@ class Pace(NamedTuple):
     weight: float  # of its gradient, which is less than 1 if it is very stale
     dense_agreement: float  # from 0, if consecutive gradients are all noise, to 1, if they are the same
     row_agreement: float
-    dense_backoff: float  # a further factor on the rate, which is less than 1 while the weights oscillate
+    dense_backoff: float  # a further factor on the rate, for the warm-up and while the weights oscillate
     row_backoff: float
 
 
@@ -296,6 +296,7 @@ def measure(addresses: Any, slot: SlotArgs, push: PushArgs, version: int, based_
         means_at = pacing + 8 * (at.ROW_MEANS if kind else at.DENSE_MEANS)
         noted[2 + kind] = _agreement(means_at, with_last[kind], workers, rule)
         noted[4 + kind] = _backoff(means_at, with_snapshot[kind], workers, rule)
+    noted[4] *= paced.warm_up(rule, workers, version)
     if is_unlike(slot) and not PACED_BY_ROOT >> rule & 1:
         # Unlike workers' gradients look like noise, but raising the rate for that makes the weights swing each round.
         noted[2] = max(noted[2], 1 / (1 + math.sqrt(workers)))

@@ -5,13 +5,16 @@ from typing import NamedTuple
 
 from hogwild.engine.compiler.decorators import helper
 from hogwild.engine.rules.common import Step
-from hogwild.engine.rules.dispatch import PACED_BY_ROOT
+from hogwild.engine.rules.dispatch import PACED_BY_ROOT, WARMS_UP
 
-# A gradient arrives a round late. Looking one round ahead makes up for that, and nearly another damps oscillation.
+# A gradient arrives a round late. Looking one round ahead makes up for that, and looking further damps oscillation.
 _ROUNDS_AHEAD = 2.0  # times the momentum
-_GRADIENT_AHEAD = 0.25  # the fraction of the other workers that are expected to push a gradient like this one
-# In steps of a single worker. Any further, and a worker's own gradients could amplify one another.
+_MOST_ROUNDS_AHEAD = 1.4  # of offsets. Their second term damps too, and with many workers the two would overshoot
+# The fraction of the other workers that are expected to push a gradient like this one, and what momentum adds to that.
+_GRADIENT_AHEAD, _GRADIENT_AHEAD_OF_MOMENTUM = 0.25, 0.4
+# Of all that a gradient would ever move a single worker. Any further, and a worker's own could amplify one another.
 _MOST_GRADIENT_AHEAD, _MOST_GRADIENT_AHEAD_BY_ROOT = 0.5, 1.0
+_WARM_UP_ROUNDS = 8
 
 
 class Measures(NamedTuple):
@@ -31,22 +34,34 @@ def rate_share(rule: int, workers: float, agreement: float) -> float:
 
 
 @helper
+def warm_up(rule: int, workers: float, version: int) -> float:
+    """Returns a further factor on a new model's rate.
+
+    A round is like one synchronous step at √n times the rate. That is too much for the first, so it starts at 1 times.
+    """
+    return min((1 + version / workers / _WARM_UP_ROUNDS) / math.sqrt(workers), 1.0) if WARMS_UP >> rule & 1 else 1.0
+
+
+@helper
 def step_for(rule: int, step: Step, measures: Measures, is_nesterov: bool) -> Step:
     """Momentum decays once a round. It stays on torch's scale, so that saved state suits any number of workers."""
     workers, weight, agreement, backoff = measures
-    share, momentum, gain_scale, moves_ahead = rate_share(rule, workers, agreement), step.first_decay, 1.0, 0.0
-    if 0 < step.first_decay < 1:
-        momentum = step.first_decay ** (1 / workers)
-        gain_scale = (1 - momentum) / (1 - step.first_decay)
-        moves_ahead = _ROUNDS_AHEAD * step.first_decay * (workers - 1)
-    most_ahead = _MOST_GRADIENT_AHEAD_BY_ROOT if PACED_BY_ROOT >> rule & 1 else _MOST_GRADIENT_AHEAD
-    gain = step.first_gain * gain_scale
-    gradient_ahead = min(_GRADIENT_AHEAD * (workers - 1), most_ahead / share) * step.first_gain
+    beta, share = step.first_decay if 0 < step.first_decay < 1 else 0.0, rate_share(rule, workers, agreement)
+    momentum, gain_scale = step.first_decay, 1.0
+    if beta:
+        momentum = beta ** (1 / workers)
+        gain_scale = (1 - momentum) / (1 - beta)
+    gain, pushes_ahead = step.first_gain * gain_scale, _ROUNDS_AHEAD * (workers - 1)
     if is_nesterov:
         # The worker gets no offsets, either because this is a row, which is read again before its next use, or because
         # it asked for none. So the weights themselves stay ahead: each step adds this gradient's effect on the offsets.
-        gradient_ahead = moves_ahead * gain / momentum if moves_ahead else 0.0
-        moves_ahead = -moves_ahead * (1 - momentum) / momentum if moves_ahead else 0.0
+        moves = beta * pushes_ahead / momentum if beta else 0.0
+        moves_ahead, gradient_ahead = -moves * (1 - momentum), moves * gain
+    else:
+        most = (_MOST_GRADIENT_AHEAD_BY_ROOT if PACED_BY_ROOT >> rule & 1 else _MOST_GRADIENT_AHEAD) / (1 - beta)
+        expected = (_GRADIENT_AHEAD + _GRADIENT_AHEAD_OF_MOMENTUM * beta) * (workers - 1)
+        moves_ahead = beta * min(pushes_ahead, _MOST_ROUNDS_AHEAD * workers)
+        gradient_ahead = min(expected, most / share) * step.first_gain
     share *= backoff
     adjusted = step.adjusted or weight != 1
     return Step(
