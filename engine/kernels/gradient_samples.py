@@ -26,6 +26,9 @@ _UNIT = 63.0  # a sketch has length 1, and the difference of two must fit in int
 # Page's cumulative sum: evidence is the excess of own over others' cosine, less a margin. Rounds are less noisy.
 _MARGIN, _ENOUGH = 0.25, 7.0
 _MARGIN_OF_ROUNDS, _ENOUGH_OF_ROUNDS = 0.2, 1.0
+# Gradients with few directions have cosines near ±1 by chance. So an excess is capped, and counts for less if its
+# variance is so high that the odds of a false alarm, exp(−2·margin·enough / variance), would be over exp(−10).
+_MOST_EXCESS, _LOG_ODDS = 1.0, 10
 _USUAL_WORKERS = 16  # with more, each needs more evidence, since any one of them could have it by chance
 # Gradients differ less as training goes on, though the data are as before. So the verdict is slow to be withdrawn.
 _MARGIN_ONCE_UNLIKE, _MOST_EVIDENCE = 0.08, 3.0  # the latter is in multiples of enough
@@ -82,11 +85,13 @@ def _sketch(entries: Any, source: int, sketch_at: int) -> bool:
 
 
 @helper
-def _weigh(figures_at: int, excess: float, workers: int) -> None:
+def _weigh(figures_at: int, excess: float, variance: float, workers: int) -> None:
     figures, numbers = words(figures_at), floats(figures_at)
     margin, enough = (_MARGIN_OF_ROUNDS, _ENOUGH_OF_ROUNDS) if figures[at.ROUND_STEPS] else (_MARGIN, _ENOUGH)
+    weight = 1 / max(variance * _LOG_ODDS / (2 * margin * enough), 1.0)
     enough *= max(math.log(workers) / math.log(_USUAL_WORKERS), 1.0)
-    evidence = numbers[at.EVIDENCE] + excess - (_MARGIN_ONCE_UNLIKE if figures[at.DIFFERS] else margin)
+    margin = _MARGIN_ONCE_UNLIKE if figures[at.DIFFERS] else margin
+    evidence = numbers[at.EVIDENCE] + weight * (min(excess, _MOST_EXCESS) - margin)
     numbers[at.EVIDENCE] = min(max(evidence, 0.0), _MOST_EVIDENCE * enough)
     if evidence >= enough:
         figures[at.DIFFERS] = 1
@@ -111,12 +116,13 @@ def _compare(slot: SlotArgs, push: PushArgs, is_due: bool, unpaired: int) -> Non
                 theirs[i] -= np.int8(np.rint(_UNIT * sketch[i]))
             words(other_at)[at.SKETCH_STATE] = at.SKETCH_PAIRED
     if is_due:
-        kept, excess = pointer(np.int8(0), own_at + 8 * at.SKETCH), 0.0
+        kept, excess, variance = pointer(np.int8(0), own_at + 8 * at.SKETCH), 0.0, 0.0
         for i in range(at.SKETCH_SIZE):
-            excess += sketch[i] * kept[i]
+            term = sketch[i] * kept[i] / _UNIT
+            excess, variance = excess + term, variance + term * term
             kept[i] = np.int8(np.rint(_UNIT * sketch[i]))
         if own[at.SKETCH_STATE] == at.SKETCH_PAIRED:
-            _weigh(own_at, excess / _UNIT, max(header[at.WORKERS_PRESENT], 1))
+            _weigh(own_at, excess, variance, max(header[at.WORKERS_PRESENT], 1))
         own[at.SKETCH_STATE], header[at.UNPAIRED] = at.SKETCH_OWN, slot.number + 1
         if own[at.DIFFERS]:
             header[at.UNLIKE] = 1
@@ -129,7 +135,8 @@ def measure(addresses: Any, slot: SlotArgs, push: PushArgs, clipping: Clipping, 
     figures, numbers = words(figures_at), floats(figures_at)
     count, steps = figures[at.MEASURED], figures[at.ROUND_STEPS]
     period = 2 + (_STEPS_BETWEEN_ROUNDS - 1) // steps if steps else _FIRST_PERIOD if count < _FIRST_PUSHES else _PERIOD
-    is_due = count % period == 0
+    # Even gaps could keep in step with an oscillation of the weights, which would then look like a worker's own data.
+    is_due = count % period == (0 if steps or count < period else (mix(count // period) >> 8 & 0xFFFFFF) % period)
     if is_due or steps:
         squares = _sum_of_squares(addresses, push, clipping, count)
         if squares < math.inf:

@@ -1,6 +1,7 @@
 """Keeping workers level while their gradients differ. Threads stand for workers, and the test says who may step."""
 
 import concurrent.futures
+import math
 import signal
 import subprocess
 import sys
@@ -111,6 +112,33 @@ def test_otherwise_nobody_waits(pair, why):
     together(fast, slow, steps=1, times=140)
     fast.run(50)
     assert not is_level(server)
+
+
+def _one_direction(worker, version):
+    return torch.ones(SIZE) * torch.randn((), generator=worker._generator)
+
+
+def _two_elements(worker, version):
+    return torch.randn(SIZE, generator=worker._generator) * (torch.arange(SIZE) < 2)
+
+
+def _oscillating(worker, version):
+    return torch.full((SIZE,), math.cos(version * math.pi / 2)) + 0.1 * torch.randn(SIZE, generator=worker._generator)
+
+
+@pytest.mark.parametrize(
+    ("gradient", "every"), [(_one_direction, 0), (_two_elements, 0), (_oscillating, 0), (_two_elements, 25)]
+)
+def test_like_gradients_with_few_directions_do_not_pass_for_unlike(serve, gradient, every):
+    server, steps = serve(), max(every, 1)
+    workers = [Worker({"address": server.address, "name": "default"}, number, every=every) for number in range(2)]
+    for version in range(160 if every else 3000):
+        worker = workers[version % 2]
+        worker.model.w.grad = gradient(worker, version)
+        worker.thread.submit(lambda own=worker: [own.optimizer.step() for _ in range(steps)]).result(60)
+        assert not worker.shared._session.client.shards[0].is_unlike
+    for worker in workers:
+        worker.thread.submit(worker.shared.close).result(60)
 
 
 def test_a_worker_may_say_that_its_data_are_alike_and_take_that_back(pair):
