@@ -73,7 +73,9 @@ def train(
 
     command = [sys.executable, "-m", "hogwild.worker.a3c", _settings.to_json(resolved), *filter(None, sys.path)]
     with _settings_saved(resolved, directory) as keep_settings, Watcher(resolved, directory, quiet=quiet) as watcher:
-        code = launch(command, resolved.workers, address=address, directory=directory, threads=1, watch=watcher)
+        code = launch(
+            command, resolved.workers, address=address, directory=directory, threads=1, watch=lambda at, _: watcher(at)
+        )
         if watcher.saw_training:
             keep_settings()
     result = watcher.result

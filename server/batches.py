@@ -81,6 +81,9 @@ class Batches:
     def epoch(self, number: int) -> Epoch | None:
         return next((each for each in self.position.epochs if each.number == number), None)
 
+    def _is_in_a_kept_epoch(self, batch: int) -> bool:
+        return any(epoch.has(batch) for epoch in self.position.epochs)
+
     def replace(self, epoch: Epoch, **changes: object) -> Epoch:
         epochs = self.position.epochs
         epochs[epochs.index(epoch)] = changed = msgspec.structs.replace(epoch, **changes)
@@ -125,8 +128,7 @@ class Batches:
     # Changes. Each must be followed by `save`.
 
     def _give_back(self, batches: list[int]) -> None:
-        kept = (batch for batch in batches if any(epoch.has(batch) for epoch in self.position.epochs))
-        self.position.returned = sorted({*self.position.returned, *kept})
+        self.position.returned = sorted({*self.position.returned, *filter(self._is_in_a_kept_epoch, batches)})
 
     def keep(self, worker: int, holding: tuple[int, ...], finished: tuple[int, ...]) -> bool:
         """Leaves the worker with just these, in a new generation. False, and none, if another has had any of them."""
@@ -215,7 +217,7 @@ class Batches:
             return None
         position, following = self.position, self.counter.read()[0]
         held = (batch for worker in self.holders for batch in self.in_hand(worker, counts_open_push=True))
-        left = (batch for batch in held if batch < following and any(epoch.has(batch) for epoch in position.epochs))
+        left = (batch for batch in held if batch < following and self._is_in_a_kept_epoch(batch))
         return Position(list(position.epochs), following, sorted({*position.returned, *left}), list(position.cadences))
 
     def restore(self, position: Position | None) -> None:

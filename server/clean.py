@@ -8,7 +8,7 @@ from hogwild.engine.memory import Allocator
 from hogwild.protocol.errors import HogwildError
 from hogwild.server.lifecycle import Run, lock_folder
 from hogwild.server.settings import Settings
-from hogwild.server.storage.arena import Arena, Owner, read_owner, read_pointer
+from hogwild.server.storage.arena import Arena, Owner, pointer_to, read_owner
 
 
 def clean(say: Callable[[str], None], only_list: bool) -> bool:
@@ -44,7 +44,7 @@ def _save_and_free(arena: Arena, owner: Owner | None) -> Path | None:
         return None
     # Save into the run's folder only if that still points to this arena. Another run may be using it by now.
     directory = _folder_of(owner)
-    if not (directory and (pointer := read_pointer(directory)) and pointer.arena == str(arena.path)):
+    if not (directory and pointer_to(directory, arena.path)):
         directory = Path("runs", f"recovered-{arena.path.name}").absolute()
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(lock_folder(directory).release)

@@ -185,12 +185,14 @@ class Run:
 
     def note_finished(self) -> None:
         """Lets an export on another machine tell that the last checkpoint lacks the end of the training."""
+        if not self.directory:
+            return
         finished = {
             name: (model.shared.version, model.shared.words[at.WRITES])
             for name, model in self.models.items()
             if not (model.workers.sessions or model.shared.temporary)
         }
-        if self.directory and finished != self._finished:
+        if finished != self._finished:
             with contextlib.suppress(OSError, HogwildError):  # a save reports a folder that cannot be written
                 note_finished(self.directory, self.arena.path, finished)
                 self._finished = finished

@@ -97,10 +97,12 @@ def _run(args: argparse.Namespace) -> int:
     directory = args.dir or (None if args.address else run_folders.of_job(label, args.typed))
     part, announced = part_of_job(args.address), list[str]()
 
-    def watch(address: str) -> None:
+    def watch(address: str, is_sharing: bool) -> None:
         if not announced:
             announced.append(address)
             say(f"to watch, run: hogwild status --watch --address {shlex.quote(address)}")
+        if is_sharing and not part.rank:  # the other launchers' would be the same
+            progress()(address)
 
     @functools.cache
     def progress() -> Callable[[str], None]:
@@ -120,15 +122,15 @@ def _run(args: argparse.Namespace) -> int:
             retries_errors=args.restarts is not None,
             threads=args.threads,
             watch=watch,
-            watch_sharing=None if part.rank else lambda address: progress()(address),  # the others' would be the same
             server_flags=[f"--metrics={args.metrics}"] if args.metrics else [],
         )
     if code == USAGE_ERROR:
         say("a worker exited with code 2, for bad usage, so it was not restarted")
-    is_saved = directory and not args.address and (directory / "checkpoints").exists()
-    if directory and is_saved and code:
+    if not directory or args.address or not (directory / "checkpoints").exists():
+        return code
+    if code:
         say(f"the run did not finish; its last state is saved in {shlex.quote(str(directory))}")
-    elif directory and is_saved:
+    else:
         which = "" if args.name is None else f" {shlex.quote(f'--name={name}')}"
         say(f"saved; to get the weights, run: hogwild export {shlex.quote(str(directory))} model.pt{which}")
     return code

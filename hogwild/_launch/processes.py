@@ -139,15 +139,14 @@ def launch(
     restarts: int = RESTARTS,
     retries_errors: bool = False,
     threads: int | None = None,
-    watch: Callable[[str], None] | None = None,
-    watch_sharing: Callable[[str], None] | None = None,
+    watch: Callable[[str, bool], None] | None = None,
     server_flags: Sequence[str] = (),
     raises_again: bool = False,
 ) -> int:
     """Returns 0 once every worker has, else the code of the first to fail for good, or 128 + a signal.
 
-    `watch` is called with the address a few times a second, in a thread. With `raises_again`, the caller raises the
-    exception of a worker that exits with code 2, so its traceback is not shown.
+    `watch` is called a few times a second, in a thread, with the address and whether the job shares its batches. With
+    `raises_again`, the caller raises the exception of a worker that exits with code 2, so its traceback is not shown.
     """
     if isinstance(workers, bool) or not isinstance(workers, int) or workers < 1:
         raise ValueError(f"the number of workers must be at least 1, got {workers!r}")
@@ -177,13 +176,7 @@ def launch(
         keeper = _Keeper()
         cleanup.callback(keeper.close)
 
-        def watch_all() -> None:
-            if watch:
-                watch(address)
-            if watch_sharing and worker_status.any_is_sharing(keeper.folder):
-                watch_sharing(address)
-
-        watching = Watching(watch_all) if watch or watch_sharing else None
+        watching = Watching(lambda: watch(address, worker_status.any_is_sharing(keeper.folder))) if watch else None
 
         def check() -> None:
             if server and _has_stopped(server):

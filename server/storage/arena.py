@@ -69,7 +69,7 @@ def note_clean_stop(directory: Path, arena: Path | None = None) -> None:
 
 
 def note_finished(directory: Path, arena: Path, finished: dict[str, tuple[int, int]]) -> None:
-    if (pointer := read_pointer(directory)) and pointer.arena == str(arena):
+    if pointer := pointer_to(directory, arena):
         _write_json(directory / "server.json", msgspec.structs.replace(pointer, finished=finished))
 
 
@@ -92,12 +92,13 @@ def arena_of(directory: Path) -> Path | None:
     if path.lstat().st_uid != os.geteuid():
         raise HogwildError(f"{directory} may have newer state in {path}, which is another user's; start as that user")
     owner = read_owner(path)
-    is_copy = owner and owner.dir and Path(owner.dir) != directory and _points_to(Path(owner.dir), path)
+    is_copy = owner and owner.dir and Path(owner.dir) != directory and pointer_to(Path(owner.dir), path)
     return None if is_copy else path
 
 
-def _points_to(directory: Path, arena: Path) -> bool:
-    return bool((pointer := read_pointer(directory)) and pointer.arena == str(arena))
+def pointer_to(directory: Path, arena: Path) -> ArenaPointer | None:
+    """None unless the folder points to that arena."""
+    return pointer if (pointer := read_pointer(directory)) and pointer.arena == str(arena) else None
 
 
 def take_arena_of(directory: Path) -> "Arena | None":

@@ -75,7 +75,7 @@ def test_an_unknown_or_a_slow_rate(figures, text):
 def test_a_watcher_that_is_stuck_does_not_delay_a_restart(tmp_path):
     restarted, seen = tmp_path / "restarted", []
 
-    def watch(_):
+    def watch(*_):
         for _ in range(6000):
             if restarted.exists():
                 break
