@@ -28,11 +28,9 @@ def warn(text: str) -> None:
     return warnings.warn_explicit(text, HogwildWarning, os.path.basename(sys.argv[0]), 0, "__main__")  # at exit
 
 
-def failing_the_job(text: str, reaches_the_script: bool = True) -> HogwildError:
-    """Returns the error to raise. One that is raised at exit cannot fail the process, so the launcher is told."""
+def failing_the_job(text: str) -> HogwildError:
+    """Returns the error to raise. The launcher is told, since a restart would only hide it."""
     worker_status.note(worker_status.FAILED)
-    if not reaches_the_script:
-        warn(text)
     return HogwildError(text)
 
 

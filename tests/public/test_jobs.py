@@ -28,6 +28,8 @@ TRIAL = """
     deadline = time.monotonic() + 120
     while "stay" in sys.argv and not os.path.exists("over") and time.monotonic() < deadline:
         time.sleep(0.05)
+        if "step" in sys.argv:
+            optimizer.step()
 """
 LAUNCHERS = {
     "hogwild run": "HOGWILD_JOB={id} HOGWILD_RANK={rank} HOGWILD_WORKERS={workers}",
@@ -159,9 +161,9 @@ def test_a_job_that_died_with_its_server_keeps_nobody_out(serve, script):
 
 
 @pytest.mark.long
-def test_a_job_that_returns_to_find_its_model_taken_fails(serve, script, tmp_path):
+def test_a_job_that_returns_to_find_its_model_taken_stops_training(serve, script, tmp_path):
     server, errors = serve(), tmp_path / "errors"
-    command = [*HOGWILD, "run", "-n", "1", "--address", server.address, script(TRIAL), "1", "stay"]
+    command = [*HOGWILD, "run", "-n", "1", "--address", server.address, script(TRIAL), "1", "stay", "step"]
     with open(errors, "w") as file, subprocess.Popen(command, stderr=file) as first:
         try:
             (worker,) = wait_until(lambda: status(server.address, 30)["models"].get("default", {}).get("workers"))
@@ -169,9 +171,8 @@ def test_a_job_that_returns_to_find_its_model_taken_fails(serve, script, tmp_pat
             server.kill()
             with in_job(2), hogwild.SGD(torch.nn.Linear(1, 1), lr=2, address=server.start().address):
                 os.kill(pid, signal.SIGCONT)
-                wait_until(lambda: "out of touch, another job" in errors.read_text())
-            (tmp_path / "over").touch()
-            assert first.wait(60) == 1
+                assert first.wait(60) == 1
+            assert "out of touch, another job" in errors.read_text()
         finally:
             first.kill()
     server.stop()

@@ -52,8 +52,6 @@ class LevelWaiter:
 
     def wait(self, on_each_shard: OnEachShard, has_like_data: bool, made: int, thread: int | None) -> bool:
         """`thread` is the one that steps this worker, if it is not the caller. Returns whether it was kept level."""
-        if not self.has_work(has_like_data):
-            return False
         self._thread = thread or threading.get_ident()
         is_exempt = has_like_data or self._shares_its_thread()
         exempt_as = [shard.worker for shard in self._shards] if is_exempt else []

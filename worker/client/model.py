@@ -20,7 +20,7 @@ from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes, padded, total_size
-from hogwild.protocol.rules import OUTER_RULE, Options
+from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import Policy
 from hogwild.worker.client import queries
 from hogwild.worker.client.level import LevelWaiter
@@ -67,6 +67,7 @@ class ModelClient:
         self.lock = threading.RLock()  # callers hold it, since a socket takes one thread at a time
         self.busy = False  # true during a request, to detect re-entry from a signal handler
         self.closed, self._process = False, _process
+        self.failure: HogwildError | None = None  # found by another thread, and raised by every later call
         self._has_unread_changes = False  # `refresh` has seen a change that no push made
         self._has_stopped = False  # heard during a request, whose reply will not say so
         self._has_ended = False  # no worker is connected, so a reader sees any final edit
@@ -87,6 +88,8 @@ class ModelClient:
             )
         if self.closed:
             raise HogwildError("this optimizer is closed")
+        if self.failure:
+            raise self.failure
 
     @property
     def version(self) -> int:
@@ -173,7 +176,8 @@ class ModelClient:
 
     def keep_level(self, made: int = 0, thread: int | None = None) -> bool:
         """Waits while this worker is ahead of others whose data differ. Returns whether it was kept level."""
-        return self._level.wait(self.each, self.has_like_data, made, thread)
+        is_alike = self.has_like_data
+        return self._level.has_work(is_alike) and self._level.wait(self.each, is_alike, made, thread)
 
     def transfer(
         self, entries: np.ndarray, groups: tuple[Options, ...] | None = None, clipping: Clipping | None = None,
@@ -183,8 +187,6 @@ class ModelClient:
 
         The same array of entries may come again only if nothing but its SOURCE column has changed.
         """
-        if groups is not None and self._level.has_work(self.has_like_data) and self.spec.rule != OUTER_RULE:
-            self.keep_level()
         if self._threads is None:
             return self._exclusively(self._first.transfer, Transfer(entries, groups, clipping, lookups, commit))
         if self.busy:  # and the interrupted request is using the entries below
@@ -347,6 +349,9 @@ class ModelClient:
         """Whether this worker's weights are as of the newest version, on every shard."""
         self.check_in()
         return all(shard.version == shard.based_on for shard in self.shards)
+
+    def is_behind(self) -> bool:
+        return self.needs_pull or not self.has_every_push()
 
     def checkpoint(self, tag: str | None) -> None:
         def each(message: m.Message) -> list[m.Info]:

@@ -83,7 +83,7 @@ class Transport:
         return False
 
     def take_batches(self, commit: Commit) -> tuple[int, ...]:
-        """Takes shared batches from mapped memory. None are left there if only the server can answer."""
+        """Takes shared batches from mapped memory. With none, the worker must ask the server."""
         return ()
 
 

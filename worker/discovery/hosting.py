@@ -21,6 +21,7 @@ from hogwild.protocol import address as addresses
 from hogwild.protocol import run_record
 from hogwild.protocol.errors import AuthenticationError, HogwildError, UnreachableError
 from hogwild.protocol.messages import Status
+from hogwild.worker import exit_status
 from hogwild.worker.client import secret
 from hogwild.worker.client.connection import ask
 from hogwild.worker.discovery import run_folders
@@ -187,7 +188,8 @@ def _finish(server: Server, here: Job, address: str, earlier: dict[tuple[str, st
     if os.getpid() == owner and not failing:  # the launcher must hear of a failure now
         with contextlib.suppress(HogwildError):
             _outlast_other_ranks(here, address, earlier)
-    server.close()
+    with exit_status.failing_on_error():
+        server.close()
 
 
 def _outlast_other_ranks(here: Job, address: str, earlier: dict[tuple[str, str], int]) -> None:

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from hogwild.protocol import run_record
 from hogwild.protocol.errors import HogwildError
-from hogwild.worker import job
+from hogwild.worker import exit_status, job
 
 _READY = "hogwild: ready at "
 HANDOVER_SECONDS = 600  # the longest that a restarted job waits while its last server saves
@@ -71,7 +71,7 @@ class Server:
         self._started = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="hogwild-server", daemon=True)
         self._thread.start()
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
         if not self._started.wait(_START_SECONDS):
             self._closing = True
             raise HogwildError(f"the server was not ready after {_START_SECONDS} s")
@@ -133,7 +133,7 @@ class Server:
         """Stops the server once it has saved. Raises if it could not."""
         if os.getpid() != self._owner:
             return
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         with self._lock:
             self._closing = True
             if self._serving:
@@ -143,6 +143,10 @@ class Server:
         failure, self._failure = self._failure, None
         if failure:
             raise HogwildError(failure)
+
+    def _close_at_exit(self) -> None:
+        with exit_status.failing_on_error():
+            self.close()
 
     def __enter__(self) -> Self:
         return self

@@ -3,9 +3,8 @@
 from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.protocol.messages import Report
-from hogwild.worker.optim.schedule import ScheduleFollower
+from hogwild.worker.optim.schedule import FollowedSchedules
 from hogwild.worker.optim.session import Session
-from hogwild.worker.torch_internals import mark_stepped
 
 COUNTER = "local_steps"
 
@@ -13,17 +12,12 @@ COUNTER = "local_steps"
 class JobSchedule:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._followers: list[ScheduleFollower] = []
+        self.followed = FollowedSchedules()
         # The job's steps as last heard, and this worker's that have been sent since. They change together.
         self._steps = 0, 0
 
-    @property
-    def schedulers(self) -> list[LRScheduler]:
-        return [follower.scheduler for follower in self._followers]
-
     def follow(self, scheduler: LRScheduler) -> None:
-        mark_stepped(scheduler.optimizer)
-        self._followers.append(ScheduleFollower(scheduler))
+        self.followed.add(scheduler)
         self.count_sent()
 
     def note_sent(self, steps: int) -> None:
@@ -34,17 +28,15 @@ class JobSchedule:
 
     def count_sent(self) -> None:
         """It takes a round trip, so only a job that follows a schedule counts."""
-        if self._followers:
+        if self.followed.schedulers:
             with self._session.call():
                 reply = self._session.client.request(Report, counts={COUNTER: self._steps[1]})
             self._steps = reply.counters[COUNTER], 0
 
     def advance(self, unsent: int) -> None:
-        for follower in self._followers:
-            follower.advance(sum(self._steps) + unsent)
+        self.followed.advance(sum(self._steps) + unsent)
 
     def rewind(self) -> None:
         self._steps = 0, 0
         self.count_sent()
-        for follower in reversed(self._followers):
-            follower.rewind()
+        self.followed.rewind()

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.protocol.entries import READ
-from hogwild.protocol.errors import HogwildError, UnreachableError
+from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.messages import check_tag
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import OUTER_RULE, RULES, Options
@@ -37,7 +37,6 @@ from hogwild.worker.replica.tensor import LocalTensor
 from hogwild.worker.share.feed import Owner
 from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.torch_internals import call_uncompiled, is_inside_a_step
-from hogwild.worker.warn import warn
 
 _STOP_PATIENCE_SECONDS = 0.01
 
@@ -58,8 +57,7 @@ def _close_all(then: Callable[[], None]) -> None:
         return
     try:
         for each in list(_open):
-            with contextlib.suppress(HogwildError):
-                each._close(asked=False, failed=True)  # noqa: SLF001
+            lifetime.close(each, asked=False, failed=True)
     finally:
         then()
 
@@ -160,8 +158,7 @@ class LocalSteps(SessionOwner):
         ours = set(map(id, parameters_in(self._groups())))
         for earlier in list(_open):
             if any(id(local.tensor) in ours for local in earlier._exchanges.changes):  # noqa: SLF001 (its own class)
-                with contextlib.suppress(HogwildError) if fresh else contextlib.nullcontext():
-                    earlier._close(asked=not fresh, failed=fresh)  # noqa: SLF001
+                lifetime.close(earlier, asked=not fresh, failed=fresh)
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[None]:
@@ -273,7 +270,7 @@ class LocalSteps(SessionOwner):
     # For `share`.
 
     def _followed(self) -> list[LRScheduler]:
-        return self._exchanges.schedule.schedulers
+        return self._exchanges.schedule.followed.schedulers
 
     def _land(self) -> None:
         if self._exchanges.is_under_way:
@@ -287,7 +284,7 @@ class LocalSteps(SessionOwner):
     def _catch_up_with_others(self) -> None:
         self._flush()
         with self._call(), self._session.call():
-            is_behind = self._session.client.needs_pull or not self._session.client.has_every_push()
+            is_behind = self._session.client.is_behind()
         if is_behind or any(change.has_reply for change in self._exchanges.changes.values()):
             self._catch_up(self._replica.pull, always=True)
 
@@ -403,17 +400,13 @@ class LocalSteps(SessionOwner):
             if not self._is_open:  # another thread has closed it meanwhile
                 return
             try:
-                if not asked:
+                if failed:
                     self._session.client.shorten_timeout()
                 self._send_the_rest(touch_model=asked)
                 if asked and self._policy.begun and self._is_as_stepped():
                     self._exchanges.pull(self._replica.pull)
                 with self._session.call():
                     self._session.share_before_leaving(asked, failed, self._exchanges.missed_pushes)
-            except UnreachableError as error:
-                if asked:
-                    raise
-                warn(f"closing without sending the last steps: {error}")
             finally:
                 self._leave(asked)
 

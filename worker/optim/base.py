@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from hogwild.protocol.errors import HogwildError, RejectedError, RevokedError
+from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import RULES, Options
 from hogwild.protocol.staleness import PLAIN
@@ -94,7 +94,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
         return [self]
 
     def _followed(self) -> list[LRScheduler]:
-        return self._session.followed()
+        return self._session.followed.schedulers
 
     def _options(self) -> tuple[Options, ...]:
         return self._reader.read_all(self.param_groups)
@@ -162,19 +162,9 @@ class SharedOptimizer(SessionOwner, Optimizer):
         try:
             return self._push_gradients(options, written)
         except BaseException as error:
-            self._after_failed_step(is_refused=isinstance(error, RejectedError))
+            if not self._window.calls:  # or its push is still to come
+                self._feed.held.after_failed_push(isinstance(error, RejectedError), self._window.size)
             raise
-
-    def _after_failed_step(self, is_refused: bool) -> None:
-        held = self._feed.held
-        if self._window.calls:  # its push is still to come
-            return
-        if is_refused:  # those batches would only be refused again
-            held.finish(held.sending, held.stepped)
-        elif self._window.size > 1:
-            held.give_back(held.sending, held.stepped)
-        else:
-            held.undo_step()
 
     def _push_gradients(self, options: tuple[Options, ...], written: list[Any]) -> bool:
         replica, policy, window, gradients = self._replica, self._policy, self._window, []
@@ -201,7 +191,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
             ]
         try:
             if self._feed.is_used:
-                dropped = self._push_batches(gradients, options, written)
+                dropped = self._feed.push(gradients, options, written)
             else:
                 dropped, _ = replica.push(gradients, options, written)
         except RejectedError as error:
@@ -212,25 +202,6 @@ class SharedOptimizer(SessionOwner, Optimizer):
         if dropped and self._dropped == 1:
             warn("a push was dropped as too stale; the optimizer's `dropped` counts them")
 
-    def _push_batches(self, gradients: Gradients, options: tuple[Options, ...], written: list[Any]) -> bool:
-        replica, held = self._replica, self._feed.held
-        held.start_push()
-        while held.sending:
-            if held.must_ask:
-                held.ask()
-            if held.take_loss():  # another worker has had its batches
-                replica.revert_buffers()
-                replica.pull()
-                return False
-            try:
-                dropped, batches = replica.push(gradients, options, written, held.commit())
-            except RevokedError:
-                held.note_revoked()
-            else:
-                held.after_push(batches)
-                return dropped
-        return replica.push(gradients, options, written)[0]
-
     def _flush(self) -> None:
         if self._window.calls:
             with self._session.call():
@@ -238,7 +209,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
 
     def _catch_up_with_others(self) -> None:
         with self._session.call():
-            if self._replica.client.needs_pull or not self._replica.client.has_every_push():
+            if self._replica.client.is_behind():
                 self._update_structure()
                 with marking_changes(self._replica.synced()):
                     self._replica.pull()
@@ -301,8 +272,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
         """From now on, steps `scheduler` once per global version. Do not step it yourself."""
         if getattr(scheduler, "optimizer", None) is not self:
             raise ValueError("follow() takes a torch scheduler made for this optimizer")
-        torch_internals.mark_stepped(self)
-        self._session.follow(scheduler)
+        with self._session.call():
+            self._session.followed.add(scheduler)
         return scheduler
 
     def report(self, **values: float | Tensor) -> None:
@@ -385,7 +356,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
             return
         try:
             with session.call():
-                if not asked:
+                if failed:
                     client.shorten_timeout()
                 if self._window.calls:
                     self._push_window()

@@ -14,6 +14,7 @@ from hogwild.protocol.errors import HogwildError, MismatchError
 from hogwild.protocol.messages import Claim
 from hogwild.worker import job
 from hogwild.worker.client.connection import Connection
+from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import hosting
 from hogwild.worker.warn import failing_the_job
 
@@ -35,16 +36,17 @@ def _versions() -> dict[str, str]:
 
 
 class ModelClaim:
-    def __init__(self, endpoint: str, name: str, timeout: float, hyperparameters: Callable[[], dict[str, str]]) -> None:
+    def __init__(self, client: ModelClient, hyperparameters: Callable[[], dict[str, str]]) -> None:
         """Raises if another job has the model. It has its own connection, since a worker's may be idle for hours."""
+        self._client = client
         self._thread: threading.Thread | None = None
         if not (id_ := _job_id(here := job.current())):
             return
         self._message = Claim(
-            model=name, job=id_[-limits.NAME_LENGTH :], rank=here.rank, workers=here.workers,
+            model=client.name, job=id_[-limits.NAME_LENGTH :], rank=here.rank, workers=here.workers,
             hyperparameters=hyperparameters(), versions=_versions(),
         )  # fmt: skip
-        self._connection, self._released = Connection(endpoint, timeout), threading.Event()
+        self._connection, self._released = Connection(client.endpoints[0], client.timeout), threading.Event()
         with contextlib.ExitStack() as undo:
             undo.callback(self._connection.close)
             self._connection.call(self._message)
@@ -61,7 +63,7 @@ class ModelClaim:
                 try:
                     self._connection.call(self._message)
                 except MismatchError as error:
-                    failing_the_job(f"while this worker was out of touch, {error}", reaches_the_script=False)
+                    self._client.failure = failing_the_job(f"while this worker was out of touch, {error}")
                     return
                 except HogwildError:  # the worker's own requests report a lost server
                     continue

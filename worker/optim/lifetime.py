@@ -16,9 +16,9 @@ from typing import Any
 from torch import Tensor
 
 from hogwild.protocol.entries import READ
-from hogwild.protocol.errors import HogwildError, InUseError
+from hogwild.protocol.errors import AbsentError, HogwildError, InUseError, MismatchError, UnreachableError
 from hogwild.protocol.messages import REPLACED, Status
-from hogwild.worker import job, worker_status
+from hogwild.worker import exit_status, job, worker_status
 from hogwild.worker.client import queries
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery import hosting
@@ -75,8 +75,7 @@ def start_again(endpoints: list[str], name: str, timeout: float) -> str:
         )
     for optimizer, replica in _open_at(endpoints).items():
         if replica.client.name == name:
-            with contextlib.suppress(HogwildError):  # their model is about to go
-                optimizer._close(asked=False, failed=True)  # noqa: SLF001 (ours, but hidden)
+            close(optimizer, asked=False, failed=True)  # its model is about to go
     mark = f"{id_}/{starts}@{allocation}" if id_ else ""
     if here.restarted and not id_:
         return mark
@@ -153,11 +152,11 @@ def opened(optimizer: Any, replica: Replica) -> None:
         _trained_before.pop((replica.client.server, replica.client.name), None)
     worker_status.note(worker_status.TRAINING)
     # Registered anew so that it runs first, while any server that this process started is still up.
-    atexit.unregister(close_all)
-    atexit.register(close_all)
+    atexit.unregister(_close_at_exit)
+    atexit.register(_close_at_exit)
     if multiprocessing.parent_process() and os.getpid() not in _watched_children:  # those skip atexit
         _watched_children.add(os.getpid())
-        multiprocessing.util.Finalize(None, close_all, exitpriority=10)
+        multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=10)
 
 
 def closed(optimizer: Any, replica: Replica, done: bool) -> None:
@@ -175,9 +174,27 @@ def closed(optimizer: Any, replica: Replica, done: bool) -> None:
                 warn(_going_on(_took_over.pop(new), new.client))
 
 
+def close(optimizer: Any, asked: bool, failed: bool) -> None:
+    """If the script has `failed`, no error here hides its own."""
+    try:
+        optimizer._close(asked, failed)  # noqa: SLF001 (ours, but hidden)
+    except HogwildError as error:
+        is_deleted = isinstance(error, AbsentError | MismatchError)  # so the model needs nothing more
+        if failed or (is_deleted and not asked):
+            return
+        if isinstance(error, UnreachableError) and not asked:
+            raise UnreachableError(f"this worker's last steps are lost. Close it before its server. {error}") from None
+        raise
+
+
 def close_all(asked: bool = False, failed: bool = False) -> None:
-    if failed := failed or hasattr(sys, "last_value"):
+    if failed:
         worker_status.note_exception()
-    for optimizer in list(_open):
-        with contextlib.suppress(HogwildError):
-            optimizer._close(asked, failed)  # noqa: SLF001 (ours, but hidden)
+    with contextlib.ExitStack() as each:  # which goes on after an error
+        for optimizer in reversed(list(_open)):
+            each.callback(close, optimizer, asked, failed)
+
+
+def _close_at_exit() -> None:
+    with exit_status.failing_on_error():
+        close_all(failed=hasattr(sys, "last_value"))

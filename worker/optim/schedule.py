@@ -1,4 +1,4 @@
-"""Runs a torch scheduler on the model's global version."""
+"""Runs torch schedulers on the job's count of steps."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from hogwild.worker.share.schedulers import Saved, position_of
-from hogwild.worker.torch_internals import inner_schedulers, milestones
+from hogwild.worker.torch_internals import inner_schedulers, mark_stepped, milestones
 
 
 def _last_step(scheduler: Any) -> float:
@@ -22,15 +22,24 @@ def _last_step(scheduler: Any) -> float:
     return math.inf
 
 
-class ScheduleFollower:
-    def __init__(self, scheduler: lr_scheduler.LRScheduler) -> None:
+class FollowedSchedules:
+    def __init__(self) -> None:
+        self.schedulers: list[lr_scheduler.LRScheduler] = []
+        self._at_first: list[Saved] = []
+
+    def add(self, scheduler: lr_scheduler.LRScheduler) -> None:
         if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
             raise ValueError("ReduceLROnPlateau goes by a metric, not by a count of steps: step it yourself")
-        self.scheduler = scheduler
-        self._last = _last_step(scheduler)
-        self.rewind = Saved([scheduler]).restore  # to where it was when it was first followed
+        mark_stepped(scheduler.optimizer)
+        self._at_first.append(Saved([scheduler]))
+        self.schedulers.append(scheduler)
 
-    def advance(self, version: int) -> None:
-        # Most schedulers compute each rate from the one before, so setting last_epoch would not do.
-        for _ in range(int(min(version, self._last)) - position_of(self.scheduler)):
-            self.scheduler.step()
+    def advance(self, steps: int) -> None:
+        for scheduler in self.schedulers:
+            # Most schedulers compute each rate from the one before, so setting last_epoch would not do.
+            for _ in range(int(min(steps, _last_step(scheduler))) - position_of(scheduler)):
+                scheduler.step()
+
+    def rewind(self) -> None:
+        for saved in reversed(self._at_first):
+            saved.restore()

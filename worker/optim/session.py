@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.protocol.errors import HogwildError, MismatchError, UnreachableError
 from hogwild.protocol.messages import Report, check_tag
 from hogwild.protocol.model import ModelSpec
-from hogwild.worker import worker_status
+from hogwild.worker import exit_status, worker_status
 from hogwild.worker.client import registration
 from hogwild.worker.client.model import FROM_A_HANDLER, ModelClient
 from hogwild.worker.discovery import environment
@@ -24,7 +23,7 @@ from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.claim import ModelClaim
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress, checked_report
-from hogwild.worker.optim.schedule import ScheduleFollower
+from hogwild.worker.optim.schedule import FollowedSchedules
 from hogwild.worker.replica.policy import EditPolicy
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.structure import Groups, Structure
@@ -73,7 +72,7 @@ class Session:
         self._is_stepping, self.calls = False, CallStack()
         self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
         self.heard_at = time.monotonic()
-        self._followers: list[ScheduleFollower] = []
+        self.followed = FollowedSchedules()
         endpoints = environment.endpoints(keywords.address, keywords.timeout, start=True)
         keywords.check_shards(len(endpoints))
         name = keywords.name or lifetime.default_name(endpoints, keywords.fresh)
@@ -83,7 +82,7 @@ class Session:
         )
         with contextlib.ExitStack() as undo:
             undo.callback(client.close)
-            self._claim = ModelClaim(endpoints[0], name, keywords.timeout, hyperparameters)  # before anything changes
+            self._claim = ModelClaim(client, hyperparameters)  # before anything changes
             undo.callback(self._claim.close)
             if stored := None if keywords.fresh else client.describe()[0].spec:
                 registration.check_versions(client, even_in_use=False)
@@ -100,7 +99,7 @@ class Session:
                 client, structure, Hook(self.call), keywords.clamp_bounds, keywords.clip_norm, rounding
             )
             undo.callback(self.replica.close)
-            self.replica.after_rollback.append(Hook(self._rewind_schedules))
+            self.replica.after_rollback.append(Hook(self.followed.rewind))
             self.policy = EditPolicy(self.replica, groups)
             adopted = self.policy.join(keywords.staleness)
             lifetime.tell_of_resuming(self.replica, adopted, left_behind, keywords)
@@ -148,19 +147,8 @@ class Session:
 
     def _after_reply(self) -> None:
         self.heard_at = time.monotonic()
-        for follower in self._followers:
-            follower.advance(self.client.version)
-
-    def follow(self, scheduler: LRScheduler) -> None:
-        with self.call():
-            self._followers.append(ScheduleFollower(scheduler))
-
-    def followed(self) -> list[LRScheduler]:
-        return [follower.scheduler for follower in self._followers]
-
-    def _rewind_schedules(self) -> None:
-        for follower in reversed(self._followers):
-            follower.rewind()
+        if self.followed.schedulers:
+            self.followed.advance(self.client.version)
 
     def may_close(self, close: Callable[[], None]) -> bool:
         """False if it is closed, or in the middle of another call. `close` is then called after that one."""
@@ -214,7 +202,7 @@ class Session:
             with contextlib.suppress(MismatchError):  # a model that has since been deleted needs nothing more
                 if replica.pushes:
                     self.client.check_in()
-                self.feed.before_leaving(failed, asked)
+                self.feed.before_leaving(failed)
                 is_shared = not failed and self.policy.share_before_leaving(asked, missed_pushes)
                 if threading.main_thread().is_alive():  # the script may yet read its tables
                     self.policy.refresh_tables(again=asked)
@@ -284,13 +272,12 @@ class SessionOwner:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with contextlib.suppress(HogwildError) if kind else contextlib.nullcontext():
-            self._close(asked=kind is None, failed=kind is not None)
+        lifetime.close(self, asked=kind is None, failed=kind is not None)
 
     def __del__(self) -> None:
         if not sys.is_finalizing():
-            with contextlib.suppress(HogwildError):
-                self._close(asked=False, failed=False)
+            with exit_status.failing_on_error():
+                lifetime.close(self, asked=False, failed=False)
 
     def __getstate__(self) -> NoReturn:
         raise HogwildError(

@@ -271,8 +271,8 @@ class EditPolicy:
         if replaced := self.outliner.claim(replica.stepped):
             raise failing_the_job(
                 f"other workers have since replaced {listed(replaced)}, so this worker has trained a layer that the"
-                " shared model no longer has. Every worker must make each replacement, in order", asked,
-            )  # fmt: skip
+                " shared model no longer has. Every worker must make each replacement, in order"
+            )
         edited, renamed = self._edited(), self.changed_names()
         if not asked and (
             unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]

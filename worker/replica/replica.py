@@ -215,6 +215,7 @@ class Replica:
         prefetched = batcher.before_push() if batcher.has_work else ()
         try:
             lookups = [*plan.lookups, *prefetched] if prefetched else plan.lookups
+            client.keep_level()
             done = client.transfer(plan.entries, groups, clipping, lookups, commit)
             dropped, batches, self._looks_ahead = done.dropped, done.batches, done.look_ahead
             if prefetched and not done.unread:

@@ -17,10 +17,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.protocol.epochs import lineage_of
-from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.errors import HogwildError, RevokedError
 from hogwild.protocol.messages import Shared
+from hogwild.protocol.rules import Options
 from hogwild.worker import job
 from hogwild.worker.hooks import Hook
+from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.share import randomness
 from hogwild.worker.share.held import HeldBatches
@@ -69,7 +71,7 @@ class Feed:
         self._uncounted: list[tuple[CodeType, int]] = []  # the stack of the last loop, if that did not count
         self._is_repeating = False  # the script has a batch that another worker has pushed
         self._is_padding = False
-        self._drops_next_step = False  # it has had one, and has not stepped since
+        self._drops_next_step = False  # it is for a repeated batch, and comes below the loop
         self._gradient_before: tuple[object, ...] = ()  # as the script got its last batch
         self._with_gradients = 0  # how many of the batches that it has used since its last step have had one, at least
         self._broken_off: list[int] = []  # given back, though a step below the loop would push their gradients
@@ -117,16 +119,36 @@ class Feed:
         self._with_gradients = 0
         return True
 
-    def before_leaving(self, failed: bool, asked: bool) -> None:
+    def push(self, gradients: Gradients, options: tuple[Options, ...], written: list[Any]) -> bool:
+        """As `Replica.push`, with the batches that have been stepped on. Returns whether it was dropped as stale."""
+        replica, held = self._replica, self.held
+        held.start_push()
+        while held.sending:
+            if held.must_ask:
+                held.ask()
+            if held.take_loss():  # another worker has had its batches
+                replica.revert_buffers()
+                replica.pull()
+                return False
+            try:
+                dropped, batches = replica.push(gradients, options, written, held.commit())
+            except RevokedError:
+                held.note_revoked()
+            else:
+                held.after_push(batches)
+                return dropped
+        return replica.push(gradients, options, written)[0]
+
+    def before_leaving(self, failed: bool) -> None:
         """With the client's lock. As in one process, the batches since the script's last step are never applied."""
         if failed or not self.is_used or self._is_inside:
             return
         self.held.finish(self.held.used)
         if self.held.finished:
             self.held.ask()
-        self.check_has_caught_up(asked)
+        self.check_has_caught_up()
 
-    def check_has_caught_up(self, reaches_the_script: bool = True) -> None:
+    def check_has_caught_up(self) -> None:
         """For a script that is ending, and may save its model as the result."""
         if self.reached_epoch is not None and not (self._replica.pushes or self.client.stopped or self._is_inside):
             ahead, self.reached_epoch = self.reached_epoch, None
@@ -134,8 +156,7 @@ class Feed:
                 f"the run has reached epoch {ahead}, but this worker is ending after {self.loops} loops over epochs"
                 " that were done already. If it stops early when a score stands still, skip that check while"
                 " `loader.was_done`. If it starts from an epoch in its own file, load the optimizer's state_dict() too."
-                " If it has a budget, test that before each epoch: `while opt.version < budget`",
-                reaches_the_script,
+                " If it has a budget, test that before each epoch: `while opt.version < budget`"
             )
 
     def _after_rollback(self) -> None:

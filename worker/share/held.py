@@ -68,10 +68,13 @@ class HeldBatches:
     def note_revoked(self) -> None:
         self._generation = 0
 
-    def undo_step(self) -> None:
-        """For one that was interrupted. The server knows whether its push has committed them."""
-        self.used.extendleft(reversed([*self.sending, *self.stepped]))
-        self.give_back(self.sending, self.stepped)
+    def after_failed_push(self, is_refused: bool, steps: int) -> None:
+        """Unless it `is_refused`, only the server knows whether it has committed its batches."""
+        if is_refused:  # they would only be refused again
+            return self.finish(self.sending, self.stepped)
+        if steps == 1:  # the script still has the gradient, and may step again
+            self.used.extendleft(reversed([*self.sending, *self.stepped]))
+        return self.give_back(self.sending, self.stepped)
 
     def wanted(self, steps: int) -> Wanted:
         """Enough for whole steps, so that no worker is left with part of one when the epoch ends."""
