@@ -110,6 +110,8 @@ def test_the_last_rounds_are_averaged_though_workers_leave_one_by_one(steps, ove
     for _ in range(steps):
         for each in workers:
             each.step(1)
+            exchanges = each.local._exchanges  # its thread must not fall behind, or the worker would seem slow
+            wait_until(lambda: exchanges.has_reply or not exchanges.is_under_way)  # noqa: B023 (it is called at once)
     for each in workers:
         each.local.close()
     assert shared(at) == pytest.approx(steps, rel=0.1 if overlap else 0.05)
