@@ -14,7 +14,7 @@ _MOST_ROUNDS_AHEAD = 1.4  # of offsets. Their second term damps too, and with ma
 _GRADIENT_AHEAD, _GRADIENT_AHEAD_OF_MOMENTUM = 0.25, 0.4
 # Of all that a gradient would ever move a single worker. Any further, and a worker's own could amplify one another.
 _MOST_GRADIENT_AHEAD, _MOST_GRADIENT_AHEAD_BY_ROOT = 0.5, 1.0
-_WARM_UP_ROUNDS = 8
+_ROUNDS_A_MULTIPLE, _MOST_MULTIPLE = 8, 5.5
 
 
 class Measures(NamedTuple):
@@ -35,11 +35,12 @@ def rate_share(rule: int, workers: float, agreement: float) -> float:
 
 @helper
 def warm_up(rule: int, workers: float, version: int) -> float:
-    """Returns a further factor on a new model's rate.
+    """Returns a further factor on the rate.
 
-    A round is like one synchronous step at √n times the rate. That is too much for the first, so it starts at 1 times.
+    A round is like one synchronous step at √n times the rate. That multiple rises from 1 in a new model, to a limit.
     """
-    return min((1 + version / workers / _WARM_UP_ROUNDS) / math.sqrt(workers), 1.0) if WARMS_UP >> rule & 1 else 1.0
+    times = min(1 + version / workers / _ROUNDS_A_MULTIPLE, _MOST_MULTIPLE)
+    return min(times / math.sqrt(workers), 1.0) if WARMS_UP >> rule & 1 else 1.0
 
 
 @helper
