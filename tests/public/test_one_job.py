@@ -80,6 +80,63 @@ def test_weights_that_only_rank_0_loads_count_or_fail_the_job(script, tmp_path, 
         assert (exported(tmp_path / "run")["weight"] == 1).all() == (case != "no load")
 
 
+TWO_PHASES = """
+import hogwild, os, time, torch
+model = torch.nn.Linear(2, 1)
+for name in ("first", "second"):
+    while name == "second" and hogwild.rank() == 0 and not os.path.exists("begun"):
+        time.sleep(0.01)
+    with hogwild.SGD(model.parameters(), name=name) as optimizer:
+        for _ in range(9 - 8 * hogwild.rank()):
+            model(torch.ones(2)).backward()
+            optimizer.step()
+            model.weight.detach().clamp_(-9, 9), model.bias.detach().clamp_(-9, 9)
+open("begun", "w").close()
+"""
+
+
+@pytest.mark.long
+def test_rank_0s_steps_in_an_earlier_phase_are_not_taken_for_a_load(script):
+    result = cli("run", "-n", 2, "--dir", "run", script(TWO_PHASES))
+    assert result.returncode == 0, result.stderr
+
+
+OWN_FILE = """
+import hogwild, os, sys, torch
+epochs, when, what = int(sys.argv[1]), *sys.argv[2:]
+model, start = torch.nn.Linear(4, 1), 0
+model.bias.requires_grad_(False)
+saved = {"model": {"weight": torch.zeros(1, 4), "bias": torch.ones(1)}, "epochs": 0} if what == "pretrained" else None
+if not saved and os.path.exists("saved.pt"):
+    saved = torch.load("saved.pt")
+if saved and when == "before":
+    model.load_state_dict(saved["model"])
+optimizer = hogwild.SGD(model.parameters(), lr=1.0)
+if saved and when == "after":
+    model.load_state_dict(saved["model"])
+if saved and what == "all":
+    optimizer.load_state_dict(saved["optimizer"])
+for epoch in range(saved["epochs"] if saved else 0, epochs):
+    for _ in optimizer.share(range(3)):
+        model.weight.grad = torch.ones(1, 4)
+        optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epochs": epoch + 1}, "saved.pt")
+print("version", optimizer.version)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("what", ["all", "weights", "pretrained"])
+def test_a_script_that_resumes_from_its_own_file_makes_every_epoch_or_fails(script, when, what):
+    first, second = (cli("run", "-n", 1, "--dir", "run", script(OWN_FILE), epochs, when, what) for epochs in (2, 6))
+    assert "version 6" in first.stdout
+    if what == "weights":
+        assert second.returncode == 1 and "but not the optimizer's state_dict()" in second.stderr
+    else:
+        assert second.returncode == 0 and "version 18" in second.stdout and "Warning" not in second.stderr
+
+
 KILLED = """
 import hogwild, os, signal, time, torch
 torch.manual_seed(0)

@@ -103,7 +103,7 @@ class Session:
             self.policy = EditPolicy(self.replica, groups)
             adopted = self.policy.join(keywords.staleness)
             lifetime.tell_of_resuming(self.replica, adopted, left_behind, keywords)
-            self.feed = Feed(self.replica, owner, keywords.reseed)
+            self.feed = Feed(self.replica, self.policy, owner, keywords.reseed)
             undo.pop_all()
         for shard in client.shards if len(endpoints) > 1 else ():
             shard.add_fallback(*candidates("wire"))

@@ -17,6 +17,7 @@ class Loads:
         self._structure, self._prepare = structure, prepare
         self._hooks: list[HiddenHook] = []
         self.tensors: dict[LocalTensor, int] = {}  # loaded and not yet shared, each with its fingerprint from before
+        self.ever: set[LocalTensor] = set()  # loaded at any time, even with the values that they had
 
     def hook(self, after_load: Callable[..., None] | None) -> None:
         """Replaces any earlier hooks. `after_load` follows a load of the whole module. With None it only unhooks."""
@@ -35,6 +36,7 @@ class Loads:
             local = self._structure.find(tensor)
             if local and prefix + key in saved and local not in self.tensors and not (local.remote or local.unshared):
                 self._prepare(local)
+                self.ever.add(local)
                 self.tensors[local] = fingerprint(local.data)
 
     def _after_load(self, module: nn.Module, *_: Any) -> None:

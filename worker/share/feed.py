@@ -23,6 +23,7 @@ from hogwild.protocol.rules import Options
 from hogwild.worker import job
 from hogwild.worker.hooks import Hook
 from hogwild.worker.replica.plan import Gradients
+from hogwild.worker.replica.policy import EditPolicy
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.share import randomness
 from hogwild.worker.share.held import HeldBatches
@@ -58,8 +59,8 @@ class Owner:
 
 
 class Feed:
-    def __init__(self, replica: Replica, owner: Owner, reseeds: bool) -> None:
-        self._replica, self.client, self._owner = replica, replica.client, owner
+    def __init__(self, replica: Replica, policy: EditPolicy, owner: Owner, reseeds: bool) -> None:
+        self._replica, self._policy, self.client, self._owner = replica, policy, replica.client, owner
         self.held, self._finder = HeldBatches(self.client, owner.steps_ahead), Finder()
         self.loops = self.steps = 0  # that the script has made
         self.knows_the_step = False  # the script has asked how far the job is, so it need not count for itself
@@ -76,7 +77,8 @@ class Feed:
         self._with_gradients = 0  # how many of the batches that it has used since its last step have had one, at least
         self._broken_off: list[int] = []  # given back, though a step below the loop would push their gradients
         model, self._join_number = (self.client.server, self.client.name), self.client.shards[0].number
-        self.is_to_reseed = reseeds and self._join_number > 0 and model not in _joined
+        self._is_first_here = model not in _joined
+        self.is_to_reseed = reseeds and self._join_number > 0 and self._is_first_here
         earlier = _joined.setdefault(model, None)
         if earlier and earlier.lineage == lineage_of(self.client.epoch) and replica.structure.find(earlier.parameter()):
             self.loops = earlier.made  # this is the script's next phase
@@ -159,6 +161,16 @@ class Feed:
                 " If it has a budget, test that before each epoch: `while opt.version < budget`"
             )
 
+    def check_starts_from_first_epoch(self) -> None:
+        """For a worker whose epoch is done already. A script that has loaded its own file may have skipped that."""
+        here = job.current()
+        if self._is_first_here and not (self.loops or here.rank or here.restarted) and self._policy.has_a_new_load():
+            raise failing_the_job(
+                "the script has loaded weights as it resumes, but not the optimizer's state_dict(), which has the count"
+                " of epochs. So its next epochs would be taken for ones that are done. Save and load that too. Or load"
+                " nothing and start from the first epoch, since the run has the weights"
+            )
+
     def _after_rollback(self) -> None:
         self._is_rolled_back, self._broken_off = self.is_used, []
         self.held.lose_all()
@@ -181,7 +193,7 @@ class Feed:
         self.loops += stack == self._uncounted and not self._has_stepped
         self.is_used, self._broken_off, self._drops_next_step, self.reached_epoch = True, [], False, None
         self.catch_up()
-        if not self._gradient():  # so no step can push the batches that the last loop left
+        if not self.gradient():  # so no step can push the batches that the last loop left
             held.finish(held.used)
         states, was_to_reseed = randomness.states_of(randomness.GLOBAL), self.is_to_reseed
         self.reseed()
@@ -235,11 +247,11 @@ class Feed:
 
     def use(self, batch: int) -> None:
         self.held.used.append(batch)
-        self._gradient_before = self._gradient()
+        self._gradient_before = self.gradient()
 
     def after_batch(self) -> bool:
         """Returns whether the script has made a gradient that no step has had yet."""
-        is_new = bool(now := self._gradient()) and not _is_same(now, self._gradient_before)
+        is_new = bool(now := self.gradient()) and not is_same(now, self._gradient_before)
         if is_new and self.held.used:
             self._with_gradients = len(self.held.used)
         return is_new
@@ -248,11 +260,19 @@ class Feed:
     def has_part_of_a_step(self) -> bool:
         return bool(self._with_gradients and self.held.used)
 
-    def own_rate(self) -> float | None:
-        """None if hogwild sets it."""
-        return None if self._owner.followed() else float(self._owner.optimizers()[0].param_groups[0].get("lr", 0))
+    def own_groups(self) -> list[dict[str, Any]]:
+        """Those with a rate, unless hogwild sets it."""
+        optimizers = () if self._owner.followed() else self._owner.optimizers()
+        return [group for each in optimizers for group in each.param_groups if group.get("lr") is not None]
 
-    def _gradient(self) -> tuple[object, ...]:
+    def frozen(self) -> list[Tensor]:
+        """The parameters that no optimizer here has trained, and that need no gradient."""
+        untrained = (each for each in self._replica.structure.tensors if each not in self._replica.stepped)
+        return [
+            each.tensor for each in untrained if not (each.spec.buffer or each.trainer or each.tensor.requires_grad)
+        ]
+
+    def gradient(self) -> tuple[object, ...]:
         """Tells the first gradient that there is from any later one. Empty if there is none."""
         for local in self._replica.structure.trained:
             if local.remote and (lookups := local.placeholder.unshown):
@@ -289,7 +309,7 @@ class Feed:
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
         feeds, had_stepped, self._has_stepped = self._companions(), self._has_stepped, False
-        self._gradient_before = self._gradient()
+        self._gradient_before = self.gradient()
         try:
             for each in feeds:
                 each._is_repeating = True  # noqa: SLF001 (its own class)
@@ -325,5 +345,5 @@ class Feed:
                 local.tensor.grad.detach().zero_()
 
 
-def _is_same(some: tuple[object, ...], others: tuple[object, ...]) -> bool:
+def is_same(some: tuple[object, ...], others: tuple[object, ...]) -> bool:
     return bool(others) and some[0] is others[0] and some[1] == others[1]  # a tensor has one plain weak reference

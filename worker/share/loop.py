@@ -10,6 +10,7 @@ from hogwild.protocol.batches import Epoch
 from hogwild.protocol.errors import HogwildError, MismatchError
 from hogwild.protocol.messages import Shared
 from hogwild.worker.share import randomness
+from hogwild.worker.share.checks import BatchChecks
 from hogwild.worker.share.data import Indexed, Loaded, Order, Source
 from hogwild.worker.share.feed import Feed
 from hogwild.worker.share.schedulers import Cadence, Schedulers, Start
@@ -30,6 +31,7 @@ Ordered = tuple[Epoch, Order]
 
 class Loop:
     _schedulers: Schedulers
+    _checks: BatchChecks
 
     def __init__(self, feed: Feed, source: Source) -> None:
         self._feed, self._held, self.source = weakref.proxy(feed), feed.held, source
@@ -46,7 +48,7 @@ class Loop:
         self._start = b""
         self._told_cadence = self.has_ended = self.was_done = False
         self.position = 0  # in the epoch, of the batch that the script has
-        self._count = self._rates_set = 0  # this worker's batches, and those in which the script has set the rate
+        self._count = 0  # of this worker's batches
         self._may_pad, self._padding = False, 0  # the second is the most batches that are due as padding
         self._steps_before, self._has_trained, self._has_missed_batches = feed.steps, False, False
         self.last_reply = Shared()
@@ -60,6 +62,10 @@ class Loop:
                 " If another optimizer trains on them, use that one's share()"
             )
 
+    @property
+    def has_had_every_batch(self) -> bool:
+        return self._count >= self._length
+
     def start(self) -> Generator[Any, None, None]:
         self.running = weakref.ref(batches := self._run())
         return batches
@@ -69,10 +75,11 @@ class Loop:
             if self._earlier and self._earlier[0].number != self._feed.loops - 1:
                 self._earlier = None
             self._schedulers = self._feed.schedulers()
+            self._checks = BatchChecks(self._feed, self._schedulers, isinstance(self.source, Loaded))
             try:
                 yield from self._batches()
             finally:
-                del self._schedulers  # or they would keep their optimizer open
+                del self._schedulers, self._checks  # or they would keep their optimizer open
         self._feed.reached_epoch = self.last_reply.reached_epoch
 
     def _batches(self) -> Iterator[Any]:
@@ -89,6 +96,7 @@ class Loop:
         reached = self._length if cut_at is None else min(cut_at, self._length)
         self._has_trained |= bool(self._count) and feed.client.version != version
         if self._order and self._length and not (self._count or self._held.used):
+            feed.check_starts_from_first_epoch()
             yield from self._repeat(self._order, reached)
         if self._order and not feed.client.stopped:
             self._order.finish()
@@ -120,11 +128,11 @@ class Loop:
                 self.position = number - self.ordered[0].first
                 schedulers.move_to(self.position)
             feed.use(number)
-            self._count, rate = self._count + 1, feed.own_rate()
+            self._count += 1
+            self._checks.before_batch()
             yield batch
             self._has_trained |= feed.after_batch()
-            if feed.own_rate() != rate and not schedulers.have_moved:
-                self._note_rate_set_by_hand()
+            self._checks.after_batch(has_stepped=not held.used, has_skipped=self.position >= self._count)
             if schedulers.all:
                 schedulers.note_batch(has_stepped=not held.used)
                 if schedulers.cadence and not self._told_cadence:
@@ -133,15 +141,6 @@ class Loop:
                 break
         held.granted.extendleft(reversed(held.loading))
         held.loading.clear()
-
-    def _note_rate_set_by_hand(self) -> None:
-        self._rates_set += 1
-        has_skipped = self.position >= self._count
-        if self._rates_set > 2 and has_skipped and isinstance(self.source, Loaded) and not self._feed.knows_the_step:
-            raise HogwildError(
-                "the script sets the learning rate from batch to batch, but its own counters have only this worker's"
-                " batches. Work the rate out from `loader.position`, the batch's place in the epoch"
-            )
 
     def _pad(self) -> Iterator[Any]:
         """Repeats batches, with no gradients, until the script's own count brings a step for those that it has."""

@@ -143,6 +143,9 @@ class Schedulers:
     def _positions(self) -> dict[str, int]:
         return {key: position_of(each) for key, each in self.all.items()}
 
+    def plateau_steps(self) -> list[int]:
+        return [each.last_epoch for each in self._plateaus.values()]
+
     def start(self) -> Start:
         plateaus = {}
         for key, each in self._plateaus.items():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hogwild.protocol.errors import HogwildError
+from hogwild.worker.share.checks import check_not_cycled
 from hogwild.worker.share.data import Source, source_of
 from hogwild.worker.share.feed import Feed
 from hogwild.worker.share.loop import Loop
@@ -19,6 +20,7 @@ class SharedData:
     def __init__(self, data: Any, feed: Feed, owner: object) -> None:
         self._source: Source = data._source if isinstance(data, SharedData) else source_of(data)  # noqa: SLF001
         self._feed, self._owner = feed, owner
+        self._is_checked = False
         self._position_in_whole: int | None = None  # during a loop over all of the batches
 
     def __len__(self) -> int:
@@ -54,7 +56,8 @@ class SharedData:
             self._position_in_whole = None
 
     def _own_part(self) -> Iterator[Any]:
-        with contextlib.closing(Loop(self._feed, self._source).start()) as batches:
+        loop = Loop(self._feed, self._source)
+        with contextlib.closing(loop.start()) as batches:
             for batch in batches:
                 yield batch
                 if inspect.getgeneratorstate(batches) == inspect.GEN_CLOSED:
@@ -63,6 +66,9 @@ class SharedData:
                         " epoch at a time. Share only the batches that it trains on. Join two datasets in one,"
                         " with torch.utils.data.StackDataset"
                     )
+        if not (loop.has_had_every_batch or self._is_checked):  # only once, since it looks at every object
+            self._is_checked = True
+            check_not_cycled(inspect.currentframe())
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
