@@ -119,10 +119,10 @@ class TensorSpec(Record, frozen=True):
 
 
 class FirstWeights(Record, frozen=True):
-    """Where a model's first weights came from."""
+    """Where a model's first weights came from, if not from rank 0 of a job."""
 
+    job: Name
     writes: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)]  # torch's count for each tensor
-    job: Annotated[str, Meta(max_length=limits.NAME_LENGTH)] = ""  # unless it was rank 0 that gave them
 
 
 class ModelSpec(Record, frozen=True):

@@ -10,7 +10,7 @@ from hogwild.engine.compiler.decorators import helper
 from hogwild.engine.compiler.vectors import mul_add, sqrt, store
 from hogwild.engine.rules.common import SLACK, Coefficients, Location, Step, at_least, column, larger, moves, read
 
-PACED_BY_ROOT = WARMS_UP = True
+PACED_BY_ROOT = NORMALIZED = True
 _AMSGRAD = column("amsgrad")
 _BETA1 = column("beta1")
 _BETA2 = column("beta2")

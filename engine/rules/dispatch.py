@@ -23,7 +23,7 @@ _MODULES = {
     if RULE in ("", name)
 }
 PACED_BY_ROOT = sum(module.PACED_BY_ROOT << index for index, module in _MODULES.items())  # a bit for each rule
-WARMS_UP = sum(getattr(module, "WARMS_UP", False) << index for index, module in _MODULES.items())
+NORMALIZED = sum(getattr(module, "NORMALIZED", False) << index for index, module in _MODULES.items())
 
 
 def _switch(functions: dict[int, Any]) -> Any:

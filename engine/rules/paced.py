@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hogwild.engine.compiler.decorators import helper
 from hogwild.engine.rules.common import Step
-from hogwild.engine.rules.dispatch import PACED_BY_ROOT, WARMS_UP
+from hogwild.engine.rules.dispatch import NORMALIZED, PACED_BY_ROOT
 
 # A gradient arrives a round late. Looking one round ahead makes up for that, and looking further damps oscillation.
 _ROUNDS_AHEAD = 2.0  # times the momentum
@@ -14,7 +14,8 @@ _MOST_ROUNDS_AHEAD = 1.4  # of offsets. Their second term damps too, and with ma
 _GRADIENT_AHEAD, _GRADIENT_AHEAD_OF_MOMENTUM = 0.25, 0.4
 # Of all that a gradient would ever move a single worker. Any further, and a worker's own could amplify one another.
 _MOST_GRADIENT_AHEAD, _MOST_GRADIENT_AHEAD_BY_ROOT = 0.5, 1.0
-_ROUNDS_A_MULTIPLE, _MOST_MULTIPLE = 8, 5.5
+_WARM_UP_ROUNDS = 8
+_NOISIEST = 9  # workers. If more add up their noise at the whole rate, normalized steps end further from the minimum
 
 
 class Measures(NamedTuple):
@@ -30,17 +31,18 @@ class Measures(NamedTuple):
 def rate_share(rule: int, workers: float, agreement: float) -> float:
     """Returns the factor on the rate: 1 for gradients that are all noise, and less the more they agree."""
     share = 1 / (1 + (workers - 1) * agreement)
+    if NORMALIZED >> rule & 1:
+        share = min(share, _NOISIEST / workers)
     return math.sqrt(share) if PACED_BY_ROOT >> rule & 1 else share
 
 
 @helper
 def warm_up(rule: int, workers: float, version: int) -> float:
-    """Returns a further factor on the rate.
+    """Returns a further factor on a new model's rate.
 
-    A round is like one synchronous step at √n times the rate. That multiple rises from 1 in a new model, to a limit.
+    A round is like one synchronous step at √n times the rate. That is too much for the first, so it starts at 1 times.
     """
-    times = min(1 + version / workers / _ROUNDS_A_MULTIPLE, _MOST_MULTIPLE)
-    return min(times / math.sqrt(workers), 1.0) if WARMS_UP >> rule & 1 else 1.0
+    return min((1 + version / workers / _WARM_UP_ROUNDS) / math.sqrt(workers), 1.0) if NORMALIZED >> rule & 1 else 1.0
 
 
 @helper

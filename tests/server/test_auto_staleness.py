@@ -68,7 +68,7 @@ class Documented:
         n = self.n = self.n + (min(1 + staleness, 4 * self.n) - self.n) / (2 * self.n)
         share, self.t = 1 / (n if self.rule in ("SGD", "RMSprop") else math.sqrt(n)), self.t + 1
         lr, beta = self.lr * share, 0.9 if adam else get("momentum", 0)
-        lr *= min(1, min(1 + self.t / (8 * n), 5.5) / math.sqrt(n)) if adam else 1
+        lr *= min(1, (1 + self.t / (8 * n)) / math.sqrt(n)) if adam else 1
         g = g * min(1, 2 * n / (1 + staleness)) * (-1 if get("maximize") else 1)
         if self.rule == "AdamW":
             self.w = self.w * (1 - lr * get("weight_decay"))
@@ -167,13 +167,14 @@ def test_it_follows_the_workers_that_are_really_pushing(team, via):
 
 
 @pytest.mark.long
-def test_adams_rate_warms_up_to_a_limit(team, at):
-    workers, multiples = team(49, Flat(3), "Adam", at, transport="direct"), []
+def test_adams_rate_warms_up_to_a_limit_that_noise_does_not_raise(team, at):
+    workers, rates = team(36, Flat(2000), "Adam", at, transport="direct"), []
     for rounds in (16, 16, 16):
-        for _, optimizer in in_turn(workers, 49 * rounds):
-            push(optimizer)
-        multiples.append(49 * pace(at)[1])
-    assert multiples == pytest.approx([3, 5, 5.5], rel=0.01)
+        for model, optimizer in in_turn(workers, 36 * rounds):
+            give_gradients(model)
+            optimizer.step()
+        rates.append(pace(at)[1])
+    assert rates == pytest.approx([3 / 6 * 0.5, 5 / 6 * 0.5, 0.5], rel=0.01)
 
 
 def test_a_worker_that_comes_after_all_have_left_owes_them_nothing(team, via):

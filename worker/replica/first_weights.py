@@ -1,15 +1,13 @@
-"""Notices weights that rank 0 has loaded before making its optimizer, and that the model's first worker had not.
+"""Notices weights that only rank 0 has loaded before making its optimizer, as scripts for DDP do.
 
 Every worker's random start differs, so the values cannot show a load. torch's count of the writes to a tensor does.
 """
 
 import collections
-from typing import Any
 
 import msgspec
-from torch.utils.weak import WeakIdKeyDictionary
 
-from hogwild.protocol.model import FirstWeights
+from hogwild.protocol.model import FirstWeights, ModelSpec
 from hogwild.worker import job
 from hogwild.worker.discovery.hosting import job_id
 from hogwild.worker.replica.structure import Structure
@@ -18,34 +16,26 @@ from hogwild.worker.torch_internals import version_of
 
 _SMALL = 4096  # `trunc_normal_` may or may not write twice to a tensor with so few elements
 
-# Each tensor's count when an optimizer first had it. Later writes include steps, of which workers make unequal numbers.
-_counts: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-
 
 def _writes(local: LocalTensor) -> int:
-    if local.remote or local.tensor.is_inference():
-        return 0
-    return int(_counts.setdefault(local.tensor, version_of(local.tensor)))
+    return 0 if local.remote or local.tensor.is_inference() else version_of(local.tensor)
 
 
 def note_writes(structure: Structure) -> None:
     """In the spec, which the servers keep if this worker is the first."""
-    here = job.current()
-    first = FirstWeights(tuple(map(_writes, structure.tensors)), job_id(here) if here.rank else "")
-    structure.spec = msgspec.structs.replace(structure.spec, first_weights=first)
+    if (here := job.current()).rank and (ours := job_id(here)):
+        first = FirstWeights(ours, tuple(map(_writes, structure.tensors)))
+        structure.spec = msgspec.structs.replace(structure.spec, first_weights=first)
 
 
-def is_from_another_rank(first: FirstWeights | None) -> bool:
-    return bool(first and first.job and first.job == job_id(job.current()))
-
-
-def loaded_only_here(structure: Structure, first: FirstWeights | None) -> list[LocalTensor]:
+def loaded_only_here(structure: Structure, shared: ModelSpec) -> list[LocalTensor]:
     """Returns the parameters of each layer that rank 0 has written to, and the first worker has not.
 
     A restarted worker may have loaded what it saved itself, so it does not count. A tensor with no writes has
     come from a file, as under `assign=True`.
     """
-    if not first or (here := job.current()).rank or here.restarted:
+    here, first = job.current(), shared.first_weights
+    if not first or here.rank or here.restarted or first.job != job_id(here):
         return []
     layers = collections.defaultdict(list)
     for local in structure.tensors:

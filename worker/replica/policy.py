@@ -18,7 +18,6 @@ from hogwild.worker import job
 from hogwild.worker.client.tasks import despite_interrupts
 from hogwild.worker.discovery.hosting import job_id
 from hogwild.worker.replica import first_weights, pruning
-from hogwild.worker.replica.edits import hash_of_load
 from hogwild.worker.replica.outline import Outliner
 from hogwild.worker.replica.replica import Replica, marking_changes, weights_of
 from hogwild.worker.replica.structure import Groups
@@ -35,7 +34,6 @@ class EditPolicy:
         self.outliner = Outliner(replica.client, replica.structure, replica.sparse)
         self.begun = False  # this worker has made its first step
         self._joined_at = 0
-        self._first_load: int | None = None  # the hash of the script's last one before its first step
         self._unshared_names: list[str] = []  # that the module has gained, lost or replaced since the last step
         self._is_behind = False  # others may have made that change, and later ones
         self._pruned: list[nn.Module] = []
@@ -52,10 +50,8 @@ class EditPolicy:
         self._structure.register(self._client)
         replica.after_restructuring(())
         self._client.join(staleness, replica.transferred())
-        if loaded := first_weights.loaded_only_here(self._structure, first := self._client.spec.first_weights):
-            self._first_load = hash_of_load(loaded)
-            if first_weights.is_from_another_rank(first):
-                self._offer_first_weights(loaded, self._first_load)
+        if loaded := first_weights.loaded_only_here(self._structure, self._client.spec):
+            self._offer_first_weights(loaded)
         with marking_changes(replica.synced()) as changed:
             replica.pull()
         self._joined_at = self._client.version
@@ -66,11 +62,11 @@ class EditPolicy:
         self.new_pruning()  # any so far came before the shared masks replaced this worker's
         return changed
 
-    def _offer_first_weights(self, loaded: list[LocalTensor], load: int) -> None:
+    def _offer_first_weights(self, loaded: list[LocalTensor]) -> None:
         shared = self._replica.read(loaded)
         if not (loaded := [local for local in loaded if shared[local].tobytes() != local.values().tobytes()]):
             return
-        if self._client.store(weights_of(self._replica.synced()), {}, initial=True, load=load).dropped:
+        if self._client.store(weights_of(self._replica.synced()), {}, initial=True).dropped:
             raise failing_the_job(
                 f"only rank 0 has loaded or set {names(loaded)}, and another worker has begun to train without those"
                 " values. Load them in every worker, and start again with a new folder or fresh=True"
@@ -140,16 +136,10 @@ class EditPolicy:
 
         A load that assigns waits for the step, since the script may yet give the new parameters to the optimizer.
         """
-        if not self.begun:
-            self._first_load = self._hash_of_loads()
         if self._client.usable and not (self.begun or self._client.version or self.changed_names()):
             with self._replica.locked():
                 self.update_structure(self._groups())
                 self.offer(revert_if_refused=False)
-
-    def _hash_of_loads(self) -> int:
-        """The same at every start of a script that loads the same file, whatever the model held before."""
-        return hash_of_load(self._replica.loads.ever.intersection(self._structure.tensors))
 
     def offer(self, revert_if_refused: bool = True) -> bool:
         """False if it is refused. Then, if it `revert_if_refused`, the worker takes the shared values."""
@@ -157,7 +147,7 @@ class EditPolicy:
         edited = replica.bases.all_edited(replica.synced())
         if all(local.spec.buffer and local not in loaded for local in edited):  # as the first forward pass leaves them
             return True
-        done = self._client.store(weights_of(edited), {}, initial=True, load=self._hash_of_loads())
+        done = self._client.store(weights_of(edited), {}, initial=True, load=replica.hash_of_load())
         if not done.dropped:
             replica.accept(dict.fromkeys(edited))
         elif revert_if_refused:
@@ -170,13 +160,6 @@ class EditPolicy:
                     " way to the shared ones. To replace those for every worker, call publish() after the load"
                 )
         return not done.dropped
-
-    def has_a_new_load(self) -> bool:
-        """Whether the script has loaded weights that it did not load when this trained model was new."""
-        if self._first_load is None or not self._client.version:
-            return False
-        with self._replica.locked():
-            return not self._client.store({}, {}, initial=True, load=self._first_load).repeated
 
     def begin(self) -> None:
         self.begun = True
@@ -288,8 +271,8 @@ class EditPolicy:
         if replaced := self.outliner.claim(replica.stepped):
             raise failing_the_job(
                 f"other workers have since replaced {listed(replaced)}, so this worker has trained a layer that the"
-                " shared model no longer has. Every worker must make each replacement, in order"
-            )
+                " shared model no longer has. Every worker must make each replacement, in order", asked,
+            )  # fmt: skip
         edited, renamed = self._edited(), self.changed_names()
         if not asked and (
             unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]
