@@ -262,6 +262,14 @@ class Share(ModelRequest, kw_only=True):
             raise ValueError("field 'holding' has a batch twice")
 
 
+class Loops(ModelRequest, kw_only=True):
+    """Records what a script had done when it had `made` so many shared loops. The reply has all such records."""
+
+    made: Count = 0
+    weights: Count = 0  # the hash of those that it had then, and may have saved
+    is_new_phase: bool = False  # it then made another optimizer
+
+
 class Level(ModelRequest, kw_only=True):
     """Is answered once this worker is no longer ahead of the others."""
 
@@ -371,6 +379,11 @@ class Counted(Done, kw_only=True):
     others: tuple[Tally, ...] = ()
 
 
+class Looped(Done, kw_only=True):
+    made_by_weights: dict[Count, Count] = msgspec.field(default_factory=dict)
+    phases: tuple[Count, ...] = ()
+
+
 class Outlined(Message, kw_only=True):
     outline: Outline
 
@@ -389,6 +402,8 @@ class Progress(Done, kw_only=True):
 
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
-    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group, Claim, Share, Level,
+    Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group, Claim, Share, Level, Loops,
 )  # fmt: skip
-REPLIES = (Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted, Shared)
+REPLIES = (
+    Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted, Shared, Looped,
+)  # fmt: skip

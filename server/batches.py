@@ -16,9 +16,10 @@ from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
 from hogwild.protocol.batches import Commit, Epoch, Number, Opaque, Wanted
 from hogwild.protocol.errors import LimitError, ProtocolError
+from hogwild.protocol.messages import Loops
 from hogwild.protocol.model import Count
 
-_KEPT_EPOCHS, _MOST_CADENCES = 3, 4096
+_KEPT_EPOCHS, _MOST_CADENCES, _MOST_RECORDS = 3, 4096, 256
 
 
 class Cadence(msgspec.Struct, array_like=True):
@@ -36,6 +37,8 @@ class Position(msgspec.Struct):
     next: Number = 0
     returned: list[Number] = msgspec.field(default_factory=list)  # in rising order
     cadences: list[Cadence] = msgspec.field(default_factory=list)
+    made_by_weights: dict[Count, Count] = msgspec.field(default_factory=dict)  # as in `Loops`, oldest first
+    phases: list[Count] = msgspec.field(default_factory=list)
 
 
 class Holder(msgspec.Struct):
@@ -209,6 +212,14 @@ class Batches:
             cadences.pop()
         self.position.cadences = [*cadences, Cadence(number, value, cut_at)][-_MOST_CADENCES:]
 
+    def note_loops(self, message: Loops) -> None:
+        position = self.position
+        if message.weights:
+            earlier = [each for each in position.made_by_weights.items() if each[0] != message.weights]
+            position.made_by_weights = dict([*earlier, (message.weights, message.made)][-_MOST_RECORDS:])
+        if message.is_new_phase:
+            position.phases = sorted({*position.phases, message.made})[-_MOST_RECORDS:]
+
     # Checkpoints.
 
     def snapshot(self) -> Position | None:
@@ -218,7 +229,8 @@ class Batches:
         position, following = self.position, self.counter.read()[0]
         held = (batch for worker in self.holders for batch in self.in_hand(worker, counts_open_push=True))
         left = (batch for batch in held if batch < following and self._is_in_a_kept_epoch(batch))
-        return Position(list(position.epochs), following, sorted({*position.returned, *left}), list(position.cadences))
+        returned = sorted({*position.returned, *left})
+        return msgspec.structs.replace(position, epochs=list(position.epochs), next=following, returned=returned)
 
     def restore(self, position: Position | None) -> None:
         if position:

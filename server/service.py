@@ -99,7 +99,7 @@ class Service:
         self._worker_handlers: dict[type, Callable[[Request, Any, ServedModel, Session], None]] = {
             m.Push: pushes.push, m.Prepare: pushes.prepare, m.Store: writes.store, m.Attach: self._attach,
             m.Edit: writes.edit, m.Arrange: self._arrange, m.Leave: self._leave, m.Census: self._census,
-            m.Share: self._share, m.Level: self._level, **self._read_handlers,
+            m.Share: self._share, m.Level: self._level, m.Loops: self._loops, **self._read_handlers,
         }  # fmt: skip
 
     def handle(self, request: Request) -> None:
@@ -333,6 +333,13 @@ class Service:
     def _share(self, request: Request, message: m.Share, model: ServedModel, session: Session) -> None:
         model.sharing.share(request, message, session)
         model.workers.release(model.lead)
+
+    def _loops(self, request: Request, message: m.Loops, model: ServedModel, session: Session) -> None:
+        if message.made:
+            model.batches.note_loops(message)
+            model.batches.save()
+        position, done = model.batches.position, msgspec.structs.asdict(model.done())
+        request.reply(m.Looped(**done, made_by_weights=position.made_by_weights, phases=tuple(position.phases)))
 
     def _level(self, request: Request, message: m.Level, model: ServedModel, session: Session) -> None:
         model.workers.hold_until_level(request, message, session, model.done)

@@ -1,6 +1,7 @@
 """Launched workers that run one script, with one seed, are one job."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support import Flat, cli, exported, push
 from workers import KINDS, Worker
 
 import hogwild
+from hogwild.worker.optim import lifetime
 from hogwild.worker.share import feed
 
 
@@ -106,8 +108,8 @@ import hogwild, os, sys, torch
 epochs, when, what = int(sys.argv[1]), *sys.argv[2:]
 model, start = torch.nn.Linear(4, 1), 0
 model.bias.requires_grad_(False)
-saved = {"model": {"weight": torch.zeros(1, 4), "bias": torch.ones(1)}, "epochs": 0} if what == "pretrained" else None
-if not saved and os.path.exists("saved.pt"):
+saved = {"model": {"weight": torch.zeros(1, 4), "bias": torch.ones(1)}, "epochs": 0} if "pretrained" in what else None
+if what != "pretrained" and os.path.exists("saved.pt"):
     saved = torch.load("saved.pt")
 if saved and when == "before":
     model.load_state_dict(saved["model"])
@@ -127,14 +129,42 @@ print("version", optimizer.version)
 
 @pytest.mark.long
 @pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("what", ["all", "weights", "pretrained"])
-def test_a_script_that_resumes_from_its_own_file_makes_every_epoch_or_fails(script, when, what):
+@pytest.mark.parametrize("what", ["all", "weights", "pretrained", "pretrained, then weights"])
+def test_a_script_that_resumes_from_its_own_file_makes_every_epoch(script, when, what):
     first, second = (cli("run", "-n", 1, "--dir", "run", script(OWN_FILE), epochs, when, what) for epochs in (2, 6))
     assert "version 6" in first.stdout
-    if what == "weights":
-        assert second.returncode == 1 and "but not the optimizer's state_dict()" in second.stderr
-    else:
-        assert second.returncode == 0 and "version 18" in second.stdout and "Warning" not in second.stderr
+    assert second.returncode == 0 and "version 18" in second.stdout and "Warning" not in second.stderr
+
+
+PHASES = """
+import hogwild, sys, torch
+model = torch.nn.Linear(4, 1)
+for epochs in (2, int(sys.argv[1])):
+    with hogwild.SGD(model.parameters()) as optimizer:
+        for epoch in range(epochs):
+            for _ in optimizer.share(range(3)):
+                model.weight.grad = torch.ones(1, 4)
+                optimizer.step()
+print("version", optimizer.version)
+"""
+
+
+@pytest.mark.long
+def test_a_run_resumes_in_its_second_phase(script):
+    results = [cli("run", "-n", 1, "--dir", "run", script(PHASES), epochs) for epochs in (2, 4)]
+    assert [(each.returncode, each.stdout.split()[-1]) for each in results] == [(0, "12"), (0, "18")]
+
+
+def test_a_second_phase_goes_on_from_steps_that_others_have_made_since_the_first(at, monkeypatch):
+    monkeypatch.setenv("HOGWILD_ADDRESS", at["address"])
+    monkeypatch.setenv("HOGWILD_NAME", at["name"])
+    with hogwild.SGD(model := Flat(1), lr=1) as first:
+        push(first)
+    with mock.patch.dict(lifetime._trained_before, clear=True), hogwild.SGD(Flat(1), lr=1) as in_another_process:
+        push(in_another_process)
+    with hogwild.SGD(model, lr=1) as second:
+        push(second)
+    assert model.w.item() == -3
 
 
 KILLED = """

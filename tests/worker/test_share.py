@@ -512,7 +512,7 @@ def test_a_script_that_ends_before_it_has_reached_the_runs_epoch_is_told(at):
     ("make", "problem"),
     [
         (lambda rank: range(9 + rank), "has 10 batches, but the job's epoch 0 has 9"),
-        (lambda rank: range(rank, 18, 2), "samples, or their order, differ"),
+        (lambda rank: range(rank, 18, 2), r"shares range\(1, 18, 2\), but"),
         (lambda rank: DataLoader(Subset(range(18), range(rank, 18, 2))), "do not divide the data by rank"),
         (lambda rank: DataLoader(range(19 + rank), 4, drop_last=False), "samples, or their order, differ"),
         (lambda rank: random.Random(rank).sample(range(99), 9), "leave shuffling to the DataLoader"),

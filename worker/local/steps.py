@@ -19,6 +19,7 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.messages import check_tag
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import OUTER_RULE, RULES, Options
+from hogwild.worker import job
 from hogwild.worker.client.model import FROM_A_HANDLER
 from hogwild.worker.client.tasks import TaskThread
 from hogwild.worker.hooks import Hook, KeepingHook
@@ -400,7 +401,7 @@ class LocalSteps(SessionOwner):
             if not self._is_open:  # another thread has closed it meanwhile
                 return
             try:
-                if failed:
+                if failed or not (asked or job.current().launcher):  # a launcher restarts its server
                     self._session.client.shorten_timeout()
                 self._send_the_rest(touch_model=asked)
                 if asked and self._policy.begun and self._is_as_stepped():

@@ -16,7 +16,7 @@ from hogwild.protocol.errors import HogwildError, RejectedError
 from hogwild.protocol.model import ModelSpec
 from hogwild.protocol.rules import RULES, Options
 from hogwild.protocol.staleness import PLAIN
-from hogwild.worker import torch_internals
+from hogwild.worker import job, torch_internals
 from hogwild.worker.hooks import Hook
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.accumulation import Window
@@ -356,7 +356,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
             return
         try:
             with session.call():
-                if failed:
+                if failed or not (asked or job.current().launcher):  # a launcher restarts its server
                     client.shorten_timeout()
                 if self._window.calls:
                     self._push_window()

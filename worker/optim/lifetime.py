@@ -34,8 +34,8 @@ _watched_children: set[int] = set()
 _starts: collections.Counter[tuple[job.Job, str, str]] = collections.Counter()  # fresh ones, by address and name
 # Kept alive from here, or the collector could close an optimizer's sockets before the optimizer has used them to leave.
 _clients: set[ModelClient] = set()
-# By server and name: the first parameter of an optimizer that trained that model, and has closed.
-_trained_before: dict[tuple[str, str], "weakref.ref[Tensor]"] = {}
+# By server and name: of an optimizer that trained that model and has closed, a parameter and the hash of them all.
+_trained_before: dict[tuple[str, str], tuple["weakref.ref[Tensor]", int]] = {}
 # The tensors that each gave up for those of a model that had been trained.
 _took_over: "weakref.WeakKeyDictionary[Replica, list[LocalTensor]]" = weakref.WeakKeyDictionary()
 
@@ -99,13 +99,19 @@ def tell_of_replaced(_: object, error: BaseException | None, *__: object) -> Non
 
 
 def tell_of_resuming(
-    replica: Replica, adopted: list[LocalTensor], left_behind: list[LocalTensor], keywords: Keywords
+    replica: Replica, weights: int, adopted: list[LocalTensor], left_behind: list[LocalTensor], keywords: Keywords
 ) -> None:
-    """`adopted` are the tensors that dropped their own values, and `left_behind` the tables that dropped their rows."""
+    """`weights` is the hash of those that it came with.
+
+    `adopted` are the tensors that dropped their own values, and `left_behind` the tables that dropped their rows.
+    """
     client, structure = replica.client, replica.structure
     left_behind = [local for local in left_behind if local.group != READ]
-    discarded = [local for local in adopted if local.group != READ] + left_behind
-    closed_one = _trained_before.get((client.server, client.name)) if client.version else None
+    closed_one, left = (
+        _trained_before.get((client.server, client.name), (None, None)) if client.version else (None, None)
+    )
+    # If the weights are as that one left them, it is only other workers' steps that have replaced them.
+    discarded = [local for local in adopted if local.group != READ and not (weights and weights == left)] + left_behind
     # Another module that is given the name, and the same weights, means to go on.
     is_new_phase = closed_one and (not keywords.name or structure.find(closed_one()))
     if (discarded and closed_one) or left_behind or (is_new_phase and structure.spec.states and structure.trained):
@@ -159,12 +165,12 @@ def opened(optimizer: Any, replica: Replica) -> None:
         multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=10)
 
 
-def closed(optimizer: Any, replica: Replica, done: bool) -> None:
-    """`done` if the script has said that it is, by closing with no error on its way."""
+def closed(optimizer: Any, replica: Replica, done: bool, weights: int) -> None:
+    """`done` if the script has said that it is, by closing with no error on its way. `weights` is their hash."""
     _open.pop(optimizer, None)
     _clients.discard(replica.client)
     if replica.pushes and (trained := replica.structure.trained):
-        _trained_before[replica.client.server, replica.client.name] = weakref.ref(trained[0].tensor)
+        _trained_before[replica.client.server, replica.client.name] = weakref.ref(trained[0].tensor), weights
     if ((done and replica.pushes) or replica.client.stopped) and not _open:
         worker_status.note(worker_status.FINISHED)
     # In `optimizer = ...` run again, the old one goes only after the new one has joined.

@@ -102,7 +102,7 @@ class Session:
             self.replica.after_rollback.append(Hook(self.followed.rewind))
             self.policy = EditPolicy(self.replica, groups)
             adopted = self.policy.join(keywords.staleness)
-            lifetime.tell_of_resuming(self.replica, adopted, left_behind, keywords)
+            lifetime.tell_of_resuming(self.replica, self.policy.given_weights, adopted, left_behind, keywords)
             self.feed = Feed(self.replica, self.policy, owner, keywords.reseed)
             undo.pop_all()
         for shard in client.shards if len(endpoints) > 1 else ():
@@ -216,7 +216,8 @@ class Session:
 
     def close(self, owner: object, asked: bool) -> None:
         with contextlib.closing(self._claim), contextlib.closing(self.replica):
-            lifetime.closed(owner, self.replica, done=asked and sys.exc_info()[0] is None)
+            weights = self.policy.hash_of_weights() if self.replica.pushes else 0
+            lifetime.closed(owner, self.replica, asked and sys.exc_info()[0] is None, weights)
 
 
 class SessionOwner:

@@ -4,8 +4,10 @@ Every worker's random start differs, so the values cannot show a load. torch's c
 """
 
 import collections
+from typing import Any
 
 import msgspec
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hogwild.protocol.model import FirstWeights, ModelSpec
 from hogwild.worker import job
@@ -16,16 +18,21 @@ from hogwild.worker.torch_internals import version_of
 
 _SMALL = 4096  # `trunc_normal_` may or may not write twice to a tensor with so few elements
 
+# Each tensor's count when an optimizer first had it. Later writes include steps, of which workers make unequal numbers.
+_counts: Any = WeakIdKeyDictionary()
+
 
 def _writes(local: LocalTensor) -> int:
-    return 0 if local.remote or local.tensor.is_inference() else version_of(local.tensor)
+    if local.remote or local.tensor.is_inference():
+        return 0
+    return int(_counts.setdefault(local.tensor, version_of(local.tensor)))
 
 
 def note_writes(structure: Structure) -> None:
     """In the spec, which the servers keep if this worker is the first."""
+    writes = tuple(map(_writes, structure.tensors))
     if (here := job.current()).rank and (ours := job_id(here)):
-        first = FirstWeights(ours, tuple(map(_writes, structure.tensors)))
-        structure.spec = msgspec.structs.replace(structure.spec, first_weights=first)
+        structure.spec = msgspec.structs.replace(structure.spec, first_weights=FirstWeights(ours, writes))
 
 
 def loaded_only_here(structure: Structure, shared: ModelSpec) -> list[LocalTensor]:

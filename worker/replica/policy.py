@@ -18,6 +18,7 @@ from hogwild.worker import job
 from hogwild.worker.client.tasks import despite_interrupts
 from hogwild.worker.discovery.hosting import job_id
 from hogwild.worker.replica import first_weights, pruning
+from hogwild.worker.replica.edits import hash_of_load
 from hogwild.worker.replica.outline import Outliner
 from hogwild.worker.replica.replica import Replica, marking_changes, weights_of
 from hogwild.worker.replica.structure import Groups
@@ -34,6 +35,7 @@ class EditPolicy:
         self.outliner = Outliner(replica.client, replica.structure, replica.sparse)
         self.begun = False  # this worker has made its first step
         self._joined_at = 0
+        self.given_weights = 0  # the hash of those that the script has made, or loaded before its first step
         self._unshared_names: list[str] = []  # that the module has gained, lost or replaced since the last step
         self._is_behind = False  # others may have made that change, and later ones
         self._pruned: list[nn.Module] = []
@@ -48,6 +50,7 @@ class EditPolicy:
         replica = self._replica
         first_weights.note_writes(self._structure)
         self._structure.register(self._client)
+        self.given_weights = self.hash_of_weights()
         replica.after_restructuring(())
         self._client.join(staleness, replica.transferred())
         if loaded := first_weights.loaded_only_here(self._structure, self._client.spec):
@@ -61,6 +64,12 @@ class EditPolicy:
         self._pruned = pruning.pruned_modules(self._structure.module)
         self.new_pruning()  # any so far came before the shared masks replaced this worker's
         return changed
+
+    def hash_of_weights(self) -> int:
+        """Of the dense parameters that the model has trained from the start. Zero for none."""
+        trained = {index for index, each in enumerate(self._client.spec.tensors) if each.trainable and not each.frozen}
+        own = [each for each in self._structure.tensors if each.index in trained and not (each.remote or each.unshared)]
+        return hash_of_load(own) if all(each.fits(each.tensor) for each in own) else 0
 
     def _offer_first_weights(self, loaded: list[LocalTensor]) -> None:
         shared = self._replica.read(loaded)
@@ -136,7 +145,10 @@ class EditPolicy:
 
         A load that assigns waits for the step, since the script may yet give the new parameters to the optimizer.
         """
-        if self._client.usable and not (self.begun or self._client.version or self.changed_names()):
+        if not self._client.usable or self.begun or self.changed_names():
+            return
+        self.given_weights = self.hash_of_weights()
+        if not self._client.version:
             with self._replica.locked():
                 self.update_structure(self._groups())
                 self.offer(revert_if_refused=False)
@@ -147,7 +159,8 @@ class EditPolicy:
         edited = replica.bases.all_edited(replica.synced())
         if all(local.spec.buffer and local not in loaded for local in edited):  # as the first forward pass leaves them
             return True
-        done = self._client.store(weights_of(edited), {}, initial=True, load=replica.hash_of_load())
+        load = hash_of_load(replica.loads.ever.intersection(self._structure.tensors))  # whatever they held before
+        done = self._client.store(weights_of(edited), {}, initial=True, load=load)
         if not done.dropped:
             replica.accept(dict.fromkeys(edited))
         elif revert_if_refused:
@@ -271,8 +284,8 @@ class EditPolicy:
         if replaced := self.outliner.claim(replica.stepped):
             raise failing_the_job(
                 f"other workers have since replaced {listed(replaced)}, so this worker has trained a layer that the"
-                " shared model no longer has. Every worker must make each replacement, in order", asked,
-            )  # fmt: skip
+                " shared model no longer has. Every worker must make each replacement, in order"
+            )
         edited, renamed = self._edited(), self.changed_names()
         if not asked and (
             unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]

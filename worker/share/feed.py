@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import HogwildError, RevokedError
-from hogwild.protocol.messages import Shared
+from hogwild.protocol.messages import Looped, Loops, Shared
 from hogwild.protocol.rules import Options
 from hogwild.worker import job
 from hogwild.worker.hooks import Hook
@@ -67,7 +67,7 @@ class Feed:
         self.is_used = False
         self._thread, self._is_rolled_back = threading.get_ident(), False
         self.last_loop: Any = None
-        self.reached_epoch: int | None = None  # a later epoch that the job had reached when the last loop ended
+        self._reached_epoch: int | None = None  # a later epoch that the job had reached when the last loop ended
         self._is_inside = self._has_stepped = False  # the last loop, and in it
         self._uncounted: list[tuple[CodeType, int]] = []  # the stack of the last loop, if that did not count
         self._is_repeating = False  # the script has a batch that another worker has pushed
@@ -152,8 +152,10 @@ class Feed:
 
     def check_has_caught_up(self) -> None:
         """For a script that is ending, and may save its model as the result."""
-        if self.reached_epoch is not None and not (self._replica.pushes or self.client.stopped or self._is_inside):
-            ahead, self.reached_epoch = self.reached_epoch, None
+        if self._reached_epoch is not None and not (self._replica.pushes or self.client.stopped or self._is_inside):
+            ahead, self._reached_epoch = self._reached_epoch, None
+            if self.loops in self._record().phases:  # the script is about to make its next optimizer
+                return
             raise failing_the_job(
                 f"the run has reached epoch {ahead}, but this worker is ending after {self.loops} loops over epochs"
                 " that were done already. If it stops early when a score stands still, skip that check while"
@@ -161,15 +163,10 @@ class Feed:
                 " If it has a budget, test that before each epoch: `while opt.version < budget`"
             )
 
-    def check_starts_from_first_epoch(self) -> None:
-        """For a worker whose epoch is done already. A script that has loaded its own file may have skipped that."""
-        here = job.current()
-        if self._is_first_here and not (self.loops or here.rank or here.restarted) and self._policy.has_a_new_load():
-            raise failing_the_job(
-                "the script has loaded weights as it resumes, but not the optimizer's state_dict(), which has the count"
-                " of epochs. So its next epochs would be taken for ones that are done. Save and load that too. Or load"
-                " nothing and start from the first epoch, since the run has the weights"
-            )
+    def _record(self, **fields: Any) -> Looped:
+        with self._replica.locked():
+            reply: Looped = self.client.request(Loops, **fields)
+        return reply
 
     def _after_rollback(self) -> None:
         self._is_rolled_back, self._broken_off = self.is_used, []
@@ -188,10 +185,10 @@ class Feed:
                 "a newer optimizer trains this model. Share the data again: `loader = new.share(loader)`"
             )
         held = self.held
-        self.loops = self.loops or max(each.param_groups[0].get(LOOPS, 0) for each in self._owner.optimizers())
+        self._count_earlier_loops()
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
         self.loops += stack == self._uncounted and not self._has_stepped
-        self.is_used, self._broken_off, self._drops_next_step, self.reached_epoch = True, [], False, None
+        self.is_used, self._broken_off, self._drops_next_step, self._reached_epoch = True, [], False, None
         self.catch_up()
         if not self.gradient():  # so no step can push the batches that the last loop left
             held.finish(held.used)
@@ -217,6 +214,21 @@ class Feed:
                 self.is_to_reseed = was_to_reseed
             if was_inside and not is_whole and self.client.usable:
                 self._break_off()
+
+    def _count_earlier_loops(self) -> None:
+        """A script that has loaded its own file goes on from that file's epoch, as it would in one process."""
+        if self.loops and not self.is_used:
+            self._record(made=self.loops, is_new_phase=True)
+        self.loops = self.loops or max(each.param_groups[0].get(LOOPS, 0) for each in self._owner.optimizers())
+        if self._is_first_here and self.client.version and not (self.loops or self.is_used):
+            self.loops = self._record().made_by_weights.get(self._policy.given_weights, 0)
+
+    def after_loop(self, reached_epoch: int | None) -> None:
+        """For one that has run to its end. Scripts save there, in rank 0."""
+        self._reached_epoch = reached_epoch
+        weights = 0 if job.rank() or self.client.stopped else self._policy.hash_of_weights()
+        if weights not in (0, self._policy.given_weights):
+            self._record(made=self.loops, weights=weights)
 
     def _break_off(self) -> None:
         """If the server cannot be told now, it finds out from the next request, or when this worker has gone."""
@@ -266,10 +278,10 @@ class Feed:
         return [group for each in optimizers for group in each.param_groups if group.get("lr") is not None]
 
     def frozen(self) -> list[Tensor]:
-        """The parameters that no optimizer here has trained, and that need no gradient."""
+        """The parameters that have been frozen from the start."""
         untrained = (each for each in self._replica.structure.tensors if each not in self._replica.stepped)
         return [
-            each.tensor for each in untrained if not (each.spec.buffer or each.trainer or each.tensor.requires_grad)
+            each.tensor for each in untrained if each.spec.frozen and not (each.trainer or each.tensor.requires_grad)
         ]
 
     def gradient(self) -> tuple[object, ...]:

@@ -80,7 +80,7 @@ class Loop:
                 yield from self._batches()
             finally:
                 del self._schedulers, self._checks  # or they would keep their optimizer open
-        self._feed.reached_epoch = self.last_reply.reached_epoch
+        self._feed.after_loop(self.last_reply.reached_epoch)
 
     def _batches(self) -> Iterator[Any]:
         feed, version = self._feed, self._feed.client.version
@@ -96,7 +96,6 @@ class Loop:
         reached = self._length if cut_at is None else min(cut_at, self._length)
         self._has_trained |= bool(self._count) and feed.client.version != version
         if self._order and self._length and not (self._count or self._held.used):
-            feed.check_starts_from_first_epoch()
             yield from self._repeat(self._order, reached)
         if self._order and not feed.client.stopped:
             self._order.finish()
@@ -203,6 +202,12 @@ class Loop:
                 f"this worker's data has {self._length:,} batches, but the job's epoch {epoch.number} has"
                 f" {epoch.length:,}. Give share() the whole data in every worker, at every start, and make the same"
                 " loops in each. To train for longer, add a loop. To start again, use a new folder or fresh=True"
+            )
+        if start.numbers and self.source.numbers and range(*start.numbers) != self.source.data:
+            raise MismatchError(
+                f"this worker shares {self.source.data}, but the job's epoch {epoch.number} is {range(*start.numbers)}."
+                " Share the same ranges in every worker, at every start. To train for longer, add a loop over the"
+                " further steps. To start again, use a new folder or fresh=True"
             )
         is_own = is_first and start.states == randomness.states_of(self.source.generators)
         self._order = self.source.order(None if is_own else start.states)
