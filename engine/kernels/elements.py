@@ -11,7 +11,7 @@ from hogwild.engine.compiler.vectors import add_up
 from hogwild.engine.kernels.conversion import size_as
 from hogwild.protocol.entries import ACTION, COUNT, ITEMSIZE, ROWS, SOURCE, SOURCE_TYPE, STORED, WHOLE
 
-MOST_SAMPLES, _LEAST_SPACING = 1024, 32
+MOST_SAMPLES, LEAST_SPACING = 1024, 32
 
 
 @helper
@@ -32,6 +32,6 @@ def sample_spacing(entries: Any) -> int:
     for e in range(len(entries)):
         if entries[e, ACTION] >= 0 and entries[e, ROWS] == WHOLE:
             total += entries[e, COUNT]
-    while total > spacing * (MOST_SAMPLES if spacing >= _LEAST_SPACING else MOST_SAMPLES // 2):
+    while total > spacing * (MOST_SAMPLES if spacing >= LEAST_SPACING else MOST_SAMPLES // 2):
         spacing *= 2
     return spacing

@@ -13,7 +13,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.calls.push import PushArgs, SlotArgs
 from hogwild.engine.compiler.decorators import helper, noinline
 from hogwild.engine.compiler.intrinsics import floats, mix, scramble, words
-from hogwild.engine.kernels.elements import MOST_SAMPLES, element, sample_spacing
+from hogwild.engine.kernels.elements import LEAST_SPACING, MOST_SAMPLES, element, sample_spacing
 from hogwild.engine.kernels.gradient_samples import is_unlike
 from hogwild.engine.kernels.spans import origin_of
 from hogwild.engine.rules import paced
@@ -40,6 +40,7 @@ _ALONE = 0.02  # a mean of fewer other workers than this counts as none, so that
 _STEADY = 0.25  # a tensor that misses fewer pushes than this, for each that it gets, counts as being in all
 _HOT = 1.5  # a row is hot if it is pushed more often than this in a round
 _SAMPLES_A_ROW = 4
+_SKIPPED_BY_TWO = 0b11000  # two workers need only a rough measure, so they use a quarter of a large model's sample
 
 
 class Pace(NamedTuple):
@@ -61,6 +62,7 @@ class _Sampled(NamedTuple):
     start: int
     length: int
     spacing: int
+    skipped: int  # a mask: slots of the table that have any of these bits are left alone
 
 
 @helper
@@ -161,9 +163,11 @@ def _note_row(pacing: int, key: int, version: int, based_on: int, workers: float
 @helper
 def _compare(table: int, entry: Any, source: int, sampled: _Sampled, sums: tuple[float, ...]) -> tuple[float, ...]:
     """Replaces a table's old samples with new ones. Returns the sums of new × old, new² and old², with these added."""
-    (key, start, count, spacing), (both, new, old) = sampled, sums
+    (key, start, count, spacing, skipped), (both, new, old) = sampled, sums
     first = _hash(key)
     for number in range((count + spacing - 1) // spacing):
+        if first + number & skipped:
+            continue
         # Not evenly spaced, or the sample of a matrix could all lie in one column.
         position = number * spacing + (_hash(first + number) & spacing - 1)
         if position < count:
@@ -212,6 +216,7 @@ def _agreement(means_at: int, sums: tuple[float, ...], workers: float, rule: int
 def _sample(addresses: Any, entries: Any, source: int, pacing: int, number: int) -> tuple[tuple[float, ...], ...]:
     """Compares a push with a table of samples. Returns the sums for its dense tensors, and for its contended rows."""
     table, spacing = pacing + 8 * (at.SAMPLES + 2 * at.SAMPLE_SLOTS * number), sample_spacing(entries)
+    skipped = _SKIPPED_BY_TWO if floats(pacing)[at.OTHERS] < 1.5 and spacing > LEAST_SPACING else 0
     dense_sums = row_sums = (0.0, 0.0, 0.0)
     rows_left = MOST_SAMPLES // _SAMPLES_A_ROW
     for e in range(len(entries)):
@@ -219,7 +224,9 @@ def _sample(addresses: Any, entries: Any, source: int, pacing: int, number: int)
         if entry[ACTION] < 0:
             continue
         if entry[ROWS] == WHOLE:
-            whole = _Sampled(key=_key(tensor, np.int64(0)), start=0, length=entry[COUNT], spacing=spacing)
+            whole = _Sampled(
+                key=_key(tensor, np.int64(0)), start=0, length=entry[COUNT], spacing=spacing, skipped=skipped
+            )
             dense_sums = _compare(table, entry, source, whole, dense_sums)
             continue
         ids, length, row_spacing = words(source + entry[IDS]), addresses[tensor, at.ROW_LENGTH], 1
@@ -229,7 +236,7 @@ def _sample(addresses: Any, entries: Any, source: int, pacing: int, number: int)
             if rows_left and row_workers(pacing, tensor, ids[row]) > _HOT:
                 key, rows_left = _row_key(tensor, ids[row], length), rows_left - 1
                 start = origin_of(entry, source, row) * length
-                one_row = _Sampled(key=key, start=start, length=length, spacing=row_spacing)
+                one_row = _Sampled(key=key, start=start, length=length, spacing=row_spacing, skipped=0)
                 row_sums = _compare(table, entry, source, one_row, row_sums)
     return dense_sums, row_sums
 
