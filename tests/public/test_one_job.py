@@ -155,6 +155,16 @@ def test_a_run_resumes_in_its_second_phase(script):
     assert [(each.returncode, each.stdout.split()[-1]) for each in results] == [(0, "12"), (0, "18")]
 
 
+@pytest.mark.filterwarnings("ignore:.*count only if no other worker")
+def test_a_second_phase_tells_of_a_load_that_the_first_could_not_share(at):
+    with hogwild.SGD(Flat(1), **at):
+        with hogwild.SGD(model := Flat(1), **at) as first:
+            push(first)
+            model.load_state_dict({"w": torch.tensor([5.0])})
+        with pytest.warns(hogwild.HogwildWarning, match="would go on from the shared weights"):
+            hogwild.SGD(model, **at).close()
+
+
 def test_a_second_phase_goes_on_from_steps_that_others_have_made_since_the_first(at, monkeypatch):
     monkeypatch.setenv("HOGWILD_ADDRESS", at["address"])
     monkeypatch.setenv("HOGWILD_NAME", at["name"])

@@ -216,7 +216,9 @@ class Session:
 
     def close(self, owner: object, asked: bool) -> None:
         with contextlib.closing(self._claim), contextlib.closing(self.replica):
-            weights = self.policy.hash_of_weights() if self.replica.pushes else 0
+            bases = self.replica.bases
+            is_shared = self.replica.pushes and bases.all_fit() and not bases.all_edited(self.replica.stepped)
+            weights = self.policy.hash_of_weights() if is_shared else 0
             lifetime.closed(owner, self.replica, asked and sys.exc_info()[0] is None, weights)
 
 
