@@ -91,7 +91,9 @@ def _weigh(figures_at: int, excess: float, variance: float, workers: int) -> Non
     weight = 1 / max(variance * _LOG_ODDS / (2 * margin * enough), 1.0)
     enough *= max(math.log(workers) / math.log(_USUAL_WORKERS), 1.0)
     margin = _MARGIN_ONCE_UNLIKE if figures[at.DIFFERS] else margin
-    evidence = numbers[at.EVIDENCE] + weight * (min(excess, _MOST_EXCESS) - margin)
+    if not figures[at.ROUND_STEPS]:  # rounds of local steps are too few to wait for a second sample
+        excess = min(excess, _MOST_EXCESS)
+    evidence = numbers[at.EVIDENCE] + weight * (excess - margin)
     numbers[at.EVIDENCE] = min(max(evidence, 0.0), _MOST_EVIDENCE * enough)
     if evidence >= enough:
         figures[at.DIFFERS] = 1
