@@ -113,7 +113,15 @@ def test_a_rate_that_each_worker_sets_at_its_first_batch_is_allowed(at):
     assert clerk.ledger(40) == [1] * 4 + [0.5] * 36
 
 
-@pytest.mark.parametrize("wrap", [iter, lambda data: map(int, data)], ids=["bare", "wrapped"])
+def passed_on(data):
+    for each in data:
+        yield int(each)
+
+
+WRAPPERS = {"bare": iter, "map": lambda data: map(int, data), "expression": lambda data: (int(each) for each in data)}
+
+
+@pytest.mark.parametrize("wrap", [*WRAPPERS.values(), passed_on], ids=[*WRAPPERS, "generator"])
 def test_cycle_is_refused_and_its_remedy_gives_whole_epochs(at, wrap):
     with (clerk := after_another(at, 4)).optimizer:
         with pytest.raises(hogwild.HogwildError, match=r"itertools\.cycle"):

@@ -1,7 +1,10 @@
 """Refuses what a script may do in one process, but would do wrongly in a worker that has only some of the batches."""
 
+import dis
 import gc
+import inspect
 import itertools
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -91,12 +94,22 @@ class BatchChecks:
             self._problem = _KEPT_GRADIENT
 
 
+def may_be_cycled(frame: FrameType | None) -> bool:
+    """`frame` is that of `__iter__`. The batches of a `for` in an ordinary function reach no other iterator."""
+    if not (caller := frame and frame.f_back):
+        return True
+    is_a_for = caller.f_code.co_code[caller.f_lasti] == dis.opmap["GET_ITER"]
+    feeds_an_expression = any(inspect.iscode(each) and each.co_name == "<genexpr>" for each in caller.f_code.co_consts)
+    return not is_a_for or feeds_an_expression or bool(caller.f_code.co_flags & inspect.CO_GENERATOR)
+
+
 def check_not_cycled(frame: FrameType | None) -> None:
-    """`frame` is that of the generator of the batches."""
+    """`frame` is that of the generator of the batches. This looks at every object."""
+    running = [each for each, _ in traceback.walk_stack(frame)]  # a running generator does not list what it refers to
     readers: list[Any] = [each for each in gc.get_objects() if type(each) is itertools.cycle]
     for _ in range(_MOST_WRAPPERS):
         readers = [each for each in gc.get_referents(*readers) if issubclass(type(each), Iterator | tuple)]
-        if any(getattr(each, "gi_frame", each) is frame for each in readers):
+        if any(inspect.isgenerator(each) and each.gi_frame in running for each in readers):
             raise HogwildError(
                 "itertools.cycle would repeat only this worker's batches of the first epoch. In place of it, use"
                 " `itertools.chain.from_iterable(itertools.repeat(loader))`"

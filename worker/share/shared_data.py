@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hogwild.protocol.errors import HogwildError
-from hogwild.worker.share.checks import check_not_cycled
+from hogwild.worker.share.checks import check_not_cycled, may_be_cycled
 from hogwild.worker.share.data import Source, source_of
 from hogwild.worker.share.feed import Feed
 from hogwild.worker.share.loop import Loop
@@ -40,7 +40,7 @@ class SharedData:
         return int(self._feed.last_loop.position) if self._feed.last_loop else 0
 
     def __iter__(self) -> Iterator[Any]:
-        return self._own_part() if torch.is_grad_enabled() else self._whole()
+        return self._own_part(may_be_cycled(inspect.currentframe())) if torch.is_grad_enabled() else self._whole()
 
     def _whole(self) -> Iterator[Any]:
         try:
@@ -55,7 +55,7 @@ class SharedData:
         finally:
             self._position_in_whole = None
 
-    def _own_part(self) -> Iterator[Any]:
+    def _own_part(self, needs_check: bool) -> Iterator[Any]:
         loop = Loop(self._feed, self._source)
         with contextlib.closing(loop.start()) as batches:
             for batch in batches:
@@ -66,7 +66,7 @@ class SharedData:
                         " epoch at a time. Share only the batches that it trains on. Join two datasets in one,"
                         " with torch.utils.data.StackDataset"
                     )
-        if not (loop.has_had_every_batch or self._is_checked):  # only once, since it looks at every object
+        if needs_check and not (loop.has_had_every_batch or self._is_checked):  # once, since it is slow
             self._is_checked = True
             check_not_cycled(inspect.currentframe())
 
