@@ -10,7 +10,7 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator, Mapping
 
-IDS, USES = "ids", "uses"  # the arrays that it has beside weights and state
+IDS, USES, LAST_USED = "ids", "uses", "last_used"  # the arrays that it may have beside weights and state
 _HEADER, _INDEX = "header", "index"
 _ORDERS, _FIRST_BYTES = range(10, 34), 4096
 _MOST_LOAD = 0.625  # the index's load factor, so it takes 6.4 to 12.8 bytes a row
@@ -30,6 +30,7 @@ class Column(NamedTuple):
 
 
 ID_COLUMN, USES_COLUMN = Column(at.IDS_AT, np.dtype(np.int64)), Column(at.USES_AT, np.dtype(np.int32))
+LAST_USED_COLUMN = Column(at.LAST_USED_AT, np.dtype(np.int32))
 
 
 def rows_within(order: int) -> int:
@@ -53,13 +54,14 @@ class KeyedRows:
         header = Mapping(self.path(_HEADER)) if earlier is None else earlier._mappings[_HEADER]  # noqa: SLF001
         self.header = header.bytes.data.cast("q")
         self.order: int = order or self.header[at.INDEX_ORDER]
-        self._mappings = dict(earlier._mappings) if earlier is not None and earlier.order == self.order else {}  # noqa: SLF001
+        mapped = earlier._mappings if earlier is not None and earlier.order == self.order else {}  # noqa: SLF001
+        self._mappings = {name: mapped[name] for name in (_INDEX, *columns) if name in mapped}
         self._mappings[_HEADER] = header
         if _INDEX not in self._mappings:
             self._mappings[_INDEX] = Mapping(self._index_path(self.order))
         for name in columns.keys() - self._mappings.keys():
             self._mappings[name] = Mapping(self.path(name), room=rows_within(self.order) * columns[name].row_bytes)
-        self._reserved = 0  # rows that every file is known to hold
+        self.reserved = 0  # rows that every file is known to hold
 
     @classmethod
     def create(cls, allocator: Allocator, prefix: Path, columns: dict[str, Column], purpose: str) -> "KeyedRows":
@@ -135,12 +137,12 @@ class KeyedRows:
         return larger
 
     def _reserve(self, allocator: Allocator, rows: int, purpose: str, spare: bool) -> None:
-        if rows > self._reserved:
+        if rows > self.reserved:
             rows = min(rows + spare * (_SPARE_ROWS + rows // _SPARE_SHARE), rows_within(self.order))
             allocator.extend(
                 {self._mappings[name]: rows * each.row_bytes for name, each in self.columns.items()}, purpose
             )
-            self._reserved = rows
+            self.reserved = rows
 
     def use_index(self) -> None:
         """It cannot fail."""

@@ -13,9 +13,9 @@ A model is a folder of mapped files:
     loads        the hashes of recent loads; replaced whole, by the server alone
     batches*     the batches of `share` that have been taken and committed; see `batches.py`
     holders      the rest of what the server knows of those; replaced whole, by the server alone
-    keyed-T-*    the keyed table T: its `header`, `ids`, `uses`, `index-ORDER`, weights and state. They grow in place
+    keyed-T-*    the keyed table T: its `header`, `index-ORDER`, and arrays such as `ids`, which grow in place
     waiting-T-*  likewise, its ids that have yet to be seen `min_count` times. Only the server maps these
-    pins         for each slot and lane, the keyed rows that it is updating; only in a model that may evict rows
+    pins         for each slot and lane, the keyed rows that it is updating; only in a model with a keyed table
     init-T       while table T is being initialized, a byte for each extent of its rows: whether that is done
     pacing       what `staleness="auto"` has measured; only in a model that has had that policy
     board        counters, metrics and notes; replaced whole, by the server alone
@@ -29,7 +29,7 @@ Moving anything here, or changing its meaning, changes `FORMAT`. Adding does not
 
 from hogwild.protocol.limits import SHARDS, WORKERS
 
-FORMAT = 3
+FORMAT = 4
 CATALOG_FILE = "table"
 
 # The file `control` begins with this header.
@@ -157,9 +157,9 @@ PUSH_INTERVAL = 3  # a float: the mean number of other pushes between two of its
 TENSOR_WORDS = 8
 
 # A keyed table's header. The server alone writes it, and `kernels/index.py` says how others read the table meanwhile.
-KEYED_ROWS, INDEX_ORDER = range(2)  # the rows fill the first slots of each array; the index has 2**order cells
+KEYED_ROWS, INDEX_ORDER = range(2)  # so many slots of each array have a row or are free; the index has 2**order cells
 VICTIM = 2  # the slot that is about to be given to another id, plus one
-NEWCOMER = 3  # that id
+NEWCOMER = 3  # that id, or FREE_ID
 REPLACING = 4  # set once the eviction can no longer be abandoned
 INDEX_MOVES = 5  # rises whenever a cell of the index is moved
 EVICTED, USES_FLOOR = 6, 7  # how many rows have been evicted, and the highest count of uses among them
@@ -167,13 +167,16 @@ ROW_LIMIT = 8
 SEED, STD, FIRST_SUM = range(9, 12)  # a new row's initial values. The last two are floats
 ACCUMULATORS = 12  # a bit for each state array that starts at FIRST_SUM
 BY_ROW = 13  # a bit for each state array that has one value a row
-HEADER_WORDS = 16
+REASSIGNED = 14  # rises before a slot is given to another id, or freed
+HAS_FREE = 15  # set once any slot has been freed
+LOOKED_UP, UNKNOWN = 32, 33  # counts of ids. Every reader adds to them, so they have a cache line to themselves
 PINS_FILE, PIN_BYTES = "pins", 128  # for each lane
 
 # A tensor's *descriptor* says where it lies in one process, so it is not shared. A missing state array is zero.
 WEIGHTS_AT, STATE_0, STATE_1, STATE_2, WORDS_AT, ITEMSIZE, REFUSES, ROW_LENGTH, FIRST_ROW, ROW_COUNT = range(10)
 HEADER_AT, IDS_AT, USES_AT, INDEX_AT, ORDER, PINS_AT = range(10, 16)  # of a keyed table. Only one that evicts has uses
-ADDRESS_COLUMNS = 16
+LAST_USED_AT = 16  # under `steps_to_live`: for each row, the low 32 bits of the table's STEP at its last use
+ADDRESS_COLUMNS = 17
 
 # Pacing
 # ------

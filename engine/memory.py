@@ -159,6 +159,14 @@ class Allocator:
                     path.unlink(missing_ok=True)
                 raise
 
+    def check_room(self, size: int, purpose: str) -> None:
+        """Raises unless that much is left. It claims none."""
+        with self._explained_if_full(purpose, size) as needs, self._lock:
+            if size > self._free():
+                raise OSError(errno.ENOSPC, "full")
+            self._check_limit(size, needs)
+            self._claimed -= size
+
     def allocate(self, path: Path, size: int, purpose: str, claimed: bool = True) -> Mapping:
         """Makes or extends a file. Space must be claimed before it is used, since on a full tmpfs that is a SIGBUS."""
         with self._explained_if_full(purpose, size):

@@ -13,13 +13,13 @@ from hogwild.engine import layout as at
 from hogwild.engine.calls import loader, push
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.calls.faults import refused_in
-from hogwild.engine.keyed import ID_COLUMN, IDS, USES, USES_COLUMN, Column, KeyedRows
+from hogwild.engine.keyed import ID_COLUMN, IDS, LAST_USED, LAST_USED_COLUMN, USES, USES_COLUMN, Column, KeyedRows
 from hogwild.engine.memory import Allocator, Mapping, replace_file
 from hogwild.protocol import limits
 from hogwild.protocol.entries import ShardSpec
 from hogwild.protocol.epochs import new_epoch
 from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.model import ArrayKey, ModelSpec
+from hogwild.protocol.model import ArrayKey, Keyed, ModelSpec
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.protocol.staleness import is_paced
 
@@ -175,9 +175,8 @@ class SharedModel:
             if tensor.keyed and (index, WEIGHTS) in keys:
                 columns = _keyed_columns(shard_spec, index, keys)
                 keyed[index] = KeyedRows(self.folder / f"keyed-{index}", columns, self.keyed.get(index))
-                if tensor.keyed.max_rows:
-                    self._pins = self._pins or Mapping(self.folder / at.PINS_FILE)
-                    addresses[index, at.PINS_AT] = self._pins.address
+                self._pins = self._pins or Mapping(self.folder / at.PINS_FILE)
+                addresses[index, at.PINS_AT] = self._pins.address
         return keyed
 
     def grow(
@@ -236,6 +235,21 @@ class SharedModel:
             use()
             self.add(at.REVISION)
 
+    def configure(self, allocator: Allocator, index: int, options: Keyed) -> None:
+        """Gives a keyed table other options, and the arrays that they need. Every row counts as just used."""
+        with self.growing:
+            table, tensors = self.keyed[index], list(self.spec.tensors)
+            tensors[index] = msgspec.structs.replace(tensors[index], keyed=options)
+            spec = msgspec.structs.replace(self.spec, tensors=tuple(tensors))
+            columns = _keyed_columns(ShardSpec(spec, self.shard), index, self.arrays)
+            step = int(self.tensor_words[index][at.STEP].astype(np.int32))
+            for name in columns.keys() - table.columns.keys():
+                value = step if name == LAST_USED else table.header[at.USES_FLOOR]
+                table.add_array(allocator, name, columns[name], value, f"table {tensors[index].name!r}")
+            self.grow(allocator, (), spec=spec)
+            for name in table.columns.keys() - columns.keys():
+                table.path(name).unlink()
+
     def _remove_keyed_files(self, keys: Iterable[ArrayKey]) -> None:
         """Of arrays that could not be added. Without its weights, that is all of a table's."""
         names = {f"keyed-{index}-{'*' if name == WEIGHTS else name}" for index, name in keys}
@@ -263,7 +277,7 @@ class SharedModel:
             for name in columns.keys() - self.keyed[index].columns.keys():
                 self.keyed[index].add_array(allocator, name, columns[name], spec.first_value(name), purpose)
             return None
-        if USES in columns:
+        if not self._pins:
             allocator.allocate(self.folder / at.PINS_FILE, limits.WORKERS * at.MAX_LANES * at.PIN_BYTES, purpose)
         return KeyedRows.create(allocator, self.folder / f"keyed-{index}", columns, purpose)
 
@@ -362,7 +376,9 @@ def _address_columns(shard_spec: ShardSpec) -> dict[str, int]:
 
 def _keyed_columns(shard_spec: ShardSpec, index: int, keys: Collection[ArrayKey]) -> dict[str, Column]:
     tensor = shard_spec.tensors[index]
-    columns = {IDS: ID_COLUMN} | ({USES: USES_COLUMN} if tensor.keyed and tensor.keyed.max_rows else {})
+    assert tensor.keyed
+    columns = {IDS: ID_COLUMN} | ({USES: USES_COLUMN} if tensor.keyed.max_rows else {})
+    columns |= {LAST_USED: LAST_USED_COLUMN} if tensor.keyed.steps_to_live else {}
     for name, address_column in _address_columns(shard_spec).items():
         if name != _WORDS and (index, name) in keys:
             columns[name] = Column(address_column, tensor.stored, shard_spec.row_length_of((index, name)))

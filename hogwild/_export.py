@@ -16,7 +16,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError
 from hogwild.protocol.folders import make_folder
-from hogwild.protocol.model import ArrayKey, DType, TensorSpec
+from hogwild.protocol.model import ArrayKey, DType, Keyed, ModelSpec, TensorSpec
 from hogwild.protocol.outline import LEFT_OUT, Outline, is_also_trained
 from hogwild.protocol.payload import Bytes, as_bytes, to_bfloat16
 from hogwild.protocol.rules import WEIGHTS
@@ -40,6 +40,12 @@ log = logging.getLogger("hogwild")
 _Part = tuple[SavedModel, dict[ArrayKey, np.ndarray]]
 
 
+def _without_options(spec: ModelSpec) -> ModelSpec:
+    """A job may have died while it was giving a table other options."""
+    tensors = (msgspec.structs.replace(each, keyed=Keyed()) if each.keyed else each for each in spec.tensors)
+    return msgspec.structs.replace(spec, tensors=tuple(tensors))
+
+
 class WholeModel:
     def __init__(self, parts: Sequence[_Part]) -> None:
         self._parts = sorted(parts, key=lambda part: part[0].shard)
@@ -52,7 +58,7 @@ class WholeModel:
                 f"model {first.name!r} has {count} shard(s), but the folders hold shard(s) {found}: list each"
                 " shard's folder once, with commas between"
             )
-        if any(entry.spec != first.spec for entry, _ in self._parts):
+        if any(_without_options(entry.spec) != _without_options(first.spec) for entry, _ in self._parts):
             raise CheckpointError(f"the folders hold shards of different models named {first.name!r}")
         self.version, self.notes, self.counters = first.version, first.reports.notes, first.reports.counters
         self._too_large: dict[int, bool] = {}
@@ -75,7 +81,7 @@ class WholeModel:
         """As registered, unless a worker has since widened a float16 tensor, and filled it beyond that range."""
         spec = self.entry.spec.tensors[index]
         if spec.keyed:
-            return TensorSpec(spec.name, (len(self.keyed[index].ids), spec.row_length))
+            return TensorSpec(spec.name, (len(self.keyed[index].by_id), spec.row_length))
         if spec.dtype == "float16" and index not in self._too_large:
             sizes = (np.abs(chunk[np.isfinite(chunk)]) for chunk in self.chunks((index, WEIGHTS)))
             self._too_large[index] = any((size > np.finfo(np.float16).max).any() for size in sizes)
@@ -226,7 +232,9 @@ def _ids(sources: _Sources) -> dict[str, Any]:
             import torch
 
             key = f"{name.removesuffix('weight')}ids" if name.rpartition(".")[2] == "weight" else f"{name}.ids"
-            found[key] = torch.empty(len(table.ids), dtype=torch.int64).copy_(torch.from_numpy(table.ids[table.by_id]))
+            found[key] = torch.empty(len(table.by_id), dtype=torch.int64).copy_(
+                torch.from_numpy(table.ids[table.by_id])
+            )
     return found
 
 

@@ -9,6 +9,7 @@ ELEMENTS = 1 << 40  # in a tensor
 COLUMNS = 1 << 24  # of a table on the servers
 KEYED_ROWS = 1 << 31  # of one table, on one shard
 LOOKUP_BYTES = 8 << 30  # of the rows or bags that one request reads, or of the rows that its gradients update
+LISTED_SLOTS = 1 << 22  # of a keyed table, whose ids one request lists
 TOP_SCORES = 1 << 27  # that one `topk` returns
 GROUPS = TENSORS
 ARRAYS = 4 * TENSORS  # also the longest list in a request

@@ -3,6 +3,7 @@
 Its ids lie in *bags*, and each bag has one row of values. If it is not pooled, each id is a bag.
 """
 
+import operator
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -16,6 +17,7 @@ from hogwild.protocol.payload import from_bfloat16, padded
 
 PEEK, SEE, GRADIENT = range(3)  # kinds. Only SEE counts as a use of a keyed row, or gives a new id a row
 UNPOOLED, SUM, MEAN = range(3)
+FREE_ID = -0x6B3D_91C4_E7A2_5F0D  # in a keyed table's slot that has no row. Arbitrary, and stored in checkpoints
 NO_OFFSETS, NO_WEIGHTS, NO_VALUES = np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
 
 
@@ -73,6 +75,13 @@ def joined(gradients: Sequence[Lookup]) -> Lookup:
     offsets = np.concatenate([each.offsets + start for each, start in zip(sums, starts, strict=False)])
     weights = np.concatenate([each.weights for each in sums])
     return Lookup(gradients[0].tensor, GRADIENT, ids, SUM, offsets, weights, values)
+
+
+def signed(id_: int) -> int:
+    """A uint64 id is the int64 with the same bits."""
+    if not -(1 << 63) <= (id_ := operator.index(id_)) < 1 << 64:
+        raise ValueError(f"an id must fit in 64 bits, got {id_}")
+    return id_ - (1 << 64) if id_ >= 1 << 63 else id_
 
 
 def shard_of(ids: np.ndarray, shards: int) -> np.ndarray:

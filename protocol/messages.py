@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from hogwild.protocol import limits
 from hogwild.protocol.batches import Commit, Epoch, Number, Numbers, Opaque, Wanted
-from hogwild.protocol.model import Count, ModelSpec, Name, Record
+from hogwild.protocol.model import Count, Keyed, ModelSpec, Name, Record
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import Options
 
@@ -19,6 +19,7 @@ Groups = Annotated[tuple[Options, ...], Meta(max_length=limits.GROUPS)]
 Versions = Annotated[tuple[Count, ...], Meta(max_length=limits.SHARDS)]
 # Each is a tensor's index, and "weights" or a state array's name.
 Arrays = Annotated[tuple[tuple[Count, Name], ...], Meta(max_length=limits.ARRAYS)]
+_ArrayNames = Annotated[tuple[Name, ...], Meta(max_length=4)]  # of one tensor
 
 
 REPLACED = "replaced"  # the tag of the model that `fresh=True` last replaced, even if that had overflowed
@@ -106,12 +107,27 @@ class Describe(Message, kw_only=True):
     model: Name
 
 
+class Attendance(Message, kw_only=True):
+    """Asks which workers are connected. After a restart, the answer waits until that is known."""
+
+    model: Name
+
+
 class Register(Message, kw_only=True):
     model: Name
     spec: ModelSpec
     first: Count = 0  # the payload holds the tensors from this index on
     temporary: bool = False  # forget the model when its last worker leaves
     heir_of: Count = 0  # the epoch of the lost model that this one replaces
+
+
+class Configure(Message, kw_only=True):
+    """Gives a keyed table other options, unless workers are training it."""
+
+    model: Name
+    tensor: Count
+    keyed: Keyed
+    limit: Annotated[int, Meta(ge=0, le=limits.KEYED_ROWS)]  # this shard's part of `max_rows`
 
 
 class Offer(Message, kw_only=True):
@@ -197,12 +213,38 @@ class TopK(ModelRequest, kw_only=True):
     k: Count
 
 
+class ListRows(ModelRequest, kw_only=True):
+    """Asks for the ids in some of a keyed table's slots. With none, it only counts the rows and slots."""
+
+    tensor: Count
+    start: Count = 0
+    count: Annotated[int, Meta(ge=0, le=limits.LISTED_SLOTS)] = 0
+
+
+class FindRows(ModelRequest, kw_only=True):
+    tensor: Count
+    ids: Count
+    arrays: _ArrayNames = ()
+
+
+class RowsWritten(Record, frozen=True):
+    """The sizes of a `rows.RowWrite`."""
+
+    tensor: Count
+    method: Annotated[int, Meta(ge=0, le=2)]
+    ids: Count
+    arrays: _ArrayNames = ()
+    limit: Annotated[int, Meta(ge=0, le=limits.KEYED_ROWS)] = 0
+
+
 class Store(ModelRequest, kw_only=True):
     arrays: Arrays
+    rows: Annotated[tuple[RowsWritten, ...], Meta(max_length=limits.TENSORS)] = ()  # they follow the arrays
     # Each is a tensor's index and its step count. That tensor's state is reset, except for what is sent.
     steps: Annotated[tuple[tuple[Count, Growing], ...], Meta(max_length=limits.ARRAYS)] = ()
     initial: bool = False  # only if nothing has been pushed yet
-    load: Count = 0  # with `initial`, a hash of what the script loaded
+    load: Count = 0  # a hash of what the script loaded
+    based_on: Count | None = None  # if set, it is skipped if another worker has made that load since this version
     # The tensors whose loaded Adam moments are beyond what a serial run could reach, so that no bound applies.
     unbounded: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
 
@@ -320,6 +362,7 @@ class Description(Message, kw_only=True):
     rollback: Count = 0  # the id of its last rollback, which is the same on every shard
     rewritten: tuple[Count, ...] = ()  # the tensors that were changed while they were not live
     in_use: bool = False  # a worker is connected, or may be about to return
+    joins: Count = 0
 
 
 class Joined(Message, kw_only=True):
@@ -350,7 +393,8 @@ class Done(Message, kw_only=True):
     writes: Count = 0  # of a shard: how many stores and edits it has had
     alone: bool = False  # for a `census` or a `leave`: no other worker may still train
     unread: bool = False  # the reads among a push's lookups were not answered, and must be sent again
-    rows: Count = 0  # how many the table of a `topk` has
+    rows: Count = 0  # how many a `listrows` counted, or a `topk` found for each query
+    slots: Count = 0  # of the table of a `listrows`
     batches: Numbers | None = None  # the worker's next. For a push, None says that it may not have committed its own
 
 
@@ -403,6 +447,7 @@ class Progress(Done, kw_only=True):
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
     Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group, Claim, Share, Level, Loops,
+    ListRows, FindRows, Configure, Attendance,
 )  # fmt: skip
 REPLIES = (
     Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted, Shared, Looped,

@@ -46,6 +46,10 @@ class Keyed(Record, frozen=True):
 
     max_rows: Annotated[int, Meta(ge=1, lt=1 << 60)] | None = None
     min_count: Annotated[int, Meta(ge=1, lt=1 << 30)] = 1
+    steps_to_live: Annotated[int, Meta(ge=1, lt=1 << 30)] | None = None
+
+    def __str__(self) -> str:
+        return f"max_rows={self.max_rows}, min_count={self.min_count}, steps_to_live={self.steps_to_live}"
 
 
 class TensorSpec(Record, frozen=True):
@@ -90,12 +94,9 @@ class TensorSpec(Record, frozen=True):
         return self.buffer and (self.is_statistic or math.prod(self.shape) == 1)
 
     def is_like(self, other: "TensorSpec") -> bool:
-        return (self.shape, self.dtype, self.buffer, self.keyed) == (
-            other.shape,
-            other.dtype,
-            other.buffer,
-            other.keyed,
-        )
+        """A keyed table's options may differ."""
+        is_same_kind = self.buffer == other.buffer and bool(self.keyed) == bool(other.keyed)
+        return is_same_kind and (self.shape, self.dtype) == (other.shape, other.dtype)
 
     @property
     def stored(self) -> np.dtype:
@@ -112,8 +113,7 @@ class TensorSpec(Record, frozen=True):
 
     def __str__(self) -> str:
         if self.keyed:
-            options = f"max_rows={self.keyed.max_rows} and min_count={self.keyed.min_count}"
-            return f"a keyed table of {self.row_length} columns, with {options}"
+            return f"a keyed table of {self.row_length} columns"
         tied = f", tied to {', '.join(self.aliases)}" if self.aliases else ""
         return f"{'buffer' if self.buffer else 'parameter'} {self.dtype} {list(self.shape)}{tied}"
 
@@ -187,8 +187,11 @@ def locate(shared: ModelSpec, tensors: Sequence[TensorSpec], positional: bool) -
     return [None if tensor.buffer else next(parameters, None) for tensor in tensors]
 
 
-def differences(shared: ModelSpec, own: ModelSpec) -> list[str]:
-    """The reasons why a worker with `own` cannot train `shared`. The server need not have its added tensors yet."""
+def differences(shared: ModelSpec, own: ModelSpec, may_gain: bool = False) -> list[str]:
+    """The reasons why a worker with `own` cannot train `shared`.
+
+    The server need not have its added tensors yet, nor any that has a name if the model `may_gain` them.
+    """
     found = []
     if own.rule != shared.rule:
         found.append(f"the rule is {own.rule} here but {shared.rule} on the server")
@@ -203,7 +206,7 @@ def differences(shared: ModelSpec, own: ModelSpec) -> list[str]:
     indices = locate(shared, own.tensors, own.positional)
     for position, (tensor, index) in enumerate(zip(own.tensors, indices, strict=True)):
         if index is None:
-            if position < len(own.tensors) - own.added:
+            if position < len(own.tensors) - own.added and not (may_gain and by_name):
                 found.append(f"{tensor.name!r} ({tensor}) is not on the server")
             continue
         other = shared.tensors[index]
@@ -220,3 +223,8 @@ def differences(shared: ModelSpec, own: ModelSpec) -> list[str]:
 def mismatch(name: str, found: Sequence[str], advice: str) -> MismatchError:
     more = f"; and {len(found) - 8} more" if len(found) > 8 else ""
     return MismatchError(f"model {name!r} differs from the server's: {'; '.join(found[:8])}{more}. {advice}")
+
+
+def other_options(name: str, shared: TensorSpec, own: Keyed, whose: str) -> MismatchError:
+    found = [f"{shared.name!r} has {own} here, but {shared.keyed} in {whose}"]
+    return mismatch(name, found, "Give every worker the same options. To change them, first end those that train now")

@@ -15,6 +15,11 @@ LEFT_OUT = (
 _SUCCESSOR = re.compile(r".* \(\d+\)")
 
 
+def first_name(name: str) -> str:
+    """Undoes `successor_name`."""
+    return name.rpartition(" (")[0] if _SUCCESSOR.fullmatch(name) else name
+
+
 def successor_name(name: str, number: int) -> str:
     """Returns the spec's name for the `number`-th tensor that a module has held under one name."""
     return f"{name} ({number})"

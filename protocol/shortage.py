@@ -1,12 +1,21 @@
 """Says what a process has run short of, where the system gives only a bare error."""
 
+import contextlib
 import errno
 import os
+import re
 import resource
+from collections.abc import Iterator
+from pathlib import Path
 
 from hogwild.protocol.errors import LimitError
 
 _MEMORY_LIMITS = {"-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA}
+# For each version of control groups: the file of the limit, and the kinds of memory that cannot be taken back.
+_CONTROL_GROUPS = {
+    "": ("memory.max", ("anon", "shmem")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
 
 
 def reason_for(error: OSError | MemoryError) -> str:
@@ -17,6 +26,33 @@ def memory_limit() -> str | None:
     """As a user would have set it."""
     limits = ((flag, resource.getrlimit(kind)[0]) for flag, kind in _MEMORY_LIMITS.items())
     return next((f"`ulimit {flag}` of {most >> 10}" for flag, most in limits if most != resource.RLIM_INFINITY), None)
+
+
+def available_memory() -> int:
+    """What this process can still take, under the machine's, its control group's and its own limits."""
+    machine, own = (_figures(Path(path), 1024) for path in ("/proc/meminfo", "/proc/self/status"))
+    left = [machine["MemAvailable"]]
+    for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            left.append(most - own.get(used, 0))
+    with contextlib.suppress(OSError):  # there may be no control groups
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in _CONTROL_GROUPS:
+                left += _left_in_groups(controllers, Path(group.lstrip("/")))
+    return max(min(left), 0)
+
+
+def _left_in_groups(controllers: str, group: Path) -> Iterator[int]:
+    limit, held = _CONTROL_GROUPS[controllers]
+    for folder in (Path("/sys/fs/cgroup", controllers, each) for each in (group, *group.parents)):
+        if (folder / limit).exists() and (most := (folder / limit).read_text().strip()).isdecimal():
+            used = _figures(folder / "memory.stat", 1)
+            yield int(most) - sum(used.get(name, 0) for name in held)
+
+
+def _figures(path: Path, unit: int) -> dict[str, int]:
+    return {name: unit * int(value) for name, value in re.findall(r"^(\w+):?\s+(\d+)", path.read_text(), re.MULTILINE)}
 
 
 def shortage(error: BaseException, who: str) -> LimitError | None:

@@ -12,7 +12,7 @@ from hogwild.engine.keyed import IDS
 from hogwild.engine.lookups import grouped
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
-from hogwild.protocol import edits
+from hogwild.protocol import edits, rows
 from hogwild.protocol.entries import BFLOAT16, READ, WHOLE, PayloadLayout, ShardSpec
 from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.limits import PART_BYTES
@@ -21,7 +21,7 @@ from hogwild.protocol.model import ArrayKey, ModelSpec, TensorSpec
 from hogwild.protocol.payload import Bytes, as_bytes, padded, to_bfloat16
 from hogwild.protocol.rules import WEIGHTS, Options, Rule
 from hogwild.server.tables import table_init
-from hogwild.server.tables.tables import start_keyed
+from hogwild.server.tables.tables import Tables, start_keyed
 
 _UNKNOWN_BOUND = -1.0
 
@@ -64,6 +64,7 @@ def _unpack_keyed(spec: ModelSpec, first: int, payload: np.ndarray) -> tuple[dic
             ids = arrays[index, IDS] = payload[:ids_size].view(np.int64)
             arrays[index, WEIGHTS] = payload[ids_size:][:size].view(np.float32)
             _check_values(tensor, spec.rule_record, WEIGHTS, arrays[index, WEIGHTS])
+            rows.check_not_reserved(tensor, ids)
             if len(grouped(ids)[0]) < count or count > (tensor.keyed.max_rows or count):
                 raise RejectedError(f"tensor {tensor.name!r}: its first ids repeat, or are more than max_rows")
             payload = payload[padded(ids_size + size) :]
@@ -101,19 +102,30 @@ def check_keys(model: SharedModel, keys: Iterable[ArrayKey]) -> None:
             raise ProtocolError(f"tensor {tensor.name!r} has no array {name!r} under {model.spec.rule}")
 
 
-def store(allocator: Allocator, model: SharedModel, message: Store, payload: np.ndarray) -> None:
+def store(allocator: Allocator, model: SharedModel, tables: Tables, message: Store, payload: np.ndarray) -> None:
     check_keys(model, message.arrays)
     for index, _ in message.steps:
         model.shard_spec.check_index(index, "steps")
-    sent = unpack(model.shard_spec, model.spec.rule_record, message.arrays, payload)
-    untouched = {index for index, name in sent if name == WEIGHTS} - model.live - model.rewritten
-    rewritten = [
+    size = payload_size(model.shard_spec, message.arrays) if message.rows else len(payload)
+    sent = unpack(model.shard_spec, model.spec.rule_record, message.arrays, payload[:size])
+    writes = rows.unpack(model.shard_spec, message.rows, payload[size:])
+    for write in writes:
+        for name, values in write.arrays.items():
+            _check_values(model.spec.tensors[write.tensor], model.spec.rule_record, name, values)
+    untouched = set() if message.initial else set(range(len(model.spec.tensors))) - model.live - model.rewritten
+    rewritten = [write.tensor for write in writes if write.tensor in untouched] + [
         index
-        for index in (() if message.initial else untouched)
-        if not np.array_equal(sent[index, WEIGHTS], model.arrays[index, WEIGHTS])
+        for index, name in sent
+        if name == WEIGHTS and index in untouched and not np.array_equal(sent[index, name], model.arrays[index, name])
     ]
-    if rewritten or sent.keys() - model.arrays.keys():
-        model.grow(allocator, sent, rewritten=rewritten)
+    with tables.storing(writes, (index for index, _ in message.steps)):
+        if rewritten or sent.keys() - model.arrays.keys():
+            model.grow(allocator, sent, rewritten=rewritten)
+        if sent or message.steps or not writes:  # workers hold no rows, so those alone need no pull
+            _store_whole(model, message, sent)
+
+
+def _store_whole(model: SharedModel, message: Store, sent: dict[ArrayKey, np.ndarray]) -> None:
     for index, step in message.steps:
         has_state = step or any((index, name) in sent for name in model.spec.rule_record.state_names)
         model.set_step(index, step, math.inf if index in message.unbounded else _UNKNOWN_BOUND if has_state else 0.0)

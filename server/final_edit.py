@@ -11,11 +11,12 @@ from hogwild.engine.model import SharedModel
 from hogwild.protocol.messages import Edit
 from hogwild.server import redo
 from hogwild.server.storage.checkpoint import FinalEdit
+from hogwild.server.tables.tables import Tables
 
 
 class HeldEdit:
-    def __init__(self, allocator: Allocator, model: SharedModel) -> None:
-        self._allocator, self._model = allocator, model
+    def __init__(self, allocator: Allocator, model: SharedModel, tables: Tables) -> None:
+        self._allocator, self._model, self._tables = allocator, model, tables
         self._path, self._begun = model.folder / "final-edit", model.folder / "final-edit-begun"
         self._file = redo.map_log(self._path)
 
@@ -47,5 +48,5 @@ class HeldEdit:
     def finish(self) -> None:
         message, payload = redo.read_log(file := redo.map_log(self._begun))
         if message:
-            redo.apply(self._allocator, self._model, message, payload, file)
+            redo.apply(self._allocator, self._model, self._tables, message, payload, file)
             self._begun.unlink()

@@ -26,7 +26,7 @@ from hogwild.server.storage.catalog import Catalog, Record
 from hogwild.server.storage.checkpoint import Checkpoint
 from hogwild.server.storage.deletions import Deletions
 from hogwild.server.storage.files import chunks
-from hogwild.server.storage.manifest import DamagedError, Label, SavedModel, Tag, read_manifest
+from hogwild.server.storage.manifest import DamagedError, Label, SavedModel, Tag, drop_tag, read_manifest
 
 log = logging.getLogger("hogwild")
 
@@ -166,6 +166,41 @@ def check_shards(chosen: Sequence[Checkpoint], is_accepted: bool = False) -> Non
             log.warning("the shards of %r were saved at versions %d to %d", name, min(versions), max(versions))
 
 
+@contextlib.contextmanager
+def stopped(directories: Sequence[Path], action: str) -> Iterator[None]:
+    """Keeps servers out of these folders."""
+    with contextlib.ExitStack() as locks:
+        for catalog in _catalogs(directories):
+            try:
+                locks.callback(lock_folder(catalog.directory).release)
+            except InUseError as error:
+                raise InUseError(f"{error}: stop it, then {action}") from None
+        yield
+
+
+def save_memory(directory: Path) -> None:
+    """Turns a killed server's memory, which the next start would prefer, into a checkpoint."""
+    if left := take_arena(directory.resolve()):
+        Run.reattach(Settings(dir=directory, keep=None), *left).close()
+
+
+def untag(directories: Sequence[Path], name: str, model: str | None = None) -> list[int]:
+    """Returns the numbers of the checkpoints that had the tag."""
+    with stopped(directories, "drop the tag"):
+        catalogs = _catalogs(directories)
+        tags = {tag for catalog in catalogs for tag in catalog.holders()}
+        if not (named := {tag for tag in tags if tag.name == name and (model is None or tag.model in (None, model))}):
+            raise CheckpointError(
+                f"{directories[0]} has no tag {name!r}; it has {sorted({tag.name for tag in tags}) or 'none'}"
+            )
+        if len(owners := sorted(tag.model for tag in named if tag.model)) > 1:
+            raise CheckpointError(f"several models have the tag {name!r}: {owners}. Choose one with --name")
+        records = [each for catalog in catalogs for each in catalog.records if each.label and each.label.tag in named]
+        for record in sorted(records, key=lambda each: each.number):  # or a kill would move the tag to an older one
+            drop_tag(record.path)
+        return sorted({record.number for record in records})
+
+
 def roll_back(directories: Sequence[Path], which: str, model: str | None = None) -> None:
     """Copies a checkpoint in every shard's folder, or in none, so that it is the newest."""
     chosen = find(directories, which, [model] if model else [])
@@ -183,15 +218,10 @@ def roll_back(directories: Sequence[Path], which: str, model: str | None = None)
         return saving.Part(entry, functools.partial(_chunks, arrays))
 
     with contextlib.ExitStack() as stack:
-        for directory in directories:
-            try:
-                stack.callback(lock_folder(directory).release)
-            except InUseError as error:
-                raise InUseError(f"{error}: stop it, then roll back") from None
+        stack.enter_context(stopped(directories, "roll back"))
         commits, removed = [], []
         for directory, saved in zip(directories, chosen, strict=True):
-            if left := take_arena(directory.resolve()):  # a killed server's memory, which the next start would prefer
-                Run.reattach(Settings(dir=directory, keep=None), *left).close()
+            save_memory(directory)
             catalog, kept = Catalog(directory).refresh(), {each.name for each in saved.models}
             removed.append([each.lineage for each in catalog.newest_models() if each.name not in kept])
             new, label = [part(*each) for each in contents(chosen, saved)], Label(copy_of=int(saved.path.stem))

@@ -7,7 +7,7 @@ import msgspec
 
 from hogwild.engine.memory import replace_file
 from hogwild.protocol.errors import LimitError
-from hogwild.protocol.messages import Edit
+from hogwild.protocol.messages import Edit, Store
 from hogwild.protocol.model import Count
 
 _MOST_LOADS = 4096
@@ -32,9 +32,9 @@ class LoadLog:
     def forget(self, load: int) -> None:
         self.replace({each: applied for each, applied in self.loads.items() if each != load})
 
-    def is_repeat(self, edit: Edit) -> bool:
+    def is_repeat(self, edit: Edit | Store) -> bool:
         """Whether another worker has made the same load since this one last had the weights."""
-        if edit.load not in self.loads:
+        if edit.load not in self.loads or edit.based_on is None:
             return False
         version, worker = self.loads[edit.load]
         return worker != edit.worker and version >= edit.based_on

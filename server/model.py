@@ -61,7 +61,7 @@ class ServedModel:
         self.recovery = Recovery(shared)
         self._layers = Layers()
         self._last_save: tuple[tuple[int, ...], SavedModel] | None = None  # with `_changes` as it began
-        self.load_log, self.final_edit = LoadLog(shared.folder), HeldEdit(allocator, shared)
+        self.load_log, self.final_edit = LoadLog(shared.folder), HeldEdit(allocator, shared, self.tables)
         self.batches = Batches(allocator, shared, self.workers.slots)
         self.sharing = Sharing(self.batches, shared, self.workers, settings.patience)
         self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
@@ -73,7 +73,7 @@ class ServedModel:
         served = [slot for slot in slots.values() if not slot.is_journaled]  # `journaled` workers may still be pushing
         pushes, blocks = repair(shared, served)
         self.journaled.map_files()
-        redo.finish(self._allocator, shared, slots)
+        redo.finish(self._allocator, shared, self.tables, slots)
         self.final_edit.finish()
         self.batches.recover()
         for leftover in shared.folder.glob("buffer-*"):
@@ -202,7 +202,7 @@ class ServedModel:
             words[at.REVISION],
             words[at.WRITES],
             words[at.ALL_PARTIAL],
-            self.tables.misses,
+            self.tables.changes,
             joins,
         )
 
@@ -267,7 +267,7 @@ class ServedModel:
         self.journaled.preload_kernels()
         self.workers.release(self.lead)
         self.recovery.tick()
-        self.tables.table_init.resume()
+        self.tables.tick()
 
     def done(self, version: int | None = None, dropped: bool = False, size: int = 0) -> Done:
         words = self.shared.words
@@ -299,6 +299,7 @@ class ServedModel:
             rollback=words[at.ROLLBACK],
             rewritten=tuple(sorted(shared.rewritten)),
             in_use=self.workers.are_connected(connected),
+            joins=words[at.JOINS],
         )
 
     def _totals(self) -> dict[str, int]:

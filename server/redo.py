@@ -21,6 +21,7 @@ from hogwild.protocol.folders import make_folder
 from hogwild.protocol.messages import Edit, Store
 from hogwild.protocol.payload import padded
 from hogwild.server import arrays
+from hogwild.server.tables.tables import Tables
 
 log = logging.getLogger("hogwild")
 
@@ -28,10 +29,15 @@ _HEADER_AT = 8 + 8 * PROGRESS_WORDS
 
 
 def apply(
-    allocator: Allocator, model: SharedModel, message: Store | Edit, payload: np.ndarray, file: np.ndarray
+    allocator: Allocator,
+    model: SharedModel,
+    tables: Tables,
+    message: Store | Edit,
+    payload: np.ndarray,
+    file: np.ndarray,
 ) -> None:
     if isinstance(message, Store):
-        arrays.store(allocator, model, message, payload)
+        arrays.store(allocator, model, tables, message, payload)
     else:
         arrays.edit(allocator, model, message, payload, file[8:_HEADER_AT].view(np.int64))
     model.add(at.WRITES)
@@ -65,11 +71,13 @@ def _remove(path: Path) -> None:
         each.unlink(missing_ok=True)
 
 
-def write(allocator: Allocator, directory: Path, slot: WorkerSlot, message: Store | Edit, payload: np.ndarray) -> None:
+def write(
+    allocator: Allocator, directory: Path, slot: WorkerSlot, tables: Tables, message: Store | Edit, payload: np.ndarray
+) -> None:
     path = slot.model.folder / f"redo-{slot.index}"
 
     def apply_with(file: np.ndarray) -> None:
-        apply(allocator, slot.model, message, payload, file)
+        apply(allocator, slot.model, tables, message, payload, file)
         slot.record_outcome(message.seq)
 
     try:
@@ -92,7 +100,7 @@ def write(allocator: Allocator, directory: Path, slot: WorkerSlot, message: Stor
             _remove(path)
 
 
-def finish(allocator: Allocator, model: SharedModel, slots: dict[int, WorkerSlot]) -> None:
+def finish(allocator: Allocator, model: SharedModel, tables: Tables, slots: dict[int, WorkerSlot]) -> None:
     for path in [path for path in model.folder.iterdir() if path.name.startswith("redo-")]:
         if not path.exists():
             model.add(at.ALL_PARTIAL)
@@ -100,7 +108,7 @@ def finish(allocator: Allocator, model: SharedModel, slots: dict[int, WorkerSlot
         message, payload = read_log(file := map_log(path))
         if message and (slot := slots.get(message.worker)) and slot.seq < message.seq:
             with contextlib.suppress(HogwildError):  # it would have been refused before any of it was written
-                apply(allocator, model, message, payload, file)
+                apply(allocator, model, tables, message, payload, file)
                 slot.record_outcome(message.seq)
                 log.info("finished a publish or an edit of model %r that a kill had cut short", model.name)
         _remove(path)

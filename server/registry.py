@@ -20,6 +20,7 @@ from hogwild.protocol.errors import (
     MismatchError,
     ProtocolError,
 )
+from hogwild.protocol.model import other_options
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.server import arrays
 from hogwild.server.lifecycle import Run
@@ -28,6 +29,7 @@ from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.storage.catalog import Catalog
 from hogwild.server.storage.manifest import Label, Tag
+from hogwild.server.tables.row_access import check_keyed
 
 log = logging.getLogger("hogwild")
 
@@ -84,6 +86,9 @@ class Registry:
         model, server = self._run.models.get(message.model), self._run.server
         request.reply(model.description(server, self._connected) if model else m.Description(server=server))
 
+    def attendance(self, request: Request, message: m.Attendance) -> None:
+        request.reply(m.Info(info={"workers": self._run.model(message.model).workers.attached(self._connected)}))
+
     async def register(self, request: Request, message: m.Register) -> None:
         """The first registration wins. Every worker gets the resulting description, and checks it against its own."""
         run, spec, first = self._run, message.spec, message.first
@@ -102,6 +107,17 @@ class Registry:
         if model := run.models.get(message.model):
             await model.tables.table_init.wait(_INIT_SECONDS)
         self.describe(request, message)
+
+    async def configure(self, request: Request, message: m.Configure) -> None:
+        async with self._registering:
+            model = self._run.model(message.model)
+            check_keyed(model.shared, message.tensor)
+            if (tensor := model.shared.spec.tensors[message.tensor]).keyed != message.keyed:
+                if users := model.workers.attached(self._connected):
+                    raise other_options(model.name, tensor, message.keyed, f"worker {users[0]}")
+                await asyncio.to_thread(model.tables.configure, message)
+                await self._save_again()  # or a restore would bring the old options back, unseen by the workers
+        request.reply(m.Info(info={}))
 
     async def _create(self, message: m.Register, payload: np.ndarray) -> None:
         run, spec = self._run, message.spec

@@ -59,7 +59,7 @@ def _needs_initialized_table(message: m.ModelRequest, model: ServedModel) -> boo
         case m.Fetch():
             named = [index for index, _ in message.arrays]
         case m.Store():
-            named = [index for index, _ in (*message.arrays, *message.steps)]
+            named = [index for index, _ in (*message.arrays, *message.steps)] + [each.tensor for each in message.rows]
         case m.Edit():
             named = [edit.tensor for edit in message.edits]
         case m.TopK():
@@ -88,13 +88,15 @@ class Service:
             m.Delete: lambda request, message: self._spawn(request, registry.delete(request, message)),
             m.Register: lambda request, message: self._spawn(request, registry.register(request, message)),
             m.Offer: lambda request, message: self._spawn(request, registry.offer(request, message)),
+            m.Configure: lambda request, message: self._spawn(request, registry.configure(request, message)),
             m.Describe: registry.describe,
+            m.Attendance: registry.attendance,
             m.Claim: self._claims.claim,
             m.Join: self._join,
         }
         self._read_handlers: dict[type, Callable[[Request, Any, ServedModel, Session | None], None]] = {
             m.Pull: pushes.pull, m.Fetch: self._fetch, m.Report: self._report, m.Inspect: self._inspect,
-            m.TopK: self._top_k,
+            m.TopK: self._top_k, m.ListRows: self._list_rows, m.FindRows: self._find_rows,
         }  # fmt: skip
         self._worker_handlers: dict[type, Callable[[Request, Any, ServedModel, Session], None]] = {
             m.Push: pushes.push, m.Prepare: pushes.prepare, m.Store: writes.store, m.Attach: self._attach,
@@ -176,7 +178,8 @@ class Service:
 
     def status(self) -> dict[str, Any]:
         run = self._run
-        stalled = (model.tables.table_init.error for model in run.models.values())
+        tables = [model.tables for model in run.models.values()]
+        problems = [str(error) for each in tables for error in (each.table_init.error, *each.shortages) if error]
         return {
             "server": {
                 "id": run.server,
@@ -188,7 +191,7 @@ class Service:
                 "shared_memory": str(run.arena.path),
                 "checkpoint_age": max(time.time() - run.saved_at, 0.0) if run.saved_at else None,
                 "checkpoint_error": run.save_error,
-                "errors": [*run.failures.by_task.copy().values(), *run.overflows, *map(str, filter(None, stalled))],
+                "errors": [*run.failures.by_task.copy().values(), *run.overflows, *problems],
             },
             "models": {name: model.status() | {"jobs": self._claims.jobs(name)} for name, model in run.models.items()},
         }
@@ -310,6 +313,21 @@ class Service:
             request.reply(reply, map(as_bytes, found[:2]))
 
         work = functools.partial(search.best_rows, model.shared, message.tensor, queries, message.k)
+        self._pool.run(request, session, work, answer, writes=False)
+
+    def _list_rows(self, request: Request, message: m.ListRows, model: ServedModel, session: Session | None) -> None:
+        def answer(found: tuple[np.ndarray, int, int]) -> None:
+            reply = model.done(size=found[0].nbytes)
+            reply.rows, reply.slots = found[1:]
+            request.reply(reply, [as_bytes(found[0])])
+
+        self._pool.run(request, session, functools.partial(model.tables.list_rows, message), answer, writes=False)
+
+    def _find_rows(self, request: Request, message: m.FindRows, model: ServedModel, session: Session | None) -> None:
+        def answer(found: list[np.ndarray]) -> None:
+            request.reply(model.done(size=sum(padded(each.nbytes) for each in found)), map(as_bytes, found))
+
+        work = functools.partial(model.tables.find_rows, message, request.content)
         self._pool.run(request, session, work, answer, writes=False)
 
     def _arrange(self, request: Request, message: m.Arrange, model: ServedModel, session: Session) -> None:

@@ -38,21 +38,33 @@ class WriteHandler:
 
         def store_beside_others() -> None:
             with model.journaled.held():
-                redo.write(self._allocator, self._directory, slot, message, request.content)
+                redo.write(self._allocator, self._directory, slot, model.tables, message, request.content)
 
         def store_alone() -> None:
             try:
-                redo.write(self._allocator, self._directory, slot, message, request.content)
+                redo.write(self._allocator, self._directory, slot, model.tables, message, request.content)
             finally:
                 model.journaled.release()
                 self._loop.call_soon_threadsafe(self._resume, model)
 
+        def load_alone() -> None:
+            try:
+                store_beside_others()
+                self._loop.call_soon_threadsafe(model.load_log.note, message.load, model.shared.version, message.worker)
+            finally:
+                self._loop.call_soon_threadsafe(self._resume, model)
+
         if message.seq <= slot.seq:
             return answer()
+        if model.load_log.is_repeat(message):
+            return request.reply(model.done())
         if not message.initial:
-            if any(name == WEIGHTS for _, name in message.arrays):
+            if message.based_on is not None or any(name == WEIGHTS for _, name in message.arrays):
                 model.final_edit.discard()  # or it would undo this
-            return self._pool.run(request, session, store_beside_others, answer, writes=True)
+            if message.based_on is None:
+                return self._pool.run(request, session, store_beside_others, answer, writes=True)
+            model.deferred = []  # so that a repeat is answered only once the rows are there
+            return self._pool.run(request, session, load_alone, answer, writes=True)
         model.journaled.hold()  # with `deferred`, so that no push can slip in after the check
         if model.workers.pushing() or model.shared.version:
             model.journaled.release()
@@ -80,7 +92,7 @@ class WriteHandler:
         def apply() -> None:
             try:
                 with model.journaled.held() if holds_pushes else contextlib.nullcontext():
-                    redo.write(self._allocator, self._directory, session.slot, message, request.content)
+                    redo.write(self._allocator, self._directory, session.slot, model.tables, message, request.content)
             except Exception:
                 self._loop.call_soon_threadsafe(model.load_log.forget, message.load)
                 raise

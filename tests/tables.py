@@ -23,8 +23,8 @@ def rows_of(table, ids):
 
 
 def see(table, ids):
-    with torch.no_grad():
-        return table(ids[:, None] if hasattr(table, "mode") else ids)
+    with torch.enable_grad():
+        return table(ids[:, None] if hasattr(table, "mode") else ids).detach()
 
 
 def torch_twin(table, rows, sparse=True):

@@ -237,45 +237,77 @@ def called_module() -> Any:
     return sys._getframe(2).f_locals.get("self")
 
 
+def _is_inside_export() -> bool:
+    """`is_exporting()` is false while it lists a module's parameters."""
+    frame: Any = sys._getframe() if (tracer := sys.modules.get("torch.export._trace")) else None
+    while frame and frame.f_globals is not tracer.__dict__:
+        frame = frame.f_back
+    return frame is not None
+
+
+class _ParametersOfPlaceholder(dict[str, Any]):
+    """An exported program must not have the placeholder among its weights, where it could not be saved."""
+
+    def items(self) -> Any:
+        return [each for each in super().items() if each[0] != "weight"] if _is_inside_export() else super().items()
+
+
 class PlaceholderModule(nn.Module):
-    """A module whose one parameter, `weight`, stands for values kept elsewhere, and is never converted or saved."""
+    """A module whose parameter `weight` stands for values kept elsewhere, so torch must not convert or copy it."""
 
     _like: Tensor  # an empty buffer, which has whatever type and device `.to()` asked for
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("_like", torch.empty(0), persistent=False)
+        vars(self)["_parameters"] = _ParametersOfPlaceholder()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_parameters": _ParametersOfPlaceholder(state["_parameters"])})
+
+    def _other_parameters(self) -> dict[str, Any]:
+        return {name: each for name, each in self._parameters.items() if name != "weight"}
+
+    @contextlib.contextmanager
+    def _without_weight(self, **attributes: Any) -> Iterator[nn.Module]:
+        """Yields the rest of the module, for torch's own methods, since a subclass may have more tensors."""
+        rest = object.__new__(type(self))
+        vars(rest).update(vars(self), _parameters=self._other_parameters(), **attributes)
+        yield rest
+        self._parameters.update(rest._parameters)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_parameters": {}}  # a copy would be as large as its shape
+        return super().__getstate__() | {"_parameters": self._other_parameters()}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._like = fn(self._like)
+        with self._without_weight() as rest:
+            nn.Module._apply(rest, fn, recurse)
         self._follow_device()
         return self
 
     def _follow_device(self) -> None:
         """After `.to()` or the like."""
 
-    def _note_for_loading(self) -> dict[str, Any]:
-        """Kept in the metadata of a `state_dict()`, in place of any entry."""
-        return {}
+    def _save_weight(self, saved: dict[str, Any], prefix: str, note: dict[str, Any]) -> None:
+        """`note` is this module's part of the metadata."""
 
-    def _check_note(self, note: dict[str, Any], name: str, missing: list[str], errors: list[str]) -> None:
-        """When that is loaded."""
+    def _load_weight(
+        self, saved: dict[str, Any], prefix: str, note: dict[str, Any], missing: list[str], errors: list[str]
+    ) -> None:
+        """Removes the entries that it uses."""
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, *args: Any) -> None:
-        getattr(destination, "_metadata", {}).get(prefix[:-1], {}).update(self._note_for_loading())
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._save_weight(destination, prefix, getattr(destination, "_metadata", {}).get(prefix[:-1], {}))
+        with self._without_weight() as rest:
+            nn.Module._save_to_state_dict(rest, destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, *args)
         note, _, missing, _, errors = args
-        if f"{prefix}weight" not in state_dict:
-            self._check_note(note, f"{prefix}weight", missing, errors)
-        else:
-            errors.append(
-                f"cannot load {prefix}weight: its rows live on the servers, and resume from their checkpoints."
-                " To start a table from given rows, make it with from_pretrained"
-            )
+        self._load_weight(others := dict(state_dict), prefix, note, missing, errors)
+        with self._without_weight(_load_state_dict_pre_hooks={}) as rest:
+            nn.Module._load_from_state_dict(rest, others, prefix, *args)
 
 
 # Optimizers. Their methods have a decorator that loads torch's compiler, which would double a worker's start-up.

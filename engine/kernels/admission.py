@@ -16,7 +16,9 @@ from hogwild.engine.calls.arguments import (
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
 from hogwild.engine.compiler.intrinsics import address_of, atomic_swap, fence, floats, pointer, prefetch, words
 from hogwild.engine.kernels import index
+from hogwild.engine.kernels.pooled import clear, prefetch_row
 from hogwild.engine.kernels.table_init import init_row
+from hogwild.protocol.lookups import FREE_ID
 
 _IDS_AHEAD = 16
 
@@ -28,6 +30,8 @@ def _uses(descriptor: Any) -> Any:
 
 @helper
 def _insert(index_at: int, order: int, id_: int, slot: int) -> None:
+    if id_ == FREE_ID:
+        return
     cells = index.cells_at(index_at)
     position, tag = index.home_and_tag(id_, order)
     while cells[position] and cells[position] != tag + slot + 1:
@@ -59,9 +63,13 @@ def _remove(descriptor: Any, slot: int) -> None:
 
 @noinline
 def _start_row(descriptor: Any, slot: int, id_: int) -> None:
+    """For FREE_ID it writes zeros, so that nothing of the old row is saved."""
     header, length = words(descriptor[at.HEADER_AT]), descriptor[at.ROW_LENGTH]
     figures = floats(descriptor[at.HEADER_AT])
-    init_row(descriptor[at.WEIGHTS_AT] + 4 * length * slot, 4 * length, header[at.SEED], figures[at.STD], id_)
+    if id_ == FREE_ID:
+        clear(descriptor[at.WEIGHTS_AT] + 4 * length * slot, 4 * length)
+    else:
+        init_row(descriptor[at.WEIGHTS_AT] + 4 * length * slot, 4 * length, header[at.SEED], figures[at.STD], id_)
     for position in range(3):
         if descriptor[at.STATE_0 + position]:
             count = 1 if header[at.BY_ROW] >> position & 1 else length
@@ -71,6 +79,8 @@ def _start_row(descriptor: Any, slot: int, id_: int) -> None:
                 state[i] = value
     if descriptor[at.USES_AT]:
         _uses(descriptor)[slot] = header[at.USES_FLOOR] - 1  # the lookup that admits it has yet to be counted
+    if descriptor[at.LAST_USED_AT]:
+        pointer(np.int32(0), descriptor[at.LAST_USED_AT])[slot] = index.step_of(descriptor)
     fence()
     words(descriptor[at.IDS_AT])[slot] = id_
     fence()
@@ -105,8 +115,11 @@ def _reassign_slot(descriptor: Any) -> None:
     """Gives the VICTIM's slot to the NEWCOMER. Safe to repeat from any point."""
     header = words(descriptor[at.HEADER_AT])
     slot, id_ = header[at.VICTIM] - 1, header[at.NEWCOMER]
+    header[at.REPLACING], header[at.REASSIGNED] = 1, header[at.REASSIGNED] + 1
+    fence()
     if words(descriptor[at.IDS_AT])[slot] != id_:
-        _remove(descriptor, slot)
+        if words(descriptor[at.IDS_AT])[slot] != FREE_ID:
+            _remove(descriptor, slot)
         _start_row(descriptor, slot, id_)
     _insert(descriptor[at.INDEX_AT], descriptor[at.ORDER], id_, slot)
     fence()
@@ -115,31 +128,81 @@ def _reassign_slot(descriptor: Any) -> None:
     header[at.VICTIM] = 0
 
 
+@helper
+def _claim(descriptor: Any, tensor: int, control: int, slot: int, id_: int) -> bool:
+    """Names the slot as the VICTIM, unless a push is updating it."""
+    header = words(descriptor[at.HEADER_AT])
+    header[at.NEWCOMER] = id_
+    atomic_swap(descriptor[at.HEADER_AT] + 8 * at.VICTIM, slot + 1)
+    if _is_pinned(descriptor, control, index.pin_for(tensor, slot)):
+        header[at.VICTIM] = 0
+        return False
+    return True
+
+
+@helper
+def _prefetch_slot(descriptor: Any, slot: int, id_: int) -> None:
+    size = 4 * descriptor[at.ROW_LENGTH]
+    prefetch(descriptor[at.INDEX_AT] + 4 * index.home_and_tag(id_, descriptor[at.ORDER])[0])
+    prefetch_row(descriptor[at.WEIGHTS_AT] + slot * size, size)
+    for position in range(3):
+        if descriptor[at.STATE_0 + position] and not words(descriptor[at.HEADER_AT])[at.BY_ROW] >> position & 1:
+            prefetch_row(descriptor[at.STATE_0 + position] + slot * size, size)
+
+
 @kernel
 def replace(
     descriptor: Descriptor, *, tensor: int, control: int, ids: Int64s, victims: Int64s, their_uses: Int32s
 ) -> int:
     """Gives new ids the slots of victims, and returns how many ids it placed.
 
-    It skips a victim that has been used since it was chosen, or that a push is updating.
+    It skips a victim that has been used or removed since it was chosen, or that a push is updating.
     """
     header, placed = words(descriptor[at.HEADER_AT]), 0
     for i in range(min(len(ids), len(victims))):
         slot, uses = victims[i], their_uses[i]
-        if _uses(descriptor)[slot] != uses:
-            continue
-        header[at.NEWCOMER] = ids[placed]
-        atomic_swap(descriptor[at.HEADER_AT] + 8 * at.VICTIM, slot + 1)
-        if _is_pinned(descriptor, control, index.pin_for(tensor, slot)):
-            header[at.VICTIM] = 0
-            continue
-        header[at.REPLACING] = 1
+        is_idle = _uses(descriptor)[slot] == uses and words(descriptor[at.IDS_AT])[slot] != FREE_ID
+        if is_idle and _claim(descriptor, tensor, control, slot, ids[placed]):
+            header[at.EVICTED], header[at.USES_FLOOR] = header[at.EVICTED] + 1, max(header[at.USES_FLOOR], uses)
+            _reassign_slot(descriptor)
+            placed += 1
+    return placed
+
+
+@kernel
+def reuse(descriptor: Descriptor, *, tensor: int, control: int, ids: Int64s, slots: Int64s) -> int:
+    """As `replace`, for slots that are free."""
+    count, placed = min(len(ids), len(slots)), 0
+    for i in range(count):
+        later = min(i + _IDS_AHEAD, count - 1)
+        _prefetch_slot(descriptor, slots[later], ids[later])
+        if _claim(descriptor, tensor, control, slots[i], ids[placed]):
+            _reassign_slot(descriptor)
+            placed += 1
+    return placed
+
+
+@kernel
+def remove(descriptor: Descriptor, slots: Int64s) -> None:
+    header, ids = words(descriptor[at.HEADER_AT]), words(descriptor[at.IDS_AT])
+    header[at.HAS_FREE], header[at.NEWCOMER] = 1, FREE_ID
+    for i in range(len(slots)):
+        later = slots[min(i + _IDS_AHEAD, len(slots) - 1)]
+        _prefetch_slot(descriptor, later, ids[later])
         fence()
-        header[at.EVICTED], header[at.USES_FLOOR] = header[at.EVICTED] + 1, max(header[at.USES_FLOOR], uses)
+        header[at.VICTIM] = slots[i] + 1
         fence()
         _reassign_slot(descriptor)
-        placed += 1
-    return placed
+
+
+@kernel
+def find_expired(descriptor: Descriptor, *, first: int, life: int, slots: Int64s) -> int:
+    """Checks `len(slots)` slots from `first` on. It lists those that have expired in `slots`, and counts them."""
+    last_used, step, count = pointer(np.int32(0), descriptor[at.LAST_USED_AT]), index.step_of(descriptor), 0
+    for slot in range(first, first + len(slots)):
+        if np.int32(step - last_used[slot]) > life and words(descriptor[at.IDS_AT])[slot] != FREE_ID:
+            slots[count], count = slot, count + 1
+    return count
 
 
 @kernel

@@ -20,6 +20,7 @@ from hogwild.engine.compiler.intrinsics import (
     address_of,
     copy,
     fence,
+    fetch_add,
     floats,
     pointer,
     prefetch,
@@ -79,14 +80,14 @@ def check(ids: Int64s, offsets: Int64s, least: int, most: int) -> int:
 
 
 @helper
-def _still_hold(descriptor: Any, ids: Any, slots_at: int, first: int, last: int, evicted: int) -> bool:
+def _still_hold(descriptor: Any, ids: Any, slots_at: int, first: int, last: int, reassigned: int) -> bool:
     """Whether the slots still belong to their ids. Any that does not is looked up again.
 
-    `evicted` is the table's count of evictions from before the slots were first found.
+    `reassigned` is the table's count from before the slots were first found.
     """
     slots, same = words(slots_at), True
     fence()
-    for i in range(first, last if words(descriptor[at.HEADER_AT])[at.EVICTED] != evicted else first):
+    for i in range(first, last if words(descriptor[at.HEADER_AT])[at.REASSIGNED] != reassigned else first):
         if slots[i] != index.NO_SLOT and not index.holds(descriptor, slots[i], ids[i]):
             slots[i], same = index.find(descriptor, ids[i]), False
     return same
@@ -134,7 +135,7 @@ def _pool_in_memory(rows: _Rows, lookup: LookupArgs, first: int, last: int, to: 
 
 @noinline
 def _pool_lane(
-    descriptor: Any, rows: _Rows, lookup: LookupArgs, missing: bool, evicted: int, lane: int, lanes: int
+    descriptor: Any, rows: _Rows, lookup: LookupArgs, missing: bool, reassigned: int, lane: int, lanes: int
 ) -> int:
     size, bags = rows.size, len(lookup.values)
     bag, last_bag, is_usual = bags * lane // lanes, bags * (lane + 1) // lanes, not (missing or size % (4 * LINE_BYTES))
@@ -145,7 +146,7 @@ def _pool_lane(
             _pool_in_registers(rows, lookup, first, last, to)
         else:
             _pool_in_memory(rows, lookup, first, last, to)
-        if descriptor[at.USES_AT] and not _still_hold(descriptor, lookup.ids, rows.slots_at, first, last, evicted):
+        if rows.header_at and not _still_hold(descriptor, lookup.ids, rows.slots_at, first, last, reassigned):
             is_usual = False  # and the bag is pooled again
         else:
             bag += 1
@@ -153,38 +154,66 @@ def _pool_lane(
 
 
 @helper
+def _occurrences(lookup: LookupArgs, i: int) -> int:
+    weights = lookup.weights
+    return 1 if lookup.pooling or not len(weights) or not 1 < weights[i] < MOST_USES else int(weights[i])
+
+
+@helper
 def _note_uses(descriptor: Any, slots: Any, lookup: LookupArgs) -> None:
-    pooling, weights, count = lookup.pooling, lookup.weights, len(lookup.ids)
-    uses = pointer(np.int32(0), descriptor[at.USES_AT])
+    uses, count = pointer(np.int32(0), descriptor[at.USES_AT]), len(lookup.ids)
     for i in range(count):
         prefetch(descriptor[at.USES_AT] + 4 * slots[min(i + ROWS_AHEAD, count - 1)])
         if slots[i] != index.NO_SLOT:
-            times = 1 if pooling or not len(weights) or not 1 < weights[i] < MOST_USES else int(weights[i])
-            uses[slots[i]] = min(uses[slots[i]] + _USES_PER_LOOKUP * times, MOST_USES)
+            uses[slots[i]] = min(uses[slots[i]] + _USES_PER_LOOKUP * _occurrences(lookup, i), MOST_USES)
+
+
+@helper
+def _note_last_use(descriptor: Any, slots: Any, count: int) -> None:
+    last_used, step = pointer(np.int32(0), descriptor[at.LAST_USED_AT]), index.step_of(descriptor)
+    for i in range(count):
+        prefetch(descriptor[at.LAST_USED_AT] + 4 * slots[min(i + ROWS_AHEAD, count - 1)])
+        if slots[i] != index.NO_SLOT:
+            last_used[slots[i]] = step
+
+
+@helper
+def _count_ids(header_at: int, slots: Any, lookup: LookupArgs, missing: bool) -> None:
+    total, unknown = len(lookup.ids), 0
+    for i in range(total if missing or (len(lookup.weights) and not lookup.pooling) else 0):
+        times = _occurrences(lookup, i)
+        total, unknown = total + times - 1, unknown + times * (slots[i] == index.NO_SLOT)
+    fetch_add(header_at + 8 * at.LOOKED_UP, total)
+    if unknown:
+        fetch_add(header_at + 8 * at.UNKNOWN, unknown)
 
 
 @kernel
 def pool(addresses: Addresses, lookup: LookupArgs, work: Int64s, split: Split, if_missing: int) -> bool:
     """Fills the lookup's values. False if it has given up. `work` has room for a word an id, and for a row."""
     descriptor, ids_at, count = addresses[lookup.tensor], address_of(lookup.ids), len(lookup.ids)
-    header_at, slots_at, spare_at, missing, evicted = descriptor[at.HEADER_AT], ids_at, 0, False, 0
+    header_at, slots_at, spare_at, missing, reassigned = descriptor[at.HEADER_AT], ids_at, 0, False, 0
     if header_at:
-        slots_at, evicted = address_of(work), words(header_at)[at.EVICTED]
+        slots_at, reassigned = address_of(work), words(header_at)[at.REASSIGNED]
         fence()
         missing = index.find_in_lanes(descriptor, ids_at, slots_at, count, split)
         if missing and if_missing == GIVES_UP:
             return False
         if lookup.kind == SEE and descriptor[at.USES_AT]:
             _note_uses(descriptor, work, lookup)
+        if lookup.kind == SEE and descriptor[at.LAST_USED_AT]:
+            _note_last_use(descriptor, work, count)
         if missing and if_missing == READS_FIRST_VALUES:
             spare_at, split = slots_at + 8 * count, ALONE  # there is only one spare row
     rows = _Rows(
         start=descriptor[at.WEIGHTS_AT], size=4 * descriptor[at.ROW_LENGTH], shard_rows=row_range(descriptor),
         slots_at=slots_at, header_at=header_at, spare_at=spare_at,
     )  # fmt: skip
-    run_lanes(split, _pool_lane, (descriptor, rows, lookup, missing, evicted))
-    if descriptor[at.USES_AT] and if_missing == GIVES_UP and words(header_at)[at.EVICTED] != evicted:
+    run_lanes(split, _pool_lane, (descriptor, rows, lookup, missing, reassigned))
+    if header_at and if_missing == GIVES_UP and words(header_at)[at.REASSIGNED] != reassigned:
         for i in range(count):
-            if work[i] == index.NO_SLOT:  # it has just been evicted
+            if work[i] == index.NO_SLOT:  # it has just been removed
                 return False
+    if header_at and (lookup.kind != SEE or if_missing == GIVES_UP):  # the server counts those that it admits
+        _count_ids(header_at, work, lookup, missing)
     return True

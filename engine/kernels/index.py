@@ -10,7 +10,8 @@ The server alone writes, and never waits for a reader. Nor does a reader wait fo
   So a search that finds nothing is right if that count has not changed.
 - To give a slot to another id, the server names it as VICTIM, and then looks at the pins. A push pins a few slots, and
   then checks that each is still its id's. Each has a fence in between, so at least one sees the other, and skips it.
-- EVICTED rises before a slot is overwritten. If it has risen, a read checks its slots afterwards, and is made again
+- A slot is freed without a look at the pins, since what a push then writes there is lost when the slot is reused.
+- REASSIGNED rises before a slot is overwritten. If it has risen, a read checks its slots afterwards, and is made again
   if one now belongs to another id.
 """
 
@@ -103,6 +104,12 @@ def find_in_lanes(descriptor: Any, ids_at: int, slots_at: int, count: int, split
 
 
 @helper
+def step_of(descriptor: Any) -> Any:
+    """As a row's last use is noted. Differences wrap around."""
+    return np.int32(words(descriptor[at.WORDS_AT])[at.STEP])
+
+
+@helper
 def pins_of(descriptor: Any, worker_slot: int, lane: int) -> int:
     return int(descriptor[at.PINS_AT] + (worker_slot * at.MAX_LANES + lane) * at.PIN_BYTES)
 
@@ -115,7 +122,7 @@ def pin_for(tensor: int, slot: int) -> int:
 @helper
 def pin_some(descriptor: Any, pins_at: int, tensor: int, slots: Any, first: int, last: int) -> int:
     """Replaces a lane's pins with as many slots as fit, from `first` on. Returns where those end."""
-    if not descriptor[at.PINS_AT]:
+    if not descriptor[at.HEADER_AT]:
         return last
     count = min(last - first, PINS)
     for i in range(1, count):
@@ -127,4 +134,4 @@ def pin_some(descriptor: Any, pins_at: int, tensor: int, slots: Any, first: int,
 @helper
 def may_update(descriptor: Any, slot: int, id_: int) -> bool:
     """Whether a pinned slot belongs to this id. If so, it will until the lane pins others or its push ends."""
-    return bool(slot != NO_SLOT and (not descriptor[at.PINS_AT] or holds(descriptor, slot, id_)))
+    return bool(slot != NO_SLOT and holds(descriptor, slot, id_))

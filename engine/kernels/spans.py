@@ -30,7 +30,7 @@ class Span(NamedTuple):
     streams_reply: bool
     lane_at: int  # this lane's part of the journal, or zero
     position: int  # the number that the journal gives to the entry's element 0
-    pins_at: int  # this lane's pins, for a keyed table that evicts
+    pins_at: int  # this lane's pins, for a keyed table
 
 
 class Update(NamedTuple):

@@ -31,6 +31,16 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     rollback.add_argument("which", metavar="WHICH", help=_WHICH)
     rollback.add_argument("--name", help="whose tag is meant, if several models have it. All models go back")
 
+    untag = add("untag", "drop a tag of a stopped run, so that its checkpoint is pruned", "run best", _untag)
+    untag.add_argument("dir", metavar="DIR", help=_FOLDERS)
+    untag.add_argument("tag", metavar="TAG", help="as `hogwild checkpoints` lists it")
+    untag.add_argument("--name", help="whose tag is meant, if several models have it")
+
+    forget = add("forget", "erase ids from every checkpoint of a stopped run", "run users ids.txt", _forget)
+    forget.add_argument("dir", metavar="DIR", help=_FOLDERS)
+    forget.add_argument("table", metavar="TABLE", help="a keyed table, as in an export's TABLE.ids")
+    forget.add_argument("file", metavar="FILE", type=Path, help="a text file with an id on each line")
+
     summary = "write a run's weights as a file that plain PyTorch loads"
     export = add("export", summary, "run model.pt --checkpoint best", _export)
     export.add_argument("dir", metavar="DIR", help=_FOLDERS)
@@ -107,6 +117,27 @@ def _rollback(args: argparse.Namespace) -> int:
             if gone := sorted(before["versions"].keys() - now["versions"].keys()):
                 print(f"that checkpoint is from before {', '.join(map(repr, gone))}, which the run will no longer have")
             print(f"to undo that, roll back to {before['number']}, while it is kept: {_versions(before['versions'])}")
+    return 0
+
+
+def _untag(args: argparse.Namespace) -> int:
+    from hogwild._export import folders
+    from hogwild.server.history import untag
+
+    numbers = ", ".join(map(str, untag(folders(args.dir), args.tag, args.name)))
+    print(f"dropped the tag {args.tag!r}; checkpoint {numbers} will be pruned like any other")
+    return 0
+
+
+def _forget(args: argparse.Namespace) -> int:
+    from hogwild._cli.id_file import read_ids
+    from hogwild._export import folders
+    from hogwild.server.forgetting import forget
+
+    outcome = forget(folders(args.dir), args.table, ids := read_ids(args.file))
+    print(f"erased {outcome.found:,} of {len(ids):,} id(s), and rewrote {outcome.rewritten:,} checkpoint(s)")
+    if outcome.found < len(ids):
+        print(f"the other {len(ids) - outcome.found:,} had no row in any checkpoint")
     return 0
 
 

@@ -72,6 +72,8 @@ def _table(name: str, table: dict[str, Any]) -> Text:
     facts = [f"{table['rows']:,}{most} rows", filesize.decimal(table["bytes"])]
     facts += [f"{table['evictions']:,} evictions"] if table["max_rows"] else []
     facts += [f"{table['waiting']:,} ids waiting"] if table["waiting"] else []
+    facts += [] if table["unknown"] is None else [f"{table['unknown']:.1%} of recent ids unknown"]
+    facts += [f"{table['turned_away']:,} ids turned away"] if table["turned_away"] else []
     facts += [f"{table['drawn']:.0%} drawn"] if table["drawn"] < 1 else []
     return literal(f"table {name}  {', '.join(facts)}")
 

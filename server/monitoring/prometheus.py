@@ -34,6 +34,8 @@ _TABLE_FIGURES: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], s
     "rows": (GaugeMetricFamily, "Rows of a table on this server."),
     "bytes": (GaugeMetricFamily, "Its weights, optimizer state and index."),
     "evictions": (CounterMetricFamily, "Rows evicted from it."),
+    "turned_away": (CounterMetricFamily, "New ids that got no row, since memory was full."),
+    "unknown": (GaugeMetricFamily, "The share of its recent ids that had no row."),
 }
 
 
@@ -112,7 +114,8 @@ class _Collector:
             family = kind(f"hogwild_table_{key}", text, labels=["model", "table"])
             for model, info in self._models.items():
                 for table, figures in info["tables"].items():
-                    family.add_metric([model, table], figures[key])
+                    if figures[key] is not None:
+                        family.add_metric([model, table], figures[key])
             yield family
 
 

@@ -20,8 +20,20 @@ from hogwild.server.storage.files import stamp
 from hogwild.server.storage.manifest import DamagedError, Label, Listed, Tag, read_label, read_manifest
 
 DRAFT = "unfinished"
+SUPERSEDED = ".superseded"  # ends the name of a checkpoint while its rewritten copy is moved into place
 _NAME = re.compile(r"([0-9]+)(\.damaged)?")
 _GROUP_RANDOM_BITS = 24
+
+
+def names_in(root: Path) -> list[str]:
+    """Lists a folder of checkpoints. First it puts back any that a kill caught while it was being rewritten."""
+    for name in (name for name in os.listdir(root) if name.endswith(SUPERSEDED)):
+        with contextlib.suppress(FileNotFoundError):  # another process has seen to it
+            if (root / name.removesuffix(SUPERSEDED)).exists():
+                shutil.rmtree(root / name)
+            else:
+                (root / name).rename(root / name.removesuffix(SUPERSEDED))
+    return os.listdir(root)
 
 
 class Record(NamedTuple):
@@ -70,7 +82,7 @@ class Catalog:
 
     def refresh(self) -> "Catalog":
         try:
-            names = os.listdir(self.root)
+            names = names_in(self.root)
         except (FileNotFoundError, NotADirectoryError):
             names = []
         if not self._known.keys() <= set(names):  # the user has removed some, and their numbers may be used again

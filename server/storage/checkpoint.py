@@ -20,7 +20,7 @@ from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.server.storage.array_files import ArrayFiles
-from hogwild.server.storage.catalog import DRAFT, Catalog
+from hogwild.server.storage.catalog import DRAFT, Catalog, names_in
 from hogwild.server.storage.manifest import DamagedError, SavedModel, read_label, read_manifest, read_models, reading
 
 log = logging.getLogger("hogwild")
@@ -58,7 +58,7 @@ def describe_overflow(catalog: Catalog, model: SavedModel) -> str:
 def existing(directory: Path) -> list[Path]:
     """Newest first."""
     with reading(root := directory / "checkpoints"):
-        found = [path for path in (root.iterdir() if root.is_dir() else ()) if re.fullmatch("[0-9]+", path.name)]
+        found = [root / name for name in (names_in(root) if root.is_dir() else ()) if re.fullmatch("[0-9]+", name)]
     return sorted(found, key=lambda path: int(path.name), reverse=True)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from hogwild.engine.keyed import IDS, USES
-from hogwild.protocol.lookups import row_limits, shard_of
+from hogwild.engine.keyed import IDS, LAST_USED, USES
+from hogwild.protocol.lookups import FREE_ID, row_limits, shard_of
 from hogwild.protocol.model import ArrayKey
 from hogwild.server.storage.files import CHUNK_BYTES
 from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedKeyed, SavedModel
@@ -31,11 +31,13 @@ class WholeKeyed:
 
     @functools.cached_property
     def by_id(self) -> np.ndarray:
-        return np.argsort(self.ids)
+        """The rows in order, without the free slots."""
+        order = np.argsort(self.ids)
+        return order[self.ids[order] != FREE_ID]
 
     def chunks(self, name: str, rows: np.ndarray) -> Iterator[np.ndarray]:
         """Yields those rows of an array. Counts of uses are made relative to each shard's floor."""
-        length = 1 if name in (IDS, USES) else self._rule.row_length(name, self._tensor.row_length)
+        length = 1 if name in (IDS, USES, LAST_USED) else self._rule.row_length(name, self._tensor.row_length)
         starts, step = np.cumsum([0, *(each.rows for each in self._figures)]), CHUNK_BYTES // (8 * length) + 1
         for first in range(0, len(rows), step):
             some = rows[first : first + step]
@@ -49,9 +51,10 @@ class WholeKeyed:
     def part(self, shard: int, shards: int) -> tuple[SavedKeyed, Callable[[str], Iterator[np.ndarray]]]:
         """Returns the counts and the arrays' chunks for one of a new set of shards."""
         assert self._tensor.keyed
-        rows = np.flatnonzero((owners := shard_of(self.ids, shards)) == shard)
+        owners = np.where(self.ids == FREE_ID, shards, shard_of(self.ids, shards))
+        rows = np.flatnonzero(owners == shard)
         waiting = np.flatnonzero(shard_of(self._joined(WAITING_IDS), shards) == shard)
-        limit = row_limits(self._tensor.keyed.max_rows, np.bincount(owners, minlength=shards).tolist())[shard]
+        limit = row_limits(self._tensor.keyed.max_rows, np.bincount(owners, minlength=shards)[:shards].tolist())[shard]
         evicted = sum(each.evicted for each in self._figures) if shard == 0 else 0
 
         def chunks(name: str) -> Iterator[np.ndarray]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from hogwild.engine.keyed import IDS, USES
+from hogwild.engine.keyed import IDS, LAST_USED, USES
 from hogwild.engine.slot import OpenPush
 from hogwild.protocol.epochs import lineage_of, new_lineage
 from hogwild.protocol.errors import CheckpointError
@@ -25,11 +25,12 @@ from hogwild.protocol.staleness import Policy
 from hogwild.server.batches import Position
 from hogwild.server.load_log import Loads
 from hogwild.server.reports import Reports
-from hogwild.server.storage.files import StoredArray, write_durably
+from hogwild.server.storage.files import StoredArray, sync_folder, write_durably
 
-FORMAT = 5
+FORMAT = 6
 WAITING_IDS, WAITING_COUNTS = "waiting_ids", "waiting_counts"
-_KEYED_TYPES = {IDS: "int64", USES: "int32", WAITING_IDS: "int64", WAITING_COUNTS: "int32"}  # beside weights and state
+# A keyed table's arrays, beside weights and state.
+_KEYED_TYPES = {IDS: "int64", USES: "int32", LAST_USED: "int32", WAITING_IDS: "int64", WAITING_COUNTS: "int32"}
 
 
 class SavedWorker(msgspec.Struct):
@@ -47,7 +48,7 @@ class SavedEdit(msgspec.Struct):
 
 
 class SavedKeyed(msgspec.Struct):
-    rows: Count
+    rows: Count  # with any free slots
     limit: Count  # this shard's part of `max_rows`
     waiting: Count = 0
     evicted: Count = 0
@@ -261,6 +262,19 @@ def check_entry(entry: bytes) -> None:
         msgspec.json.decode(entry, type=SavedModel)
     except msgspec.DecodeError as error:
         raise CheckpointError(f"this checkpoint could not be read back ({error}), so it is not kept") from None
+
+
+def drop_tag(folder: Path) -> None:
+    """Leaves the manifest in its own format, since an older one holds the models' entries."""
+    with reading(folder):
+        outer = msgspec.json.decode((folder / "manifest.json").read_bytes(), type=_Checksummed)
+        fields = msgspec.json.decode(_content(folder), type=dict[str, msgspec.Raw])
+    content = msgspec.json.encode({name: value for name, value in fields.items() if name != "tag"})
+    outer = _Checksummed(outer.format, hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
+    for name, value in (("label.json", msgspec.json.decode(content, type=Label)), ("manifest.json", outer)):
+        write_durably(draft := folder / f"{name}.new", [msgspec.json.encode(value)])
+        draft.replace(folder / name)
+    sync_folder(folder)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

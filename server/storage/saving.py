@@ -18,9 +18,9 @@ from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.shortage import reason_for
 from hogwild.server.storage import layers
-from hogwild.server.storage.catalog import DRAFT, Catalog, Copy
-from hogwild.server.storage.checkpoint import FinalEdit
-from hogwild.server.storage.files import sync_folder, write_durably
+from hogwild.server.storage.catalog import DRAFT, SUPERSEDED, Catalog, Copy, names_in
+from hogwild.server.storage.checkpoint import Checkpoint, FinalEdit
+from hogwild.server.storage.files import CHUNK_BYTES, sync_folder, write_durably
 from hogwild.server.storage.manifest import (
     NO_LABEL,
     Label,
@@ -102,6 +102,42 @@ def drafted(
         raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def rewrite(saved: Checkpoint, changed: Mapping[str, tuple[SavedModel, layers.Source]]) -> None:
+    """Replaces some models' arrays in a checkpoint, which keeps its number and its tag. A kill leaves old or new."""
+    path, draft, listed = saved.path, saved.path.parent / DRAFT, []
+    with _explained(path.parent.parent), contextlib.ExitStack() as cleanup:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(mode=0o700)
+        cleanup.callback(shutil.rmtree, draft, ignore_errors=True)
+        for number, old in enumerate(saved.models):
+            model, source = changed.get(old.name, (old, None))
+            kept = ([] if source else model.file_names(number)) + [f"model-{number}.final-edit"] * bool(
+                model.final_edit
+            )
+            for name in kept:
+                _link_or_copy(path / name, draft / name)
+            if source:
+                layers.write_whole(draft, number, model, source)
+            check_entry(entry := msgspec.json.encode(model))
+            listed.append(model.listed(write_durably(draft / entry_name(number), [entry])))
+        write_manifest(draft, msgspec.structs.replace(saved.manifest, models=listed))
+        sync_folder(draft)
+        shutil.copystat(path, draft)
+        path.rename(path.with_name(path.name + SUPERSEDED))
+        draft.rename(path)
+        sync_folder(path.parent)
+        names_in(path.parent)  # which removes the old one
+        sync_folder(path.parent)
+
+
+def _link_or_copy(path: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(path)
+    except OSError:  # this filesystem has no hard links
+        with path.open("rb") as file:
+            write_durably(target, iter(lambda: file.read(CHUNK_BYTES), b""))
 
 
 @contextlib.contextmanager

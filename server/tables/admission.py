@@ -10,14 +10,16 @@ import numpy as np
 
 from hogwild.engine import layout as at
 from hogwild.engine.calls import admission, bags
-from hogwild.engine.keyed import USES, KeyedRows
+from hogwild.engine.keyed import USES
 from hogwild.engine.lookups import grouped
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
 from hogwild.protocol.errors import LimitError
 from hogwild.protocol.lookups import Lookup
-from hogwild.server.tables import rows
+from hogwild.protocol.rows import check_not_reserved
+from hogwild.server.tables.slots import Slots
+from hogwild.server.tables.unknown import UnknownIds
 from hogwild.server.tables.waiting import WaitingIds
 
 log = logging.getLogger("hogwild")
@@ -30,85 +32,83 @@ class Admission:
     """The caller must hold the model's `growing` lock."""
 
     def __init__(self, allocator: Allocator, shared: SharedModel, index: int) -> None:
-        self._allocator, self._shared, self._index = allocator, shared, index
-        tensor = shared.spec.tensors[index]
-        assert tensor.keyed
-        self.options, self._purpose = tensor.keyed, f"table {tensor.name!r}"
-        self.waiting = WaitingIds(allocator, shared.folder / f"waiting-{index}", self._purpose)
+        self._shared, self._index = shared, index
+        self.slots = Slots(allocator, shared, index)
+        self.waiting = WaitingIds(allocator, shared.folder / f"waiting-{index}", self.slots.purpose)
+        self.unknown = UnknownIds(self.slots.rows.header)
         self._victims, self._their_uses = np.zeros(0, np.int64), np.zeros(0, np.int32)  # the least used first
         self._surplus = 0  # how many at the end of those were chosen for one large lookup, and are dropped after it
-        self.replaced: np.ndarray | None = None  # during a save: which of its slots have been reassigned
         self._has_warned = False
+        self.turned_away = 0  # since this server started
+        self.shortage: str | None = None  # why, until the table next gains rows
 
-    @property
-    def rows(self) -> KeyedRows:
-        return self._shared.keyed[self._index]
-
-    def _find(self, ids: np.ndarray) -> np.ndarray:
-        slots = np.empty(len(ids), np.int64)
-        admission.find(self._shared.addresses[self._index], ids=ids, slots=slots)
-        return slots
-
-    def admit(self, lookup: Lookup, counts: bool) -> None:
-        """Gives rows to the lookup's new ids, or changes nothing if memory is short. `counts` is false on a retry."""
-        missing = self._find(lookup.ids) < 0
+    def admit(self, lookup: Lookup, counts: bool) -> bool:
+        """Gives rows to the lookup's new ids. False if memory is short. `counts` is false on a retry."""
+        self.slots.expire(besides=lookup.ids)
+        missing = self.slots.find(lookup.ids) < 0
         ids, places = grouped(lookup.ids[missing])
-        if self.options.min_count == 1:
-            return self._give_rows(ids, lookup.ids)
-        seen = self.waiting.counts(ids)
-        if counts:
-            times = None if lookup.pooling or not len(lookup.weights) else lookup.weights[missing]
-            seen += np.nan_to_num(np.bincount(places, times, len(ids))).clip(1, bags.MOST_USES).astype(np.int64)
-        ready = seen >= self.options.min_count
+        check_not_reserved(self._shared.spec.tensors[self._index], ids)
+        times = None if lookup.pooling or not len(lookup.weights) else np.nan_to_num(lookup.weights)
+        self.unknown.note(missing, times)
+        try:
+            if self.slots.options.min_count == 1:
+                self._give_rows(ids, lookup.ids)
+            else:
+                sightings = np.bincount(places, None if times is None else times[missing], len(ids))
+                self._count(ids, sightings.clip(1, bags.MOST_USES).astype(np.int64) * counts, lookup.ids)
+        except LimitError as error:
+            was_short, self.turned_away = self.shortage, self.turned_away + len(ids)
+            self.shortage = f"new ids are being turned away, and read as zeros. Known ids still train. {error}"
+            if not was_short:
+                log.error("%s", self.shortage)
+            return False
+        return True
+
+    def _count(self, ids: np.ndarray, sightings: np.ndarray, in_use: np.ndarray) -> None:
+        seen = self.waiting.counts(ids) + sightings
+        ready = seen >= self.slots.options.min_count
         self.waiting.reserve(int(np.count_nonzero(~ready)))
-        self._give_rows(ids[ready], lookup.ids)
+        self._give_rows(ids[ready], in_use)
         self.waiting.note(ids, np.where(ready, 0, seen))
-        return self.waiting.tidy(len(self.rows))
+        self.waiting.tidy(len(self.slots))
 
     def _give_rows(self, ids: np.ndarray, in_use: np.ndarray) -> None:
-        room = max(self.rows.header[at.ROW_LIMIT] - len(self.rows), 0)
-        if len(ids) > room and not self.options.max_rows:
-            raise LimitError(f"{self._purpose} is limited to {limits.KEYED_ROWS:,} rows on a shard; add shards")
-        if (count := len(self.rows) + min(len(ids), room)) > len(self.rows):
-            if (larger := rows.with_room(self._allocator, self.rows, count, self._purpose)) is not self.rows:
-                self._shared.replace_keyed(self._index, larger)
-            admission.append(self._shared.addresses[self._index], ids[:room])
+        slots = self.slots
+        room = max(slots.limit - len(slots), 0)
+        if len(ids) > room and not slots.options.max_rows:
+            raise LimitError(f"{slots.purpose} is limited to {limits.KEYED_ROWS:,} rows on a shard; add shards")
+        if slots.add(ids[:room]):
+            self.shortage = None
         if len(ids) > room:
             self._evict_for(ids[room:], in_use)
 
     def _evict_for(self, ids: np.ndarray, in_use: np.ndarray) -> None:
-        descriptor, control, choices = self._shared.addresses[self._index], self._shared.control.address, 0
-        spared = self._find(in_use)
+        slots, choices = self.slots, 0
+        spared = slots.find(in_use)
         while len(ids) and (len(self._victims) or choices < _MOST_CHOICES):
             if not len(self._victims):
-                self._choose_victims(len(ids), spared := self._find(in_use))
+                self._choose_victims(len(ids), spared := slots.find(in_use))
                 choices += 1
             victims, uses = self._victims[: len(ids)], self._their_uses[: min(len(ids), len(self._victims))]
             self._victims, self._their_uses = self._victims[len(ids) :], self._their_uses[len(ids) :]
             idle = ~np.isin(victims, spared)
-            if self.replaced is not None:
-                self.replaced[victims[victims < len(self.replaced)]] = True
+            slots.note_reassigned(victims)
             placed = admission.replace(
-                descriptor, tensor=self._index, control=control, ids=ids, victims=victims[idle], their_uses=uses[idle]
-            )
+                slots.descriptor, tensor=self._index, control=self._shared.control.address, ids=ids,
+                victims=victims[idle], their_uses=uses[idle],
+            )  # fmt: skip
             ids = ids[placed:]
         self._victims = self._victims[: max(len(self._victims) - self._surplus, 0)]
         self._surplus = 0
-        self.rows.header[at.EVICTED] += len(ids)  # as if they had been admitted and then evicted
+        slots.rows.header[at.EVICTED] += len(ids)  # as if they had been admitted and then evicted
         if len(ids) and not self._has_warned:
             self._has_warned = True
-            log.warning("one call of %s has more ids than max_rows has room for; the rest do not train", self._purpose)
+            log.warning("one call of %s has more ids than max_rows has room for; the rest do not train", slots.purpose)
 
     def _choose_victims(self, needed: int, spared: np.ndarray) -> None:
-        header = self.rows.header
-        if (floor := header[at.USES_FLOOR]) > bags.MOST_USES // 2:
-            header[at.USES_FLOOR] = 0
-            self.rows.array(USES)[:] = (self.rows.array(USES) - floor).clip(0)
-        uses = self.rows.array(USES).copy()
-        uses[spared[spared >= 0]] = bags.MOST_USES + 1
-        count = max(2 * needed, len(uses) // _VICTIMS_SHARE)
-        least = np.argpartition(uses, count)[:count] if count < len(uses) else np.arange(len(uses))
-        least = least[uses[least] <= bags.MOST_USES]
-        self._victims = least[np.lexsort((least, uses[least]))]
-        self._their_uses = uses[self._victims]
-        self._surplus = max(len(least) - len(uses) // _VICTIMS_SHARE, 0)
+        rows = self.slots.rows
+        if (floor := rows.header[at.USES_FLOOR]) > bags.MOST_USES // 2:
+            rows.header[at.USES_FLOOR] = 0
+            rows.array(USES)[:] = (rows.array(USES) - floor).clip(0)
+        self._victims, self._their_uses = self.slots.least_used(max(2 * needed, len(rows) // _VICTIMS_SHARE), spared)
+        self._surplus = max(len(self._victims) - len(rows) // _VICTIMS_SHARE, 0)

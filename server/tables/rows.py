@@ -8,6 +8,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.calls import admission
 from hogwild.engine.keyed import IDS, KeyedRows
 from hogwild.engine.memory import Allocator
+from hogwild.protocol.lookups import FREE_ID
 from hogwild.protocol.model import ModelSpec
 
 
@@ -30,7 +31,7 @@ def load(
         fill(name, rows.array(name, count))
     if count:
         admission.fill_index(rows.array(IDS, count), index_at=rows.descriptor()[at.INDEX_AT], order=rows.order)
-    rows.header[at.KEYED_ROWS] = count
+    rows.header[at.KEYED_ROWS], rows.header[at.HAS_FREE] = count, bool((rows.array(IDS, count) == FREE_ID).any())
     return rows
 
 

@@ -8,6 +8,7 @@ from hogwild.engine.keyed import IDS
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
 from hogwild.protocol.errors import LimitError, ProtocolError
+from hogwild.protocol.lookups import FREE_ID
 from hogwild.protocol.messages import TopK
 from hogwild.protocol.payload import padded
 from hogwild.protocol.rules import WEIGHTS
@@ -28,9 +29,9 @@ def queries_of(shared: SharedModel, message: TopK, payload: np.ndarray) -> np.nd
 
 
 def best_rows(shared: SharedModel, index: int, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """Returns each query's best `k` ids and their scores, in no order, and the table's number of rows.
+    """Returns each query's best `k` ids and their scores, in no order, and how many of those columns it has filled.
 
-    If the table has fewer than `k` rows, only that many columns are filled.
+    That is fewer than `k` only if the table has fewer rows.
     """
     keyed, length = shared.keyed.get(index), queries.shape[1]
     height = len(shared.shard_spec.rows[index]) if keyed is None else len(keyed)
@@ -41,6 +42,7 @@ def best_rows(shared: SharedModel, index: int, queries: np.ndarray, k: int) -> t
         weights, named, lock = keyed.array(WEIGHTS, height), keyed.array(IDS, height), shared.growing  # type: ignore[assignment]
     table, first_id = weights.reshape(height, length), shared.shard_spec.rows[index].start
     ids, scores = np.zeros((len(queries), k), np.int64), np.zeros((len(queries), k), np.float32)
+    filled = min(k, height)
     for first in range(0, len(queries) if k else 0, _QUERIES_AT_ONCE):
         some = queries[first : first + _QUERIES_AT_ONCE]
         best = _Best(len(some), k)
@@ -50,10 +52,13 @@ def best_rows(shared: SharedModel, index: int, queries: np.ndarray, k: int) -> t
             with lock, np.errstate(all="ignore"):  # so that no row is evicted between reading its score and its id
                 found = some @ table[start:stop].T
                 their_ids = np.arange(first_id + start, first_id + stop) if named is None else named[start:stop].copy()
+            if named is not None and not (has_row := their_ids != FREE_ID).all():
+                their_ids, found = their_ids[has_row], found[:, has_row]
             best.consider(their_ids, found)
         kept = slice(first, first + len(some)), slice(best.ids.shape[1])
         ids[kept], scores[kept] = best.ids, best.scores
-    return ids, scores, height
+        filled = min(filled, best.ids.shape[1])
+    return ids, scores, filled
 
 
 class _Best:

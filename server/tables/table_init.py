@@ -16,48 +16,27 @@ from pathlib import Path
 
 import numpy as np
 
+from hogwild.engine import first_rows
 from hogwild.engine import layout as at
-from hogwild.engine.calls import table_init as kernels
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.entries import ShardSpec
 from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.model import ArrayKey, NormalInit
+from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.server.storage.files import chunks
 
 log = logging.getLogger("hogwild")
 
 _AT_ONCE_BYTES = 64 << 20  # a smaller table is initialized as it is registered
-_STREAM = 1 << 20  # elements
 _EXTENT_BYTES, _EXTENTS_AT_ONCE = 4096, 4096
 
 
 def init_rows(shard_spec: ShardSpec, index: int, first: int, into: np.ndarray) -> None:
     """Fills whole rows, starting at this shard's row `first`."""
-    init, length, first_id = (
-        shard_spec.tensors[index].init,
-        shard_spec.row_lengths[index],
-        shard_spec.rows[index].start + first,
-    )
+    init = shard_spec.tensors[index].init
     assert init
-    if not (len(into) and init.std):
-        return
-    if init.by_row and into.dtype == np.float32:
-        kernels.init_rows(into.reshape(-1, length), seed=init.seed, std=init.std, first_id=first_id)
-    else:
-        _init_in_streams(init, first_id * length, into)
-    if init.zero_row is not None and init.zero_row >= first_id:
-        into[(init.zero_row - first_id) * length :][:length] = 0
-
-
-def _init_in_streams(init: NormalInit, first: int, into: np.ndarray) -> None:
-    """Each part of the whole tensor has its own random stream, so that sharding does not change the values."""
-    for start in range(first - first % _STREAM, first + len(into), _STREAM):
-        count = min(_STREAM, first + len(into) - start)
-        values = np.random.default_rng([init.seed, start // _STREAM]).standard_normal(count, np.float32)
-        skipped = max(first - start, 0)
-        np.multiply(values[skipped:], init.std, out=into[start + skipped - first :][: count - skipped])
+    first_rows.draw(init, shard_spec.row_lengths[index], shard_spec.rows[index].start + first, into)
 
 
 def is_initialized_later(shard_spec: ShardSpec, index: int) -> bool:

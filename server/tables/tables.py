@@ -1,8 +1,9 @@
 """A served model's tables: answering their lookups, saving them, and their status."""
 
 import contextlib
+import logging
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,19 @@ from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.errors import BusyError, ProtocolError
 from hogwild.protocol.lookups import SEE, Lookup, row_limits, shard_of
+from hogwild.protocol.messages import Configure, FindRows, ListRows
 from hogwild.protocol.model import ArrayKey, ModelSpec
+from hogwild.protocol.rows import RowWrite
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.server.storage.array_files import ArrayFiles
 from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedKeyed, SavedModel
-from hogwild.server.tables import rows
+from hogwild.server.tables import row_access, rows
 from hogwild.server.tables.admission import Admission
 from hogwild.server.tables.table_init import TableInit
 
-_FIXED = {"keyed": False, "max_rows": None, "evictions": 0, "waiting": 0}  # in status
+log = logging.getLogger("hogwild")
+
+_FIXED = {"keyed": False, "max_rows": None, "evictions": 0, "waiting": 0, "turned_away": 0, "unknown": None}
 
 
 def restore_keyed(allocator: Allocator, saved: SavedModel, files: ArrayFiles, index: int, table: KeyedRows) -> None:
@@ -77,7 +82,16 @@ class Tables:
         self.table_init = TableInit(allocator, shared)
         self._admissions: dict[int, Admission] = {}
         self._making = threading.Lock()
-        self.misses = 0  # lookups with an id that had no row, since this server started
+        self._misses = 0  # lookups with an id that had no row, since this server started
+
+    @property
+    def changes(self) -> int:
+        """Rises with any change to the rows that no push or store has made."""
+        return self._misses + sum(each.slots.removals for each in self._admissions.copy().values())
+
+    @property
+    def shortages(self) -> list[str]:
+        return [each.shortage for each in self._admissions.copy().values() if each.shortage]
 
     def _admission(self, index: int) -> Admission:
         with self._making:
@@ -125,12 +139,69 @@ class Tables:
             if lookups.read(shared.addresses, each, bags.GIVES_UP if each.kind == SEE else bags.READS_ZEROS):
                 continue
             with shared.growing, _busy_if_wiped():  # until it has been read, so that no other lookup evicts its rows
-                (table := self._admission(each.tensor)).admit(each, counts)
-                self.misses += 1
-                # With no `min_count`, an id lacks a row only if the table is too small for this one lookup.
-                lookups.read(
-                    shared.addresses, each, bags.READS_ZEROS if table.options.min_count > 1 else bags.READS_FIRST_VALUES
-                )
+                had_memory = (table := self._admission(each.tensor)).admit(each, counts)
+                self._misses += 1
+                # With no `min_count`, an id then lacks a row only if the table is too small for this one lookup.
+                is_due_a_row = had_memory and table.slots.options.min_count == 1
+                lookups.read(shared.addresses, each, bags.READS_FIRST_VALUES if is_due_a_row else bags.READS_ZEROS)
+
+    def list_rows(self, message: ListRows) -> tuple[np.ndarray, int, int]:
+        """Returns the ids, and how many rows and slots there are."""
+        row_access.check_keyed(self._shared, message.tensor)
+        with self._shared.growing:
+            slots = self._admission(message.tensor).slots
+            return row_access.listed(slots, message), len(slots), len(slots.rows)
+
+    def find_rows(self, message: FindRows, payload: np.ndarray) -> list[np.ndarray]:
+        row_access.check_keyed(self._shared, message.tensor)
+        with self._shared.growing:
+            return row_access.found(self._shared, self._admission(message.tensor).slots, message, payload)
+
+    @contextlib.contextmanager
+    def storing(self, writes: Sequence[RowWrite], recounted: Iterable[int]) -> Iterator[None]:
+        """Makes room for the writes, and makes them after the rest of a store. That sets `recounted` tensors' steps."""
+        shared = self._shared
+        recounted = [index for index in recounted if index in shared.keyed]
+        with shared.growing if writes or recounted else contextlib.nullcontext(), _busy_if_wiped():
+            if missing := {(each.tensor, name) for each in writes for name in each.arrays} - shared.arrays.keys():
+                shared.grow(self._allocator, missing)
+            for each in (each for each in writes if each.tensor in shared.keyed):
+                row_access.prepare(self._admission(each.tensor).slots, each)
+            yield
+            for index in recounted:
+                self._admission(index).slots.note_use(slice(None))
+            for each in writes:
+                if each.tensor in shared.keyed:
+                    row_access.write_keyed(self._admission(each.tensor), each)
+                else:
+                    row_access.write_fixed(shared, each)
+
+    def configure(self, message: Configure) -> None:
+        with self._shared.growing:
+            table = self._admission(message.tensor)
+            slots, before, limit = table.slots, len(table.slots), table.slots.rows.header[at.ROW_LIMIT]
+            slots.rows.header[at.ROW_LIMIT] = message.limit  # first, since a retry stops at options that are the same
+            try:
+                self._shared.configure(self._allocator, message.tensor, message.keyed)
+            except Exception:
+                slots.rows.header[at.ROW_LIMIT] = limit
+                raise
+            if message.keyed.min_count == 1:
+                table.waiting.forget()
+            slots.evict_down_to(slots.limit, spared=np.zeros(0, np.int64))
+        evicted = f"; {before - len(slots):,} rows were evicted to fit" if len(slots) < before else ""
+        log.warning("%s of model %r now has %s%s", slots.purpose, self._shared.name, message.keyed, evicted)
+
+    def tick(self) -> None:
+        """Admissions do the same as they go, so this need not wait for one."""
+        self.table_init.resume()
+        if self._shared.keyed and self._shared.growing.acquire(blocking=False):
+            try:
+                for table in map(self._admission, self._shared.keyed):
+                    table.slots.expire()
+                    table.unknown.share()
+            finally:
+                self._shared.growing.release()
 
     def snapshot(self, count: int) -> tuple[dict[int, SavedKeyed], dict[ArrayKey, np.ndarray]]:
         """Returns the counts and the current arrays of the keyed tables among the first `count` tensors."""
@@ -140,26 +211,26 @@ class Tables:
                 if index >= count:
                     continue
                 admitting, header = self._admission(index), table.header
-                admitting.replaced = np.zeros(len(table), bool) if admitting.options.max_rows else None
+                admitting.slots.reassigned = np.zeros(len(table), bool)
                 ids, counts = admitting.waiting.saved()
                 figures[index] = SavedKeyed(
                     len(table), header[at.ROW_LIMIT], len(ids), header[at.EVICTED], header[at.USES_FLOOR]
                 )
                 arrays |= {(index, name): table.array(name) for name in table.columns}
-                if admitting.options.min_count > 1:
+                if admitting.slots.options.min_count > 1:
                     arrays |= {(index, WAITING_IDS): ids, (index, WAITING_COUNTS): counts}
         return figures, arrays
 
     @contextlib.contextmanager
     def replaced(self) -> Iterator[dict[int, np.ndarray]]:
         """Yields each table's slots that have been reassigned since the snapshot, and blocks evictions meanwhile."""
-        watched = {index: each for index, each in self._admissions.copy().items() if each.replaced is not None}
-        with self._shared.growing if watched else contextlib.nullcontext():
+        every = {index: each.slots for index, each in self._admissions.copy().items()}
+        with self._shared.growing if every else contextlib.nullcontext():
             found = {
-                index: np.flatnonzero(each.replaced) for index, each in watched.items() if each.replaced is not None
+                index: np.flatnonzero(each.reassigned) for index, each in every.items() if each.reassigned is not None
             }
-            for each in watched.values():
-                each.replaced = None
+            for each in every.values():
+                each.reassigned = None
             yield {index: slots for index, slots in found.items() if len(slots)}
 
     def status(self) -> dict[str, dict[str, Any]]:
@@ -176,10 +247,11 @@ class Tables:
             keys = ((index, name) for name in (WEIGHTS, *shard_spec.rule.state_names))
             size = sum(shard_spec.nbytes_of(key) for key in keys if key in shared.arrays)
             return found | _FIXED | {"rows": len(shard_spec.rows[index]), "bytes": size}
-        table, waiting = shared.keyed[index], self._admission(index).waiting
+        table = self._admission(index)
         return found | {
-            "keyed": True, "max_rows": keyed.max_rows, "evictions": table.header[at.EVICTED], "waiting": len(waiting),
-            "rows": len(table), "bytes": table.nbytes + waiting.nbytes,
+            "keyed": True, "max_rows": keyed.max_rows, "evictions": table.slots.rows.header[at.EVICTED],
+            "waiting": len(table.waiting), "turned_away": table.turned_away, "unknown": table.unknown.share(),
+            "rows": len(table.slots), "bytes": table.slots.rows.nbytes + table.waiting.nbytes,
         }  # fmt: skip
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from hogwild.engine.calls import admission
 from hogwild.engine.keyed import ID_COLUMN, IDS, USES, USES_COLUMN, KeyedRows
 from hogwild.engine.memory import Allocator
+from hogwild.protocol.lookups import FREE_ID
 from hogwild.server.tables import rows
 
 _COLUMNS = {IDS: ID_COLUMN, USES: USES_COLUMN}
@@ -33,10 +34,11 @@ class WaitingIds:
         return 0 if self._rows is None else self._rows.nbytes
 
     def saved(self) -> tuple[np.ndarray, np.ndarray]:
-        """Copies of the ids and their counts."""
+        """Copies of the ids and their counts. An id that no longer waits is left out, but keeps its place."""
         if self._rows is None:
             return np.zeros(0, np.int64), np.zeros(0, np.int32)
-        return self._rows.array(IDS).copy(), self._rows.array(USES).copy()
+        counts = self._rows.array(USES).copy()
+        return np.where(counts > 0, self._rows.array(IDS), FREE_ID), counts
 
     def _find(self, ids: np.ndarray) -> np.ndarray:
         slots = np.full(len(ids), -1)
@@ -69,6 +71,12 @@ class WaitingIds:
         first = len(table)
         admission.append(table.descriptor(), ids[new])
         table.array(USES)[first:] = counts[new]
+
+    def forget(self, ids: np.ndarray | None = None) -> None:
+        """Some distinct ids, or all."""
+        if self._rows is not None:
+            ids = self._rows.array(IDS) if ids is None else ids
+            self.note(ids, np.zeros(len(ids), np.int64))
 
     def tidy(self, table_rows: int) -> None:
         """Drops the admitted ids once there are many. If too many are waiting, the half seen least often go too."""

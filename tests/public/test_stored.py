@@ -359,6 +359,8 @@ def test_pickled_tables_start_from_their_seeds_or_their_rows(stored, at, name):
     with hogwild.SGD(model.train(), lr=0.1, **at) as ours:
         for each, optimizer in ((model, ours), (twin, theirs)):
             train(each, optimizer, recipes.keyed_backward, LATER_STEPS)
+        for table in (model.users, model.tags):  # gives a row to each id that no batch had
+            table(KEYS.repeat(2)[:, None])
         assert_close(model.rows(), twin.rows())
 
 
@@ -376,7 +378,7 @@ def test_pickled_tables_keep_their_given_rows_their_ties_and_what_is_frozen(stor
 
 @pytest.mark.long
 def test_pickled_tables_whose_run_is_not_there_do_not_start_again_unnoticed(stored, at):
-    with pytest.raises(hogwild.HogwildError, match=r"would start again.*go on under the same name"):
+    with pytest.raises(hogwild.HogwildError, match=r"out of reach.*hogwild export"):
         hogwild.SGD(stored.load("trained-tables"), **at)
 
 

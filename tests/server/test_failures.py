@@ -43,6 +43,8 @@ class Ledger:
             self.optimizer.zero_grad()
             self.model["counted"](torch.arange(rows))
             (-self.model["table"](torch.arange(rows)).sum() - self.model["dense"].w.sum()).backward()
+            if len(self.model["table"]) < rows:
+                raise hogwild.LimitError("its new ids were turned away")
 
         def push():
             self.unknown.append(rows)

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -73,7 +74,7 @@ def test_restarts_restores_and_other_shards_change_nothing(serve, server, tmp_pa
     assert_identical(exported(f"{folders[0]},{folders[1]}"), expected)
     export(f"{folders[0]},{folders[1]}", tmp_path / "model.pt")
     assert_identical(saved := torch.load(tmp_path / "model.pt"), expected)
-    assert json.loads((checkpoint.existing(folders[0])[0] / "manifest.json").read_text())["format"] == 5
+    assert json.loads((checkpoint.existing(folders[0])[0] / "manifest.json").read_text())["format"] == 6
     again = hogwild.KeyedEmbedding.from_pretrained(saved["users.ids"], saved["users.weight"])
     with hogwild.SGD(again, address=server.address, name="again"):
         assert_identical(rows_of(again, saved["users.ids"]), saved["users.weight"])
@@ -252,15 +253,26 @@ def test_running_out_of_memory_loses_nothing(serve, transport):
     model.forward = lambda ids: model[0](ids[:10]) + model[1](ids).mean(0)
     with hogwild.SGD(model, lr=1, address=server.address, transport=transport) as optimizer:
         before = see(model[1], names[:1000])
-        with pytest.raises(hogwild.LimitError, match=r"table '1\.weight' needs .* --max-memory"):
-            model(names)
-        model[1].prefetch(names)
+        assert model(names).isfinite().all()
         model[1](names[:2000]).sum().backward()
         optimizer.step()
-        with pytest.raises(hogwild.LimitError):
-            model[1](names)
-        assert (len(model[1]), optimizer.version) == (2000, 1)
+        optimizer.report(loss=1.0)
+        assert not model[1](names[20_000:]).any()
         assert_identical(rows_of(model[1], names[:1000]), before - 1)
+        shown = cli("status", "--address", server.address).stdout
+        assert re.search(r"new ids are being turned away.*table '1\.weight' needs .*--max-memory", shown, re.DOTALL)
+        assert server.model()["tables"]["1.weight"]["turned_away"] > 50_000 and "turned away" in server.log
+
+
+def test_known_ids_train_in_a_batch_whose_new_ones_are_turned_away(serve):
+    server, names = serve("--max-memory", "8M"), any_ids(30_000)
+    with hogwild.SGD(
+        table := hogwild.KeyedEmbedding(64, std=0), lr=1, address=server.address, transport="wire"
+    ) as ours:
+        see(table, names[:100])
+        table(names).sum().backward()
+        ours.step()
+        assert rows_of(table, names)[:, 0].tolist() == [-1] * 100 + [0] * 29_900
 
 
 @pytest.mark.parametrize("transport", ["journaled", "wire"])

@@ -118,11 +118,11 @@ def test_tables_that_filled_the_memory_fit_again_after_a_stop(serve, min_count):
     tables = torch.nn.ModuleList(hogwild.KeyedEmbeddingBag(64, mode="sum", min_count=min_count) for _ in range(2))
     with hogwild.SGD(tables, address=server.address, transport="wire"):
         for batch in (2000, 20):
-            with pytest.raises(hogwild.LimitError):
-                while True:
-                    for table in tables:
-                        table(torch.arange(len(table), len(table) + batch).repeat(min_count).view(1, -1))
-        rows = list(map(len, tables))
+            rows = None
+            while rows != (rows := list(map(len, tables))):
+                for table in tables:
+                    table(torch.arange(len(table), len(table) + batch).repeat(min_count).view(1, -1))
+    assert "turned away" in server.log
     assert server.stop() == 0
     assert [each["rows"] for each in server.start().model()["tables"].values()] == rows
 

@@ -142,9 +142,8 @@ def test_a_table_is_never_read_from_the_copy_of_an_optimizer_that_does_not_train
     model = nn.Sequential(hogwild.KeyedEmbedding(2), nn.Linear(2, 1))
     with hogwild.SGD(model, groups=[{"params": model[1].parameters()}], **at):
         with hogwild.SGD(model[0], **at | {"name": "only-the-table"}) as trainer:
-            model(torch.tensor([1]))
-        with pytest.raises(hogwild.HogwildError, match="closed"):
-            model(torch.tensor([1]))
+            model[0].assign([1], torch.ones(1, 2))
+        assert model[0](torch.tensor([1])).tolist() == [[1, 1]]
     assert trainer.version == 0
 
 
@@ -326,9 +325,13 @@ def test_from_pretrained_is_torchs(at, kind):
         assert_same(shared_copy(twin, at), twin)
         with hogwild.SGD(late := getattr(hogwild, kind).from_pretrained(rows, freeze=False, padding_idx=1), **at):
             assert_close(late(ids), twin(ids))  # it rewinds nobody
-    with hogwild.SGD(hogwild.Embedding(ROWS, 4), **(at := at | {"name": f"drawn-{kind}"})):
+    with hogwild.SGD(drawn := hogwild.Embedding(ROWS, 4), **(at := at | {"name": f"drawn-{kind}"})):
+        hogwild.SGD(hogwild.Embedding.from_pretrained(rows, freeze=False), **at).close()
+        assert_identical(drawn(torch.arange(ROWS)), rows)
+    with hogwild.SGD(hogwild.Embedding(ROWS, 4), **(at := at | {"name": f"unused-{kind}"})) as optimizer:
+        optimizer.step()
         with pytest.raises(hogwild.MismatchError, match="'weight', so this worker's own would not be used"):
-            hogwild.SGD(hogwild.Embedding.from_pretrained(rows, freeze=False), **at)
+            hogwild.SGD(hogwild.Embedding.from_pretrained(rows), **at)
     with pytest.raises(hogwild.RejectedError, match="NaN"):
         hogwild.SGD(hogwild.Embedding.from_pretrained(rows / 0, freeze=False), **at | {"name": "spoilt"})
 

@@ -59,7 +59,7 @@ def test_every_rule_trains_a_growing_table_as_it_does_a_fixed_one(via, rule, opt
         assert_identical(see(table, names), fixed(torch.arange(3000)))
 
 
-def test_an_id_gets_its_row_on_sight_but_not_in_eval_nor_from_a_reader(via):
+def test_an_id_gets_its_row_in_a_training_call_or_from_its_gradient(via):
     table, (known, unknown) = hogwild.KeyedEmbeddingBag(4), any_ids(2)
     assert len(table) == 0 and table
     with hogwild.SGD(table, lr=1, **via) as optimizer:
@@ -67,11 +67,49 @@ def test_an_id_gets_its_row_on_sight_but_not_in_eval_nor_from_a_reader(via):
         assert len(table) == 1 and row.ne(0).all()
         halved = table.eval()(torch.stack([known, unknown])[None])
         halved.sum().backward()
+        assert len(table) == 1
         optimizer.step()
         assert_close(halved, row / 2)
-        assert_close(rows_of(table, any_ids(2)), torch.cat([row - 0.5, row * 0]))
-        assert see(reader := shared_copy(table.train(), via), unknown[None]).eq(0).all()
-        assert len(table) == len(reader) == 1
+        trained = rows_of(table, any_ids(2))
+        assert see(reader := shared_copy(table.train(), via), torch.tensor([77])).eq(0).all()
+        assert len(table) == len(reader) == 2
+        table.delete(any_ids(2))
+        assert_close(trained, see(table, any_ids(2)) - 0.5)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_calls_that_need_no_gradient_add_count_and_evict_nothing(via, mode):
+    model = nn.ModuleList([hogwild.KeyedEmbedding(2, max_rows=4), hogwild.KeyedEmbedding(2, min_count=2)])
+    with hogwild.SGD(model, **via) as optimizer:
+        see(model[0], torch.arange(4))
+        with mode():
+            assert not any(table(torch.arange(10, 20).repeat(3)).any() for table in model)
+        model[0].eval()(torch.arange(10, 20)).sum().backward()  # as for a saliency map
+        optimizer.zero_grad()
+        model[0](torch.arange(4)).sum().backward()
+        optimizer.step()
+        assert model[0].ids().tolist() == [0, 1, 2, 3]
+        assert (len(model[1]), table_status(via, "1.weight")["waiting"]) == (0, 0)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_gradients_under_eval_count_towards_min_count(via, accumulate):
+    table = hogwild.KeyedEmbedding(1, std=0, min_count=3).eval()
+    with hogwild.SGD(table, lr=1, accumulate=accumulate, **via) as optimizer:
+        for ids in ([1, 2], [1, 1, 3]):
+            optimizer.zero_grad()
+            table(torch.tensor(ids)).sum().backward()
+            optimizer.step()
+        assert table.ids().tolist() == [1]
+        assert table(torch.tensor([1])).item() == (-2 if accumulate == 1 else -1.5)
+
+
+def test_a_reentrant_checkpoint_trains_new_ids(at):
+    with hogwild.SGD(table := hogwild.KeyedEmbedding(1, std=0), lr=1, **at) as optimizer:
+        scale = torch.ones(1, requires_grad=True)
+        checkpoint(lambda scale: table(torch.tensor([4])) * scale, scale, use_reentrant=True).sum().backward()
+        optimizer.step()
+        assert rows_of(table, torch.tensor([4])).item() == -1
 
 
 def test_workers_that_meet_the_same_ids_at_once_get_one_row_each(via):
@@ -210,7 +248,7 @@ def test_status_shows_rows_memory_and_evictions_over_all_shards(at, shards):
         for ids in any_ids(1500).split(100):
             see(model["users"], ids)
         shown = cli("status", "--address", at["address"]).stdout
-    assert "table users.weight  1,000 of 1,000 rows, 40.3 kB, 500 evictions" in shown
+    assert "table users.weight  1,000 of 1,000 rows, 40.3 kB, 500 evictions, 100.0% of recent ids unknown" in shown
     assert "table films.weight  2,500 rows, 1.0 MB" in shown
 
 
@@ -225,7 +263,9 @@ def test_hash_ids_never_change():
             hogwild.hash_ids(bad)
 
 
-@pytest.mark.parametrize("options", [{"max_rows": 0}, {"max_rows": 1e6}, {"min_count": 0}, {"std": -1}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"max_rows": 0}, {"max_rows": 1e6}, {"min_count": 0}, {"steps_to_live": 0}, {"std": -1}], ids=str
+)
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         hogwild.KeyedEmbedding(4, **options)

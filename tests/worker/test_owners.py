@@ -11,7 +11,7 @@ from tables import rows_of
 from torch import nn
 
 import hogwild
-from hogwild.worker.tables import moving
+from hogwild.worker.tables import given, remote
 
 IDS = torch.tensor([3, 5])
 
@@ -69,13 +69,10 @@ def test_an_older_optimizers_rows_never_come_back(at, table, private):
         step(table, second)
     del second
     gc.collect()
-    if not private:
-        with pytest.raises(hogwild.HogwildError, match=r"'weight'.* is closed"):
-            table(IDS)
-    with pytest.raises(hogwild.HogwildError, match="a newer optimizer has 'weight'"):
-        first.step()
+    assert learned(table) == [-11, 0, -11]
+    step(table, first)
     with first, hogwild.SGD(table, **at | {"name": at["name"] + "-3"}):
-        assert learned(table) == [-11, 0, -11]
+        assert learned(table) == [-12, 0, -12]
 
 
 def test_going_back_to_an_earlier_name_says_that_the_rows_go_back(at, table):
@@ -95,20 +92,20 @@ def test_an_optimizer_that_never_trained_a_table_leaves_it_to_the_one_before(at,
         assert learned(table) == [-2, 0, -2]
 
 
-def test_taking_over_a_table_that_was_only_read_is_refused(at, table):
+def test_taking_over_a_table_that_was_only_read_takes_its_rows(at, table):
     model, other = nn.Sequential(table, nn.Linear(2, 1)), at | {"name": at["name"] + "-2"}
     with (
         hogwild.SGD(table, lr=1, **at) as first,
         hogwild.SGD(model, groups=[{"params": model[1].parameters()}], **other) as second,
     ):
         step(table, first)
-        with pytest.raises(hogwild.HogwildError, match=r"'0\.weight' lacks.*make a new optimizer"):
-            second.add_param_group({"params": table.parameters()})
-        step(table, first)
+        second.add_param_group({"params": table.parameters(), "lr": 1})
+        step(table, second)
         assert learned(table) == [-2, 0, -2]
 
 
-def test_a_load_that_would_change_a_tables_state_is_refused(at, table):
+def test_a_load_that_lacks_a_tables_state_is_refused(at):
+    table = hogwild.KeyedEmbedding(2, in_state_dict=False)
     with hogwild.Adagrad(table, **at) as first:
         unused = first.state_dict()
         step(table, first)
@@ -119,8 +116,8 @@ def test_a_load_that_would_change_a_tables_state_is_refused(at, table):
         resumed.load_state_dict(saved)
     with hogwild.Adagrad(table, **at | {"name": at["name"] + "-2"}) as second:
         second.load_state_dict(unused)
-        for each in (saved, saved, unused):
-            with pytest.raises(hogwild.HogwildError, match="that of 'weight' cannot be loaded"):
+        for each in (saved, saved):
+            with pytest.raises(hogwild.HogwildError, match="no optimizer state for 'weight'"):
                 second.load_state_dict(each)
             step(table, second)
 
@@ -134,20 +131,21 @@ def test_a_private_servers_rows_come_back_when_its_optimizer_closes(table):
 
 
 def test_rows_that_cannot_be_taken_along_are_named(at, table, monkeypatch):
-    monkeypatch.setattr(moving, "_MOST_BYTES", 8)
+    monkeypatch.setattr(remote, "SMALL_BYTES", 8)
+    monkeypatch.setattr(given, "available_memory", lambda: 8)
     with hogwild.SGD(table, lr=1, **at) as optimizer:
         step(table, optimizer)
-    with pytest.raises(hogwild.HogwildError, match=r"'weight' is closed.*hogwild\.pull"):
-        table(IDS)
+    assert learned(table) == [-1, 0, -1]
     with hogwild.SGD(table, lr=1, **at):
         assert learned(table) == [-1, 0, -1]
-    with pytest.raises(hogwild.HogwildError, match="'weight' would start again"):
+    with pytest.raises(hogwild.HogwildError, match="'weight' is too large"):
         hogwild.SGD(table, fresh=True, **at)
     with hogwild.SGD(table, **at):
         assert learned(table) == [-1, 0, -1]
 
 
-def test_a_load_that_would_take_the_table_back_is_refused(at, table):
+def test_a_load_that_has_no_rows_cannot_take_the_table_back(at):
+    table = hogwild.KeyedEmbedding(2, in_state_dict=False)
     with hogwild.SGD(table, lr=1, **at) as optimizer:
         step(table, optimizer)
         table.load_state_dict(best := copy.deepcopy(table.state_dict()))
@@ -158,9 +156,9 @@ def test_a_load_that_would_take_the_table_back_is_refused(at, table):
         for saved in (best, other.state_dict()):
             with pytest.raises(RuntimeError, match="no rows for 'weight'"):
                 table.load_state_dict(saved)
+        table.load_state_dict(dict(best))
         with pytest.raises(RuntimeError, match=r'Missing key.*"weight"'):
-            table.load_state_dict(dict(best))
-        assert table.load_state_dict(dict(best), strict=False).missing_keys == ["weight"]
+            hogwild.KeyedEmbedding(2).load_state_dict(dict(best))
 
 
 def test_a_trained_table_that_is_added_to_an_optimizer_brings_its_rows(at, table):
@@ -176,22 +174,25 @@ def test_a_trained_table_that_is_added_to_an_optimizer_brings_its_rows(at, table
             step(table, first)
 
 
-def test_a_table_whose_model_was_replaced_is_refused(at):
-    tables = [hogwild.Embedding.from_pretrained(torch.zeros(9, 2), freeze=False) for _ in range(2)]
-    for table in tables:
-        with hogwild.SGD(table, fresh=True, **at) as optimizer:
+@pytest.mark.parametrize("in_state_dict", [True, False])
+def test_a_large_table_whose_model_is_replaced_keeps_its_rows_or_says_so(at, monkeypatch, in_state_dict):
+    monkeypatch.setattr(remote, "SMALL_BYTES", 8)
+    tables = [hogwild.Embedding(9, 2, std=0, in_state_dict=in_state_dict) for _ in range(2)]
+    for rate, table in enumerate(tables, 1):
+        with hogwild.SGD(table, lr=rate, fresh=True, **at) as optimizer:
             step(table, optimizer)
-    with pytest.raises(hogwild.HogwildError, match="would start again"):
-        hogwild.SGD(tables[0], **at | {"name": at["name"] + "-2"})
+    if in_state_dict:
+        assert learned(tables[0]) == [-1, 0, -1]
+    else:
+        with pytest.raises(hogwild.HogwildError, match=r"out of reach.*replaced"):
+            learned(tables[0])
 
 
-def test_torchs_state_for_a_table_is_refused(at, table):
-    step(twin := nn.Embedding(9, 2), theirs := torch.optim.Adagrad(twin.parameters()))
-    with (
-        hogwild.Adagrad(table, **at) as optimizer,
-        pytest.raises(hogwild.HogwildError, match="that of 'weight' cannot be loaded"),
-    ):
-        optimizer.load_state_dict(theirs.state_dict())
+def test_a_large_table_keeps_its_rows_when_this_process_stops_its_server(table, monkeypatch):
+    monkeypatch.setattr(remote, "SMALL_BYTES", 8)
+    with hogwild.Server() as server, hogwild.SGD(table, lr=1, address=server.address) as optimizer:
+        step(table, optimizer)
+    assert learned(table) == [-1, 0, -1]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -200,7 +201,7 @@ def test_copies_of_tied_tables_are_tied(duplicate):
     model[1].weight = model[0].weight
     first, second = duplicate(model), duplicate(duplicate(model))
     assert first[0].weight is first[1].weight is not second[0].weight is second[1].weight
-    assert second[1].weight.init == model[0].weight.init
+    assert second[1].weight.source.init == model[0].weight.source.init
 
 
 def test_a_frozen_keyed_table_gains_and_loses_no_row(at):

@@ -224,5 +224,5 @@ def test_a_server_side_table_takes_no_room_and_names_a_bad_id(at):
         reader = shared_copy(model, at)
     assert_identical(reader(torch.tensor([7])), expected)
     assert reader.double()(torch.tensor([7])).dtype == torch.float64
-    assert list(reader.state_dict()) == ["1.weight", "1.bias"]
+    assert list(reader.state_dict()) == ["0.weight", "1.weight", "1.bias"]
     assert reader[0].weight.untyped_storage().nbytes() == 4

@@ -101,8 +101,16 @@ def test_a_placeholder_is_not_converted_saved_loaded_or_copied():
     assert (module.weight.dtype, module._like.dtype) == (torch.float32, torch.float64)
     assert not model.state_dict()
     assert not list(copy.deepcopy(model).parameters())
-    with pytest.raises(RuntimeError, match=r"cannot load 0\.weight"):
-        model.load_state_dict({"0.weight": torch.ones(2)})
+    module.scale = nn.Parameter(torch.ones(1))  # as a subclass may have
+    model.half().load_state_dict({"0.scale": torch.tensor([3.0])})
+    assert copy.deepcopy(model).state_dict() == {"0.scale": 3} and module.scale.dtype is torch.float16
+
+
+def test_export_does_not_list_a_placeholder():
+    module = internals.PlaceholderModule()
+    module.weight, module.forward = nn.Parameter(torch.zeros(2)), torch.sin
+    assert not torch.export.export(model := nn.Sequential(module), (torch.ones(1),)).state_dict
+    assert list(model.parameters()) == [module.weight]
 
 
 @pytest.mark.long

@@ -20,6 +20,7 @@ from hogwild.protocol.errors import AbsentError, HogwildError, MismatchError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes, padded, total_size
+from hogwild.protocol.rows import RowWrite
 from hogwild.protocol.rules import Options
 from hogwild.protocol.staleness import Policy
 from hogwild.worker.client import queries
@@ -232,10 +233,6 @@ class ModelClient:
         scores, ids = zip(*self.each(search), strict=True)
         return np.concatenate(scores, axis=1), np.concatenate(ids, axis=1)
 
-    def rows(self, index: int) -> int:
-        """Returns how many rows a table has."""
-        return sum(self.each(lambda shard: shard.request(m.TopK(model=self.name, tensor=index, queries=0, k=0)).rows))
-
     def note_pull(self) -> None:
         """Notes that the worker is about to read all that it holds."""
         self._has_unread_changes = False
@@ -274,16 +271,19 @@ class ModelClient:
 
     def store(
         self, arrays: Arrays, steps: Mapping[int, int], initial: bool = False, load: int = 0,
-        unbounded: Sequence[int] = (),
+        unbounded: Sequence[int] = (), rows: Sequence[RowWrite] = (), once: bool = False,
     ) -> m.Done:  # fmt: skip
-        """If `initial`, it is dropped once anything has been pushed."""
+        """If `initial`, it is dropped once anything has been pushed. With `once`, it is as a `load` among the edits."""
 
         def store(shard: ShardClient, initial: bool) -> m.Done:
-            sent = {} if initial and shard.version else arrays  # it will be dropped, so only its hash matters
+            is_late = initial and shard.version  # it will be dropped, so only its hash matters
+            sent, parts = ({}, []) if is_late else (arrays, [each.part(shard.shard_spec) for each in rows])
             pieces = [shard.own_part(key, values) for key, values in sent.items()]
+            pieces += [piece for part in parts for piece in part.pieces()]
             message = m.Store(
                 model=self.name, arrays=tuple(sent), steps=tuple(steps.items()), initial=initial, load=load,
-                unbounded=tuple(unbounded),
+                unbounded=tuple(unbounded), rows=tuple(part.header() for part in parts),
+                based_on=shard.based_on if once else None,
             )  # fmt: skip
             return shard.store(message, pieces)
 

@@ -30,15 +30,23 @@ def status(address: str, timeout: float = 5.0) -> dict[str, Any]:
             for key in ("parameters", "bytes"):
                 model[key] += part[key]
             for table, figures in part["tables"].items():
-                for key in ("rows", "bytes", "evictions", "waiting") if table in model["tables"] else ():
-                    model["tables"][table][key] += figures[key]
-                    model["tables"][table]["drawn"] = min(model["tables"][table]["drawn"], figures["drawn"])
+                if table in model["tables"]:
+                    _add_shard(model["tables"][table], figures, part["shard"])
             for key in ("rejected", "partial"):
                 model[key] = max(model[key], part[key])
     listed = {server["id"] for server in whole["servers"]}
     for model in whole["models"].values():
         model["missing_shards"] = [number for number, server in enumerate(model["shards"]) if server not in listed]
     return whole
+
+
+def _add_shard(whole: dict[str, Any], part: dict[str, Any], shards_before: int) -> None:
+    for key in ("rows", "bytes", "evictions", "waiting", "turned_away"):
+        whole[key] += part[key]
+    whole["drawn"] = min(whole["drawn"], part["drawn"])
+    if part["unknown"] is not None:  # ids are spread evenly, so the mean will do
+        before = part["unknown"] if whole["unknown"] is None else whole["unknown"]
+        whole["unknown"] = (before * shards_before + part["unknown"]) / (shards_before + 1)
 
 
 def stop(address: str, name: str | None = None, timeout: float = 5.0) -> None:

@@ -1,6 +1,7 @@
 """Has the servers agree with a worker on a model's tensors, and checks that its shards are of one model."""
 
 import functools
+import logging
 from collections.abc import Sequence
 
 import msgspec
@@ -8,12 +9,18 @@ import numpy as np
 
 from hogwild.protocol import shards
 from hogwild.protocol.errors import MismatchError
-from hogwild.protocol.messages import Description
+from hogwild.protocol.messages import Attendance, Description
 from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.client.shard import ShardClient, Values
 
-_REMEDY = "Use another name= for another model, or fresh=True to replace this one"
+log = logging.getLogger("hogwild")
+
+_REMEDY = (
+    "To start from the old weights, run `hogwild export FOLDER old.pt`, load the entries that fit with"
+    ' model.load_state_dict(torch.load("old.pt"), strict=False), and give another name= or folder. To discard them,'
+    " pass fresh=True"
+)
 
 
 def register(client: ModelClient, own: ModelSpec, values: Values) -> list[int]:
@@ -23,9 +30,12 @@ def register(client: ModelClient, own: ModelSpec, values: Values) -> list[int]:
     """
     found = client.describe()
     _check_none_is_empty(client, found)
+    may_gain = _may_gain(client, found[0], own)
     while True:
         for description in found:
-            if description.spec and (problems := differences(description.spec, own)):
+            if description.spec and (
+                problems := differences(description.spec, own, may_gain or description is not found[0])
+            ):
                 raise mismatch(client.name, problems, _REMEDY)
         target = found[0].spec or msgspec.structs.replace(own, shards=shards.ids(found))
         indices = locate(target, own.tensors, own.positional)
@@ -45,6 +55,21 @@ def register(client: ModelClient, own: ModelSpec, values: Values) -> list[int]:
     for shard in client.shards:
         shard.values, shard.looks_up = _by_index(indices, values), bool(tables) and tables <= remote
     return [index for index in indices if index is not None]
+
+
+def _may_gain(client: ModelClient, found: Description, own: ModelSpec) -> bool:
+    """A run that resumes may have more tensors. Workers that train together must agree."""
+    if not (found.spec and (gained := differences(found.spec, own))) or differences(found.spec, own, may_gain=True):
+        return False
+    # The server waits until it knows whether any worker is still there. One of this job may have added them meanwhile.
+    if client.ask(Attendance(model=client.name)).info["workers"]:
+        if (spec := client.describe()[0].spec) and (gained := differences(spec, own)):
+            raise mismatch(client.name, gained, "Other workers are training it. To add tensors, first end those")
+    elif not (found.version or found.joins):  # the first worker of another script is about to join
+        return False
+    else:
+        log.warning("hogwild: model %r gains %d tensor(s), and keeps the rest", client.name, len(gained))
+    return True
 
 
 def _send(spec: ModelSpec, found: Sequence[Description], values: Values, shard: ShardClient) -> None:

@@ -324,7 +324,8 @@ class ShardClient:
         if found.exact and lost <= 0:
             self.epoch = found.epoch
             return True
-        assert self.values
+        if self.values is None:  # it joined only to write rows
+            raise MismatchError(f"{where} has been restored from a checkpoint meanwhile. Try again")
         old_epoch, newest = self.epoch, self.version
         if self.register(spec, found, self.values, heir_of=old_epoch).origin < self.based_on + self.has_published:
             self._offer_copy()

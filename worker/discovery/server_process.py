@@ -23,6 +23,8 @@ _START_SECONDS = HANDOVER_SECONDS + 600  # a first start compiles the kernels, a
 _RESTARTS = 5
 _HEALTHY_SECONDS = 60  # after running this long, its restarts are counted from zero
 
+before_stopping: list[Callable[[str], None]] = []  # each is given the address of a server that is about to be closed
+
 
 def python_command(module: str, *arguments: str) -> list[str]:
     """Runs `main()` in a module of this very package, whatever the working folder holds."""
@@ -134,6 +136,8 @@ class Server:
         if os.getpid() != self._owner:
             return
         atexit.unregister(self._close_at_exit)
+        for call in before_stopping if self._serving else ():
+            call(self.address)
         with self._lock:
             self._closing = True
             if self._serving:

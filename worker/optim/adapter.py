@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.rules import TORCH_RULES
 from hogwild.worker import torch_internals
+from hogwild.worker.hooks import Hook
 from hogwild.worker.optim.base import SharedOptimizer
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress
+from hogwild.worker.tables.source import SMALL_BYTES
 
 _OR_LOCAL_STEPS = "Or give the strategy or the trainer local_steps=25, and hogwild.LocalSteps will wrap any optimizer"
 
@@ -56,6 +58,11 @@ class OptimizerAdapter(SharedOptimizer):
             raise
         original.state = self.state
         self._undo = torch_internals.replace_step(original, self._step_for_original)
+        self._saving_hook = original.register_state_dict_post_hook(Hook(self._add_tables_for_original), prepend=True)
+
+    def _add_tables_for_original(self, _: Optimizer, saved: dict[str, Any]) -> None:
+        with self._session.call(may_interrupt=True):
+            self._add_tables(saved)
 
     def _catch_up(self) -> None:
         """Takes anything that has been assigned to the original, or loaded into it."""
@@ -91,7 +98,7 @@ class OptimizerAdapter(SharedOptimizer):
                 if failed:
                     self._replica.client.shorten_timeout()
                 try:
-                    saved = self.state_dict()
+                    saved = self._state_dict(SMALL_BYTES)
                 finally:
                     self._close(asked=not failed, failed=failed)
                 groups = self.original.param_groups
@@ -101,3 +108,4 @@ class OptimizerAdapter(SharedOptimizer):
             if self.original.state is self._state.dict:
                 self.original.state = self._state.dict.copy()
             self._undo()
+            self._saving_hook.remove()

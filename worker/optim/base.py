@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -25,6 +26,7 @@ from hogwild.worker.optim.hyperparameters import as_made
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress
 from hogwild.worker.optim.session import Session, SessionOwner
+from hogwild.worker.optim.state import is_left_out
 from hogwild.worker.optim.state_view import StateView
 from hogwild.worker.replica.members import modules_holding
 from hogwild.worker.replica.plan import Gradients
@@ -174,6 +176,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
         if not policy.begun and (not replica.client.version or any(each is not None for each in gradients)):
             policy.begin()
             self._feed.reseed()
+        if replica.remote.all:
+            replica.remote.take_unseen()
         if (window.size > 1 or window.calls) and not self._accumulate(gradients):
             return False
         self._push(window.close(replica.structure.trained) if window.calls else gradients, options, written)
@@ -300,6 +304,17 @@ class SharedOptimizer(SessionOwner, Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The shared optimizer state, in torch's format."""
+        return self._state_dict()
+
+    def _add_tables(self, saved: dict[str, Any], most_bytes: float = math.inf) -> None:
+        """Their state is fetched only to be saved, since frameworks walk over `state`."""
+        if tables := self._state.of_tables(most_bytes):
+            numbers = self._replica.structure.numbered(saved["param_groups"])
+            saved["state"] = saved["state"] | {n: tables[local] for n, local in numbers.items() if local in tables}
+            if any(is_left_out(entry) for entry in tables.values()):
+                saved[_TABLES] = self._state.note_on_tables()
+
+    def _state_dict(self, most_bytes: float = math.inf) -> dict[str, Any]:
         with self._session.call(may_interrupt=True):
             if not self._session.interrupts:
                 self._update_structure()
@@ -311,8 +326,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
             if self._window.calls:
                 numbers = self._replica.structure.numbered(saved["param_groups"])
                 saved[_WINDOW] = self._window.saved(numbers)
-            if note := self._state.note_on_tables():
-                saved[_TABLES] = note
+            self._add_tables(saved, most_bytes)
             return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -111,7 +111,9 @@ def tell_of_resuming(
         _trained_before.get((client.server, client.name), (None, None)) if client.version else (None, None)
     )
     # If the weights are as that one left them, it is only other workers' steps that have replaced them.
-    discarded = [local for local in adopted if local.group != READ and not (weights and weights == left)] + left_behind
+    discarded = [
+        local for local in adopted if local.group != READ and (local.remote or not (weights and weights == left))
+    ] + left_behind
     # Another module that is given the name, and the same weights, means to go on.
     is_new_phase = closed_one and (not keywords.name or structure.find(closed_one()))
     if (discarded and closed_one) or left_behind or (is_new_phase and structure.spec.states and structure.trained):

@@ -29,7 +29,8 @@ from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.structure import Groups, Structure
 from hogwild.worker.share.feed import Feed, Owner
 from hogwild.worker.share.shared_data import SharedData
-from hogwild.worker.tables import moving
+from hogwild.worker.tables import joining
+from hogwild.worker.tables.source import hold_rows_from
 from hogwild.worker.transports.choice import candidates
 from hogwild.worker.warn import warn
 
@@ -87,8 +88,11 @@ class Session:
             if stored := None if keywords.fresh else client.describe()[0].spec:
                 registration.check_versions(client, even_in_use=False)
             structure = describe(stored)
-            moving.fetch_rows(structure.tensors, groups(), lambda _: bool(stored), name if keywords.fresh else None)
-            left_behind = moving.learned_elsewhere(structure.tensors, endpoints, name)
+            if keywords.fresh:
+                hold_rows_from(endpoints[0], name)
+            undo.callback(joining.restorer(structure.tensors))
+            joining.bring_rows(structure.tensors, groups(), client, stored, replaces=keywords.fresh)
+            left_behind = joining.left_behind(structure.tensors, client, stored)
             structure.started_by(
                 lifetime.start_again(endpoints, name, keywords.timeout) if keywords.fresh else keywords.started_by
             )
@@ -206,7 +210,7 @@ class Session:
                 is_shared = not failed and self.policy.share_before_leaving(asked, missed_pushes)
                 if threading.main_thread().is_alive():  # the script may yet read its tables
                     self.policy.refresh_tables(again=asked)
-                    moving.fetch_rows_before_closing(self.client, replica.structure.tensors)
+                    replica.remote.before_closing()
         except UnreachableError as error:
             if asked and replica.bases.all_edited():
                 raise

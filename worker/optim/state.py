@@ -6,20 +6,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from hogwild.engine.keyed import IDS
+from hogwild.protocol.rows import ASSIGN, RowWrite
 from hogwild.protocol.rules import RULES, Options
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.tensor import LocalTensor
+from hogwild.worker.tables.served import ServedRows
 
 
 class Upload(NamedTuple):
     arrays: dict[tuple[int, str], np.ndarray]
     steps: dict[int, int]
+    rows: list[RowWrite]
 
 
 def fetch(
     client: ModelClient, trained: Sequence[LocalTensor], groups: Sequence[Options]
 ) -> dict[LocalTensor, dict[str, Any]]:
-    """Tables that live only on the servers are left out, as they are from their module's `state_dict()`."""
+    """Tables that live on the servers are left out."""
     client.fetch({})  # recovers from a restore, which a refresh alone would not
     client.refresh()
     spec, rule = client.spec, client.spec.rule_record
@@ -41,16 +45,38 @@ def fetch(
     }
 
 
+def of_table(table: ServedRows, options: Options, most_bytes: float) -> dict[str, Any]:
+    """As for any parameter, and a keyed table's ids. If it takes over `most_bytes`, or has no step, only the count."""
+    step, spec = table.steps, table.client.spec
+    entry: dict[str, Any] = {
+        "step": step if spec.rule_record.saved_step == "int" else torch.tensor(float(step), device="cpu")
+    }
+    needed = [each for each in spec.rule_record.states if each.is_needed(options)]
+    needed = [each for each in needed if (table.home.tensor, each.name) in table.client.states]
+    if not (step and needed and table.nbytes(len(needed)) <= most_bytes):
+        return entry
+    ids, arrays = table.read([each.name for each in needed])
+    for each, rows in zip(needed, arrays, strict=True):
+        entry[each.mean_of or each.name] = rows.view(-1) if each.by_row else rows
+    # torch's optimizers convert the state that they load to the parameter's type. This keeps the bits of the ids.
+    return entry if ids is None else entry | {IDS: ids.view(torch.float32)}
+
+
+def is_left_out(entry: Mapping[str, Any]) -> bool:
+    return entry.keys() == {"step"} and bool(entry["step"])
+
+
 def to_upload(rule: str, saved: Mapping[LocalTensor, Mapping[str, Any]], groups: Sequence[Options]) -> Upload:
-    upload, names = Upload({}, {}), RULES[rule].state_names
+    upload, names = Upload({}, {}, []), RULES[rule].state_names
     for local, entry in saved.items():
         if not local.spec.trainable:
             continue
-        if unknown := entry.keys() - {"step", *names}:
+        if unknown := entry.keys() - {"step", *names, *[IDS] * bool(local.spec.keyed)}:
             raise ValueError(f"the loaded state has {sorted(unknown)}, which {rule} does not keep")
         arrays = {name: entry[name] for name in names if entry.get(name) is not None}
+        ids, rows = entry[IDS].cpu().contiguous().view(torch.int64).numpy() if IDS in entry else None, {}
         for name, values in arrays.items():
-            shape, kept = local.spec.shape, name
+            shape, kept = local.spec.shape if ids is None else (len(ids), local.spec.row_length), name
             for state in RULES[rule].states if local.group >= 0 else ():
                 if state.mean_of == name and state.is_needed(groups[local.group]):
                     if values.shape == shape and len(shape) > 1:  # as plain Adagrad saved it
@@ -61,7 +87,12 @@ def to_upload(rule: str, saved: Mapping[LocalTensor, Mapping[str, Any]], groups:
                     f"the loaded {name} of {local.spec.name!r} has shape {list(values.shape)}, not {local.spec}"
                 )
             flat = values.detach().to_dense().to("cpu", local.stored).contiguous().view(-1)
-            upload.arrays[local.index, kept] = flat.numpy()
+            rows[kept] = flat.numpy()
+        if ids is None:
+            upload.arrays.update({(local.index, name): values for name, values in rows.items()})
+        elif len(ids):
+            rows = {name: values.reshape(len(ids), -1) for name, values in rows.items()}
+            upload.rows.append(RowWrite(local.index, ASSIGN, ids, rows, is_whole=True))
         upload.steps[local.index] = int(entry.get("step", bool(arrays)))  # SGD keeps no count
     return upload
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import weakref
 import zlib
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ from hogwild.worker.hooks import Hook
 from hogwild.worker.optim import state
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.tensor import LocalTensor, fingerprint, names
+from hogwild.worker.tables.served import ServedRows
 from hogwild.worker.torch_internals import version_of
 from hogwild.worker.warn import warn
 
@@ -65,7 +67,7 @@ class StateView:
     def __init__(self, rule: str, replica: Replica, options: Callable[[], tuple[Options, ...]]) -> None:
         self._rule, self._replica = rule, replica
         self._options = Hook(options)  # weakly, or the optimizer would outlive its last reference
-        self._names = {"step", *RULES[rule].state_names}
+        self._names = {"step", "ids", *RULES[rule].state_names}
         self.dict = LazyState(Hook(self._fill))
         self.pending = False  # whether the next step has anything to do here
         self._seen_empty = self._saved = self._is_loaded = False
@@ -161,20 +163,38 @@ class StateView:
             if local.remote and rule.states_needed(groups[local.group])
         ]
 
+    def of_tables(self, most_bytes: float = math.inf) -> Entries:
+        """For saving. That of a table with `in_state_dict=False` is left out."""
+        entries, replica = {}, self._replica
+        if (tables := self._tables()) and not replica.client.busy:
+            replica.client.refresh()  # for the state arrays that exist
+        for local in tables:
+            most = most_bytes if local.placeholder.source.in_state_dict else -1
+            table, options = ServedRows(replica.client, local.index), self._options()[local.group]
+            entries[local] = self._edited.get(local) or state.of_table(table, options, most)
+        return entries
+
     def note_on_tables(self) -> list[int] | None:
-        """Stands for their state, which is not saved. None if they have none yet."""
+        """Stands for any state of theirs that is left out. None if they have none yet."""
         client = self._replica.client
         return [lineage_of(client.epoch), client.version] if client.version and self._tables() else None
 
     def load(self, entries: Entries, begun: bool, note_on_tables: list[int] | None) -> None:
-        unused = [local for local, entry in entries.items() if local.remote and entry.get("step")]
-        unused = unused or (self._tables() if note_on_tables != self.note_on_tables() else [])
-        if unused and (begun or not self._replica.client.version):  # or else all of it is about to be refused
+        version = self._replica.client.version
+        left_out = [local for local in self._tables() if not entries.get(local) or state.is_left_out(entries[local])]
+        is_as_now = note_on_tables == self.note_on_tables()
+        lost = [local for local in left_out if not is_as_now or (entries.get(local) and not note_on_tables)]
+        if lost and (begun or not version):  # or else all of it is about to be refused
             raise HogwildError(
-                f"a table on the servers keeps its own optimizer state, so that of {names(unused)} cannot be loaded."
-                " To restore it, keep the servers' folder, and use checkpoint(tag=...) with `hogwild rollback`"
+                f"this state_dict() has no optimizer state for {names(lost)}, which would start again. To restore it,"
+                " keep the servers' folder, and use checkpoint(tag=...) with `hogwild rollback`"
             )
-        entries = {local: _copied(entry) for local, entry in entries.items() if not local.remote}
+        # A table that had made no step is reset, unless the whole model has made none.
+        new = [local for local, entry in entries.items() if local.remote and not entry.get("step", bool(entry))]
+        skipped = left_out + ([] if version else new)
+        entries = {
+            each: {} if each in new else _copied(entry) for each, entry in entries.items() if each not in skipped
+        }
         state.to_upload(self._rule, entries, self._options())  # refuses bad state before anything changes
         self._collect()
         self._edited, self.pending, self._is_loaded = entries, True, True
@@ -220,10 +240,12 @@ class StateView:
         trained = (local for local in entries if local.group >= 0)
         unbounded = [local.index for local in trained if state.is_beyond_any_run(entries[local], groups[local.group])]
         load = zlib.crc32(repr(sorted((local.index, _summary(entry)) for local, entry in entries.items())).encode()) + 1
-        return self._replica.client.store(upload.arrays, upload.steps, initial, load if initial else 0, unbounded)
+        return self._replica.client.store(
+            upload.arrays, upload.steps, initial, load if initial else 0, unbounded, upload.rows
+        )
 
     def _warn_of_giving_way(self, entries: Entries) -> None:
-        shared = self._shared()
+        shared = self._shared() | (self.of_tables() if any(local.remote for local in entries) else {})
         if undone := [
             local for local, entry in entries.items() if entry and _summary(entry) != _summary(shared.get(local, {}))
         ]:

@@ -35,14 +35,18 @@ def note_writes(structure: Structure) -> None:
         structure.spec = msgspec.structs.replace(structure.spec, first_weights=FirstWeights(ours, writes))
 
 
+def is_late_rank_0(shared: ModelSpec) -> bool:
+    here, first = job.current(), shared.first_weights
+    return bool(first and not (here.rank or here.restarted) and first.job == job_id(here))
+
+
 def loaded_only_here(structure: Structure, shared: ModelSpec) -> list[LocalTensor]:
     """Returns the parameters of each layer that rank 0 has written to, and the first worker has not.
 
     A restarted worker may have loaded what it saved itself, so it does not count. A tensor with no writes has
     come from a file, as under `assign=True`.
     """
-    here, first = job.current(), shared.first_weights
-    if not first or here.rank or here.restarted or first.job != job_id(here):
+    if not ((first := shared.first_weights) and is_late_rank_0(shared)):
         return []
     layers = collections.defaultdict(list)
     for local in structure.tensors:

@@ -25,6 +25,7 @@ from hogwild.worker.replica.members import plain_name
 from hogwild.worker.replica.sparse import SparseTables
 from hogwild.worker.replica.structure import Structure
 from hogwild.worker.replica.tensor import LocalTensor, differing, names
+from hogwild.worker.tables.saving import without_rows
 from hogwild.worker.transports.choice import candidates
 from hogwild.worker.warn import warn
 
@@ -177,7 +178,8 @@ def sort_out(module: nn.Module, tensors: Iterable[LocalTensor]) -> tuple[dict[Lo
     """Each tensor's keys, and the other entries."""
     keys: dict[LocalTensor, list[str]] = {local: [] for local in tensors if not local.remote}
     try:
-        saved = module.state_dict()
+        with without_rows():
+            saved = module.state_dict()
     except Exception:  # the user's own code, which the user has not asked to run, and which may not be ready to
         return {local: list(local.paths) for local in keys}, {}
     by_path = {path: local for local in keys for path in local.paths}

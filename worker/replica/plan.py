@@ -1,7 +1,6 @@
 """The push plan: what a step sends and gets back, worked out once and kept until something changes."""
 
 import math
-import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,6 @@ from hogwild.protocol import entries as column
 from hogwild.protocol.entries import NO_TARGET, READ, STORED, WRITE, Clipping, Entry, as_array
 from hogwild.protocol.lookups import Lookup
 from hogwild.worker.replica.tensor import LocalTensor
-from hogwild.worker.tables import moving
 from hogwild.worker.tables.rows import ids_and_values
 from hogwild.worker.threads import split_updating
 from hogwild.worker.torch_internals import mark_edited
@@ -54,7 +52,6 @@ class PushPlan:
         self._staged: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its SOURCE cell
         self._sparse: list[tuple[int, LocalTensor, int]] = []  # then its tensor and its entry's number
         self._remote: list[tuple[int, LocalTensor]] = []
-        self._mark = secrets.randbits(24) + 1  # added to a table's count of changes, so that two runs' differ
         self._updated: list[Tensor] = []
         self.lookups: list[Lookup] = []  # the gradients of the tables on the servers
         self.rows: list[Rows] = []
@@ -148,7 +145,6 @@ class PushPlan:
             if (lookup := gradients[position]) is None:
                 return False
             lookup.tensor = local.index
-            moving.note_push(local, self._mark)
             self.lookups.append(lookup)
         return True
 

@@ -23,6 +23,7 @@ from hogwild.worker.replica.outline import Outliner
 from hogwild.worker.replica.replica import Replica, marking_changes, weights_of
 from hogwild.worker.replica.structure import Groups
 from hogwild.worker.replica.tensor import LocalTensor, differing, names
+from hogwild.worker.tables import joining
 from hogwild.worker.warn import failing_the_job, listed, warn
 
 _TO_REPLACE = "To keep them, use torch.save. To replace what other workers have trained, call publish() in one worker"
@@ -39,6 +40,9 @@ class EditPolicy:
         self._unshared_names: list[str] = []  # that the module has gained, lost or replaced since the last step
         self._is_behind = False  # others may have made that change, and later ones
         self._pruned: list[nn.Module] = []
+        self._unused_tables: list[
+            LocalTensor
+        ] = []  # those that came with rows of their own, which the servers may not have taken
 
     @property
     def others_pushes(self) -> int:
@@ -49,12 +53,14 @@ class EditPolicy:
         """Returns the tensors that took other values than they came with."""
         replica = self._replica
         first_weights.note_writes(self._structure)
+        self._unused_tables = joining.loaded(self._structure.tensors)
         self._structure.register(self._client)
+        joining.configure(self._structure.tensors, self._client)
         self.given_weights = self.hash_of_weights()
         replica.after_restructuring(())
         self._client.join(staleness, replica.transferred())
-        if loaded := first_weights.loaded_only_here(self._structure, self._client.spec):
-            self._offer_first_weights(loaded)
+        joining.check_options(self._structure.tensors, self._client)
+        self._offer_first_weights(first_weights.loaded_only_here(self._structure, self._client.spec))
         with marking_changes(replica.synced()) as changed:
             replica.pull()
         self._joined_at = self._client.version
@@ -63,7 +69,7 @@ class EditPolicy:
         replica.loads.hook(self._after_load)
         self._pruned = pruning.pruned_modules(self._structure.module)
         self.new_pruning()  # any so far came before the shared masks replaced this worker's
-        return changed
+        return changed + self._unused_tables
 
     def hash_of_weights(self) -> int:
         """Of the dense parameters that the model has trained from the start. Zero for none."""
@@ -72,14 +78,28 @@ class EditPolicy:
         return hash_of_load(own) if all(each.fits(each.tensor) for each in own) else 0
 
     def _offer_first_weights(self, loaded: list[LocalTensor]) -> None:
-        shared = self._replica.read(loaded)
-        if not (loaded := [local for local in loaded if shared[local].tobytes() != local.values().tobytes()]):
+        """Also the rows of tables that the servers have drawn, for a first worker that had none."""
+        replica, spec = self._replica, self._client.spec
+        shared = replica.read(loaded)
+        loaded = [local for local in loaded if shared[local].tobytes() != local.values().tobytes()]
+        tables = [
+            each for each in replica.remote.all if each.first_rows and spec.tensors[each.index].is_server_initialized
+        ]
+        if not (loaded or tables):
             return
-        if self._client.store(weights_of(self._replica.synced()), {}, initial=True).dropped:
-            raise failing_the_job(
-                f"only rank 0 has loaded or set {names(loaded)}, and another worker has begun to train without those"
-                " values. Load them in every worker, and start again with a new folder or fresh=True"
-            )
+        for local in tables:
+            local.placeholder.source.load(local.first_rows)
+        if replica.remote.store(tables, weights_of(replica.synced()) if loaded else {}, initial=True).dropped:
+            replica.remote.discard(tables)
+            if first_weights.is_late_rank_0(spec) and (
+                lost := loaded + [each for each in tables if each in self._unused_tables]
+            ):
+                raise failing_the_job(
+                    f"only rank 0 has loaded or set {names(lost)}, and another worker has begun to train without those"
+                    " values. Load them in every worker, and start again with a new folder or fresh=True"
+                )
+        else:
+            self._unused_tables = [local for local in self._unused_tables if local not in tables]
 
     def is_unchanged(self, groups: Groups) -> bool:
         """Whether the module and the groups are as they were, but for their values."""
@@ -156,18 +176,25 @@ class EditPolicy:
     def offer(self, revert_if_refused: bool = True) -> bool:
         """False if it is refused. Then, if it `revert_if_refused`, the worker takes the shared values."""
         replica, loaded = self._replica, self._replica.loads.tensors
-        edited = replica.bases.all_edited(replica.synced())
-        if all(local.spec.buffer and local not in loaded for local in edited):  # as the first forward pass leaves them
+        edited, tables = replica.bases.all_edited(replica.synced()), replica.remote.loaded()
+        if not tables and all(
+            each.spec.buffer and each not in loaded for each in edited
+        ):  # as a forward pass leaves them
             return True
         load = hash_of_load(replica.loads.ever.intersection(self._structure.tensors))  # whatever they held before
-        done = self._client.store(weights_of(edited), {}, initial=True, load=load)
+        done = replica.remote.store(
+            tables, weights_of(edited), initial=True, load=load ^ replica.remote.hash_of_loads()
+        )
         if not done.dropped:
             replica.accept(dict.fromkeys(edited))
         elif revert_if_refused:
             surprises = set() if done.repeated else set(loaded)
             with marking_changes(edited) as undone:
                 replica.fetch(edited)
-            if undone := [local for local in undone if local in surprises]:
+            undone = [local for local in undone if local in surprises]
+            undone += [] if done.repeated else replica.remote.differing(tables)
+            replica.remote.discard(tables)
+            if undone:
                 warn(
                     f"training had begun before this worker's first step, so the values loaded in {names(undone)} gave"
                     " way to the shared ones. To replace those for every worker, call publish() after the load"
@@ -209,13 +236,16 @@ class EditPolicy:
                 " was loaded, leave the pull() out. To give it to every worker, call publish()"
             )
             replica.discard_edits(list(replica.loads.tensors))
+            replica.remote.discard(replica.remote.loaded())
         with marking_changes(replica.synced()):
             replica.pull()
 
     def _trained_loads(self) -> list[LocalTensor]:
         """Returns the loaded tensors that get gradients. A target network is often in a group, but gets none."""
         trained = self._replica.stepped if self.begun else self._structure.trained
-        return [local for local in self._replica.loads.tensors if local in trained and local.tensor.requires_grad]
+        tables = [local for local in self._replica.remote.loaded() if local in self._structure.trained]
+        dense = [local for local in self._replica.loads.tensors if local in trained]
+        return [local for local in dense + tables if local.tensor.requires_grad]
 
     def publish(self) -> None:
         replica = self._replica
@@ -223,7 +253,7 @@ class EditPolicy:
             self._restructure(self._groups())
         replica.owners.take_back(replica.bases.all_edited(replica.owners.released))
         self.refresh_tables()  # or rows that this worker has not read lately would go back in time
-        self._client.store(weights_of(replica.synced()), {})
+        replica.remote.store(replica.remote.loaded(), weights_of(replica.synced()))
         replica.accept(dict.fromkeys(replica.synced()))
         with marking_changes(replica.synced()):
             replica.pull()
@@ -257,7 +287,8 @@ class EditPolicy:
         if self._share_if_safe(missed_pushes):
             return True
         own = self._replica.synced()
-        if not (unshared := [each for each in self._edited() if each in own and not self._is_edited_by_the_loop(each)]):
+        unshared = [each for each in self._edited() if each in own and not self._is_edited_by_the_loop(each)]
+        if not (unshared := unshared + self._replica.remote.loaded()):
             return False
         text = (
             f"no step has shared this worker's changes to {names(unshared)}, and a checkpoint does not, since that"
@@ -286,17 +317,17 @@ class EditPolicy:
                 f"other workers have since replaced {listed(replaced)}, so this worker has trained a layer that the"
                 " shared model no longer has. Every worker must make each replacement, in order"
             )
-        edited, renamed = self._edited(), self.changed_names()
+        edited, renamed, tables = self._edited(), self.changed_names(), replica.remote.loaded()
         if not asked and (
-            unusual := renamed or [each.name for each in edited if not self._is_edited_by_the_loop(each)]
+            unusual := renamed or [each.name for each in edited + tables if not self._is_edited_by_the_loop(each)]
         ):
             self._warn_of_unshared(unusual, _TO_REPLACE if self.others_pushes else "To share them, call close()")
             return False
         if self._share_if_safe(missed_pushes):
             return True
-        loaded = [local.name for local in self._trained_loads() if local in edited]
-        # Any later push reaches every shard, so they all keep the edit, or all drop it.
-        if edited and self.begun and not renamed and self._has_every_push(missed_pushes):
+        loaded = [local.name for local in self._trained_loads() if local in edited] + [each.name for each in tables]
+        # Any later push reaches every shard, so they all keep the edit, or all drop it. It cannot hold a table's rows.
+        if edited and self.begun and not (renamed or tables) and self._has_every_push(missed_pushes):
             client.prepare_edit(replica.changes(dict.fromkeys(edited)), final=True)()
             client.send_edits()
             if loaded and not client.is_temporary:
@@ -334,6 +365,7 @@ class EditPolicy:
             self._restructure(self._groups())
         if pruned := self.new_pruning():
             self.share_pruning(pruned)
+        replica.remote.share_loads()
         edited = replica.bases.all_edited()
         # A bad batch may have ruined a buffer, and no step has come to refuse that.
         ruined = {
@@ -357,8 +389,9 @@ class EditPolicy:
         edited = (each for each in replica.bases.all_edited(replica.stepped) if not self._is_edited_by_the_loop(each))
         return self.changed_names() or [
             local.name
-            for local in edited
-            if local in replica.loads.tensors
+            for local in (*edited, *replica.remote.loaded())
+            if local.remote
+            or local in replica.loads.tensors
             or 2 * differing(local.data, local.base.to(local.data)).sum() > local.count
         ]
 

@@ -23,6 +23,8 @@ from hogwild.worker.replica.outline import EXTRA_STATE, sort_out, unpack
 from hogwild.worker.replica.replica import fetch_into, marking_changes
 from hogwild.worker.replica.tensor import LocalTensor
 from hogwild.worker.tables.remote import RemoteTables
+from hogwild.worker.tables.saving import without_rows
+from hogwild.worker.tables.served import ServedRows
 from hogwild.worker.transports.choice import candidates
 from hogwild.worker.warn import listed
 
@@ -131,7 +133,8 @@ def _own_buffers(model: nn.Module, found: list[Member], extras: dict[str, Any]) 
     """The buffers that were a worker's own, by `id`, each with its key among the extras."""
     if not extras:
         return {}
-    keys = {id(value): plain_name(key) for key, value in model.state_dict(keep_vars=True).items()}
+    with without_rows():
+        keys = {id(value): plain_name(key) for key, value in model.state_dict(keep_vars=True).items()}
     buffers = ((each, keys.get(id(each.tensor), "")) for each in found if each.buffer)
     return {id(each.tensor): (each, key) for each, key in buffers if key in extras}
 
@@ -150,7 +153,8 @@ def _load_extras(model: nn.Module, buffers: Iterable[tuple[Member, str]], extras
         for slot in [slot for slot, tensor in holder.items() if tensor is member.tensor]:
             holder[slot] = extras[key].to(member.tensor.device)
     if any(key.endswith(EXTRA_STATE) for key in extras):
-        saved = model.state_dict()  # for its metadata, without which tables would be missing
+        with without_rows():
+            saved = model.state_dict()  # for its metadata, without which tables would be missing
         wanted = [key for key in saved if key.endswith(EXTRA_STATE) and plain_name(key) in extras]
         saved.clear()
         saved.update({key: extras[plain_name(key)] for key in wanted})
@@ -159,6 +163,14 @@ def _load_extras(model: nn.Module, buffers: Iterable[tuple[Member, str]], extras
 
 def _keep_for_tables(model: nn.Module, client: ModelClient, remote: list[LocalTensor]) -> None:
     """Tables that live on the servers need a connection for as long as the model is used."""
+    for local in list(remote):  # one that an optimizer trains in another model takes these rows as a load
+        source, served = local.placeholder.source, ServedRows(client, local.index)
+        if trainer := source.trainer():
+            remote.remove(local)
+            if trainer.client.server == client.server and trainer.home[1:] == served.home[1:]:
+                source.move_to(trainer.joined_home)
+            else:
+                source.load(served.snapshot())
     if not remote:
         return client.close()
     if earlier := _readers.setdefault(model, {}).get(client.name):

@@ -161,6 +161,8 @@ class Replica:
 
     def share_before_push(self) -> list[LocalTensor]:
         """Shares every edit, except for the buffers that the push itself is to write, which it returns."""
+        if self.remote.all:
+            self.remote.share_loads()
         edited = self.bases.edited()
         if self.bases.has_unshared_a_buffer:
             self.classify()
@@ -212,6 +214,8 @@ class Replica:
             plan = self._new_plan(gradients, written, ahead)
         rows = self._share_rows_in(plan) if plan.rows else {}
         clipping = self._validate(plan) if self._validates_first else None
+        if plan.lookups:
+            self.remote.before_push(plan.lookups)
         prefetched = batcher.before_push() if batcher.has_work else ()
         try:
             lookups = [*plan.lookups, *prefetched] if prefetched else plan.lookups

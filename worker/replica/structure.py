@@ -17,7 +17,7 @@ from hogwild.worker.client import registration
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.members import Member, Snapshot, members, shareable
 from hogwild.worker.replica.tensor import LocalTensor, check_apart, describe, names
-from hogwild.worker.tables import moving
+from hogwild.worker.tables import joining
 from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.warn import warn
 
@@ -140,8 +140,9 @@ class Structure:
         self.is_replay = bool(new) and all(local.spec.name in shared for local in new)
         if new := new + loose:
             self._copy_dropped(new)
-            moving.fetch_rows(new, groups, lambda local: local.spec.name in shared)
+            joining.bring_rows(new, groups, client, client.spec)
             self.register(client, new)
+            joining.check_options(new, client)
         self._found = found
         self._note(groups)
         if assigned:
@@ -220,7 +221,9 @@ class Structure:
             local.index = index
         given = (local for local in new or tensors if local.remote and not local.spec.is_server_initialized)
         unused = [local for local in given if client.spec.tensors[local.index].is_server_initialized]
-        if unused and not any(client.fetch({})[local.index] for local in unused):  # if trained, it is being resumed
+        # One that is trained or written is being resumed. Before the first push, the rows are offered instead.
+        is_drawn = unused and not any(client.fetch({})[local.index] for local in unused)
+        if is_drawn and client.version and not client.describe()[0].writes:
             raise MismatchError(
                 f"the server has drawn the rows of {names(unused)}, so this worker's own would not be used. Give"
                 " every worker the same table, and use a new name= or fresh=True"

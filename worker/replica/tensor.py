@@ -15,6 +15,7 @@ from hogwild.protocol.errors import HogwildError, MismatchError
 from hogwild.protocol.model import DType, TensorSpec
 from hogwild.protocol.outline import Trainer
 from hogwild.protocol.payload import memory
+from hogwild.worker.tables.given import GivenRows
 from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.torch_internals import has_lost_its_memory, without_subclasses
 from hogwild.worker.warn import listed
@@ -52,7 +53,7 @@ class LocalTensor:
         # Set by `SparseTables`.
         self.by_rows = False  # it is refreshed only where it is read or pushed
         self.unshared = False  # a buffer that no longer fits its spec, and so is this worker's own
-        self.home: object = None  # of a table on the servers: see `tables.moving`
+        self.first_rows: GivenRows | None = None  # of a table on the servers, unless those are to draw them
         self._gradient_staging: Tensor | None = None
         self._bind(tensor)
 
@@ -176,9 +177,9 @@ class LocalTensor:
     def values(self) -> np.ndarray:
         if not self.remote:
             return self.flatten(self.data)
-        if self.placeholder.given is None:
+        if self.first_rows is None:
             raise MismatchError(f"a server lacks {self.spec.name!r}, whose first rows only another worker had")
-        return self.placeholder.given.values()
+        return self.first_rows.values()
 
     def assign(self, values: np.ndarray) -> None:
         """Takes back what `values()` returned, after it has been written to."""
@@ -251,8 +252,8 @@ def describe(
         buffer=buffer,
         frozen=not buffer and (frozen or not tensor.requires_grad),
         aliases=tuple(aliases),
-        init=tensor.init if isinstance(tensor, Placeholder) else None,
-        keyed=tensor.keyed if isinstance(tensor, Placeholder) else None,
+        init=tensor.source.init if isinstance(tensor, Placeholder) else None,
+        keyed=tensor.source.keyed if isinstance(tensor, Placeholder) else None,
     )
 
 

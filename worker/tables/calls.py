@@ -1,7 +1,8 @@
 """One call of a table that lives on the servers: its arguments as a lookup, and its place in autograd."""
 
 import math
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,38 +12,14 @@ from hogwild.engine.calls import bags
 from hogwild.engine.calls.splits import COPY_COST
 from hogwild.protocol import limits
 from hogwild.protocol.errors import HogwildError, LimitError
-from hogwild.protocol.lookups import GRADIENT, NO_OFFSETS, Lookup, too_much_to_read
+from hogwild.protocol.lookups import GRADIENT, NO_OFFSETS, SEE, Lookup, signed, too_much_to_read
 from hogwild.protocol.shortage import reason_for
 from hogwild.worker import torch_internals
 from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.tables.rows import as_sparse, sparse
 from hogwild.worker.threads import split_updating
 
-
-class Reader(Protocol):
-    """What answers for a table: an optimizer, or what `hogwild.pull` has left."""
-
-    @property
-    def is_open(self) -> bool: ...
-
-    def check_usable(self) -> None:
-        """Says why not, if it has closed."""
-
-    @property
-    def needs_rows(self) -> bool:
-        """Whether bags must be pooled here, from rows that may be read a second time."""
-
-    @property
-    def has_been_trained(self) -> bool: ...
-
-    def look_up(self, lookup: Lookup, result: Tensor, in_place: bool) -> Tensor:
-        """Returns the result, filled or awaiting its values. If `in_place`, those are the lookup's."""
-
-    def prefetch(self, lookup: Lookup) -> None: ...
-
-    def top_k(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]: ...
-
-    def rows(self) -> int: ...
+Ids = Tensor | np.ndarray | Iterable[int]
 
 
 def _address_of(values: Tensor) -> int:
@@ -81,16 +58,22 @@ def room_for(shape: tuple[int, ...]) -> np.ndarray:
         raise LimitError(f"{reason_for(error)}. Or read the table in parts") from None
 
 
+def as_ids(ids: Ids) -> Tensor:
+    if isinstance(ids, Tensor | np.ndarray):
+        return given if (given := torch.as_tensor(ids)).numel() else given.long()  # `torch.tensor([])` is float
+    return torch.tensor([signed(each) for each in ids], dtype=torch.int64, device="cpu")
+
+
 def checked_ids(input: Tensor, rows: int | None) -> np.ndarray:
     least, most = bags.ANY_ID if rows is None else (0, rows - 1)
     if input.is_nested or input.layout is not torch.strided:
         raise TypeError("ids must be a plain tensor, not a nested or sparse one. Pass values(), and to a bag offsets")
     if input.dtype is torch.int64 and (address := _address_of(input)) and input.is_contiguous():
         position = bags.take_ids(address, ids := np.empty(input.numel(), np.int64), least, most)
-    elif input.dtype is torch.int64 or input.dtype is torch.int32:
+    elif input.dtype in (torch.int64, torch.int32, torch.uint64):  # numpy keeps the bits of a uint64
         position = bags.check(ids := copied(input, np.int64).ravel(), NO_OFFSETS, least, most)
     else:
-        raise TypeError(f"ids must be int64 or int32, got {input.dtype}")
+        raise TypeError(f"ids must be int64, int32 or uint64, got {input.dtype}")
     if position != bags.VALID:
         raise IndexError(f"id {ids[position]} is out of range for a table of {rows} rows")
     return ids
@@ -110,6 +93,7 @@ class _Rows(torch.autograd.Function):
     def forward(ctx: Any, weight: Placeholder, call: tuple[Tensor, Lookup, int | None]) -> Tensor:
         result, lookup, padding = call
         ctx.call = weight, lookup.ids, lookup.pooling, lookup.offsets, lookup.weights, padding
+        ctx.was_seen = lookup.kind == SEE
         return result
 
     @staticmethod
@@ -128,6 +112,8 @@ class _Rows(torch.autograd.Function):
             return as_sparse(lookup, weight.shape[0], weight.device)[0], None
         if is_usual or _is_wanted(ctx.next_functions[0][0], is_hooked):
             weight.unshown.append(lookup)
+            if weight.keyed and not ctx.was_seen:
+                weight.unseen.append(ids)
         return None, None
 
 

@@ -1,6 +1,7 @@
 """Embedding tables whose rows live only on the servers."""
 
 import hashlib
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any, Self
@@ -9,34 +10,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hogwild.protocol.lookups import signed
 from hogwild.protocol.model import Keyed
-from hogwild.worker.tables.given import GivenRows
+from hogwild.worker.tables.saving import checked_rows
 from hogwild.worker.tables.table import BagsTable, RowsTable, Table
 
 
-def _given_weight(embeddings: Tensor) -> Tensor:
-    if not isinstance(embeddings, Tensor) or embeddings.dim() != 2 or not embeddings.is_floating_point():
-        raise ValueError("from_pretrained takes a floating-point tensor of two dimensions")
-    return embeddings.detach()
-
-
 class _Fixed(Table):
-    def _set_size(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, std: float) -> None:
+    def _set_size(
+        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None, std: float, in_state_dict: bool
+    ) -> None:
         if num_embeddings < 1 or embedding_dim < 1:
             raise ValueError(f"a table needs at least one row and column, got {num_embeddings} x {embedding_dim}")
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx {padding_idx} is out of range for {num_embeddings} rows")
         self.num_embeddings = operator.index(num_embeddings)
         self.padding_idx = None if padding_idx is None else operator.index(padding_idx) % self.num_embeddings
-        self._set_up(self.num_embeddings, embedding_dim, std)
+        self._set_up(self.num_embeddings, embedding_dim, std, in_state_dict)
 
     @classmethod
     def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
         """A table that starts from these rows. As in torch, it is frozen unless `freeze` is false."""
-        weight = _given_weight(embeddings)
+        rows = checked_rows(embeddings, None, is_keyed=False)
         with torch.random.fork_rng(devices=[]):  # torch's draws nothing
-            table = cls(*weight.shape, **options)
-        return table._start_from(GivenRows(weight), freeze)
+            table = cls(*rows.weight.shape, **options)
+        return table._start_from(rows, freeze)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"
@@ -46,10 +44,16 @@ class Embedding(_Fixed, RowsTable):
     """`nn.Embedding(sparse=True)` for a table that no worker holds. Servers draw its rows from N(0, std²)."""
 
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, std: float = 1.0
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        std: float = 1.0,
+        in_state_dict: bool = True,
     ) -> None:
         super().__init__()
-        self._set_size(num_embeddings, embedding_dim, padding_idx, std)
+        self._set_size(num_embeddings, embedding_dim, padding_idx, std, in_state_dict)
 
 
 class EmbeddingBag(_Fixed, BagsTable):
@@ -64,19 +68,25 @@ class EmbeddingBag(_Fixed, BagsTable):
         include_last_offset: bool = False,
         padding_idx: int | None = None,
         std: float = 1.0,
+        in_state_dict: bool = True,
     ) -> None:
         super().__init__()
         self._set_pooling(mode, include_last_offset)
-        self._set_size(num_embeddings, embedding_dim, padding_idx, std)
+        self._set_size(num_embeddings, embedding_dim, padding_idx, std, in_state_dict)
 
 
 class _Keyed(Table):
     _keyed: Keyed
 
-    def _set_keys(self, embedding_dim: int, std: float, max_rows: int | None, min_count: int) -> None:
-        max_rows = None if max_rows is None else _count("max_rows", max_rows, 1 << 60)
-        self._keyed = Keyed(max_rows, _count("min_count", min_count, 1 << 30))
-        self._set_up(0, embedding_dim, std)
+    def _set_keys(
+        self, max_rows: int | None, min_count: int, steps_to_live: int | None, padding_idx: int | None
+    ) -> None:
+        self._keyed = Keyed(
+            None if max_rows is None else _count("max_rows", max_rows, 1 << 60),
+            _count("min_count", min_count, 1 << 30),
+            None if steps_to_live is None else _count("steps_to_live", steps_to_live, 1 << 30),
+        )
+        self.padding_idx = None if padding_idx is None else signed(padding_idx)
 
     @property
     def max_rows(self) -> int | None:
@@ -86,19 +96,33 @@ class _Keyed(Table):
     def min_count(self) -> int:
         return self._keyed.min_count
 
+    @property
+    def steps_to_live(self) -> int | None:
+        return self._keyed.steps_to_live
+
     @classmethod
     def from_pretrained(cls, ids: Tensor, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
-        """A table that starts with these ids and rows, as an export has them. It is frozen unless `freeze=False`."""
-        weight = _given_weight(embeddings)
-        if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32) or ids.shape != weight.shape[:1]:
-            raise ValueError(f"from_pretrained takes an int64 tensor of {len(weight)} ids, one for each row")
-        table = cls(weight.shape[1], **options)  # type: ignore[call-arg]
-        if len(ids.unique()) < len(ids) or len(ids) > (table.max_rows or len(ids)):
-            raise ValueError("the ids of from_pretrained must be distinct, and no more than max_rows")
-        return table._start_from(GivenRows(weight, ids.to("cpu", torch.int64).contiguous()), freeze)
+        """A table that starts with these ids and rows, as an export has them. It is frozen unless `freeze=False`.
+
+        Unless `std` is given, new rows start at the scale of these.
+        """
+        rows = checked_rows(embeddings, ids, is_keyed=True)
+        if "std" not in options and rows.rows():
+            options["std"] = _root_mean_square(rows.weight)
+        table = cls(rows.weight.shape[1], **options)  # type: ignore[call-arg]
+        if rows.rows() > (table.max_rows or rows.rows()):
+            raise ValueError(f"from_pretrained was given {rows.rows():,} rows, which is more than max_rows")
+        return table._start_from(rows, freeze)
 
     def extra_repr(self) -> str:
-        return f"{self.embedding_dim}, max_rows={self.max_rows}, min_count={self.min_count}"
+        return f"{self.embedding_dim}, {self._keyed}"
+
+
+def _root_mean_square(rows: Tensor) -> float:
+    squares = sum(float(part.double().square().sum()) for part in rows.split((1 << 20) // max(rows.shape[1], 1) + 1))
+    if not math.isfinite(squares):
+        raise ValueError("the rows of from_pretrained hold a NaN or an infinity")
+    return math.sqrt(squares / max(rows.numel(), 1))
 
 
 def _count(name: str, value: int, limit: int) -> int:
@@ -108,15 +132,25 @@ def _count(name: str, value: int, limit: int) -> int:
 
 
 class KeyedEmbedding(_Keyed, RowsTable):
-    """A table whose ids are any int64. In training mode an id gets a row, from N(0, std²), once it has been seen
-    `min_count` times. Until then it reads as zeros. Beyond `max_rows`, the rows that are used least are evicted.
+    """A table whose ids are any int64 or uint64. An id gets a row, from N(0, std²), once it has been trained on
+    `min_count` times. Until then it reads as zeros. Beyond `max_rows`, the rows that are used least are evicted. A row
+    goes once it has not been used for `steps_to_live` pushes.
     """
 
     def __init__(
-        self, embedding_dim: int, *, std: float = 1.0, max_rows: int | None = None, min_count: int = 1
+        self,
+        embedding_dim: int,
+        *,
+        padding_idx: int | None = None,
+        std: float = 1.0,
+        max_rows: int | None = None,
+        min_count: int = 1,
+        steps_to_live: int | None = None,
+        in_state_dict: bool = True,
     ) -> None:
         super().__init__()
-        self._set_keys(embedding_dim, std, max_rows, min_count)
+        self._set_keys(max_rows, min_count, steps_to_live, padding_idx)
+        self._set_up(0, embedding_dim, std, in_state_dict)
 
 
 class KeyedEmbeddingBag(_Keyed, BagsTable):
@@ -128,13 +162,17 @@ class KeyedEmbeddingBag(_Keyed, BagsTable):
         *,
         mode: str = "mean",
         include_last_offset: bool = False,
+        padding_idx: int | None = None,
         std: float = 1.0,
         max_rows: int | None = None,
         min_count: int = 1,
+        steps_to_live: int | None = None,
+        in_state_dict: bool = True,
     ) -> None:
         super().__init__()
         self._set_pooling(mode, include_last_offset)
-        self._set_keys(embedding_dim, std, max_rows, min_count)
+        self._set_keys(max_rows, min_count, steps_to_live, padding_idx)
+        self._set_up(0, embedding_dim, std, in_state_dict)
 
 
 def hash_ids(strings: Iterable[str]) -> Tensor:

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from hogwild.engine.calls.faults import BAD_ROWS, refusal
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.lookups import NO_OFFSETS, Lookup, joined
-from hogwild.protocol.model import Keyed, NormalInit
-from hogwild.worker.tables.given import GivenRows
 from hogwild.worker.tables.rows import as_sparse, from_sparse, height_for
+from hogwild.worker.tables.source import RowSource
 from hogwild.worker.torch_internals import is_being_dropped, own_gradient, set_own_gradient, without_subclasses
 
 _VIEWS = {"T", "mT", "H", "mH", "real", "data"}  # the attributes that give a tensor's values
@@ -49,8 +48,8 @@ class _Valueless(Tensor):
         if name == "data =" or (name not in ("data", "detach", "isnan") and reads_values(function)):
             raise HogwildError(
                 f"cannot use `{name}` on the weight of a hogwild.Embedding or EmbeddingBag, keyed or not: its rows live"
-                " on the servers. Call the table with the ids that you need, make it with from_pretrained, or use"
-                " nn.Embedding(sparse=True)"
+                " on the servers. Call the table with the ids that you need, or use its assign(), its"
+                " state_dict() or from_pretrained"
             )
         with without_subclasses():
             result = function(*args, **(keywords or {}))
@@ -70,36 +69,21 @@ class Placeholder(_Valueless, nn.Parameter):
     table has no rows in its shape, so autograd never holds its gradient, which has a row for each distinct id.
     """
 
-    init: NormalInit
-    keyed: Keyed | None
-    given: GivenRows | None
-    home: Any  # the model on the servers that has its latest rows, if any
-    changes: int  # rises with each gradient that is pushed
-    expects_rows: bool  # its module was loaded from one whose table had been trained
+    source: RowSource
+    keyed: bool
     tie: list["Placeholder"]  # empty. A copy of it tells the copies of tied modules which placeholder is theirs
-    readers: list[Any]  # weak references to what can answer its lookups, best first
     unshown: list[Lookup]
+    unseen: list[np.ndarray]  # the ids in its gradient whose call gave them no rows, as under `eval()`
     is_muted = False  # backward passes leave no gradient
     _shown: Tensor | None  # of a keyed table
     _shown_ids: np.ndarray
 
     @classmethod
-    def of_shape(
-        cls, shape: tuple[int, int], requires_grad: bool, device: torch.device, **origin: Any
-    ) -> "Placeholder":
-        """`origin` is what `origin()` gives, and must have an `init`."""
-        made = cls(_nans(shape, device), requires_grad)
-        vars(made).update(keyed=None, given=None, home=None, changes=0, tie=[], readers=[], unshown=[])
-        vars(made).update(expects_rows=False, _shown=None, _shown_ids=NO_OFFSETS, **origin)
+    def of(cls, source: RowSource, requires_grad: bool, device: torch.device) -> "Placeholder":
+        made = cls(_nans(source.shape, device), requires_grad)
+        vars(made).update(source=source, keyed=source.keyed is not None, tie=[], unshown=[], unseen=[])
+        vars(made).update(_shown=None, _shown_ids=NO_OFFSETS)
         return made
-
-    def origin(self) -> dict[str, Any]:
-        """What a copy needs to know of its rows."""
-        return {name: vars(self)[name] for name in ("init", "keyed", "given", "home", "changes")}
-
-    def start_from(self, given: GivenRows) -> None:
-        self.given, self.home = given, None
-        self.init = NormalInit(self.init.std, self.init.seed, given=len(given.weight))
 
     def _tensor_gradient(self) -> Tensor | None:
         return self._shown if self.keyed else own_gradient(self)
@@ -107,7 +91,7 @@ class Placeholder(_Valueless, nn.Parameter):
     @property  # type: ignore[override]
     def grad(self) -> Tensor | None:
         if self.unshown and is_being_dropped():
-            self.unshown = []
+            self.unshown, self.unseen = [], []
         elif self.unshown:
             gradient = self.gradient("weight")
             assert isinstance(gradient, Lookup)
@@ -129,6 +113,8 @@ class Placeholder(_Valueless, nn.Parameter):
                 " is dense, or is for other ids"
             )
         self.unshown = []
+        if gradient is None:
+            self.unseen = []
 
     @grad.deleter
     def grad(self) -> None:
@@ -151,10 +137,11 @@ class Placeholder(_Valueless, nn.Parameter):
     def move_to(self, device: torch.device) -> None:
         """With its gradient. `GradScaler` would unscale one on the CPU before a GPU's scale had arrived there."""
         if (values := _nans(self.shape, device)).device != self.device:
-            gradient, self.grad = self.grad, None
+            unseen, gradient, self.grad = self.unseen, self.grad, None
             with without_subclasses():
                 self.data = values
             self.grad = None if gradient is None else gradient.to(values.device)
+            self.unseen = unseen
 
 
 def _nans(shape: tuple[int, ...], device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from hogwild.engine.lookups import grouped, summed
 from hogwild.protocol.entries import Clipping
-from hogwild.protocol.lookups import GRADIENT, NO_WEIGHTS, SEE, Lookup
+from hogwild.protocol.lookups import GRADIENT, Lookup
 from hogwild.protocol.messages import Done, Pull
 from hogwild.protocol.payload import as_bytes, from_bfloat16, padded, to_bfloat16, total_size
 from hogwild.worker.client.connection import Pieces
@@ -74,5 +74,4 @@ def _without_repeats(lookup: Lookup) -> tuple[Lookup, np.ndarray | None]:
         return lookup, None
     if lookup.kind == GRADIENT:
         return summed(lookup), None
-    times = np.bincount(places).astype(np.float32) if lookup.kind == SEE else NO_WEIGHTS
-    return msgspec.structs.replace(lookup, ids=ids, weights=times), places
+    return msgspec.structs.replace(lookup, ids=ids, weights=np.bincount(places).astype(np.float32)), places
