@@ -47,6 +47,13 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         help="compute threads a worker (default: its share of the cores)",
     )
     add("--metrics", metavar="[HOST:]PORT", help="serve Prometheus /metrics and /health there")
+    add(
+        "--bind",
+        metavar="ADDRESS",
+        help="where the server listens, so that others can join or read (default: privately)",
+    )
+    add("--insecure", action="store_true", help="with no secret, let in other users, and allow any bind")
+    values.add_checkpoint_flags(run)
     add("-m", "--module", action="store_true", help="SCRIPT is a module, to run as `python -m` does")
     add("script", metavar="SCRIPT", help="a Python file; or after --, any command")
     add("arguments", nargs=argparse.REMAINDER, metavar="ARG", help="passed on, even those that look like our flags")
@@ -83,10 +90,17 @@ def _run(args: argparse.Namespace) -> int:
 
     command, outer = _command(args), job.current()
     name = job.default_name() if args.name is None else job.checked_name(args.name, "--name")
+    given = {
+        "--metrics": args.metrics,
+        "--bind": args.bind,
+        "--keep": args.keep,
+        "--checkpoint-every": args.checkpoint_every,
+    }
+    flags = {flag: value for flag, value in given.items() if value is not None}
     if args.address:
         parse_list(args.address)
-        if args.metrics:
-            say("--metrics has no effect with --address; give it to `hogwild serve`")
+        for flag in flags:
+            say(f"{flag} has no effect with --address; give it to `hogwild serve`")
     elif outer.workers > 1 and not args.dir:
         raise ValueError(
             f"{outer.launcher} has started {outer.workers} copies of `hogwild run`, and each would train alone. Have it"
@@ -122,7 +136,9 @@ def _run(args: argparse.Namespace) -> int:
             retries_errors=args.restarts is not None,
             threads=args.threads,
             watch=watch,
-            server_flags=[f"--metrics={args.metrics}"] if args.metrics else [],
+            bind=args.bind,
+            server_flags=[f"{flag}={value}" for flag, value in flags.items() if flag != "--bind"]
+            + ["--insecure"] * args.insecure,
         )
     if code == USAGE_ERROR:
         say("a worker exited with code 2, for bad usage, so it was not restarted")

@@ -32,18 +32,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         help="the run's folder: checkpoints go there, and the same folder again resumes (default: a new one in runs/)",
     )
     add("--insecure", action="store_true", help="with no secret, let in other users, and allow any bind")
-    add(
-        "--checkpoint-every",
-        type=values.seconds,
-        metavar="SECONDS",
-        help="how often to save; 0 for never (default: %(default)g)",
-    )
-    add(
-        "--keep",
-        type=values.whole(1),
-        metavar="N",
-        help="checkpoints to keep, beside the tagged ones (default: %(default)s)",
-    )
+    values.add_checkpoint_flags(serve)
     add("--max-memory", type=values.size, metavar="SIZE", help="the most shared memory to use, such as 8G")
     add("--threads", type=values.whole(1), metavar="N", help="threads for large pushes (default: one a core)")
     add(

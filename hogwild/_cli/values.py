@@ -8,6 +8,8 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
+from hogwild.server.settings import Settings
+
 
 def add_command(
     commands: argparse._SubParsersAction, name: str, summary: str, *examples: str, more: str = "", **options: Any
@@ -42,6 +44,13 @@ def size(text: str) -> int:
     if not (found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])i?)?B?", text, re.IGNORECASE)):
         raise argparse.ArgumentTypeError(f"expected a size such as 512M or 8G, got {text!r}")
     return int(float(found[1]) * 1024 ** " KMGT".index((found[2] or " ").upper()))
+
+
+def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
+    text = f"how often to save; 0 for never (default: {Settings.checkpoint_every:g})"
+    parser.add_argument("--checkpoint-every", type=seconds, metavar="SECONDS", help=text)
+    text = f"checkpoints to keep, beside the tagged ones (default: {Settings.keep})"
+    parser.add_argument("--keep", type=whole(1), metavar="N", help=text)
 
 
 def add_address(parser: argparse.ArgumentParser) -> None:

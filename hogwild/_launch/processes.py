@@ -133,6 +133,7 @@ def launch(
     workers: int,
     *,
     address: str | None = None,
+    bind: str | None = None,
     directory: Path | None = None,
     name: str | None = None,
     part: job.Job | None = None,
@@ -165,7 +166,9 @@ def launch(
     with _signals_noted() as signals, contextlib.ExitStack() as cleanup:
         server = None
         if not address:
-            server = cleanup.enter_context(Server(directory, _flags=server_flags, _say=terminal.write, _start=start))
+            server = cleanup.enter_context(
+                Server(directory, bind=bind, _flags=server_flags, _say=terminal.write, _start=start)
+            )
         environment["HOGWILD_ADDRESS"] = address = server.address if server else str(address)
         if logs := directory and directory / "logs":
             make_folder(logs.parent)

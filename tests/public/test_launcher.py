@@ -75,6 +75,21 @@ def test_nothing_outlives_the_launcher(script, number, code):
         assert "Traceback" not in launcher.stderr.read()
 
 
+def test_the_server_takes_its_address_and_its_checkpoints_from_the_flags(script, tmp_path):
+    file = script("""
+        import glob, hogwild, os, time, torch
+        print(os.environ["HOGWILD_ADDRESS"])
+        optimizer, deadline = hogwild.SGD(torch.nn.Linear(1, 1)), time.monotonic() + 50
+        while not glob.glob("run/checkpoints/*[3-9]"):
+            assert time.monotonic() < deadline
+            optimizer.step()
+    """)
+    flags = "--bind", f"ipc://{tmp_path}/s", "--keep", 1, "--checkpoint-every", 0.05
+    result = cli("run", "-n", 1, "--dir", "run", *flags, file)
+    assert (result.returncode, f"ipc://{tmp_path}/s" in result.stdout) == (0, True), result.stderr
+    assert len(list(tmp_path.glob("run/checkpoints/*"))) == 1
+
+
 def test_with_no_address_a_private_server_is_started_and_says_so(script):
     file = script("""
         import hogwild, torch
