@@ -87,9 +87,8 @@ def main() -> None:
             optimizer.zero_grad()
             model(user_ids[user], movie_ids[liked], movie_ids[others], seen[:, others][user]).backward()
             optimizer.step()
-        model.eval()  # so that looking up an unknown user adds no row
-        with torch.no_grad():  # ask for enough that 10 are left once the seen movies are dropped
-            _, best_ids = model.movies.topk(model.users(user_ids), 10 + int(seen.sum(dim=1).max()))
+        with torch.no_grad():
+            _, best_ids = model.movies.topk(model.users(user_ids), 10, exclude=[movie_ids[each] for each in seen])
 
     precision = precision_at_10(torch.searchsorted(movie_ids, best_ids), seen, held_out)
     popularity = precision_at_10(seen.sum(dim=0).argsort(descending=True).expand_as(seen), seen, held_out)

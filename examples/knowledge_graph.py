@@ -85,7 +85,6 @@ def main() -> None:
             optimizer.zero_grad()
             (nn.functional.cross_entropy(scores, tails) + 0.01 * penalty).backward()
             optimizer.step()
-        model.eval()  # so that looking up an unknown relation adds no row
         with torch.no_grad():
             scores, tails, _ = model(held_out, entity_ids)
     print(f"filtered MRR: {filtered_mrr(scores, tails, held_out, known, entity_ids):.3f}")
