@@ -235,11 +235,14 @@ class SharedModel:
             use()
             self.add(at.REVISION)
 
-    def configure(self, allocator: Allocator, index: int, options: Keyed) -> None:
+    def configure(self, allocator: Allocator, index: int, options: Keyed, std: float) -> None:
         """Gives a keyed table other options, and the arrays that they need. Every row counts as just used."""
         with self.growing:
             table, tensors = self.keyed[index], list(self.spec.tensors)
-            tensors[index] = msgspec.structs.replace(tensors[index], keyed=options)
+            init = tensors[index].init
+            tensors[index] = msgspec.structs.replace(
+                tensors[index], keyed=options, init=init and msgspec.structs.replace(init, std=std)
+            )
             spec = msgspec.structs.replace(self.spec, tensors=tuple(tensors))
             columns = _keyed_columns(ShardSpec(spec, self.shard), index, self.arrays)
             step = int(self.tensor_words[index][at.STEP].astype(np.int32))

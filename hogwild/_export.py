@@ -16,7 +16,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.errors import AbsentError, CheckpointError, HogwildError
 from hogwild.protocol.folders import make_folder
-from hogwild.protocol.model import ArrayKey, DType, Keyed, ModelSpec, TensorSpec
+from hogwild.protocol.model import ArrayKey, DType, Keyed, ModelSpec, NormalInit, TensorSpec
 from hogwild.protocol.outline import LEFT_OUT, Outline, is_also_trained
 from hogwild.protocol.payload import Bytes, as_bytes, to_bfloat16
 from hogwild.protocol.rules import WEIGHTS
@@ -42,7 +42,10 @@ _Part = tuple[SavedModel, dict[ArrayKey, np.ndarray]]
 
 def _without_options(spec: ModelSpec) -> ModelSpec:
     """A job may have died while it was giving a table other options."""
-    tensors = (msgspec.structs.replace(each, keyed=Keyed()) if each.keyed else each for each in spec.tensors)
+    tensors = (
+        msgspec.structs.replace(each, keyed=Keyed(), init=NormalInit(0, 0)) if each.keyed else each
+        for each in spec.tensors
+    )
     return msgspec.structs.replace(spec, tensors=tuple(tensors))
 
 

@@ -127,6 +127,7 @@ class Configure(Message, kw_only=True):
     model: Name
     tensor: Count
     keyed: Keyed
+    std: Annotated[float, Meta(ge=0, le=1e12)]  # of the rows that it has yet to make
     limit: Annotated[int, Meta(ge=0, le=limits.KEYED_ROWS)]  # this shard's part of `max_rows`
 
 
@@ -231,7 +232,7 @@ class RowsWritten(Record, frozen=True):
     """The sizes of a `rows.RowWrite`."""
 
     tensor: Count
-    method: Annotated[int, Meta(ge=0, le=2)]
+    method: Annotated[int, Meta(ge=0, le=3)]
     ids: Count
     arrays: _ArrayNames = ()
     limit: Annotated[int, Meta(ge=0, le=limits.KEYED_ROWS)] = 0

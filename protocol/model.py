@@ -227,4 +227,9 @@ def mismatch(name: str, found: Sequence[str], advice: str) -> MismatchError:
 
 def other_options(name: str, shared: TensorSpec, own: Keyed, whose: str) -> MismatchError:
     found = [f"{shared.name!r} has {own} here, but {shared.keyed} in {whose}"]
-    return mismatch(name, found, "Give every worker the same options. To change them, first end those that train now")
+    return mismatch(
+        name,
+        found,
+        "Give every worker the same options. To change them, first end those that train now, and have the table in the"
+        " module when the optimizer is made",
+    )

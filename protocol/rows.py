@@ -15,6 +15,7 @@ from hogwild.protocol.rules import WEIGHTS
 ASSIGN = 0  # writes these rows, and makes any that are missing
 REPLACE = 1  # as ASSIGN, and removes every other row
 DELETE = 2
+UPDATE = 3  # writes those of these rows that exist
 
 
 def check_not_reserved(tensor: TensorSpec, ids: np.ndarray) -> None:
@@ -27,8 +28,7 @@ class RowWrite(NamedTuple):
     method: int
     ids: np.ndarray  # in increasing order
     arrays: dict[str, np.ndarray]  # weights or state, each with a row for each id
-    is_whole: bool = False  # these are all of a saved table's ids, so `max_rows` is divided among the shards to fit
-    limit: int = 0  # if set, this shard's new part of `max_rows`
+    limit: int = 0  # if set, this shard's new part of `max_rows`, so that a table which was full fits
 
     def part(self, shard_spec: ShardSpec) -> "RowWrite":
         tensor, held, limit = shard_spec.tensors[self.tensor], shard_spec.rows[self.tensor], 0
@@ -37,7 +37,7 @@ class RowWrite(NamedTuple):
         if tensor.keyed:
             own = (owners := shard_of(self.ids, shard_spec.shards)) == shard_spec.shard
             counts = np.bincount(owners, minlength=shard_spec.shards).tolist()
-            limit = row_limits(tensor.keyed.max_rows, counts)[shard_spec.shard] if self.is_whole else 0
+            limit = row_limits(tensor.keyed.max_rows, counts)[shard_spec.shard] if self.method == REPLACE else 0
         else:
             own = (held.start <= self.ids) & (self.ids < held.stop)
         arrays = {name: values[own] for name, values in self.arrays.items()}
@@ -72,7 +72,7 @@ def unpack(shard_spec: ShardSpec, headers: tuple[RowsWritten, ...], payload: np.
         is_outside = len(ids) and not tensor.keyed and (ids[0] < held.start or ids[-1] >= held.stop)
         if is_outside or (ids[1:] <= ids[:-1]).any():
             raise RejectedError(f"tensor {tensor.name!r}: its row ids must be in range, and increasing")
-        if each.method != DELETE:
+        if each.method in (ASSIGN, REPLACE):
             check_not_reserved(tensor, ids)
         lengths = {name: shard_spec.row_length_of((each.tensor, name)) for name in each.arrays}
         arrays = {name: take(4 * len(ids) * n).view(np.float32).reshape(-1, n) for name, n in lengths.items()}

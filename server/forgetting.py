@@ -52,13 +52,14 @@ def _tables(model: SavedModel) -> dict[int, set[str]]:
     return found
 
 
-def forget(directories: Sequence[Path], table: str, ids: np.ndarray) -> Outcome:
+def forget(directories: Sequence[Path], table: str, ids: np.ndarray, models: Sequence[str] = ()) -> Outcome:
     """Safe to repeat after a kill. It does what it can before it raises for a checkpoint that it cannot read."""
     with history.stopped(directories, "run this again. Meanwhile, the table's delete() removes its live rows"):
         for directory in directories:
             history.save_memory(directory)
         paths = [record.path for directory in directories for record in Catalog(directory).refresh().records]
-        table = _checked_table(paths, table)
+        table = _checked_table(paths, table, models)
+        elsewhere: set[tuple[str, str]] = set()
         is_found, near, rewritten, problems = np.zeros(len(ids), bool), dict[int, int](), 0, list[str]()
         for path in paths:
             try:
@@ -67,9 +68,13 @@ def forget(directories: Sequence[Path], table: str, ids: np.ndarray) -> Outcome:
                 problems.append(f"{error}, so it may still hold the ids: remove that folder")
                 continue
             changed = {}
-            for model in saved.models:
+            for model in (each for each in saved.models if not models or each.name in models):
                 arrays = saved.arrays[model.name]
                 indices = [index for index, names in _tables(model).items() if table in names]
+                # An optimizer that was given only a part of the module has the table under another name.
+                for index, names in {} if indices or models else _tables(model).items():
+                    if any(np.isin(ids, arrays.get((index, name), ids[:0])).any() for name in (IDS, WAITING_IDS)):
+                        elsewhere.add((model.name, min(names)))
                 stored = [arrays[key] for key in arrays if key[0] in indices and key[1] in (IDS, WAITING_IDS)]
                 held = [np.isin(ids, each) for each in stored]
                 is_found |= np.any(held, axis=0)
@@ -92,21 +97,31 @@ def forget(directories: Sequence[Path], table: str, ids: np.ndarray) -> Outcome:
         for id_ in ids[~is_found].tolist()
         if id_ in near
     ]
+    problems += [
+        f"model {name!r} has some of them in its table {other!r}: if that is the same table, erase them there too, with"
+        f" --name {name}. Choosing models with --name leaves the others alone"
+        for name, other in sorted(elsewhere)
+    ]
     if problems:
         raise CheckpointError(f"erased {is_found.sum():,} of {len(ids):,} id(s), but {'; and '.join(problems[:4])}")
     return Outcome(int(is_found.sum()), rewritten)
 
 
-def _checked_table(paths: Sequence[Path], table: str) -> str:
+def _checked_table(paths: Sequence[Path], table: str, chosen: Sequence[str]) -> str:
     """Returns its name, which may have been given with `.weight` or `.ids`."""
     models = []
     for path in paths:
         with contextlib.suppress(DamagedError):
             models += read_models(path, read_manifest(path))
+    if absent := sorted(set(chosen) - (known := {model.name for model in models})):
+        raise CheckpointError(f"no checkpoint has a model {absent[0]!r}; they have {sorted(known) or 'none'}")
+    models = [model for model in models if not chosen or model.name in chosen]
     names = {name for model in models for each in _tables(model).values() for name in each}
     if (table := table if table in names else _stem(table)) not in names:
         raise CheckpointError(f"no checkpoint has a keyed table {table!r}; they have {sorted(names) or 'none'}")
     models = [model for model in models if any(table in each for each in _tables(model).values())]
+    if not (table or chosen) and len(owners := sorted({model.name for model in models})) > 1:
+        raise CheckpointError(f"the models {owners} each have a table with no name. Choose with --name")
     present = {model.spec.shards[model.shard] for model in models if model.spec.shards}
     for model in models:
         if missing := [number for number, server in enumerate(model.spec.shards) if server not in present]:

@@ -169,6 +169,8 @@ def check_shards(chosen: Sequence[Checkpoint], is_accepted: bool = False) -> Non
 @contextlib.contextmanager
 def stopped(directories: Sequence[Path], action: str) -> Iterator[None]:
     """Keeps servers out of these folders."""
+    if len({each.resolve() for each in directories}) < len(directories):
+        raise CheckpointError("a folder is listed twice")
     with contextlib.ExitStack() as locks:
         for catalog in _catalogs(directories):
             try:

@@ -112,11 +112,14 @@ class Registry:
         async with self._registering:
             model = self._run.model(message.model)
             check_keyed(model.shared, message.tensor)
-            if (tensor := model.shared.spec.tensors[message.tensor]).keyed != message.keyed:
-                if users := model.workers.attached(self._connected):
+            tensor = model.shared.spec.tensors[message.tensor]
+            has_same_limits = tensor.keyed == message.keyed
+            if not (has_same_limits and tensor.init and tensor.init.std == message.std):
+                if not (users := model.workers.attached(self._connected)):
+                    await asyncio.to_thread(model.tables.configure, message)
+                    await self._save_again()  # or a restore would bring the old options back, unseen by the workers
+                elif not has_same_limits:  # as with any first values, the first worker's `std` stands
                     raise other_options(model.name, tensor, message.keyed, f"worker {users[0]}")
-                await asyncio.to_thread(model.tables.configure, message)
-                await self._save_again()  # or a restore would bring the old options back, unseen by the workers
         request.reply(m.Info(info={}))
 
     async def _create(self, message: m.Register, payload: np.ndarray) -> None:

@@ -160,6 +160,18 @@ def may_be_recomputed() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())  # as in a `Function.forward`
 
 
+def will_have_gradients() -> bool:
+    """Also true in the first pass of a reentrant checkpoint, which has none itself, if a backward pass may follow."""
+    if torch.is_grad_enabled() or not may_be_recomputed():
+        return torch.is_grad_enabled()
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        context = frame.f_locals.get(code.co_varnames[0]) if code.co_name == "forward" and code.co_argcount else None
+        if isinstance(context, torch._C._FunctionBase) and context.next_functions:
+            return True
+    return False
+
+
 # Modules.
 
 # The dicts themselves, in which a later assignment shows.

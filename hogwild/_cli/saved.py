@@ -40,6 +40,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     forget.add_argument("dir", metavar="DIR", help=_FOLDERS)
     forget.add_argument("table", metavar="TABLE", help="a keyed table, as in an export's TABLE.ids")
     forget.add_argument("file", metavar="FILE", type=Path, help="a text file with an id on each line")
+    forget.add_argument("--name", action="append", default=[], help="only in this model (default: in all)")
 
     summary = "write a run's weights as a file that plain PyTorch loads"
     export = add("export", summary, "run model.pt --checkpoint best", _export)
@@ -134,7 +135,7 @@ def _forget(args: argparse.Namespace) -> int:
     from hogwild._export import folders
     from hogwild.server.forgetting import forget
 
-    outcome = forget(folders(args.dir), args.table, ids := read_ids(args.file))
+    outcome = forget(folders(args.dir), args.table, ids := read_ids(args.file), args.name)
     print(f"erased {outcome.found:,} of {len(ids):,} id(s), and rewrote {outcome.rewritten:,} checkpoint(s)")
     if outcome.found < len(ids):
         print(f"the other {len(ids) - outcome.found:,} had no row in any checkpoint")

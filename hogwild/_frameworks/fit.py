@@ -23,6 +23,7 @@ from hogwild.worker.optim.adapter import OptimizerAdapter, rule_of
 from hogwild.worker.optim.keywords import Keywords, SharingOptions
 from hogwild.worker.optim.progress import Progress
 from hogwild.worker.replica.tensor import fingerprint
+from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.warn import warn
 
 log = logging.getLogger("hogwild")
@@ -241,7 +242,11 @@ class Fit:
             self._as_shared = self._fingerprints()
 
     def _fingerprints(self) -> dict[str, object]:
-        return {name: fingerprint(each.data) for name, each in self._module.named_parameters()}
+        """A table has no home once other rows have been loaded into it."""
+        return {
+            name: each.source.home if isinstance(each, Placeholder) else fingerprint(each.data)
+            for name, each in self._module.named_parameters()
+        }
 
     def tell_of_last_changes(self) -> None:
         """Once the framework has done all that it does after training, such as swapping in averaged weights."""

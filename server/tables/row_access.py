@@ -11,7 +11,7 @@ from hogwild.protocol import limits
 from hogwild.protocol.errors import LimitError, ProtocolError
 from hogwild.protocol.lookups import FREE_ID, too_much_to_read
 from hogwild.protocol.messages import FindRows, ListRows
-from hogwild.protocol.rows import ASSIGN, DELETE, REPLACE, RowWrite
+from hogwild.protocol.rows import ASSIGN, DELETE, REPLACE, UPDATE, RowWrite
 from hogwild.server.tables.admission import Admission
 from hogwild.server.tables.slots import Slots
 
@@ -49,10 +49,13 @@ def found(shared: SharedModel, slots: Slots, message: FindRows, payload: np.ndar
 
 def prepare(slots: Slots, write: RowWrite) -> None:
     """Does all that could fail."""
-    if write.method == DELETE:
+    if write.method in (DELETE, UPDATE):
         return
     if len(write.ids) > (limit := write.limit or slots.limit):
-        raise LimitError(f"{slots.purpose} has room for {limit:,} rows on this server, and {len(write.ids):,} came")
+        raise LimitError(
+            f"this shard's part of the max_rows of {slots.purpose} is {limit:,}, and {len(write.ids):,} of these ids"
+            " belong on it. Raise max_rows, or write fewer"
+        )
     kept = len(slots) - np.count_nonzero(slots.find(write.ids) >= 0) if write.method == ASSIGN else 0
     slots.reserve(min(int(kept) + len(write.ids), limit))
 
@@ -60,6 +63,9 @@ def prepare(slots: Slots, write: RowWrite) -> None:
 def write_keyed(table: Admission, write: RowWrite) -> None:
     """Safe to repeat from any point."""
     slots, places = table.slots, table.slots.find(write.ids)
+    if write.method == UPDATE:
+        write = write._replace(arrays={name: rows[places >= 0] for name, rows in write.arrays.items()})
+        return _write(write, [slots.rows.array(name) for name in write.arrays], places[places >= 0])
     table.waiting.forget(write.ids)
     if write.method == DELETE:
         return slots.remove(places[places >= 0])

@@ -179,18 +179,22 @@ class Tables:
     def configure(self, message: Configure) -> None:
         with self._shared.growing:
             table = self._admission(message.tensor)
-            slots, before, limit = table.slots, len(table.slots), table.slots.rows.header[at.ROW_LIMIT]
-            slots.rows.header[at.ROW_LIMIT] = message.limit  # first, since a retry stops at options that are the same
+            slots, before = table.slots, len(table.slots)
+            header = np.asarray(slots.rows.header)
+            limit, std = header[at.ROW_LIMIT], header[at.STD]
+            # First, since a retry stops at options that are the same.
+            header[at.ROW_LIMIT], header.view(np.float64)[at.STD] = message.limit, message.std
             try:
-                self._shared.configure(self._allocator, message.tensor, message.keyed)
+                self._shared.configure(self._allocator, message.tensor, message.keyed, message.std)
             except Exception:
-                slots.rows.header[at.ROW_LIMIT] = limit
+                header[at.ROW_LIMIT], header[at.STD] = limit, std
                 raise
             if message.keyed.min_count == 1:
                 table.waiting.forget()
             slots.evict_down_to(slots.limit, spared=np.zeros(0, np.int64))
         evicted = f"; {before - len(slots):,} rows were evicted to fit" if len(slots) < before else ""
-        log.warning("%s of model %r now has %s%s", slots.purpose, self._shared.name, message.keyed, evicted)
+        level, name = logging.WARNING if evicted else logging.INFO, self._shared.name
+        log.log(level, "%s of model %r now has %s, std=%g%s", slots.purpose, name, message.keyed, message.std, evicted)
 
     def tick(self) -> None:
         """Admissions do the same as they go, so this need not wait for one."""

@@ -107,6 +107,18 @@ def test_what_may_be_left_is_an_error(serve, tmp_path):
     assert NAMES[5] not in exported(server.directory)["users.ids"]
 
 
+def test_the_same_table_under_another_name_in_another_model_is_pointed_out(serve, tmp_path):
+    server, model = serve(), nn.ModuleDict({"users": hogwild.KeyedEmbedding(1)})
+    for name, part in (("warm-up", model["users"]), ("main", model)):
+        with hogwild.SGD(part, address=server.address, name=name):
+            see(model["users"], NAMES[:2])
+    server.stop()
+    command, file = ("forget", server.directory), id_file(tmp_path, NAMES[:1].tolist())
+    assert "model 'warm-up' has some of them in its table ''" in error_line(cli(*command, "users", file))
+    assert cli(*command, "", file, "--name", "warm-up").returncode == cli(*command, "users", file).returncode == 0
+    assert not is_on_disk(server.directory, NAMES[0])
+
+
 def test_a_released_checkpoint_is_rewritten_too(tmp_path):
     run = shutil.copytree(ROOT / "tests/data/format-3", tmp_path / "stored")
     assert "erased 2 of 2" in cli("forget", run, "", id_file(tmp_path, [-5, 7])).stdout

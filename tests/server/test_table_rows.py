@@ -246,6 +246,22 @@ def test_a_run_resumes_with_more_tensors_and_other_options_and_keeps_its_state(s
         assert (len(table), optimizer.version) == (1020, 3)
 
 
+def test_a_run_that_resumes_with_another_std_draws_its_new_rows_from_that(at):
+    for std in (1.0, 0.001):
+        with hogwild.SGD(table := hogwild.KeyedEmbedding(50, std=std), **at):
+            assert 0.9 < see(table, torch.arange(len(table), len(table) + 50)).std() / std < 1.1
+
+
+def test_a_table_that_was_gained_cannot_be_renamed_unnoticed(at):
+    def model(*names):
+        return nn.ModuleDict({name: hogwild.KeyedEmbedding(1) for name in names})
+
+    for names in ("a", "ab"):
+        hogwild.SGD(model(*names), **at).close()
+    with pytest.raises(hogwild.MismatchError, match=r"'b\.weight' is not here, and 'c\.weight' is new"):
+        hogwild.SGD(model(*"ac"), **at)
+
+
 def test_workers_that_train_together_must_agree_and_a_mismatch_shows_how_to_keep_the_weights(at):
     with hogwild.SGD(model := nn.ModuleDict({"a": hogwild.KeyedEmbedding(1)}), **at) as optimizer:
         step(model["a"], optimizer, [1])

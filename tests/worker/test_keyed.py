@@ -104,12 +104,19 @@ def test_gradients_under_eval_count_towards_min_count(via, accumulate):
         assert table(torch.tensor([1])).item() == (-2 if accumulate == 1 else -1.5)
 
 
-def test_a_reentrant_checkpoint_trains_new_ids(at):
-    with hogwild.SGD(table := hogwild.KeyedEmbedding(1, std=0), lr=1, **at) as optimizer:
-        scale = torch.ones(1, requires_grad=True)
-        checkpoint(lambda scale: table(torch.tensor([4])) * scale, scale, use_reentrant=True).sum().backward()
+def test_a_reentrant_checkpoint_sees_its_ids_once_and_only_with_gradients(at):
+    with hogwild.SGD(table := hogwild.KeyedEmbedding(1, min_count=2), lr=1, **at) as optimizer:
+        scale, ids = torch.ones(1, requires_grad=True), torch.tensor([4, 4, 5])
+
+        def call():
+            return checkpoint(lambda scale: table(ids) * scale, scale, use_reentrant=True)
+
+        with torch.no_grad():
+            assert not call().any()
+        (first := call()).sum().backward()
         optimizer.step()
-        assert rows_of(table, torch.tensor([4])).item() == -1
+        assert first[0] and table.ids().tolist() == [4]
+        assert_close(rows_of(table, ids[:1]), first[:1] - 2)
 
 
 def test_workers_that_meet_the_same_ids_at_once_get_one_row_each(via):

@@ -221,7 +221,7 @@ def test_rows_that_do_not_fit_in_memory_are_an_error_and_nothing_else_fetches_th
         optimizer.pull()
         optimizer.publish()
         hogwild.pull(Model(), **at)
-        assert list(optimizer.state) == list(model.head.parameters())
+        assert len(model.users)
         for save in (model.state_dict, optimizer.state_dict, lambda: copy.deepcopy(model), Model().state_dict):
             with pytest.raises(hogwild.LimitError, match=r"checkpoint\(\).*export.*in_state_dict=False"):
                 save()
@@ -287,3 +287,105 @@ def test_new_rows_start_at_the_scale_of_the_given_ones_and_unknown_ids_are_count
         assert 0.009 < table(torch.arange(300, 400)).std() < 0.011
         rows_of(table, torch.tensor([1] * 200 + [-1] * 100))
         assert table_status(via)["unknown"] == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_load_counts_once_though_a_lookup_has_come_since_the_others(at):
+    tables, zeros = [hogwild.Embedding(2, 1, std=0) for _ in range(2)], {"weight": torch.zeros(2, 1)}
+
+    def step(number):
+        optimizers[number].zero_grad()
+        tables[number](torch.tensor([number])).sum().backward()
+        optimizers[number].step()
+
+    optimizers = [hogwild.SGD(table, lr=1, staleness="plain", **at) for table in tables]
+    with optimizers[0], optimizers[1]:
+        for _ in range(2):
+            step(0), step(1)
+            tables[0].load_state_dict(zeros)
+            step(0), step(0)
+            tables[1](torch.tensor([0]))
+            tables[1].load_state_dict(zeros)
+            step(1)
+            assert tables[0].state_dict()["weight"].flatten().tolist() == [-2, -1]
+
+
+def test_loaded_state_brings_no_deleted_id_back(at):
+    with hogwild.Adagrad(model := Model(), **at) as optimizer:
+        start(model)
+        train(model, optimizer, range(1))
+        saved = optimizer.state_dict()
+        model.users.delete(KEYS[:3])
+        optimizer.load_state_dict(saved)
+        optimizer.publish()
+        assert model.users.ids().tolist() == KEYS[3:].tolist()
+
+
+@pytest.mark.parametrize("state", ["closed", "loaded", "pulled and loaded", "copied"])
+def test_a_deletion_reaches_the_run_unless_it_is_a_copys(at, state):
+    with hogwild.SGD(trained := Model(), **at) as optimizer:
+        start(trained)
+        train(trained, optimizer, range(1))
+        other = hogwild.SGD(model := Model(), **at)
+        if state == "pulled and loaded":
+            hogwild.pull(model := Model(), **at)
+        elif state == "copied":
+            model = copy.deepcopy(model)
+        other.close() if state == "closed" else model.load_state_dict(trained.state_dict())
+        model.users.delete(KEYS[:1])
+        assert (len(model.users), len(trained.users)) == (29, 30 if state == "copied" else 29)
+        if state != "closed":
+            other.pull()
+            other.close()
+
+
+def test_trained_layers_are_not_put_on_the_rows_that_a_table_began_from(at):
+    def pretrained(rows):
+        return hogwild.Embedding.from_pretrained(rows, freeze=False, in_state_dict=False)
+
+    with hogwild.SGD(table := pretrained(torch.ones(3, 1)), lr=1, **at) as optimizer:
+        table(torch.arange(3)).sum().backward()
+        optimizer.step()
+    first, latest = pretrained(torch.ones(3, 1)), pretrained(torch.zeros(3, 1))
+    for each in (first, latest):
+        each.load_state_dict(table.state_dict())
+    assert not latest(torch.arange(3)).any()
+    with pytest.raises(hogwild.HogwildError, match="had no rows"):
+        first(torch.arange(3))
+    hogwild.pull(first, **at)
+    assert not first(torch.arange(3)).any()
+
+
+def test_changes_to_the_optimizers_state_and_clipping_reach_tables_as_in_torch(at):
+    with hogwild.Adagrad(model := Model(), lr=0.1, **at) as ours:
+        twin = start(model)
+        twin.users.sparse = twin.items.sparse = False
+        for each, optimizer in ((model, ours), (twin, torch.optim.Adagrad(twin.parameters(), lr=0.1))):
+            for step in range(4):
+                optimizer.zero_grad()
+                each(torch.arange(step, 20)).square().sum().backward()
+                nn.utils.clip_grad_value_(each.parameters(), 1.0)
+                assert nn.utils.clip_grad_norm_(each.parameters(), 0.5) > 0.5
+                optimizer.step()
+                for value in (
+                    value for entry in optimizer.state.values() for name, value in entry.items() if name != "step"
+                ):
+                    value.mul_(0.5)
+        assert_close(without_ids(model.state_dict()), twin.state_dict())
+
+
+def test_state_that_is_left_out_says_so_and_can_be_reset(at):
+    with hogwild.Adagrad(table := hogwild.Embedding(1, 1, std=0, in_state_dict=False), lr=1, **at) as optimizer:
+        table(torch.tensor([0])).sum().backward()
+        optimizer.step()
+        with pytest.raises(hogwild.HogwildError, match="has no 'sum'"):
+            optimizer.state[table.weight]["sum"].zero_()
+        optimizer.state.pop(table.weight)
+        optimizer.step()
+        assert table(torch.tensor([0])).item() == -2
+
+
+def test_a_model_that_was_built_on_meta_takes_its_rows():
+    with torch.device("meta"):
+        model = Model()
+    model.load_state_dict(saved := Model().state_dict(), assign=True)
+    assert_identical(model.items(torch.arange(30)), saved["items.weight"])

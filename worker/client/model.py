@@ -271,9 +271,12 @@ class ModelClient:
 
     def store(
         self, arrays: Arrays, steps: Mapping[int, int], initial: bool = False, load: int = 0,
-        unbounded: Sequence[int] = (), rows: Sequence[RowWrite] = (), once: bool = False,
+        unbounded: Sequence[int] = (), rows: Sequence[RowWrite] = (), since: Sequence[int] = (),
     ) -> m.Done:  # fmt: skip
-        """If `initial`, it is dropped once anything has been pushed. With `once`, it is as a `load` among the edits."""
+        """If `initial`, it is dropped once anything has been pushed.
+
+        `since` has a version for each shard. If another worker has made the same `load` since then, it is skipped.
+        """
 
         def store(shard: ShardClient, initial: bool) -> m.Done:
             is_late = initial and shard.version  # it will be dropped, so only its hash matters
@@ -283,7 +286,7 @@ class ModelClient:
             message = m.Store(
                 model=self.name, arrays=tuple(sent), steps=tuple(steps.items()), initial=initial, load=load,
                 unbounded=tuple(unbounded), rows=tuple(part.header() for part in parts),
-                based_on=shard.based_on if once else None,
+                based_on=since[shard.index] if since else None,
             )  # fmt: skip
             return shard.store(message, pieces)
 

@@ -13,6 +13,7 @@ from hogwild.protocol.messages import Attendance, Description
 from hogwild.protocol.model import ModelSpec, differences, locate, mismatch
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.client.shard import ShardClient, Values
+from hogwild.worker.warn import listed
 
 log = logging.getLogger("hogwild")
 
@@ -59,8 +60,15 @@ def register(client: ModelClient, own: ModelSpec, values: Values) -> list[int]:
 
 def _may_gain(client: ModelClient, found: Description, own: ModelSpec) -> bool:
     """A run that resumes may have more tensors. Workers that train together must agree."""
-    if not (found.spec and (gained := differences(found.spec, own))) or differences(found.spec, own, may_gain=True):
+    if not (found.spec and differences(found.spec, own)) or differences(found.spec, own, may_gain=True):
         return False
+    indices = locate(found.spec, own.tensors, own.positional)
+    new = [tensor for tensor, index in zip(own.tensors, indices, strict=True) if index is None]
+    lacked = [tensor for index, tensor in enumerate(found.spec.tensors) if index not in set(indices)]
+    if renamed := [
+        f"{old.name!r} is not here, and {one.name!r} is new" for old in lacked for one in new if one.is_like(old)
+    ]:
+        raise mismatch(client.name, renamed, _REMEDY)
     # The server waits until it knows whether any worker is still there. One of this job may have added them meanwhile.
     if client.ask(Attendance(model=client.name)).info["workers"]:
         if (spec := client.describe()[0].spec) and (gained := differences(spec, own)):
@@ -68,7 +76,7 @@ def _may_gain(client: ModelClient, found: Description, own: ModelSpec) -> bool:
     elif not (found.version or found.joins):  # the first worker of another script is about to join
         return False
     else:
-        log.warning("hogwild: model %r gains %d tensor(s), and keeps the rest", client.name, len(gained))
+        log.warning("hogwild: model %r gains %s, and keeps the rest", client.name, listed([each.name for each in new]))
     return True
 
 

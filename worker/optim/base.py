@@ -149,6 +149,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
             self._update_structure()
             if self._state.initialise(self.param_groups, options):
                 return False
+            if replica.remote.loaded():  # first, since only a row that exists can take its state
+                replica.remote.share_loads() if policy.begun else policy.offer()
             self._state.before_step(policy.begun)
         policy.update_structure(self.param_groups)
         if not policy.begun:
@@ -259,8 +261,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
         """Replaces the shared weights with this worker's, and the shared state with any that it has just loaded."""
         with self._session.call():
             self._update_structure()
-            self._state.publish()
             self._policy.publish()
+            self._state.publish()
 
     @property
     def dropped(self) -> int:
@@ -307,7 +309,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
         return self._state_dict()
 
     def _add_tables(self, saved: dict[str, Any], most_bytes: float = math.inf) -> None:
-        """Their state is fetched only to be saved, since frameworks walk over `state`."""
+        """`state` has only those that are small, since frameworks walk over it."""
         if tables := self._state.of_tables(most_bytes):
             numbers = self._replica.structure.numbered(saved["param_groups"])
             saved["state"] = saved["state"] | {n: tables[local] for n, local in numbers.items() if local in tables}

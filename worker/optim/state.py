@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hogwild.engine.keyed import IDS
-from hogwild.protocol.rows import ASSIGN, RowWrite
+from hogwild.protocol.rows import UPDATE, RowWrite
 from hogwild.protocol.rules import RULES, Options
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.replica.tensor import LocalTensor
@@ -46,14 +46,14 @@ def fetch(
 
 
 def of_table(table: ServedRows, options: Options, most_bytes: float) -> dict[str, Any]:
-    """As for any parameter, and a keyed table's ids. If it takes over `most_bytes`, or has no step, only the count."""
+    """As for any parameter, and a keyed table's ids. If it takes over `most_bytes`, only the count."""
     step, spec = table.steps, table.client.spec
     entry: dict[str, Any] = {
         "step": step if spec.rule_record.saved_step == "int" else torch.tensor(float(step), device="cpu")
     }
     needed = [each for each in spec.rule_record.states if each.is_needed(options)]
     needed = [each for each in needed if (table.home.tensor, each.name) in table.client.states]
-    if not (step and needed and table.nbytes(len(needed)) <= most_bytes):
+    if not ((step or spec.rule_record.saved_before_first_step) and needed and table.nbytes(len(needed)) <= most_bytes):
         return entry
     ids, arrays = table.read([each.name for each in needed])
     for each, rows in zip(needed, arrays, strict=True):
@@ -71,6 +71,8 @@ def to_upload(rule: str, saved: Mapping[LocalTensor, Mapping[str, Any]], groups:
     for local, entry in saved.items():
         if not local.spec.trainable:
             continue
+        if local.remote and is_left_out(entry):
+            raise ValueError(f"the step count of {local.spec.name!r} cannot be changed without the rest of its state")
         if unknown := entry.keys() - {"step", *names, *[IDS] * bool(local.spec.keyed)}:
             raise ValueError(f"the loaded state has {sorted(unknown)}, which {rule} does not keep")
         arrays = {name: entry[name] for name in names if entry.get(name) is not None}
@@ -92,7 +94,7 @@ def to_upload(rule: str, saved: Mapping[LocalTensor, Mapping[str, Any]], groups:
             upload.arrays.update({(local.index, name): values for name, values in rows.items()})
         elif len(ids):
             rows = {name: values.reshape(len(ids), -1) for name, values in rows.items()}
-            upload.rows.append(RowWrite(local.index, ASSIGN, ids, rows, is_whole=True))
+            upload.rows.append(RowWrite(local.index, UPDATE, ids, rows))
         upload.steps[local.index] = int(entry.get("step", bool(arrays)))  # SGD keeps no count
     return upload
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hogwild.engine.keyed import IDS
 from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.messages import Done
@@ -20,6 +21,7 @@ from hogwild.worker.optim import state
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.tensor import LocalTensor, fingerprint, names
 from hogwild.worker.tables.served import ServedRows
+from hogwild.worker.tables.source import SMALL_BYTES
 from hogwild.worker.torch_internals import version_of
 from hogwild.worker.warn import warn
 
@@ -63,15 +65,26 @@ for _name in (
     setattr(LazyState, _name, _filling(_name))
 
 
+class _LeftOut(dict[str, Any]):
+    """The entry of a large table, which has only its step count."""
+
+    def __missing__(self, name: str) -> Any:
+        raise HogwildError(
+            f"optimizer.state has no {name!r} for a table that is over {SMALL_BYTES >> 20} MiB, or has"
+            " in_state_dict=False. Change the optimizer's state_dict() and load that, or pop the entry to reset it"
+        )
+
+
 class StateView:
     def __init__(self, rule: str, replica: Replica, options: Callable[[], tuple[Options, ...]]) -> None:
         self._rule, self._replica = rule, replica
         self._options = Hook(options)  # weakly, or the optimizer would outlive its last reference
-        self._names = {"step", "ids", *RULES[rule].state_names}
+        self._names = {"step", *RULES[rule].state_names}
         self.dict = LazyState(Hook(self._fill))
         self.pending = False  # whether the next step has anything to do here
         self._seen_empty = self._saved = self._is_loaded = False
         self._shown: dict[LocalTensor, dict[str, object]] | None = None  # fingerprints, while `dict` is filled
+        self._shown_ids: Entries = {}  # of keyed tables. A loop over their entries must not change those
         self._edited: Entries = {}  # or loaded. The next step shares it. An empty entry is a reset
         self._lent: list[tuple[weakref.ref[Tensor], int, LocalTensor]] = []  # shown before the last step
 
@@ -94,13 +107,24 @@ class StateView:
         if self._shown is not None or not self._replica.client.usable:
             return
         with self._replica.client.lock:
-            current = self._shared() | self._edited  # as torch's optimizer would have it now
+            tables = {
+                each: entry for each, entry in self._of_tables(SMALL_BYTES).items() if len(entry) > 1 or entry["step"]
+            }
+            current = self._shared() | tables | self._edited  # as torch's optimizer would have it now
             entries = {local: current[local] for local in self._replica.structure.trained if current.get(local)}
             self._shown, self.pending, self._seen_empty, self._saved = {}, True, not entries, saving
             for local, entry in entries.items():
+                if local.remote and state.is_left_out(entry):
+                    self.dict[local.tensor] = _LeftOut(self.dict.get(local.tensor, {}))
+                stays = saving or local.remote
                 self.dict[local.tensor].update(
-                    {name: value if saving else _beside(local, name, value) for name, value in entry.items()}
+                    {
+                        name: value if stays else _beside(local, name, value)
+                        for name, value in entry.items()
+                        if name != IDS
+                    }
                 )
+                self._shown_ids[local] = {IDS: entry[IDS]} if IDS in entry else {}
                 self._shown[local] = _summary(self._own_part(local))
 
     def _own_part(self, local: LocalTensor) -> dict[str, Any]:
@@ -119,14 +143,14 @@ class StateView:
         for local in self._replica.structure.tensors:
             entry = self._own_part(local)
             if _summary(entry) != shown.get(local, {}) or (self.dict.cleared and local.spec.trainable and not entry):
-                self._edited[local] = entry
+                self._edited[local] = entry and entry | self._shown_ids.get(local, {})
             tensors = (value for value in entry.values() if isinstance(value, Tensor) and not value.is_inference())
             if not self._saved:  # scripts keep a `state_dict()` as a copy
                 self._lent += [(weakref.ref(value), version_of(value), local) for value in tensors]
             others = {name: value for name, value in self.dict.pop(local.tensor, {}).items() if name not in entry}
             if others:
                 self.dict[local.tensor] = others
-        self._shown, self.dict.cleared, self._seen_empty = None, False, False
+        self._shown, self._shown_ids, self.dict.cleared, self._seen_empty = None, {}, False, False
 
     def initialise(self, groups: list[dict[str, Any]], options: tuple[Options, ...]) -> bool:
         """Takes the step by which torch.distributed.checkpoint has an empty optimizer make its state, if this is it.
@@ -140,6 +164,8 @@ class StateView:
         if not gradients or any(each.is_sparse or each.any() for each in gradients):
             return False
         copies = {local: local.data.clone() for local in self._replica.structure.trained if not local.remote}
+        small = (each for each in self._tables() if not each.spec.keyed and 4 * each.count <= SMALL_BYTES)
+        copies |= {local: torch.zeros_like(local.data) for local in small}
         for local, copy in copies.items():
             copy.grad = local.tensor.grad
         copied_groups = [
@@ -163,16 +189,23 @@ class StateView:
             if local.remote and rule.states_needed(groups[local.group])
         ]
 
-    def of_tables(self, most_bytes: float = math.inf) -> Entries:
-        """For saving. That of a table with `in_state_dict=False` is left out."""
-        entries, replica = {}, self._replica
-        if (tables := self._tables()) and not replica.client.busy:
-            replica.client.refresh()  # for the state arrays that exist
+    def _of_tables(self, room: float) -> Entries:
+        """Those that do not fit in so many bytes, or have `in_state_dict=False`, are left out."""
+        entries, client = {}, self._replica.client
+        if (tables := self._tables()) and not client.busy:
+            client.fetch({})  # recovers from a restore
+            client.refresh()  # for the state arrays that exist
         for local in tables:
-            most = most_bytes if local.placeholder.source.in_state_dict else -1
-            table, options = ServedRows(replica.client, local.index), self._options()[local.group]
-            entries[local] = self._edited.get(local) or state.of_table(table, options, most)
+            most = room if local.placeholder.source.in_state_dict else -1
+            entries[local] = state.of_table(ServedRows(client, local.index), self._options()[local.group], most)
+            room -= sum(each.nbytes for each in entries[local].values() if isinstance(each, Tensor))
         return entries
+
+    def of_tables(self, room: float) -> Entries:
+        """For saving, after `dict` has been read. Whatever that has is not fetched again."""
+        shown = {local: self._own_part(local) | self._shown_ids.get(local, {}) for local in self._tables()}
+        shown = {local: entry for local, entry in shown.items() if entry.keys() - {"step"}}
+        return shown if len(shown) == len(self._tables()) else self._of_tables(room) | shown
 
     def note_on_tables(self) -> list[int] | None:
         """Stands for any state of theirs that is left out. None if they have none yet."""
@@ -198,7 +231,8 @@ class StateView:
         state.to_upload(self._rule, entries, self._options())  # refuses bad state before anything changes
         self._collect()
         self._edited, self.pending, self._is_loaded = entries, True, True
-        if not (begun or self._replica.client.version or self._store(entries, initial=True).dropped):
+        is_stored = not (begun or self._replica.client.version or self._store(entries, initial=True).dropped)
+        if is_stored and not any(IDS in entry for entry in entries.values()):  # whose rows may be loaded next
             self._edited = {}
 
     def before_step(self, begun: bool) -> None:
@@ -245,7 +279,7 @@ class StateView:
         )
 
     def _warn_of_giving_way(self, entries: Entries) -> None:
-        shared = self._shared() | (self.of_tables() if any(local.remote for local in entries) else {})
+        shared = self._shared() | (self._of_tables(math.inf) if any(local.remote for local in entries) else {})
         if undone := [
             local for local, entry in entries.items() if entry and _summary(entry) != _summary(shared.get(local, {}))
         ]:

@@ -60,7 +60,8 @@ def room_for(shape: tuple[int, ...]) -> np.ndarray:
 
 def as_ids(ids: Ids) -> Tensor:
     if isinstance(ids, Tensor | np.ndarray):
-        return given if (given := torch.as_tensor(ids)).numel() else given.long()  # `torch.tensor([])` is float
+        given = ids if isinstance(ids, Tensor) else torch.from_numpy(ids.copy())
+        return given if given.numel() else given.long()  # `torch.tensor([])` is float
     return torch.tensor([signed(each) for each in ids], dtype=torch.int64, device="cpu")
 
 
@@ -90,10 +91,12 @@ def checked_offsets(offsets: Tensor, ids: np.ndarray) -> np.ndarray:
 
 class _Rows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Placeholder, call: tuple[Tensor, Lookup, int | None]) -> Tensor:
-        result, lookup, padding = call
+    def forward(ctx: Any, weight: Placeholder, call: tuple[Tensor, Lookup, int | None, bool]) -> Tensor:
+        result, lookup, padding, is_training = call
         ctx.call = weight, lookup.ids, lookup.pooling, lookup.offsets, lookup.weights, padding
-        ctx.was_seen = lookup.kind == SEE
+        ctx.was_seen = lookup.kind == SEE or (
+            is_training and weight.source.held is None and torch_internals.in_backward()
+        )  # or recomputed
         return result
 
     @staticmethod
@@ -117,7 +120,7 @@ class _Rows(torch.autograd.Function):
         return None, None
 
 
-# `attach(weight, (result, lookup, padding))` has the result's gradient left on the weight, as a lookup.
+# `attach(weight, (result, lookup, padding, is_training))` has the result's gradient left on the weight, as a lookup.
 attach = torch_internals.applier(_Rows)
 
 

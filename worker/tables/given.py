@@ -30,7 +30,7 @@ def check_room(name: str, size: int) -> None:
 class GivenRows:
     """It answers the table's calls. Users' pickled tables name this class, so it must stay importable."""
 
-    needs_rows = has_been_trained = True
+    needs_rows, has_been_trained = True, False
 
     def __init__(self, weight: Tensor, ids: Tensor | None = None) -> None:
         """A keyed table's `ids` are distinct, and on the CPU."""

@@ -81,26 +81,25 @@ def _is_stored(local: SharedTable, client: ModelClient, stored: ModelSpec | None
     return any(local.spec.name in (each.name, *each.aliases) for each in (stored.tensors if stored else ()))
 
 
-def _with_other_options(tensors: Iterable[SharedTable], spec: ModelSpec) -> list[SharedTable]:
-    return [local for local in tensors if local.spec.keyed and local.spec.keyed != spec.tensors[local.index].keyed]
-
-
 def configure(tensors: Iterable[SharedTable], client: ModelClient) -> None:
     """Gives the servers the options of keyed tables that resume with others. It must precede joining."""
-    found, tensors = client.describe(), list(tensors)
-    for local in dict.fromkeys(each for one in found if one.spec for each in _with_other_options(tensors, one.spec)):
-        assert local.spec.keyed
-        most = local.spec.keyed.max_rows
+    keyed = [(local, local.spec.keyed, local.placeholder.source.init.std) for local in tensors if local.spec.keyed]
+    specs = [each.spec for each in client.describe() if each.spec] if keyed else []
+    for local, options, std in keyed:
+        stored = (spec.tensors[local.index] for spec in specs)
+        if all(each.keyed == options and each.init and each.init.std == std for each in stored):
+            continue
         held = [shard.request(ListRows(model=client.name, tensor=local.index)).rows for shard in client.shards]
-        held = [min(rows, most // len(held)) for rows in held] if most and sum(held) > most else held
-        for shard, limit in zip(client.shards, row_limits(most, held), strict=True):
-            shard.connection.call(Configure(model=client.name, tensor=local.index, keyed=local.spec.keyed, limit=limit))
+        if options.max_rows and sum(held) > options.max_rows:
+            held = [min(rows, options.max_rows // len(held)) for rows in held]
+        for shard, limit in zip(client.shards, row_limits(options.max_rows, held), strict=True):
+            shard.connection.call(Configure(model=client.name, tensor=local.index, keyed=options, std=std, limit=limit))
 
 
 def check_options(tensors: Iterable[SharedTable], client: ModelClient) -> None:
     """Once a worker has joined, nobody can change them. Another may have done so just before."""
     if keyed := [local for local in tensors if local.spec.keyed and not local.trainer]:
         client.refresh()
-        for local in _with_other_options(keyed, client.spec):
+        for local in (each for each in keyed if each.spec.keyed != client.spec.tensors[each.index].keyed):
             assert local.spec.keyed
             raise other_options(client.name, client.spec.tensors[local.index], local.spec.keyed, "another worker")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hogwild.engine.calls.faults import BAD_ROWS, refusal
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.lookups import NO_OFFSETS, Lookup, joined
-from hogwild.worker.tables.rows import as_sparse, from_sparse, height_for
+from hogwild.worker.tables.rows import as_sparse, clippable, from_sparse, height_for
 from hogwild.worker.tables.source import RowSource
 from hogwild.worker.torch_internals import is_being_dropped, own_gradient, set_own_gradient, without_subclasses
 
@@ -97,7 +97,8 @@ class Placeholder(_Valueless, nn.Parameter):
             assert isinstance(gradient, Lookup)
             shown, self._shown_ids = as_sparse(gradient, None if self.keyed else self.shape[0], self.device)
             self.grad = shown
-        return self._tensor_gradient()
+        found = self._tensor_gradient()
+        return clippable(found) if type(found) is Tensor and found.is_sparse else found
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:

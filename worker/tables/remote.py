@@ -50,6 +50,7 @@ class RemoteTables:
         self.client, self.batcher, self.dense = client, Batcher(client), dense
         self.all: dict[Any, RemoteTable] = {}
         self._hooks: list[HiddenHook] = []
+        self._stepped_at = [0] * len(client.shards)  # their versions. Lookups do not count, since they bring few rows
         self._mark = secrets.randbits(24) + 1  # added to a table's count of changes, so that two runs' differ
 
     def attach(self, module: nn.Module | None, tensors: Iterable[SharedTable], taken_back: Iterable[Any] = ()) -> None:
@@ -101,19 +102,26 @@ class RemoteTables:
                 table.unseen, local.placeholder.unseen = table.unseen + local.placeholder.unseen, []
 
     def after_step(self) -> None:
+        self._stepped_at = [shard.version for shard in self.client.shards]
         for table in self.all.values():
             table.pinned, table.unseen = None, []
             table.source.forget_copies()
 
     def before_closing(self) -> None:
-        """A module keeps its weights when its optimizer closes. A large table goes on reading the servers' rows."""
+        """A module keeps its weights when its optimizer closes. Large tables go on reading the servers' rows."""
+        room = SMALL_BYTES
         for local, table in self.all.items():
+            if self.client.is_temporary and table.source.last_home == table.joined_home:
+                table.source.last_home = None
             others = (each() for each in table.source.readers if each() is not table)
             is_last = not any(other and other.serves(table.joined_home) for other in others)
             if local.trainer or table.source.home != table.joined_home or table.source.own_rows() is not None:
                 continue
-            if self.client.is_temporary or (is_last and table.source.in_state_dict and table.nbytes() <= SMALL_BYTES):
+            if self.client.is_temporary:
                 table.source.hold()
+            elif is_last and table.source.in_state_dict and (size := table.nbytes()) <= room:
+                table.source.hold()
+                room -= size
 
     # Loads.
 
@@ -135,7 +143,7 @@ class RemoteTables:
         for local in loaded:
             held = local.placeholder.source.held
             if local.spec.keyed:
-                rows.append(RowWrite(local.index, REPLACE, held.ids(), {WEIGHTS: held.as_float32()}, is_whole=True))
+                rows.append(RowWrite(local.index, REPLACE, held.ids(), {WEIGHTS: held.as_float32()}))
             else:
                 arrays[local.index, WEIGHTS] = held.values()
         try:
@@ -149,10 +157,10 @@ class RemoteTables:
         return done
 
     def share_loads(self) -> None:
-        """One that another worker has made, since this one last had the weights, is skipped."""
+        """One that another worker has made, since this one's last step, is skipped."""
         if loaded := self.loaded():
             digests = sum(local.placeholder.source.held.digest() * (local.index + 1) for local in loaded)
-            self.store(loaded, {}, load=digests % ((1 << 59) - 1) + 1, once=True)
+            self.store(loaded, {}, load=digests % ((1 << 59) - 1) + 1, since=self._stepped_at)
 
     def differing(self, loaded: Sequence[Any]) -> list[Any]:
         """Those whose rows are not the servers'."""
@@ -263,7 +271,7 @@ class RemoteTable(ServedRows):
             ids, rows = np.concatenate([self.pinned[0], ids]), np.concatenate([self.pinned[1], rows])
         ids, first = np.unique(ids, return_index=True)
         lookup.values[:] = rows[first[ids.searchsorted(lookup.ids)]]
-        if torch_internals.may_be_recomputed():
+        if torch_internals.may_be_recomputed() and torch_internals.will_have_gradients():
             self.pinned = ids, rows[first]
 
     def prefetch(self, lookup: Lookup) -> None:

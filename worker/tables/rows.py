@@ -1,6 +1,7 @@
 """Sparse gradients as lists of rows. A table's gradient travels as a lookup, and is shown as a sparse tensor."""
 
 import zlib
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from hogwild.engine.calls import rows
 from hogwild.engine.lookups import summed
 from hogwild.protocol.lookups import GRADIENT, Lookup
 from hogwild.worker.threads import split_updating
-from hogwild.worker.torch_internals import sparse_parts
+from hogwild.worker.torch_internals import sparse_parts, without_subclasses
 
 _MOST_EMPTY_ROWS = 4096
 
@@ -59,6 +60,33 @@ def ids_and_values(gradient: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
 def height_for(ids: np.ndarray) -> int:
     """Of a keyed table's gradient. Its empty rows depend on the ids, so that torch refuses to add one for other ids."""
     return len(ids) + zlib.crc32(ids.data) % _MOST_EMPTY_ROWS
+
+
+class _Gradient(Tensor):
+    """A sparse gradient that torch's clipping can take, as frameworks do by default."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        with without_subclasses():
+            if function is torch.linalg.vector_norm and len(args) < 3 and "dim" not in keywords:
+                values = args[0].coalesce().values().reshape(-1)
+                return function(torch.cat([values, values.new_zeros(1)]), *args[1:], **keywords)
+            if function is Tensor.clamp_ and args[0].is_coalesced():
+                args[0].values().clamp_(*args[1:], **keywords)
+                return args[0]
+            return function(*args, **keywords)
+
+
+def clippable(gradient: Tensor) -> Tensor:
+    gradient.__class__ = _Gradient
+    return gradient
 
 
 def as_sparse(gradient: Lookup, rows: int | None, device: torch.device) -> tuple[Tensor, np.ndarray]:

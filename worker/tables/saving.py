@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,7 @@ def as_int64(ids: Tensor) -> Tensor:
 
 
 def checked_rows(weight: Any, ids: Any, is_keyed: bool) -> GivenRows:
+    weight, ids = (torch.from_numpy(each.copy()) if isinstance(each, np.ndarray) else each for each in (weight, ids))
     if not isinstance(weight, Tensor) or weight.dim() != 2 or not weight.is_floating_point():
         raise ValueError("the rows must be a floating-point tensor of two dimensions")
     if not is_keyed:
@@ -106,7 +108,7 @@ class SavedTable(PlaceholderModule):
     def _save_weight(self, saved: dict[str, Any], prefix: str, note: dict[str, Any]) -> None:
         source = self._source
         if not (source.in_state_dict and _wants_rows.get()):
-            note["changes"] = source.changes
+            note.update(changes=source.changes, started_from=source.started_from)
             return
         source.name = f"{prefix}weight"
         rows = source.lend(list(saved.values()))
@@ -126,6 +128,8 @@ class SavedTable(PlaceholderModule):
             if rows.weight.shape != (shape := (self._rows or rows.rows(), self.embedding_dim)):
                 raise ValueError(f"size mismatch: the rows are {list(rows.weight.shape)}, and the table {list(shape)}")
             with torch.inference_mode(False):
+                if self._like.is_meta:  # as under `assign=True`
+                    self._like = torch.empty_like(self._like, device=rows.weight.device)
                 weight = rows.weight.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
                 source.load(GivenRows(weight, None if rows.keys is None else rows.keys.clone()))
         except (ValueError, LimitError) as error:
@@ -138,6 +142,10 @@ class SavedTable(PlaceholderModule):
         if "changes" not in note:
             missing += [name] if source.in_state_dict else []
         elif not source.changes:  # a script that resumes loads before any step, and its servers may have the rows
-            source.expects_rows = bool(note["changes"]) and source.held is None
+            own = source.started_from if source.held is None else source.held.digest()
+            is_restored = (source.was_given or source.held is not None) and own != note.get(
+                "started_from"
+            )  # as from an export
+            source.expects_rows = bool(note["changes"]) and not is_restored
         elif note["changes"] != source.changes:
             errors.append(f"a state_dict() has no rows for {name!r}, which has changed since. {TO_RESTORE}")

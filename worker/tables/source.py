@@ -50,7 +50,9 @@ class RowSource:
         self.home: Home | None = None  # if rows are held, they were taken from there, and have not changed since
         self.changes = 0  # rises with each push, write and load that this process makes to the servers' rows
         self.expects_rows = False  # its module was loaded from a `state_dict()` that left out trained rows
-        self.was_given = False  # the servers' rows began from those that it held
+        self.last_home: Home | None = None  # even if other rows have been loaded since
+        self.started_from = 0  # with `in_state_dict=False`: the digest of the rows that it first gave the servers
+        self.was_given = False  # it has held rows
         self.readers: list[weakref.ref[Any]] = []  # the `RemoteTable` of each optimizer and `pull`, the newest first
         self._connection: ServedRows | None = None  # to `home`, once those have closed
         # Since the last step: the last copy that a `state_dict()` was given, with its version, and every copy's digest.
@@ -162,7 +164,7 @@ class RowSource:
     def load(self, rows: GivenRows) -> None:
         """Rows that were swapped out for an evaluation, and are now back, are no load."""
         self.check_fits(rows.rows())
-        self._lent, self.expects_rows = None, False
+        self._lent, self.expects_rows, self.was_given = None, False, True
         if self._digests and self.open_reader(home := self._digests.get(rows.digest())):
             self.held, self.home = None, home
         else:
@@ -174,19 +176,30 @@ class RowSource:
 
     def move_to(self, home: Home) -> None:
         """The servers now have its rows, or rows that take their place."""
-        self.was_given = self.held is not None
-        self.held, self.home, self._connection = None, home, None
+        if self.held is not None and not (self.in_state_dict or self.started_from):
+            self.started_from = self.held.digest()
+        self.held, self.home, self.last_home, self._connection = None, home, home, None
         self.forget_copies()
 
     def write(self, ids: np.ndarray, rows: np.ndarray | None) -> None:
-        """Assigns rows to ids that are in rising order, or with no `rows` deletes theirs."""
-        if self.own_rows() is None and (reader := self.open_reader(self.home)):
-            reader.write(DELETE if rows is None else ASSIGN, ids, rows)
-            self.changes += 1
-        else:
+        """Assigns rows to ids that are in rising order, or with no `rows` deletes theirs. It writes here and there."""
+        served, written = self._run_to_write(), None
+        if self.own_rows() is not None or not served:
             self.check_fits((written := self.snapshot().written(ids, rows)).rows())
-            self.held, self.home = written, None
+        if served:
+            served.write(DELETE if rows is None else ASSIGN, ids, rows)
+            self.changes += 1
+        self.held, self.home = written, self.home if served else None
         self.forget_copies()
+
+    def _run_to_write(self) -> ServedRows | None:
+        """That of the optimizer or the `pull` that this very table was given to. A copy has none."""
+        if self.own_rows() is None:
+            return None if self.home is None else self.open_reader(self.home) or self._connect(self.home)
+        if self.last_home:
+            with contextlib.suppress(HogwildError):  # its server has gone, so these are the only rows
+                return self.open_reader(self.last_home) or self._connect(self.last_home)
+        return None
 
 
 def hold_rows_from(endpoint: str, name: str | None = None) -> None:
@@ -194,6 +207,7 @@ def hold_rows_from(endpoint: str, name: str | None = None) -> None:
     for source in list(_sources) if threading.main_thread().is_alive() else ():
         if source.changes and source.home and endpoint in source.home.endpoints and name in (None, source.home.name):
             source.hold()
+            source.last_home = None
 
 
 server_process.before_stopping.append(hold_rows_from)

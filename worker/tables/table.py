@@ -31,6 +31,7 @@ from hogwild.worker.torch_internals import (
     own_buffers,
     own_parameters,
     requires_grad,
+    will_have_gradients,
 )
 
 _LARGE_ELEMENTS = 1 << 22  # a larger table is drawn by rows. Pickled tables' first values depend on this
@@ -76,12 +77,14 @@ class Table(SavedTable):
         return True  # even with no rows
 
     def _reader(self) -> Reader:
-        reader = (source := self._source).reader()
-        if source.expects_rows:
-            if not (reader.has_been_trained or source.was_given):
-                raise HogwildError(f"the loaded state_dict() had no rows for this untrained table. {TO_RESTORE}")
+        if (source := self._source).expects_rows:
+            if source.is_new or not source.reader().has_been_trained:
+                raise HogwildError(
+                    f"the state_dict() or the copy that this table came from had no rows for it, as under"
+                    f" in_state_dict=False, and no server has trained it. {TO_RESTORE}"
+                )
             source.expects_rows = False
-        return reader
+        return source.reader()
 
     # Calls.
 
@@ -92,7 +95,7 @@ class Table(SavedTable):
                 " it outside, on all the ids at once, and pass its result in"
             )
         # In a backward pass it is being recomputed. Any other call's ids are seen if its gradient is pushed.
-        sees = self._keyed is not None and self.training and torch.is_grad_enabled() and not in_backward()
+        sees = self._keyed is not None and self.training and not in_backward() and will_have_gradients()
         sees = sees and type(reader) is not GivenRows and requires_grad(own_parameters(self)["weight"])
         return Lookup(0, SEE if sees else PEEK, checked_ids(input, self._rows))
 
@@ -102,7 +105,9 @@ class Table(SavedTable):
         lookup.values = values if len(shape) == 2 else values.reshape(-1, self.embedding_dim)
         in_place = like.is_cpu and like.dtype is torch.float32
         result = torch.from_numpy(values) if in_place else like.new_empty(shape)
-        return reader.look_up(lookup, attach(own_parameters(self)["weight"], (result, lookup, padding)), in_place)
+        return reader.look_up(
+            lookup, attach(own_parameters(self)["weight"], (result, lookup, padding, self.training)), in_place
+        )
 
     def _without_padding(self, lookup: Lookup) -> Lookup:
         return lookup if self.padding_idx is None else lookup.only(lookup.ids != self.padding_idx)
