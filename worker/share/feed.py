@@ -204,7 +204,7 @@ class Feed:
             self._uncounted = [] if counts or is_whole else stack
             if counts:
                 self.loops += 1
-                for optimizer in self._owner.optimizers():
+                for optimizer in self._owner.optimizers() or ():  # at exit, a loop may outlive them
                     optimizer.param_groups[0][LOOPS] = self.loops
                 for local in self._replica.structure.trained[:1]:
                     made = _Loops(self.loops, lineage_of(self.client.epoch), weakref.ref(local.tensor))
