@@ -9,7 +9,7 @@ from hogwild.protocol.entries import WHOLE, ShardSpec
 from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.messages import Edit, Edited
 from hogwild.protocol.model import TensorSpec
-from hogwild.protocol.payload import as_bytes, padded
+from hogwild.protocol.payload import PieceReader, as_bytes
 
 # How an edit is combined with what other workers have done to an element since its worker last received that.
 ASSIGN = 0  # the new value replaces it
@@ -55,15 +55,7 @@ class Change(NamedTuple):
 
 def unpack(shard_spec: ShardSpec, message: Edit, payload: np.ndarray) -> Iterator[Change]:
     """Checks each change against the model. The ids that it yields count from this shard's first row."""
-    offset = 0
-
-    def take(size: int) -> np.ndarray:
-        nonlocal offset
-        start, offset = offset, offset + padded(size)
-        if offset > len(payload):
-            raise ProtocolError(f"field 'size': the edits take more than {len(payload)} bytes")
-        return payload[start : start + size]
-
+    take = (pieces := PieceReader(payload, "edits")).take
     for edit in message.edits:
         shard_spec.check_index(edit.tensor, "edits")
         tensor, held, ids = shard_spec.tensors[edit.tensor], shard_spec.rows[edit.tensor], None
@@ -85,5 +77,4 @@ def unpack(shard_spec: ShardSpec, message: Edit, payload: np.ndarray) -> Iterato
         )
         change.check_values(tensor)
         yield change
-    if offset != len(payload):
-        raise ProtocolError(f"field 'size': the edits take {offset} bytes, but {len(payload)} came")
+    pieces.check_ended()

@@ -89,6 +89,23 @@ def after(pieces: list[Piece], count: int) -> list[Piece]:
     return []
 
 
+class PieceReader:
+    """Takes a payload's pieces in turn. `what` they are is for its errors."""
+
+    def __init__(self, payload: np.ndarray, what: str) -> None:
+        self._payload, self._what, self._offset = payload, what, 0
+
+    def take(self, size: int) -> np.ndarray:
+        start, self._offset = self._offset, self._offset + padded(size)
+        if self._offset > len(self._payload):
+            raise ProtocolError(f"field 'size': the {self._what} take more than {len(self._payload)} bytes")
+        return self._payload[start : start + size]
+
+    def check_ended(self) -> None:
+        if self._offset != (size := len(self._payload)):
+            raise ProtocolError(f"field 'size': the {self._what} take {self._offset} bytes, but {size} came")
+
+
 class Scatter:
     """Hands out, in order, the memory that each byte of a payload belongs in."""
 

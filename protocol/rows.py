@@ -9,7 +9,7 @@ from hogwild.protocol.errors import ProtocolError, RejectedError
 from hogwild.protocol.lookups import FREE_ID, row_limits, shard_of
 from hogwild.protocol.messages import RowsWritten
 from hogwild.protocol.model import TensorSpec
-from hogwild.protocol.payload import as_bytes, padded
+from hogwild.protocol.payload import PieceReader, as_bytes
 from hogwild.protocol.rules import WEIGHTS
 
 ASSIGN = 0  # writes these rows, and makes any that are missing
@@ -52,15 +52,7 @@ class RowWrite(NamedTuple):
 
 def unpack(shard_spec: ShardSpec, headers: tuple[RowsWritten, ...], payload: np.ndarray) -> list[RowWrite]:
     """Checks all but the values."""
-    writes, offset = [], 0
-
-    def take(size: int) -> np.ndarray:
-        nonlocal offset
-        start, offset = offset, offset + padded(size)
-        if offset > len(payload):
-            raise ProtocolError(f"field 'size': the rows take more than {len(payload)} bytes")
-        return payload[start : start + size]
-
+    writes, take = [], (pieces := PieceReader(payload, "rows")).take
     for each in headers:
         shard_spec.check_index(each.tensor, "rows")
         tensor, held = shard_spec.tensors[each.tensor], shard_spec.rows[each.tensor]
@@ -77,6 +69,5 @@ def unpack(shard_spec: ShardSpec, headers: tuple[RowsWritten, ...], payload: np.
         lengths = {name: shard_spec.row_length_of((each.tensor, name)) for name in each.arrays}
         arrays = {name: take(4 * len(ids) * n).view(np.float32).reshape(-1, n) for name, n in lengths.items()}
         writes.append(RowWrite(each.tensor, each.method, ids, arrays, limit=each.limit))
-    if offset != len(payload):
-        raise ProtocolError(f"field 'size': the rows take {offset} bytes, but {len(payload)} came")
+    pieces.check_ended()
     return writes

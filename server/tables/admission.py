@@ -18,6 +18,7 @@ from hogwild.protocol import limits
 from hogwild.protocol.errors import LimitError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.rows import check_not_reserved
+from hogwild.protocol.shortage import shortage
 from hogwild.server.tables.slots import Slots
 from hogwild.server.tables.unknown import UnknownIds
 from hogwild.server.tables.waiting import WaitingIds
@@ -56,9 +57,11 @@ class Admission:
             else:
                 sightings = np.bincount(places, None if times is None else times[missing], len(ids))
                 self._count(ids, sightings.clip(1, bags.MOST_USES).astype(np.int64) * counts, lookup.ids)
-        except LimitError as error:
+        except (LimitError, OSError, MemoryError) as error:
+            if not (lack := error if isinstance(error, LimitError) else shortage(error, "the server")):
+                raise
             was_short, self.turned_away = self.shortage, self.turned_away + len(ids)
-            self.shortage = f"new ids are being turned away, and read as zeros. Known ids still train. {error}"
+            self.shortage = f"new ids are being turned away, and read as zeros. Known ids still train. {lack}"
             if not was_short:
                 log.error("%s", self.shortage)
             return False

@@ -44,8 +44,8 @@ def test_a_growth_with_no_address_space_changes_nothing(serve, transport):
         add_one(table, optimizer)
         files = {path.name: path.stat().st_size for path in server.arena.glob("*/keyed-*")}
         limit_address_space(server.process.pid, 300 << 20)
-        with pytest.raises(hogwild.LimitError, match="ulimit -v"):
-            table(torch.arange(1000, 401_000).view(1, -1))
+        assert not table(torch.arange(1000, 401_000).view(1, -1)).any()
+        assert "turned away" in server.log and "ulimit -v" in server.log
         assert {path.name: path.stat().st_size for path in server.arena.glob("*/keyed-*")} == files
         for _ in range(3):
             add_one(table, optimizer, IDS + 2)
@@ -132,9 +132,8 @@ def test_tables_that_filled_the_memory_fit_again_after_a_stop(serve, min_count):
 def test_a_table_that_filled_the_address_space_fits_again(serve, ending):
     server = serve(prefix=["sh", "-c", 'ulimit -v 1000000; exec "$@"', "sh"])
     with hogwild.SGD(table := table_of(), lr=1, address=server.address, transport="wire") as optimizer:
-        with pytest.raises(hogwild.LimitError):
-            while True:
-                table(torch.arange(len(table), len(table) + 20_000).view(1, -1))
+        while "turned away" not in server.log:
+            table(torch.arange(len(table), len(table) + 20_000).view(1, -1))
         for _ in range(3):
             add_one(table, optimizer)
             optimizer.checkpoint()

@@ -1,6 +1,7 @@
 """A table's rows are saved, loaded, copied and exported as any weight is."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -389,3 +390,21 @@ def test_a_model_that_was_built_on_meta_takes_its_rows():
         model = Model()
     model.load_state_dict(saved := Model().state_dict(), assign=True)
     assert_identical(model.items(torch.arange(30)), saved["items.weight"])
+
+
+@pytest.mark.slow
+def test_launch_returns_the_rows_and_its_workers_resume_together_with_more(tmp_path, shm):
+    def work(names, **options):
+        model = nn.ModuleDict({name: hogwild.KeyedEmbedding(1, std=0, **options) for name in names})
+        optimizer = hogwild.SGD(model, lr=1, staleness="plain")
+        for first in range(0, 30 * len(names), 30):  # each is an epoch, and a run that resumes has had the first
+            for number in optimizer.share(range(first, first + 30)):
+                optimizer.zero_grad()
+                sum(table(torch.tensor([number])).sum() for table in model.values()).backward()
+                optimizer.step()
+        return model
+
+    hogwild.launch(work, "a", workers=1, dir=tmp_path)
+    for model in hogwild.launch(functools.partial(work, max_rows=100), "ab", workers=3, dir=tmp_path):
+        rows = [model[name](torch.arange(60)).flatten().tolist() for name in "ab"]
+        assert rows == [[-1] * 60, [0] * 30 + [-1] * 30]

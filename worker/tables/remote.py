@@ -119,9 +119,8 @@ class RemoteTables:
                 continue
             if self.client.is_temporary:
                 table.source.hold()
-            elif is_last and table.source.in_state_dict and (size := table.nbytes()) <= room:
-                table.source.hold()
-                room -= size
+            elif is_last:
+                room -= table.source.hold(room)
 
     # Loads.
 

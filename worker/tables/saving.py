@@ -76,7 +76,8 @@ def _source_from(origin: Mapping[str, Any], rows: int, columns: int) -> RowSourc
     source = RowSource(rows, columns, origin["init"], origin.get("keyed"), origin.get("in_state_dict", True))
     source.home, source.changes = origin.get("home") and Home(*origin["home"]), origin.get("changes", 0)
     source.expects_rows = origin.get("expects_rows", False)
-    if origin.get("is_latest") or not source.changes:  # an older pickle has the rows that its table started from
+    # An older pickle of a table that was being trained has only the rows that it started from.
+    if origin.get("is_latest") or not (source.home and source.changes):
         source.held = origin.get("given")
     return source
 

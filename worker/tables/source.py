@@ -10,6 +10,7 @@ Rows that are held while an optimizer is open are a load, which it has yet to sh
 """
 
 import contextlib
+import math
 import threading
 import weakref
 from collections.abc import Sequence
@@ -138,16 +139,20 @@ class RowSource:
         if self._lent or self._digests:
             self._lent, self._digests = None, {}
 
-    def hold(self) -> None:
-        """Takes the rows from their home, if they fit, since that may go."""
-        if self.in_state_dict and self.own_rows() is None and self.home:
-            with contextlib.suppress(HogwildError):  # whatever needs them later says why they are out of reach
-                reader = self.reader()
-                if isinstance(reader, ServedRows) and reader.nbytes() > SMALL_BYTES and reader.is_as_drawn:
+    def hold(self, most_bytes: float = math.inf) -> int:
+        """Takes the rows from their home, which may go, if they fit. Returns their size."""
+        if not (self.in_state_dict and self.own_rows() is None and self.home):
+            return 0
+        with contextlib.suppress(HogwildError):  # whatever needs them later says why they are out of reach
+            reader = self.open_reader(self.home) or self._connect(self.home)
+            if (size := int(reader.nbytes())) <= most_bytes:
+                if size > SMALL_BYTES and reader.is_as_drawn:
                     self.init, self.home = reader.spec.init or self.init, None
                 else:
                     self.held = reader.snapshot()
                 self.forget_copies()
+                return size
+        return 0
 
     def for_new_model(self) -> GivenRows | None:
         """The rows to register. None if the servers can draw them."""
