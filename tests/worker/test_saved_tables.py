@@ -321,6 +321,58 @@ def test_loaded_state_brings_no_deleted_id_back(at):
         assert model.users.ids().tolist() == KEYS[3:].tolist()
 
 
+def step_on(table, optimizer, ids):
+    optimizer.zero_grad()
+    table(torch.tensor(ids)).sum().backward()
+    optimizer.step()
+
+
+def test_a_deleted_id_returns_without_state_that_was_waiting_for_the_next_step(at):
+    with hogwild.SGD(table := hogwild.KeyedEmbedding(1, std=0), lr=1, momentum=0.5, **at) as optimizer:
+        step_on(table, optimizer, [1, 2])
+        optimizer.state[table.weight]["momentum_buffer"].mul_(4)
+        table.delete([1])
+        assert optimizer.state[table.weight]["momentum_buffer"].tolist() == [[4]]
+        step_on(table, optimizer, [1, 2])
+        assert table.state_dict()["weight"].flatten().tolist() == [-1, -4]
+        assert len(optimizer.state[table.weight]["momentum_buffer"]) == 2
+        table.assign([0], torch.ones(1, 1))
+        assert optimizer.state[table.weight]["momentum_buffer"].flatten().tolist() == [0, 1, 3]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_gradient_from_before_a_deletion_brings_no_id_back(at, accumulate):
+    with hogwild.SGD(table := hogwild.KeyedEmbedding(1).eval(), accumulate=accumulate, **at) as optimizer:
+        table.assign([1], torch.ones(1, 1))
+        for _ in range(accumulate - 1):
+            step_on(table, optimizer, [1, 3])
+        table(torch.tensor([1, 2, 3])).sum().backward()
+        table.delete([1, 3])
+        optimizer.step()
+        assert table.ids().tolist() == [2]
+
+
+def test_a_saved_window_keeps_the_gradients_of_ids_that_have_no_row_yet(at):
+    with hogwild.SGD(table := hogwild.KeyedEmbedding(1, std=0).eval(), lr=1, accumulate=2, **at) as optimizer:
+        step_on(table, optimizer, [1])
+        saved = through_a_file(optimizer.state_dict())
+    table = hogwild.KeyedEmbedding(1, std=0).eval()
+    with hogwild.SGD(table, lr=1, accumulate=2, **at | {"name": "resumed"}) as optimizer:
+        optimizer.load_state_dict(saved)
+        step_on(table, optimizer, [2])
+        assert table.state_dict()["weight"].flatten().tolist() == [-0.5, -0.5]
+
+
+def test_joining_again_before_any_push_undoes_no_change_that_others_made(at):
+    with hogwild.SGD(first := hogwild.KeyedEmbedding(1), **at):
+        first.assign([1, 2], torch.ones(2, 1))
+    with hogwild.SGD(other := hogwild.KeyedEmbedding(1), **at):
+        other.delete([1])
+        other.assign([3], torch.ones(1, 1))
+    with hogwild.SGD(first, **at):
+        assert first.ids().tolist() == [2, 3]
+
+
 @pytest.mark.parametrize("state", ["closed", "loaded", "pulled and loaded", "copied"])
 def test_a_deletion_reaches_the_run_unless_it_is_a_copys(at, state):
     with hogwild.SGD(trained := Model(), **at) as optimizer:

@@ -88,7 +88,9 @@ class ModelClient:
                 "a hogwild optimizer belongs to the process that made it, and this is a fork: build it in the child"
             )
         if self.closed:
-            raise HogwildError("this optimizer is closed")
+            raise HogwildError(
+                "this optimizer is closed. Step it or save it before close(), or inside its `with` block"
+            )
         if self.failure:
             raise self.failure
 

@@ -327,7 +327,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
                 self.state = self._state.dict
             if self._window.calls:
                 numbers = self._replica.structure.numbered(saved["param_groups"])
-                saved[_WINDOW] = self._window.saved(numbers)
+                saved[_WINDOW] = self._window.saved(numbers) | {"unseen": self._replica.remote.saved_unseen(numbers)}
             self._add_tables(saved, most_bytes)
             return saved
 
@@ -357,7 +357,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
                 self.param_groups, self.state = before, self._state.dict
                 raise
             self._update_structure()
-            self._window.load(loaded.get(_WINDOW, {"calls": 0, "sums": {}}), numbers)
+            self._window.load(window := loaded.get(_WINDOW, {"calls": 0, "sums": {}}), numbers)
+            self._replica.remote.load_unseen(window.get("unseen", {}), numbers)
             self._feed.note_loaded_state()
 
     def close(self) -> None:

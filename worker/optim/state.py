@@ -62,6 +62,14 @@ def of_table(table: ServedRows, options: Options, most_bytes: float) -> dict[str
     return entry if ids is None else entry | {IDS: ids.view(torch.float32)}
 
 
+def without_ids(entry: Mapping[str, Any], removed: np.ndarray) -> dict[str, Any]:
+    """Of a keyed table's entry."""
+    ids = entry[IDS].cpu().contiguous().view(torch.int64)
+    kept = torch.from_numpy(~np.isin(ids.numpy(), removed))
+    arrays = {name: value[kept] for name, value in entry.items() if name not in ("step", IDS) and value is not None}
+    return {**entry, **arrays, IDS: ids[kept].view(torch.float32)}
+
+
 def is_left_out(entry: Mapping[str, Any]) -> bool:
     return entry.keys() == {"step"} and bool(entry["step"])
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,6 +88,13 @@ class StateView:
         self._shown_ids: Entries = {}  # of keyed tables. A loop over their entries must not change those
         self._edited: Entries = {}  # or loaded. The next step shares it. An empty entry is a reset
         self._lent: list[tuple[weakref.ref[Tensor], int, LocalTensor]] = []  # shown before the last step
+        replica.remote.after_write = Hook(self._after_table_write)
+
+    def _after_table_write(self, local: LocalTensor, deleted: np.ndarray) -> None:
+        """What is shown is for other rows now, and a deleted id's state must not reach its next row."""
+        self._collect()
+        if IDS in (entry := self._edited.get(local, {})):
+            self._edited[local] = state.without_ids(entry, deleted)
 
     def _shared(self) -> Entries:
         groups = self._options()

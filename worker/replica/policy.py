@@ -54,13 +54,17 @@ class EditPolicy:
         replica = self._replica
         first_weights.note_writes(self._structure)
         self._unused_tables = joining.loaded(self._structure.tensors)
+        homes = {each: each.placeholder.source.home for each in self._structure.tensors if each.first_rows}
         self._structure.register(self._client)
         joining.configure(self._structure.tensors, self._client)
         self.given_weights = self.hash_of_weights()
         replica.after_restructuring(())
         self._client.join(staleness, replica.transferred())
         joining.check_options(self._structure.tensors, self._client)
-        self._offer_first_weights(first_weights.loaded_only_here(self._structure, self._client.spec))
+        brought = [
+            each for each, table in replica.remote.all.items() if each in homes and not table.serves(homes[each])
+        ]
+        self._offer_first_weights(first_weights.loaded_only_here(self._structure, self._client.spec), brought)
         with marking_changes(replica.synced()) as changed:
             replica.pull()
         self._joined_at = self._client.version
@@ -77,17 +81,16 @@ class EditPolicy:
         own = [each for each in self._structure.tensors if each.index in trained and not (each.remote or each.unshared)]
         return hash_of_load(own) if all(each.fits(each.tensor) for each in own) else 0
 
-    def _offer_first_weights(self, loaded: list[LocalTensor]) -> None:
-        """Also the rows of tables that the servers have drawn, for a first worker that had none."""
+    def _offer_first_weights(self, loaded: list[LocalTensor], brought: list[LocalTensor]) -> None:
+        """Also the rows that are `brought` from outside this model, if the servers drew its first worker's."""
         replica, spec = self._replica, self._client.spec
         shared = replica.read(loaded)
         loaded = [local for local in loaded if shared[local].tobytes() != local.values().tobytes()]
-        tables = [
-            each for each in replica.remote.all if each.first_rows and spec.tensors[each.index].is_server_initialized
-        ]
+        tables = [each for each in brought if spec.tensors[each.index].is_server_initialized]
         if not (loaded or tables):
             return
         for local in tables:
+            assert local.first_rows
             local.placeholder.source.load(local.first_rows)
         if replica.remote.store(tables, weights_of(replica.synced()) if loaded else {}, initial=True).dropped:
             replica.remote.discard(tables)

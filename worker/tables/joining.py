@@ -83,10 +83,11 @@ def _is_stored(local: SharedTable, client: ModelClient, stored: ModelSpec | None
 
 def configure(tensors: Iterable[SharedTable], client: ModelClient) -> None:
     """Gives the servers the options of keyed tables that resume with others. It must precede joining."""
-    keyed = [(local, local.spec.keyed, local.placeholder.source.init.std) for local in tensors if local.spec.keyed]
+    keyed = [(local, local.spec.keyed, local.placeholder.source) for local in tensors if local.spec.keyed]
     specs = [each.spec for each in client.describe() if each.spec] if keyed else []
-    for local, options, std in keyed:
-        stored = (spec.tensors[local.index] for spec in specs)
+    for local, options, source in keyed:
+        stored = [spec.tensors[local.index] for spec in specs]
+        std = (source.init if source.has_own_std else stored[0].init or source.init).std
         if all(each.keyed == options and each.init and each.init.std == std for each in stored):
             continue
         held = [shard.request(ListRows(model=client.name, tensor=local.index)).rows for shard in client.shards]

@@ -5,7 +5,7 @@ import functools
 import operator
 import secrets
 import weakref
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,12 +20,13 @@ from hogwild.protocol.rows import REPLACE, RowWrite
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.worker import torch_internals
 from hogwild.worker.client.model import ModelClient
-from hogwild.worker.hooks import HiddenHook
+from hogwild.worker.hooks import HiddenHook, Hook
 from hogwild.worker.tables.awaited import awaiting, has_come
 from hogwild.worker.tables.batching import Batcher
 from hogwild.worker.tables.calls import room_for
 from hogwild.worker.tables.given import GivenRows, fill
 from hogwild.worker.tables.placeholder import Placeholder
+from hogwild.worker.tables.rows import without
 from hogwild.worker.tables.served import Home, ServedRows
 from hogwild.worker.tables.source import SMALL_BYTES
 
@@ -49,6 +50,7 @@ class RemoteTables:
         """A model with no `dense` tensors is as fresh as the rows that it has just read."""
         self.client, self.batcher, self.dense = client, Batcher(client), dense
         self.all: dict[Any, RemoteTable] = {}
+        self.after_write = Hook()  # takes the table, and the ids that the script has deleted from it
         self._hooks: list[HiddenHook] = []
         self._stepped_at = [0] * len(client.shards)  # their versions. Lookups do not count, since they bring few rows
         self._mark = secrets.randbits(24) + 1  # added to a table's count of changes, so that two runs' differ
@@ -100,6 +102,16 @@ class RemoteTables:
         for local, table in self.all.items():
             if local.placeholder.unseen and local.group >= 0:
                 table.unseen, local.placeholder.unseen = table.unseen + local.placeholder.unseen, []
+
+    def saved_unseen(self, numbers: Mapping[int, Any]) -> dict[int, Tensor]:
+        """For an open accumulation window."""
+        tables = ((n, self.all.get(local)) for n, local in numbers.items())
+        return {n: torch.from_numpy(np.concatenate(table.unseen)) for n, table in tables if table and table.unseen}
+
+    def load_unseen(self, saved: Mapping[int, Tensor], numbers: Mapping[int, Any]) -> None:
+        for n, local in numbers.items():
+            if table := self.all.get(local):
+                table.unseen = [saved[n].cpu().numpy().copy()] if n in saved else []
 
     def after_step(self) -> None:
         self._stepped_at = [shard.version for shard in self.client.shards]
@@ -183,6 +195,7 @@ class RemoteTable(ServedRows):
     def __init__(self, tables: RemoteTables, local: SharedTable) -> None:
         super().__init__(tables.client, local.index)
         self._client, self._batcher, self._dense = tables.client, tables.batcher, tables.dense
+        self._tables = weakref.ref(tables)
         self.local, self._columns, self.source = local, local.spec.row_length, local.placeholder.source
         self.pinned: tuple[np.ndarray, np.ndarray] | None = None  # ids in order, and their rows
         self.unseen: list[np.ndarray] = []
@@ -210,6 +223,13 @@ class RemoteTable(ServedRows):
         with self._asking():
             super().write(method, ids, values)
             self._batcher.outdate()
+
+    def note_write(self, deleted: np.ndarray) -> None:
+        """Nothing that this worker has yet to push may bring a deleted id back."""
+        with self._client.lock:
+            self.unseen = without(self.unseen, deleted)
+            if tables := self._tables():
+                tables.after_write(self.local, deleted)
 
     def _note_lookup(self) -> None:
         if not self._dense:

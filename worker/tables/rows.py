@@ -104,3 +104,8 @@ def from_sparse(gradient: Tensor, ids: np.ndarray | None = None) -> Lookup | Non
     if len(rows) and not 0 <= rows.min() <= rows.max() < (gradient.shape[0] if ids is None else len(ids)):
         return None
     return Lookup(0, GRADIENT, rows if ids is None else ids[rows], values=values)
+
+
+def without(calls: list[np.ndarray], removed: np.ndarray) -> list[np.ndarray]:
+    """Each call's ids, less the `removed` ones."""
+    return [ids[~np.isin(ids, removed)] for ids in calls]

@@ -46,6 +46,7 @@ class RowSource:
     ) -> None:
         self.shape, self.keyed, self.in_state_dict = (rows, columns), keyed, in_state_dict
         self.init = msgspec.structs.replace(init, given=0)
+        self.has_own_std = False  # else a run that resumes keeps the one that it has
         self.name = "weight"  # for messages
         self.held: GivenRows | None = None
         self.home: Home | None = None  # if rows are held, they were taken from there, and have not changed since
@@ -194,6 +195,8 @@ class RowSource:
         if served:
             served.write(DELETE if rows is None else ASSIGN, ids, rows)
             self.changes += 1
+            for reader in (each for reference in self.readers if (each := reference()) and each.trains):
+                reader.note_write(ids if rows is None else ids[:0])
         self.held, self.home = written, self.home if served else None
         self.forget_copies()
 

@@ -20,6 +20,7 @@ from hogwild.worker.tables import search
 from hogwild.worker.tables.calls import Ids, as_ids, attach, checked_ids, checked_offsets, copied, room_for
 from hogwild.worker.tables.given import GivenRows
 from hogwild.worker.tables.placeholder import Placeholder
+from hogwild.worker.tables.rows import without
 from hogwild.worker.tables.saving import TO_RESTORE, SavedTable, as_int64
 from hogwild.worker.tables.source import Reader, RowSource
 from hogwild.worker.torch_internals import (
@@ -41,11 +42,12 @@ class Table(SavedTable):
     padding_idx: int | None = None
     _keyed: Keyed | None = None
 
-    def _set_up(self, rows: int, embedding_dim: int, std: float, in_state_dict: bool) -> None:
+    def _set_up(self, rows: int, embedding_dim: int, std: float | None, in_state_dict: bool) -> None:
         if operator.index(embedding_dim) < 1:
             raise ValueError(f"a table needs at least one row and column, got embedding_dim={embedding_dim}")
         if embedding_dim > limits.COLUMNS:
             raise LimitError(f"embedding_dim is limited to {limits.COLUMNS:,}, got {embedding_dim:,}")
+        has_own_std, std = std is not None, 1.0 if std is None else std
         if not 0 <= std < math.inf:
             raise ValueError(f"std must be finite and not negative, got {std}")
         self.embedding_dim = operator.index(embedding_dim)
@@ -53,6 +55,7 @@ class Table(SavedTable):
         init = NormalInit(float(std), seed, None if self._keyed else self.padding_idx, by_row=is_large)
         self._rows = None if self._keyed else rows
         source = RowSource(rows, self.embedding_dim, init, self._keyed, bool(in_state_dict))
+        source.has_own_std = has_own_std
         self.weight = Placeholder.of(source, True, self._like.device)
 
     def _start_from(self, given: GivenRows, freeze: bool) -> Self:
@@ -162,7 +165,8 @@ class Table(SavedTable):
             raise TypeError(
                 "every id of a fixed table has a row, so it has no delete(). Use assign(), or a keyed table"
             )
-        self._source.write(np.unique(checked_ids(as_ids(ids), None)), None)
+        self._source.write(flat := np.unique(checked_ids(as_ids(ids), None)), None)
+        self.weight.unseen = without(self.weight.unseen, flat)
 
     def topk(self, queries: Tensor, k: int, exclude: Sequence[Ids] | None = None) -> tuple[Tensor, Tensor]:
         """The `k` largest dot products of each query with a row, best first, and those rows' ids.
