@@ -1,5 +1,6 @@
 """One worker's part in one `fit()` or `train()`: which model it joins, where it resumes, and when it ends."""
 
+import collections
 import dataclasses
 import logging
 import time
@@ -28,7 +29,7 @@ from hogwild.worker.warn import warn
 
 log = logging.getLogger("hogwild")
 
-_TRAINING_PER_BOOKMARK = 20  # times as long as writing it took
+_TRAINING_PER_BOOKMARK = 20  # times as long as writing one takes
 _LACK_WORTH_TELLING = 0.05
 _POLL_SECONDS = 0.1
 _WITH_LOCAL_STEPS = "overlap", "outer_lr", "outer_momentum"
@@ -66,6 +67,7 @@ class Fit:
         self._as_shared: dict[str, object] = {}
         self._waits = options.wait and self._here.rank == 0
         self._packer, self._due_at = bookmarks.Packer(), 0.0
+        self._write_seconds = collections.deque([0.0], maxlen=3)
         fits.let_worker_0_begin(self._address, self._names[0], self._timeout)
         model = self._look()
         if options.keywords.fresh or (origin and not self._has_begun()):
@@ -187,7 +189,10 @@ class Fit:
             bookmark = Bookmark(steps=steps, position=position(), states=self._packer.pack(holders()))
             self._adapters[0].post_notes(self._as_notes(bookmark, self._starts_job), self._hear)
             self._starts_job = False
-            self._due_at = began + (time.monotonic() - began) * (1 + _TRAINING_PER_BOOKMARK)
+            ended = time.monotonic()
+            self._write_seconds.append(ended - began)
+            # The quickest of the last few, since one write may have waited out a server's restart.
+            self._due_at = ended + min(self._write_seconds) * _TRAINING_PER_BOOKMARK
 
     def note_next_step(self) -> None:
         """After something that should not be repeated, such as a save."""

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import types
 import warnings
 
 import mishaps
@@ -165,6 +166,26 @@ def test_a_restarted_worker_goes_on_from_its_place(name, step, at, tmp_path, mon
         ours = train(make(Trainer, tmp_path / "ours", options=at, **RECIPES[name]()))
         assert_same_training(ours, theirs)
         assert ours.warnings <= theirs.warnings
+
+
+def test_a_bookmark_that_waited_for_the_server_does_not_put_off_the_later_ones(at, tmp_path, monkeypatch):
+    clock, post_notes = types.SimpleNamespace(now=0.0), fitting.OptimizerAdapter.post_notes
+    marked = []
+
+    def post_slowly(*args):
+        marked.append(trainer.state.global_step)
+        clock.now += 60 if len(marked) == 5 else 0.125
+        post_notes(*args)
+
+    def take_a_second(_):
+        clock.now += 1
+
+    monkeypatch.setattr(fitting, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(fitting.OptimizerAdapter, "post_notes", post_slowly)
+    settings = {"max_steps": 30, "eval_strategy": "no", "save_strategy": "no"}
+    trainer = make(Trainer, tmp_path, callbacks=[AtStep(take_a_second)], options=at, **settings)
+    trainer.train()
+    assert marked[3:] == list(range(marked[3], 30, 3))  # 20 times as long as a write takes is 2.5 steps
 
 
 @pytest.mark.parametrize("lora", [False, True])
