@@ -247,8 +247,8 @@ def test_a_run_resumes_with_more_tensors_and_other_options_and_keeps_its_state(s
 
 
 def test_a_run_that_resumes_with_another_std_draws_its_new_rows_from_that(at):
-    for given, std in ((None, 1), (0.001, 0.001), (None, 0.001), (1.0, 1)):
-        with hogwild.SGD(table := hogwild.KeyedEmbedding(50, std=given), **at):
+    for given, std in (({}, 1), ({"std": 0.001}, 0.001), ({}, 0.001), ({"std": 1.0}, 1)):
+        with hogwild.SGD(table := hogwild.KeyedEmbedding(50, **given), **at):
             assert 0.9 < see(table, torch.arange(len(table), len(table) + 50)).std() / std < 1.1
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from hogwild.protocol.lookups import signed
 from hogwild.protocol.model import Keyed
 from hogwild.worker.tables.saving import checked_rows
-from hogwild.worker.tables.table import BagsTable, RowsTable, Table
+from hogwild.worker.tables.table import DEFAULT_STD, BagsTable, RowsTable, Table
 
 
 class _Fixed(Table):
@@ -142,7 +142,7 @@ class KeyedEmbedding(_Keyed, RowsTable):
         embedding_dim: int,
         *,
         padding_idx: int | None = None,
-        std: float | None = None,
+        std: float = DEFAULT_STD,
         max_rows: int | None = None,
         min_count: int = 1,
         steps_to_live: int | None = None,
@@ -163,7 +163,7 @@ class KeyedEmbeddingBag(_Keyed, BagsTable):
         mode: str = "mean",
         include_last_offset: bool = False,
         padding_idx: int | None = None,
-        std: float | None = None,
+        std: float = DEFAULT_STD,
         max_rows: int | None = None,
         min_count: int = 1,
         steps_to_live: int | None = None,

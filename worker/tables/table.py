@@ -38,16 +38,22 @@ from hogwild.worker.torch_internals import (
 _LARGE_ELEMENTS = 1 << 22  # a larger table is drawn by rows. Pickled tables' first values depend on this
 
 
+class _Default(float):
+    """An option that was not given, which a run that resumes must tell from the same number given on purpose."""
+
+
+DEFAULT_STD = _Default(1.0)
+
+
 class Table(SavedTable):
     padding_idx: int | None = None
     _keyed: Keyed | None = None
 
-    def _set_up(self, rows: int, embedding_dim: int, std: float | None, in_state_dict: bool) -> None:
+    def _set_up(self, rows: int, embedding_dim: int, std: float, in_state_dict: bool) -> None:
         if operator.index(embedding_dim) < 1:
             raise ValueError(f"a table needs at least one row and column, got embedding_dim={embedding_dim}")
         if embedding_dim > limits.COLUMNS:
             raise LimitError(f"embedding_dim is limited to {limits.COLUMNS:,}, got {embedding_dim:,}")
-        has_own_std, std = std is not None, 1.0 if std is None else std
         if not 0 <= std < math.inf:
             raise ValueError(f"std must be finite and not negative, got {std}")
         self.embedding_dim = operator.index(embedding_dim)
@@ -55,7 +61,7 @@ class Table(SavedTable):
         init = NormalInit(float(std), seed, None if self._keyed else self.padding_idx, by_row=is_large)
         self._rows = None if self._keyed else rows
         source = RowSource(rows, self.embedding_dim, init, self._keyed, bool(in_state_dict))
-        source.has_own_std = has_own_std
+        source.has_own_std = std is not DEFAULT_STD
         self.weight = Placeholder.of(source, True, self._like.device)
 
     def _start_from(self, given: GivenRows, freeze: bool) -> Self:
