@@ -19,6 +19,7 @@ import hogwild
 from hogwild.engine.calls import cpu, everything
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.calls.push import KERNELS
+from hogwild.worker.optim import lifetime
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -150,6 +151,8 @@ def serve(tmp_path, shm):
         return started[-1].start()
 
     yield serve
+    # An optimizer left open would close during a later test, and might find that test's server on its port.
+    lifetime.close_all(failed=True)
     for process in started:
         process.discard()
 

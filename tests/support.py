@@ -79,10 +79,15 @@ def resident_bytes(pid, field="VmRSS"):
 
 
 def free_port():
-    """Below the range that outgoing connections draw from, so that none takes it while its server is down."""
+    """Below the range that outgoing connections draw from, so that none takes it while its server is down.
+
+    For the same reason, each of pytest's processes has its own ports.
+    """
+    process = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(20_000 + process, 30_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
     while True:
         with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", 20_000 + secrets.randbelow(10_000)))
+            probe.bind(("127.0.0.1", secrets.choice(ports)))
             return probe.getsockname()[1]
 
 
