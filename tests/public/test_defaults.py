@@ -67,6 +67,7 @@ def usual_umask():
 
 
 @pytest.mark.usefixtures("usual_umask")
+@pytest.mark.long
 def test_a_run_is_private_even_in_a_folder_that_was_open(script, tmp_path):
     for folder in ("run/logs", "run/checkpoints"):
         (tmp_path / folder).mkdir(parents=True)
@@ -94,6 +95,7 @@ def test_keygen_leaves_a_private_file_and_a_server_tells_of_an_open_one(serve, t
 
 
 @pytest.mark.filterwarnings("ignore:.*an earlier optimizer")
+@pytest.mark.long
 def test_a_server_with_no_folder_saves_and_comes_back_after_a_kill(script, tmp_path):
     address = f"127.0.0.1:{free_port()}"
 
@@ -162,6 +164,7 @@ def test_each_command_of_a_requeued_job_gets_its_own_folder_back(tmp_path, monke
 @pytest.mark.parametrize(
     ("number", "overlap"), [(signal.SIGINT, False), *long((signal.SIGTERM, True), (signal.SIGHUP, False))]
 )
+@pytest.mark.long
 def test_stopping_a_run_sends_every_local_step(script, tmp_path, number, overlap):
     file = script(f"""
         import hogwild, itertools, os, torch
@@ -183,6 +186,7 @@ def test_stopping_a_run_sends_every_local_step(script, tmp_path, number, overlap
     assert exported(tmp_path / "run")["0"].item() in (steps, steps + 1)
 
 
+@pytest.mark.long
 def test_stopping_a_run_sends_the_local_steps_of_another_thread(script, tmp_path):
     file = script("""
         import hogwild, multiprocessing, threading, time, torch

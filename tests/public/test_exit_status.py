@@ -34,6 +34,7 @@ def run(script, text):
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "del optimizer, model; gc.collect()"], ids=["at exit", "collected"])
 @pytest.mark.parametrize("unsent", UNSENT)
+@pytest.mark.long
 def test_steps_that_no_server_is_left_to_take(script, tmp_path, unsent, ending):
     result = run(
         script,

@@ -75,6 +75,7 @@ def test_nothing_outlives_the_launcher(script, number, code):
         assert "Traceback" not in launcher.stderr.read()
 
 
+@pytest.mark.long
 def test_the_server_takes_its_address_and_its_checkpoints_from_the_flags(script, tmp_path):
     file = script("""
         import glob, hogwild, os, time, torch

@@ -83,7 +83,8 @@ def failure(tmp_path, shm):
 
 
 @pytest.mark.parametrize("stride", STRIDES)
-@pytest.mark.parametrize("transport", ["journaled", *long("wire")])
+@pytest.mark.parametrize("transport", ["journaled", "wire"])
+@pytest.mark.long
 def test_while_it_serves(serve, failure, tmp_path, transport, stride):
     with in_servers(failure.install):
         server = serve("--checkpoint-every", 0, directory=tmp_path / "run")

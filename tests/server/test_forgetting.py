@@ -71,6 +71,7 @@ def test_the_ids_leave_every_checkpoint_and_nothing_else_does(serve, tmp_path, c
     assert_identical(dict(model.state_dict()), without(before["best"], NAMES[:3]))
 
 
+@pytest.mark.long
 def test_a_kill_at_any_point_loses_nothing_else(serve, tmp_path):
     trained([server := serve("--keep", 1)], width=1)
     server.stop()

@@ -18,7 +18,6 @@ from commands import exported
 from faults import stop_in_a_block
 from support import ROOT, Flat, RawClient, assert_identical, push, shared_copy, wait_until
 from torch import nn
-from variants import long
 
 import hogwild
 from hogwild.engine.calls import cache, cpu, loader
@@ -178,7 +177,8 @@ def test_a_paused_workers_push_is_applied_once(serve, shm, meanwhile):
             assert list(map(float, sleeper.stdout.readline().split())) == [expected] * 3
 
 
-@pytest.mark.parametrize("how", [*long("publish"), "load"])
+@pytest.mark.parametrize("how", ["publish", "load"])
+@pytest.mark.long
 def test_replacing_the_weights_waits_for_a_push_that_is_under_way(gated, how):
     (gate, server), model = gated(time, "sleep"), Flat(3_000_000)  # a server sleeps only while it waits for one
     with hogwild.SGD(model, lr=0, address=server.address, staleness="plain") as optimizer:

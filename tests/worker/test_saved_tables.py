@@ -445,6 +445,7 @@ def test_a_model_that_was_built_on_meta_takes_its_rows():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_launch_returns_the_rows_and_its_workers_resume_together_with_more(tmp_path, shm):
     def work(names, **options):
         model = nn.ModuleDict({name: hogwild.KeyedEmbedding(1, std=0, **options) for name in names})
