@@ -151,10 +151,12 @@ def serve(tmp_path, shm):
         return started[-1].start()
 
     yield serve
-    # An optimizer left open would close during a later test, and might find that test's server on its port.
-    lifetime.close_all(failed=True)
-    for process in started:
-        process.discard()
+    try:
+        # An optimizer left open would close during a later test, and might find that test's server on its port.
+        lifetime.close_all(failed=True)
+    finally:
+        for process in started:
+            process.discard()
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 from commands import exported
 from support import HOGWILD, Flat, cli, free_port, push, torchrun, wait_until
-from variants import long
 
 import hogwild
 from hogwild.engine.calls import cache
@@ -162,7 +161,7 @@ def test_each_command_of_a_requeued_job_gets_its_own_folder_back(tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    ("number", "overlap"), [(signal.SIGINT, False), *long((signal.SIGTERM, True), (signal.SIGHUP, False))]
+    ("number", "overlap"), [(signal.SIGINT, False), (signal.SIGTERM, True), (signal.SIGHUP, False)]
 )
 @pytest.mark.long
 def test_stopping_a_run_sends_every_local_step(script, tmp_path, number, overlap):

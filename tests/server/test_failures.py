@@ -18,8 +18,6 @@ from hogwild.worker.client import queries
 
 pytestmark = pytest.mark.filterwarnings("ignore:using the slower wire transport")
 
-STRIDES = [13, *long(1)]
-
 
 class Ledger:
     """Each push adds one to the dense weights, and to the rows that it names."""
@@ -82,7 +80,7 @@ def failure(tmp_path, shm):
     return Failure(tmp_path, tmp_path / "run", shm)
 
 
-@pytest.mark.parametrize("stride", STRIDES)
+@pytest.mark.parametrize("stride", [13, 1])
 @pytest.mark.parametrize("transport", ["journaled", "wire"])
 @pytest.mark.long
 def test_while_it_serves(serve, failure, tmp_path, transport, stride):
