@@ -197,13 +197,14 @@ def _announcement(settings: Settings, directory: Path | None, address: str | Non
 
 
 def _saved_agent(directory: Path, name: str | None) -> tuple[dict[str, str], Callable[[Any], Any]]:
-    from hogwild._export import read_model
+    from hogwild._saved.export import state_dict
+    from hogwild._saved.reading import read_model
 
     saved = read_model(directory, name or _saved_settings(directory).get("name"))
 
     def load(agent: Any) -> None:
         try:
-            agent.load_state_dict(saved.state_dict())
+            agent.load_state_dict(state_dict(saved))
         except RuntimeError as error:
             difference = " ".join(str(error).split())
             raise UsageError(f"the network or environment has changed since training: {difference}") from None

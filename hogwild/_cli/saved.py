@@ -74,7 +74,7 @@ def _checkpoint(args: argparse.Namespace) -> int:
 
 
 def _checkpoints(args: argparse.Namespace) -> int:
-    from hogwild._export import folders
+    from hogwild._saved.reading import folders
     from hogwild.server.history import listing
 
     found = dict(zip(folders(args.dir), listing(folders(args.dir)), strict=True))
@@ -108,7 +108,7 @@ def _versions(versions: dict[str, int]) -> str:
 
 
 def _rollback(args: argparse.Namespace) -> int:
-    from hogwild._export import folders
+    from hogwild._saved.reading import folders
     from hogwild.server.history import listing, roll_back
 
     roll_back(folders(args.dir), args.which, args.name)
@@ -122,7 +122,7 @@ def _rollback(args: argparse.Namespace) -> int:
 
 
 def _untag(args: argparse.Namespace) -> int:
-    from hogwild._export import folders
+    from hogwild._saved.reading import folders
     from hogwild.server.history import untag
 
     numbers = ", ".join(map(str, untag(folders(args.dir), args.tag, args.name)))
@@ -132,7 +132,7 @@ def _untag(args: argparse.Namespace) -> int:
 
 def _forget(args: argparse.Namespace) -> int:
     from hogwild._cli.id_file import read_ids
-    from hogwild._export import folders
+    from hogwild._saved.reading import folders
     from hogwild.server.forgetting import forget
 
     outcome = forget(folders(args.dir), args.table, ids := read_ids(args.file), args.name)
@@ -143,7 +143,7 @@ def _forget(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace) -> int:
-    from hogwild._export import export
+    from hogwild._saved.export import export
 
     models = export(args.dir, args.file, args.name, args.checkpoint, args.trained_only)
     print(f"wrote {args.file}: {_versions({model.entry.name: model.version for model in models})}")
@@ -162,7 +162,7 @@ def _delete(args: argparse.Namespace) -> int:
 
 
 def _reshard(args: argparse.Namespace) -> int:
-    from hogwild._export import reshard
+    from hogwild._saved.reshard import reshard
 
     reshard(args.dir, args.targets, args.checkpoint)
     print("start a server on each new folder, and list their addresses in this order:", *args.targets)

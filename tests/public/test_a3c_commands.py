@@ -15,7 +15,8 @@ from a3c_worlds import Cue, Narrow
 
 import hogwild
 from hogwild import a3c
-from hogwild._export import read_model
+from hogwild._saved.export import state_dict
+from hogwild._saved.reading import read_model
 from hogwild.worker.client.queries import status
 
 pytestmark = pytest.mark.slow
@@ -139,7 +140,7 @@ def test_one_launchers_target_stops_another_launchers_workers(start, tmp_path):
 def test_python_classes_train_and_their_statistics_are_saved(tmp_path):
     result = a3c.train(Cue, network=Narrow, dir=tmp_path, target_return=0.9, quiet=True)
     assert result.solved
-    weights = read_model(tmp_path).state_dict()
+    weights = state_dict(read_model(tmp_path))
     assert weights["network.0.weight"].shape == (11, 2)
     assert weights["observation_moments.0.mean"].tolist() == pytest.approx([1000.25, 7], abs=0.1)
     assert a3c.evaluate(tmp_path, episodes=30, greedy=True).mean_return == 1  # hopeless without the statistics

@@ -292,7 +292,7 @@ def test_saving_and_exporting_a_large_table_need_no_second_copy(serve, tmp_path)
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (allowed, allowed))
         optimizer.checkpoint()
     script = """if True:
-        import resource, sys, torch, hogwild._cli, hogwild._export
+        import resource, sys, torch, hogwild._cli, hogwild._saved.export
         allowed = 1024 * int(open("/proc/self/status").read().split("VmData:")[1].split()[0]) + (128 << 20)
         resource.setrlimit(resource.RLIMIT_DATA, (allowed, allowed))
         sys.exit(sum(hogwild._cli.main(["export", sys.argv[1], file]) for file in sys.argv[2:]))

@@ -11,7 +11,9 @@ from support import Flat, RawClient, push, shared_copy, wait_until
 from torch import nn
 
 import hogwild
-from hogwild import HogwildWarning, _export
+from hogwild import HogwildWarning
+from hogwild._saved.reading import read_model
+from hogwild._saved.reshard import reshard
 from hogwild.protocol.errors import CheckpointError
 from hogwild.server import history
 from hogwild.server.storage import checkpoint
@@ -187,7 +189,7 @@ def test_a_rollback_or_a_reshard_of_that_checkpoint_has_it_too(team, serve, tmp_
     first, (_, last) = plain(team, 2, on([server]))
     clip_and_close(*first)
     assert server.stop() == 0
-    _export.reshard(server.directory, [tmp_path / "a", tmp_path / "b"])
+    reshard(server.directory, [tmp_path / "a", tmp_path / "b"])
     assert exported(f"{tmp_path / 'a'},{tmp_path / 'b'}")["w"].unique().tolist() == [-0.5]
     history.roll_back([server.directory], checkpoint.existing(server.directory)[0].name)
     assert values(on([server.start()])) == [-0.5]
@@ -244,7 +246,7 @@ def test_an_export_refuses_a_checkpoint_that_lacks_a_last_edit(team, serve):
     optimizer.checkpoint()
     clip_and_close(model, optimizer)
     with pytest.raises(CheckpointError, match="hogwild checkpoint"):
-        _export.read_model(server.directory)
+        read_model(server.directory)
     queries.checkpoint(server.address, 30)
     assert saved([server]) == [-0.5]
 

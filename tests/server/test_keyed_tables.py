@@ -22,7 +22,9 @@ from torch import nn
 from variants import long
 
 import hogwild
-from hogwild._export import export, read_model, reshard
+from hogwild._saved.export import export, state_dict
+from hogwild._saved.reading import read_model
+from hogwild._saved.reshard import reshard
 from hogwild.engine import layout
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.model import SharedModel
@@ -165,7 +167,7 @@ def test_reads_pushes_and_saves_that_race_evictions_never_mix_ids(serve, width):
                 version = server.model()["version"]
                 wait_until(lambda: server.model()["version"] > version + 5 or any(each.done() for each in workers))  # noqa: B023
                 client.ask("checkpoint")
-                saved = read_model(server.directory).state_dict()
+                saved = state_dict(read_model(server.directory))
                 assert_marked(saved["ids"], saved["weight"])
         finally:
             done.set()

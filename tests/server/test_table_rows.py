@@ -15,7 +15,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import hogwild
-from hogwild._export import read_model, reshard
+from hogwild._saved.export import state_dict
+from hogwild._saved.reading import read_model
+from hogwild._saved.reshard import reshard
 from hogwild.engine import layout
 from hogwild.engine.memory import Mapping
 from hogwild.protocol.lookups import FREE_ID
@@ -116,7 +118,7 @@ def test_reads_pushes_and_saves_that_race_deletions_never_mix_ids(serve):
             for _ in range(15):
                 table.delete(names[torch.randperm(2000)[:700]])
                 client.ask("checkpoint")
-                for saved in (read_model(server.directory).state_dict(), table.state_dict()):
+                for saved in (state_dict(read_model(server.directory)), table.state_dict()):
                     assert saved["ids"].diff().ne(0).all() and (saved["weight"] % marks(saved["ids"])).eq(0).all()
         finally:
             done.set()

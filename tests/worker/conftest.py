@@ -7,7 +7,7 @@ import torch
 from support import ServerProcess
 from workers import KINDS, Worker
 
-from hogwild import _export
+from hogwild._saved.export import export
 from hogwild.worker.client import queries
 
 
@@ -70,7 +70,7 @@ def exported(saving_server, at, tmp_path):
 
     def exported(*names, suffix=".pt", which=None):
         queries.checkpoint(saving_server.address, 60)
-        _export.export(saving_server.directory, file := tmp_path / f"model{suffix}", names or [at["name"]], which)
+        export(saving_server.directory, file := tmp_path / f"model{suffix}", names or [at["name"]], which)
         return torch.load(file) if suffix == ".pt" else safetensors.torch.load_file(file)
 
     return exported

@@ -12,7 +12,9 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import hogwild
-from hogwild import _export
+from hogwild._saved.export import state_dict
+from hogwild._saved.reading import read_model
+from hogwild._saved.reshard import reshard
 
 
 def swap_groups(optimizer):
@@ -273,8 +275,8 @@ def test_a_wrapped_run_is_read_by_the_plain_model_and_survives_a_kill_and_a_resh
     server.start()
     assert_same(shared_copy(nn.Sequential(mlp()), {"address": server.address}), model)
     server.stop()
-    _export.reshard(server.directory, shards := [tmp_path / "a", tmp_path / "b"])
-    torch.testing.assert_close(_export.read_model(",".join(map(str, shards))).state_dict(), values(model))
+    reshard(server.directory, shards := [tmp_path / "a", tmp_path / "b"])
+    torch.testing.assert_close(state_dict(read_model(",".join(map(str, shards)))), values(model))
 
 
 @pytest.mark.parametrize("name", ["body", "head"])

@@ -10,7 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import hogwild
 from hogwild import a3c
-from hogwild._export import read_model
+from hogwild._saved.export import state_dict
+from hogwild._saved.reading import read_model
 from hogwild.worker.a3c.agent import Agent
 from hogwild.worker.a3c.environments import make_envs
 from hogwild.worker.a3c.normalization import RunningMoments
@@ -124,7 +125,7 @@ def test_a_later_worker_gets_other_seeds_and_adds_to_the_same_statistics(tmp_pat
         settings = resolve({"env": "a3c_worlds:SeedLog", "envs": 4, "steps": budget})
         with hogwild.Server(tmp_path) as server:
             work(settings, server.address)
-        counts.append(int(read_model(tmp_path).state_dict()["observation_moments.0.count"]))
+        counts.append(int(state_dict(read_model(tmp_path))["observation_moments.0.count"]))
     assert len(set(SeedLog.seeds)) == len(SeedLog.seeds) == 8
     assert counts[1] == 2 * counts[0] > 0
 

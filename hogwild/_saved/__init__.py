@@ -1,0 +1,1 @@
+"""Reads, exports and reshards the checkpoints in a run's folder."""
