@@ -320,12 +320,20 @@ class Level(ModelRequest, kw_only=True):
     made: Growing = 0  # under `LocalSteps`, which asks after a push: its local steps. Others ask before one
 
 
+class Rank0(Record, frozen=True):
+    """Ends a job's wait for rank 0's first weights: that has come to the model, or the others have given up."""
+
+    job: Annotated[str, Meta(max_length=limits.NAME_LENGTH)]
+    role: Literal["trains", "reads", "absent"]
+
+
 class Report(ModelRequest, kw_only=True):
     counts: dict[Name, Annotated[int, Meta(ge=0, lt=limits.COUNT)]] = msgspec.field(default_factory=dict)
     metrics: dict[Name, Annotated[list[float], Meta(max_length=limits.ARRAYS)]] = msgspec.field(default_factory=dict)
     notes: dict[Name, Annotated[str, Meta(max_length=limits.NOTE_LENGTH)]] = msgspec.field(default_factory=dict)
     stop: bool = False
     rejected: bool = False  # the worker refused a gradient of its own
+    rank_0: Rank0 | None = None
 
 
 # Replies.

@@ -119,10 +119,10 @@ class TensorSpec(Record, frozen=True):
 
 
 class FirstWeights(Record, frozen=True):
-    """Where a model's first weights came from, if not from rank 0 of a job."""
+    """What a model was registered with, if by a job's worker other than rank 0."""
 
-    job: Name
-    writes: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)]  # torch's count for each tensor
+    job: Annotated[str, Meta(max_length=limits.NAME_LENGTH)]
+    fingerprints: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)]  # of each tensor's values
 
 
 class ModelSpec(Record, frozen=True):

@@ -17,7 +17,7 @@ from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
 from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import LimitError
-from hogwild.protocol.messages import Description, Done, Report
+from hogwild.protocol.messages import Description, Done, Rank0, Report
 from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.outline import Outline
 from hogwild.protocol.rules import WEIGHTS
@@ -239,6 +239,10 @@ class ServedModel:
         self._worker_metrics.note(report, self.workers.slots)
         slot.record_outcome(report.seq)
 
+    def note_rank_0(self, rank_0: Rank0) -> None:
+        if not self.reports.rank_0 or (rank_0.role == "trains" and rank_0 != self.reports.rank_0):
+            self._keep(msgspec.structs.replace(self.reports, rank_0=rank_0))
+
     def _keep(self, reports: Reports) -> None:
         replace_file(self._reports_path, msgspec.msgpack.encode(reports))
         self.reports = reports
@@ -318,6 +322,7 @@ class ServedModel:
             "stopped": self.stopped,
             "joins": shared.words[at.JOINS],
             "started_by": shared.spec.started_by,
+            "rank_0": msgspec.to_builtins(self.reports.rank_0),
             "inherited": self.inherited,
             "rule": shared.spec.rule,
             "parameters": fixed + sum(table["rows"] * table["columns"] for table in keyed),

@@ -8,7 +8,7 @@ import msgspec
 
 from hogwild.protocol import limits
 from hogwild.protocol.errors import LimitError, RejectedError
-from hogwild.protocol.messages import Metric, Report
+from hogwild.protocol.messages import Metric, Rank0, Report
 
 _WINDOW = 100
 _NAMES_A_WORKER = 32  # so that the status of thousands of workers fits in a reply
@@ -38,6 +38,7 @@ class Reports(msgspec.Struct):
     # The last report. It is stored with its effects, so that a retry after a crash is not counted twice.
     worker: int = 0
     seq: int = 0
+    rank_0: Rank0 | None = None
 
     def after(self, report: Report) -> "Reports":
         counters, metrics = dict(self.counters), dict(self.metrics)
@@ -53,7 +54,7 @@ class Reports(msgspec.Struct):
             raise LimitError(
                 f"a model is limited to {limits.REPORT_NAMES} differently named metrics, counters and notes"
             )
-        return Reports(counters, metrics, notes, report.worker, report.seq)
+        return Reports(counters, metrics, notes, report.worker, report.seq, self.rank_0)
 
     def summary(self) -> dict[str, Metric]:
         return {name: series.summary() for name, series in self.metrics.items()}

@@ -372,6 +372,8 @@ class Service:
                 self._events.note_report(model, session, message.metrics)
                 if message.rejected:
                     session.slot.count_rejection()
+        if message.rank_0:
+            model.note_rank_0(message.rank_0)
         if message.stop:
             model.shared.words[at.STOPPED] = 1
             model.workers.release(None)

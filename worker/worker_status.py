@@ -10,7 +10,7 @@ TRAINING, SENDING, FINISHED = "training", "sending its last steps", "finished"
 RAISED = "raised"  # it is exiting because of an exception, so a crash on its way out is not a reason to restart it
 FAILED = "failed"  # the job's result would be wrong, whatever this worker exits with, and a restart would hide that
 
-_SHARING = "sharing"
+_SHARING, _RANK_0_ENDED = "sharing", "rank 0 has ended"
 _file = os.environ.get(VARIABLE)
 
 
@@ -52,6 +52,15 @@ def note_sharing() -> None:
 def any_is_sharing(folder: Path) -> bool:
     """For the launcher: whether its job shares batches, and so has progress to show."""
     return (folder / _SHARING).exists()
+
+
+def note_end_of_rank_0(file: str) -> None:
+    """For the launcher, so that the other workers do not wait for it."""
+    Path(file).with_name(_RANK_0_ENDED).touch()
+
+
+def has_rank_0_ended() -> bool:
+    return bool((folder := scratch_folder()) and Path(folder, _RANK_0_ENDED).exists())
 
 
 def note_exception() -> None:

@@ -68,7 +68,6 @@ class Fit:
         self._waits = options.wait and self._here.rank == 0
         self._packer, self._due_at = bookmarks.Packer(), 0.0
         self._write_seconds = collections.deque([0.0], maxlen=3)
-        fits.let_worker_0_begin(self._address, self._names[0], self._timeout)
         model = self._look()
         if options.keywords.fresh or (origin and not self._has_begun()):
             self._start_again()

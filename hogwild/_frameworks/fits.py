@@ -1,22 +1,16 @@
-"""A script may fit several times. Its workers agree on each fit's model, and on the weights that it starts from."""
+"""A script may fit several times. Its workers agree on each fit's model."""
 
 import collections
 import itertools
-import time
 
-from hogwild._frameworks import bookmarks
 from hogwild.worker import job
 from hogwild.worker.client import queries
-from hogwild.worker.discovery import environment, hosting
+from hogwild.worker.discovery import environment
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.keywords import Keywords
-from hogwild.worker.warn import warn
-
-_POLL_SECONDS = 0.1
 
 _fits: collections.Counter[tuple[str, int]] = collections.Counter()  # with no name, by address and rank
 _last_names: dict[str, list[str]] = {}  # of the last of those, by address
-_earlier_fits: dict[tuple[str, int], str] = {}  # the name of the last of any kind, by address and rank
 
 
 def choose_names(endpoints: list[str], keywords: Keywords, optimizers: int) -> list[str]:
@@ -36,22 +30,3 @@ def choose_names(endpoints: list[str], keywords: Keywords, optimizers: int) -> l
                 queries.delete(address, name, keywords.timeout)
         _last_names[address] = names
     return names
-
-
-def let_worker_0_begin(address: str, name: str, timeout: float) -> None:
-    """After a fit each worker has other weights. A later fit starts from worker 0's, which the script has saved."""
-    here, version, moved_at = job.current(), None, time.monotonic()
-    earlier, _earlier_fits[address, here.rank] = _earlier_fits.get((address, here.rank)), name
-    while earlier and here.rank:
-        models = queries.status(address, timeout)["models"]
-        first = bookmarks.read(models.get(name, {}).get("notes", {})).get(0)
-        if first and first.job == hosting.job_id(here):
-            return
-        if version != (version := models.get(earlier, {}).get("version")):
-            moved_at = time.monotonic()
-        if time.monotonic() - moved_at > timeout:
-            return warn(
-                f"worker 0 has not begun {name!r} within {timeout:g} s of its last step, so that starts from worker"
-                f" {here.rank}'s weights, not from worker 0's. Raise timeout= to wait longer"
-            )
-        time.sleep(_POLL_SECONDS)

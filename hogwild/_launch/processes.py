@@ -68,6 +68,10 @@ class _Worker:
     def status(self) -> str:
         return worker_status.read(self._environment[worker_status.VARIABLE])
 
+    def note_end(self) -> None:
+        if self.rank == 0:
+            worker_status.note_end_of_rank_0(self._environment[worker_status.VARIABLE])
+
     def tell(self, event: str) -> None:
         say(f"worker {self.rank} {event}")
         self.output.note(f"worker {self.rank} {event}")
@@ -238,6 +242,8 @@ def _supervise(
             if ending.status == worker_status.FAILED:
                 worker.tell("has failed; stopping the run")
                 return 1
+            if ending.code == 0 or ending.status == worker_status.FINISHED:
+                worker.note_end()
             if ending.code == 0:
                 continue
             if ending.status == worker_status.FINISHED:

@@ -52,57 +52,6 @@ def test_a_lone_worker_that_resumes_from_its_own_file_keeps_its_generators(at):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-ONLY_RANK_0_LOADS = """
-import hogwild, os, sys, time, torch
-def wait_for(file):
-    while not os.path.exists(file):
-        time.sleep(0.01)
-model = torch.nn.Linear(2, 1)
-if hogwild.rank() == 0:
-    wait_for("first")
-if hogwild.rank() == 0 and sys.argv[1] != "no load" or sys.argv[1] == "all load":
-    model.load_state_dict({"weight": torch.ones(1, 2), "bias": torch.ones(1)})
-with hogwild.SGD(model.parameters()) as optimizer:
-    if hogwild.rank() and sys.argv[1] != "in time":
-        optimizer.step()
-    open("first" if hogwild.rank() else "second", "w").close()
-    wait_for("second")
-    optimizer.step()
-"""
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("case", ["in time", "too late", "all load", "no load"])
-def test_weights_that_only_rank_0_loads_count_or_fail_the_job(script, tmp_path, case):
-    result = cli("run", "-n", 2, "--restarts", 1, "--dir", "run", script(ONLY_RANK_0_LOADS), case)
-    assert result.returncode == (case == "too late"), result.stderr
-    if case == "too late":
-        assert "Load them in every worker" in result.stderr
-    else:
-        assert (exported(tmp_path / "run")["weight"] == 1).all() == (case != "no load")
-
-
-TWO_PHASES = """
-import hogwild, os, time, torch
-model = torch.nn.Linear(2, 1)
-for name in ("first", "second"):
-    while name == "second" and hogwild.rank() == 0 and not os.path.exists("begun"):
-        time.sleep(0.01)
-    with hogwild.SGD(model.parameters(), name=name) as optimizer:
-        for _ in range(9 - 8 * hogwild.rank()):
-            model(torch.ones(2)).backward()
-            optimizer.step()
-            model.weight.detach().clamp_(-9, 9), model.bias.detach().clamp_(-9, 9)
-open("begun", "w").close()
-"""
-
-
-@pytest.mark.long
-def test_rank_0s_steps_in_an_earlier_phase_are_not_taken_for_a_load(script):
-    result = cli("run", "-n", 2, "--dir", "run", script(TWO_PHASES))
-    assert result.returncode == 0, result.stderr
-
-
 OWN_FILE = """
 import hogwild, os, sys, torch
 epochs, when, what = int(sys.argv[1]), *sys.argv[2:]

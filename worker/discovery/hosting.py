@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from hogwild.protocol import address as addresses
-from hogwild.protocol import run_record
+from hogwild.protocol import limits, run_record
 from hogwild.protocol.errors import AuthenticationError, HogwildError, UnreachableError
 from hogwild.protocol.messages import Status
 from hogwild.worker import exit_status
@@ -26,7 +26,7 @@ from hogwild.worker.client import secret
 from hogwild.worker.client.connection import ask
 from hogwild.worker.discovery import run_folders
 from hogwild.worker.discovery.server_process import HANDOVER_SECONDS, Server
-from hogwild.worker.job import Job
+from hogwild.worker.job import Job, allocation
 
 log = logging.getLogger("hogwild")
 
@@ -41,6 +41,12 @@ def job_id(here: Job) -> str:
     if here.launcher == "torchrun" and _store(os.getpid()):
         return str(_store(os.getpid()).compare_set(_ID_KEY, "", secrets.token_hex(8)).decode())
     return _met[here][1] if here in _met else here.id
+
+
+def id_on_server(here: Job) -> str:
+    """As `job_id`, but it need only differ from those of jobs that are running. Empty if started by hand."""
+    master = f"{here.first_host}:{here.port}" if here.first_host and here.port else ""
+    return (job_id(here) or master or allocation())[-limits.NAME_LENGTH :]  # a batch script may use no launcher
 
 
 def count(here: Job, event: str) -> int:

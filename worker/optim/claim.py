@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hogwild.protocol import limits, run_record
+from hogwild.protocol import run_record
 from hogwild.protocol.errors import HogwildError, MismatchError
 from hogwild.protocol.messages import Claim
 from hogwild.worker import job
@@ -19,15 +19,6 @@ from hogwild.worker.discovery import hosting
 from hogwild.worker.warn import failing_the_job
 
 _REPEAT_SECONDS = 1.0
-
-
-def _job_id(here: job.Job) -> str:
-    """Empty for a process that was started by hand."""
-    if id_ := hosting.job_id(here):
-        return id_
-    if here.first_host and here.port:  # two jobs cannot have one master at the same time
-        return f"{here.first_host}:{here.port}"
-    return job.allocation()  # a batch script that runs its program directly
 
 
 def _versions() -> dict[str, str]:
@@ -40,10 +31,10 @@ class ModelClaim:
         """Raises if another job has the model. It has its own connection, since a worker's may be idle for hours."""
         self._client = client
         self._thread: threading.Thread | None = None
-        if not (id_ := _job_id(here := job.current())):
+        if not (id_ := hosting.id_on_server(here := job.current())):
             return
         self._message = Claim(
-            model=client.name, job=id_[-limits.NAME_LENGTH :], rank=here.rank, workers=here.workers,
+            model=client.name, job=id_, rank=here.rank, workers=here.workers,
             hyperparameters=hyperparameters(), versions=_versions(),
         )  # fmt: skip
         self._connection, self._released = Connection(client.endpoints[0], client.timeout), threading.Event()

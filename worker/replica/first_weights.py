@@ -1,63 +1,131 @@
-"""Notices weights that only rank 0 has loaded before making its optimizer, as scripts for DDP do.
+"""A job's new model starts from rank 0's weights, as under DDP, so a script may load weights in rank 0 alone.
 
-Every worker's random start differs, so the values cannot show a load. torch's count of the writes to a tensor does.
+Any worker may register the model. If that is not rank 0, all wait until rank 0 has joined and given its own values.
+A script whose rank 0 does other work must not hang, so they may go on without it. If rank 0 then comes after all, with
+other values, the job fails: nothing can tell a load from another random start.
 """
 
-import collections
+import dataclasses
+import logging
+import time
+import weakref
 from typing import Any
 
 import msgspec
-from torch.utils.weak import WeakIdKeyDictionary
 
-from hogwild.protocol.model import FirstWeights, ModelSpec
-from hogwild.worker import job
-from hogwild.worker.discovery.hosting import job_id
-from hogwild.worker.replica.structure import Structure
-from hogwild.worker.replica.tensor import LocalTensor
-from hogwild.worker.torch_internals import version_of
+from hogwild.protocol.messages import Rank0, Report, Status
+from hogwild.protocol.model import FirstWeights
+from hogwild.worker import job, worker_status
+from hogwild.worker.client.model import ModelClient
+from hogwild.worker.discovery.hosting import id_on_server
+from hogwild.worker.replica.replica import Replica
+from hogwild.worker.replica.tensor import LocalTensor, fingerprint
 
-_SMALL = 4096  # `trunc_normal_` may or may not write twice to a tensor with so few elements
+log = logging.getLogger("hogwild")
 
-# Each tensor's count when an optimizer first had it. Later writes include steps, of which workers make unequal numbers.
-_counts: Any = WeakIdKeyDictionary()
+_BETWEEN_PHASES_SECONDS = 600.0  # rank 0 often evaluates and saves there
+_SILENT_SECONDS = 10.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 
-
-def _writes(local: LocalTensor) -> int:
-    if local.remote or local.tensor.is_inference():
-        return 0
-    return int(_counts.setdefault(local.tensor, version_of(local.tensor)))
+_joined: dict[tuple[str, str], "weakref.ref[Replica]"] = {}  # by this process, by server and name
 
 
-def note_writes(structure: Structure) -> None:
-    """In the spec, which the servers keep if this worker is the first."""
-    writes = tuple(map(_writes, structure.tensors))
-    if (here := job.current()).rank and (ours := job_id(here)):
-        structure.spec = msgspec.structs.replace(structure.spec, first_weights=FirstWeights(ours, writes))
+def _fingerprint(local: LocalTensor) -> int:
+    """Zero for a table that brings no rows."""
+    if local.remote:
+        return local.first_rows.digest() if local.first_rows else 0
+    return fingerprint(local.data)
 
 
-def is_late_rank_0(shared: ModelSpec) -> bool:
-    here, first = job.current(), shared.first_weights
-    return bool(first and not (here.rank or here.restarted) and first.job == job_id(here))
+def note_in_spec(replica: Replica) -> None:
+    """The servers keep the spec if this worker is the first."""
+    here, structure = job.current(), replica.structure
+    if here.rank and not replica.client.describe()[0].spec:
+        first = FirstWeights(id_on_server(here), tuple(map(_fingerprint, structure.tensors)))
+        structure.spec = msgspec.structs.replace(structure.spec, first_weights=first)
 
 
-def loaded_only_here(structure: Structure, shared: ModelSpec) -> list[LocalTensor]:
-    """Returns the parameters of each layer that rank 0 has written to, and the first worker has not.
+def not_as_registered(replica: Replica) -> list[LocalTensor]:
+    assert replica.client.spec.first_weights
+    first = replica.client.spec.first_weights.fingerprints
+    own = (each for each in replica.structure.tensors if not (each.trainer or each.unshared))
+    return [local for local in own if local.index < len(first) and _fingerprint(local) not in (0, first[local.index])]
 
-    A restarted worker may have loaded what it saved itself, so it does not count. A tensor with no writes has
-    come from a file, as under `assign=True`.
-    """
-    if not ((first := shared.first_weights) and is_late_rank_0(shared)):
-        return []
-    layers = collections.defaultdict(list)
-    for local in structure.tensors:
-        if not (local.spec.buffer or local.remote or local.trainer) and local.index < len(first.writes):
-            layers[local.name.rpartition(".")[0]].append(local)
-    return [
-        local
-        for layer in layers.values()
-        if all(
-            _writes(each) > first.writes[each.index] or _writes(each) == 0 < first.writes[each.index] for each in layer
-        )
-        and (len(layer) > 1 or len(layers) == 1 or layer[0].count > _SMALL)
-        for local in layer
-    ]
+
+def note_joined(client: ModelClient, has_given: bool) -> None:
+    here = job.current()
+    if has_given or (here.rank == 0 and here.workers > 1):
+        client.request(Report, rank_0=Rank0(id_on_server(here), "trains"))
+
+
+def note_read(client: ModelClient) -> None:
+    here, first = job.current(), client.spec.first_weights
+    if first and here.rank == 0 and here.workers > 1 and first.job == id_on_server(here):
+        client.request(Report, rank_0=Rank0(first.job, "reads"))
+
+
+def wait_for_rank_0(replica: Replica) -> bool:
+    """Returns whether this worker is the one that is to give the first weights."""
+    client, here, first = replica.client, job.current(), replica.client.spec.first_weights
+    _joined[client.server, client.name] = weakref.ref(replica)
+    if not first:
+        return False
+    ours, wait = id_on_server(here), _Wait(client)
+    while True:
+        model = (models := client.ask(Status()).info["models"])[client.name]
+        if known := model["rank_0"]:
+            is_rank_0 = here.rank == 0 and here.workers > 1
+            return is_rank_0 and known["role"] == "absent" and ours in (first.job, known["job"])
+        if model["version"]:
+            return False
+        if here.rank == 0 and (first.job == ours or first.job not in model["jobs"]):  # which failed before its rank 0
+            return True
+        of_rank_0 = {
+            name: each
+            for name, each in models.items()
+            if each["rank_0"] and each["rank_0"]["job"] == ours and each["rank_0"]["role"] != "absent"
+        }
+        if _has_other_work(client, of_rank_0) or not wait.goes_on(of_rank_0):
+            client.request(Report, rank_0=Rank0(ours, "absent"))
+            return False
+
+
+def _has_other_work(client: ModelClient, of_rank_0: dict[str, Any]) -> bool:
+    """Whether rank 0 has ended, only reads, or is training a model that this worker has not joined."""
+    return worker_status.has_rank_0_ended() or any(
+        model["rank_0"]["role"] == "reads"
+        or (model["version"] and model["workers"] and (client.server, name) not in _joined)
+        for name, model in of_rank_0.items()
+    )
+
+
+@dataclasses.dataclass
+class _Wait:
+    client: ModelClient
+    since: float = dataclasses.field(default_factory=time.monotonic)
+    earlier_steps: int = 0
+    has_told: bool = False
+
+    def goes_on(self, of_rank_0: dict[str, Any]) -> bool:
+        """Sleeps, unless the time is up. That does not run while rank 0 may still be training an earlier phase."""
+        name, timeout = self.client.name, self.client.timeout
+        if earlier := [model["version"] for each, model in of_rank_0.items() if self._is_earlier_phase(each)]:
+            timeout = max(timeout, _BETWEEN_PHASES_SECONDS)
+        if sum(earlier) != self.earlier_steps:
+            self.earlier_steps, self.since = sum(earlier), time.monotonic()
+        if (waited := time.monotonic() - self.since) > timeout:
+            log.warning("hogwild: rank 0 has not joined %r in %g s, so training begins without it", name, timeout)
+            return False
+        if waited > _SILENT_SECONDS and not self.has_told:
+            self.has_told = True
+            log.warning(
+                "hogwild: waiting up to %g s for rank 0 to make its optimizer, since %r starts from its weights. If"
+                " rank 0 does not train, have it call hogwild.pull()", timeout, name,
+            )  # fmt: skip
+        time.sleep(min(max(waited / 10, _SHORTEST_PAUSE * (10 if earlier else 1)), _LONGEST_PAUSE))
+        return True
+
+    def _is_earlier_phase(self, name: str) -> bool:
+        if (reference := _joined.get((self.client.server, name))) is None:
+            return False
+        return (replica := reference()) is None or not replica.client.usable or replica.pushes > 0

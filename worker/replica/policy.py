@@ -52,7 +52,7 @@ class EditPolicy:
     def join(self, staleness: str | None) -> list[LocalTensor]:
         """Returns the tensors that took other values than they came with."""
         replica = self._replica
-        first_weights.note_writes(self._structure)
+        first_weights.note_in_spec(replica)
         self._unused_tables = joining.loaded(self._structure.tensors)
         homes = {each: each.placeholder.source.home for each in self._structure.tensors if each.first_rows}
         self._structure.register(self._client)
@@ -64,7 +64,14 @@ class EditPolicy:
         brought = [
             each for each, table in replica.remote.all.items() if each in homes and not table.serves(homes[each])
         ]
-        self._offer_first_weights(first_weights.loaded_only_here(self._structure, self._client.spec), brought)
+        if gives := first_weights.wait_for_rank_0(replica):
+            own = first_weights.not_as_registered(replica)
+            self._give_first_weights([each for each in own if not each.remote or each in brought])
+        else:  # the servers may have drawn the rows of a table that only this worker has loaded
+            self._offer_first_values(
+                [each for each in brought if self._client.spec.tensors[each.index].is_server_initialized]
+            )
+        first_weights.note_joined(self._client, gives)
         with marking_changes(replica.synced()) as changed:
             replica.pull()
         self._joined_at = self._client.version
@@ -81,28 +88,30 @@ class EditPolicy:
         own = [each for each in self._structure.tensors if each.index in trained and not (each.remote or each.unshared)]
         return hash_of_load(own) if all(each.fits(each.tensor) for each in own) else 0
 
-    def _offer_first_weights(self, loaded: list[LocalTensor], brought: list[LocalTensor]) -> None:
-        """Also the rows that are `brought` from outside this model, if the servers drew its first worker's."""
-        replica, spec = self._replica, self._client.spec
-        shared = replica.read(loaded)
-        loaded = [local for local in loaded if shared[local].tobytes() != local.values().tobytes()]
-        tables = [each for each in brought if spec.tensors[each.index].is_server_initialized]
-        if not (loaded or tables):
-            return
+    def _give_first_weights(self, tensors: list[LocalTensor]) -> None:
+        """In rank 0, for those in which it differs from the worker that registered the model."""
+        is_late = tensors and (self._client.describe()[0].writes or not self._offer_first_values(tensors))
+        if is_late and job.workers() > 1:
+            raise failing_the_job(
+                f"the other workers have begun to train {self._client.name!r} without rank 0, whose values of"
+                f" {names(tensors)} differ from theirs. Raise timeout= so that they wait for it, or give every worker"
+                " the same weights, by one seed or one file. Then start again with a new folder or fresh=True"
+            )
+
+    def _offer_first_values(self, tensors: list[LocalTensor]) -> bool:
+        """False if anyone has pushed."""
+        remote, tables = self._replica.remote, [local for local in tensors if local.remote]
         for local in tables:
             assert local.first_rows
             local.placeholder.source.load(local.first_rows)
-        if replica.remote.store(tables, weights_of(replica.synced()) if loaded else {}, initial=True).dropped:
-            replica.remote.discard(tables)
-            if first_weights.is_late_rank_0(spec) and (
-                lost := loaded + [each for each in tables if each in self._unused_tables]
-            ):
-                raise failing_the_job(
-                    f"only rank 0 has loaded or set {names(lost)}, and another worker has begun to train without those"
-                    " values. Load them in every worker, and start again with a new folder or fresh=True"
-                )
-        else:
-            self._unused_tables = [local for local in self._unused_tables if local not in tables]
+        if (
+            tensors
+            and remote.store(tables, weights_of(each for each in tensors if not each.remote), initial=True).dropped
+        ):
+            remote.discard(tables)
+            return False
+        self._unused_tables = [local for local in self._unused_tables if local not in tables]
+        return True
 
     def is_unchanged(self, groups: Groups) -> bool:
         """Whether the module and the groups are as they were, but for their values."""

@@ -17,7 +17,7 @@ from hogwild.worker.client import registration
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.client.queries import status
 from hogwild.worker.discovery import environment
-from hogwild.worker.replica import owners
+from hogwild.worker.replica import first_weights, owners
 from hogwild.worker.replica.members import Member, members, plain_name, shareable
 from hogwild.worker.replica.outline import EXTRA_STATE, sort_out, unpack
 from hogwild.worker.replica.replica import fetch_into, marking_changes
@@ -85,6 +85,7 @@ def pull(
             raise mismatch(
                 client.name, problems, "With strict=False, tensors that the server lacks are left as they are"
             )
+        first_weights.note_read(client)
         client.fetch({})  # the version first, so that the weights are at least as new
         version = client.version
         for source, some in wanted.items():
