@@ -86,7 +86,7 @@ def test_an_edit_by_any_route_changes_only_its_own_elements(team, shape, route):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_edit_of_one_element_of_a_huge_frozen_tensor_is_never_lost(team, route):
-    """Where torch does not count the edit, it may have to wait for a save."""
+    """Where torch does not count the edit, a save may come before the steps have found it."""
     ours, theirs = team(2, lambda: nn.Sequential(Flat(1), Flat(*HUGE).requires_grad_(False)))
     ROUTES[route](ours.model[1].w, lambda w: w[3, 5].fill_(7))
     ours.step()
@@ -99,6 +99,27 @@ def test_an_edit_of_one_element_of_a_huge_frozen_tensor_is_never_lost(team, rout
     theirs.step(1.0)
     for model in (ours.model, theirs.shared()):
         assert (model[1].w[3, 5], model[1].w[9, 9], model[1].w.count_nonzero()) == (7, 2, 2)
+
+
+@pytest.mark.parametrize("place", [(0, 0), (3, 5), (1100, 7), (-1, -1)])
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "strided"])
+def test_steps_alone_find_any_edit_of_huge_frozen_tensors(team, layout, place):
+    """So it reaches the other workers and the server's own checkpoints, and outlasts a kill."""
+
+    def build():
+        model = nn.Sequential(Flat(1), Flat(*HUGE), Flat(*HUGE))
+        for each in model[1:].requires_grad_(False):
+            views = {"transposed": each.w.data.t(), "strided": torch.zeros(*HUGE, 2)[..., 0]}
+            each.w.data = views.get(layout, each.w.data)
+        return model
+
+    (worker,) = team(1, build)
+    worker.step(times=17)
+    for each in worker.model[1:]:
+        each.w.data[place] = 7
+    worker.step(times=200)
+    for each in worker.shared()[1:]:
+        assert (each.w[place], each.w.count_nonzero()) == (7, 1)
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,7 @@ class Exchanges:
     def before_step(self) -> None:
         """A load into trained weights is shared now, and any other edit with the next exchange."""
         replica, loaded = self._replica, self._replica.loads.tensors
+        replica.bases.scan()
         edited = replica.bases.edited()
         if any(
             local in self.changes and local in edited and not is_weight_decay(local.base, local.data)

@@ -1,12 +1,12 @@
 """Base copies. A worker keeps the values that it last received or sent, and an *edit* is any element that differs.
 
 Nothing overwrites an element before it has been compared. So a step compares all that its reply can reach. A large
-table or frozen tensor, which the reply leaves alone, is compared by the rows in use, and whole when there is a sign of
-an edit or a save is due.
+table or frozen tensor, which the reply leaves alone, is compared by the rows in use or a part in each step, and whole
+when there is a sign of an edit or a save is due.
 """
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -23,32 +23,35 @@ Edited = dict[LocalTensor, np.ndarray | None]  # with the rows that hold the edi
 
 _ALWAYS_COMPARED_BYTES = 8 << 20  # of the smallest tensors that no reply overwrites
 _SAMPLE_BYTES = 4096  # of each other one, so that an edit of all of it is shared at once
+_SCAN_STEPS = 200  # in which all of those are compared, except for tables
 _CHECKSUM_FROM_BYTES = 64 << 10  # a smaller base copy stays in cache
 _NO_ROWS = np.empty(0, np.int64)
 
 
 class _Comparison:
-    """Compares tensors with their base copies: whole, or only in the middle for those that are `sampled`."""
+    """Compares tensors with their base copies: whole, or only in the elements that `parts` gives."""
 
-    def __init__(self, tensors: Iterable[LocalTensor], sampled: Collection[LocalTensor] = ()) -> None:
+    def __init__(self, tensors: Iterable[LocalTensor], parts: Mapping[LocalTensor, range] | None = None) -> None:
         self._by_kernel: list[LocalTensor] = []
         self._by_torch: list[tuple[LocalTensor, Tensor, Tensor]] = []
         self._bases: list[Tensor] = []  # that the runs point into
         self.bytes: dict[LocalTensor, tuple[memoryview, memoryview]] = {}  # of each whole run, and of its base
         runs = []
         for local in tensors:
-            now, base = local.data, local.base
+            now, base, part = local.data, local.base, (parts or {}).get(local)
             if lie_alike(now, base):
-                size = min(now.nbytes, _SAMPLE_BYTES) if local in sampled else now.nbytes
-                start = (now.nbytes - size) // 2
+                start, size = (0, now.nbytes) if part is None else (part.start * now.itemsize, len(part) * now.itemsize)
                 runs.append((local.pointer + start, size, base.data_ptr() + start, False, 0, 0))
                 self._by_kernel.append(local)
                 self._bases.append(base)
                 if size == now.nbytes:
                     self.bytes[local] = memory(local.pointer, size), memory(base.data_ptr(), size)
-            elif local in sampled:
-                middle = (len(now) // 2,) * (now.dim() > 1) + (slice(_SAMPLE_BYTES // 4),) if now.dim() else ()
-                self._by_torch.append((local, now[middle], base[middle].to(now.device)))
+            elif part is not None:
+                if now.is_contiguous() and base.is_contiguous():
+                    now, base = now.view(-1), base.view(-1)
+                width = local.count // len(now)
+                rows = slice(part.start // width, -(-part.stop // width))
+                self._by_torch.append((local, now[rows], base[rows].to(now.device)))
             else:
                 self._by_torch.append((local, now, base))
         self._runs = np.array(runs, np.int64).reshape(-1, bases.COMPARE_COLUMNS)
@@ -78,6 +81,8 @@ class Bases:
         self._sampled: dict[LocalTensor, int] = {}  # each with torch's count of its edits in place
         self._suspects: set[LocalTensor] = set()  # sampled ones, to be compared whole
         self._suspect_rows: dict[LocalTensor, list[np.ndarray]] = {}
+        self._scanned: list[LocalTensor] = []
+        self._scan: Iterator[dict[LocalTensor, range]] = iter(())
         self._rebuild()
 
     def track(self, tensors: Sequence[LocalTensor], overwritten: Iterable[LocalTensor]) -> None:
@@ -102,7 +107,9 @@ class Bases:
             _place_base(local, on_host=local in self._sampled and not local.by_rows)
         self._suspects &= self._sampled.keys()
         self._suspect_rows = {local: rows for local, rows in self._suspect_rows.items() if local in self._sampled}
-        self._comparison = _Comparison(self.tensors, self._sampled)
+        self._comparison = _Comparison(self.tensors, {local: _middle(local) for local in self._sampled})
+        if (scanned := [local for local in self._sampled if not local.by_rows]) != self._scanned:
+            self._scanned, self._scan = scanned, itertools.cycle(_scan_parts(scanned))
         self._pointers = [(local.tensor, local.pointer) for local in self.tensors]
         # Only these can change their layout and keep their address: by `.data = .data.t()`, or by `resize_()`.
         self._layouts = [
@@ -138,6 +145,13 @@ class Bases:
             if not local.by_rows and (now := version_of(local.tensor)) != version:
                 self._sampled[local] = now
                 self._suspects.add(local)
+
+    def scan(self) -> None:
+        """Compares the next part of the large frozen tensors, for edits that neither torch nor the samples show."""
+        if parts := next(self._scan, None):
+            with without_subclasses():
+                self.rebind_if_moved()
+            self._suspects.update(_Comparison([local for local in parts if local in self._sampled], parts).run())
 
     def edited(self) -> Edited:
         """Returns the edits that a step finds."""
@@ -221,6 +235,23 @@ class Bases:
                 views[1][:] = views[0]
             else:
                 self.accept({local: None})
+
+
+def _middle(local: LocalTensor) -> range:
+    length = min(local.count, _SAMPLE_BYTES // local.data.itemsize)
+    return range(start := (local.count - length) // 2, start + length)
+
+
+def _scan_parts(tensors: Sequence[LocalTensor]) -> Iterator[dict[LocalTensor, range]]:
+    """Divides all their elements evenly among the steps of a scan."""
+    starts = [0, *itertools.accumulate(local.count for local in tensors)]
+    size = starts[-1] // _SCAN_STEPS + 1
+    for first in range(0, starts[-1], size):
+        yield {
+            local: part
+            for local, start in zip(tensors, starts, strict=False)
+            if (part := range(max(first - start, 0), min(first + size - start, local.count)))
+        }
 
 
 @torch.inference_mode(False)

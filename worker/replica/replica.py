@@ -163,6 +163,7 @@ class Replica:
         """Shares every edit, except for the buffers that the push itself is to write, which it returns."""
         if self.remote.all:
             self.remote.share_loads()
+        self.bases.scan()
         edited = self.bases.edited()
         if self.bases.has_unshared_a_buffer:
             self.classify()
