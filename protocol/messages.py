@@ -299,6 +299,8 @@ class Share(ModelRequest, kw_only=True):
     has_schedulers: bool = False
     cadence: Opaque | None = None
     is_rolled_back: bool = False  # so it may not skip any epoch
+    until: Number | None = None  # it takes only the epoch's first so many batches, and waits only for those
+    lets_another_start: bool = False  # it takes none until another worker has
 
     def __post_init__(self) -> None:
         if len(set(self.holding)) < len(self.holding):
@@ -324,7 +326,7 @@ class Rank0(Record, frozen=True):
     """Ends a job's wait for rank 0's first weights: that has come to the model, or the others have given up."""
 
     job: Annotated[str, Meta(max_length=limits.NAME_LENGTH)]
-    role: Literal["trains", "reads", "absent"]
+    role: Literal["trains", "reads", "absent", "differs"]  # the last, if it came too late with other weights
 
 
 class Report(ModelRequest, kw_only=True):
@@ -371,6 +373,7 @@ class Description(Message, kw_only=True):
     rollback: Count = 0  # the id of its last rollback, which is the same on every shard
     rewritten: tuple[Count, ...] = ()  # the tensors that were changed while they were not live
     in_use: bool = False  # a worker is connected, or may be about to return
+    lacks_first_weights: bool = False  # it has been trained without those of its rank 0
     joins: Count = 0
 
 
@@ -418,6 +421,8 @@ class Shared(Done, kw_only=True):
     cadence: Opaque | None = None
     cut_at: Count | None = None
     reached_epoch: Count | None = None  # a later one that the job has trained on
+    are_in: bool = False  # all of the batches before `until` are done
+    held: Count = 0  # batches that any worker holds, if the request had `until`
 
 
 class Tally(Record, frozen=True, array_like=True):

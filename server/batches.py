@@ -118,6 +118,13 @@ class Batches:
         left = [*self.position.returned, *(batch for worker in self.holders for batch in self.in_hand(worker))]
         return taken - epoch.first - sum(epoch.first <= batch < taken for batch in left)
 
+    def are_in(self, epoch: Epoch, end: int) -> bool:
+        """Whether all of its batches before that number are done."""
+        if self.counter.read()[0] < end:  # first, so that none can be taken after the hands have been read
+            return False
+        left = [*self.position.returned, *(batch for worker in self.holders for batch in self.in_hand(worker))]
+        return not any(epoch.first <= batch < end for batch in left)
+
     def checked(self, worker: int, commit: Commit) -> Commit:
         """Keeps a push from committing batches that its worker lacks, or from taking any beyond the epoch."""
         hand, end = self.hands.get(worker), self.current.end if self.current else 0

@@ -23,6 +23,10 @@ class _Seen(NamedTuple):
     took: float  # from the progress before
 
 
+def _end(message: Share, epoch: Epoch) -> int:
+    return epoch.end if message.until is None else min(epoch.first + message.until, epoch.end)
+
+
 class Sharing:
     def __init__(self, batches: Batches, model: SharedModel, workers: Workers, patience: float) -> None:
         self.batches, self._model, self._workers, self._patience = batches, model, workers, patience
@@ -51,11 +55,11 @@ class Sharing:
             batches.save()
         if wanted.count and not given:
             given = batches.hands[worker].take(holder.generation, len(holder.held), wanted)
-        if self._news() != before:
-            self._answer_waiting()
         reply = self._reply(message, is_kept, given, may_take)
-        is_news = given or reply.has_ended or reply.epoch or not is_kept or not (epoch or message.start is not None)
-        if is_news or not message.waits:
+        if self._news() != before or reply.are_in:
+            self._answer_waiting()
+        is_news = given or reply.has_ended or reply.are_in or reply.epoch or not is_kept
+        if is_news or not (message.waits and (epoch or message.start is not None)):
             request.reply(reply)
         else:
             session.pushed_at = -math.inf  # so that no reply is held for it
@@ -75,7 +79,7 @@ class Sharing:
         count, unit = message.wanted.count, message.wanted.unit
         if count and not message.per_step and (usual := self._per_step()) > 1:
             count, unit = usual - len(message.holding) % usual, usual
-        return Wanted(count, unit, epoch.first, epoch.end)
+        return Wanted(count, unit, epoch.first, _end(message, epoch))
 
     def _per_step(self) -> int:
         return max((holder.per_step for holder in self.batches.holders.values()), default=0)
@@ -95,8 +99,15 @@ class Sharing:
         """What a waiting worker may be waiting for."""
         batches, position = self.batches, self.batches.position
         inside = sum(holder.is_inside for holder in batches.holders.values())
-        current = batches.current and (batches.current.id, batches.current.has_ended)
+        current = batches.current and (
+            batches.current.id,
+            batches.current.has_ended,
+            self._has_started(batches.current),
+        )
         return current, len(position.returned), position.cadences[-1:], inside
+
+    def _has_started(self, epoch: Epoch) -> bool:
+        return self.batches.counter.read()[0] > epoch.first
 
     def _enter(self, message: Share, epoch: Epoch | None) -> Epoch | None:
         batches = self.batches
@@ -142,7 +153,7 @@ class Sharing:
         return (holder.is_inside or is_behind) and not self.batches.hands[worker].is_revoked
 
     def _may_take(self, message: Share, epoch: Epoch, worker: int) -> bool:
-        if self._model.words[at.STOPPED]:
+        if self._model.words[at.STOPPED] or (message.lets_another_start and not self._has_started(epoch)):
             return False
         if epoch.has_ended or not message.has_schedulers or self.batches.cadence(epoch.number):
             return True
@@ -164,6 +175,8 @@ class Sharing:
             cut_at=cadence.cut_at if cadence and cadence.epoch == message.number else None,
             per_step=self._per_step(),
             reached_epoch=next((each.number for each in later if each.has_ended or batches.done(each)), None),
+            are_in=bool(epoch and message.until is not None and batches.are_in(epoch, _end(message, epoch))),
+            held=0 if message.until is None else sum(len(batches.in_hand(worker)) for worker in batches.holders),
         )  # fmt: skip
 
     def _answer_waiting(self) -> None:

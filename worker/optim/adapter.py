@@ -17,6 +17,7 @@ from hogwild.worker.hooks import Hook
 from hogwild.worker.optim.base import SharedOptimizer
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress
+from hogwild.worker.share.feed import Feed
 from hogwild.worker.tables.source import SMALL_BYTES
 
 _OR_LOCAL_STEPS = "Or give the strategy or the trainer local_steps=25, and hogwild.LocalSteps will wrap any optimizer"
@@ -77,7 +78,11 @@ class OptimizerAdapter(SharedOptimizer):
         self._step()
         return loss
 
-    has_unsent_steps = False
+    has_unsent_steps, pushes_next_step = False, True
+
+    @property
+    def feed(self) -> Feed:
+        return self._feed
 
     def post_notes(self, notes: Mapping[str, str], then: Callable[[Progress], object]) -> None:
         then(self.report_progress(notes=notes))

@@ -215,6 +215,17 @@ class Feed:
             if was_inside and not is_whole and self.client.usable:
                 self._break_off()
 
+    @contextlib.contextmanager
+    def in_framework_loop(self) -> Iterator[None]:
+        """A framework numbers its own epochs, and steps on every batch that it takes."""
+        held, self.is_used, self._is_inside = self.held, True, True
+        self.client.has_like_data = True
+        try:
+            yield
+        finally:
+            self._is_inside = held.place["is_inside"] = False
+            held.give_back(held.used, held.loading, held.granted)
+
     def _count_earlier_loops(self) -> None:
         """A script that has loaded its own file goes on from that file's epoch, as it would in one process."""
         if self.loops and not self.is_used:

@@ -86,7 +86,8 @@ class HeldBatches:
         else:
             count = max(unit * steps - len(self.granted), 0)
             count -= (used + len(self.loading) + len(self.granted) + count) % unit
-        return Wanted(min(max(count, 0), limits.ARRAYS), min(unit, limits.ARRAYS), self.epoch.first, self.epoch.end)
+        first, length = self.epoch.first, min(self.place.get("until", self.epoch.length), self.epoch.length)
+        return Wanted(min(max(count, 0), limits.ARRAYS), min(unit, limits.ARRAYS), first, first + length)
 
     def ask(self, wants: bool = False, **fields: Any) -> Shared:
         holding = tuple(itertools.chain(*self._queues))
