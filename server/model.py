@@ -240,7 +240,7 @@ class ServedModel:
         slot.record_outcome(report.seq)
 
     def note_rank_0(self, rank_0: Rank0) -> None:
-        if not self.reports.rank_0 or (rank_0.role == "trains" and rank_0 != self.reports.rank_0):
+        if not self.reports.rank_0 or (rank_0.role in ("trains", "differs") and rank_0 != self.reports.rank_0):
             self._keep(msgspec.structs.replace(self.reports, rank_0=rank_0))
 
     def _keep(self, reports: Reports) -> None:
@@ -304,6 +304,7 @@ class ServedModel:
             rewritten=tuple(sorted(shared.rewritten)),
             in_use=self.workers.are_connected(connected),
             joins=words[at.JOINS],
+            lacks_first_weights=bool(self.reports.rank_0 and self.reports.rank_0.role == "differs"),
         )
 
     def _totals(self) -> dict[str, int]:

@@ -54,13 +54,15 @@ def any_is_sharing(folder: Path) -> bool:
     return (folder / _SHARING).exists()
 
 
-def note_end_of_rank_0(file: str) -> None:
+def note_end_of_rank_0(file: str, has_failed: bool) -> None:
     """For the launcher, so that the other workers do not wait for it."""
-    Path(file).with_name(_RANK_0_ENDED).touch()
+    Path(draft := f"{file}.end").write_text(FAILED if has_failed else FINISHED)
+    os.replace(draft, Path(file).with_name(_RANK_0_ENDED))
 
 
-def has_rank_0_ended() -> bool:
-    return bool((folder := scratch_folder()) and Path(folder, _RANK_0_ENDED).exists())
+def end_of_rank_0() -> str:
+    """FINISHED or FAILED. Empty while it runs, and with no launcher of ours."""
+    return read(Path(folder, _RANK_0_ENDED)) if (folder := scratch_folder()) else ""
 
 
 def note_exception() -> None:

@@ -68,9 +68,9 @@ class _Worker:
     def status(self) -> str:
         return worker_status.read(self._environment[worker_status.VARIABLE])
 
-    def note_end(self) -> None:
+    def note_end(self, has_failed: bool) -> None:
         if self.rank == 0:
-            worker_status.note_end_of_rank_0(self._environment[worker_status.VARIABLE])
+            worker_status.note_end_of_rank_0(self._environment[worker_status.VARIABLE], has_failed)
 
     def tell(self, event: str) -> None:
         say(f"worker {self.rank} {event}")
@@ -243,11 +243,11 @@ def _supervise(
                 worker.tell("has failed; stopping the run")
                 return 1
             if ending.code == 0 or ending.status == worker_status.FINISHED:
-                worker.note_end()
+                worker.note_end(has_failed=ending.code != 0)
             if ending.code == 0:
                 continue
             if ending.status == worker_status.FINISHED:
-                worker.tell(f"{ending} after it had finished training, so it is not restarted")
+                worker.tell(f"{ending} after it had closed its optimizers, so it is not restarted")
                 failed_late = failed_late or ending.code
             elif ending.code == USAGE_ERROR:
                 return ending.code  # it has said why

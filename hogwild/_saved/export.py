@@ -199,7 +199,6 @@ def export(
     models = [choose(saved, name) for name in dict.fromkeys(names) or (saved if len(saved) == 1 else [default_name()])]
     if not names and len(saved) > 1:
         _check_default_is_meant(models[0].entry, saved)
-        log.warning("exporting only %r of %s; choose with --name", default_name(), sorted(saved))
     if any(model.entry.spec.positional for model in models):
         log.warning("this run's parameters came from no module, so they are named by position")
     for entry in (entry for model in models for entry in model.entries if entry.overflowed):
@@ -208,6 +207,10 @@ def export(
         log.warning("%s", entry.describe_overflow())
     extras = _extras(models)
     sources = {name: source for name, source in _merge(models, saved).items() if name not in extras}
+    if not names and (
+        unused := saved.keys() - {each.entry.name for each in (*models, *(m for m, _ in sources.values()))}
+    ):
+        log.warning("exporting only %r of %s; choose with --name", default_name(), sorted({default_name(), *unused}))
     if trained_only:
         whole, sources = sources, {name: source for name, source in sources.items() if _is_trained(source)}
         _warn_of_other_stages(saved, whole.keys() - sources.keys())

@@ -83,7 +83,7 @@ def test_an_error_does_not_train_again(script, tmp_path, ending, code):
 
 def test_the_others_go_on_after_a_worker_that_has_closed_raises(script, tmp_path):
     ending = """
-while RANK and "finished training" not in open("run/logs/worker-0.log").read():
+while RANK and "closed its optimizers" not in open("run/logs/worker-0.log").read():
     time.sleep(0.01)
 step()
 optimizer.close()

@@ -105,7 +105,8 @@ def test_a_rank_0_that_comes_too_late_fails_the_job_unless_it_agrees(job, tmp_pa
     result = job(TOO_LATE, case, "--restarts", 2)
     assert result.returncode == (case != "all load"), result.stderr
     if result.returncode:
-        assert "'weight', 'bias' differ" in result.stderr and "Raise timeout=" in result.stderr
+        assert "'weight', 'bias' differ" in result.stderr and "raise timeout=" in result.stderr
+        assert "cannot be resumed" in job(TOO_LATE, case).stderr
     else:
         assert exported(tmp_path / "run")["bias"].item() == 5
 
@@ -126,7 +127,7 @@ def test_a_job_whose_rank_0_failed_to_load_leaves_no_random_weights_to_the_next(
     assert job(FAILS_ONCE, "fails").returncode == 1
     result = job(FAILS_ONCE, then)
     assert result.returncode == (then == "too late"), result.stderr
-    assert "Raise timeout=" in result.stderr if result.returncode else (exported(tmp_path / "run")["weight"] == 7).all()
+    assert "raise timeout=" in result.stderr if result.returncode else (exported(tmp_path / "run")["weight"] == 7).all()
 
 
 RESTARTED = """
@@ -201,3 +202,57 @@ with hogwild.SGD(model, name="second", timeout=3, **PLAIN) as optimizer:
 @pytest.mark.long
 def test_a_later_phase_starts_from_rank_0s_weights_too(job):
     assert_quiet(job(PHASES))
+
+
+AFTER_THE_OPTIMIZER = """
+with hogwild.SGD(model, **PLAIN) as optimizer:
+    if RANK == 0:
+        until("default", "version")
+    if RANK == 0 or CASE == "all":
+        model.weight.data.normal_()
+    step(model, optimizer)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("who", ["rank 0", "all"])
+def test_a_late_change_that_only_rank_0_makes_before_its_first_step_fails_the_job(job, who):
+    result = job(AFTER_THE_OPTIMIZER, who)
+    assert result.returncode == (who != "all"), result.stderr
+    assert ("only rank 0 has loaded or set 'weight'" in result.stderr) == (who != "all")
+
+
+KILLED_BETWEEN_FOLDS = """
+for name in ("first", "second"):
+    model = torch.nn.Linear(2, 1)
+    if RANK == 0:
+        until(name, "joins")
+        if name == "second" and CASE == "killed":
+            os.kill(os.getpid(), 9)
+        model.weight.data.fill_(7)
+    with hogwild.SGD(model, name=name, **PLAIN) as optimizer:
+        step(model, optimizer)
+"""
+
+
+@pytest.mark.long
+def test_nobody_begins_a_fold_without_a_rank_0_that_was_killed_before_it(job, tmp_path):
+    assert job(KILLED_BETWEEN_FOLDS, "killed").returncode
+    assert job(KILLED_BETWEEN_FOLDS).returncode == 0
+    assert (exported(tmp_path / "run", "--name", "second")["weight"] == 7).all()
+
+
+PROBE = """
+model = torch.nn.Sequential(torch.nn.Linear(2, 2).requires_grad_(False), model)
+if RANK == 0:
+    model[0].weight.data.fill_(7)
+with hogwild.SGD(model[1].parameters(), **PLAIN) as optimizer:
+    assert (model[0].weight == 7).all()
+    step(model[1], optimizer)
+"""
+
+
+@pytest.mark.long
+def test_the_frozen_backbone_below_a_trained_head_is_rank_0s(job, tmp_path):
+    assert_quiet(job(PROBE))
+    assert (exported(tmp_path / "run")["0.weight"] == 7).all()

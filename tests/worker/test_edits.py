@@ -101,6 +101,30 @@ def test_an_edit_of_one_element_of_a_huge_frozen_tensor_is_never_lost(team, rout
         assert (model[1].w[3, 5], model[1].w[9, 9], model[1].w.count_nonzero()) == (7, 2, 2)
 
 
+@pytest.mark.parametrize("before", [lambda session: None, lambda session: session.pull()])
+def test_closing_shares_an_edit_of_a_huge_frozen_tensor_that_no_step_has_found(team, before):
+    ours, theirs = team(2, lambda: nn.Sequential(Flat(1), Flat(*HUGE).requires_grad_(False)))
+    ours.step()
+    ours.model[1].w.data[1100, 5] = 7
+    ours.step()
+    theirs.step(1.0)
+    before(ours.session)
+    ours.session.close()
+    theirs.step(1.0)
+    assert theirs.shared()[1].w[1100, 5] == 7
+
+
+def test_a_loops_last_edit_of_a_frozen_tensor_is_shared_while_others_train_on(team):
+    ours, theirs = team(2, lambda: nn.Sequential(Flat(1), Flat(3).requires_grad_(False)))
+    for place in range(3):
+        ours.step()
+        ours.model[1].w.data[place] = 7
+    theirs.step(1.0)
+    ours.session.close()
+    theirs.step(1.0)
+    assert theirs.shared()[1].w.tolist() == [7] * 3
+
+
 @pytest.mark.parametrize("place", [(0, 0), (3, 5), (1100, 7), (-1, -1)])
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "strided"])
 def test_steps_alone_find_any_edit_of_huge_frozen_tensors(team, layout, place):

@@ -28,7 +28,7 @@ from hogwild.worker.optim.progress import Progress
 from hogwild.worker.optim.session import Session, SessionOwner
 from hogwild.worker.optim.state import is_left_out
 from hogwild.worker.optim.state_view import StateView
-from hogwild.worker.replica.members import modules_holding
+from hogwild.worker.replica.members import modules_around, modules_holding
 from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.replica import marking_changes
 from hogwild.worker.replica.structure import Groups, Structure, parameters_in
@@ -74,7 +74,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
         def describe(stored: ModelSpec | None) -> Structure:
             if module is not None:
                 return Structure(module, self.param_groups, make_spec)
-            modules = modules_holding(parameters_in(self.param_groups)) if given_by is None else [given_by]
+            parameters = parameters_in(self.param_groups)
+            modules = modules_holding(parameters) if given_by is None else modules_around(given_by, parameters)
             return Structure.matching(stored, modules, self.param_groups, make_spec)
 
         own = {"accumulate": keywords.accumulate, "clamp": keywords.clamp, "clip_norm": keywords.clip_norm}

@@ -81,6 +81,7 @@ class Bases:
         self._sampled: dict[LocalTensor, int] = {}  # each with torch's count of its edits in place
         self._suspects: set[LocalTensor] = set()  # sampled ones, to be compared whole
         self._suspect_rows: dict[LocalTensor, list[np.ndarray]] = {}
+        self._written: set[LocalTensor] = set()  # sampled ones that torch has shown to be, since the last step began
         self._scanned: list[LocalTensor] = []
         self._scan: Iterator[dict[LocalTensor, range]] = iter(())
         self._rebuild()
@@ -121,7 +122,8 @@ class Bases:
     def rebind(self) -> None:
         """Catches up with `.to()` and the like, and with a `LocalTensor.rebind` to another object."""
         moved = [local.rebind(local.tensor) or local.unshared for local in self.tensors]
-        self._suspects.update(itertools.compress(self.tensors, moved))
+        for each in (self._suspects, self._written):
+            each.update(itertools.compress(self.tensors, moved))
         pairs = zip(self.tensors, self._pointers, strict=True)
         if any(moved) or any(local.tensor is not tensor for local, (tensor, _) in pairs):
             self._rebuild()
@@ -145,10 +147,12 @@ class Bases:
             if not local.by_rows and (now := version_of(local.tensor)) != version:
                 self._sampled[local] = now
                 self._suspects.add(local)
+                self._written.add(local)
 
     def scan(self) -> None:
         """Compares the next part of the large frozen tensors, for edits that neither torch nor the samples show."""
         if parts := next(self._scan, None):
+            self._written.clear()
             with without_subclasses():
                 self.rebind_if_moved()
             self._suspects.update(_Comparison([local for local in parts if local in self._sampled], parts).run())
@@ -193,6 +197,12 @@ class Bases:
         found = set(_Comparison(local for local in self.tensors if local in wanted).run())
         self._suspects = (self._suspects - wanted) | (found & self._sampled.keys())
         return [local for local in self.tensors if local in found]
+
+    def hidden_from_steps(self, edited: Iterable[LocalTensor]) -> list[LocalTensor]:
+        """Returns those whose edits only a scan finds, and which may so be from before the last step."""
+        self._note_versions()
+        seen = self._written.union(self._compare())
+        return [local for local in edited if local in self._scanned and local not in seen]
 
     def is_sampled(self, local: LocalTensor) -> bool:
         return local in self._sampled

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.messages import Rank0, Report, Status
 from hogwild.protocol.model import FirstWeights
 from hogwild.worker import job, worker_status
@@ -20,6 +21,7 @@ from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery.hosting import id_on_server
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.replica.tensor import LocalTensor, fingerprint
+from hogwild.worker.warn import failing_the_job
 
 log = logging.getLogger("hogwild")
 
@@ -64,10 +66,31 @@ def note_read(client: ModelClient) -> None:
         client.request(Report, rank_0=Rank0(first.job, "reads"))
 
 
+def writes(client: ModelClient) -> int:
+    return sum(each.writes for each in client.describe())
+
+
+def writes_before_training(client: ModelClient) -> int | None:
+    """None unless this is rank 0 of several workers, none of which had pushed when it joined."""
+    here = job.current()
+    return writes(client) if here.rank == 0 and here.workers > 1 and not client.version else None
+
+
+def refusal(client: ModelClient, cause: str) -> HogwildError:
+    """Marks the model, so that running the script again does not resume it."""
+    client.request(Report, rank_0=Rank0(id_on_server(job.current()), "differs"))
+    return failing_the_job(f"{cause}. Then start again with a new folder or fresh=True")
+
+
 def wait_for_rank_0(replica: Replica) -> bool:
     """Returns whether this worker is the one that is to give the first weights."""
     client, here, first = replica.client, job.current(), replica.client.spec.first_weights
     _joined[client.server, client.name] = weakref.ref(replica)
+    if client.describe()[0].lacks_first_weights:
+        raise failing_the_job(
+            f"{client.name!r} was trained from other weights than its rank 0 had loaded, so it cannot be resumed. Start"
+            " again with a new folder or fresh=True"
+        )
     if not first:
         return False
     ours, wait = id_on_server(here), _Wait(client)
@@ -85,14 +108,16 @@ def wait_for_rank_0(replica: Replica) -> bool:
             for name, each in models.items()
             if each["rank_0"] and each["rank_0"]["job"] == ours and each["rank_0"]["role"] != "absent"
         }
-        if _has_other_work(client, of_rank_0) or not wait.goes_on(of_rank_0):
+        if (end := worker_status.end_of_rank_0()) == worker_status.FAILED:
+            raise failing_the_job(f"rank 0 has failed before giving {client.name!r} its first weights")
+        if end or _has_other_work(client, of_rank_0) or not wait.goes_on(of_rank_0):
             client.request(Report, rank_0=Rank0(ours, "absent"))
             return False
 
 
 def _has_other_work(client: ModelClient, of_rank_0: dict[str, Any]) -> bool:
-    """Whether rank 0 has ended, only reads, or is training a model that this worker has not joined."""
-    return worker_status.has_rank_0_ended() or any(
+    """Whether rank 0 only reads, or is training a model that this worker has not joined."""
+    return any(
         model["rank_0"]["role"] == "reads"
         or (model["version"] and model["workers"] and (client.server, name) not in _joined)
         for name, model in of_rank_0.items()

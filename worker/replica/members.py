@@ -81,6 +81,20 @@ def modules_holding(parameters: Sequence[Tensor]) -> list[nn.Module]:
     return [module for module in ranked if held[module] == covered]
 
 
+def modules_around(module: nn.Module, parameters: Sequence[Tensor]) -> list[nn.Module]:
+    """For `module.parameters()`: that module, or first one around it whose other parameters are all frozen.
+
+    A head is trained on the backbone below it, so the workers must have the same one.
+    """
+    holders = (each.values() for each in gc.get_referrers(module) if isinstance(each, dict))
+    if not any(all(each is None or isinstance(each, nn.Module) for each in values) for values in holders):
+        return [module]  # it is no module's child, which saves the slower search
+    outer, own = modules_holding(parameters)[0], set(map(id, module.parameters()))
+    others = [each for each in outer.parameters() if id(each) not in own]
+    is_around = others and any(each is module for each in outer.modules())
+    return [outer, module] if is_around and not any(each.requires_grad for each in others) else [module]
+
+
 class Snapshot:
     """The objects that a module and its parts held at one time."""
 

@@ -36,6 +36,7 @@ class EditPolicy:
         self.outliner = Outliner(replica.client, replica.structure, replica.sparse)
         self.begun = False  # this worker has made its first step
         self._joined_at = 0
+        self._writes_at_start: int | None = None  # in rank 0 of a job, if nobody had pushed when it joined
         self.given_weights = 0  # the hash of those that the script has made, or loaded before its first step
         self._unshared_names: list[str] = []  # that the module has gained, lost or replaced since the last step
         self._is_behind = False  # others may have made that change, and later ones
@@ -71,6 +72,7 @@ class EditPolicy:
             self._offer_first_values(
                 [each for each in brought if self._client.spec.tensors[each.index].is_server_initialized]
             )
+        self._writes_at_start = first_weights.writes_before_training(self._client)
         first_weights.note_joined(self._client, gives)
         with marking_changes(replica.synced()) as changed:
             replica.pull()
@@ -92,10 +94,11 @@ class EditPolicy:
         """In rank 0, for those in which it differs from the worker that registered the model."""
         is_late = tensors and (self._client.describe()[0].writes or not self._offer_first_values(tensors))
         if is_late and job.workers() > 1:
-            raise failing_the_job(
+            raise first_weights.refusal(
+                self._client,
                 f"the other workers have begun to train {self._client.name!r} without rank 0, whose values of"
-                f" {names(tensors)} differ from theirs. Raise timeout= so that they wait for it, or give every worker"
-                " the same weights, by one seed or one file. Then start again with a new folder or fresh=True"
+                f" {names(tensors)} differ from theirs. Give every worker the same weights, by one seed or one file."
+                " Or, if they gave up waiting, raise timeout=",
             )
 
     def _offer_first_values(self, tensors: list[LocalTensor]) -> bool:
@@ -198,8 +201,10 @@ class EditPolicy:
             tables, weights_of(edited), initial=True, load=load ^ replica.remote.hash_of_loads()
         )
         if not done.dropped:
+            self._writes_at_start = None
             replica.accept(dict.fromkeys(edited))
         elif revert_if_refused:
+            self._check_others_made_it_too([each for each in edited if not each.spec.buffer] + tables)
             surprises = set() if done.repeated else set(loaded)
             with marking_changes(edited) as undone:
                 replica.fetch(edited)
@@ -212,6 +217,19 @@ class EditPolicy:
                     " way to the shared ones. To replace those for every worker, call publish() after the load"
                 )
         return not done.dropped
+
+    def _check_others_made_it_too(self, refused: list[LocalTensor]) -> None:
+        """Scripts for DDP load in rank 0 alone. If no other worker has written to the model, that is what this is."""
+        if (
+            refused
+            and self._writes_at_start is not None
+            and first_weights.writes(self._client) == self._writes_at_start
+        ):
+            raise first_weights.refusal(
+                self._client,
+                f"only rank 0 has loaded or set {names(refused)} since making its optimizer, and the other workers have"
+                " begun to train without those values. Do that before making the optimizer, or in every worker",
+            )
 
     def begin(self) -> None:
         self.begun = True
@@ -357,12 +375,18 @@ class EditPolicy:
                 self._replica.pull()
 
     def _edited(self) -> list[LocalTensor]:
-        """Shares any edits of large tensors that the steps' samples have missed, and returns the other edited ones."""
+        """Shares the edits that belong to the training, and returns the other edited tensors.
+
+        Those are any of large tensors that the steps have missed, and the loop's last ones of frozen tensors.
+        """
         replica = self._replica
         found_by_steps, edited = replica.bases.edited(), replica.bases.all_edited()
-        if self.begun and (missed := [local for local in edited if local not in found_by_steps]):
-            replica.share(dict.fromkeys(missed), in_training=False)
-        return [local for local in edited if local in found_by_steps or not self.begun]
+        hidden = replica.bases.hidden_from_steps(each for each in edited if each not in replica.loads.tensors)
+        frozen = [each for each in edited if each.spec.frozen and each not in replica.stepped and not each.trainer]
+        due = {*hidden, *filter(self._is_edited_by_the_loop, frozen), *set(edited).difference(found_by_steps)}
+        if self.begun and due:
+            replica.share(dict.fromkeys(local for local in edited if local in due), in_training=False)
+        return [local for local in edited if not (self.begun and local in due)]
 
     def _share_if_safe(self, missed_pushes: bool) -> bool:
         replica = self._replica
