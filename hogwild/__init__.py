@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if not os.path.isdir(os.path.join(__path__[0], "protocol")):
     __path__.append(os.path.dirname(__path__[0]))  # in a checkout, the other parts lie beside this folder
 
+from hogwild._frameworks.after_import import import_after
 from hogwild.protocol.errors import (
     AuthenticationError,
     CheckpointError,
@@ -65,3 +66,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+import_after("accelerate", "hogwild._frameworks.accelerate_data")

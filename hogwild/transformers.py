@@ -23,7 +23,10 @@ from hogwild._frameworks import transformers_ranks
 from hogwild._frameworks.bookmarks import Holders
 from hogwild._frameworks.fit import OPTION_NAMES, Fit, Options
 from hogwild._frameworks.groups import Groups
+from hogwild._frameworks.rounds import resumed_steps
 from hogwild._frameworks.transformers_data import Split
+from hogwild._frameworks.transformers_steps import SharedSteps
+from hogwild.protocol.errors import HogwildError
 from hogwild.worker import job
 
 __all__ = ["Trainer"]
@@ -32,7 +35,7 @@ _KEPT = ("epoch", "best_metric", "best_global_step", "best_model_checkpoint", "n
 
 
 class Trainer(transformers.Trainer):
-    """Each worker trains on its part of the data, and its torch optimizer steps through the server.
+    """The workers share the batches, and the torch optimizer steps through the server.
 
     Beside transformers' arguments it takes the options of hogwild's optimizers, and `wait`.
     With `local_steps=N` the optimizer, of any kind, steps in the worker under `LocalSteps`.
@@ -44,12 +47,10 @@ class Trainer(transformers.Trainer):
         ours = keywords.keys() & OPTION_NAMES
         self._options, self._here = Options({name: keywords.pop(name) for name in ours}), job.current()
         self._fit: Fit | None = None
-        self._split: Split | None = None
+        self._shared: SharedSteps | None = None
         super().__init__(*args, **keywords)
-        if self._here.workers > 1:  # on the instance, so that it comes before a subclass's method too
-            seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-            self._split = Split(self.get_train_dataloader, self.accelerator, self._here, seed)
-            self.get_train_dataloader = self._split.make_loader
+        self._split = Split(self.get_train_dataloader, self.accelerator, self._here, self.args.data_seed)
+        self.get_train_dataloader = self._split.make_loader  # on the instance, so before a subclass's method too
 
     def create_accelerator_and_postprocess(self) -> None:
         with transformers_ranks.as_one_of(self._here, self.args):
@@ -59,6 +60,11 @@ class Trainer(transformers.Trainer):
         return int(super().get_total_train_batch_size(args)) * self._here.workers
 
     # The start.
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        if self._split.whole is not None and not self._split.is_split:
+            dataloader = range(-(-len(dataloader) // self._here.workers))  # only its length is needed
+        return super().set_initial_training_values(args, dataloader)
 
     def _inner_training_loop(self, *args: Any, **keywords: Any) -> Any:
         try:
@@ -71,8 +77,11 @@ class Trainer(transformers.Trainer):
     ) -> tuple[int, int]:
         self._epoch, self._batch = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
         self._last_save, self._ran_dry = str(checkpoint or ""), False
-        self._fit = fit = Fit(self._options, 1, self._last_save, self.state.global_step)
-        if fit.bookmark:
+        self._fit = fit = Fit(self._options, 1, self._last_save, self.state.global_step, self._split.whole is not None)
+        if fit.bookmark and fit.is_shared:
+            self.state.global_step, rounds = resumed_steps(fit.bookmark, fit.workers, steps_per_epoch)
+            self._epoch, self._batch = fit.bookmark.position["epoch"], rounds * self.args.gradient_accumulation_steps
+        elif fit.bookmark:
             self.state.global_step = fit.bookmark.steps
             self._epoch, self._batch = fit.bookmark.position["epoch"], fit.bookmark.position["batch"]
             self._batch *= not self.args.ignore_data_skip
@@ -89,7 +98,10 @@ class Trainer(transformers.Trainer):
         prepared = super()._prepare_for_training(*args, **keywords)
         assert self._fit
         self._groups = Groups(self.model, [self._torch_optimizer])
-        if self._fit.bookmark:
+        if self._fit.is_shared:
+            self._shared = SharedSteps(self, self._fit, super()._run_epoch, self._holders)
+            self._shared.resume()
+        elif self._fit.bookmark:
             self._fit.restore(self._holders())
         self._fit.join(self.model, [self._torch_optimizer])
         self._refresh_wrapper()
@@ -111,12 +123,14 @@ class Trainer(transformers.Trainer):
 
     def _run_epoch(self, **keywords: Any) -> None:
         assert self._fit
+        if self._shared:
+            self._split.start_shared_epoch(keywords["epoch"])
+            return self._shared.run_epoch(self._split.whole, keywords)
         self._epoch, steps = keywords["epoch"], self.state.global_step
         self._batch = keywords["steps_trained_in_current_epoch"] if self._epoch == keywords["epochs_trained"] else 0
         if self._fit.bookmark:
             keywords["resume_from_checkpoint"] = ""  # only with None does it skip no batches
-        if self._split:
-            self._split.start_epoch(self._epoch)
+        self._split.start_epoch(self._epoch)
         super()._run_epoch(**keywords)
         self._ran_dry = self.state.global_step == steps and not self._batch
         if not self.control.should_training_stop or self._batch >= keywords["steps_in_epoch"]:
@@ -126,8 +140,9 @@ class Trainer(transformers.Trainer):
         super()._load_rng_state(checkpoint or None)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        if fit := self._fit:
-            fit.check_optimizers([self._torch_optimizer])
+        if self._fit:
+            self._fit.check_optimizers([self._torch_optimizer])
+        if fit := None if self._shared else self._fit:
             fit.note(self.state.global_step, self._position, self._holders)
             self.control.should_training_stop |= fit.stopped
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
@@ -148,6 +163,11 @@ class Trainer(transformers.Trainer):
             if isinstance(callback, ExportableState):
                 holders[type(callback).__name__] = callback.state, functools.partial(_load_callback, callback)
         return holders
+
+    def _take_best(self, saved: dict[str, Any]) -> None:
+        """From worker 0's last bookmark."""
+        for name in (name for name in _KEPT if name.startswith("best")):
+            setattr(self.state, name, saved[name])
 
     def _own_state(self) -> dict[str, Any]:
         return {name: getattr(self.state, name) for name in _KEPT} | {"last_save": self._last_save}
@@ -170,7 +190,7 @@ class Trainer(transformers.Trainer):
     def _maybe_log_save_evaluate(self, *args: Any, **keywords: Any) -> None:
         if not self.args.should_save:
             needs_metric = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau | GreedyLR)
-            self.control.should_evaluate &= needs_metric
+            self.control.should_evaluate &= needs_metric and not self._shared
             self.control.should_save = False
         if self.control.should_evaluate:
             self._take_latest_weights()
@@ -194,16 +214,23 @@ class Trainer(transformers.Trainer):
             self._last_save = os.path.join(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
 
     def _load_best_model(self) -> None:
-        if self.args.should_save:
-            super()._load_best_model()
+        if not os.path.isdir(best := self.state.best_model_checkpoint):
+            raise HogwildError(
+                f"load_best_model_at_end needs {best} in every worker, and worker {self._here.rank} cannot see it. Put"
+                " output_dir on a disk that all of the machines share"
+            )
+        super()._load_best_model()
 
     # The end.
 
     def _finalize_training(self, *args: Any, **keywords: Any) -> Any:
         assert self._fit
         early = self.control.should_training_stop and self.state.global_step < self.state.max_steps
-        stopped = self._fit.stopped or (early and not self._ran_dry)
-        self._fit.finish(self.state.global_step, self._position(), self._holders(), stopped)
+        stopped, best = self._fit.stopped or (early and not self._ran_dry), {"the trainer": (dict, self._take_best)}
+        if self._shared:
+            self._fit.finish(*self._shared.finish(), stopped, best)
+        else:
+            self._fit.finish(self.state.global_step, self._position(), self._holders(), stopped, best)
         fit = self._fit
         self._leave()
         output = super()._finalize_training(*args, **keywords)
@@ -212,7 +239,7 @@ class Trainer(transformers.Trainer):
 
     def _leave(self) -> None:
         if fit := self._fit:
-            self._fit = None
+            self._fit = self._shared = None
             fit.abandon()
             self._refresh_wrapper()
 

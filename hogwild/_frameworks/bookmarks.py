@@ -1,4 +1,7 @@
-"""Each worker's place in its training, kept as a note of the model, and so saved and rolled back with the weights."""
+"""A place in the training, kept as a note of the model, and so saved and rolled back with the weights.
+
+Where the workers share their steps, worker 0's is the job's. Otherwise each has its own, as all had in format 1.
+"""
 
 import base64
 import contextlib
@@ -14,7 +17,7 @@ import torch
 from hogwild.protocol import limits
 from hogwild.protocol.errors import CheckpointError
 
-FORMAT = 1
+FORMAT = 2
 _PREFIX = "bookmark/"
 _START = "bookmark-start"  # where the job began, for its workers that come late
 _ROOM = limits.NOTE_LENGTH - 4096  # for the states, beside the rest
@@ -27,6 +30,7 @@ class Bookmark(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     job: str = ""
     workers: int = 1
+    is_shared: bool = False
     origin: str = ""  # the framework's checkpoint that the job was told to start from
     steps: int = 0
     done: bool = False
@@ -63,8 +67,8 @@ def read_start(notes: Mapping[str, str]) -> Bookmark | None:
 
 
 def _decode(notes: Mapping[str, str], name: str) -> Bookmark:
-    if not notes[name].startswith(f'{{"format":{FORMAT},'):
-        raise CheckpointError(f"the model's note {name!r} is not of format {FORMAT}; upgrade hogwild")
+    if not any(notes[name].startswith(f'{{"format":{known},') for known in range(1, FORMAT + 1)):
+        raise CheckpointError(f"the model's note {name!r} is not of format {FORMAT} or earlier; upgrade hogwild")
     return msgspec.json.decode(notes[name], type=Bookmark)
 
 

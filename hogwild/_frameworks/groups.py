@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from hogwild.worker.warn import warn
 
+GROUPS = "the optimizers' groups"  # their name in Lightning's bookmarks
 _MEMBERS = ("params", "param_names")
 
 

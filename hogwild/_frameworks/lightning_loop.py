@@ -1,36 +1,80 @@
 """Follows Lightning's fit loop for a worker's part in it, and puts a restarted worker back in its place."""
 
+import contextlib
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from hogwild._frameworks.bookmarks import Holders
+from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.fit import Fit, Options
-from hogwild._frameworks.groups import Groups
+from hogwild._frameworks.groups import GROUPS, Groups
+from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_saves import Saves
-
-_GROUPS = "the optimizers' groups"  # an epoch's hooks may add one, and fail if it is there already
+from hogwild._frameworks.lightning_steps import SharedSteps
+from hogwild._frameworks.patching import replaced
+from hogwild._frameworks.rounds import resumed_steps
+from hogwild.protocol.errors import MismatchError
+from hogwild.worker.share.schedulers import Saved
+from hogwild.worker.torch_internals import mark_stepped
 
 
 class Follower(Callback):
     """First among the callbacks, so that the others see the true weights."""
 
-    def __init__(self, trainer: Trainer, options: Options, saves: Saves) -> None:
+    def __init__(self, trainer: Trainer, options: Options, saves: Saves, data: TrainingData) -> None:
         self._trainer, self._saves, self._loop = trainer, saves, trainer.fit_loop.epoch_loop
-        self._fit = Fit(options, len(trainer.optimizers), str(trainer.ckpt_path or ""), trainer.global_step)
+        trainer.fit_loop.setup_data()
+        origin, can_share = str(trainer.ckpt_path or ""), data.whole is not None
+        self._fit = fit = Fit(options, len(trainer.optimizers), origin, trainer.global_step, can_share)
         self._groups = Groups(trainer.lightning_module, trainer.optimizers)
-        self._training = self._resuming = False
+        self._training = False
+        self._skipped: int | None = None  # the batches before its place, until it has resumed in an epoch's middle
+        self._schedules: Saved | None = None  # in place of the bookmark's
+        self._shared = SharedSteps(trainer, fit, data, self._holders, self._resume_in_epoch) if fit.is_shared else None
+        self._undo = self._shared.in_place_of_loops() if self._shared else contextlib.ExitStack()
+        if not self._shared:
+            data.use_own_part()
 
     def begin(self) -> None:
         trainer = self._trainer
         trainer.callbacks.insert(0, self)
         if bookmark := self._fit.bookmark:
-            bookmark.restore({name: each for name, each in self._holders().items() if name != _GROUPS})
-            self._go_to(bookmark.position, bookmark.steps)
+            position, steps = self._shared_place(bookmark) if self._shared else (bookmark.position, bookmark.steps)
+            # An epoch's hooks may add a group, and fail if it is there already.
+            bookmark.restore({name: each for name, each in self._holders().items() if name != GROUPS})
+            self._go_to(position, steps)
         self._fit.join(trainer.lightning_module, trainer.optimizers)
         trainer.should_stop |= self._fit.stopped
         self._training = True
+
+    def _shared_place(self, bookmark: Bookmark) -> tuple[dict[str, int], int]:
+        """Returns this worker's position and `global_step`, at the job's."""
+        slots, per_step = int(self._trainer.num_training_batches), self._trainer.accumulate_grad_batches
+        rounds, position = -(-slots // per_step), bookmark.position
+        steps, ended = resumed_steps(bookmark, self._fit.workers, rounds)
+        if bookmark.workers != self._fit.workers:
+            position = position | {"earlier_batches": position["epoch"] * slots, "logged_step": steps}
+            self._step_schedulers_again(position["epoch"], rounds, steps)
+        return position | {"batch": ended * per_step if position["step"] else -1}, steps
+
+    def _step_schedulers_again(self, epochs: int, rounds: int, steps: int) -> None:
+        """Those in the bookmark have counted rounds of another size."""
+        configs = self._trainer.lr_scheduler_configs
+        if not any(each.interval == "step" and not each.reduce_on_plateau for each in configs):
+            return
+        if any(each.reduce_on_plateau for each in configs):
+            raise MismatchError(
+                "a schedule that follows both steps and a metric cannot move to another number of workers. Resume with"
+                " the number that the run had, or start again with fresh=True"
+            )
+        for step in range(1, steps + 1):
+            for each in configs:
+                count = (step - 1) % rounds + 1 if each.interval == "step" else step / rounds
+                if count % each.frequency == 0 and (each.interval == "step" or count <= epochs):
+                    mark_stepped(each.scheduler.optimizer)
+                    self._trainer.lightning_module.lr_scheduler_step(each.scheduler, None)
+        self._schedules = Saved([each.scheduler for each in configs])
 
     def take_latest_weights(self) -> None:
         if self._training:
@@ -45,23 +89,30 @@ class Follower(Callback):
         if self._training:
             self._training, trainer = False, self._trainer
             self._fit.check_optimizers(trainer.optimizers)
-            if self._resuming:  # it has had no epoch to run
+            if self._skipped is not None:  # it has had no epoch to run
                 self._restore()
-            self._fit.finish(trainer.global_step, self._position(-1), self._holders(), trainer.should_stop)
+            own = self._shared.finish() if self._shared else (trainer.global_step, self._position(-1), self._holders())
+            savers = (each for each in trainer.callbacks if isinstance(each, ModelCheckpoint))
+            last = {each.state_key: (dict, self._saves.taker(each)) for each in savers}
+            self._fit.finish(*own, trainer.should_stop, last)
             self._saves.make_sure_of_a_best(trainer, trainer.world_size > 1 and self._fit.stopped)
 
     def leave(self) -> None:
         self._training = False
-        vars(self._loop).pop("on_run_start", None)
+        self._undo.close()
         self._trainer.callbacks[:] = [each for each in self._trainer.callbacks if each is not self]
         self._fit.abandon()
         self._fit.tell_of_last_changes()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._fit.check_optimizers(trainer.optimizers)
-        if batch_idx % trainer.accumulate_grad_batches == 0:
+        if not self._shared and batch_idx % trainer.accumulate_grad_batches == 0:
             self._fit.note(trainer.global_step, lambda: self._position(batch_idx), self._holders)
             trainer.should_stop |= self._fit.stopped
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        if self._shared:
+            self._shared.before_optimizer_step()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -84,7 +135,7 @@ class Follower(Callback):
 
     def _holders(self) -> Holders:
         trainer = self._trainer
-        holders: dict[str, Any] = {_GROUPS: self._groups}
+        holders: dict[str, Any] = {GROUPS: self._groups}
         for number, config in enumerate(trainer.lr_scheduler_configs, 1):
             holders[f"scheduler {number}"] = config.scheduler
         holders["the precision plugin"] = trainer.precision_plugin
@@ -100,10 +151,13 @@ class Follower(Callback):
         }
 
     def _restore(self) -> None:
-        self._resuming, module = False, self._trainer.lightning_module
+        self._skipped, module = None, self._trainer.lightning_module
         savers = [(each, Callback) for each in self._trainer.callbacks] + [(module, LightningModule)]
         unkept = [type(each) for each, base in savers if type(each).on_load_checkpoint is not base.on_load_checkpoint]
-        self._fit.restore(self._holders(), [f"{kind.__name__}.on_save_checkpoint()" for kind in unkept])
+        holders = self._shared.bookmark()[2] if self._shared else self._holders()
+        self._fit.restore(holders, [f"{kind.__name__}.on_save_checkpoint()" for kind in unkept])
+        if self._schedules:
+            self._schedules.restore()
 
     def _go_to(self, position: dict[str, int], steps: int) -> None:
         """To the start of the epoch, whose hooks then run as usual. Lightning's own way repeats the epoch's data."""
@@ -122,13 +176,17 @@ class Follower(Callback):
         loop._batches_that_stepped = position["logged_step"]
         if position["batch"] < 0:
             return self._restore()
+        self._skipped = position["batch"]
+        self._undo.enter_context(replaced(loop, on_run_start=self._skip_own_batches))
+        return None
 
-        def skip_and_restore(data_fetcher: Any) -> None:
-            del loop.on_run_start
-            loop.on_run_start(data_fetcher)
-            for _ in range(position["batch"]):
-                next(data_fetcher, None)
-            loop.batch_progress.increment_by(position["batch"])
+    def _skip_own_batches(self, data_fetcher: Any) -> None:
+        type(self._loop).on_run_start(self._loop, data_fetcher)
+        for _ in range(self._skipped or 0):
+            next(data_fetcher, None)
+        self._resume_in_epoch()
+
+    def _resume_in_epoch(self) -> None:
+        if self._skipped is not None:
+            self._loop.batch_progress.increment_by(self._skipped)
             self._restore()  # again, since the epoch's hooks have just repeated their changes
-
-        self._resuming, vars(loop)["on_run_start"] = True, skip_and_restore

@@ -15,6 +15,9 @@ from hogwild.worker.discovery import hosting
 
 _preparations: collections.Counter[str] = collections.Counter()
 
+if job.workers() > 1:  # for what the script does before it makes a trainer
+    rank_zero_only.rank = job.rank()
+
 
 class Ranks(LightningEnvironment):
     """Lightning's own for SLURM and torchrun insist that `devices` times `num_nodes` is the number of workers."""

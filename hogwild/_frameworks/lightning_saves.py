@@ -84,6 +84,16 @@ class Saves:
 
         return load
 
+    @staticmethod
+    def taker(callback: ModelCheckpoint) -> Callable[[dict[str, Any]], None]:
+        """For another worker, once worker 0 has finished: that one's best file is the job's, if it can be seen."""
+
+        def take(state: dict[str, Any]) -> None:
+            if (best := state["best_model_path"]) and get_filesystem(best).exists(best):
+                callback.best_model_path, callback.best_model_score = best, state["best_model_score"]
+
+        return take
+
     def make_sure_of_a_best(self, trainer: Trainer, stopped: bool) -> None:
         """A worker may have been stopped by another, or restarted, since it last validated."""
         for callback in [] if (self._is_first and not stopped) or trainer.fast_dev_run else _callbacks(trainer):

@@ -9,6 +9,7 @@ from hogwild.worker.local.settings import Settings
 from hogwild.worker.local.steps import LocalSteps
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress, checked_report
+from hogwild.worker.share.feed import Feed
 
 
 class LocalStepsAdapter(LocalSteps):
@@ -31,6 +32,14 @@ class LocalStepsAdapter(LocalSteps):
     @property
     def has_unsent_steps(self) -> bool:
         return self._exchanges.rounds.steps > 0
+
+    @property
+    def pushes_next_step(self) -> bool:
+        return self._exchanges.rounds.steps + 1 >= self._settings.every
+
+    @property
+    def feed(self) -> Feed:
+        return self._session.feed
 
     def post_notes(self, notes: Mapping[str, str], then: Callable[[Progress], object]) -> None:
         """They arrive after the exchange that is under way."""

@@ -1,33 +1,46 @@
-"""Splits a transformers trainer's data among the workers, as accelerate splits it under DDP."""
+"""A transformers trainer's data: whole, for sharing, and split among the workers as accelerate splits it under DDP.
 
+The trainer and the script count steps by the split one. It is trained on only if the whole one cannot be shared.
+"""
+
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.data_loader import BatchSamplerShard, get_sampler, prepare_data_loader
-from torch.utils.data import DataLoader, DistributedSampler
+from accelerate.data_loader import BatchSamplerShard, DataLoaderAdapter, get_sampler, prepare_data_loader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
+from hogwild._frameworks.patching import nothing, replaced
+from hogwild._frameworks.rounds import can_be_shared
 from hogwild.worker.job import Job
 from hogwild.worker.warn import warn
 
 
 class Split:
-    def __init__(self, make: Callable[[], DataLoader[Any]], accelerator: Accelerator, here: Job, seed: int) -> None:
-        self._make, self._accelerator, self._here, self._seed = make, accelerator, here, seed
+    def __init__(
+        self, make: Callable[[], DataLoader[Any]], accelerator: Accelerator, here: Job, seed: int | None
+    ) -> None:
+        self._make, self._accelerator, self._here, self._data_seed = make, accelerator, here, seed
         self._sampler: Any = None
+        self.whole: DataLoader[Any] | None = None  # if it can be shared
+        self.is_split = False
 
     def make_loader(self) -> DataLoader[Any]:
-        self._prepared = False
-        vars(self._accelerator)["prepare_data_loader"] = self._prepare
-        try:
+        self._given: Any = None
+        self._seed = torch.initial_seed() if self._data_seed is None else self._data_seed
+        with replaced(self._accelerator, prepare_data_loader=self._prepare):
             loader = self._make()
-        finally:
-            del vars(self._accelerator)["prepare_data_loader"]
         if isinstance(shard := getattr(loader, "batch_sampler", None), BatchSamplerShard):
             # The trainer undoes this for a sampler that it takes to have split the data itself.
             shard.num_processes, shard.process_index = self._here.workers, self._here.rank
-        if not (self._prepared or isinstance(getattr(loader, "sampler", None), DistributedSampler)):
+        self.is_split = self._given is not None and isinstance(loader, DataLoaderAdapter)
+        whole = self._given if self.is_split else loader
+        splits_batches = self._accelerator.split_batches and self._here.workers > 1
+        self.whole = whole if can_be_shared(whole) and not splits_batches else None
+        is_own = isinstance(getattr(loader, "sampler", None), DistributedSampler)
+        if self._here.workers > 1 and not (self._given is not None or self.whole is not None or is_own):
             warn(
                 "the training data is not split, so every worker may draw the same batches. Have"
                 " get_train_dataloader() return self.accelerator.prepare(loader)"
@@ -35,7 +48,10 @@ class Split:
         return loader
 
     def _prepare(self, loader: DataLoader[Any], device_placement: bool | None = None, **_: Any) -> DataLoader[Any]:
-        accelerator, self._prepared, self._sampler = self._accelerator, True, get_sampler(loader)
+        accelerator, self._given = self._accelerator, loader
+        if self._here.workers == 1:
+            return type(accelerator).prepare_data_loader(accelerator, _with_own_samplers(loader), device_placement)
+        self._sampler = get_sampler(loader := _with_own_samplers(loader))
         prepared: DataLoader[Any] = prepare_data_loader(
             loader,
             accelerator.device,
@@ -51,7 +67,25 @@ class Split:
         )
         return prepared
 
+    def start_shared_epoch(self, epoch: int) -> None:
+        """Seeds the order as accelerate does, so that a checkpoint from the middle of an epoch resumes in it."""
+        assert self.whole is not None
+        sampler = get_sampler(self.whole)
+        for each in (self.whole.dataset, sampler, self.whole.batch_sampler):
+            getattr(each, "set_epoch", nothing)(epoch)
+        is_seeded = self.is_split and isinstance(sampler, RandomSampler) and self._accelerator.use_seedable_sampler
+        if is_seeded or (self._here.workers > 1 and hasattr(sampler, "generator")):
+            sampler.generator = (sampler.generator or torch.Generator()).manual_seed(self._seed + epoch)
+
     def start_epoch(self, epoch: int) -> None:
         """The parts fit together only if all workers shuffle alike, whatever else has drawn random numbers."""
         if hasattr(self._sampler, "generator"):
             self._sampler.generator = torch.Generator().manual_seed(self._seed + epoch)
+
+
+def _with_own_samplers(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """accelerate changes the batch sampler that it is given."""
+    if isinstance(loader.batch_sampler, BatchSampler):
+        loader = copy.copy(loader)
+        vars(loader)["batch_sampler"] = copy.copy(loader.batch_sampler)
+    return loader

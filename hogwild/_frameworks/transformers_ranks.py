@@ -1,14 +1,16 @@
 """Tells transformers which worker this is, and keeps it from starting DDP under torchrun or MPI."""
 
 import contextlib
-import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import torch
 from transformers.training_args import ParallelMode, TrainingArguments
 
+from hogwild._frameworks.main_process import main_process_first, unless_distributed
+from hogwild.worker import job
 from hogwild.worker.job import Job
 
 _SIGNS_OF_DDP = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
@@ -34,5 +36,16 @@ def as_one_of(here: Job, args: TrainingArguments) -> Iterator[None]:
             torch.cuda.set_device(device)
             vars(args).update(_setup_devices=device, _n_gpu=1)
         yield
-    args.distributed_state = state = copy.copy(args.distributed_state)  # the accelerator shares the first
-    state.process_index, state.local_process_index = here.rank, here.local_rank
+
+
+def _tell_transformers() -> None:
+    answers: dict[str, Callable[..., Any]] = {
+        "process_index": lambda _: job.rank(),
+        "local_process_index": lambda _: job.current().local_rank,
+        "main_process_first": lambda args, local=True, desc="": main_process_first(local, args.ddp_timeout),
+    }
+    for name, ours in answers.items():
+        unless_distributed(TrainingArguments, name, ours, lambda args: args.world_size)
+
+
+_tell_transformers()

@@ -5,6 +5,8 @@ import os
 import signal
 from pathlib import Path
 
+from support import wait_until
+
 import hogwild
 from hogwild.worker.client.queries import status
 
@@ -23,10 +25,16 @@ def first_time(folder, event):
 
 def kill_at(step, folder, worker, worker_step, server_step):
     """Once each in a run. The files that it leaves show that both happened."""
-    if hogwild.rank() == worker and step == worker_step and first_time(folder, "killed-worker"):
+    if hogwild.rank() == worker and step >= worker_step and first_time(folder, "killed-worker"):
         os.kill(os.getpid(), signal.SIGKILL)
-    if hogwild.rank() != worker and step == server_step and first_time(folder, "killed-server"):
+    if hogwild.rank() != worker and step >= server_step and first_time(folder, "killed-server"):
         os.kill(status(os.environ["HOGWILD_ADDRESS"], 30)["servers"][0]["pid"], signal.SIGKILL)
+
+
+def line_up(folder):
+    """Waits until every worker has called it, so that a slow start leaves none without batches."""
+    Path(folder, f"ready-{hogwild.rank()}").touch()
+    wait_until(lambda: len(list(Path(folder).glob("ready-*"))) == hogwild.workers(), 120)
 
 
 def record(folder, value):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import signal
 import time
 import warnings
 from pathlib import Path
@@ -298,11 +299,11 @@ def test_bad_options_are_errors_at_once(tmp_path):
         fit(RECIPES["adam"], tmp_path, HogwildStrategy(), devices=2)
 
 
-def test_another_number_of_workers_is_an_error(at, tmp_path, monkeypatch):
-    fit(RECIPES["adam"], tmp_path, HogwildStrategy(**at))
+def test_another_number_of_workers_is_an_error_if_each_had_its_own_data(at, tmp_path, monkeypatch):
+    fit(RECIPES["two optimizers"], tmp_path, HogwildStrategy(**at))
     monkeypatch.setenv("HOGWILD_WORKERS", "2")
     with pytest.raises(hogwild.MismatchError, match=r"trained by 1 worker.* now there are 2"):
-        fit(RECIPES["adam"], tmp_path, HogwildStrategy(**at))
+        fit(RECIPES["two optimizers"], tmp_path, HogwildStrategy(**at))
 
 
 def test_data_that_cannot_be_split_is_said_not_to_be(at, tmp_path, monkeypatch):
@@ -312,7 +313,7 @@ def test_data_that_cannot_be_split_is_said_not_to_be(at, tmp_path, monkeypatch):
 
     monkeypatch.setenv("HOGWILD_WORKERS", "2")
     with pytest.warns(UserWarning, match="cannot be split"):
-        trainer_for(tmp_path, HogwildStrategy(**at)).fit(Net(), DataLoader(Stream(), 16))
+        trainer_for(tmp_path, HogwildStrategy(wait=False, **at)).fit(Net(), DataLoader(Stream(), 16))
 
 
 # With two workers.
@@ -337,11 +338,11 @@ class Watched(Net):
         return super().training_step(batch, index)
 
 
-def test_two_workers_split_the_data_and_one_saves_and_neither_waits(shm, tmp_path, capfd):
+def test_two_workers_share_the_data_and_one_saves_and_both_have_its_best_model(shm, tmp_path):
     def work():
-        def hold_back(module):  # until the other has done everything
-            if hogwild.rank() == 1 and module.global_step == 1:
-                wait_until((tmp_path / "finished").exists, 120)
+        def hold_back(module):
+            mishaps.line_up(tmp_path)
+            time.sleep(0.1 * hogwild.rank())
 
         best = ModelCheckpoint(monitor="val_loss", save_last=True)
         trainer = trainer_for(tmp_path, HogwildStrategy(), callbacks=[best], max_epochs=2)
@@ -352,10 +353,9 @@ def test_two_workers_split_the_data_and_one_saves_and_neither_waits(shm, tmp_pat
         last = copy.deepcopy(module.state_dict())
         (tested,) = trainer.test(ckpt_path="best", dataloaders=data(32, 2), verbose=False)
         assert tested["val_loss"] == pytest.approx(best.best_model_score)
-        (tmp_path / "finished").touch()
-        return last, [str(each.message) for each in caught if "hogwild" in each.filename]
+        return last, [str(each.message) for each in caught if "hogwild" in each.filename], best.best_model_path
 
-    (first, told), (last, also_told) = hogwild.launch(work, dir=tmp_path / "run", restarts=0)
+    (first, told, best), (last, also_told, also_best) = hogwild.launch(work, dir=tmp_path / "run", restarts=0)
     assert told == also_told == []
     orders = [
         [n for rank in (0, 1) for when, numbers in mishaps.recorded(tmp_path, rank) if when == epoch for n in numbers]
@@ -366,21 +366,25 @@ def test_two_workers_split_the_data_and_one_saves_and_neither_waits(shm, tmp_pat
     assert [each.name for each in (tmp_path / "lightning_logs").iterdir()] == ["version_0"]
     assert len(list(tmp_path.glob("lightning_logs/version_0/checkpoints/*"))) == 2
     torch.testing.assert_close(torch.load(tmp_path / "own.ckpt")["state_dict"], first, rtol=0, atol=0)
-    assert "lacks the other workers' last" in capfd.readouterr().err
+    assert best == also_best
     assert "version 20" in cli("export", tmp_path / "run", tmp_path / "model.pt").stdout
     torch.testing.assert_close(torch.load(tmp_path / "model.pt"), dict(last), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("options", "version"), [({}, 20), ({"local_steps": 2, "overlap": True}, 12)], ids=str)
-def test_with_wait_the_last_save_has_every_step(options, version, shm, tmp_path):
-    def work():
-        trainer = trainer_for(tmp_path, HogwildStrategy(wait=True, **options), max_epochs=2)
-        trainer.fit(Watched(tmp_path, lambda _: time.sleep(0.3 * hogwild.rank())), data(160, 1), data(32, 2))
-        return trainer.checkpoint_callback.best_model_path
+def test_with_data_of_their_own_the_workers_wait_and_end_alike(shm, tmp_path):
+    class Slow(TwoOptimizers):
+        def on_train_batch_start(self, *_):
+            time.sleep(0.3 * hogwild.rank())
 
-    saved, _ = hogwild.launch(work, dir=tmp_path / "run", restarts=0)
-    assert f"version {version}" in cli("export", tmp_path / "run", tmp_path / "model.pt").stdout
-    torch.testing.assert_close(dict(torch.load(saved)["state_dict"]), torch.load(tmp_path / "model.pt"), rtol=0, atol=0)
+    def work():
+        (trainer := trainer_for(tmp_path, HogwildStrategy(), max_epochs=2)).fit(
+            module := Slow(), data(160, 1), data(32, 2)
+        )
+        return dict(module.state_dict()), torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"]
+
+    (first, saved), (other, _) = hogwild.launch(work, dir=tmp_path / "run", restarts=0)
+    assert "version 20" in cli("export", tmp_path / "run", tmp_path / "model.pt").stdout
+    torch.testing.assert_close((first, other, dict(saved)), (torch.load(tmp_path / "model.pt"),) * 3, rtol=0, atol=0)
 
 
 class Counting(L.LightningModule):
@@ -415,14 +419,14 @@ def test_with_local_steps_a_restarted_worker_repeats_what_it_had_not_sent(shm, t
 
 
 @pytest.mark.parametrize("seconds", [(0.2, 0), (0, 0.2)])
-def test_a_later_fit_starts_from_worker_0s_weights(seconds, shm, tmp_path):
+def test_a_later_fit_starts_from_all_of_the_first_ones_steps(seconds, shm, tmp_path):
     def work():
         module = Counting(seconds)
         for _ in range(2):
-            trainer_for(tmp_path, HogwildStrategy(wait=True, staleness="plain"), max_epochs=2).fit(module, data(160, 1))
-        return [count.item() for count in module.counts]
+            trainer_for(tmp_path, HogwildStrategy(staleness="plain"), max_epochs=2).fit(module, data(160, 1))
+        return sum(count.item() for count in module.counts)
 
-    assert hogwild.launch(work, restarts=0)[0] == [20, 20]
+    assert hogwild.launch(work, restarts=0) == [40, 40]
 
 
 def test_a_late_worker_does_not_take_this_jobs_last_checkpoint_for_its_start(shm, tmp_path):
@@ -434,20 +438,7 @@ def test_a_late_worker_does_not_take_this_jobs_last_checkpoint_for_its_start(shm
         (tmp_path / "finished").touch()
         return [count.item() for count in module.counts]
 
-    assert hogwild.launch(work, restarts=0)[1] == [10, 10]
-
-
-def test_a_worker_0_that_was_stopped_before_it_began_has_a_best_checkpoint(shm, tmp_path):
-    def work():
-        wait_until(lambda: hogwild.rank() == 1 or (tmp_path / "finished").exists(), 120)
-        stopping = EarlyStopping("val_loss", min_delta=9, patience=1)
-        trainer = trainer_for(tmp_path, HogwildStrategy(), max_epochs=99, callbacks=[stopping])
-        trainer.fit(Net(), data(160, 1), data(32, 2))
-        (tmp_path / "finished").touch()
-        return trainer.test(ckpt_path="best", dataloaders=data(32, 2), verbose=False)
-
-    first, second = hogwild.launch(work, restarts=0)
-    assert first == second
+    assert hogwild.launch(work, restarts=0)[1] == [20, 0]
 
 
 def test_an_export_is_said_to_lack_averaged_weights(at, tmp_path, caplog):
@@ -466,8 +457,7 @@ def test_an_early_stop_ends_every_worker(shm, tmp_path):
         return trainer.current_epoch
 
     first, second = hogwild.launch(work, restarts=0)
-    assert first == 3
-    assert second < 10_000
+    assert first == 3 >= second
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -479,12 +469,85 @@ def test_two_workers_match_one_process_though_a_worker_and_the_server_are_killed
         return trainer.test(ckpt_path="best", dataloaders=data(4096, 3, batch=4096), verbose=False)[0]["accuracy"]
 
     def kill(module):
+        mishaps.line_up(tmp_path)
         mishaps.kill_at(module.global_step, tmp_path, victim, worker_step=150, server_step=100)
 
     ours, _ = hogwild.launch(work, HogwildStrategy, kill, dir=tmp_path / "run")
     assert len(list(tmp_path.glob("killed-*"))) == 2
     steps = [len(mishaps.recorded(tmp_path, rank)) for rank in (0, 1)]
-    assert steps[1 - victim] == 384 <= steps[victim] <= 384 + 22  # it repeats at most the part of one epoch
+    assert sum(steps) == 768
     theirs = work(lambda: "auto", lambda module: None)
     print(f"accuracy: {ours:.4f} with two workers, {theirs:.4f} with one process; steps {steps}")
     assert ours > theirs - 0.015 > 0.9
+
+
+# What a script is told.
+
+
+def test_the_rank_the_gathered_metrics_and_the_predictions_are_the_jobs(shm, tmp_path):
+    class Gathers(Net):
+        def validation_step(self, batch, _):
+            self.ids = [*getattr(self, "ids", []), batch[2]]
+
+        def on_validation_epoch_end(self):
+            ids = self.all_gather(torch.cat(self.ids))
+            self.found = ids.dim(), self.trainer.world_size, int(self.all_gather(torch.tensor(len(ids))).sum())
+
+        def predict_step(self, batch, _):
+            return batch[2]
+
+    def work():
+        is_zero = L.pytorch.utilities.rank_zero_only(lambda: True)()
+        trainer = trainer_for(tmp_path, HogwildStrategy(), max_epochs=1, num_sanity_val_steps=0)
+        trainer.fit(module := Gathers(), data(64, 1), data(33, 2))
+        return is_zero, trainer.world_size, module.found, torch.cat(trainer.predict(module, data(35, 3))).tolist()
+
+    first, second = hogwild.launch(work, restarts=0)
+    assert (first[:3], second[:3]) == ((True, 2, (1, 1, 33)), (None, 2, (1, 1, 33)))
+    assert sorted(first[3] + second[3]) == list(range(35))
+
+
+@pytest.mark.parametrize(
+    "collective",
+    [
+        lambda module: module.all_gather(torch.ones(1)),
+        lambda module: module.trainer.strategy.reduce(torch.ones(1)),
+        lambda module: module.trainer.strategy.broadcast(1, src=1),
+    ],
+)
+def test_a_collective_in_a_training_step_is_an_error(collective, at, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOGWILD_WORKERS", "2")
+    with pytest.raises(hogwild.HogwildError, match="needs the other workers' values"):
+        trainer_for(tmp_path, HogwildStrategy(**at)).fit(Watched(tmp_path, collective), data(32, 1))
+
+
+def test_validation_data_that_the_script_has_split_is_evaluated_whole(at, tmp_path):
+    rows, trainer, module = data(32, 2).dataset, trainer_for(tmp_path, HogwildStrategy(**at)), Net()
+    part = DataLoader(rows, 8, sampler=torch.utils.data.DistributedSampler(rows, 2, 1, shuffle=False))
+    assert trainer.validate(module, part) == trainer_for(tmp_path).validate(module, DataLoader(rows, 8))
+
+
+def test_idle_devices_are_named(at, tmp_path):
+    class Eight(L.pytorch.accelerators.CPUAccelerator):
+        get_parallel_devices = staticmethod(lambda devices: [torch.device("cuda", n) for n in range(devices)])
+
+        def setup_device(self, device):
+            raise mishaps.Crash
+
+    with pytest.warns(hogwild.HogwildWarning, match="7 of the trainer's 8 are idle.*hogwild run -n 8"):
+        with pytest.raises(mishaps.Crash):
+            trainer_for(tmp_path, HogwildStrategy(**at), accelerator=Eight(), devices=8).fit(Net(), data(32, 1))
+
+
+def test_slurms_signal_requeues_the_job_once_and_ends_no_worker(shm, tmp_path, monkeypatch):
+    (scontrol := tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/asked\n')
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+
+    class Signalled(Net):
+        def on_train_start(self):
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    hogwild.launch(lambda: trainer_for(tmp_path, HogwildStrategy()).fit(Signalled(), data(32, 1)), dir=tmp_path / "run")
+    assert (tmp_path / "asked").read_text() == "requeue 77\n"

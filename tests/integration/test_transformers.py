@@ -182,7 +182,7 @@ def test_a_bookmark_that_waited_for_the_server_does_not_put_off_the_later_ones(a
 
     monkeypatch.setattr(fitting, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(fitting.OptimizerAdapter, "post_notes", post_slowly)
-    settings = {"max_steps": 30, "eval_strategy": "no", "save_strategy": "no"}
+    settings = {"data": Stream(), "max_steps": 30, "eval_strategy": "no", "save_strategy": "no"}
     trainer = make(Trainer, tmp_path, callbacks=[AtStep(take_a_second)], options=at, **settings)
     trainer.train()
     assert marked[3:] == list(range(marked[3], 30, 3))  # 20 times as long as a write takes is 2.5 steps
@@ -210,16 +210,12 @@ def test_an_optimizer_that_we_lack_is_an_error(at, tmp_path):
         make(Trainer, tmp_path, options=at, optim="adafactor").train()
 
 
-@pytest.mark.parametrize("order", ["random", "sequential", "group_by_length", "batch_rebalance", "stream"])
-def test_every_order_is_split_with_nothing_left_out(order, at, tmp_path, monkeypatch):
-    settings = {"data": Stream(), "max_steps": 10} if order == "stream" else {"train_sampling_strategy": order}
+def test_a_stream_is_split_with_nothing_left_out(at, tmp_path, monkeypatch):
     monkeypatch.setenv("HOGWILD_WORKERS", "2")
     for rank in (0, 1):
         monkeypatch.setenv("HOGWILD_RANK", str(rank))
-        draw = AtStep(lambda step, rank=rank: torch.rand(rank + 1))
-        options = at | {"name": f"{at['name']}-{rank}"}
-        more = {"num_train_epochs": 2, "per_device_train_batch_size": 4, **settings}
-        train(make(Trainer, tmp_path, callbacks=[draw], options=options, folder=tmp_path, **more))
+        settings = {"data": Stream(), "max_steps": 10, "per_device_train_batch_size": 4}
+        train(make(Trainer, tmp_path, options=at | {"wait": False}, folder=tmp_path, **settings))
     for batches in (slice(5), slice(5, None)):
         seen = [n for rank in (0, 1) for _, numbers in mishaps.recorded(tmp_path, rank)[batches] for n in numbers]
         assert sorted(seen) == list(range(40))
@@ -228,18 +224,35 @@ def test_every_order_is_split_with_nothing_left_out(order, at, tmp_path, monkeyp
 # With two workers.
 
 
-def test_one_of_two_workers_logs_and_saves_and_neither_waits(shm, tmp_path, capfd):
+@pytest.mark.parametrize("order", ["group_by_length", "batch_rebalance"])
+def test_every_order_is_shared_with_nothing_left_out(order, shm, tmp_path):
     def work():
-        def hold_back(step):  # until the other has done everything
-            if hogwild.rank() == 1 and step == 1:
-                wait_until((tmp_path / "finished").exists, 120)
+        draw = AtStep(lambda step: (mishaps.line_up(tmp_path), torch.rand(hogwild.rank() + 1)))
+        settings = {"num_train_epochs": 2, "per_device_train_batch_size": 4, "train_sampling_strategy": order}
+        train(make(Trainer, tmp_path / "out", callbacks=[draw], folder=tmp_path, **settings))
 
-        trainer = make(Trainer, tmp_path / "out", True, [AtStep(hold_back)], counting(80, 1), **BEST)
+    hogwild.launch(work, dir=tmp_path / "run", restarts=0)
+    for epoch in (0, 1):
+        seen = [n for rank in (0, 1) for when, ns in mishaps.recorded(tmp_path, rank) if when == epoch for n in ns]
+        assert sorted(seen) == list(range(40))
+
+
+@pytest.mark.parametrize("data", [counting(80, 1), Stream()], ids=["shared", "stream"])
+def test_one_of_two_workers_logs_and_saves_and_both_end_with_the_best_model(data, shm, tmp_path, capfd):
+    def work():
+        slow = AtStep(lambda step: time.sleep(0.1 * hogwild.rank()))
+        settings = {
+            "max_steps": 15,
+            "eval_strategy": "steps",
+            "eval_steps": 5,
+            "save_strategy": "steps",
+            "save_steps": 5,
+        }
+        trainer = make(Trainer, tmp_path / "out", True, [slow], data, **settings, **BEST)
         train(trainer).save_model(tmp_path / "final")
-        (tmp_path / "finished").touch()
         return trainer.model.state_dict(), trainer.warnings
 
-    (first, told), (last, also_told) = hogwild.launch(work, dir=tmp_path / "run", restarts=0)
+    (first, told), (other, also_told) = hogwild.launch(work, dir=tmp_path / "run", restarts=0)
     printed = capfd.readouterr()
     assert told == also_told == set()
     assert printed.out.count("eval_loss") == 3
@@ -247,39 +260,50 @@ def test_one_of_two_workers_logs_and_saves_and_neither_waits(shm, tmp_path, capf
     best = json.loads((tmp_path / "out/checkpoint-15/trainer_state.json").read_text())["best_model_checkpoint"]
     for folder in (best, tmp_path / "final"):
         loaded = peft.PeftModel.from_pretrained(tiny(), folder)
-        torch.testing.assert_close(loaded.state_dict(), first, rtol=0, atol=0)
+        torch.testing.assert_close((first, other), (loaded.state_dict(),) * 2, rtol=0, atol=0)
     assert "version 30" in cli("export", tmp_path / "run", tmp_path / "lora.pt", "--trained-only").stdout
+    last = peft.PeftModel.from_pretrained(tiny(), tmp_path / "out/checkpoint-15").state_dict()
     adapters = {name: values for name, values in last.items() if "lora_" in name}
     torch.testing.assert_close(torch.load(tmp_path / "lora.pt"), adapters, rtol=0, atol=0)
 
 
-def test_with_wait_the_last_save_has_every_step(shm, tmp_path):
-    def work():
-        slow = AtStep(lambda step: time.sleep(0.3 * hogwild.rank()))
-        make(Trainer, tmp_path, callbacks=[slow], options={"wait": True}).train()
-
-    hogwild.launch(work, dir=tmp_path / "run", restarts=0)
-    assert "version 18" in cli("export", tmp_path / "run", tmp_path / "model.pt").stdout
-    saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "checkpoint-9")
-    torch.testing.assert_close(dict(saved.state_dict()), torch.load(tmp_path / "model.pt"), rtol=0, atol=0)
-
-
 @pytest.mark.parametrize("start", [0, 5])
-def test_a_late_worker_starts_where_the_job_did_whatever_checkpoint_it_finds(start, shm, tmp_path):
+def test_a_late_worker_ends_where_the_job_did_whatever_checkpoint_it_finds(start, shm, tmp_path):
     def work(epochs):
         wait_until(lambda: hogwild.rank() == 0 or (tmp_path / f"finished-{epochs}").exists(), 120)
-        rates, last = [], transformers.trainer_utils.get_last_checkpoint(tmp_path)
-        note = AtStep(lambda step: rates.append((step, trainer.optimizer.param_groups[0]["lr"])))
-        trainer = make(Trainer, tmp_path, callbacks=[note], data=counting(80, 1), num_train_epochs=epochs)
+        steps, last = [], transformers.trainer_utils.get_last_checkpoint(tmp_path)
+        trainer = make(
+            Trainer, tmp_path, callbacks=[AtStep(steps.append)], data=counting(80, 1), num_train_epochs=epochs
+        )
         train(trainer, resume_from_checkpoint=last)
         (tmp_path / f"finished-{epochs}").touch()
-        return rates
+        return steps, trainer.state.global_step, trainer.model.state_dict()
 
     if start:
         hogwild.launch(work, 1, restarts=0)
-    first, second = hogwild.launch(work, 3, restarts=0)
-    assert [step for step, _ in first] == list(range(start, 15))
-    assert second == first
+    first, late = hogwild.launch(work, 3, restarts=0)
+    assert (first[0], late[0]) == (sorted(2 * list(range(start, 15))), [])
+    torch.testing.assert_close(late[1:], first[1:], rtol=0, atol=0)
+
+
+def test_only_the_main_process_does_what_is_guarded_for_it(shm, tmp_path):
+    def work():
+        import accelerate
+
+        import hogwild.transformers  # noqa: F401 (as at the top of a script)
+
+        arguments, state, cache = TrainingArguments(tmp_path, use_cpu=True), accelerate.PartialState(), []
+        mishaps.line_up(tmp_path)
+        for name, first in {"a": arguments.main_process_first, "b": state.main_process_first}.items():
+            with first():
+                if not (tmp_path / name).exists():
+                    time.sleep(0.5)
+                    (tmp_path / name).touch()
+                    cache.append(name)
+        state.on_main_process(cache.append)("c")
+        return cache, arguments.process_index, arguments.should_save, accelerate.Accelerator().is_main_process
+
+    assert hogwild.launch(work, restarts=0) == [(["a", "b", "c"], 0, True, True), ([], 1, False, False)]
 
 
 def test_an_early_stop_ends_every_worker(shm, tmp_path):
@@ -288,8 +312,7 @@ def test_an_early_stop_ends_every_worker(shm, tmp_path):
         return train(trainer).state.epoch
 
     first, second = hogwild.launch(work, restarts=0)
-    assert first == 3
-    assert second < 10_000
+    assert first == 3 >= second
 
 
 @pytest.mark.parametrize("use_cpu", [False, True])  # with True, transformers starts DDP's process group
@@ -312,19 +335,19 @@ def test_under_torchrun_it_is_not_ddp(use_cpu, shm, tmp_path, monkeypatch):
 def test_two_workers_match_one_process_though_a_worker_and_the_server_are_killed(victim, shm, tmp_path):
     def work(kind, output, act):
         settings = {"num_train_epochs": 12, "per_device_train_batch_size": 32, "learning_rate": 1e-2}
-        options = {"wait": True} if kind is Trainer else {}
-        trainer = train(make(kind, output, False, [AtStep(act)], counting(2048, 1), options, tmp_path, **settings))
+        trainer = train(make(kind, output, False, [AtStep(act)], counting(2048, 1), {}, tmp_path, **settings))
         rows = torch.stack([each["input_ids"] for each in counting(512, 2)])
         guesses = trainer.model(rows).logits.argmax(-1)
         return (guesses[:, 1:-1] == rows[:, 2:]).float().mean().item()  # two tokens give the stride
 
     def kill(step):
+        mishaps.line_up(tmp_path)
         mishaps.kill_at(step, tmp_path, victim, worker_step=150, server_step=100)
 
     ours, _ = hogwild.launch(work, Trainer, tmp_path / "ours", kill, dir=tmp_path / "run")
     assert len(list(tmp_path.glob("killed-*"))) == 2
     steps = [len(mishaps.recorded(tmp_path, rank)) for rank in (0, 1)]
-    assert steps[1 - victim] == 384 <= steps[victim] <= 384 + 22  # it repeats at most the part of one epoch
+    assert sum(steps) == 768
     theirs = work(transformers.Trainer, tmp_path / "theirs", lambda step: None)
     print(f"accuracy: {ours:.4f} with two workers, {theirs:.4f} with one process; steps {steps}")
     assert ours > theirs - 0.03 > 0.9

@@ -37,7 +37,7 @@ def fit(at, until, rule="Adam", crash=False, lr=0.01):
     if crash:
         part.abandon()
     else:
-        part.finish(until, {"epoch": 1}, holders, stopped=False)
+        part.finish(until, {"epoch": 1}, holders, stopped=False, last={})
     return model, optimizer, scheduler
 
 
@@ -84,4 +84,4 @@ def test_bookmarks_of_format_1_are_read_and_later_ones_refused():
     (bookmark,) = bookmarks.read({"bookmark/0": text, "phase": "warm-up"}).values()
     assert (bookmark.steps, bookmark.position) == (5, {"epoch": 1, "batch": 2})
     with pytest.raises(hogwild.CheckpointError, match="upgrade"):
-        bookmarks.read({"bookmark/0": text.replace('"format":1', '"format":2')})
+        bookmarks.read({"bookmark/0": text.replace('"format":1', '"format":3')})

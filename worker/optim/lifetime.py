@@ -40,6 +40,11 @@ _trained_before: dict[tuple[str, str], tuple["weakref.ref[Tensor]", int]] = {}
 _took_over: "weakref.WeakKeyDictionary[Replica, list[LocalTensor]]" = weakref.WeakKeyDictionary()
 
 
+def open_optimizers() -> list[Any]:
+    """Oldest first."""
+    return list(_open)
+
+
 def open_names(endpoints: list[str]) -> set[str]:
     return {replica.client.name for replica in _open_at(endpoints).values()}
 

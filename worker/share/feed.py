@@ -68,7 +68,7 @@ class Feed:
         self._thread, self._is_rolled_back = threading.get_ident(), False
         self.last_loop: Any = None
         self._reached_epoch: int | None = None  # a later epoch that the job had reached when the last loop ended
-        self._is_inside = self._has_stepped = False  # the last loop, and in it
+        self.is_inside = self._has_stepped = False  # the last loop, and in it
         self._uncounted: list[tuple[CodeType, int]] = []  # the stack of the last loop, if that did not count
         self._is_repeating = False  # the script has a batch that another worker has pushed
         self._is_padding = False
@@ -116,7 +116,7 @@ class Feed:
             if held.take_loss():
                 return False
         if held.used:
-            is_usual = self._is_inside and not self._is_padding
+            is_usual = self.is_inside and not self._is_padding
             held.note_step(is_usual and bool(held.epoch and held.epoch.has(held.used[0])))
         self._with_gradients = 0
         return True
@@ -143,7 +143,7 @@ class Feed:
 
     def before_leaving(self, failed: bool) -> None:
         """With the client's lock. As in one process, the batches since the script's last step are never applied."""
-        if failed or not self.is_used or self._is_inside:
+        if failed or not self.is_used or self.is_inside:
             return
         self.held.finish(self.held.used)
         if self.held.finished:
@@ -152,7 +152,7 @@ class Feed:
 
     def check_has_caught_up(self) -> None:
         """For a script that is ending, and may save its model as the result."""
-        if self._reached_epoch is not None and not (self._replica.pushes or self.client.stopped or self._is_inside):
+        if self._reached_epoch is not None and not (self._replica.pushes or self.client.stopped or self.is_inside):
             ahead, self._reached_epoch = self._reached_epoch, None
             if self.loops in self._record().phases:  # the script is about to make its next optimizer
                 return
@@ -194,12 +194,12 @@ class Feed:
             held.finish(held.used)
         states, was_to_reseed = randomness.states_of(randomness.GLOBAL), self.is_to_reseed
         self.reseed()
-        self._is_inside, self._has_stepped, is_whole = True, False, False
+        self.is_inside, self._has_stepped, is_whole = True, False, False
         try:
             yield
             is_whole = True
         finally:
-            was_inside, self._is_inside = held.place.pop("is_inside", False), False
+            was_inside, self.is_inside = held.place.pop("is_inside", False), False
             counts = not self.client.stopped if is_whole else self._has_stepped
             self._uncounted = [] if counts or is_whole else stack
             if counts:
@@ -218,12 +218,12 @@ class Feed:
     @contextlib.contextmanager
     def in_framework_loop(self) -> Iterator[None]:
         """A framework numbers its own epochs, and steps on every batch that it takes."""
-        held, self.is_used, self._is_inside = self.held, True, True
+        held, self.is_used, self.is_inside = self.held, True, True
         self.client.has_like_data = True
         try:
             yield
         finally:
-            self._is_inside = held.place["is_inside"] = False
+            self.is_inside = held.place["is_inside"] = False
             held.give_back(held.used, held.loading, held.granted)
 
     def _count_earlier_loops(self) -> None:

@@ -1,0 +1,102 @@
+"""Plain accelerate with a hogwild optimizer: the first loader that it prepares shares its batches, as by `share`."""
+
+import copy
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderShard, prepare_data_loader
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, IterableDataset
+
+from hogwild._frameworks import main_process  # noqa: F401 (importing it tells accelerate the rank)
+from hogwild._frameworks.local import LocalStepsAdapter
+from hogwild.protocol.errors import HogwildError
+from hogwild.worker import job
+from hogwild.worker.optim import lifetime
+from hogwild.worker.optim.adapter import OptimizerAdapter
+from hogwild.worker.share.feed import Feed
+
+_prepare_loader, _prepare_model = Accelerator.prepare_data_loader, Accelerator.prepare_model
+_iterate = DataLoaderShard.__iter__
+_with_a_loader: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_MODELS, _IS_SPLIT = "_hogwild_models", "_hogwild_is_split"  # on the first loader, and on a first one that is a stream
+
+
+def _optimizers() -> list[Any]:
+    """The script's own. A trainer shares its batches by itself."""
+    return [each for each in lifetime.open_optimizers() if not isinstance(each, OptimizerAdapter | LocalStepsAdapter)]
+
+
+def _prepare_first_loader(accelerator: Any, loader: Any, device_placement: Any = None, **keywords: Any) -> Any:
+    here, is_first = job.current(), accelerator not in _with_a_loader
+    _with_a_loader.add(accelerator)
+    is_ours = is_first and here.workers > 1 and accelerator.num_processes == 1 and type(loader) is not DataLoaderShard
+    if is_ours and isinstance(loader.dataset, IterableDataset) and _optimizers():  # as accelerate splits it under DDP
+        moves = accelerator.device_placement if device_placement is None else device_placement
+        prepared = prepare_data_loader(
+            loader, accelerator.device, here.workers, here.rank, put_on_device=moves, dispatch_batches=False
+        )
+        vars(prepared)[_IS_SPLIT] = True
+        return prepared
+    prepared = _prepare_loader(accelerator, loader, device_placement, **keywords)
+    if is_ours:
+        vars(prepared)[_MODELS] = accelerator._models  # noqa: SLF001 (it has no public list)
+    return prepared
+
+
+def _batches(loader: Any) -> Iterator[Any]:
+    own = vars(loader)
+    if keys := {name: own[name] for name in ("sampler", "batch_sampler") if name in own}:  # `share` has copied it
+        vars(plain := copy.copy(loader.base_dataloader)).update(keys)
+        return _on_device(loader, iter(plain))
+    optimizers = [] if job.workers() == 1 or _IS_SPLIT in own else _optimizers()
+    feeds = [each._session.feed for each in optimizers]  # noqa: SLF001 (ours, but hidden)
+    if not feeds or any(each.is_inside for each in feeds):  # the script may share its steps, and draw its own batches
+        return _iterate(loader)
+    is_training = torch.is_grad_enabled() and max((each.training for each in own.get(_MODELS, ())), default=True)
+    if _MODELS in own and is_training:
+        return _shared(loader, loader.base_dataloader, optimizers[0])
+    return _unshared(_iterate(loader), feeds)
+
+
+def _on_device(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    return batches if loader.device is None else (send_to_device(batch, loader.device) for batch in batches)
+
+
+def _shared(loader: Any, plain: DataLoader[Any], optimizer: Any) -> Iterator[Any]:
+    batches = optimizer.share(plain)
+    loader.begin()
+    try:
+        for batch in _on_device(loader, iter(batches)):
+            loader.end_of_dataloader = batches.position + 1 == len(batches)  # which ends an accumulation
+            yield batch
+    finally:
+        loader.end()
+
+
+def _unshared(batches: Iterator[Any], feeds: list[Feed]) -> Iterator[Any]:
+    for batch in batches:
+        steps = [each.steps for each in feeds]
+        yield batch
+        if steps != [each.steps for each in feeds] and not any(each.is_inside for each in feeds):
+            raise HogwildError(
+                "every worker gets all of this loader's batches, so the script must not step on them. Give prepare()"
+                " the training loader before any other, and call model.train() before each loop over it. To resume, run"
+                " the script again on its folder, without skip_first_batches()"
+            )
+
+
+def _prepare_unless_for_ddp(accelerator: Any, *args: Any, **keywords: Any) -> Any:
+    if accelerator.num_processes > 1 and _optimizers():
+        raise HogwildError(
+            "accelerate would wrap this model for DDP, and each of its gradients would be pushed once by every worker."
+            " Start the script with `hogwild run -n N`, in place of `accelerate launch` or torchrun"
+        )
+    return _prepare_model(accelerator, *args, **keywords)
+
+
+Accelerator.prepare_data_loader, Accelerator.prepare_model = _prepare_first_loader, _prepare_unless_for_ddp
+DataLoaderShard.__iter__ = _batches

@@ -1,0 +1,81 @@
+"""Lightning's training data. Lightning and the script count steps by a loader that is split as under DDP.
+
+This keeps the whole one, which is trained on instead if it can be shared.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
+from torch.utils.data import DataLoader
+
+from hogwild._frameworks.patching import replaced
+from hogwild._frameworks.rounds import can_be_shared
+from hogwild.protocol.errors import MismatchError
+from hogwild.worker.share import randomness
+from hogwild.worker.torch_internals import forget_iterator
+
+
+class TrainingData:
+    def __init__(self, trainer: Trainer, workers: int) -> None:
+        self._trainer, self._workers, self._loop = trainer, workers, trainer.fit_loop
+        self.whole: DataLoader[Any] | None = None  # if it can be shared
+        self._may_share = True
+        vars(self._loop)["setup_data"] = functools.partial(self._set_up, type(self._loop).setup_data)
+
+    def close(self) -> None:
+        vars(self._loop).pop("setup_data", None)
+
+    def _set_up(self, set_up: Callable[[Any], None]) -> None:
+        trainer, connector = self._trainer, self._trainer._data_connector
+        given: list[tuple[Any, Any, Callable[[], None]]] = []
+
+        def prepare(loader: Any, **keywords: Any) -> Any:
+            split = type(connector)._prepare_dataloader(connector, loader, **keywords)
+            generators = [*randomness.GLOBAL, *_generators_of(loader)]
+            given.append(
+                (loader, split, functools.partial(randomness.set_states, generators, randomness.states_of(generators)))
+            )
+            return split
+
+        with replaced(connector, _prepare_dataloader=prepare):
+            set_up(self._loop)
+        if not given:
+            return
+        (loader, self._split, undo_draws), fetcher = given[0], self._loop._data_fetcher
+        is_ours_to_split = self._workers == 1 or self._split is not loader
+        # Under manual optimization, only the script knows what a step is and when its schedulers move.
+        is_usual = trainer.lightning_module.automatic_optimization and not isinstance(
+            fetcher, _DataLoaderIterDataFetcher
+        )
+        is_alone = trainer.train_dataloader is self._split  # and not in a list or a dict
+        self.whole = (
+            loader if self._may_share and is_alone and is_usual and is_ours_to_split and can_be_shared(loader) else None
+        )
+        if self.whole is not None:
+            # Lightning has begun to iterate, and the shared epoch does so again.
+            self._loop._combined_loader._iterator.reset()
+            forget_iterator(self._split)
+            undo_draws()
+            self.whole.worker_init_fn = self._split.worker_init_fn
+
+    def use_own_part(self) -> None:
+        if self.whole is not None:
+            iter(self._loop._data_fetcher)
+        self.whole, self._may_share = None, False
+
+    def start_epoch(self) -> tuple[DataLoader[Any], int]:
+        """Returns the loader, and how many of its batches the job trains on."""
+        if self.whole is None:
+            raise MismatchError("the training data has been reloaded as a kind that cannot be shared. Keep to one kind")
+        _set_sampler_epoch(self.whole, self._trainer.current_epoch)
+        batches, slots = len(self.whole), int(self._trainer.num_training_batches)
+        return self.whole, batches if slots >= len(self._split) else min(batches, slots * self._workers)
+
+
+def _generators_of(loader: Any) -> list[Any]:
+    own = getattr(loader, "generator", None)
+    return [*([] if own is None else [own]), *randomness.generators_in(getattr(loader, "batch_sampler", None))]

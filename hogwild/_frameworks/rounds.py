@@ -1,0 +1,207 @@
+"""Runs a framework's epochs on shared steps, while its counters move as they do under DDP.
+
+What the framework counts as one step is a *round*: as many of the job's steps as there are workers. A worker makes any
+number of those, or none, but it ends every round in turn, so its schedulers and callbacks see each `global_step` once.
+
+A round after which the framework evaluates or saves is a *boundary*. No worker takes a later step until the earlier
+ones are in, worker 0 has evaluated and saved, and its bookmark says so. That one bookmark is the job's.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Sized
+from typing import Any, Protocol
+
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from hogwild._frameworks.bookmarks import Bookmark, Holders
+from hogwild._frameworks.fit import Fit
+from hogwild.worker.share.data import Loaded
+from hogwild.worker.share.framework_epoch import FrameworkEpoch
+from hogwild.worker.torch_internals import index_sampler
+
+
+class Framework(Protocol):
+    @property
+    def wants_to_stop(self) -> bool:
+        """Early, in this worker."""
+
+    @property
+    def leaves_epoch(self) -> bool: ...
+
+    def train(self, batches: list[Any], is_last: bool) -> None:
+        """Makes one step, in the round that is open. `is_last` if that is the epoch's."""
+
+    def is_boundary(self, rounds: int) -> bool:
+        """Whether it evaluates or saves after so many rounds of this epoch."""
+
+    def end_round(self, is_late: bool) -> None:
+        """If it `is_late`, the job has since passed a later boundary, so nothing is evaluated or saved."""
+
+    def stop(self) -> None: ...
+
+    def bookmark(self) -> tuple[int, dict[str, int], Holders]:
+        """Returns its `global_step`, its own record of its position, and its states."""
+
+    def followed(self) -> Holders:
+        """The states that the other workers take from worker 0 at each boundary."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One epoch."""
+
+    number: int
+    batches: int  # of the whole job
+    per_step: int
+    rounds: int
+    first_round: int  # those before it have ended
+    last_round: int  # before `rounds` under `max_steps`
+
+
+def can_be_shared(loader: object) -> bool:
+    """Not a stream, whose batches have no numbers, nor one that the script has split or that keeps its own place."""
+    if (
+        not isinstance(loader, DataLoader)
+        or isinstance(loader.dataset, IterableDataset)
+        or hasattr(loader, "state_dict")
+    ):
+        return False
+    samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
+    if any(isinstance(each, DistributedSampler) and each.num_replicas > 1 for each in samplers):
+        return False
+    return isinstance(index_sampler(loader), Sized) and len(loader) > 0
+
+
+def resumed_steps(bookmark: Bookmark, workers: int, rounds: int) -> tuple[int, int]:
+    """Returns `global_step` and the rounds that have ended in the epoch, now that an epoch has so many `rounds`."""
+    epoch, step, rounds_then = (bookmark.position[key] for key in ("epoch", "step", "rounds"))
+    ended = step // workers
+    if bookmark.workers == workers:
+        return bookmark.steps, ended
+    if bookmark.steps == epoch * rounds_then + step // bookmark.workers:
+        return epoch * rounds + ended, ended
+    return bookmark.steps * bookmark.workers // workers, ended  # its epochs were cut short, or differed in length
+
+
+class Rounds:
+    def __init__(self, fit: Fit, framework: Framework) -> None:
+        self._fit, self._framework, self._workers, self._leads = fit, framework, fit.workers, fit.rank == 0
+        position = fit.bookmark.position if fit.bookmark else {}
+        self._place = position.get("epoch", 0), position.get("step", 0)  # of the last boundary
+        self._rounds = position.get("rounds", 0)  # in an epoch
+        self._source: Loaded | None = None
+        self._ended = 0
+        self.is_late = False  # at the last boundary
+
+    def run_epoch(self, loader: DataLoader[Any], plan: Plan) -> None:
+        """Unless `max_steps` has cut it short, the framework then runs its hooks for the end, and calls `end_epoch`."""
+        fit, workers = self._fit, self._workers
+        if self._source is None or self._source.data is not loader:
+            self._source = Loaded(loader)
+        self._plan, self._ended, self._rounds, self.is_late = plan, plan.first_round, plan.rounds, False
+        epoch = FrameworkEpoch(
+            fit.feed, self._source, number=plan.number, batches=plan.batches, per_step=plan.per_step,
+            skipped=plan.first_round * workers, leads=self._leads, while_idle=fit.while_idle,
+        )  # fmt: skip
+        is_in_a_round = False
+        while self._ended < plan.last_round and self._goes_on():
+            # A lone worker need not pause, which would restart its loader's processes.
+            boundary = plan.last_round if workers == 1 else self._next_boundary()
+            if self._leads or fit.job_place < self._place_after(boundary):
+                self._train(epoch, boundary)
+            self._end_rounds(boundary - 1)
+            if is_in_a_round := not self._goes_on():
+                break
+            self._reach(boundary)
+            self._end_rounds(boundary)
+        if workers > 1 and fit.stopped:
+            epoch.leave(waits=self._leads)
+            fit.catch_up()
+            if is_in_a_round:
+                self.is_late = not self._leads
+                self._end_round()
+        if self.has_ended_epoch:
+            epoch.finish()
+
+    @property
+    def has_ended_epoch(self) -> bool:
+        return self._ended >= self._plan.rounds
+
+    def _train(self, epoch: FrameworkEpoch, boundary: int) -> None:
+        until = epoch.length if boundary == self._plan.rounds else boundary * self._workers
+        with contextlib.closing(epoch.steps(until)) as own:
+            for step, batches in own:
+                self.is_late = False
+                self._end_rounds(min(step // self._workers, boundary - 1))
+                if not self._goes_on():
+                    break
+                self._framework.train(batches, step + 1 == epoch.length)
+                if self._workers == 1 and self._ended == step:
+                    self._end_round()
+                if not self._goes_on():
+                    break
+        self._fit.post_totals()
+        epoch.leave(waits=False)
+
+    def _next_boundary(self) -> int:
+        later = range(self._ended + 1, self._plan.last_round)
+        return next(filter(self._framework.is_boundary, later), self._plan.last_round)
+
+    def _place_after(self, rounds: int) -> tuple[int, int]:
+        plan = self._plan
+        return (plan.number + 1, 0) if rounds == plan.rounds else (plan.number, rounds * self._workers)
+
+    def _reach(self, boundary: int) -> None:
+        """All of its steps are in. Every worker evaluates at the job's last one."""
+        fit, plan = self._fit, self._plan
+        fit.hear()
+        is_last = boundary == plan.last_round < plan.rounds
+        self.is_late = not (self._leads or is_last) and fit.job_place > self._place_after(boundary)
+        if not self.is_late:
+            fit.catch_up()
+
+    def _end_rounds(self, count: int) -> None:
+        while self._ended < count and self._goes_on():
+            self._end_round()
+
+    def _end_round(self) -> None:
+        self._ended += 1
+        is_boundary = self._ended < self._plan.last_round and self._framework.is_boundary(self._ended)
+        self._framework.end_round(self.is_late)
+        if not self.has_ended_epoch:
+            self._place = self._place_after(self._ended)
+        if is_boundary:
+            self._meet()
+
+    def end_epoch(self) -> None:
+        self._place = self._plan.number + 1, 0
+        self._meet()
+
+    def _meet(self) -> None:
+        self._note_stop()  # first, so that nobody goes on
+        if self._leads:
+            self._fit.catch_up()  # which sends any local steps
+            self._fit.write(*self.bookmark())
+        else:
+            self._fit.follow(self._place, self._framework.followed())
+            self._note_stop()
+
+    def bookmark(self) -> tuple[int, dict[str, int], Holders]:
+        steps, position, holders = self._framework.bookmark()
+        return steps, position | {"epoch": self._place[0], "step": self._place[1], "rounds": self._rounds}, holders
+
+    def _note_stop(self) -> None:
+        if self._framework.wants_to_stop:
+            self._fit.stop()
+        elif self._fit.stopped:
+            self._framework.stop()
+
+    def _goes_on(self) -> bool:
+        self._note_stop()
+        if self._framework.leaves_epoch and self._workers > 1 and not self._fit.stopped:
+            raise ValueError(
+                "a hook has ended the epoch in one worker, and the others cannot know where. Shorten the epochs with"
+                " limit_train_batches or a smaller dataset, or end the training with max_steps or an early stop"
+            )
+        return not (self._fit.stopped or self._framework.leaves_epoch)

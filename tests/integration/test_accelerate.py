@@ -1,0 +1,57 @@
+"""A script for plain accelerate, with only its optimizer changed. Each weight counts the steps on its sample."""
+
+import pytest
+from support import cli, exported, torchrun
+
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(600)]
+
+SCRIPT = """
+import pathlib, sys, time, torch
+{imports}
+CASE = sys.argv[1]
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(48))
+accelerator = accelerate.Accelerator(gradient_accumulation_steps=5 if CASE == "accumulation" else 1, cpu=True)
+model = torch.nn.ParameterList([torch.zeros(48)])
+ours = hogwild.SGD(model.parameters(), lr=accelerator.gradient_accumulation_steps, staleness="plain")
+train = torch.utils.data.DataLoader(Stream() if CASE == "stream" else range(48), 2, CASE != "stream")
+test = torch.utils.data.DataLoader(range(10), 2)
+model, optimizer, train, test = accelerator.prepare(model, ours, train, test)
+train = ours.share(train) if CASE == "share" else test if CASE == "second loader" else train
+pathlib.Path(f"ready-{{hogwild.rank()}}").touch()
+while len(list(pathlib.Path().glob("ready-*"))) < 2:
+    time.sleep(0.01)
+for epoch in range(2):
+    model.train()
+    for ids in train:
+        with accelerator.accumulate(model):
+            time.sleep(0.02)
+            accelerator.backward(-model[0][ids].sum())
+            optimizer.step()
+            optimizer.zero_grad()
+    model.eval()
+    assert torch.cat(list(test)).tolist() == list(range(10))
+accelerator.print("finished")
+"""
+IMPORTS = "import accelerate, hogwild", "import hogwild, accelerate"
+
+
+@pytest.mark.parametrize(
+    ("case", "imports"), [("plain", 0), ("plain", 1), ("accumulation", 1), ("stream", 1), ("share", 1)]
+)
+def test_each_sample_is_trained_on_once_an_epoch(script, tmp_path, case, imports):
+    result = cli("run", "-n", 2, "--dir", "run", script(SCRIPT.format(imports=IMPORTS[imports])), case)
+    assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
+    assert exported(tmp_path / "run")["0"].tolist() == pytest.approx([2] * 48)
+    assert result.stdout.count("finished") == 1
+
+
+def test_stepping_on_a_loader_that_is_not_shared_is_an_error(script):
+    result = cli("run", "-n", 2, "--dir", "run", script(SCRIPT.format(imports=IMPORTS[0])), "second loader")
+    assert result.returncode and "the training loader before any other" in result.stderr
+
+
+def test_so_is_ddp(script, tmp_path):
+    result = torchrun(script(SCRIPT.format(imports=IMPORTS[0])), "plain", cwd=tmp_path)
+    assert result.returncode and "hogwild run -n N" in result.stderr

@@ -1,0 +1,196 @@
+"""Under both frameworks, several workers make one job's steps: each once, at its own rate. The oracle is arithmetic."""
+
+import dataclasses
+import json
+import time
+
+import lightning as L
+import mishaps
+import pytest
+import torch
+from ledgers import InLightning, InTransformers, Ledger, Recipe
+from support import exported, wait_until
+
+import hogwild
+
+pytestmark = [pytest.mark.integration, pytest.mark.timeout(600), pytest.mark.usefixtures("shm")]
+in_both = pytest.mark.parametrize("framework", [InLightning, InTransformers])
+
+
+def run(framework, recipe, workers=2, **options):
+    results = hogwild.launch(framework.train, recipe, workers=workers, dir=recipe.folder / "run", **options)
+    for weights, *_ in results:
+        assert torch.equal(weights, exported(recipe.folder / "run")["weights"])
+    return results[0]
+
+
+@in_both
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"accumulate": 2, "every": 3, "seconds": (0.05, 0.005, 0.005)},
+        {"max_steps": 11, "every": 4, "loader_processes": 1, "seconds": (0.005, 0.005, 0.05)},
+    ],
+    ids=["accumulation", "max_steps"],
+)
+def test_each_save_has_exactly_the_steps_before_it(framework, changes, tmp_path):
+    recipe = Recipe(tmp_path, **changes)
+    weights, steps, evaluated = run(framework, recipe, workers=3)
+    assert torch.equal(weights, recipe.rates(3))
+    assert steps == changes.get("max_steps", 8)
+    due = list(range(recipe.every, steps + 1, recipe.every))
+    assert evaluated[: len(due)] == due
+    for step in due:
+        assert torch.equal(framework.saved(tmp_path, step), dataclasses.replace(recipe, max_steps=step).rates(3))
+
+
+@in_both
+def test_a_shuffled_epoch_has_each_sample_once_and_the_counts_are_the_jobs(framework, tmp_path):
+    recipe = Recipe(tmp_path, samples=101, shuffle=True, seconds=(0.005, 0.1))
+    recipe.each_batch = lambda _: mishaps.line_up(tmp_path)
+    weights, steps, evaluated = run(framework, recipe)
+    assert recipe.seen(0) == recipe.seen(1) == list(range(101))
+    assert len(mishaps.recorded(tmp_path, 1)) < len(mishaps.recorded(tmp_path, 0))
+    assert (steps, evaluated) == (52, [26, 52])
+    assert not torch.equal(weights, recipe.rates(2)) and abs(weights.sum() - recipe.rates(2).sum()) < 1
+    if framework is InLightning:
+        assert float((tmp_path / "mean").read_text()) == pytest.approx(50)
+    else:
+        state = json.loads((tmp_path / "checkpoint-52/trainer_state.json").read_text())
+        assert state["num_input_tokens_seen"] == 202
+        assert [each["step"] for each in state["log_history"] if "loss" in each] == list(range(1, 53))
+
+
+@in_both
+@pytest.mark.parametrize("victim", [0, 1])
+def test_kills_of_a_worker_and_the_server_repeat_only_the_batch_that_died(framework, victim, tmp_path):
+    def kill(step):
+        mishaps.line_up(tmp_path)
+        mishaps.kill_at(step, tmp_path, victim, worker_step=33, server_step=12)
+
+    recipe = Recipe(tmp_path, samples=90, epochs=3, every=7, seconds=(0.04, 0.04), each_batch=kill)
+    weights, steps, _ = run(framework, recipe)
+    assert len(list(tmp_path.glob("killed-*"))) == 2
+    later = weights - recipe.rates(2)  # that batch may have had a later rate, from before the next save
+    assert steps == 69 and later.count_nonzero() <= 2 and 0 <= later.min() <= later.max() < 7
+    assert [recipe.seen(epoch) for epoch in range(3)] == [list(range(90))] * 3
+
+
+@in_both
+def test_a_run_resumes_with_another_number_of_workers(framework, tmp_path):
+    def crash(step):
+        if step >= 19:
+            raise mishaps.Crash
+
+    recipe = Recipe(tmp_path, samples=48, epochs=3, every=6)
+    with pytest.raises(mishaps.Crash):
+        run(framework, dataclasses.replace(recipe, each_batch=crash))
+    before = exported(tmp_path / "run")["weights"]
+    weights, steps, _ = run(framework, recipe, workers=3)
+    one, two = (dataclasses.replace(recipe, epochs=epochs) for epochs in (1, 2))
+    had_second_epoch = before == two.rates(2)
+    assert steps == 24 and 24 <= had_second_epoch.sum() < 48
+    assert torch.equal(weights - before, recipe.rates(3) - torch.where(had_second_epoch, two.rates(3), one.rates(3)))
+
+
+@in_both
+def test_a_job_resumes_from_the_frameworks_checkpoint_in_the_middle_of_an_epoch(framework, tmp_path):
+    run(framework, recipe := Recipe(tmp_path, every=5))
+    later = dataclasses.replace(recipe, checkpoint=framework.checkpoint(tmp_path, 15))
+    weights, steps, _ = run(framework, later)
+    assert steps == 24 and torch.equal(weights, recipe.rates(2))
+
+
+@in_both
+@pytest.mark.parametrize("stopper", [0, 1])
+def test_a_stop_in_any_worker_ends_all_and_the_last_save_has_every_step(framework, stopper, tmp_path):
+    recipe = Recipe(tmp_path, samples=20_000, seconds=(0.01, 0.1))
+    recipe.each_batch = lambda step: hogwild.rank() == stopper and step >= 10
+    weights, steps, _ = run(framework, recipe)
+    assert 10 < steps < 4000 and torch.equal(framework.saved(tmp_path, steps), weights)
+    assert weights.nonzero().flatten().tolist() == recipe.seen(0)
+
+
+@in_both
+@pytest.mark.parametrize("overlap", [False, True])
+def test_local_steps_share_the_batches_too(framework, overlap, tmp_path):
+    recipe = Recipe(tmp_path, every=5, options={"local_steps": 3, "overlap": overlap}, seconds=(0.01, 0.04))
+    weights, steps, _ = run(framework, recipe)
+    assert recipe.seen(0) == recipe.seen(1) == list(range(45))
+    assert steps == 24 and (weights > 0).all()
+    assert framework.saved(tmp_path, 5).nonzero().flatten().tolist() == list(range(20))
+
+
+class WithHooks(Ledger):
+    """As scripts are written: it keeps each batch's output for the end of the epoch."""
+
+    def on_train_epoch_start(self):
+        self.outputs = []
+        mishaps.record(self.recipe.folder / "hooks", self.current_epoch)
+
+    def training_step(self, ids, index):
+        self.outputs.append(loss := super().training_step(ids, index))
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("loss", torch.stack(self.outputs).mean())
+
+
+def test_a_worker_that_comes_after_the_job_runs_each_epochs_hooks_and_the_last_validation(tmp_path):
+    def work():
+        wait_until(lambda: hogwild.rank() == 0 or (tmp_path / "finished").exists(), 120)
+        result = InLightning.train(recipe, WithHooks)
+        (tmp_path / "finished").touch()
+        return result
+
+    recipe = Recipe(tmp_path, epochs=3)
+    (tmp_path / "hooks").mkdir()
+    first, late = hogwild.launch(work, restarts=0)
+    assert torch.equal(first[0], recipe.rates(2)) and torch.equal(late[0], first[0])
+    assert (first[1:], late[1:]) == ((36, [12, 24, 36]), (36, [36]))
+    assert mishaps.recorded(tmp_path / "hooks", 1) == [0, 1, 2]
+
+
+class OnAPlateau(Ledger):
+    def validation_step(self, *_):
+        time.sleep(0.3 * hogwild.rank())  # so that it falls behind
+        self.log("score", float(hogwild.rank() * -self.current_epoch))  # which improves only in the other worker
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=1.0)
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": "score"}}
+
+
+def test_every_worker_has_the_rate_that_worker_0s_metric_gives(tmp_path):
+    recipe = Recipe(tmp_path, epochs=8, samples=80, each_batch=lambda _: mishaps.line_up(tmp_path))
+    (weights, *_), _ = hogwild.launch(InLightning.train, recipe, OnAPlateau, restarts=0)
+    assert mishaps.recorded(tmp_path, 1) and (weights == 1 + sum(0.5**n for n in range(7))).all()
+
+
+def test_a_hook_cannot_end_the_epoch_in_one_of_several_workers(at, tmp_path, monkeypatch):
+    class Leaves(Ledger):
+        def on_train_batch_start(self, *_):
+            return -1
+
+    monkeypatch.setenv("HOGWILD_WORKERS", "2")
+    with pytest.raises(ValueError, match="limit_train_batches"):
+        InLightning.train(Recipe(tmp_path, options=at), Leaves)
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_one_worker_shuffles_and_draws_as_lightning_does(processes, at, tmp_path):
+    def draws(strategy):
+        class Draws(Ledger):
+            def training_step(self, ids, index):
+                found.append((ids.tolist(), torch.rand(1).item()))
+                return super().training_step(ids, index)
+
+        L.seed_everything(3)
+        found, data = [], torch.utils.data.DataLoader(range(12), 2, shuffle=True, num_workers=processes)
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = L.Trainer(strategy=strategy, max_epochs=3, val_check_interval=4, accelerator="cpu", **quiet)
+        trainer.fit(Draws(Recipe(tmp_path)), data, torch.utils.data.DataLoader(range(1)))
+        return found
+
+    assert draws(hogwild.lightning.HogwildStrategy(**at)) == draws("auto")
