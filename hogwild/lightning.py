@@ -164,8 +164,8 @@ class HogwildStrategy(ParallelStrategy):
     def remove_checkpoint(self, filepath: str | Path) -> None:
         self.checkpoint_io.remove_checkpoint(self._saves.to_remove(filepath))
 
-    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint: dict[str, Any] = super().load_checkpoint(self._saves.to_read(checkpoint_path), weights_only)
+    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **keywords: Any) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = super().load_checkpoint(self._saves.to_read(checkpoint_path), *args, **keywords)
         self._saves.drop_others_records(checkpoint, self._trainer)
         return checkpoint
 

@@ -78,6 +78,7 @@ class Trainer(transformers.Trainer):
         self._epoch, self._batch = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
         self._last_save, self._ran_dry = str(checkpoint or ""), False
         self._fit = fit = Fit(self._options, 1, self._last_save, self.state.global_step, self._split.whole is not None)
+        self._check_generation(fit)
         if fit.bookmark and fit.is_shared:
             self.state.global_step, rounds = resumed_steps(fit.bookmark, fit.workers, steps_per_epoch)
             self._epoch, self._batch = fit.bookmark.position["epoch"], rounds * self.args.gradient_accumulation_steps
@@ -93,6 +94,15 @@ class Trainer(transformers.Trainer):
             )
         is_over = fit.stopped or (fit.bookmark and self.state.global_step >= max_steps)
         return epochs if is_over else self._epoch, self._batch
+
+    def _check_generation(self, fit: Fit) -> None:
+        """TRL's online trainers repeat a batch of prompts for as long as they train on its completions."""
+        batches = (getattr(self.args, "steps_per_generation", 0) or 0) * getattr(self.args, "num_iterations", 1)
+        if batches and fit.workers > 1 and (self.args.gradient_accumulation_steps % batches or not fit.is_shared):
+            raise ValueError(
+                "several workers would generate for the same prompts. Use a Dataset, not a stream, and train on each"
+                " set of completions in one step: num_iterations=1, and steps_per_generation left unset"
+            )
 
     def _prepare_for_training(self, *args: Any, **keywords: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **keywords)

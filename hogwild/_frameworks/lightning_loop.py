@@ -91,10 +91,11 @@ class Follower(Callback):
             self._fit.check_optimizers(trainer.optimizers)
             if self._skipped is not None:  # it has had no epoch to run
                 self._restore()
-            own = self._shared.finish() if self._shared else (trainer.global_step, self._position(-1), self._holders())
+            own = trainer.global_step, self._position(-1), self._holders()
+            steps, position, holders = self._shared.finish() if self._shared else own
             savers = (each for each in trainer.callbacks if isinstance(each, ModelCheckpoint))
             last = {each.state_key: (dict, self._saves.taker(each)) for each in savers}
-            self._fit.finish(*own, trainer.should_stop, last)
+            self._fit.finish(steps, position, holders, trainer.should_stop, last)
             self._saves.make_sure_of_a_best(trainer, trainer.world_size > 1 and self._fit.stopped)
 
     def leave(self) -> None:

@@ -58,7 +58,7 @@ def main_process_first(local: bool, seconds: float = _WAIT_SECONDS) -> Iterator[
 def unless_distributed(owner: type, name: str, ours: Callable[..., Any], processes: Callable[[Any], int]) -> None:
     """Replaces a method or a property, for as long as this is one of several workers that the library does not know."""
     theirs = vars(owner)[name]
-    call = theirs.fget if isinstance(theirs, property) else theirs
+    call: Any = theirs.fget if isinstance(theirs, property) else theirs
 
     def either(self: Any, *args: Any, **keywords: Any) -> Any:
         return (ours if job.workers() > 1 and processes(self) == 1 else call)(self, *args, **keywords)

@@ -11,7 +11,7 @@ import lightning as L
 import mishaps
 import pytest
 import torch
-from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from support import assert_same, cli, model_status, shared_copy, wait_until
 from torch import nn
@@ -127,8 +127,11 @@ RECIPES = {
 }
 OTHERS = {
     "clamping": lambda: (Clamping(), {}),
-    "averaging": lambda: (Net(), {"callbacks": [WeightAveraging()]}),
 }
+WeightAveraging = getattr(L.pytorch.callbacks, "WeightAveraging", None)
+needs_averaging = pytest.mark.skipif(WeightAveraging is None, reason="WeightAveraging came with Lightning 2.6")
+if WeightAveraging:
+    OTHERS["averaging"] = lambda: (Net(), {"callbacks": [WeightAveraging()]})
 
 
 def trainer_for(folder, strategy="auto", **settings):
@@ -242,6 +245,7 @@ def test_a_restarted_worker_goes_on_from_its_place(name, batch, at, tmp_path, mo
     assert again.checkpoint_callback.best_model_path == ours.checkpoint_callback.best_model_path
 
 
+@needs_averaging
 def test_what_a_restart_loses_is_named(at, tmp_path):
     with pytest.raises(mishaps.Crash):
         fit(OTHERS["averaging"], tmp_path, HogwildStrategy(**at), [CrashAt(7)])
@@ -441,6 +445,7 @@ def test_a_late_worker_does_not_take_this_jobs_last_checkpoint_for_its_start(shm
     assert hogwild.launch(work, restarts=0)[1] == [20, 0]
 
 
+@needs_averaging
 def test_an_export_is_said_to_lack_averaged_weights(at, tmp_path, caplog):
     fit(RECIPES["adam"], tmp_path, HogwildStrategy(**at))
     assert "changed after the last step" not in caplog.text
