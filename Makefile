@@ -37,8 +37,13 @@ lint: setup hogwild/protocol hogwild/engine hogwild/server hogwild/worker
 	$(BIN)/mypy -p hogwild
 	$(BIN)/lint-imports
 
+# The frameworks' tests run again under the oldest versions that pyproject.toml allows.
+OLDEST_FRAMEWORKS := lightning==2.5.0.post0 transformers==5.20.0
+FRAMEWORK_TESTS := $(patsubst %,tests/integration/test_%.py,lightning transformers shared_steps tables stored_bookmarks)
 test-integration: setup .venv/.has-integration
 	$(BIN)/pytest -m integration tests/integration
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/oldest $(OLDEST_FRAMEWORKS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -m integration $(FRAMEWORK_TESTS)
 
 # Needs root, and Debian's slurmctld, slurmd, munge and openmpi-bin. srun listens on every interface, so it gets a
 # network namespace; the second address is there because glibc resolves no name for a machine with only 127.0.0.1. 

@@ -32,6 +32,7 @@ class Bookmark(msgspec.Struct, kw_only=True):
     workers: int = 1
     is_shared: bool = False
     origin: str = ""  # the framework's checkpoint that the job was told to start from
+    seed: int | None = None  # of the samplers that split the data, if the steps are not shared
     steps: int = 0
     done: bool = False
     stopped: bool = False  # early, which ends the other workers' training too

@@ -166,16 +166,20 @@ class Fit:
         if lost := [*own, *self.bookmark.restore(holders), *unkept]:
             _warn_of_lost(lost)
 
-    def join(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def join(self, module: nn.Module, optimizers: Sequence[Optimizer], seed: int | None = None) -> None:
+        """`seed` is that of the samplers that split the data, if they draw from nothing else."""
+        stored = self._all.get(0, Bookmark()).seed
+        self.seed = seed if seed is None or stored is None else stored
         self._module, self._optimizers, local = module, list(optimizers), self._options.local
         for optimizer in () if local else optimizers:  # all, before any is changed
             rule_of(optimizer)
+        # Any other way of splitting the data may need the workers to draw alike.
+        may_reseed = self.is_shared or seed is not None or self._options.chose_reseed
         for name, optimizer in zip(self._names, optimizers, strict=False):
             keywords = dataclasses.replace(
                 self._options.keywords, name=name, fresh=False, address=self._address,
                 started_by=self._started_by[name], quiet=bool(self._all),
-                # The samplers that split the data need the workers to draw alike.
-                reseed=self._options.keywords.reseed and (self.is_shared or self._options.chose_reseed),
+                reseed=self._options.keywords.reseed and may_reseed,
             )  # fmt: skip
             adapter = (
                 LocalStepsAdapter(optimizers, module, local, keywords)
@@ -186,6 +190,9 @@ class Fit:
         self.feed = self._adapters[0].feed
         if local and self._here.restarted and self.is_shared and not self.bookmark:
             _warn_of_lost(["the optimizers"])
+        if seed is not None and self.rank:
+            self._wait_for_worker_0(lambda: 0 in self._all)
+            self.seed = seed if (first := self._all[0].seed) is None else first
         if not self.is_shared:
             self._write(self.bookmark or Bookmark(), done=False, stopped=self.stopped)
         elif self.rank == 0:
@@ -230,7 +237,7 @@ class Fit:
         workers = bookmark.workers if bookmark is self.bookmark else self.workers  # its steps count that many's
         own = msgspec.structs.replace(
             bookmark, format=bookmarks.FORMAT, job=self._job, workers=workers, origin=self._origin,
-            is_shared=self.is_shared, **fields,
+            is_shared=self.is_shared, seed=self.seed, **fields,
         )  # fmt: skip
         return own.as_note(self._here.rank, starts_job)
 

@@ -10,7 +10,7 @@ from typing import Any
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from hogwild._frameworks.patching import replaced
 from hogwild._frameworks.rounds import can_be_shared
@@ -66,6 +66,23 @@ class TrainingData:
         if self.whole is not None:
             iter(self._loop._data_fetcher)
         self.whole, self._may_share = None, False
+
+    def _samplers(self) -> list[Any]:
+        return [getattr(each, "sampler", None) for each in self._loop._combined_loader.flattened]
+
+    @property
+    def seed(self) -> int | None:
+        """If each worker has its own part of the data, and that depends on nothing but this."""
+        samplers = self._samplers() if self._loop._combined_loader is not None and not self._may_share else []
+        is_plain = self._workers > 1 and samplers and all(type(each) is DistributedSampler for each in samplers)
+        return int(samplers[0].seed) if is_plain else None
+
+    def use_seed(self, seed: int | None) -> None:
+        """The parts fit together only if every worker has the same."""
+        if (own := self.seed) is not None and seed is not None and seed != own:
+            for each in self._samplers():
+                each.seed += seed - own
+            iter(self._loop._data_fetcher)
 
     def start_epoch(self) -> tuple[DataLoader[Any], int]:
         """Returns the loader, and how many of its batches the job trains on."""

@@ -28,7 +28,7 @@ class Follower(Callback):
         origin, can_share = str(trainer.ckpt_path or ""), data.whole is not None
         self._fit = fit = Fit(options, len(trainer.optimizers), origin, trainer.global_step, can_share)
         self._groups = Groups(trainer.lightning_module, trainer.optimizers)
-        self._training = False
+        self._data, self._training = data, False
         self._skipped: int | None = None  # the batches before its place, until it has resumed in an epoch's middle
         self._schedules: Saved | None = None  # in place of the bookmark's
         self._shared = SharedSteps(trainer, fit, data, self._holders, self._resume_in_epoch) if fit.is_shared else None
@@ -44,7 +44,8 @@ class Follower(Callback):
             # An epoch's hooks may add a group, and fail if it is there already.
             bookmark.restore({name: each for name, each in self._holders().items() if name != GROUPS})
             self._go_to(position, steps)
-        self._fit.join(trainer.lightning_module, trainer.optimizers)
+        self._fit.join(trainer.lightning_module, trainer.optimizers, self._data.seed)
+        self._data.use_seed(self._fit.seed)
         trainer.should_stop |= self._fit.stopped
         self._training = True
 

@@ -69,10 +69,11 @@ class TwoOptimizers(Net):
 
     def training_step(self, batch, index):
         for optimizer in self.optimizers():
-            with self.toggled_optimizer(optimizer):
-                optimizer.zero_grad()
-                self.manual_backward(super().training_step(batch, index))
-                optimizer.step()
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(super().training_step(batch, index))
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
         self.lr_schedulers().step()
 
     def configure_optimizers(self):
@@ -389,6 +390,23 @@ def test_with_data_of_their_own_the_workers_wait_and_end_alike(shm, tmp_path):
     (first, saved), (other, _) = hogwild.launch(work, dir=tmp_path / "run", restarts=0)
     assert "version 20" in cli("export", tmp_path / "run", tmp_path / "model.pt").stdout
     torch.testing.assert_close((first, other, dict(saved)), (torch.load(tmp_path / "model.pt"),) * 3, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seeds", [(1, 2), (1, 1)])
+def test_their_parts_fit_together_and_their_noise_differs_whatever_the_seeds(seeds, shm, tmp_path):
+    class Noisy(TwoOptimizers):
+        def training_step(self, batch, index):
+            super().training_step(batch, index)
+            self.found += [(number, torch.rand(1).item()) for number in batch[2].tolist()]
+
+    def work():
+        (module := Noisy()).found = []
+        L.seed_everything(seeds[hogwild.rank()])
+        trainer_for(tmp_path, HogwildStrategy(), max_epochs=1).fit(module, data(64, 1, shuffle=True))
+        return module.found
+
+    numbers, noise = zip(*(each for found in hogwild.launch(work, restarts=0) for each in found), strict=True)
+    assert sorted(numbers) == list(range(64)) and len(set(noise)) == 64
 
 
 class Counting(L.LightningModule):

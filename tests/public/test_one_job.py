@@ -41,6 +41,15 @@ def test_workers_with_one_seed_draw_alike_until_they_train(kind, at, shares):
     assert seeded_worker(kind, at, False, reseed=False) == seeded_worker(kind, at | {"name": f"{at['name']}b"}, False)
 
 
+def test_so_do_two_that_are_each_the_second_to_join_one_of_two_models(at):
+    def second_at(name):
+        seeded_worker("optimizer", at | {"name": name}, False)
+        return seeded_worker("optimizer", at | {"name": name}, False)[1]
+
+    with pytest.warns(hogwild.HogwildWarning, match="go on from"):
+        assert set(second_at(at["name"])).isdisjoint(second_at(f"{at['name']}b"))
+
+
 def test_a_lone_worker_that_resumes_from_its_own_file_keeps_its_generators(at):
     with hogwild.SGD(Flat(1), **at) as optimizer:
         saved = optimizer.state_dict()

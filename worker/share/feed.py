@@ -89,7 +89,7 @@ class Feed:
         """Every worker but a run's first does that, once, as it begins to train."""
         if self.is_to_reseed:
             self.is_to_reseed = False
-            randomness.reseed(self._join_number)
+            randomness.reseed(self.client.name, self._join_number)
 
     def note_loaded_state(self) -> None:
         """A lone worker that resumes from the script's own file may have restored its generators too."""

@@ -49,10 +49,14 @@ def generators_in(holder: object, depth: int = 4) -> Iterator[Any]:
             yield from generators_in(value, depth - 1)
 
 
-def reseed(join_number: int) -> None:
-    """From their present states, so that the script's own seed still decides."""
+def reseed(model: str, join_number: int) -> None:
+    """From their present states, so that the script's own seed still decides.
+
+    Two workers may each be the second to join one of a script's models, so the number alone would not do.
+    """
+    own = f"{model} {join_number} ".encode()
     for_torch, for_numpy, for_python = (
-        int.from_bytes(hashlib.sha256(b"%d %b" % (join_number, state)).digest()[:4]) for state in states_of(GLOBAL)
+        int.from_bytes(hashlib.sha256(own + state).digest()[:4]) for state in states_of(GLOBAL)
     )
     torch.manual_seed(for_torch)  # of every device
     np.random.seed(for_numpy)
