@@ -176,7 +176,7 @@ class Trainer(transformers.Trainer):
 
     def _take_best(self, saved: dict[str, Any]) -> None:
         """From worker 0's last bookmark."""
-        for name in (name for name in _KEPT if name.startswith("best")):
+        for name in (name for name in _KEPT if name.startswith(("best", "epoch"))):
             setattr(self.state, name, saved[name])
 
     def _own_state(self) -> dict[str, Any]:
@@ -238,7 +238,8 @@ class Trainer(transformers.Trainer):
         early = self.control.should_training_stop and self.state.global_step < self.state.max_steps
         stopped, best = self._fit.stopped or (early and not self._ran_dry), {"the trainer": (dict, self._take_best)}
         if self._shared:
-            self._fit.finish(*self._shared.finish(), stopped, best)
+            self._fit.finish(*self._shared.last_bookmark(), stopped, best)
+            self._shared.finish()
         else:
             self._fit.finish(self.state.global_step, self._position(), self._holders(), stopped, best)
         fit = self._fit

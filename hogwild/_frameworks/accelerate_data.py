@@ -67,7 +67,8 @@ def _on_device(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
 
 
 def _shared(loader: Any, plain: DataLoader[Any], optimizer: Any) -> Iterator[Any]:
-    batches = optimizer.share(plain)
+    batches, state = optimizer.share(plain), loader.gradient_state
+    optimizer._session.feed.steps_on_leftovers = state.num_steps > 1 and state.sync_with_dataloader  # noqa: SLF001
     loader.begin()
     try:
         for batch in _on_device(loader, iter(batches)):

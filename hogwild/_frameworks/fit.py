@@ -76,7 +76,8 @@ class Fit:
             self._start_again()
             model = self._look()
         self._at_start = self._all
-        self.totals = Totals(model.get("notes", {}), self.rank)
+        self.notes: dict[str, str] = model.get("notes", {})  # as last heard
+        self.totals = Totals(self.notes, self.rank)
         self.is_shared = self._choose_sharing(can_share)
         self._waits = options.wait and self.rank == 0 and not self.is_shared
         self._check_company(model)
@@ -244,6 +245,7 @@ class Fit:
     def _hear(self, progress: Progress) -> None:
         self._all = bookmarks.read(progress.notes)
         self.totals.hear(progress.notes)
+        self.notes = progress.notes
 
     def _write(self, bookmark: Bookmark, **fields: bool) -> None:
         self._hear(self._adapters[0].report_progress(notes=self._as_notes(bookmark, **fields)))
@@ -258,17 +260,24 @@ class Fit:
     def hear(self) -> None:
         self._hear(self._adapters[0].report_progress(notes=self.totals.as_note()))
 
+    def post(self, notes: dict[str, str]) -> None:
+        self._adapters[0].post_notes(notes, self._hear)
+
     def post_totals(self) -> None:
         if note := self.totals.as_note():
             self._hear(self._adapters[0].report_progress(notes=note))
 
     def before_step(self) -> None:
-        """The totals go ahead of a push, so that they are there once all the steps are."""
-        if self._adapters[0].pushes_next_step and (note := self.totals.as_note()):
-            self._adapters[0].post_notes(note, self._hear)
+        """The totals go ahead of a push, so that they are there once all the steps are. The reply has the notes."""
+        if self._adapters[0].pushes_next_step and ((note := self.totals.as_note()) or self.workers > 1):
+            self.post(note)
 
     def catch_up(self) -> None:
         self.feed.catch_up()
+
+    @property
+    def job_steps(self) -> int:
+        return self._all.get(0, Bookmark()).steps
 
     @property
     def job_place(self) -> tuple[int, int]:

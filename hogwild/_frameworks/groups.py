@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from hogwild.worker.warn import warn
 
 GROUPS = "the optimizers' groups"  # their name in Lightning's bookmarks
+# Some optimizers keep their own state in their groups too, and under local steps that is each worker's.
+_COMMON = {"lr", "initial_lr", "momentum", "betas", "alpha", "eps", "weight_decay"}
 _MEMBERS = ("params", "param_names")
 
 
@@ -38,6 +40,14 @@ class Groups:
         ]
         return {"settings": settings, "layout": None if layout == self._first_layout else layout, "made": self._made()}
 
+    def common_state(self) -> dict[str, Any]:
+        """The part that all workers must have alike. It has the layout even if that is the first."""
+        state = self.state_dict()
+        return _common(state | {"layout": state["layout"] or self._first_layout})
+
+    def load_common_state(self, saved: dict[str, Any]) -> None:
+        self.load_state_dict(_common(saved))
+
     def _made(self) -> list[dict[str, Any]]:
         """The numbers that the script made each optimizer with."""
         return [{k: v for k, v in each.defaults.items() if type(v) in (int, float)} for each in self._optimizers]
@@ -58,6 +68,11 @@ class Groups:
         for optimizer, settings in zip(self._optimizers, saved["settings"], strict=False):
             for group, values in zip(optimizer.param_groups, settings, strict=False):
                 group.update(values)
+
+
+def _common(state: dict[str, Any]) -> dict[str, Any]:
+    settings = [[{key: each[key] for key in _COMMON & each.keys()} for each in groups] for groups in state["settings"]]
+    return {"settings": settings, "layout": state["layout"]}
 
 
 def _add_missing_groups(optimizer: Optimizer, members: list[list[int]], parameters: Sequence[Tensor]) -> None:

@@ -31,40 +31,35 @@ class TrainingData:
 
     def _set_up(self, set_up: Callable[[Any], None]) -> None:
         trainer, connector = self._trainer, self._trainer._data_connector
-        given: list[tuple[Any, Any, Callable[[], None]]] = []
+        given: list[Any] = []
 
         def prepare(loader: Any, **keywords: Any) -> Any:
-            split = type(connector)._prepare_dataloader(connector, loader, **keywords)
-            generators = [*randomness.GLOBAL, *_generators_of(loader)]
-            given.append(
-                (loader, split, functools.partial(randomness.set_states, generators, randomness.states_of(generators)))
-            )
-            return split
+            self._split = type(connector)._prepare_dataloader(connector, loader, **keywords)
+            self._generators = [*randomness.GLOBAL, *_generators_of(loader)]
+            self._before_iterating = randomness.states_of(self._generators)
+            given.append(loader)
+            return self._split
 
         with replaced(connector, _prepare_dataloader=prepare):
             set_up(self._loop)
         if not given:
             return
-        (loader, self._split, undo_draws), fetcher = given[0], self._loop._data_fetcher
-        is_ours_to_split = self._workers == 1 or self._split is not loader
-        # Under manual optimization, only the script knows what a step is and when its schedulers move.
-        is_usual = trainer.lightning_module.automatic_optimization and not isinstance(
-            fetcher, _DataLoaderIterDataFetcher
-        )
+        self._after_iterating, module = randomness.states_of(self._generators), trainer.lightning_module
         is_alone = trainer.train_dataloader is self._split  # and not in a list or a dict
-        self.whole = (
-            loader if self._may_share and is_alone and is_usual and is_ours_to_split and can_be_shared(loader) else None
+        is_ours_to_split = self._workers == 1 or self._split is not given[0]
+        # Under manual optimization, only the script knows what a step is and when its schedulers move.
+        is_usual = module.automatic_optimization and not isinstance(
+            self._loop._data_fetcher, _DataLoaderIterDataFetcher
         )
-        if self.whole is not None:
-            # Lightning has begun to iterate, and the shared epoch does so again.
-            self._loop._combined_loader._iterator.reset()
-            forget_iterator(self._split)
-            undo_draws()
-            self.whole.worker_init_fn = self._split.worker_init_fn
+        can_share = self._may_share and is_alone and is_ours_to_split and is_usual and can_be_shared(given[0])
+        self.whole = given[0] if can_share else None
+
+    def use_whole(self) -> None:
+        """Lightning has begun to iterate, and the shared epoch does so again. A lone worker must draw as usual."""
+        if randomness.states_of(self._generators) == self._after_iterating:
+            randomness.set_states(self._generators, self._before_iterating)
 
     def use_own_part(self) -> None:
-        if self.whole is not None:
-            iter(self._loop._data_fetcher)
         self.whole, self._may_share = None, False
 
     def _samplers(self) -> list[Any]:
@@ -88,6 +83,10 @@ class TrainingData:
         """Returns the loader, and how many of its batches the job trains on."""
         if self.whole is None:
             raise MismatchError("the training data has been reloaded as a kind that cannot be shared. Keep to one kind")
+        self._loop._combined_loader._iterator.reset()  # which ends the split loader's processes
+        if self._split is not self.whole:
+            forget_iterator(self._split)
+        self.whole.worker_init_fn = self._split.worker_init_fn
         _set_sampler_epoch(self.whole, self._trainer.current_epoch)
         batches, slots = len(self.whole), int(self._trainer.num_training_batches)
         return self.whole, batches if slots >= len(self._split) else min(batches, slots * self._workers)

@@ -11,7 +11,7 @@ from hogwild._frameworks.fit import Fit, Options
 from hogwild._frameworks.groups import GROUPS, Groups
 from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_saves import Saves
-from hogwild._frameworks.lightning_steps import SharedSteps
+from hogwild._frameworks.lightning_steps import METRICS, SharedSteps
 from hogwild._frameworks.patching import replaced
 from hogwild._frameworks.rounds import resumed_steps
 from hogwild.protocol.errors import MismatchError
@@ -31,9 +31,15 @@ class Follower(Callback):
         self._data, self._training = data, False
         self._skipped: int | None = None  # the batches before its place, until it has resumed in an epoch's middle
         self._schedules: Saved | None = None  # in place of the bookmark's
-        self._shared = SharedSteps(trainer, fit, data, self._holders, self._resume_in_epoch) if fit.is_shared else None
+        self._shared = (
+            SharedSteps(trainer, fit, data, self._groups, self._holders, self._resume_in_epoch)
+            if fit.is_shared
+            else None
+        )
         self._undo = self._shared.in_place_of_loops() if self._shared else contextlib.ExitStack()
-        if not self._shared:
+        if self._shared:
+            data.use_whole()
+        else:
             data.use_own_part()
 
     def begin(self) -> None:
@@ -95,7 +101,8 @@ class Follower(Callback):
             own = trainer.global_step, self._position(-1), self._holders()
             steps, position, holders = self._shared.finish() if self._shared else own
             savers = (each for each in trainer.callbacks if isinstance(each, ModelCheckpoint))
-            last = {each.state_key: (dict, self._saves.taker(each)) for each in savers}
+            last: dict[str, Any] = {each.state_key: (dict, self._saves.taker(each)) for each in savers}
+            last |= {METRICS: (dict, self._shared.load_metrics)} if self._shared else {}
             self._fit.finish(steps, position, holders, trainer.should_stop, last)
             self._saves.make_sure_of_a_best(trainer, trainer.world_size > 1 and self._fit.stopped)
 

@@ -9,19 +9,22 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning.pytorch import Trainer
+import torch
+from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.trainer import call
 
 from hogwild._frameworks.bookmarks import Holders
 from hogwild._frameworks.fit import Fit
-from hogwild._frameworks.groups import GROUPS
+from hogwild._frameworks.groups import GROUPS, Groups
 from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_metrics import EpochMetrics
 from hogwild._frameworks.patching import nothing, replaced
 from hogwild._frameworks.rounds import Plan, Rounds
 from hogwild.worker.torch_internals import mark_stepped
 
+METRICS = "the metrics"
+_AVERAGING: Any = getattr(callbacks, "WeightAveraging", ())  # from Lightning 2.6
 _HOOK_CALLS = "_call_callback_hooks", "_call_lightning_module_hook"
 
 
@@ -37,12 +40,12 @@ class _Fetcher:
 
 class SharedSteps:
     def __init__(
-        self, trainer: Trainer, fit: Fit, data: TrainingData, holders: Callable[[], Holders],
+        self, trainer: Trainer, fit: Fit, data: TrainingData, groups: Groups, holders: Callable[[], Holders],
         before_batches: Callable[[], None],
     ) -> None:  # fmt: skip
         self._trainer, self._fit, self._data, self._loop = trainer, fit, data, trainer.fit_loop.epoch_loop
-        self._holders, self._before_batches = holders, before_batches
-        self._rounds, self._metrics = Rounds(fit, self), EpochMetrics(self._loop._results, fit.totals)
+        self._groups, self._holders, self._before_batches = groups, holders, before_batches
+        self._rounds, self._metrics = Rounds(fit, self, groups), EpochMetrics(self._loop._results, fit.totals)
         self._slots = self._ended = self._steps_before = 0  # `_ended` counts slots
         self._has_trained = self.leaves_epoch = False  # in this epoch
 
@@ -70,7 +73,17 @@ class SharedSteps:
         self._earlier_batches = loop.batch_progress.total.ready - loop.batch_progress.current.ready
         last = rounds if trainer.max_steps < 0 else min(rounds, trainer.max_steps - self._steps_before)
         loader, batches = self._data.start_epoch()
-        self._rounds.run_epoch(loader, Plan(trainer.current_epoch, batches, self._per_step, rounds, first, last))
+        if trainer.fit_loop._skip_backward and self._fit.workers > 1:
+            return self._read_all(loader)
+        plan = Plan(trainer.current_epoch, batches, self._per_step, rounds, first, self._steps_before, last)
+        return self._rounds.run_epoch(loader, plan)
+
+    def _read_all(self, loader: Any) -> None:
+        """StochasticWeightAveraging ends with an epoch that only measures BatchNorm's statistics."""
+        self._has_trained = True
+        with replaced(self._loop, _should_accumulate=lambda: True, update_lr_schedulers=nothing):
+            for batch in loader:
+                self._loop.advance(_Fetcher(batch))
 
     def _finish_loaded_batch(self) -> None:
         """A checkpoint may be from just before a validation, or from the middle of one."""
@@ -122,6 +135,10 @@ class SharedSteps:
     def _savers(self) -> list[ModelCheckpoint]:
         return [each for each in self._trainer.callbacks if isinstance(each, ModelCheckpoint)]
 
+    def _once_a_round(self) -> list[Any]:
+        """The callbacks that go by `global_step`, and need no batch."""
+        return [each for each in self._trainer.callbacks if isinstance(each, _AVERAGING)] + self._savers()
+
     def before_optimizer_step(self) -> None:
         if self._fit.workers > 1:
             self._metrics.add_to_totals()
@@ -143,7 +160,7 @@ class SharedSteps:
         trainer, loop, self._has_trained = self._trainer, self._loop, True
         try:
             if self._fit.workers > 1:
-                return self._train_in_round(batches)
+                return self._train_in_round(batches, is_last)
             for number, batch in enumerate(batches, 1):
                 loop.advance(fetcher := _Fetcher(batch, is_last and number == len(batches)))
                 loop.on_advance_end(fetcher)
@@ -154,17 +171,17 @@ class SharedSteps:
             self.leaves_epoch = True
         return None
 
-    def _train_in_round(self, batches: list[Any]) -> None:
+    def _train_in_round(self, batches: list[Any], is_last: bool) -> None:
         loop, steps = self._loop, self._trainer.global_step
         with contextlib.ExitStack() as stack:
             stack.enter_context(replaced(loop, update_lr_schedulers=nothing))
             stack.enter_context(replaced(self._trainer._logger_connector, update_train_step_metrics=nothing))
-            for each in self._savers():
+            for each in self._once_a_round():
                 stack.enter_context(replaced(each, on_train_batch_end=nothing))
             for number, batch in enumerate(batches):
                 self._go_to(min(self._ended + number, self._slots - 1), steps)
                 with replaced(loop, _should_accumulate=functools.partial(bool, number + 1 < len(batches))):
-                    loop.advance(_Fetcher(batch))
+                    loop.advance(_Fetcher(batch, is_last and number + 1 == len(batches)))
         self._go_to(self._ended, steps)
 
     def is_boundary(self, rounds: int) -> bool:
@@ -198,7 +215,7 @@ class SharedSteps:
         loop.update_lr_schedulers("step", update_plateau_schedulers=False)
         if is_last:
             loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
-        for each in () if is_in_a_step else self._savers():
+        for each in () if is_in_a_step else self._once_a_round():
             each.on_train_batch_end(trainer, trainer.lightning_module, None, None, self._ended - 1)
         if self._has_trained:
             logs.update_train_step_metrics()
@@ -213,16 +230,25 @@ class SharedSteps:
         totals, batches = self._fit.totals, self._loop.batch_progress.total.ready - self._ended
         position = {"earlier_batches": batches, "logged_step": self._loop._batches_that_stepped}
         holders = {"the totals": (totals.state_dict, totals.load_state_dict), **self._holders()}
+        holders[METRICS] = self._metrics_as_numbers, self.load_metrics
         return self._trainer.global_step, position, holders
+
+    def _metrics_as_numbers(self) -> dict[str, float]:
+        found = self._trainer._logger_connector._callback_metrics
+        return {name: float(value) for name, value in found.items() if torch.as_tensor(value).numel() == 1}
+
+    def load_metrics(self, saved: dict[str, float]) -> None:
+        """A worker that had no batch in the last epoch lacks its training metrics."""
+        self._trainer._logger_connector._callback_metrics.update(
+            {name: torch.tensor(value) for name, value in saved.items()}
+        )
 
     def followed(self) -> Holders:
         trainer = self._trainer
         names = {"the totals", *(each.state_key for each in trainer.callbacks if isinstance(each, EarlyStopping))}
-        by_metric = [
-            f"scheduler {n}" for n, each in enumerate(trainer.lr_scheduler_configs, 1) if each.reduce_on_plateau
-        ]
-        names.update(by_metric, [GROUPS] if by_metric else [])
-        return {name: each for name, each in self.bookmark()[2].items() if name in names}
+        names.update(f"scheduler {number + 1}" for number in range(len(trainer.lr_scheduler_configs)))
+        holders = {name: each for name, each in self.bookmark()[2].items() if name in names}
+        return holders | {GROUPS: (dict, self._groups.load_common_state)}
 
 
 def _unless_by_metric(update: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:

@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.fit import Fit
+from hogwild._frameworks.groups import Groups
+from hogwild._frameworks.hook_changes import HookChanges
 from hogwild.worker.share.data import Loaded
 from hogwild.worker.share.framework_epoch import FrameworkEpoch
 from hogwild.worker.torch_internals import index_sampler
@@ -30,7 +32,7 @@ class Framework(Protocol):
     def leaves_epoch(self) -> bool: ...
 
     def train(self, batches: list[Any], is_last: bool) -> None:
-        """Makes one step, in the round that is open. `is_last` if that is the epoch's."""
+        """Makes one step, in the round that is open. `is_last` if that is the epoch's last round."""
 
     def is_boundary(self, rounds: int) -> bool:
         """Whether it evaluates or saves after so many rounds of this epoch."""
@@ -56,6 +58,7 @@ class Plan:
     per_step: int
     rounds: int
     first_round: int  # those before it have ended
+    steps_before: int  # the `global_step` at its start
     last_round: int  # before `rounds` under `max_steps`
 
 
@@ -85,13 +88,19 @@ def resumed_steps(bookmark: Bookmark, workers: int, rounds: int) -> tuple[int, i
 
 
 class Rounds:
-    def __init__(self, fit: Fit, framework: Framework) -> None:
+    def __init__(self, fit: Fit, framework: Framework, groups: Groups) -> None:
         self._fit, self._framework, self._workers, self._leads = fit, framework, fit.workers, fit.rank == 0
         position = fit.bookmark.position if fit.bookmark else {}
         self._place = position.get("epoch", 0), position.get("step", 0)  # of the last boundary
         self._rounds = position.get("rounds", 0)  # in an epoch
         self._source: Loaded | None = None
         self._ended = 0
+        self._changes = HookChanges(
+            groups,
+            fit.rank,
+            fit.workers,
+            fit.bookmark.steps if fit.bookmark and fit.bookmark.workers == fit.workers else 0,
+        )
         self.is_late = False  # at the last boundary
 
     def run_epoch(self, loader: DataLoader[Any], plan: Plan) -> None:
@@ -110,10 +119,11 @@ class Rounds:
             boundary = plan.last_round if workers == 1 else self._next_boundary()
             if self._leads or fit.job_place < self._place_after(boundary):
                 self._train(epoch, boundary)
+            if self._goes_on():
+                self._reach(boundary)
             self._end_rounds(boundary - 1)
             if is_in_a_round := not self._goes_on():
                 break
-            self._reach(boundary)
             self._end_rounds(boundary)
         if workers > 1 and fit.stopped:
             epoch.leave(waits=self._leads)
@@ -136,13 +146,23 @@ class Rounds:
                 self._end_rounds(min(step // self._workers, boundary - 1))
                 if not self._goes_on():
                     break
-                self._framework.train(batches, step + 1 == epoch.length)
+                self._make_step(batches, is_last=step + 1 == epoch.length)
                 if self._workers == 1 and self._ended == step:
                     self._end_round()
                 if not self._goes_on():
                     break
         self._fit.post_totals()
         epoch.leave(waits=False)
+
+    def _make_step(self, batches: list[Any], is_last: bool) -> None:
+        if self._workers == 1:
+            return self._framework.train(batches, is_last)
+        with self._changes.in_step(self._plan.steps_before + self._ended):
+            self._framework.train(batches, self._ended + 1 == self._plan.rounds)
+        if notes := self._changes.unsent:
+            self._changes.unsent = {}
+            self._fit.post(notes)
+        return None
 
     def _next_boundary(self) -> int:
         later = range(self._ended + 1, self._plan.last_round)
@@ -166,6 +186,7 @@ class Rounds:
             self._end_round()
 
     def _end_round(self) -> None:
+        self._changes.apply(self._fit.notes, self._plan.steps_before + self._ended)
         self._ended += 1
         is_boundary = self._ended < self._plan.last_round and self._framework.is_boundary(self._ended)
         self._framework.end_round(self.is_late)

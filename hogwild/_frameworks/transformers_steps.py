@@ -20,14 +20,12 @@ from hogwild._frameworks.rounds import Plan, Rounds
 from hogwild.worker.share.schedulers import Saved
 from hogwild.worker.torch_internals import mark_stepped
 
-_BY_METRIC = "the optimizer's groups", "the scheduler"
-
 
 class SharedSteps:
     def __init__(self, trainer: Any, fit: Fit, run_epoch: Callable[..., None], holders: Callable[[], Holders]) -> None:
         """`run_epoch` is the trainer's own."""
         self._trainer, self._fit, self._run_epoch, self._holders = trainer, fit, run_epoch, holders
-        self._rounds = Rounds(fit, self)
+        self._rounds = Rounds(fit, self, trainer._groups)
         self._follows_metric = isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau | GreedyLR)
         self._unlogged, self._mean_loss = collections.Counter[str](), 0.0
         self._grad_norm: Any = None
@@ -54,7 +52,7 @@ class SharedSteps:
             self._load_random_state()
         rounds, self._before = keywords["num_update_steps_per_epoch"], trainer.state.global_step - self._ended
         last = min(rounds, trainer.state.max_steps - self._before)
-        self._rounds.run_epoch(loader, Plan(epoch, len(loader), per_step, rounds, self._ended, last))
+        self._rounds.run_epoch(loader, Plan(epoch, len(loader), per_step, rounds, self._ended, self._before, last))
         is_over = self._rounds.has_ended_epoch or not trainer.control.should_training_stop
         trainer.control = trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
         self._log_save_evaluate()
@@ -67,10 +65,15 @@ class SharedSteps:
             self._trainer._load_rng_state(self._random_state)
         self._random_state = ""
 
-    def finish(self) -> tuple[int, dict[str, int], Holders]:
+    def last_bookmark(self) -> tuple[int, dict[str, int], Holders]:
+        self._take_totals()
+        return self._rounds.bookmark()
+
+    def finish(self) -> None:
+        """A worker that was stopped may not have ended the last rounds."""
+        self._trainer.state.global_step = self._fit.job_steps
         self._take_totals()
         self._show_loss()
-        return self._rounds.bookmark()
 
     # For `Rounds`.
 
@@ -145,7 +148,9 @@ class SharedSteps:
         return self._trainer.state.global_step, {}, holders
 
     def followed(self) -> Holders:
-        return {name: each for name, each in self._holders().items() if self._follows_metric and name in _BY_METRIC}
+        """A metric or a callback may have changed them."""
+        groups = dict, self._trainer._groups.load_common_state
+        return {"the optimizer's groups": groups, "the scheduler": self._holders()["the scheduler"]}
 
     def _step_scheduler(self) -> None:
         mark_stepped(self._trainer.lr_scheduler.optimizer)  # this worker may have made no step yet

@@ -35,6 +35,7 @@ class Recipe:
     shuffle: bool = False
     loader_processes: int = 0
     seconds: tuple[float, ...] = (0.01, 0.01, 0.01)  # a batch, in each worker
+    callbacks: list = dataclasses.field(default_factory=list)
     checkpoint: str | None = None
     options: dict = dataclasses.field(default_factory=lambda: {"staleness": "plain"})
     each_batch: Callable[[int], object] = lambda step: None  # it stops the training if it returns True
@@ -89,7 +90,8 @@ class InLightning:
         every = {"val_check_interval": recipe.every * recipe.accumulate, "check_val_every_n_epoch": None}
         trainer = L.Trainer(
             strategy=HogwildStrategy(**recipe.options), max_epochs=recipe.epochs, max_steps=recipe.max_steps,
-            accumulate_grad_batches=recipe.accumulate, callbacks=[saver], num_sanity_val_steps=0, accelerator="cpu",
+            accumulate_grad_batches=recipe.accumulate, callbacks=[saver, *recipe.callbacks], num_sanity_val_steps=0,
+            accelerator="cpu",
             logger=False, enable_progress_bar=False, enable_model_summary=False, **every if recipe.every else {},
         )  # fmt: skip
         data = DataLoader(range(recipe.samples), BATCH, recipe.shuffle, num_workers=recipe.loader_processes)
@@ -143,6 +145,7 @@ class InTransformers:
             train_dataset=rows,
             eval_dataset=rows[:1],
             optimizers=optimizer_of(model),
+            callbacks=recipe.callbacks,
             **recipe.options,
         )
         model.trainer = lambda: trainer

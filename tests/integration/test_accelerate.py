@@ -17,7 +17,8 @@ model = torch.nn.ParameterList([torch.zeros(48)])
 ours = hogwild.SGD(model.parameters(), lr=accelerator.gradient_accumulation_steps, staleness="plain")
 train = torch.utils.data.DataLoader(Stream() if CASE == "stream" else range(48), 2, CASE != "stream")
 test = torch.utils.data.DataLoader(range(10), 2)
-model, optimizer, train, test = accelerator.prepare(model, ours, train, test)
+schedule = torch.optim.lr_scheduler.LambdaLR(ours, lambda step: 1)
+model, optimizer, train, test, schedule = accelerator.prepare(model, ours, train, test, schedule)
 train = ours.share(train) if CASE == "share" else test if CASE == "second loader" else train
 pathlib.Path(f"ready-{{hogwild.rank()}}").touch()
 while len(list(pathlib.Path().glob("ready-*"))) < 2:
@@ -29,9 +30,11 @@ for epoch in range(2):
             time.sleep(0.02)
             accelerator.backward(-model[0][ids].sum())
             optimizer.step()
+            schedule.step()
             optimizer.zero_grad()
     model.eval()
     assert torch.cat(list(test)).tolist() == list(range(10))
+assert CASE != "accumulation" or schedule.scheduler.last_epoch == 10  # 24 batches make five steps
 accelerator.print("finished")
 """
 IMPORTS = "import accelerate, hogwild", "import hogwild, accelerate"

@@ -8,6 +8,7 @@ import lightning as L
 import mishaps
 import pytest
 import torch
+import transformers
 from ledgers import InLightning, InTransformers, Ledger, Recipe
 from support import exported, wait_until
 
@@ -21,6 +22,7 @@ def run(framework, recipe, workers=2, **options):
     results = hogwild.launch(framework.train, recipe, workers=workers, dir=recipe.folder / "run", **options)
     for weights, *_ in results:
         assert torch.equal(weights, exported(recipe.folder / "run")["weights"])
+    assert framework is InLightning or len({steps for _, steps, _ in results}) == 1
     return results[0]
 
 
@@ -194,3 +196,94 @@ def test_one_worker_shuffles_and_draws_as_lightning_does(processes, at, tmp_path
         return found
 
     assert draws(hogwild.lightning.HogwildStrategy(**at)) == draws("auto")
+
+
+class ByHand(Ledger):
+    """It has no scheduler, and a layer that it unfreezes at one step."""
+
+    def __init__(self, recipe):
+        super().__init__(recipe)
+        self.later = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.125)
+
+    def on_train_batch_end(self, *_):
+        group = self.trainer.optimizers[0].param_groups[0]
+        if self.global_step < 8:
+            group["lr"] = (self.global_step + 1) / 8
+        if self.global_step == 5:
+            self.later.requires_grad_(True)
+        if self.trainer.is_last_batch:
+            group["lr"] /= 2
+
+    def on_train_end(self):
+        self.evaluated = self.trainer.optimizers[0].param_groups[0]["lr"], self.later.requires_grad
+
+
+@pytest.mark.parametrize("seconds", [(0.3, 0.01, 0.01), (0.01, 0.01, 0.3)])
+def test_what_a_batchs_hook_does_to_the_groups_happens_once_in_every_worker(seconds, tmp_path):
+    recipe = Recipe(tmp_path, samples=180, epochs=3, seconds=seconds, each_batch=lambda _: mishaps.line_up(tmp_path))
+    assert [each[2] for each in hogwild.launch(InLightning.train, recipe, ByHand, workers=3)] == [(0.125, True)] * 3
+
+
+def test_a_rate_that_worker_0_sets_on_evaluating_is_every_workers(tmp_path):
+    class Lowers(transformers.TrainerCallback):
+        def on_evaluate(self, *_, optimizer, lr_scheduler, **__):
+            lr_scheduler.base_lrs, optimizer.param_groups[0]["lr"] = [0.0], 0.0
+
+    recipe = Recipe(tmp_path, callbacks=[Lowers()], each_batch=lambda _: mishaps.line_up(tmp_path))
+    assert torch.equal(run(InTransformers, recipe)[0], dataclasses.replace(recipe, epochs=1).rates(2))
+
+
+@pytest.mark.skipif(not hasattr(L.pytorch.callbacks, "EMAWeightAveraging"), reason="it came with Lightning 2.6")
+def test_an_average_of_the_weights_counts_rounds_in_a_slow_worker_too(tmp_path):
+    def work():
+        recipe.callbacks = [average := L.pytorch.callbacks.EMAWeightAveraging(decay=0.9)]
+        InLightning.train(recipe)
+        return int(average._average_model.n_averaged)
+
+    recipe = Recipe(tmp_path, seconds=(0.2, 0.01), each_batch=lambda _: mishaps.line_up(tmp_path))
+    assert hogwild.launch(work) == [24, 24]
+
+
+class Normalized(Ledger):
+    def __init__(self, recipe):
+        super().__init__(recipe)
+        self.norm = torch.nn.BatchNorm1d(1)
+
+    def training_step(self, ids, index):
+        return super().training_step(ids, index) + 0 * self.norm(ids[:, None].float()).sum()
+
+    def on_fit_end(self):
+        self.evaluated = self.norm.running_mean.item(), float(self.trainer.callback_metrics["mean"])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1.0)
+
+
+def test_swa_measures_batchnorm_on_all_of_the_data(tmp_path):
+    recipe = Recipe(tmp_path, samples=48, epochs=3, callbacks=[L.pytorch.callbacks.StochasticWeightAveraging(1.0, 2)])
+    assert [each[2][0] for each in hogwild.launch(InLightning.train, recipe, Normalized)] == pytest.approx([23.5] * 2)
+
+
+def test_a_worker_that_has_had_no_batch_has_the_training_metrics(tmp_path):
+    results = hogwild.launch(InLightning.train, Recipe(tmp_path, samples=2), Normalized)
+    assert [each[2][1] for each in results] == [0.5, 0.5]
+
+
+def test_the_tuner_finds_a_rate_before_the_fit(at, tmp_path):
+    def suggestion(strategy):
+        class Tuned(Ledger):
+            lr = 1.0
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=self.lr)
+
+        trainer = L.Trainer(strategy=strategy, max_epochs=1, default_root_dir=tmp_path, accelerator="cpu", logger=False)
+        module, data = Tuned(Recipe(tmp_path, seconds=(0,))), torch.utils.data.DataLoader(range(45))
+        L.pytorch.tuner.Tuner(trainer).lr_find(module, data, num_training=20, early_stop_threshold=None)
+        trainer.fit(module, data)
+        return module.lr, module.weights.detach()
+
+    torch.testing.assert_close(suggestion(hogwild.lightning.HogwildStrategy(**at)), suggestion("auto"))

@@ -65,6 +65,7 @@ class Feed:
         self.loops = self.steps = 0  # that the script has made
         self.knows_the_step = False  # the script has asked how far the job is, so it need not count for itself
         self.is_used = False
+        self.steps_on_leftovers = False  # the script is known to step on an epoch's last batches, however few
         self._thread, self._is_rolled_back = threading.get_ident(), False
         self.last_loop: Any = None
         self._reached_epoch: int | None = None  # a later epoch that the job had reached when the last loop ended

@@ -99,6 +99,8 @@ class Loop:
             yield from self._repeat(self._order, reached)
         if self._order and not feed.client.stopped:
             self._order.finish()
+            if (cadence := self._schedulers.cadence) and feed.steps_on_leftovers and self._count < self._length:
+                reached += -reached % cadence.every
             self._schedulers.move_to(reached, is_end=True)
             self._has_missed_batches = 0 < self._count < self._length
 
