@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-quick test-long lint test-integration test-launchers test-ray test-network test-compose test-gpu soak bench bench-local-steps
+.PHONY: setup demo test test-quick test-long lint test-integration test-launchers test-ray test-network test-compose test-gpu soak bench bench-local-steps bench-frameworks
 
 setup: .venv/.has-test
 
@@ -92,3 +92,6 @@ bench: .venv/.has-bench
 # Makes network namespaces, so needs root. SHAKESPEARE is the path of Tiny Shakespeare's input.txt.
 bench-local-steps: .venv/.has-bench
 	$(BIN)/python benchmarks/local_steps.py "$(SHAKESPEARE)"
+
+bench-frameworks: .venv/.has-bench
+	$(BIN)/python benchmarks/frameworks.py "$(SHAKESPEARE)"

@@ -22,11 +22,11 @@ except ModuleNotFoundError as error:
     raise
 
 from hogwild._frameworks import slurm
-from hogwild._frameworks.fit import Options
 from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_loop import Follower
 from hogwild._frameworks.lightning_ranks import Ranks
 from hogwild._frameworks.lightning_saves import Saves
+from hogwild._frameworks.options import Options
 
 __all__ = ["HogwildStrategy"]
 

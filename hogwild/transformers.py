@@ -21,8 +21,9 @@ except ModuleNotFoundError as error:
 
 from hogwild._frameworks import transformers_ranks
 from hogwild._frameworks.bookmarks import Holders
-from hogwild._frameworks.fit import OPTION_NAMES, Fit, Options
+from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import Groups
+from hogwild._frameworks.options import OPTION_NAMES, Options
 from hogwild._frameworks.rounds import resumed_steps
 from hogwild._frameworks.transformers_data import Split
 from hogwild._frameworks.transformers_steps import SharedSteps

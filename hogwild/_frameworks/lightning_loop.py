@@ -7,11 +7,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from hogwild._frameworks.bookmarks import Bookmark, Holders
-from hogwild._frameworks.fit import Fit, Options
+from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import GROUPS, Groups
 from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_saves import Saves
 from hogwild._frameworks.lightning_steps import METRICS, SharedSteps
+from hogwild._frameworks.options import Options
 from hogwild._frameworks.patching import replaced
 from hogwild._frameworks.rounds import resumed_steps
 from hogwild.protocol.errors import MismatchError

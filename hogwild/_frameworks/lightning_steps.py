@@ -45,7 +45,7 @@ class SharedSteps:
     ) -> None:  # fmt: skip
         self._trainer, self._fit, self._data, self._loop = trainer, fit, data, trainer.fit_loop.epoch_loop
         self._groups, self._holders, self._before_batches = groups, holders, before_batches
-        self._rounds, self._metrics = Rounds(fit, self, groups), EpochMetrics(self._loop._results, fit.totals)
+        self._rounds, self._metrics = Rounds(fit, self, groups), EpochMetrics(self._loop._results, fit.notes.totals)
         self._slots = self._ended = self._steps_before = 0  # `_ended` counts slots
         self._has_trained = self.leaves_epoch = False  # in this epoch
 
@@ -142,7 +142,7 @@ class SharedSteps:
     def before_optimizer_step(self) -> None:
         if self._fit.workers > 1:
             self._metrics.add_to_totals()
-            self._fit.before_step()
+            self._fit.notes.before_step()
 
     def finish(self) -> tuple[int, dict[str, int], Holders]:
         return self._rounds.bookmark()
@@ -227,7 +227,7 @@ class SharedSteps:
             loop.on_advance_end(_Fetcher())
 
     def bookmark(self) -> tuple[int, dict[str, int], Holders]:
-        totals, batches = self._fit.totals, self._loop.batch_progress.total.ready - self._ended
+        totals, batches = self._fit.notes.totals, self._loop.batch_progress.total.ready - self._ended
         position = {"earlier_batches": batches, "logged_step": self._loop._batches_that_stepped}
         holders = {"the totals": (totals.state_dict, totals.load_state_dict), **self._holders()}
         holders[METRICS] = self._metrics_as_numbers, self.load_metrics

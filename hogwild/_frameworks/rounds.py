@@ -111,13 +111,13 @@ class Rounds:
         self._plan, self._ended, self._rounds, self.is_late = plan, plan.first_round, plan.rounds, False
         epoch = FrameworkEpoch(
             fit.feed, self._source, number=plan.number, batches=plan.batches, per_step=plan.per_step,
-            skipped=plan.first_round * workers, leads=self._leads, while_idle=fit.while_idle,
+            skipped=plan.first_round * workers, leads=self._leads, while_idle=fit.notes.while_idle,
         )  # fmt: skip
         is_in_a_round = False
         while self._ended < plan.last_round and self._goes_on():
             # A lone worker need not pause, which would restart its loader's processes.
             boundary = plan.last_round if workers == 1 else self._next_boundary()
-            if self._leads or fit.job_place < self._place_after(boundary):
+            if self._leads or fit.notes.job_place < self._place_after(boundary):
                 self._train(epoch, boundary)
             if self._goes_on():
                 self._reach(boundary)
@@ -151,7 +151,7 @@ class Rounds:
                     self._end_round()
                 if not self._goes_on():
                     break
-        self._fit.post_totals()
+        self._fit.notes.post_totals()
         epoch.leave(waits=False)
 
     def _make_step(self, batches: list[Any], is_last: bool) -> None:
@@ -161,7 +161,7 @@ class Rounds:
             self._framework.train(batches, self._ended + 1 == self._plan.rounds)
         if notes := self._changes.unsent:
             self._changes.unsent = {}
-            self._fit.post(notes)
+            self._fit.notes.post(notes)
         return None
 
     def _next_boundary(self) -> int:
@@ -175,9 +175,9 @@ class Rounds:
     def _reach(self, boundary: int) -> None:
         """All of its steps are in. Every worker evaluates at the job's last one."""
         fit, plan = self._fit, self._plan
-        fit.hear()
+        fit.notes.hear()
         is_last = boundary == plan.last_round < plan.rounds
-        self.is_late = not (self._leads or is_last) and fit.job_place > self._place_after(boundary)
+        self.is_late = not (self._leads or is_last) and fit.notes.job_place > self._place_after(boundary)
         if not self.is_late:
             fit.catch_up()
 
@@ -186,7 +186,7 @@ class Rounds:
             self._end_round()
 
     def _end_round(self) -> None:
-        self._changes.apply(self._fit.notes, self._plan.steps_before + self._ended)
+        self._changes.apply(self._fit.notes.texts, self._plan.steps_before + self._ended)
         self._ended += 1
         is_boundary = self._ended < self._plan.last_round and self._framework.is_boundary(self._ended)
         self._framework.end_round(self.is_late)

@@ -71,7 +71,7 @@ class SharedSteps:
 
     def finish(self) -> None:
         """A worker that was stopped may not have ended the last rounds."""
-        self._trainer.state.global_step = self._fit.job_steps
+        self._trainer.state.global_step = self._fit.notes.job_steps
         self._take_totals()
         self._show_loss()
 
@@ -98,10 +98,10 @@ class SharedSteps:
         def before_step(*args: Any, **keywords: Any) -> Any:
             loss = trainer._tr_loss.item()
             added = {"tokens": state.num_input_tokens_seen - tokens, "flos": trainer.current_flos - flos}
-            self._fit.totals.add(added | ({"loss": loss, "losses": 1} if math.isfinite(loss) else {}))
+            self._fit.notes.totals.add(added | ({"loss": loss, "losses": 1} if math.isfinite(loss) else {}))
             state.num_input_tokens_seen, trainer.current_flos = tokens, flos
             trainer._tr_loss.zero_()
-            self._fit.before_step()
+            self._fit.notes.before_step()
             return on_pre_optimizer_step(*args, **keywords)
 
         def after_step(_: object, grad_norm: Any, *__: object, **___: object) -> None:
@@ -143,7 +143,7 @@ class SharedSteps:
 
     def bookmark(self) -> tuple[int, dict[str, int], Holders]:
         self._trainer.store_flos()
-        totals = self._fit.totals
+        totals = self._fit.notes.totals
         holders = {"the totals": (totals.state_dict, totals.load_state_dict), **self._holders()}
         return self._trainer.state.global_step, {}, holders
 
@@ -157,7 +157,7 @@ class SharedSteps:
         self._trainer.lr_scheduler.step()
 
     def _take_totals(self) -> None:
-        self._unlogged.update(added := self._fit.totals.take())
+        self._unlogged.update(added := self._fit.notes.totals.take())
         self._trainer.state.num_input_tokens_seen += int(added.get("tokens", 0))
         self._trainer.current_flos += added.get("flos", 0)
 

@@ -10,8 +10,9 @@ from support import assert_same, mlp, shared_copy, train
 
 import hogwild
 from hogwild._frameworks import bookmarks
-from hogwild._frameworks.fit import Fit, Options
+from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import Groups
+from hogwild._frameworks.options import Options
 
 
 def parts(rule="Adam", lr=0.01):
