@@ -27,7 +27,7 @@ def test_two_workers_match_one_process_though_a_worker_and_the_server_are_killed
     def perplexities(source, *launcher):
         (tmp_path / "train.py").write_text(source)
         command = [*launcher, "train.py", "text", "--passages=400"]
-        environment = os.environ | {"PYTHONPATH": str(ROOT / "tests/integration")}
+        environment = os.environ | {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/integration"}
         result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=800)
         assert result.returncode == 0, result.stderr
         return map(float, re.search(r"perplexity: (\S+) before, (\S+) after", result.stdout).groups())
