@@ -93,7 +93,7 @@ def test_the_server_takes_its_address_and_its_checkpoints_from_the_flags(script,
 
 def test_with_no_address_a_private_server_is_started_and_says_so(script):
     file = script("""
-        import hogwild, torch
+        import hogwild, sys, torch
 
         for size in (1, 2):  # a closed optimizer's model does not get in the way of the next
             model = torch.nn.ParameterList([torch.zeros(size)])
@@ -104,6 +104,7 @@ def test_with_no_address_a_private_server_is_started_and_says_so(script):
             print(copy[0].tolist())
             if size == 1:
                 optimizer.close()
+        sys.kept = optimizer, hogwild.worker.optim.session  # so that it outlives its module's names
     """)
     result = subprocess.run([sys.executable, file], capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout) == (0, "[-1.0]\n[-1.0, -1.0]\n")

@@ -434,7 +434,7 @@ class LocalSteps(SessionOwner):
         finally:
             self._thread.close()
 
-    def __del__(self) -> None:
+    def __del__(self, *_: object) -> None:
         if self._is_open and self._thread.is_calling:  # the collector may run anywhere, and closing waits for it
             threading.Thread(target=self.__del__).start()
         else:

@@ -281,8 +281,8 @@ class SessionOwner:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         lifetime.close(self, asked=kind is None, failed=kind is not None)
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then this module's names may be gone, as they are if dill is installed
             with exit_status.failing_on_error():
                 lifetime.close(self, asked=False, failed=False)
 
