@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from hogwild.protocol.errors import HogwildError
+from hogwild.worker.share.data import distributed_samplers
 from hogwild.worker.warn import warn
 
 try:
@@ -193,8 +194,8 @@ class HogwildStrategy(ParallelStrategy):
 
 def _undo_split(loader: object) -> None:
     """A script for DDP may split its own validation data, and count on `sync_dist` to add the parts up."""
-    for sampler in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
-        if isinstance(sampler, DistributedSampler) and isinstance(sampler.dataset, Sized):
+    for sampler in distributed_samplers(loader):
+        if isinstance(sampler.dataset, Sized):
             sampler.num_replicas, sampler.rank = 1, 0
             sampler.num_samples = sampler.total_size = len(sampler.dataset)
 

@@ -113,17 +113,22 @@ class Batches:
     def is_waited_for(self, worker: int) -> bool:
         return not self.holders[worker].parked.issuperset(self.in_hand(worker))
 
+    def in_hands(self) -> list[int]:
+        return [batch for worker in self.holders for batch in self.in_hand(worker)]
+
+    def _unfinished(self) -> list[int]:
+        """Of those that the counter has passed."""
+        return [*self.position.returned, *self.in_hands()]
+
     def done(self, epoch: Epoch) -> int:
         taken = min(self.counter.read()[0], epoch.end)
-        left = [*self.position.returned, *(batch for worker in self.holders for batch in self.in_hand(worker))]
-        return taken - epoch.first - sum(epoch.first <= batch < taken for batch in left)
+        return taken - epoch.first - sum(epoch.first <= batch < taken for batch in self._unfinished())
 
     def are_in(self, epoch: Epoch, end: int) -> bool:
         """Whether all of its batches before that number are done."""
         if self.counter.read()[0] < end:  # first, so that none can be taken after the hands have been read
             return False
-        left = [*self.position.returned, *(batch for worker in self.holders for batch in self.in_hand(worker))]
-        return not any(epoch.first <= batch < end for batch in left)
+        return not any(epoch.first <= batch < end for batch in self._unfinished())
 
     def checked(self, worker: int, commit: Commit) -> Commit:
         """Keeps a push from committing batches that its worker lacks, or from taking any beyond the epoch."""

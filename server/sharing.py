@@ -176,7 +176,7 @@ class Sharing:
             per_step=self._per_step(),
             reached_epoch=next((each.number for each in later if each.has_ended or batches.done(each)), None),
             are_in=bool(epoch and message.until is not None and batches.are_in(epoch, _end(message, epoch))),
-            held=0 if message.until is None else sum(len(batches.in_hand(worker)) for worker in batches.holders),
+            held=0 if message.until is None else len(batches.in_hands()),
         )  # fmt: skip
 
     def _answer_waiting(self) -> None:

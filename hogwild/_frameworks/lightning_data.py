@@ -16,6 +16,7 @@ from hogwild._frameworks.patching import replaced
 from hogwild._frameworks.rounds import can_be_shared
 from hogwild.protocol.errors import MismatchError
 from hogwild.worker.share import randomness
+from hogwild.worker.share.data import generators_of
 from hogwild.worker.torch_internals import forget_iterator
 
 
@@ -35,7 +36,7 @@ class TrainingData:
 
         def prepare(loader: Any, **keywords: Any) -> Any:
             self._split = type(connector)._prepare_dataloader(connector, loader, **keywords)
-            self._generators = [*randomness.GLOBAL, *_generators_of(loader)]
+            self._generators = generators_of(loader)
             self._before_iterating = randomness.states_of(self._generators)
             given.append(loader)
             return self._split
@@ -90,8 +91,3 @@ class TrainingData:
         _set_sampler_epoch(self.whole, self._trainer.current_epoch)
         batches, slots = len(self.whole), int(self._trainer.num_training_batches)
         return self.whole, batches if slots >= len(self._split) else min(batches, slots * self._workers)
-
-
-def _generators_of(loader: Any) -> list[Any]:
-    own = getattr(loader, "generator", None)
-    return [*([] if own is None else [own]), *randomness.generators_in(getattr(loader, "batch_sampler", None))]

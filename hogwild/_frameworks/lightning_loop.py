@@ -10,7 +10,7 @@ from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import GROUPS, Groups
 from hogwild._frameworks.lightning_data import TrainingData
-from hogwild._frameworks.lightning_saves import Saves
+from hogwild._frameworks.lightning_saves import Saves, savers
 from hogwild._frameworks.lightning_steps import METRICS, SharedSteps
 from hogwild._frameworks.options import Options
 from hogwild._frameworks.patching import replaced
@@ -101,8 +101,7 @@ class Follower(Callback):
                 self._restore()
             own = trainer.global_step, self._position(-1), self._holders()
             steps, position, holders = self._shared.finish() if self._shared else own
-            savers = (each for each in trainer.callbacks if isinstance(each, ModelCheckpoint))
-            last: dict[str, Any] = {each.state_key: (dict, self._saves.taker(each)) for each in savers}
+            last: dict[str, Any] = {each.state_key: (dict, self._saves.taker(each)) for each in savers(trainer)}
             last |= {METRICS: (dict, self._shared.load_metrics)} if self._shared else {}
             self._fit.finish(steps, position, holders, trainer.should_stop, last)
             self._saves.make_sure_of_a_best(trainer, trainer.world_size > 1 and self._fit.stopped)
@@ -162,8 +161,8 @@ class Follower(Callback):
 
     def _restore(self) -> None:
         self._skipped, module = None, self._trainer.lightning_module
-        savers = [(each, Callback) for each in self._trainer.callbacks] + [(module, LightningModule)]
-        unkept = [type(each) for each, base in savers if type(each).on_load_checkpoint is not base.on_load_checkpoint]
+        owners = [(each, Callback) for each in self._trainer.callbacks] + [(module, LightningModule)]
+        unkept = [type(each) for each, base in owners if type(each).on_load_checkpoint is not base.on_load_checkpoint]
         holders = self._shared.bookmark()[2] if self._shared else self._holders()
         self._fit.restore(holders, [f"{kind.__name__}.on_save_checkpoint()" for kind in unkept])
         if self._schedules:

@@ -25,7 +25,7 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="hogwild-checkpoints-", dir=worker_status.scratch_folder())
 
 
-def _callbacks(trainer: Trainer) -> list[ModelCheckpoint]:
+def savers(trainer: Trainer) -> list[ModelCheckpoint]:
     return [each for each in trainer.callbacks if isinstance(each, ModelCheckpoint)]
 
 
@@ -36,7 +36,7 @@ class Saves:
 
     def prepare(self, trainer: Trainer) -> None:
         """Before the callbacks are set up."""
-        for callback in _callbacks(trainer):
+        for callback in savers(trainer):
             if callback.dirpath is None:
                 self._placed_by_logger.add(callback.state_key)
             if not (self._is_first or self._is_private(callback.dirpath)):
@@ -67,7 +67,7 @@ class Saves:
 
     def drop_others_records(self, checkpoint: dict[str, Any], trainer: Trainer) -> None:
         """Worker 0's lists of its best files are of no use to another."""
-        for callback in [] if self._is_first else _callbacks(trainer):
+        for callback in [] if self._is_first else savers(trainer):
             states = checkpoint.get("callbacks", {})
             if states.get(callback.state_key, {}).get("dirpath") != callback.dirpath:
                 states.pop(callback.state_key, None)
@@ -96,7 +96,7 @@ class Saves:
 
     def make_sure_of_a_best(self, trainer: Trainer, stopped: bool) -> None:
         """A worker may have been stopped by another, or restarted, since it last validated."""
-        for callback in [] if (self._is_first and not stopped) or trainer.fast_dev_run else _callbacks(trainer):
+        for callback in [] if (self._is_first and not stopped) or trainer.fast_dev_run else savers(trainer):
             if callback.save_top_k and not callback.best_model_path:
                 callback.best_model_path = os.path.join(str(callback.dirpath), "final.ckpt")
                 trainer.save_checkpoint(callback.best_model_path, callback.save_weights_only)

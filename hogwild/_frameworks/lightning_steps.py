@@ -19,6 +19,7 @@ from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import GROUPS, Groups
 from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_metrics import EpochMetrics
+from hogwild._frameworks.lightning_saves import savers
 from hogwild._frameworks.patching import nothing, replaced
 from hogwild._frameworks.rounds import Plan, Rounds
 from hogwild.worker.torch_internals import mark_stepped
@@ -132,12 +133,9 @@ class SharedSteps:
         counted = loop.automatic_optimization.optim_progress.optimizer.step.total
         counted.ready = counted.completed = steps
 
-    def _savers(self) -> list[ModelCheckpoint]:
-        return [each for each in self._trainer.callbacks if isinstance(each, ModelCheckpoint)]
-
     def _once_a_round(self) -> list[Any]:
         """The callbacks that go by `global_step`, and need no batch."""
-        return [each for each in self._trainer.callbacks if isinstance(each, _AVERAGING)] + self._savers()
+        return [each for each in self._trainer.callbacks if isinstance(each, _AVERAGING)] + savers(self._trainer)
 
     def before_optimizer_step(self) -> None:
         if self._fit.workers > 1:
@@ -186,7 +184,7 @@ class SharedSteps:
 
     def is_boundary(self, rounds: int) -> bool:
         trainer, step = self._trainer, self._steps_before + rounds
-        if any(each._every_n_train_steps and step % each._every_n_train_steps == 0 for each in self._savers()):
+        if any(each._every_n_train_steps and step % each._every_n_train_steps == 0 for each in savers(trainer)):
             return True
         if not (self._loop._should_check_val_epoch() and (every := trainer.val_check_batch)):
             return False

@@ -23,6 +23,7 @@ class Notes:
 
     def __init__(self, address: str, name: str, timeout: float, job_id: str) -> None:
         self._address, self._name, self._timeout, self._job, self._rank = address, name, timeout, job_id, job.rank()
+        self._has_company = job.workers() > 1
         self.model = self.look()  # its status, as it was at first
         self._at_start, self._worker_0_seen_at = self.bookmarks, time.monotonic()
         self.totals = Totals(self.texts, self._rank)
@@ -55,7 +56,7 @@ class Notes:
 
     def before_step(self) -> None:
         """The totals go ahead of a push, so that they are there once all the steps are. The reply has the notes."""
-        if self.adapter.pushes_next_step and ((note := self.totals.as_note()) or job.workers() > 1):
+        if self.adapter.pushes_next_step and ((note := self.totals.as_note()) or self._has_company):
             self.post(note)
 
     @property

@@ -12,13 +12,13 @@ import dataclasses
 from collections.abc import Sized
 from typing import Any, Protocol
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import Groups
 from hogwild._frameworks.hook_changes import HookChanges
-from hogwild.worker.share.data import Loaded
+from hogwild.worker.share.data import Loaded, is_split_by_rank
 from hogwild.worker.share.framework_epoch import FrameworkEpoch
 from hogwild.worker.torch_internals import index_sampler
 
@@ -64,14 +64,9 @@ class Plan:
 
 def can_be_shared(loader: object) -> bool:
     """Not a stream, whose batches have no numbers, nor one that the script has split or that keeps its own place."""
-    if (
-        not isinstance(loader, DataLoader)
-        or isinstance(loader.dataset, IterableDataset)
-        or hasattr(loader, "state_dict")
-    ):
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return False
-    samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
-    if any(isinstance(each, DistributedSampler) and each.num_replicas > 1 for each in samplers):
+    if is_split_by_rank(loader) or hasattr(loader, "state_dict"):
         return False
     return isinstance(index_sampler(loader), Sized) and len(loader) > 0
 

@@ -32,6 +32,11 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 _joined: dict[tuple[str, str], "weakref.ref[Replica]"] = {}  # by this process, by server and name
 
 
+def _leads(here: job.Job) -> bool:
+    """Whether this is rank 0 of several workers."""
+    return here.rank == 0 and here.workers > 1
+
+
 def _fingerprint(local: LocalTensor) -> int:
     """Zero for a table that brings no rows."""
     if local.remote:
@@ -56,13 +61,13 @@ def not_as_registered(replica: Replica) -> list[LocalTensor]:
 
 def note_joined(client: ModelClient, has_given: bool) -> None:
     here = job.current()
-    if has_given or (here.rank == 0 and here.workers > 1):
+    if has_given or _leads(here):
         client.request(Report, rank_0=Rank0(id_on_server(here), "trains"))
 
 
 def note_read(client: ModelClient) -> None:
     here, first = job.current(), client.spec.first_weights
-    if first and here.rank == 0 and here.workers > 1 and first.job == id_on_server(here):
+    if first and _leads(here) and first.job == id_on_server(here):
         client.request(Report, rank_0=Rank0(first.job, "reads"))
 
 
@@ -73,7 +78,7 @@ def writes(client: ModelClient) -> int:
 def writes_before_training(client: ModelClient) -> int | None:
     """None unless this is rank 0 of several workers, none of which had pushed when it joined."""
     here = job.current()
-    return writes(client) if here.rank == 0 and here.workers > 1 and not client.version else None
+    return writes(client) if _leads(here) and not client.version else None
 
 
 def refusal(client: ModelClient, cause: str) -> HogwildError:
@@ -97,8 +102,7 @@ def wait_for_rank_0(replica: Replica) -> bool:
     while True:
         model = (models := client.ask(Status()).info["models"])[client.name]
         if known := model["rank_0"]:
-            is_rank_0 = here.rank == 0 and here.workers > 1
-            return is_rank_0 and known["role"] == "absent" and ours in (first.job, known["job"])
+            return _leads(here) and known["role"] == "absent" and ours in (first.job, known["job"])
         if model["version"]:
             return False
         if here.rank == 0 and (first.job == ours or first.job not in model["jobs"]):  # which failed before its rank 0

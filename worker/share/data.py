@@ -146,18 +146,28 @@ class _Drawn(Order):
         return self.keys[position]
 
 
+def distributed_samplers(loader: object) -> list[DistributedSampler[Any]]:
+    samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    return [each for each in samplers if isinstance(each, DistributedSampler)]
+
+
+def is_split_by_rank(loader: object) -> bool:
+    return any(each.num_replicas > 1 for each in distributed_samplers(loader))
+
+
+def generators_of(loader: object) -> list[Any]:
+    """All that its order may be drawn from."""
+    own = [loader.generator, *randomness.generators_in(index_sampler(loader))] if isinstance(loader, DataLoader) else []
+    return [*GLOBAL, *{id(each): each for each in own if each is not None}.values()]
+
+
 class Loaded:
     numbers = None
 
     def __init__(self, data: DataLoader[Any]) -> None:
-        for sampler in (data.sampler, getattr(data.batch_sampler, "sampler", None)):
-            if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-                raise ValueError(
-                    "share() divides the data itself. Remove the DistributedSampler, and pass shuffle=True"
-                )
-        self.data, self._keys = data, _Keys()
-        own = [data.generator, *randomness.generators_in(index_sampler(data))]
-        self.generators = [*GLOBAL, *{id(each): each for each in own if each is not None}.values()]
+        if is_split_by_rank(data):
+            raise ValueError("share() divides the data itself. Remove the DistributedSampler, and pass shuffle=True")
+        self.data, self._keys, self.generators = data, _Keys(), generators_of(data)
         self._loader = copy.copy(data)
         forget_iterator(self._loader)
         vars(self._loader)["sampler" if data.batch_sampler is None else "batch_sampler"] = self._keys
