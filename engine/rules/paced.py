@@ -9,12 +9,14 @@ from hogwild.engine.rules.dispatch import NORMALIZED, PACED_BY_ROOT
 
 # A gradient arrives a round late. Looking one round ahead makes up for that, and looking further damps oscillation.
 _ROUNDS_AHEAD = 2.0  # times the momentum
-_MOST_ROUNDS_AHEAD = 1.4  # of offsets. Their second term damps too, and with many workers the two would overshoot
+# Of offsets. Their second term damps too, and with many workers the two would overshoot.
+_MOST_ROUNDS_AHEAD, _MOST_ROUNDS_AHEAD_NORMALIZED = 1.6, 1.4
 # The fraction of the other workers that are expected to push a gradient like this one, and what momentum adds to that.
 _GRADIENT_AHEAD, _GRADIENT_AHEAD_OF_MOMENTUM = 0.25, 0.4
 # Of all that a gradient would ever move a single worker. Any further, and a worker's own could amplify one another.
 _MOST_GRADIENT_AHEAD, _MOST_GRADIENT_AHEAD_BY_ROOT = 0.5, 1.0
 _WARM_UP_ROUNDS = 8
+_FEW = 4  # workers. So few do not oscillate, and damping them only slows them
 _NOISIEST = 9  # workers. If more add up their noise at the whole rate, normalized steps end further from the minimum
 
 
@@ -37,12 +39,19 @@ def rate_share(rule: int, workers: float, agreement: float) -> float:
 
 
 @helper
+def damping(workers: float) -> float:
+    """Returns how far the measures for many workers apply: not at all for few, and wholly for twice as many."""
+    return min(max(workers / _FEW - 1, 0.0), 1.0)
+
+
+@helper
 def warm_up(rule: int, workers: float, version: int) -> float:
     """Returns a further factor on a new model's rate.
 
-    A round is like one synchronous step at √n times the rate. That is too much for the first, so it starts at 1 times.
+    A round is like one synchronous step at √n times the rate. That is too much for many workers' first rounds.
     """
-    return min((1 + version / workers / _WARM_UP_ROUNDS) / math.sqrt(workers), 1.0) if NORMALIZED >> rule & 1 else 1.0
+    times = 2 - damping(workers) + version / workers / _WARM_UP_ROUNDS
+    return min(times / math.sqrt(workers), 1.0) if NORMALIZED >> rule & 1 else 1.0
 
 
 @helper
@@ -62,8 +71,9 @@ def step_for(rule: int, step: Step, measures: Measures, is_nesterov: bool) -> St
         moves_ahead, gradient_ahead = -moves * (1 - momentum), moves * gain
     else:
         most = (_MOST_GRADIENT_AHEAD_BY_ROOT if PACED_BY_ROOT >> rule & 1 else _MOST_GRADIENT_AHEAD) / (1 - beta)
-        expected = (_GRADIENT_AHEAD + _GRADIENT_AHEAD_OF_MOMENTUM * beta) * (workers - 1)
-        moves_ahead = beta * min(pushes_ahead, _MOST_ROUNDS_AHEAD * workers)
+        expected = (_GRADIENT_AHEAD + _GRADIENT_AHEAD_OF_MOMENTUM * beta * damping(workers)) * (workers - 1)
+        most_rounds = _MOST_ROUNDS_AHEAD_NORMALIZED if NORMALIZED >> rule & 1 else _MOST_ROUNDS_AHEAD
+        moves_ahead = beta * (pushes_ahead - damping(workers) * max(pushes_ahead - most_rounds * workers, 0.0))
         gradient_ahead = min(expected, most / share) * step.first_gain
     share *= backoff
     adjusted = step.adjusted or weight != 1

@@ -68,7 +68,8 @@ class Documented:
         n = self.n = self.n + (min(1 + staleness, 4 * self.n) - self.n) / (2 * self.n)
         share, self.t = 1 / (n if self.rule in ("SGD", "RMSprop") else math.sqrt(n)), self.t + 1
         lr, beta = self.lr * share, 0.9 if adam else get("momentum", 0)
-        lr *= min(1, (1 + self.t / (8 * n)) / math.sqrt(n)) if adam else 1
+        many = min(max((n - 4) / 4, 0), 1)
+        lr *= min(1, (2 - many + self.t / (8 * n)) / math.sqrt(n)) if adam else 1
         g = g * min(1, 2 * n / (1 + staleness)) * (-1 if get("maximize") else 1)
         if self.rule == "AdamW":
             self.w = self.w * (1 - lr * get("weight_decay"))
@@ -84,11 +85,13 @@ class Documented:
             own = g / self.v.sqrt()
         m_before, self.m = self.m, decay * self.m + intake * own
         move = lr * (intake * own + decay * self.m if get("nesterov") else self.m) / scale
-        self.w, moves_ahead = self.w - move, beta * min(2 * (n - 1), 1.4 * n if looks_ahead else math.inf)
+        limited = min(2 * (n - 1), (1.4 if adam else 1.6) * n if looks_ahead else math.inf)
+        self.w, moves_ahead = self.w - move, beta * (many * limited + (1 - many) * 2 * (n - 1))
         if not looks_ahead:  # the weights take the change in the momentum's part of the look-ahead
             self.w = self.w - moves_ahead * lr * (decay if get("nesterov") else 1) * (self.m - m_before) / scale
             return torch.zeros_like(g)
-        lean = min((0.25 + 0.4 * beta) * (n - 1), (0.5 if self.rule in ("SGD", "RMSprop") else 1) / share / (1 - beta))
+        most = (0.5 if self.rule in ("SGD", "RMSprop") else 1) / share / (1 - beta)
+        lean = min((0.25 + 0.4 * beta * many) * (n - 1), most)
         return -moves_ahead * move - lean * lr * own / scale
 
 
