@@ -25,5 +25,6 @@ NOTE_LENGTH = 16_384
 HYPERPARAMETER_LENGTH = 512
 EXTRAS_BYTES = 8 << 20  # of a `state_dict()`, outside its shared tensors
 BATCH_NUMBERS = 1 << 50  # that a run shares, in all of its epochs
+BARRIER_JOBS, BARRIERS = 64, 256  # that a server remembers, and for each of those jobs; the oldest go first
 EPOCH_BYTES = 1 << 20  # of the state of the generators that an epoch is shuffled with
 KEEPALIVE_SECONDS = 30, 5  # before the first probe of a silent connection, and between probes

@@ -103,6 +103,15 @@ class Claim(Message, kw_only=True):
     repeated: bool = False  # this worker's claim has been accepted before
 
 
+class Arrive(Message, kw_only=True):
+    """A job's worker has come so far through a series of barriers. An empty `place` only asks about the others."""
+
+    job: Annotated[str, Meta(max_length=limits.NAME_LENGTH)] = ""
+    barrier: Name
+    rank: Annotated[int, Meta(ge=0, lt=limits.WORKERS)] = 0
+    place: Annotated[tuple[Count, ...], Meta(max_length=8)] = ()
+
+
 class Describe(Message, kw_only=True):
     model: Name
 
@@ -358,6 +367,10 @@ class Info(Message, kw_only=True):
     info: dict[str, Any]
 
 
+class Arrived(Message, kw_only=True):
+    places: dict[Count, tuple[Count, ...]] = msgspec.field(default_factory=dict)  # the furthest, by rank
+
+
 class Description(Message, kw_only=True):
     server: str
     spec: ModelSpec | None = None
@@ -461,8 +474,9 @@ class Progress(Done, kw_only=True):
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
     Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group, Claim, Share, Level, Loops,
-    ListRows, FindRows, Configure, Attendance,
+    ListRows, FindRows, Configure, Attendance, Arrive,
 )  # fmt: skip
 REPLIES = (
     Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted, Shared, Looped,
+    Arrived,
 )  # fmt: skip

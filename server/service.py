@@ -29,6 +29,7 @@ from hogwild.protocol.outline import Outline
 from hogwild.protocol.payload import as_bytes, padded
 from hogwild.protocol.staleness import AUTO, Policy
 from hogwild.server import arrays
+from hogwild.server.arrivals import Arrivals
 from hogwild.server.background import free_in_thread, loaded
 from hogwild.server.claims import Claims
 from hogwild.server.lifecycle import Run
@@ -92,6 +93,7 @@ class Service:
             m.Describe: registry.describe,
             m.Attendance: registry.attendance,
             m.Claim: self._claims.claim,
+            m.Arrive: Arrivals(run.arena.path, connected).arrive,
             m.Join: self._join,
         }
         self._read_handlers: dict[type, Callable[[Request, Any, ServedModel, Session | None], None]] = {
