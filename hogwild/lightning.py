@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from hogwild.protocol.address import parse_list
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.share.data import distributed_samplers
 from hogwild.worker.warn import warn
@@ -23,6 +24,7 @@ except ModuleNotFoundError as error:
     raise
 
 from hogwild._frameworks import slurm
+from hogwild._frameworks.barriers import barriers
 from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_loop import Follower
 from hogwild._frameworks.lightning_ranks import Ranks
@@ -53,6 +55,8 @@ class HogwildStrategy(ParallelStrategy):
         self._follower: Follower | None = None
         self._data: TrainingData | None = None
         self._failed = self._evaluates_alone = False
+        if address := self._options.keywords.address:
+            barriers.use_server(parse_list(address)[0])
         super().__init__(cluster_environment=self._ranks)
 
     @property
@@ -129,8 +133,13 @@ class HogwildStrategy(ParallelStrategy):
             vars(connector)["prepare_data"] = functools.partial(self._ranks.prepare_once, trainer, prepare)
 
     def barrier(self, name: str | None = None) -> None:
-        """Waits for nobody. This one is the only call between the loading of a checkpoint and the first batch."""
-        if name == "run-stage" and self._trainer.state.fn == TrainerFn.FITTING:
+        """Lightning's own are for what its workers do together under DDP, and here do alone.
+
+        "run-stage" is its only call between the loading of a checkpoint and the first batch.
+        """
+        if self._ranks.job.workers > 1 and not _is_called_by_lightning():
+            barriers.wait_for_everyone([])
+        elif name == "run-stage" and self._trainer.state.fn == TrainerFn.FITTING:
             if not self.optimizers or type(self.optimizers[0]).__name__ == "_MockOptimizer":
                 raise ValueError("configure_optimizers() returned no optimizer, so the workers would share nothing")
             assert self._data
@@ -170,7 +179,7 @@ class HogwildStrategy(ParallelStrategy):
         self._saves.drop_others_records(checkpoint, self._trainer)
         return checkpoint
 
-    # Collectives. No worker waits in one, so it gives this worker's value where that is right, and otherwise raises.
+    # Collectives. These wait for nobody, so each gives this worker's value where that is right, and otherwise raises.
 
     def reduce(self, tensor: _Value, *args: Any, **kwargs: Any) -> _Value:
         """A step's metric is of one worker's batch, and an epoch's has been added up by the time that it gets here."""

@@ -20,11 +20,17 @@ except ModuleNotFoundError as error:
     raise
 
 from hogwild._frameworks import transformers_ranks
+from hogwild._frameworks.barriers import barriers
 from hogwild._frameworks.bookmarks import Holders
 from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import Groups
 from hogwild._frameworks.options import OPTION_NAMES, Options
+from hogwild._frameworks.own_parts import OwnParts
+from hogwild._frameworks.patching import replaced
 from hogwild._frameworks.rounds import resumed_steps
+from hogwild._frameworks.step_conditions import find_change_at_one_step
+from hogwild._frameworks.totals import TOTALS
+from hogwild._frameworks.transformers_counts import Counts
 from hogwild._frameworks.transformers_data import Split
 from hogwild._frameworks.transformers_steps import SharedSteps
 from hogwild.protocol.errors import HogwildError
@@ -32,6 +38,9 @@ from hogwild.worker import job
 
 __all__ = ["Trainer"]
 
+_STEP_HOOKS = (
+    "on_step_begin", "training_step", "compute_loss", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step",
+)  # fmt: skip
 _KEPT = ("epoch", "best_metric", "best_global_step", "best_model_checkpoint", "num_input_tokens_seen", "total_flos")
 
 
@@ -49,6 +58,7 @@ class Trainer(transformers.Trainer):
         self._options, self._here = Options({name: keywords.pop(name) for name in ours}), job.current()
         self._fit: Fit | None = None
         self._shared: SharedSteps | None = None
+        self._own: OwnParts | None = None
         super().__init__(*args, **keywords)
         self._split = Split(self.get_train_dataloader, self.accelerator, self._here, self.args.data_seed)
         self.get_train_dataloader = self._split.make_loader  # on the instance, so before a subclass's method too
@@ -68,8 +78,15 @@ class Trainer(transformers.Trainer):
         return super().set_initial_training_values(args, dataloader)
 
     def _inner_training_loop(self, *args: Any, **keywords: Any) -> Any:
+        on_epoch_begin = self.callback_handler.on_epoch_begin
+
+        def begin_epoch(*args: Any, **keywords: Any) -> Any:
+            barriers.move_to((self._epoch, 0, 0))
+            return on_epoch_begin(*args, **keywords)
+
         try:
-            return super()._inner_training_loop(*args, **keywords)
+            with replaced(self.callback_handler, on_epoch_begin=begin_epoch):
+                return super()._inner_training_loop(*args, **keywords)
         finally:
             self._leave()
 
@@ -77,8 +94,10 @@ class Trainer(transformers.Trainer):
         self, max_steps: int, steps_per_epoch: int, epochs: int, checkpoint: str | None, trial: Any
     ) -> tuple[int, int]:
         self._epoch, self._batch = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
-        self._last_save, self._ran_dry = str(checkpoint or ""), False
-        self._fit = fit = Fit(self._options, 1, self._last_save, self.state.global_step, self._split.whole is not None)
+        self._last_save, self._ran_dry, self._has_uncounted_step = str(checkpoint or ""), False, False
+        can_share = self._split.whole is not None
+        condition = find_change_at_one_step([self, *self.callback_handler.callbacks], _STEP_HOOKS)
+        self._fit = fit = Fit(self._options, 1, self._last_save, self.state.global_step, can_share, condition)
         self._check_generation(fit)
         if fit.bookmark and fit.is_shared:
             self.state.global_step, rounds = resumed_steps(fit.bookmark, fit.workers, steps_per_epoch)
@@ -108,13 +127,15 @@ class Trainer(transformers.Trainer):
     def _prepare_for_training(self, *args: Any, **keywords: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **keywords)
         assert self._fit
-        self._groups = Groups(self.model, [self._torch_optimizer])
+        self._groups, self._counts = Groups(self.model, [self._torch_optimizer]), Counts(self, self._fit.notes.totals)
         if self._fit.is_shared:
             self._shared = SharedSteps(self, self._fit, super()._run_epoch, self._holders)
             self._shared.resume()
-        elif self._fit.bookmark:
-            self._fit.restore(self._holders())
-        self._fit.join(self.model, [self._torch_optimizer])
+        else:
+            self._own = OwnParts(self._fit, self._holders, self._options.wait)
+            if self._fit.bookmark:
+                self._fit.restore(self._holders())
+        self._fit.join(self.model, [self._torch_optimizer], self._split.part() if self._own else None)
         self._refresh_wrapper()
         return prepared
 
@@ -133,18 +154,26 @@ class Trainer(transformers.Trainer):
     # Bookmarks.
 
     def _run_epoch(self, **keywords: Any) -> None:
-        assert self._fit
+        self._epoch = keywords["epoch"]
         if self._shared:
-            self._split.start_shared_epoch(keywords["epoch"])
-            return self._shared.run_epoch(self._split.whole, keywords)
-        self._epoch, steps = keywords["epoch"], self.state.global_step
-        self._batch = keywords["steps_trained_in_current_epoch"] if self._epoch == keywords["epochs_trained"] else 0
+            self._split.start_shared_epoch(self._epoch)
+            self._shared.run_epoch(self._split.whole, keywords)
+            self._epoch += 1
+        else:
+            self._run_own_epoch(keywords)
+
+    def _run_own_epoch(self, keywords: dict[str, Any]) -> None:
+        assert self._fit and self._own
+        is_first = self._epoch == keywords["epochs_trained"]
+        self._batch = keywords["steps_trained_in_current_epoch"] if is_first else 0
         if self._fit.bookmark:
             keywords["resume_from_checkpoint"] = ""  # only with None does it skip no batches
-        self._split.start_epoch(self._epoch)
+        self._is_at_end_of_data = False
+        self._split.start_own_epoch(self._epoch, self._fit.seed)
+        self._own.order.start_epoch(self._epoch, self._split.generators, resumes=bool(is_first and self._fit.bookmark))
         super()._run_epoch(**keywords)
-        self._ran_dry = self.state.global_step == steps and not self._batch
         if not self.control.should_training_stop or self._batch >= keywords["steps_in_epoch"]:
+            self._own.meet(self.state.global_step, ends_epoch=self._epoch)
             self._epoch, self._batch = self._epoch + 1, 0
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
@@ -153,19 +182,24 @@ class Trainer(transformers.Trainer):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         if self._fit:
             self._fit.check_optimizers([self._torch_optimizer])
-        if fit := None if self._shared else self._fit:
-            fit.note(self.state.global_step, self._position, self._holders)
-            self.control.should_training_stop |= fit.stopped
-        batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if fit:
-            self._batch += len(batches)
+        if not (self._fit and self._own) or self._is_at_end_of_data:  # it goes on asking a stream that has ended
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        self._own.before_step(self.state.global_step, self._position())
+        self.control.should_training_stop |= self._fit.stopped
+        batches, items = super().get_batch_samples(self._own.order.batches(epoch_iterator), num_batches, device)
+        self._counts.before_step()
+        self._batch, self._has_uncounted_step = self._batch + len(batches), bool(batches)
+        self._is_at_end_of_data, self._ran_dry = not batches, not self._batch
         return batches, items
 
     def _position(self) -> dict[str, int]:
         return {"epoch": self._epoch, "batch": self._batch}
 
     def _holders(self) -> Holders:
-        kept = {"the optimizer's groups": self._groups, "the scheduler": self.lr_scheduler}
+        assert self._fit
+        self.store_flos()
+        kept: dict[str, Any] = {TOTALS: self._fit.notes.totals, "the optimizer's groups": self._groups}
+        kept["the scheduler"] = self.lr_scheduler
         if self.accelerator.scaler:
             kept["the gradient scaler"] = self.accelerator.scaler
         holders = {name: (each.state_dict, each.load_state_dict) for name, each in kept.items()}
@@ -195,16 +229,32 @@ class Trainer(transformers.Trainer):
     # Evaluating and saving.
 
     def _take_latest_weights(self) -> None:
-        if self._fit:
-            self._fit.take_latest_weights(last=self.state.global_step >= self.state.max_steps)
+        if self._own:
+            steps = self.state.global_step
+            self._own.meet(steps, is_last=steps >= self.state.max_steps, stops=self._stops_early)
+        elif self._fit:
+            self._fit.take_latest_weights(again=False)
+
+    @property
+    def _stops_early(self) -> bool:
+        """Rather than at its last step, or since its stream has nothing."""
+        is_early = self.control.should_training_stop and self.state.global_step < self.state.max_steps
+        return bool(is_early and not self._ran_dry)
 
     def _maybe_log_save_evaluate(self, *args: Any, **keywords: Any) -> None:
+        if self._own and self._has_uncounted_step:
+            self._has_uncounted_step = False
+            self._counts.add_step()
+        if self.control.should_evaluate or self.control.should_save:
+            self._take_latest_weights()
+        if self._own:
+            self._counts.take_totals()
+        if self.control.should_log:
+            self._counts.show_loss()
         if not self.args.should_save:
             needs_metric = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau | GreedyLR)
             self.control.should_evaluate &= needs_metric and not self._shared
             self.control.should_save = False
-        if self.control.should_evaluate:
-            self._take_latest_weights()
         super()._maybe_log_save_evaluate(*args, **keywords)
 
     def get_eval_dataloader(self, *args: Any, **keywords: Any) -> Any:
@@ -236,13 +286,17 @@ class Trainer(transformers.Trainer):
 
     def _finalize_training(self, *args: Any, **keywords: Any) -> Any:
         assert self._fit
-        early = self.control.should_training_stop and self.state.global_step < self.state.max_steps
-        stopped, best = self._fit.stopped or (early and not self._ran_dry), {"the trainer": (dict, self._take_best)}
+        stopped, best = self._fit.stopped or self._stops_early, {"the trainer": (dict, self._take_best)}
+        if self._own:
+            self._own.finish(self.state.global_step, stopped)
+        self._counts.take_totals()
         if self._shared:
             self._fit.finish(*self._shared.last_bookmark(), stopped, best)
-            self._shared.finish()
+            self.state.global_step = self._fit.notes.job_steps  # a worker that was stopped may lack the last rounds
         else:
             self._fit.finish(self.state.global_step, self._position(), self._holders(), stopped, best)
+        self._counts.take_totals()
+        self._counts.show_loss()
         fit = self._fit
         self._leave()
         output = super()._finalize_training(*args, **keywords)
@@ -251,7 +305,7 @@ class Trainer(transformers.Trainer):
 
     def _leave(self) -> None:
         if fit := self._fit:
-            self._fit = self._shared = None
+            self._fit = self._shared = self._own = None
             fit.abandon()
             self._refresh_wrapper()
 

@@ -19,6 +19,7 @@ from torch.nn.utils.prune import BasePruningMethod, PruningContainer
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 LIBRARY = torch._C.__file__  # links the OpenMP that torch uses
 COMPILED_WRAPPER = "_orig_mod"  # what torch.compile adds to the names inside a module
@@ -398,6 +399,16 @@ index_sampler: Callable[[Any], Any] = operator.attrgetter("_index_sampler")  # g
 def forget_iterator(loader: Any) -> None:
     """Has a copy of a loader start persistent processes of its own."""
     loader._iterator = None
+
+
+def batch_fetcher(loader: Any) -> Any:
+    """Its `fetch(key)` gives the batch that a DataLoader would for that key of its sampler."""
+    return _MapDatasetFetcher(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last)
+
+
+def draw_base_seed(loader: Any) -> None:
+    """As a DataLoader does for its processes whenever it is iterated."""
+    torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
 
 
 # Schedulers.

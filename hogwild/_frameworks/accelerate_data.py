@@ -12,11 +12,9 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 
 from hogwild._frameworks import main_process  # noqa: F401 (importing it tells accelerate the rank)
-from hogwild._frameworks.local import LocalStepsAdapter
+from hogwild._frameworks.local import scripts_own_optimizers
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker import job
-from hogwild.worker.optim import lifetime
-from hogwild.worker.optim.adapter import OptimizerAdapter
 from hogwild.worker.share.feed import Feed
 
 _prepare_loader, _prepare_model = Accelerator.prepare_data_loader, Accelerator.prepare_model
@@ -25,16 +23,11 @@ _with_a_loader: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _MODELS, _IS_SPLIT = "_hogwild_models", "_hogwild_is_split"  # on the first loader, and on a first one that is a stream
 
 
-def _optimizers() -> list[Any]:
-    """The script's own. A trainer shares its batches by itself."""
-    return [each for each in lifetime.open_optimizers() if not isinstance(each, OptimizerAdapter | LocalStepsAdapter)]
-
-
 def _prepare_first_loader(accelerator: Any, loader: Any, device_placement: Any = None, **keywords: Any) -> Any:
     here, is_first = job.current(), accelerator not in _with_a_loader
     _with_a_loader.add(accelerator)
     is_ours = is_first and here.workers > 1 and accelerator.num_processes == 1 and type(loader) is not DataLoaderShard
-    if is_ours and isinstance(loader.dataset, IterableDataset) and _optimizers():  # as accelerate splits it under DDP
+    if is_ours and isinstance(loader.dataset, IterableDataset) and scripts_own_optimizers():  # split as under DDP
         moves = accelerator.device_placement if device_placement is None else device_placement
         prepared = prepare_data_loader(
             loader, accelerator.device, here.workers, here.rank, put_on_device=moves, dispatch_batches=False
@@ -52,7 +45,7 @@ def _batches(loader: Any) -> Iterator[Any]:
     if keys := {name: own[name] for name in ("sampler", "batch_sampler") if name in own}:  # `share` has copied it
         vars(plain := copy.copy(loader.base_dataloader)).update(keys)
         return _on_device(loader, iter(plain))
-    optimizers = [] if job.workers() == 1 or _IS_SPLIT in own else _optimizers()
+    optimizers = [] if job.workers() == 1 or _IS_SPLIT in own else scripts_own_optimizers()
     feeds = [each._session.feed for each in optimizers]  # noqa: SLF001 (ours, but hidden)
     if not feeds or any(each.is_inside for each in feeds):  # the script may share its steps, and draw its own batches
         return _iterate(loader)
@@ -91,7 +84,7 @@ def _unshared(batches: Iterator[Any], feeds: list[Feed]) -> Iterator[Any]:
 
 
 def _prepare_unless_for_ddp(accelerator: Any, *args: Any, **keywords: Any) -> Any:
-    if accelerator.num_processes > 1 and _optimizers():
+    if accelerator.num_processes > 1 and scripts_own_optimizers():
         raise HogwildError(
             "accelerate would wrap this model for DDP, and each of its gradients would be pushed once by every worker."
             " Start the script with `hogwild run -n N`, in place of `accelerate launch` or torchrun"

@@ -33,7 +33,10 @@ class Bookmark(msgspec.Struct, kw_only=True):
     is_shared: bool = False
     origin: str = ""  # the framework's checkpoint that the job was told to start from
     seed: int | None = None  # of the samplers that split the data, if the steps are not shared
+    data_seeds: list[int] = msgspec.field(default_factory=list)  # of the generators that an own part is drawn with
+    reached: tuple[int, int, int] = (-1, 0, 0)  # with an own part: a `barriers.Point`, which others may wait for
     steps: int = 0
+    steps_sent: int = 0  # with an own part: more than `steps`, if it has since come to an evaluation
     done: bool = False
     stopped: bool = False  # early, which ends the other workers' training too
     position: dict[str, int] = msgspec.field(default_factory=dict)  # in the framework's terms; empty before any step

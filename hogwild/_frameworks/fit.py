@@ -1,10 +1,8 @@
 """One worker's part in one `fit()` or `train()`: which model it joins, where it resumes, and when it ends."""
 
-import collections
 import dataclasses
 import logging
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -12,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hogwild._frameworks import bookmarks, fits
+from hogwild._frameworks.barriers import barriers
 from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.local import LocalStepsAdapter
 from hogwild._frameworks.notes import Notes
@@ -22,38 +21,52 @@ from hogwild.worker.discovery import environment, hosting
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.adapter import OptimizerAdapter, rule_of
 from hogwild.worker.replica.tensor import fingerprint
+from hogwild.worker.share import randomness
 from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.warn import warn
 
 log = logging.getLogger("hogwild")
 
-_TRAINING_PER_BOOKMARK = 20  # times as long as writing one takes
-_LACK_WORTH_TELLING = 0.05
-_POLL_SECONDS = 0.1
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """How a worker's own part of the data is ordered, if the steps are not shared."""
+
+    seed: int | None = None  # if samplers divide data that all have, and so must draw alike in every worker
+    generators: Sequence[Any] = ()  # none if that seed alone decides
 
 
 class Fit:
-    def __init__(self, options: Options, optimizers: int, origin: str, steps: int = 0, can_share: bool = False) -> None:
-        """`origin` is the framework's checkpoint, if the user has had it load one, and `steps` is its count."""
+    seed: int | None
+
+    def __init__(
+        self, options: Options, optimizers: int, origin: str, steps: int, can_share: bool, condition: str
+    ) -> None:
+        """`origin` is the framework's checkpoint, if the user has had it load one, and `steps` is its count.
+
+        `condition` is where the script needs each worker to see every step, if it does.
+        """
         self._options, self._here, self._origin = options, job.current(), origin[-512:]
         self.rank, self.workers = self._here.rank, self._here.workers
-        self._timeout = options.keywords.timeout
-        self._endpoints = environment.endpoints(options.keywords.address, self._timeout, start=True)
+        self.timeout = options.keywords.timeout
+        self._endpoints = environment.endpoints(options.keywords.address, self.timeout, start=True)
         self._address, self._job = ",".join(self._endpoints), hosting.job_id(self._here)
         self._names = fits.choose_names(self._endpoints, options.keywords, 1 if options.local else optimizers)
         self._started_by = dict.fromkeys(self._names, "")
         self._adapters: list[OptimizerAdapter | LocalStepsAdapter] = []
         self._as_shared: dict[str, object] = {}
         self._has_stopped = False
-        self._packer, self._due_at = bookmarks.Packer(), 0.0
-        self._write_seconds = collections.deque([0.0], maxlen=3)
-        self.notes = Notes(self._address, self._names[0], self._timeout, self._job)
+        self.pack, self.seed, self.data_seeds = bookmarks.Packer().pack, None, list[int]()
+        barriers.use_server(self._endpoints[0])
+        barriers.next_stage()
+        barriers.tell_others()
+        self._is_in_stage = True
+        self.notes = Notes(self._address, self._names[0], self.timeout, self._job)
         if options.keywords.fresh or (origin and not self._has_begun()):
             self._start_again()
-            self.notes = Notes(self._address, self._names[0], self._timeout, self._job)
+            self.notes = Notes(self._address, self._names[0], self.timeout, self._job)
         model = self.notes.model
-        self.is_shared = self._choose_sharing(can_share)
-        self._waits = options.wait and self.rank == 0 and not self.is_shared
+        self.is_shared = self.notes.is_shared = self._choose_sharing(can_share, condition)
         self._check_company(model)
         own, start = (
             self.notes.bookmarks.get(0 if self.is_shared else self.rank),
@@ -72,10 +85,17 @@ class Fit:
             if self.workers > 1 and not self.bookmark and start and start.steps != steps:
                 self.bookmark = start
 
-    def _choose_sharing(self, can_share: bool) -> bool:
+    def _choose_sharing(self, can_share: bool, condition: str) -> bool:
         """A run goes on in the way that it began."""
         if not (kinds := {each.is_shared for each in self.notes.bookmarks.values() if each.position}):
-            return can_share
+            if not (can_share and condition and self.workers > 1):
+                return can_share
+            if self.rank == 0:
+                log.warning(
+                    "hogwild: %s changes an attribute at certain steps, so each worker makes every step on its own part"
+                    " of the data. With `>=` there, fast workers could take more of the batches", condition,
+                )  # fmt: skip
+            return False
         if True in kinds and not can_share:
             raise MismatchError(
                 f"{self._names[0]!r} has been trained on batches that its workers shared, and this training data cannot"
@@ -96,7 +116,7 @@ class Fit:
     def _start_again(self) -> None:
         try:
             for name in self._names:
-                self._started_by[name] = lifetime.start_again(self._endpoints, name, self._timeout)
+                self._started_by[name] = lifetime.start_again(self._endpoints, name, self.timeout)
         except InUseError:
             if self._options.keywords.fresh:
                 raise
@@ -145,15 +165,14 @@ class Fit:
         if lost := [*own, *self.bookmark.restore(holders), *unkept]:
             _warn_of_lost(lost)
 
-    def join(self, module: nn.Module, optimizers: Sequence[Optimizer], seed: int | None = None) -> None:
-        """`seed` is that of the samplers that split the data, if they draw from nothing else."""
-        stored = self.notes.bookmarks.get(0, Bookmark()).seed
-        self.seed = seed if seed is None or stored is None else stored
+    def join(self, module: nn.Module, optimizers: Sequence[Optimizer], part: Part | None = None) -> None:
         self._module, self._optimizers, local = module, list(optimizers), self._options.local
         for optimizer in () if local else optimizers:  # all, before any is changed
             rule_of(optimizer)
-        # Any other way of splitting the data may need the workers to draw alike.
-        may_reseed = self.is_shared or seed is not None or self._options.chose_reseed
+        if part:
+            self.seed, self.data_seeds = part.seed, list(map(randomness.seed_from, part.generators))
+        # A lone worker's own part may be drawn from the global generators, which it then restores.
+        may_reseed = self.is_shared or self.workers > 1 or self._options.chose_reseed
         for name, optimizer in zip(self._names, optimizers, strict=False):
             keywords = dataclasses.replace(
                 self._options.keywords, name=name, fresh=False, address=self._address,
@@ -169,14 +188,19 @@ class Fit:
         self.notes.adapter, self.feed = self._adapters[0], self._adapters[0].feed
         if local and self._here.restarted and self.is_shared and not self.bookmark:
             _warn_of_lost(["the optimizers"])
-        if seed is not None and self.rank:
-            self.notes.wait_for_worker_0(lambda: 0 in self.notes.bookmarks)
-            self.seed = seed if (first := self.notes.bookmarks[0].seed) is None else first
-        if not self.is_shared:
+        if part:
+            self._take_seeds(of_rank=self.rank if part.seed is None else 0)
             self._write(self.bookmark or Bookmark(), done=False, stopped=self.stopped)
         elif self.rank == 0:
-            notes = self._as_notes(self.bookmark or Bookmark(), self._starts_job, done=False, stopped=self.stopped)
+            notes = self.as_notes(self.bookmark or Bookmark(), done=False, stopped=self.stopped)
             self.notes.take(self._adapters[0].report_progress(notes=notes))
+
+    def _take_seeds(self, of_rank: int) -> None:
+        if of_rank != self.rank:
+            self.notes.wait_for_worker_0(lambda: 0 in self.notes.bookmarks)
+        stored = self.notes.bookmarks.get(of_rank, Bookmark())
+        self.seed = self.seed if None in (self.seed, stored.seed) else stored.seed
+        self.data_seeds = stored.data_seeds or self.data_seeds
 
     def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         if list(map(id, optimizers)) != list(map(id, self._optimizers)):
@@ -192,31 +216,23 @@ class Fit:
             return True
         return any(each.stopped for each in self.notes.of_this_job().values())
 
-    def note(self, steps: int, position: Callable[[], dict[str, int]], holders: Callable[[], Holders]) -> None:
-        """Between two steps. Where steps are quick it skips most calls, and a restart repeats those steps."""
-        if (began := time.monotonic()) >= self._due_at and not self._adapters[0].has_unsent_steps:
-            bookmark = Bookmark(steps=steps, position=position(), states=self._packer.pack(holders()))
-            self._adapters[0].post_notes(self._as_notes(bookmark, self._starts_job), self.notes.take)
-            self._starts_job = False
-            ended = time.monotonic()
-            self._write_seconds.append(ended - began)
-            # The quickest of the last few, since one write may have waited out a server's restart.
-            self._due_at = ended + min(self._write_seconds) * _TRAINING_PER_BOOKMARK
-
-    def note_next_step(self) -> None:
-        """After something that should not be repeated, such as a save."""
-        self._due_at = 0.0
-
-    def _as_notes(self, bookmark: Bookmark, starts_job: bool = False, **fields: bool) -> dict[str, str]:
+    def as_notes(self, bookmark: Bookmark, **fields: bool) -> dict[str, str]:
+        """The first with a place is also left for the workers that come late."""
         workers = bookmark.workers if bookmark is self.bookmark else self.workers  # its steps count that many's
         own = msgspec.structs.replace(
             bookmark, format=bookmarks.FORMAT, job=self._job, workers=workers, origin=self._origin,
-            is_shared=self.is_shared, seed=self.seed, **fields,
+            is_shared=self.is_shared, seed=self.seed, data_seeds=self.data_seeds, **fields,
         )  # fmt: skip
+        starts_job = self._starts_job and (self.is_shared or bool(own.position)) and not own.done
+        self._starts_job &= not starts_job
         return own.as_note(self._here.rank, starts_job)
 
     def _write(self, bookmark: Bookmark, **fields: bool) -> None:
-        self.notes.take(self._adapters[0].report_progress(notes=self._as_notes(bookmark, **fields)))
+        self.notes.take(self._adapters[0].report_progress(notes=self.as_notes(bookmark, **fields)))
+
+    def take_latest_weights(self, again: bool) -> None:
+        for adapter in self._adapters:
+            adapter.take_latest_weights(again)
 
     # With shared steps.
 
@@ -229,49 +245,29 @@ class Fit:
         self.feed.catch_up()
 
     def write(self, steps: int, position: dict[str, int], holders: Holders) -> None:
-        self._write(Bookmark(steps=steps, position=position, states=self._packer.pack(holders)), stopped=self.stopped)
+        self._write(Bookmark(steps=steps, position=position, states=self.pack(holders)), stopped=self.stopped)
 
     def follow(self, place: tuple[int, int], holders: Holders) -> None:
         """Waits until worker 0 has passed that boundary. It takes that one's states there, unless it has gone on."""
+        barriers.tell_others()
         self.notes.wait_for_worker_0(lambda: self.notes.job_place >= place or self.stopped)
         if self.notes.job_place == place:
             self.notes.bookmarks[0].restore(holders)
 
     # The end.
 
-    def take_latest_weights(self, last: bool) -> None:
-        """Before they are evaluated or saved. `last` if this worker has no steps left."""
-        if waits := last and self._waits:
-            self._waits = False
-            self._wait_for_others()
-        for adapter in self._adapters:
-            adapter.take_latest_weights(again=waits)
-        self.note_next_step()
-
-    def _wait_for_others(self) -> None:
-        version, moved_at = -1, time.monotonic()
-        while not self.stopped:
-            self.notes.take(self._adapters[0].report_progress())
-            done = {rank for rank, each in self.notes.of_this_job().items() if each.done}
-            if done >= set(range(1, self._here.workers)) or time.monotonic() - moved_at > self._timeout:
-                break
-            if version != self._adapters[0].version:
-                version, moved_at = self._adapters[0].version, time.monotonic()
-            time.sleep(_POLL_SECONDS)
-
     def finish(self, steps: int, position: dict[str, int], holders: Holders, stopped: bool, last: Holders) -> None:
         """The other workers take `last` from worker 0, once that has finished too."""
-        self.take_latest_weights(last=not stopped)
+        self.take_latest_weights(again=False)
+        self._end_stage()
+        barriers.tell_others()
         if self.rank == 0 or not self.is_shared:
-            bookmark = Bookmark(steps=steps, position=position, states=self._packer.pack(holders))
+            bookmark = Bookmark(steps=steps, position=position, states=self.pack(holders))
             self._write(bookmark, done=True, stopped=stopped)
         if self.rank and (self.is_shared or self._options.wait):
             self.notes.wait_for_worker_0(lambda: self.notes.has_worker_0_finished(steps))
-            for adapter in self._adapters:
-                adapter.take_latest_weights(again=True)
+            self.take_latest_weights(again=True)
             self.notes.bookmarks[0].restore(last)
-        elif self.rank == 0 and not (self.stopped or self.is_shared):
-            self._tell_of_stragglers(steps)
         if self.bookmark and self.bookmark.done and self.bookmark.steps == steps and not self._here.restarted:
             log.warning(
                 "hogwild: worker %d had finished %r before, and has made no step", self._here.rank, self._names[0]
@@ -299,18 +295,14 @@ class Fit:
                 ", ".join(map(repr, changed[:3])) + " and more" * (len(changed) > 3),
             )
 
-    def _tell_of_stragglers(self, steps: int) -> None:
-        others = (self.notes.bookmarks.get(rank, Bookmark()) for rank in range(1, self._here.workers))
-        lacking = sum(max(steps - each.steps, 0) for each in others if not each.done)
-        if lacking > max(self._here.workers, _LACK_WORTH_TELLING * steps * self._here.workers):
-            log.warning(
-                "hogwild: worker 0 has finished, and what it saves or trains next lacks the other workers' last %d"
-                " steps, of %d in all. `hogwild export` has those; without wait=False, worker 0 waits for them",
-                lacking, steps * self._here.workers,
-            )  # fmt: skip
+    def _end_stage(self) -> None:
+        if self._is_in_stage:
+            self._is_in_stage = False
+            barriers.next_stage()
 
     def abandon(self) -> None:
         """After a failure. After `finish` it does nothing."""
+        self._end_stage()
         while self._adapters:
             self._adapters.pop().hand_back(failed=True)
 

@@ -6,42 +6,57 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from hogwild._frameworks.barriers import barriers
 from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import GROUPS, Groups
 from hogwild._frameworks.lightning_data import TrainingData
+from hogwild._frameworks.lightning_metrics import EpochMetrics
 from hogwild._frameworks.lightning_saves import Saves, savers
-from hogwild._frameworks.lightning_steps import METRICS, SharedSteps
+from hogwild._frameworks.lightning_steps import METRICS, SharedSteps, wants_to_stop
 from hogwild._frameworks.options import Options
+from hogwild._frameworks.own_parts import OwnParts
 from hogwild._frameworks.patching import replaced
 from hogwild._frameworks.rounds import resumed_steps
+from hogwild._frameworks.step_conditions import find_change_at_one_step
+from hogwild._frameworks.totals import TOTALS
 from hogwild.protocol.errors import MismatchError
 from hogwild.worker.share.schedulers import Saved
 from hogwild.worker.torch_internals import mark_stepped
+
+_BATCH_HOOKS = (
+    "on_train_batch_start", "training_step", "on_before_backward", "backward", "on_after_backward", "optimizer_step",
+    "on_before_optimizer_step", "configure_gradient_clipping", "on_before_zero_grad", "on_train_batch_end", "forward",
+)  # fmt: skip
 
 
 class Follower(Callback):
     """First among the callbacks, so that the others see the true weights."""
 
+    _shared: SharedSteps | None
+    _own: OwnParts | None
+
     def __init__(self, trainer: Trainer, options: Options, saves: Saves, data: TrainingData) -> None:
         self._trainer, self._saves, self._loop = trainer, saves, trainer.fit_loop.epoch_loop
         trainer.fit_loop.setup_data()
         origin, can_share = str(trainer.ckpt_path or ""), data.whole is not None
-        self._fit = fit = Fit(options, len(trainer.optimizers), origin, trainer.global_step, can_share)
+        condition = find_change_at_one_step([trainer.lightning_module, *trainer.callbacks], _BATCH_HOOKS)
+        self._fit = fit = Fit(options, len(trainer.optimizers), origin, trainer.global_step, can_share, condition)
         self._groups = Groups(trainer.lightning_module, trainer.optimizers)
         self._data, self._training = data, False
         self._skipped: int | None = None  # the batches before its place, until it has resumed in an epoch's middle
         self._schedules: Saved | None = None  # in place of the bookmark's
-        self._shared = (
-            SharedSteps(trainer, fit, data, self._groups, self._holders, self._resume_in_epoch)
-            if fit.is_shared
-            else None
-        )
-        self._undo = self._shared.in_place_of_loops() if self._shared else contextlib.ExitStack()
-        if self._shared:
-            data.use_whole()
+        self._metrics = EpochMetrics(trainer, fit.notes.totals)
+        self._shared = self._own = None
+        if fit.is_shared:
+            self._shared = SharedSteps(
+                trainer, fit, data, self._groups, self._metrics, self._holders, self._resume_in_epoch
+            )
+            self._undo = self._shared.in_place_of_loops()
         else:
-            data.use_own_part()
+            self._own, self._undo = OwnParts(fit, self._holders, options.wait), contextlib.ExitStack()
+            self._undo.enter_context(replaced(self._loop, on_run_start=self._start_own_epoch))
+        self._steps_at_bookmark, self._has_failed = -1, False
 
     def begin(self) -> None:
         trainer = self._trainer
@@ -51,8 +66,7 @@ class Follower(Callback):
             # An epoch's hooks may add a group, and fail if it is there already.
             bookmark.restore({name: each for name, each in self._holders().items() if name != GROUPS})
             self._go_to(position, steps)
-        self._fit.join(trainer.lightning_module, trainer.optimizers, self._data.seed)
-        self._data.use_seed(self._fit.seed)
+        self._fit.join(trainer.lightning_module, trainer.optimizers, self._data.part() if self._own else None)
         trainer.should_stop |= self._fit.stopped
         self._training = True
 
@@ -84,11 +98,16 @@ class Follower(Callback):
                     self._trainer.lightning_module.lr_scheduler_step(each.scheduler, None)
         self._schedules = Saved([each.scheduler for each in configs])
 
-    def take_latest_weights(self) -> None:
-        if self._training:
-            trainer = self._trainer
-            last_batch = self._loop._num_ready_batches_reached() and trainer.current_epoch + 1 == trainer.max_epochs
-            self._fit.take_latest_weights(last=not trainer.should_stop and (last_batch or self._is_at_max_steps()))
+    def take_latest_weights(self, ends_epoch: int | None = None) -> None:
+        trainer = self._trainer
+        if self._training and self._own and not self._has_failed:
+            is_in_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+            is_last = (is_in_last_epoch and ends_epoch is not None) or self._is_at_max_steps()
+            self._metrics.add_to_totals()
+            self._own.meet(trainer.global_step, ends_epoch, is_last, wants_to_stop(trainer))
+            trainer.should_stop |= self._fit.stopped
+        elif self._training:
+            self._fit.take_latest_weights(again=False)
 
     def _is_at_max_steps(self) -> bool:
         return 0 <= self._trainer.max_steps <= self._trainer.global_step
@@ -99,6 +118,8 @@ class Follower(Callback):
             self._fit.check_optimizers(trainer.optimizers)
             if self._skipped is not None:  # it has had no epoch to run
                 self._restore()
+            if self._own:
+                self._own.finish(trainer.global_step, wants_to_stop(trainer))
             own = trainer.global_step, self._position(-1), self._holders()
             steps, position, holders = self._shared.finish() if self._shared else own
             last: dict[str, Any] = {each.state_key: (dict, self._saves.taker(each)) for each in savers(trainer)}
@@ -115,9 +136,30 @@ class Follower(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._fit.check_optimizers(trainer.optimizers)
-        if not self._shared and batch_idx % trainer.accumulate_grad_batches == 0:
-            self._fit.note(trainer.global_step, lambda: self._position(batch_idx), self._holders)
+        if self._own and self._begins_a_step():
+            self._steps_at_bookmark = trainer.global_step
+            position = self._position(self._loop.batch_progress.current.ready - 1)
+            if self._data.takes_iterator:  # a step may take any number of batches
+                position["fetched"] = trainer.fit_loop._data_fetcher.fetched
+            self._metrics.add_to_totals()
+            self._own.before_step(trainer.global_step, position)
             trainer.should_stop |= self._fit.stopped
+        self._metrics.before_batch()
+
+    def _begins_a_step(self) -> bool:
+        """A script that steps for itself may have been accumulating, unless it has just stepped."""
+        if self._trainer.lightning_module.automatic_optimization:
+            return (self._loop.batch_progress.current.ready - 1) % self._trainer.accumulate_grad_batches == 0
+        return self._trainer.global_step != self._steps_at_bookmark
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        barriers.move_to((trainer.current_epoch, 0, 0))
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._metrics.after_batch()
+
+    def on_exception(self, *_: Any) -> None:
+        self._has_failed = True
 
     def on_before_optimizer_step(self, *_: Any) -> None:
         if self._shared:
@@ -125,10 +167,12 @@ class Follower(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self.take_latest_weights()
+            self.take_latest_weights(trainer.current_epoch if self._loop._num_ready_batches_reached() else None)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.take_latest_weights()
+        self.take_latest_weights(trainer.current_epoch)
+        if self._own and self._own.waits:
+            self._metrics.add_other_workers()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.finish()
@@ -144,7 +188,7 @@ class Follower(Callback):
 
     def _holders(self) -> Holders:
         trainer = self._trainer
-        holders: dict[str, Any] = {GROUPS: self._groups}
+        holders: dict[str, Any] = {GROUPS: self._groups, TOTALS: self._fit.notes.totals}
         for number, config in enumerate(trainer.lr_scheduler_configs, 1):
             holders[f"scheduler {number}"] = config.scheduler
         holders["the precision plugin"] = trainer.precision_plugin
@@ -186,13 +230,13 @@ class Follower(Callback):
         if position["batch"] < 0:
             return self._restore()
         self._skipped = position["batch"]
-        self._undo.enter_context(replaced(loop, on_run_start=self._skip_own_batches))
+        self._fetched = position.get("fetched", self._skipped)
         return None
 
-    def _skip_own_batches(self, data_fetcher: Any) -> None:
-        type(self._loop).on_run_start(self._loop, data_fetcher)
-        for _ in range(self._skipped or 0):
-            next(data_fetcher, None)
+    def _start_own_epoch(self, fetcher: Any) -> None:
+        assert self._own
+        self._data.iterate(fetcher, self._own.order, self._fit.seed, None if self._skipped is None else self._fetched)
+        self._steps_at_bookmark = -1
         self._resume_in_epoch()
 
     def _resume_in_epoch(self) -> None:

@@ -4,12 +4,14 @@ import collections
 import fcntl
 import hashlib
 from collections.abc import Callable
+from typing import Any
 
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from hogwild._frameworks.barriers import barriers
 from hogwild.worker import job
 from hogwild.worker.discovery import hosting
 
@@ -47,11 +49,18 @@ class Ranks(LightningEnvironment):
         """The inherited one unsets WORLD_SIZE."""
 
     def prepare_once(self, trainer: Trainer, prepare: Callable[[], None]) -> None:
-        """The first worker on a machine to get here prepares the data, as rank 0. The others wait until it has."""
         owners = (trainer.datamodule, trainer.lightning_module)
-        names = [type(each).__qualname__ for each in owners if is_overridden("prepare_data", each)]
-        if not names:
-            return
+        preparing: list[Any] = [each for each in owners if is_overridden("prepare_data", each)]
+        per_machine = [each.prepare_data_per_node for each in preparing]
+        if not all(per_machine):
+            with barriers.main_process_first(local=False):
+                if self.job.rank == 0 or (any(per_machine) and self.job.local_rank == 0):
+                    prepare()
+        elif preparing:
+            self._prepare_on_machine(trainer, [type(each).__qualname__ for each in preparing], prepare)
+
+    def _prepare_on_machine(self, trainer: Trainer, names: list[str], prepare: Callable[[], None]) -> None:
+        """The first worker on a machine to get here prepares the data, as rank 0. The others wait until it has."""
         _preparations[call := f"{trainer.state.fn} {names}"] += 1
         job_id = hosting.job_id(self.job)
         name = hashlib.sha256(f"{job_id} {call} {_preparations[call]}".encode()).hexdigest()[:16]

@@ -22,6 +22,7 @@ from hogwild._frameworks.lightning_metrics import EpochMetrics
 from hogwild._frameworks.lightning_saves import savers
 from hogwild._frameworks.patching import nothing, replaced
 from hogwild._frameworks.rounds import Plan, Rounds
+from hogwild._frameworks.totals import TOTALS
 from hogwild.worker.torch_internals import mark_stepped
 
 METRICS = "the metrics"
@@ -41,12 +42,12 @@ class _Fetcher:
 
 class SharedSteps:
     def __init__(
-        self, trainer: Trainer, fit: Fit, data: TrainingData, groups: Groups, holders: Callable[[], Holders],
-        before_batches: Callable[[], None],
+        self, trainer: Trainer, fit: Fit, data: TrainingData, groups: Groups, metrics: EpochMetrics,
+        holders: Callable[[], Holders], before_batches: Callable[[], None],
     ) -> None:  # fmt: skip
         self._trainer, self._fit, self._data, self._loop = trainer, fit, data, trainer.fit_loop.epoch_loop
         self._groups, self._holders, self._before_batches = groups, holders, before_batches
-        self._rounds, self._metrics = Rounds(fit, self, groups), EpochMetrics(self._loop._results, fit.notes.totals)
+        self._rounds, self._metrics = Rounds(fit, self, groups), metrics
         self._slots = self._ended = self._steps_before = 0  # `_ended` counts slots
         self._has_trained = self.leaves_epoch = False  # in this epoch
 
@@ -149,7 +150,7 @@ class SharedSteps:
 
     @property
     def wants_to_stop(self) -> bool:
-        return bool(self._trainer.should_stop and self._trainer.fit_loop._can_stop_early)
+        return wants_to_stop(self._trainer)
 
     def stop(self) -> None:
         self._trainer.should_stop = True
@@ -224,11 +225,14 @@ class SharedSteps:
         ):
             loop.on_advance_end(_Fetcher())
 
+    def save_logs(self) -> None:
+        for each in self._trainer.loggers:
+            each.save()
+
     def bookmark(self) -> tuple[int, dict[str, int], Holders]:
-        totals, batches = self._fit.notes.totals, self._loop.batch_progress.total.ready - self._ended
+        batches = self._loop.batch_progress.total.ready - self._ended
         position = {"earlier_batches": batches, "logged_step": self._loop._batches_that_stepped}
-        holders = {"the totals": (totals.state_dict, totals.load_state_dict), **self._holders()}
-        holders[METRICS] = self._metrics_as_numbers, self.load_metrics
+        holders = {**self._holders(), METRICS: (self._metrics_as_numbers, self.load_metrics)}
         return self._trainer.global_step, position, holders
 
     def _metrics_as_numbers(self) -> dict[str, float]:
@@ -243,10 +247,14 @@ class SharedSteps:
 
     def followed(self) -> Holders:
         trainer = self._trainer
-        names = {"the totals", *(each.state_key for each in trainer.callbacks if isinstance(each, EarlyStopping))}
+        names = {TOTALS, *(each.state_key for each in trainer.callbacks if isinstance(each, EarlyStopping))}
         names.update(f"scheduler {number + 1}" for number in range(len(trainer.lr_scheduler_configs)))
         holders = {name: each for name, each in self.bookmark()[2].items() if name in names}
         return holders | {GROUPS: (dict, self._groups.load_common_state)}
+
+
+def wants_to_stop(trainer: Trainer) -> bool:
+    return bool(trainer.should_stop and trainer.fit_loop._can_stop_early)
 
 
 def _unless_by_metric(update: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:

@@ -1,15 +1,23 @@
 """`local_steps=`: the framework's optimizers take their own steps, under `LocalSteps`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from hogwild.worker.local.settings import Settings
 from hogwild.worker.local.steps import LocalSteps
+from hogwild.worker.optim import lifetime
+from hogwild.worker.optim.adapter import OptimizerAdapter
 from hogwild.worker.optim.keywords import Keywords
 from hogwild.worker.optim.progress import Progress, checked_report
 from hogwild.worker.share.feed import Feed
+
+
+def scripts_own_optimizers() -> list[Any]:
+    """Those that are open, apart from a trainer's."""
+    return [each for each in lifetime.open_optimizers() if not isinstance(each, OptimizerAdapter | LocalStepsAdapter)]
 
 
 class LocalStepsAdapter(LocalSteps):

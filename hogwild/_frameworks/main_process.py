@@ -3,56 +3,16 @@
 They see one process, so that they gather nothing and start no DDP. Without this, each worker would be the main one.
 """
 
-import collections
-import contextlib
-import hashlib
 import inspect
-import os
-import time
 import traceback
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from accelerate.state import PartialState, do_nothing
 
-from hogwild.protocol.errors import HogwildError
-from hogwild.worker import job, worker_status
-from hogwild.worker.discovery import hosting
-from hogwild.worker.warn import warn
-
-_WAIT_SECONDS = 1800  # as torch.distributed's barrier does
-_POLL_SECONDS = 0.05
-
-_calls: collections.Counter[str] = collections.Counter()
-
-
-@contextlib.contextmanager
-def main_process_first(local: bool, seconds: float = _WAIT_SECONDS) -> Iterator[None]:
-    """The machine's other workers wait until its first has left the block at the same line.
-
-    The first never waits, so a worker that is restarted or late finds the work done.
-    """
-    here = job.current()
-    if not local and here.rank != here.local_rank and here.local_rank == 0:
-        warn("main_process_first() orders only the workers of one machine, so each machine's first worker runs this")
-    lines = (f"{frame.f_code.co_filename}:{line}" for frame, line in traceback.walk_stack(inspect.currentframe()))
-    _calls[place := " ".join(each for each in lines if not each.startswith(__file__))] += 1
-    name = hashlib.sha256(ascii((hosting.job_id(here) or os.getppid(), place, _calls[place])).encode()).hexdigest()
-    mark = Path(worker_status.scratch_folder() or hosting.own_folder(), f"first-{name[:16]}")
-    deadline = time.monotonic() + seconds
-    while here.local_rank and not mark.exists():
-        if worker_status.end_of_rank_0() and not mark.exists():
-            break  # it has taken another way through the script
-        if time.monotonic() > deadline:
-            raise HogwildError(
-                f"worker {here.rank} has waited {seconds:g} s in main_process_first() for its machine's first worker."
-                " Have every worker enter that block, or prepare the data before the job"
-            )
-        time.sleep(_POLL_SECONDS)
-    yield
-    if here.local_rank == 0:
-        mark.touch()
+from hogwild._frameworks.barriers import barriers
+from hogwild._frameworks.local import scripts_own_optimizers
+from hogwild.worker import job
 
 
 def unless_distributed(owner: type, name: str, ours: Callable[..., Any], processes: Callable[[Any], int]) -> None:
@@ -66,14 +26,26 @@ def unless_distributed(owner: type, name: str, ours: Callable[..., Any], process
     setattr(owner, name, property(either) if isinstance(theirs, property) else either)
 
 
+def _wait_for_everyone(_: object) -> None:
+    """The libraries' own calls are for what they do together under DDP, such as saving, and here do alone."""
+    outside = (
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if frame.f_code.co_name not in ("_wait_for_everyone", "either", "wait_for_everyone")
+    )
+    if next(outside).partition(".")[0] not in ("accelerate", "transformers"):
+        barriers.wait_for_everyone([each._session.feed for each in scripts_own_optimizers()])  # noqa: SLF001 (hidden)
+
+
 def _tell_accelerate() -> None:
     answers: dict[str, Callable[..., Any]] = {
         "is_main_process": lambda _: job.rank() == 0,
         "is_local_main_process": lambda _: job.current().local_rank == 0,
-        "main_process_first": lambda _: main_process_first(local=False),
-        "local_main_process_first": lambda _: main_process_first(local=True),
+        "main_process_first": lambda _: barriers.main_process_first(local=False),
+        "local_main_process_first": lambda _: barriers.main_process_first(local=True),
         "on_main_process": lambda state, function=None: function if state.is_main_process else do_nothing,
         "on_local_main_process": lambda state, function=None: function if state.is_local_main_process else do_nothing,
+        "wait_for_everyone": _wait_for_everyone,
     }
     for name, ours in answers.items():
         unless_distributed(PartialState, name, ours, lambda state: state.num_processes)

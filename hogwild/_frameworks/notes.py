@@ -13,13 +13,19 @@ from hogwild.worker import job, worker_status
 from hogwild.worker.client import queries
 from hogwild.worker.optim.adapter import OptimizerAdapter
 from hogwild.worker.optim.progress import Progress
+from hogwild.worker.warn import failing_the_job
 
 _POLL_SECONDS, _LOOK_SECONDS = 0.1, 5.0
-_RESTART_SECONDS = 600.0  # that worker 0 may take to come back
+RESTART_SECONDS = 600.0  # that a worker may take to come back
+
+
+def pause(waiting_since: float) -> None:
+    time.sleep(min((time.monotonic() - waiting_since) / 10 + 0.002, _POLL_SECONDS))
 
 
 class Notes:
     adapter: OptimizerAdapter | LocalStepsAdapter  # once this worker has joined
+    is_shared: bool
 
     def __init__(self, address: str, name: str, timeout: float, job_id: str) -> None:
         self._address, self._name, self._timeout, self._job, self._rank = address, name, timeout, job_id, job.rank()
@@ -34,6 +40,10 @@ class Notes:
         self.bookmarks = bookmarks.read(self.texts)
         return model
 
+    def connected_ranks(self) -> set[int]:
+        ranks = (each["label"].rpartition(" rank ")[2] for each in self.look().get("workers", ()))
+        return set(map(int, filter(str.isdecimal, ranks)))
+
     def of_this_job(self) -> dict[int, Bookmark]:
         if self._job:
             return {rank: each for rank, each in self.bookmarks.items() if each.job == self._job}
@@ -43,6 +53,11 @@ class Notes:
         self.bookmarks = bookmarks.read(progress.notes)
         self.totals.hear(progress.notes)
         self.texts = progress.notes
+        if (first := self.of_this_job().get(0)) and first.is_shared != self.is_shared:
+            raise failing_the_job(
+                f"of workers 0 and {self._rank}, only one can share the batches, so some would be trained on twice."
+                " Give every worker the same kind of training data and the same callbacks"
+            )
 
     def hear(self) -> None:
         self.take(self.adapter.report_progress(notes=self.totals.as_note()))
@@ -76,7 +91,7 @@ class Notes:
             self.hear()
             if not is_over():
                 self._check_worker_0(has_ended)
-                time.sleep(min((time.monotonic() - began) / 10 + 0.002, _POLL_SECONDS))
+                pause(began)
 
     def while_idle(self) -> None:
         self.post_totals()
@@ -86,10 +101,10 @@ class Notes:
     def _check_worker_0(self, has_ended: bool = False) -> None:
         """It may evaluate for any time, so the wait is limited only while it is not connected."""
         if not has_ended and (absent := time.monotonic() - self._worker_0_seen_at) > _LOOK_SECONDS:
-            if any(each["label"].endswith(" rank 0") for each in self.look().get("workers", ())):
+            if 0 in self.connected_ranks():
                 self._worker_0_seen_at = time.monotonic()
             else:
-                has_ended = absent > max(self._timeout, _RESTART_SECONDS)
+                has_ended = absent > max(self._timeout, RESTART_SECONDS)
                 time.sleep(_POLL_SECONDS)
         if has_ended:
             raise HogwildError(

@@ -9,18 +9,17 @@ ones are in, worker 0 has evaluated and saved, and its bookmark says so. That on
 
 import contextlib
 import dataclasses
-from collections.abc import Sized
 from typing import Any, Protocol
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
+from hogwild._frameworks.barriers import Point, barriers
 from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import Groups
 from hogwild._frameworks.hook_changes import HookChanges
-from hogwild.worker.share.data import Loaded, is_split_by_rank
+from hogwild.worker.share.data import Loaded
 from hogwild.worker.share.framework_epoch import FrameworkEpoch
-from hogwild.worker.torch_internals import index_sampler
 
 
 class Framework(Protocol):
@@ -42,6 +41,9 @@ class Framework(Protocol):
 
     def stop(self) -> None: ...
 
+    def save_logs(self) -> None:
+        """Before a bookmark, since a restarted worker logs nothing from before that."""
+
     def bookmark(self) -> tuple[int, dict[str, int], Holders]:
         """Returns its `global_step`, its own record of its position, and its states."""
 
@@ -60,15 +62,6 @@ class Plan:
     first_round: int  # those before it have ended
     steps_before: int  # the `global_step` at its start
     last_round: int  # before `rounds` under `max_steps`
-
-
-def can_be_shared(loader: object) -> bool:
-    """Not a stream, whose batches have no numbers, nor one that the script has split or that keeps its own place."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return False
-    if is_split_by_rank(loader) or hasattr(loader, "state_dict"):
-        return False
-    return isinstance(index_sampler(loader), Sized) and len(loader) > 0
 
 
 def resumed_steps(bookmark: Bookmark, workers: int, rounds: int) -> tuple[int, int]:
@@ -109,6 +102,7 @@ class Rounds:
             skipped=plan.first_round * workers, leads=self._leads, while_idle=fit.notes.while_idle,
         )  # fmt: skip
         is_in_a_round = False
+        barriers.move_to(None)
         while self._ended < plan.last_round and self._goes_on():
             # A lone worker need not pause, which would restart its loader's processes.
             boundary = plan.last_round if workers == 1 else self._next_boundary()
@@ -126,6 +120,7 @@ class Rounds:
             if is_in_a_round:
                 self.is_late = not self._leads
                 self._end_round()
+        barriers.move_to((plan.number, plan.rounds + 1, 0))
         if self.has_ended_epoch:
             epoch.finish()
 
@@ -184,20 +179,25 @@ class Rounds:
         self._changes.apply(self._fit.notes.texts, self._plan.steps_before + self._ended)
         self._ended += 1
         is_boundary = self._ended < self._plan.last_round and self._framework.is_boundary(self._ended)
+        is_met = is_boundary or self._ended == self._plan.last_round or self._fit.stopped
+        barriers.move_to((self._plan.number, self._ended, 0) if is_met else None)
         self._framework.end_round(self.is_late)
         if not self.has_ended_epoch:
             self._place = self._place_after(self._ended)
         if is_boundary:
-            self._meet()
+            self._meet((self._plan.number, self._ended, 1))
+        barriers.move_to(None)
 
     def end_epoch(self) -> None:
         self._place = self._plan.number + 1, 0
-        self._meet()
+        self._meet((self._plan.number, self._plan.rounds + 1, 1))
 
-    def _meet(self) -> None:
+    def _meet(self, point: Point) -> None:
+        barriers.move_to(point)
         self._note_stop()  # first, so that nobody goes on
         if self._leads:
             self._fit.catch_up()  # which sends any local steps
+            self._framework.save_logs()
             self._fit.write(*self.bookmark())
         else:
             self._fit.follow(self._place, self._framework.followed())

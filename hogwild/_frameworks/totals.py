@@ -4,6 +4,7 @@ import collections
 import json
 from collections.abc import Mapping
 
+TOTALS = "the totals"  # their name in bookmarks
 _PREFIX = "totals/"
 
 
@@ -17,8 +18,8 @@ class Totals:
 
     def add(self, amounts: Mapping[str, float]) -> None:
         for key, amount in amounts.items():
-            self._own[key] = self._own.get(key, 0) + amount
-            self._has_news |= amount != 0
+            if amount:
+                self._own[key], self._has_news = self._own.get(key, 0) + amount, True
 
     def as_note(self) -> dict[str, str]:
         """Empty if nothing has been added since the last call."""

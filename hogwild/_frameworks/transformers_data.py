@@ -9,11 +9,19 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.data_loader import BatchSamplerShard, DataLoaderAdapter, get_sampler, prepare_data_loader
+from accelerate.data_loader import (
+    BatchSamplerShard,
+    DataLoaderAdapter,
+    SeedableRandomSampler,
+    get_sampler,
+    prepare_data_loader,
+)
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
+from hogwild._frameworks.fit import Part
+from hogwild._frameworks.own_order import generators_for
 from hogwild._frameworks.patching import nothing, replaced
-from hogwild._frameworks.rounds import can_be_shared
+from hogwild._frameworks.whole_data import can_be_shared, unsplit
 from hogwild.worker.job import Job
 from hogwild.worker.warn import warn
 
@@ -23,9 +31,9 @@ class Split:
         self, make: Callable[[], DataLoader[Any]], accelerator: Accelerator, here: Job, seed: int | None
     ) -> None:
         self._make, self._accelerator, self._here, self._data_seed = make, accelerator, here, seed
-        self._sampler: Any = None
         self.whole: DataLoader[Any] | None = None  # if it can be shared
         self.is_split = False
+        self._loader: Any = None
 
     def make_loader(self) -> DataLoader[Any]:
         self._given: Any = None
@@ -36,7 +44,8 @@ class Split:
             # The trainer undoes this for a sampler that it takes to have split the data itself.
             shard.num_processes, shard.process_index = self._here.workers, self._here.rank
         self.is_split = self._given is not None and isinstance(loader, DataLoaderAdapter)
-        whole = self._given if self.is_split else loader
+        whole, self._loader = self._given if self.is_split else unsplit(loader), loader
+        self.is_split |= whole is not loader
         splits_batches = self._accelerator.split_batches and self._here.workers > 1
         self.whole = whole if can_be_shared(whole) and not splits_batches else None
         is_own = isinstance(getattr(loader, "sampler", None), DistributedSampler)
@@ -51,9 +60,8 @@ class Split:
         accelerator, self._given = self._accelerator, loader
         if self._here.workers == 1:
             return type(accelerator).prepare_data_loader(accelerator, _with_own_samplers(loader), device_placement)
-        self._sampler = get_sampler(loader := _with_own_samplers(loader))
         prepared: DataLoader[Any] = prepare_data_loader(
-            loader,
+            _with_own_samplers(loader),
             accelerator.device,
             num_processes=self._here.workers,
             process_index=self._here.rank,
@@ -77,10 +85,21 @@ class Split:
         if is_seeded or (self._here.workers > 1 and hasattr(sampler, "generator")):
             sampler.generator = (sampler.generator or torch.Generator()).manual_seed(self._seed + epoch)
 
-    def start_epoch(self, epoch: int) -> None:
-        """The parts fit together only if all workers shuffle alike, whatever else has drawn random numbers."""
-        if hasattr(self._sampler, "generator"):
-            self._sampler.generator = torch.Generator().manual_seed(self._seed + epoch)
+    @property
+    def generators(self) -> list[Any]:
+        return generators_for([self._loader if self._given is None else self._given])
+
+    def part(self) -> Part:
+        """accelerate's parts fit together only if all workers draw alike."""
+        return Part(self._seed % 2**63 if self._given is not None and self._here.workers > 1 else None, self.generators)
+
+    def start_own_epoch(self, epoch: int, seed: int | None) -> None:
+        if seed is None:
+            return
+        if isinstance(sampler := get_sampler(self._loader), SeedableRandomSampler):
+            sampler.initial_seed = seed
+        elif hasattr(sampler := get_sampler(self._given), "generator"):
+            sampler.generator = torch.Generator().manual_seed(seed + epoch)
 
 
 def _with_own_samplers(loader: DataLoader[Any]) -> DataLoader[Any]:

@@ -9,7 +9,8 @@ from unittest import mock
 import torch
 from transformers.training_args import ParallelMode, TrainingArguments
 
-from hogwild._frameworks.main_process import main_process_first, unless_distributed
+from hogwild._frameworks.barriers import barriers
+from hogwild._frameworks.main_process import unless_distributed
 from hogwild.worker import job
 from hogwild.worker.job import Job
 
@@ -42,7 +43,7 @@ def _tell_transformers() -> None:
     answers: dict[str, Callable[..., Any]] = {
         "process_index": lambda _: job.rank(),
         "local_process_index": lambda _: job.current().local_rank,
-        "main_process_first": lambda args, local=True, desc="": main_process_first(local, args.ddp_timeout),
+        "main_process_first": lambda args, local=True, desc="": barriers.main_process_first(local, args.ddp_timeout),
     }
     for name, ours in answers.items():
         unless_distributed(TrainingArguments, name, ours, lambda args: args.world_size)

@@ -4,8 +4,6 @@ The trainer's own loop makes each step, as an epoch of that one step. What it do
 end of the round.
 """
 
-import collections
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +15,7 @@ from hogwild._frameworks.bookmarks import Holders
 from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.patching import nothing, replaced
 from hogwild._frameworks.rounds import Plan, Rounds
+from hogwild._frameworks.transformers_counts import Counts
 from hogwild.worker.share.schedulers import Saved
 from hogwild.worker.torch_internals import mark_stepped
 
@@ -27,7 +26,7 @@ class SharedSteps:
         self._trainer, self._fit, self._run_epoch, self._holders = trainer, fit, run_epoch, holders
         self._rounds = Rounds(fit, self, trainer._groups)
         self._follows_metric = isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau | GreedyLR)
-        self._unlogged, self._mean_loss = collections.Counter[str](), 0.0
+        self._counts: Counts = trainer._counts
         self._grad_norm: Any = None
         self._rate: float | None = None
         self._was_skipped, self._random_state = False, ""
@@ -66,14 +65,7 @@ class SharedSteps:
         self._random_state = ""
 
     def last_bookmark(self) -> tuple[int, dict[str, int], Holders]:
-        self._take_totals()
         return self._rounds.bookmark()
-
-    def finish(self) -> None:
-        """A worker that was stopped may not have ended the last rounds."""
-        self._trainer.state.global_step = self._fit.notes.job_steps
-        self._take_totals()
-        self._show_loss()
 
     # For `Rounds`.
 
@@ -93,14 +85,10 @@ class SharedSteps:
         trainer, state, handler = self._trainer, self._trainer.state, self._trainer.callback_handler
         self._load_random_state()
         counted, on_pre_optimizer_step = (state.global_step, state.epoch), handler.on_pre_optimizer_step
-        tokens, flos = state.num_input_tokens_seen, trainer.current_flos
+        self._counts.before_step()
 
         def before_step(*args: Any, **keywords: Any) -> Any:
-            loss = trainer._tr_loss.item()
-            added = {"tokens": state.num_input_tokens_seen - tokens, "flos": trainer.current_flos - flos}
-            self._fit.notes.totals.add(added | ({"loss": loss, "losses": 1} if math.isfinite(loss) else {}))
-            state.num_input_tokens_seen, trainer.current_flos = tokens, flos
-            trainer._tr_loss.zero_()
+            self._counts.add_step()
             self._fit.notes.before_step()
             return on_pre_optimizer_step(*args, **keywords)
 
@@ -137,15 +125,15 @@ class SharedSteps:
         self._ended, self._was_skipped = self._ended + 1, False
         state.global_step += 1
         state.epoch = self._keywords["epoch"] + min(self._ended * trainer.args.gradient_accumulation_steps / batches, 1)
-        self._take_totals()
+        self._counts.take_totals()
         trainer.control = trainer.callback_handler.on_step_end(trainer.args, state, trainer.control)
         self._log_save_evaluate()
 
+    def save_logs(self) -> None:
+        """Its callbacks write at once."""
+
     def bookmark(self) -> tuple[int, dict[str, int], Holders]:
-        self._trainer.store_flos()
-        totals = self._fit.notes.totals
-        holders = {"the totals": (totals.state_dict, totals.load_state_dict), **self._holders()}
-        return self._trainer.state.global_step, {}, holders
+        return self._trainer.state.global_step, {}, self._holders()
 
     def followed(self) -> Holders:
         """A metric or a callback may have changed them."""
@@ -156,23 +144,8 @@ class SharedSteps:
         mark_stepped(self._trainer.lr_scheduler.optimizer)  # this worker may have made no step yet
         self._trainer.lr_scheduler.step()
 
-    def _take_totals(self) -> None:
-        self._unlogged.update(added := self._fit.notes.totals.take())
-        self._trainer.state.num_input_tokens_seen += int(added.get("tokens", 0))
-        self._trainer.current_flos += added.get("flos", 0)
-
-    def _show_loss(self) -> None:
-        """The trainer takes it for a sum over its steps. The last mean stands if it had the steps of this span too."""
-        trainer = self._trainer
-        if self._unlogged["losses"]:
-            self._mean_loss = self._unlogged["loss"] / self._unlogged["losses"]
-        self._unlogged.clear()
-        trainer._tr_loss.fill_(self._mean_loss * (trainer.state.global_step - trainer._globalstep_last_logged))
-
     def _log_save_evaluate(self) -> None:
         trainer, given = self._trainer, self._keywords
-        if trainer.control.should_log:
-            self._show_loss()
         trainer._maybe_log_save_evaluate(
             trainer._tr_loss, self._grad_norm, given["model"], given["trial"], given["epoch"],
             given["ignore_keys_for_eval"], given["start_time"], learning_rate=self._rate,

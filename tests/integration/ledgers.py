@@ -4,6 +4,7 @@ Sample `i` adds the step's rate to weight `i`, and the rate is `global_step + 1`
 """
 
 import dataclasses
+import random
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import hogwild
 from hogwild.lightning import HogwildStrategy
@@ -33,6 +34,7 @@ class Recipe:
     accumulate: int = 1
     every: int = 0  # steps between evaluations and saves. With none, that is after each epoch
     shuffle: bool = False
+    data: str = "loader"  # or "stream", or "split" by the script
     loader_processes: int = 0
     seconds: tuple[float, ...] = (0.01, 0.01, 0.01)  # a batch, in each worker
     callbacks: list = dataclasses.field(default_factory=list)
@@ -56,6 +58,22 @@ class Recipe:
     def seen(self, epoch, workers=3):
         found = (each for rank in range(workers) for each in mishaps.recorded(self.folder, rank))
         return sorted(sample for when, ids in found if when == epoch for sample in ids)
+
+
+class Stream(IterableDataset):
+    """It shuffles as it goes, with the generator that dropout uses."""
+
+    def __init__(self, items, shuffles):
+        self.items, self.shuffles = list(items), shuffles
+
+    def __iter__(self):
+        left = list(self.items)
+        while left:
+            yield left.pop((torch.randint(1000, ()).item() + random.randrange(1000)) % len(left) * self.shuffles)
+
+
+def split_by_script(rows, shuffle):
+    return DistributedSampler(rows, hogwild.workers(), hogwild.rank(), shuffle, seed=hogwild.rank())
 
 
 def optimizer_of(module):
@@ -82,6 +100,19 @@ class Ledger(L.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+class ManualLedger(Ledger):
+    def __init__(self, recipe):
+        super().__init__(recipe)
+        self.automatic_optimization = False
+
+    def training_step(self, ids, index):
+        self.manual_backward(super().training_step(ids, index) / self.recipe.accumulate)
+        if (index + 1) % self.recipe.accumulate == 0:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+            self.lr_schedulers().step()
+
+
 class InLightning:
     @staticmethod
     def train(recipe, kind=Ledger):
@@ -90,11 +121,16 @@ class InLightning:
         every = {"val_check_interval": recipe.every * recipe.accumulate, "check_val_every_n_epoch": None}
         trainer = L.Trainer(
             strategy=HogwildStrategy(**recipe.options), max_epochs=recipe.epochs, max_steps=recipe.max_steps,
-            accumulate_grad_batches=recipe.accumulate, callbacks=[saver, *recipe.callbacks], num_sanity_val_steps=0,
-            accelerator="cpu",
+            accumulate_grad_batches=1 if issubclass(kind, ManualLedger) else recipe.accumulate, accelerator="cpu",
+            callbacks=[saver, *recipe.callbacks], use_distributed_sampler=recipe.data != "stream",
+            num_sanity_val_steps=0,
             logger=False, enable_progress_bar=False, enable_model_summary=False, **every if recipe.every else {},
         )  # fmt: skip
         data = DataLoader(range(recipe.samples), BATCH, recipe.shuffle, num_workers=recipe.loader_processes)
+        if recipe.data == "stream":
+            data = DataLoader(Stream(data.dataset[hogwild.rank() :: hogwild.workers()], recipe.shuffle), BATCH)
+        elif recipe.data == "split":
+            data = DataLoader(data.dataset, BATCH, sampler=split_by_script(data.dataset, recipe.shuffle))
         trainer.fit(module := kind(recipe), data, DataLoader(range(1)), ckpt_path=recipe.checkpoint)
         if hogwild.rank() == 0 and recipe.epochs > 1 > recipe.max_steps and trainer.current_epoch == recipe.epochs:
             (recipe.folder / "mean").write_text(str(float(trainer.callback_metrics.get("mean", -1))))
@@ -139,10 +175,15 @@ class InTransformers:
             include_num_input_tokens_seen=True, logging_steps=1, disable_tqdm=True, report_to="none",
         )  # fmt: skip
         rows, model = [{"ids": each, "labels": 0} for each in range(recipe.samples)], Model(recipe)
-        trainer = Trainer(
+
+        class WithOwnLoader(Trainer):
+            def get_train_dataloader(self):
+                return DataLoader(rows, BATCH, sampler=split_by_script(rows, recipe.shuffle))
+
+        trainer = (WithOwnLoader if recipe.data == "split" else Trainer)(
             model,
             arguments,
-            train_dataset=rows,
+            train_dataset=Stream(rows, recipe.shuffle) if recipe.data == "stream" else rows,
             eval_dataset=rows[:1],
             optimizers=optimizer_of(model),
             callbacks=recipe.callbacks,

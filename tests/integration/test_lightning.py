@@ -19,7 +19,6 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import hogwild
-from hogwild._frameworks import fit as fitting
 from hogwild.lightning import HogwildStrategy
 
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(600)]
@@ -233,7 +232,6 @@ class CrashAt(L.Callback):
 @pytest.mark.parametrize("batch", [0, 3, 5, 8, 11])
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_restarted_worker_goes_on_from_its_place(name, batch, at, tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "_TRAINING_PER_BOOKMARK", 0)
     theirs = fit(RECIPES[name], tmp_path / "torch")
     with pytest.raises(mishaps.Crash):
         fit(RECIPES[name], tmp_path, HogwildStrategy(**at), [CrashAt(batch)])
@@ -431,7 +429,6 @@ def test_with_local_steps_a_restarted_worker_repeats_what_it_had_not_sent(shm, t
                 os.kill(os.getpid(), 9)
 
     def work():
-        fitting._TRAINING_PER_BOOKMARK = 0
         trainer = trainer_for(tmp_path, HogwildStrategy(local_steps=4), max_epochs=1, callbacks=[Dies()])
         with pytest.warns(UserWarning, match="the state of the optimizers is not kept"):
             trainer.fit(module := Counting(), data(160, 1))

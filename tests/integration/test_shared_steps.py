@@ -3,14 +3,18 @@
 import dataclasses
 import json
 import time
+import warnings
 
 import lightning as L
 import mishaps
 import pytest
 import torch
+import torchmetrics
 import transformers
-from ledgers import InLightning, InTransformers, Ledger, Recipe
+from ledgers import InLightning, InTransformers, Ledger, ManualLedger, Recipe
+from lightning.pytorch.utilities import CombinedLoader
 from support import exported, wait_until
+from torch.utils.data import DataLoader
 
 import hogwild
 
@@ -61,6 +65,45 @@ def test_a_shuffled_epoch_has_each_sample_once_and_the_counts_are_the_jobs(frame
         state = json.loads((tmp_path / "checkpoint-52/trainer_state.json").read_text())
         assert state["num_input_tokens_seen"] == 202
         assert [each["step"] for each in state["log_history"] if "loss" in each] == list(range(1, 53))
+
+
+@in_both
+def test_data_that_the_script_has_split_is_shared_whatever_its_seeds(framework, tmp_path):
+    recipe = Recipe(tmp_path, samples=101, shuffle=True, data="split", seconds=(0.005, 0.1))
+    recipe.each_batch = lambda _: mishaps.line_up(tmp_path)
+    assert run(framework, recipe)[1] == 52
+    assert recipe.seen(0) == recipe.seen(1) == list(range(101))
+    assert len(mishaps.recorded(tmp_path, 1)) < len(mishaps.recorded(tmp_path, 0))
+
+
+def fit_on_two_loaders(folder, strategy, mode, seconds=(0, 0)):
+    class Two(Ledger):
+        def training_step(self, batch, index):
+            ids = torch.cat([each for each in (batch["long"], batch["short"]) if each is not None])
+            return super().training_step(ids, index)
+
+    L.seed_everything(hogwild.rank())
+    long, short = DataLoader(range(40), 2, shuffle=True), DataLoader(range(40, 52), 3, shuffle=True)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
+    trainer = L.Trainer(strategy=strategy, max_epochs=2, accelerator="cpu", **quiet)
+    recipe = Recipe(folder, samples=52, seconds=seconds, each_batch=lambda _: mishaps.line_up(folder))
+    trainer.fit(module := Two(recipe), CombinedLoader({"long": long, "short": short}, mode))
+    return module.weights.detach(), trainer.global_step
+
+
+@pytest.mark.parametrize("mode", ["max_size_cycle", "max_size", "min_size"])
+def test_one_worker_has_lightnings_batches_of_several_loaders(mode, at, tmp_path):
+    ours = fit_on_two_loaders(tmp_path, hogwild.lightning.HogwildStrategy(**at), mode)
+    torch.testing.assert_close(ours, fit_on_two_loaders(tmp_path, "auto", mode), rtol=0, atol=0)
+
+
+def test_the_batches_of_several_loaders_are_shared(tmp_path):
+    def work():
+        return fit_on_two_loaders(tmp_path, hogwild.lightning.HogwildStrategy(), "max_size_cycle", (0.005, 0.2))[1]
+
+    assert hogwild.launch(work) == [20, 20]
+    assert Recipe(tmp_path).seen(0) == Recipe(tmp_path).seen(1) == sorted([*range(40), *5 * list(range(40, 52))])
+    assert len(mishaps.recorded(tmp_path, 1)) < len(mishaps.recorded(tmp_path, 0))
 
 
 @in_both
@@ -287,3 +330,34 @@ def test_the_tuner_finds_a_rate_before_the_fit(at, tmp_path):
         return module.lr, module.weights.detach()
 
     torch.testing.assert_close(suggestion(hogwild.lightning.HogwildStrategy(**at)), suggestion("auto"))
+
+
+@pytest.mark.parametrize("base", [Ledger, ManualLedger])
+def test_an_epochs_torchmetrics_are_of_all_the_data_or_are_said_not_to_be(base, tmp_path):
+    class Measured(base):
+        def __init__(self, recipe):
+            super().__init__(recipe)
+            self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3, average="macro")
+            self.total, self.largest = torchmetrics.SumMetric(), torchmetrics.MaxMetric()
+
+        def training_step(self, ids, index):
+            self.accuracy(ids // 13 % 3, ids // 10 % 3)
+            self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
+            self.largest.update(ids)
+            self.total.update(ids)  # which is never reset
+            return super().training_step(ids, index)
+
+        def on_train_end(self):
+            self.evaluated = self.trainer.callback_metrics["accuracy"].item(), self.total.compute().item()
+
+    def work():
+        with warnings.catch_warnings(record=True) as caught:
+            found = InLightning.train(recipe, Measured)[2]
+        return found, [str(each.message) for each in caught if each.category is hogwild.HogwildWarning]
+
+    recipe = Recipe(tmp_path, samples=44, epochs=3, shuffle=True, each_batch=lambda _: mishaps.line_up(tmp_path))
+    (found, told), _ = hogwild.launch(work)
+    ids = torch.arange(44)
+    accuracy = sum((ids[ids // 10 % 3 == label] // 13 % 3 == label).float().mean() for label in range(3)) / 3
+    assert found == pytest.approx((accuracy.item(), 3 * ids.sum().item())) and mishaps.recorded(tmp_path, 1)
+    assert told and all("in training, largest is measured on worker 0's" in each for each in told)

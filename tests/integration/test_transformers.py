@@ -3,7 +3,6 @@
 import json
 import sys
 import time
-import types
 import warnings
 
 import mishaps
@@ -16,7 +15,6 @@ from support import assert_same, cli, model_status, shared_copy, torchrun, wait_
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArguments
 
 import hogwild
-from hogwild._frameworks import fit as fitting
 from hogwild.transformers import Trainer
 from hogwild.worker.optim import lifetime
 
@@ -153,7 +151,6 @@ def crash_at(step):
 @pytest.mark.parametrize("step", [0, 3, 5, 8])
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_restarted_worker_goes_on_from_its_place(name, step, at, tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "_TRAINING_PER_BOOKMARK", 0)
     theirs = train(make(transformers.Trainer, tmp_path / "theirs", **RECIPES[name]()))
     doomed = make(Trainer, tmp_path / "ours", options=at, **RECIPES[name]())
     doomed.add_callback(crash_at(step))
@@ -166,26 +163,6 @@ def test_a_restarted_worker_goes_on_from_its_place(name, step, at, tmp_path, mon
         ours = train(make(Trainer, tmp_path / "ours", options=at, **RECIPES[name]()))
         assert_same_training(ours, theirs)
         assert ours.warnings <= theirs.warnings
-
-
-def test_a_bookmark_that_waited_for_the_server_does_not_put_off_the_later_ones(at, tmp_path, monkeypatch):
-    clock, post_notes = types.SimpleNamespace(now=0.0), fitting.OptimizerAdapter.post_notes
-    marked = []
-
-    def post_slowly(*args):
-        marked.append(trainer.state.global_step)
-        clock.now += 60 if len(marked) == 5 else 0.125
-        post_notes(*args)
-
-    def take_a_second(_):
-        clock.now += 1
-
-    monkeypatch.setattr(fitting, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(fitting.OptimizerAdapter, "post_notes", post_slowly)
-    settings = {"data": Stream(), "max_steps": 30, "eval_strategy": "no", "save_strategy": "no"}
-    trainer = make(Trainer, tmp_path, callbacks=[AtStep(take_a_second)], options=at, **settings)
-    trainer.train()
-    assert marked[3:] == list(range(marked[3], 30, 3))  # 20 times as long as a write takes is 2.5 steps
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -393,3 +393,13 @@ def test_a_hook_is_told_to_be_inside_a_step():
     optimizer.register_step_pre_hook(lambda *_: seen.append(internals.is_inside_a_step()))
     optimizer.step()
     assert (seen, internals.is_inside_a_step()) == ([True], False)
+
+
+@pytest.mark.parametrize("batch", [None, 2])
+def test_a_loaders_batches_and_draws_can_be_made_without_it(batch):
+    loader = torch.utils.data.DataLoader(torch.arange(7), batch, shuffle=True)
+    torch.manual_seed(0)
+    expected = [each.tolist() for each in loader]
+    torch.manual_seed(0)
+    internals.draw_base_seed(loader)
+    assert [internals.batch_fetcher(loader).fetch(key).tolist() for key in internals.index_sampler(loader)] == expected

@@ -40,6 +40,18 @@ def set_states(generators: Sequence[Any], states: Sequence[bytes]) -> None:
             generator.setstate((version, tuple(words), gauss))
 
 
+def seed_from(generator: Any) -> int:
+    """Without drawing from it."""
+    return int.from_bytes(hashlib.sha256(_state(generator)).digest()[:4]) >> 1
+
+
+def seed(generator: Any, value: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(value).state
+    else:
+        (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(value)
+
+
 def generators_in(holder: object, depth: int = 4) -> Iterator[Any]:
     """Those that a sampler has of its own, or that the samplers inside it have."""
     for value in getattr(holder, "__dict__", {}).values():

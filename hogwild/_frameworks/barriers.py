@@ -1,0 +1,144 @@
+"""The waits that a script asks its framework for: barriers, and `main_process_first()`.
+
+A worker waits until the others have come at least as far, so one that is restarted or late passes whatever the job has
+passed. How far is a *place*: the fits that it has begun and ended, its point in the fit, and its barriers since then.
+"""
+
+import collections
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable, Iterator
+
+from hogwild.protocol import limits
+from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.messages import Arrive
+from hogwild.worker import job, worker_status
+from hogwild.worker.client.connection import Connection
+from hogwild.worker.discovery import environment, hosting
+from hogwild.worker.share.feed import Feed
+
+Point = tuple[int, int, int]  # an epoch, a step in it, and how far it is with that step
+_Places = dict[int, tuple[int, ...]]
+
+_WAIT_SECONDS = 1800.0  # as torch.distributed's barrier does
+_SERVER_SECONDS, _POLL_SECONDS = 60.0, 0.05
+_BETWEEN_STEPS = (
+    "a barrier cannot be used between two shared steps, since the workers do not make the same ones. Move it to where"
+    " the model is evaluated or saved, to the start or the end of an epoch, or out of the training"
+)
+
+
+@functools.cache
+def _connection(endpoint: str, pid: int) -> Connection:
+    """It stays open, which is how the server tells jobs apart if they have no id."""
+    return Connection(endpoint, _SERVER_SECONDS)
+
+
+class _Barriers:
+    def __init__(self) -> None:
+        self._endpoint, self._stage = "", 0
+        self._blocks: collections.Counter[str] = collections.Counter()
+        self.move_to((-1, 0, 0))
+
+    def use_server(self, endpoint: str) -> None:
+        self._endpoint = endpoint
+
+    def next_stage(self) -> None:
+        """As a fit begins, and as it ends."""
+        self._stage += 1
+        self.move_to((-1, 0, 0))
+
+    def move_to(self, point: Point | None) -> None:
+        """None among shared steps."""
+        self._point, self._calls = point, 0
+
+    def tell_others(self) -> None:
+        """Before it waits for something else, so that nobody waits for it at a barrier that it has had no call for."""
+        if self._point and job.workers() > 1:
+            self._arrive("everyone", self._place())
+
+    def _place(self, has_left: bool = False) -> tuple[int, ...]:
+        assert self._point
+        epoch, step, phase = self._point
+        return self._stage, epoch + 1, step, phase, self._calls, int(has_left)
+
+    def wait_for_everyone(self, feeds: list[Feed]) -> None:
+        """`feeds` are those of the script's own optimizers, which then have all that was pushed before the barrier."""
+        if self._point is None or any(each.is_inside for each in feeds):
+            raise HogwildError(_BETWEEN_STEPS)
+        for each in feeds:
+            self.use_server(each.client.endpoints[0])
+            each.flush()
+        self._calls += 1
+        self._wait_for_all(self._place())
+        if job.rank():
+            self._arrive("everyone", self._place(has_left=True))
+        else:  # its end may be the server's
+            self._wait_for_all(self._place(has_left=True))
+        for each in feeds:
+            if each.steps and not each.is_used:  # a shared loop has done that as it ended
+                each.catch_up()
+
+    def _wait_for_all(self, place: tuple[int, ...]) -> None:
+        def absent(places: _Places) -> str:
+            ranks = [str(rank) for rank in range(job.workers()) if places.get(rank, ()) < place]
+            return f"worker {', '.join(ranks[:8])}" if ranks else ""
+
+        if missing := self._wait("everyone", place, absent, _WAIT_SECONDS):
+            raise HogwildError(
+                f"worker {job.rank()} is at a barrier that {missing} has not come to, in {_WAIT_SECONDS:g} s or before"
+                " its end. Have every worker call it, or remove it"
+            )
+
+    @contextlib.contextmanager
+    def main_process_first(self, local: bool, seconds: float = _WAIT_SECONDS) -> Iterator[None]:
+        """The others wait until the first worker, of the job or of their machine, has left the block at this line."""
+        here = job.current()
+        lines = (f"{frame.f_code.co_name}:{line}" for frame, line in traceback.walk_stack(inspect.currentframe()))
+        self._blocks[block := hashlib.sha256(ascii(list(lines)).encode()).hexdigest()[:16]] += 1
+        count, of_machine = (self._blocks[block],), f"{block} {socket.gethostname()}"
+        is_first = not (here.local_rank if local else here.rank)
+
+        def absent(places: _Places) -> str:
+            return "" if max(places.values(), default=()) >= count else "the first worker"
+
+        if is_first:
+            self._arrive(block, ())  # any server that it is to start must be there while the others wait
+        else:
+            name = of_machine if local and here.rank != here.local_rank else block
+            # If rank 0 has ended, it has taken another way through the script.
+            if self._wait(name, (), absent, seconds) and not worker_status.end_of_rank_0():
+                raise HogwildError(
+                    f"worker {here.rank} has waited {seconds:g} s in main_process_first() for the first worker. Have"
+                    " every worker enter that block, or prepare the data before the job"
+                )
+        yield
+        for name in [of_machine, *[block] * (here.rank == 0)] if is_first else ():
+            self._arrive(name, count)
+
+    def _wait(self, name: str, place: tuple[int, ...], absent: Callable[[_Places], str], seconds: float) -> str:
+        """Returns who is still absent."""
+        began = time.monotonic()
+        while True:
+            has_ended = worker_status.end_of_rank_0()  # it leaves a barrier last, so it never came to this one
+            places, waited = self._arrive(name, place), time.monotonic() - began
+            if not (missing := absent(places)) or has_ended or waited > seconds:
+                return missing
+            time.sleep(min(waited / 10 + 0.002, _POLL_SECONDS))
+
+    def _arrive(self, name: str, place: tuple[int, ...]) -> _Places:
+        here = job.current()
+        endpoint = self._endpoint or environment.endpoints(None, _WAIT_SECONDS, start=True)[0]
+        own_id = (found := hosting.job_id(here)) and f"{found}.{job.requeues()}"[-limits.NAME_LENGTH :]
+        message = Arrive(job=own_id, barrier=name, rank=here.rank, place=place)
+        places: _Places = _connection(endpoint, os.getpid()).call(message).places
+        return places
+
+
+barriers = _Barriers()
