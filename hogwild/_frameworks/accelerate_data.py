@@ -1,6 +1,7 @@
 """Plain accelerate with a hogwild optimizer: the first loader that it prepares shares its batches, as by `share`."""
 
 import copy
+import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,9 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 
 from hogwild._frameworks import main_process  # noqa: F401 (importing it tells accelerate the rank)
+from hogwild._frameworks.data_generators import DataGenerators, generators_for
 from hogwild._frameworks.local import scripts_own_optimizers
+from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker import job
 from hogwild.worker.share.feed import Feed
@@ -20,7 +23,7 @@ from hogwild.worker.share.feed import Feed
 _prepare_loader, _prepare_model = Accelerator.prepare_data_loader, Accelerator.prepare_model
 _iterate = DataLoaderShard.__iter__
 _with_a_loader: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_MODELS, _IS_SPLIT = "_hogwild_models", "_hogwild_is_split"  # on the first loader, and on a first one that is a stream
+_MODELS, _STREAM = "_hogwild_models", "_hogwild_stream"  # on the first loader, and on a first one that is a stream
 
 
 def _prepare_first_loader(accelerator: Any, loader: Any, device_placement: Any = None, **keywords: Any) -> Any:
@@ -32,7 +35,7 @@ def _prepare_first_loader(accelerator: Any, loader: Any, device_placement: Any =
         prepared = prepare_data_loader(
             loader, accelerator.device, here.workers, here.rank, put_on_device=moves, dispatch_batches=False
         )
-        vars(prepared)[_IS_SPLIT] = True
+        vars(prepared)[_STREAM] = loader
         return prepared
     prepared = _prepare_loader(accelerator, loader, device_placement, **keywords)
     if is_ours:
@@ -45,14 +48,23 @@ def _batches(loader: Any) -> Iterator[Any]:
     if keys := {name: own[name] for name in ("sampler", "batch_sampler") if name in own}:  # `share` has copied it
         vars(plain := copy.copy(loader.base_dataloader)).update(keys)
         return _on_device(loader, iter(plain))
-    optimizers = [] if job.workers() == 1 or _IS_SPLIT in own else scripts_own_optimizers()
+    optimizers = [] if job.workers() == 1 else scripts_own_optimizers()
     feeds = [each._session.feed for each in optimizers]  # noqa: SLF001 (ours, but hidden)
+    if feeds and _STREAM in own:
+        return _own_part(loader, own[_STREAM], feeds[0])
     if not feeds or any(each.is_inside for each in feeds):  # the script may share its steps, and draw its own batches
         return _iterate(loader)
     is_training = torch.is_grad_enabled() and max((each.training for each in own.get(_MODELS, ())), default=True)
     if _MODELS in own and is_training:
         return _shared(loader, loader.base_dataloader, optimizers[0])
     return _unshared(_iterate(loader), feeds)
+
+
+def _own_part(loader: Any, stream: DataLoader[Any], feed: Feed) -> Iterator[Any]:
+    """Each worker reads the whole stream and keeps its own batches, so all must draw alike for it."""
+    seed, generators = lineage_of(feed.client.epoch) % 2**31 + loader.iteration, DataGenerators()
+    generators.seed(generators_for([stream]), itertools.count(seed, 1 << 16))
+    return generators.batches(_iterate(loader))
 
 
 def _on_device(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:

@@ -18,8 +18,9 @@ from torch.utils._pytree import tree_unflatten
 from torch.utils.data import DataLoader, DistributedSampler
 
 from hogwild._frameworks import whole_data
+from hogwild._frameworks.data_generators import generators_for
 from hogwild._frameworks.fit import Part
-from hogwild._frameworks.own_order import OwnOrder, generators_for
+from hogwild._frameworks.own_order import OwnOrder
 from hogwild._frameworks.patching import nothing, replaced
 from hogwild.protocol.errors import MismatchError
 from hogwild.worker.share.data import distributed_samplers

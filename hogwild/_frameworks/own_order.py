@@ -5,44 +5,29 @@ ones while it loads. A lone worker must draw as it does without hogwild, so it r
 """
 
 import base64
-import contextlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from hogwild._frameworks.data_generators import DataGenerators
 from hogwild._frameworks.fit import Fit
 from hogwild.worker.share import randomness
-from hogwild.worker.share.data import generators_of
-from hogwild.worker.share.randomness import GLOBAL
 
 _PREFIX = "order/"
 
 
-def generators_for(loaders: Sequence[Any]) -> list[Any]:
-    """All that their order may be drawn from. A stream may have its own."""
-    found = [*GLOBAL]
-    for each in loaders:
-        found += *generators_of(each), *randomness.generators_in(getattr(each, "dataset", each))
-    return list({id(each): each for each in found}.values())
-
-
-class OwnOrder:
+class OwnOrder(DataGenerators):
     def __init__(self, fit: Fit) -> None:
+        super().__init__()
         self._fit = fit
-        self._states: list[bytes] = []  # of the global generators, for the data, while it is not loading
         self._unsent: dict[str, str] = {}  # for the next bookmark
 
     def start_epoch(self, epoch: int, generators: Sequence[Any], resumes: bool) -> None:
         """`resumes` if that is in the middle, from a bookmark."""
         if self._fit.workers == 1:
-            return self._record_or_restore(epoch, generators, resumes)
-        if seeds := self._fit.data_seeds:
-            own = randomness.states_of(GLOBAL)
-            for generator, seed in zip(generators, seeds, strict=False):
-                randomness.seed(generator, seed + epoch)
-            self._states = randomness.states_of(GLOBAL)
-            randomness.set_states(GLOBAL, own)
-        return None
+            self._record_or_restore(epoch, generators, resumes)
+        elif self._fit.data_seeds:
+            self.seed(generators, [seed + epoch for seed in self._fit.data_seeds])
 
     def _record_or_restore(self, epoch: int, generators: Sequence[Any], resumes: bool) -> None:
         names = [f"{_PREFIX}{number}" for number in range(len(generators))]
@@ -55,23 +40,3 @@ class OwnOrder:
     def take_notes(self) -> dict[str, str]:
         notes, self._unsent = self._unsent, {}
         return notes
-
-    @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        if not self._states:
-            yield
-            return
-        own = randomness.states_of(GLOBAL)
-        randomness.set_states(GLOBAL, self._states)
-        try:
-            yield
-        finally:
-            self._states = randomness.states_of(GLOBAL)
-            randomness.set_states(GLOBAL, own)
-
-    def batches(self, given: Iterator[Any]) -> Iterator[Any]:
-        while True:
-            with self.loading():
-                if (batch := next(given, self)) is self:
-                    return
-            yield batch

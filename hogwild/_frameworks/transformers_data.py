@@ -18,8 +18,8 @@ from accelerate.data_loader import (
 )
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
+from hogwild._frameworks.data_generators import generators_for
 from hogwild._frameworks.fit import Part
-from hogwild._frameworks.own_order import generators_for
 from hogwild._frameworks.patching import nothing, replaced
 from hogwild._frameworks.whole_data import can_be_shared, unsplit
 from hogwild.worker.job import Job

@@ -11,7 +11,7 @@ import pathlib, sys, time, torch
 CASE = sys.argv[1]
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
-        return iter(range(48))
+        return iter(torch.randperm(48).tolist())
 accelerator = accelerate.Accelerator(gradient_accumulation_steps=5 if CASE == "accumulation" else 1, cpu=True)
 model = torch.nn.ParameterList([torch.zeros(48)])
 ours = hogwild.SGD(model.parameters(), lr=accelerator.gradient_accumulation_steps, staleness="plain")
