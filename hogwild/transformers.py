@@ -24,11 +24,11 @@ from hogwild._frameworks.barriers import barriers
 from hogwild._frameworks.bookmarks import Holders
 from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import Groups
+from hogwild._frameworks.hook_attributes import ATTRIBUTES, HookAttributes
 from hogwild._frameworks.options import OPTION_NAMES, Options
 from hogwild._frameworks.own_parts import OwnParts
 from hogwild._frameworks.patching import replaced
 from hogwild._frameworks.rounds import resumed_steps
-from hogwild._frameworks.step_conditions import find_change_at_one_step
 from hogwild._frameworks.totals import TOTALS
 from hogwild._frameworks.transformers_counts import Counts
 from hogwild._frameworks.transformers_data import Split
@@ -41,6 +41,7 @@ __all__ = ["Trainer"]
 _STEP_HOOKS = (
     "on_step_begin", "training_step", "compute_loss", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step",
 )  # fmt: skip
+_ROUND_HOOKS = "on_epoch_begin", "on_step_end", "on_epoch_end"  # which run in every worker
 _KEPT = ("epoch", "best_metric", "best_global_step", "best_model_checkpoint", "num_input_tokens_seen", "total_flos")
 
 
@@ -96,7 +97,9 @@ class Trainer(transformers.Trainer):
         self._epoch, self._batch = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
         self._last_save, self._ran_dry, self._has_uncounted_step = str(checkpoint or ""), False, False
         can_share = self._split.whole is not None
-        condition = find_change_at_one_step([self, *self.callback_handler.callbacks], _STEP_HOOKS)
+        owners = self, *self.callback_handler.callbacks
+        self._attributes = HookAttributes(self.model, owners, _STEP_HOOKS, _ROUND_HOOKS)
+        condition = self._attributes.step_condition
         self._fit = fit = Fit(self._options, 1, self._last_save, self.state.global_step, can_share, condition)
         self._check_generation(fit)
         if fit.bookmark and fit.is_shared:
@@ -106,7 +109,7 @@ class Trainer(transformers.Trainer):
             self.state.global_step = fit.bookmark.steps
             self._epoch, self._batch = fit.bookmark.position["epoch"], fit.bookmark.position["batch"]
             self._batch *= not self.args.ignore_data_skip
-        elif checkpoint and abs((self.state.epoch or 0) - self.state.global_step / steps_per_epoch) > 0.01:
+        elif checkpoint and self._split.has_length and abs(self._epochs_beyond(steps_per_epoch)) > 0.01:
             warn(
                 f"{checkpoint} was saved in epoch {self.state.epoch:.2f}, but with {self._here.workers} worker(s) its"
                 f" step is in epoch {self.state.global_step / steps_per_epoch:.2f}, and training goes on from there."
@@ -114,6 +117,9 @@ class Trainer(transformers.Trainer):
             )
         is_over = fit.stopped or (fit.bookmark and self.state.global_step >= max_steps)
         return epochs if is_over else self._epoch, self._batch
+
+    def _epochs_beyond(self, steps_per_epoch: int) -> float:
+        return float((self.state.epoch or 0) - self.state.global_step / steps_per_epoch)
 
     def _check_generation(self, fit: Fit) -> None:
         """TRL's online trainers repeat a batch of prompts for as long as they train on its completions."""
@@ -199,7 +205,7 @@ class Trainer(transformers.Trainer):
         assert self._fit
         self.store_flos()
         kept: dict[str, Any] = {TOTALS: self._fit.notes.totals, "the optimizer's groups": self._groups}
-        kept["the scheduler"] = self.lr_scheduler
+        kept |= {"the scheduler": self.lr_scheduler, ATTRIBUTES: self._attributes}
         if self.accelerator.scaler:
             kept["the gradient scaler"] = self.accelerator.scaler
         holders = {name: (each.state_dict, each.load_state_dict) for name, each in kept.items()}

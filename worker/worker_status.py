@@ -10,7 +10,7 @@ TRAINING, SENDING, FINISHED = "training", "sending its last steps", "finished"
 RAISED = "raised"  # it is exiting because of an exception, so a crash on its way out is not a reason to restart it
 FAILED = "failed"  # the job's result would be wrong, whatever this worker exits with, and a restart would hide that
 
-_SHARING, _RANK_0_ENDED = "sharing", "rank 0 has ended"
+_SHARING, _ENDED = "sharing", "rank {} has ended"
 _file = os.environ.get(VARIABLE)
 
 
@@ -54,15 +54,15 @@ def any_is_sharing(folder: Path) -> bool:
     return (folder / _SHARING).exists()
 
 
-def note_end_of_rank_0(file: str, has_failed: bool) -> None:
+def note_end(file: str, rank: int, has_failed: bool) -> None:
     """For the launcher, so that the other workers do not wait for it."""
     Path(draft := f"{file}.end").write_text(FAILED if has_failed else FINISHED)
-    os.replace(draft, Path(file).with_name(_RANK_0_ENDED))
+    os.replace(draft, Path(file).with_name(_ENDED.format(rank)))
 
 
-def end_of_rank_0() -> str:
+def end_of(rank: int) -> str:
     """FINISHED or FAILED. Empty while it runs, and with no launcher of ours."""
-    return read(Path(folder, _RANK_0_ENDED)) if (folder := scratch_folder()) else ""
+    return read(Path(folder, _ENDED.format(rank))) if (folder := scratch_folder()) else ""
 
 
 def note_exception() -> None:

@@ -1,21 +1,19 @@
 """Plain accelerate with a hogwild optimizer: the first loader that it prepares shares its batches, as by `share`."""
 
 import copy
-import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.data_loader import DataLoaderShard, prepare_data_loader
+from accelerate.data_loader import DataLoaderShard
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 
 from hogwild._frameworks import main_process  # noqa: F401 (importing it tells accelerate the rank)
-from hogwild._frameworks.data_generators import DataGenerators, generators_for
+from hogwild._frameworks.accelerate_streams import Stream, own_part
 from hogwild._frameworks.local import scripts_own_optimizers
-from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker import job
 from hogwild.worker.share.feed import Feed
@@ -31,11 +29,8 @@ def _prepare_first_loader(accelerator: Any, loader: Any, device_placement: Any =
     _with_a_loader.add(accelerator)
     is_ours = is_first and here.workers > 1 and accelerator.num_processes == 1 and type(loader) is not DataLoaderShard
     if is_ours and isinstance(loader.dataset, IterableDataset) and scripts_own_optimizers():  # split as under DDP
-        moves = accelerator.device_placement if device_placement is None else device_placement
-        prepared = prepare_data_loader(
-            loader, accelerator.device, here.workers, here.rank, put_on_device=moves, dispatch_batches=False
-        )
-        vars(prepared)[_STREAM] = loader
+        prepared = own_part(loader, accelerator, device_placement)
+        vars(prepared)[_STREAM] = Stream(loader, accelerator._schedulers)  # noqa: SLF001 (it has no public list)
         return prepared
     prepared = _prepare_loader(accelerator, loader, device_placement, **keywords)
     if is_ours:
@@ -50,21 +45,15 @@ def _batches(loader: Any) -> Iterator[Any]:
         return _on_device(loader, iter(plain))
     optimizers = [] if job.workers() == 1 else scripts_own_optimizers()
     feeds = [each._session.feed for each in optimizers]  # noqa: SLF001 (ours, but hidden)
-    if feeds and _STREAM in own:
-        return _own_part(loader, own[_STREAM], feeds[0])
+    stream: Stream | None = own.get(_STREAM)
+    if feeds and stream:
+        return stream.batches(_iterate(loader), loader.iteration, optimizers[0]._session)  # noqa: SLF001
     if not feeds or any(each.is_inside for each in feeds):  # the script may share its steps, and draw its own batches
         return _iterate(loader)
     is_training = torch.is_grad_enabled() and max((each.training for each in own.get(_MODELS, ())), default=True)
     if _MODELS in own and is_training:
         return _shared(loader, loader.base_dataloader, optimizers[0])
     return _unshared(_iterate(loader), feeds)
-
-
-def _own_part(loader: Any, stream: DataLoader[Any], feed: Feed) -> Iterator[Any]:
-    """Each worker reads the whole stream and keeps its own batches, so all must draw alike for it."""
-    seed, generators = lineage_of(feed.client.epoch) % 2**31 + loader.iteration, DataGenerators()
-    generators.seed(generators_for([stream]), itertools.count(seed, 1 << 16))
-    return generators.batches(_iterate(loader))
 
 
 def _on_device(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:

@@ -22,6 +22,7 @@ from hogwild.worker import job, worker_status
 from hogwild.worker.client.connection import Connection
 from hogwild.worker.discovery import environment, hosting
 from hogwild.worker.share.feed import Feed
+from hogwild.worker.warn import failing_the_job
 
 Point = tuple[int, int, int]  # an epoch, a step in it, and how far it is with that step
 _Places = dict[int, tuple[int, ...]]
@@ -86,14 +87,15 @@ class _Barriers:
                 each.catch_up()
 
     def _wait_for_all(self, place: tuple[int, ...]) -> None:
-        def absent(places: _Places) -> str:
-            ranks = [str(rank) for rank in range(job.workers()) if places.get(rank, ()) < place]
-            return f"worker {', '.join(ranks[:8])}" if ranks else ""
+        def absent(places: _Places) -> list[int]:
+            return [rank for rank in range(job.workers()) if places.get(rank, ()) < place]
 
         if missing := self._wait("everyone", place, absent, _WAIT_SECONDS):
-            raise HogwildError(
-                f"worker {job.rank()} is at a barrier that {missing} has not come to, in {_WAIT_SECONDS:g} s or before"
-                " its end. Have every worker call it, or remove it"
+            ended = list(filter(worker_status.end_of, missing))
+            how = f"worker {ended[0]} has ended" if ended else f"worker {missing[0]} has taken {_WAIT_SECONDS:g} s"
+            raise failing_the_job(
+                f"worker {job.rank()} is at a barrier, and {how} without coming to it. Have every worker call it, or"
+                " remove it"
             )
 
     @contextlib.contextmanager
@@ -105,15 +107,15 @@ class _Barriers:
         count, of_machine = (self._blocks[block],), f"{block} {socket.gethostname()}"
         is_first = not (here.local_rank if local else here.rank)
 
-        def absent(places: _Places) -> str:
-            return "" if max(places.values(), default=()) >= count else "the first worker"
+        def absent(places: _Places) -> list[int]:
+            return [] if max(places.values(), default=()) >= count else [0]
 
         if is_first:
             self._arrive(block, ())  # any server that it is to start must be there while the others wait
         else:
             name = of_machine if local and here.rank != here.local_rank else block
             # If rank 0 has ended, it has taken another way through the script.
-            if self._wait(name, (), absent, seconds) and not worker_status.end_of_rank_0():
+            if self._wait(name, (), absent, seconds) and not worker_status.end_of(0):
                 raise HogwildError(
                     f"worker {here.rank} has waited {seconds:g} s in main_process_first() for the first worker. Have"
                     " every worker enter that block, or prepare the data before the job"
@@ -122,15 +124,17 @@ class _Barriers:
         for name in [of_machine, *[block] * (here.rank == 0)] if is_first else ():
             self._arrive(name, count)
 
-    def _wait(self, name: str, place: tuple[int, ...], absent: Callable[[_Places], str], seconds: float) -> str:
-        """Returns who is still absent."""
-        began = time.monotonic()
-        while True:
-            has_ended = worker_status.end_of_rank_0()  # it leaves a barrier last, so it never came to this one
-            places, waited = self._arrive(name, place), time.monotonic() - began
-            if not (missing := absent(places)) or has_ended or waited > seconds:
-                return missing
+    def _wait(
+        self, name: str, place: tuple[int, ...], absent: Callable[[_Places], list[int]], seconds: float
+    ) -> list[int]:
+        """Returns the ranks that are still absent."""
+        began, ended = time.monotonic(), set[int]()
+        while (missing := absent(self._arrive(name, place))) and ended.isdisjoint(missing):
+            if (waited := time.monotonic() - began) > seconds:
+                break
+            ended = set(filter(worker_status.end_of, missing))  # one may have come just before, so this asks again
             time.sleep(min(waited / 10 + 0.002, _POLL_SECONDS))
+        return missing
 
     def _arrive(self, name: str, place: tuple[int, ...]) -> _Places:
         here = job.current()

@@ -5,11 +5,13 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from hogwild._frameworks.barriers import barriers
 from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import GROUPS, Groups
+from hogwild._frameworks.hook_attributes import ATTRIBUTES, HookAttributes
 from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_metrics import EpochMetrics
 from hogwild._frameworks.lightning_saves import Saves, savers
@@ -18,9 +20,8 @@ from hogwild._frameworks.options import Options
 from hogwild._frameworks.own_parts import OwnParts
 from hogwild._frameworks.patching import replaced
 from hogwild._frameworks.rounds import resumed_steps
-from hogwild._frameworks.step_conditions import find_change_at_one_step
 from hogwild._frameworks.totals import TOTALS
-from hogwild.protocol.errors import MismatchError
+from hogwild.protocol.errors import HogwildError, MismatchError
 from hogwild.worker.share.schedulers import Saved
 from hogwild.worker.torch_internals import mark_stepped
 
@@ -28,6 +29,7 @@ _BATCH_HOOKS = (
     "on_train_batch_start", "training_step", "on_before_backward", "backward", "on_after_backward", "optimizer_step",
     "on_before_optimizer_step", "configure_gradient_clipping", "on_before_zero_grad", "on_train_batch_end", "forward",
 )  # fmt: skip
+_EPOCH_HOOKS = "on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end", "on_validation_end"
 
 
 class Follower(Callback):
@@ -40,7 +42,8 @@ class Follower(Callback):
         self._trainer, self._saves, self._loop = trainer, saves, trainer.fit_loop.epoch_loop
         trainer.fit_loop.setup_data()
         origin, can_share = str(trainer.ckpt_path or ""), data.whole is not None
-        condition = find_change_at_one_step([trainer.lightning_module, *trainer.callbacks], _BATCH_HOOKS)
+        self._attributes = HookAttributes(trainer.lightning_module, trainer.callbacks, _BATCH_HOOKS, _EPOCH_HOOKS)
+        condition = self._attributes.step_condition
         self._fit = fit = Fit(options, len(trainer.optimizers), origin, trainer.global_step, can_share, condition)
         self._groups = Groups(trainer.lightning_module, trainer.optimizers)
         self._data, self._training = data, False
@@ -158,7 +161,11 @@ class Follower(Callback):
     def on_train_batch_end(self, *_: Any) -> None:
         self._metrics.after_batch()
 
-    def on_exception(self, *_: Any) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._own and self._training and isinstance(exception, SIGTERMException):  # which comes between batches
+            self._metrics.add_to_totals()
+            with contextlib.suppress(HogwildError):
+                self._own.note_sent(trainer.global_step)
         self._has_failed = True
 
     def on_before_optimizer_step(self, *_: Any) -> None:
@@ -191,7 +198,7 @@ class Follower(Callback):
         holders: dict[str, Any] = {GROUPS: self._groups, TOTALS: self._fit.notes.totals}
         for number, config in enumerate(trainer.lr_scheduler_configs, 1):
             holders[f"scheduler {number}"] = config.scheduler
-        holders["the precision plugin"] = trainer.precision_plugin
+        holders |= {"the precision plugin": trainer.precision_plugin, ATTRIBUTES: self._attributes}
         holders |= {callback.state_key: callback for callback in trainer.callbacks}
         if trainer.datamodule is not None:
             holders["the data module"] = trainer.datamodule

@@ -105,11 +105,32 @@ class SharedSteps:
                 self._metrics.add_other_workers()
             if self._fit.rank and (self._rounds.is_late or not self._has_trained):
                 stack.enter_context(self._without_metrics())
-            if self._fit.rank and not self._has_trained:
-                stack.enter_context(replaced(call, **{name: _forgiving(getattr(call, name)) for name in _HOOK_CALLS}))
+            if not self._has_trained:
+                calls = {name: functools.partial(self._call_with_no_batch, getattr(call, name)) for name in _HOOK_CALLS}
+                stack.enter_context(replaced(call, **calls))
             end_in_lightning()
         self._ended = 0
         self._rounds.end_epoch()
+
+    def _call_with_no_batch(self, call_hook: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        """A hook for the end of an epoch may expect the outputs of its batches.
+
+        Worker 0 has had none only after a restart. Its hooks must run, so it then repeats one, and drops the gradient.
+        """
+        if not self._has_trained:
+            with contextlib.suppress(Exception):
+                return call_hook(*args, **keywords)
+            if self._fit.rank:  # worker 0 shows any bug
+                return None
+            self._has_trained, batch = True, next(iter(self._data.start_epoch()[0]))
+            with (
+                self._fit.feed.repeating(),
+                replaced(self._trainer.lightning_module, log=nothing),
+                replaced(self._metrics, before_batch=nothing),
+            ):
+                self._train_in_round([batch], is_last=True)
+            self._trainer._logger_connector.epoch_end_reached()
+        return call_hook(*args, **keywords)
 
     @contextlib.contextmanager
     def _without_metrics(self) -> Iterator[None]:
@@ -260,13 +281,3 @@ def wants_to_stop(trainer: Trainer) -> bool:
 def _unless_by_metric(update: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
     if not update_plateau_schedulers:
         update(interval, update_plateau_schedulers=False)
-
-
-def _forgiving(call_hook: Callable[..., Any]) -> Callable[..., None]:
-    """A hook for the end of an epoch may expect the outputs of its batches. Worker 0 has some, and shows any bug."""
-
-    def forgiving(*args: Any, **keywords: Any) -> None:
-        with contextlib.suppress(Exception):
-            call_hook(*args, **keywords)
-
-    return forgiving

@@ -87,7 +87,7 @@ class Notes:
     def wait_for_worker_0(self, is_over: Callable[[], bool]) -> None:
         began = time.monotonic()
         while not is_over():
-            has_ended = bool(worker_status.end_of_rank_0())
+            has_ended = bool(worker_status.end_of(0))
             self.hear()
             if not is_over():
                 self._check_worker_0(has_ended)

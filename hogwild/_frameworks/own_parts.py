@@ -18,6 +18,7 @@ from hogwild._frameworks.notes import RESTART_SECONDS, pause
 from hogwild._frameworks.own_order import OwnOrder
 from hogwild._frameworks.patching import nothing, replaced
 from hogwild.protocol.errors import HogwildError
+from hogwild.worker import worker_status
 
 log = logging.getLogger("hogwild")
 
@@ -62,14 +63,18 @@ class OwnParts:
         if point <= self._point:
             return
         self._move_to(point, steps)
-        self._bookmark = msgspec.structs.replace(self._bookmark, steps_sent=max(steps, self._bookmark.steps_sent))
-        self._post(stops, {})
+        self.note_sent(steps, stops)
         if self.waits:
             self._wait_for_others()
             if point != _END and fit.stopped:
                 self.meet(steps)
             self._has_met = True
             fit.take_latest_weights(again=True)
+
+    def note_sent(self, steps: int, stops: bool = False) -> None:
+        if not self._notes.adapter.has_unsent_steps:
+            self._bookmark = msgspec.structs.replace(self._bookmark, steps_sent=max(steps, self._bookmark.steps_sent))
+        self._post(stops, {})
 
     def _move_to(self, point: Point, steps: int) -> None:
         self._repeating.close()
@@ -95,15 +100,17 @@ class OwnParts:
         barriers.tell_others()
         self._notes.hear()
         began = looked_at = time.monotonic()
-        patience, gone = max(self._fit.timeout, RESTART_SECONDS), set[int]()
+        patience, away, gone = max(self._fit.timeout, RESTART_SECONDS), set[int](), set[int]()
         while (absent := self._absent()) and (self._point == _END or not self._fit.stopped):
+            if gone & absent:
+                raise HogwildError(
+                    f"worker {min(gone & absent)} has left before its end, and only it can train on its part of the"
+                    " data. Start the job again to resume it. To go on without a worker, pass wait=False"
+                )
+            gone = set(filter(worker_status.end_of, absent))
             if time.monotonic() - looked_at > patience:
-                earlier, gone, looked_at = gone, absent - self._notes.connected_ranks(), time.monotonic()
-                if lost := earlier & gone:
-                    raise HogwildError(
-                        f"worker {min(lost)} has been away for {patience:g} s, and only it can train on its part of"
-                        " the data. Start the job again to resume it. To go on without a worker, pass wait=False"
-                    )
+                earlier, away, looked_at = away, absent - self._notes.connected_ranks(), time.monotonic()
+                gone |= earlier & away
             pause(began)
             self._notes.hear()
 

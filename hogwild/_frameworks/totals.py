@@ -1,11 +1,15 @@
-"""Sums over all of a job's steps, such as its tokens. Each worker keeps its own in a note of the model."""
+"""Sums over all of a job's steps, such as its tokens, and extremes. Each worker keeps its own in a note."""
 
 import collections
 import json
 from collections.abc import Mapping
 
 TOTALS = "the totals"  # their name in bookmarks
-_PREFIX = "totals/"
+_PREFIX, _EPOCH_OF = "totals/", "epoch of "
+
+
+def _extreme(key: str, *values: float) -> float:
+    return max(values) if key.startswith("max") else min(values)
 
 
 class Totals:
@@ -21,6 +25,21 @@ class Totals:
             if amount:
                 self._own[key], self._has_news = self._own.get(key, 0) + amount, True
 
+    def offer_extremes(self, epoch: int, values: Mapping[str, float]) -> None:
+        """Each key begins with "max" or "min"."""
+        for key, value in values.items():
+            if self._own.get(_EPOCH_OF + key) == epoch:
+                value = _extreme(key, value, self._own[key])
+            self._has_news |= (self._own.get(key), self._own.get(_EPOCH_OF + key)) != (value, epoch)
+            self._own |= {key: value, _EPOCH_OF + key: epoch}
+
+    def extremes(self, epoch: int) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for each in (self._own, *map(json.loads, self._others)):
+            for key in (key for key in each if each.get(_EPOCH_OF + key) == epoch):
+                found[key] = _extreme(key, each[key], found.get(key, each[key]))
+        return found
+
     def as_note(self) -> dict[str, str]:
         """Empty if nothing has been added since the last call."""
         has_news, self._has_news = self._has_news, False
@@ -34,7 +53,8 @@ class Totals:
         now: dict[str, float] = collections.defaultdict(int)
         for each in (self._own, *map(json.loads, self._others)):
             for key, amount in each.items():
-                now[key] += amount
+                if not (key.startswith(_EPOCH_OF) or _EPOCH_OF + key in each):
+                    now[key] += amount
         before, self._taken = self._taken, dict(now)
         return {key: amount - before.get(key, 0) for key, amount in now.items()}
 

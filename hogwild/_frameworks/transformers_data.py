@@ -9,15 +9,11 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.data_loader import (
-    BatchSamplerShard,
-    DataLoaderAdapter,
-    SeedableRandomSampler,
-    get_sampler,
-    prepare_data_loader,
-)
+from accelerate.data_loader import BatchSamplerShard, DataLoaderAdapter, SeedableRandomSampler, get_sampler
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
+from transformers.trainer_utils import has_length
 
+from hogwild._frameworks.accelerate_streams import own_part
 from hogwild._frameworks.data_generators import generators_for
 from hogwild._frameworks.fit import Part
 from hogwild._frameworks.patching import nothing, replaced
@@ -60,19 +56,11 @@ class Split:
         accelerator, self._given = self._accelerator, loader
         if self._here.workers == 1:
             return type(accelerator).prepare_data_loader(accelerator, _with_own_samplers(loader), device_placement)
-        prepared: DataLoader[Any] = prepare_data_loader(
-            _with_own_samplers(loader),
-            accelerator.device,
-            num_processes=self._here.workers,
-            process_index=self._here.rank,
-            split_batches=accelerator.split_batches,
-            put_on_device=accelerator.device_placement if device_placement is None else device_placement,
-            dispatch_batches=False,
-            even_batches=accelerator.even_batches and loader.batch_size is not None,
-            use_seedable_sampler=True,
-            data_seed=self._seed,
-            non_blocking=accelerator.non_blocking,
-        )
+        prepared: DataLoader[Any] = own_part(
+            _with_own_samplers(loader), accelerator, device_placement, split_batches=accelerator.split_batches,
+            even_batches=accelerator.even_batches and loader.batch_size is not None, use_seedable_sampler=True,
+            data_seed=self._seed, non_blocking=accelerator.non_blocking,
+        )  # fmt: skip
         return prepared
 
     def start_shared_epoch(self, epoch: int) -> None:
@@ -84,6 +72,10 @@ class Split:
         is_seeded = self.is_split and isinstance(sampler, RandomSampler) and self._accelerator.use_seedable_sampler
         if is_seeded or (self._here.workers > 1 and hasattr(sampler, "generator")):
             sampler.generator = (sampler.generator or torch.Generator()).manual_seed(self._seed + epoch)
+
+    @property
+    def has_length(self) -> bool:
+        return bool(has_length(self._loader))
 
     @property
     def generators(self) -> list[Any]:

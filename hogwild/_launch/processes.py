@@ -69,8 +69,7 @@ class _Worker:
         return worker_status.read(self._environment[worker_status.VARIABLE])
 
     def note_end(self, has_failed: bool) -> None:
-        if self.rank == 0:
-            worker_status.note_end_of_rank_0(self._environment[worker_status.VARIABLE], has_failed)
+        worker_status.note_end(self._environment[worker_status.VARIABLE], self.rank, has_failed)
 
     def tell(self, event: str) -> None:
         say(f"worker {self.rank} {event}")

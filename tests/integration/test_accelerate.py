@@ -6,7 +6,7 @@ from support import cli, exported, torchrun
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(600)]
 
 SCRIPT = """
-import pathlib, sys, time, torch
+import os, pathlib, sys, time, torch
 {imports}
 CASE = sys.argv[1]
 class Stream(torch.utils.data.IterableDataset):
@@ -28,6 +28,8 @@ for epoch in range(2):
     for ids in train:
         with accelerator.accumulate(model):
             time.sleep(0.02)
+            if CASE == "stream" and epoch == hogwild.rank() == 1 and schedule.scheduler.last_epoch > 30:
+                os.environ["HOGWILD_RESTARTS"] != "0" or os.kill(os.getpid(), 9)
             accelerator.backward(-model[0][ids].sum())
             optimizer.step()
             schedule.step()
@@ -35,6 +37,7 @@ for epoch in range(2):
     model.eval()
     assert torch.cat(list(test)).tolist() == list(range(10))
 assert CASE != "accumulation" or schedule.scheduler.last_epoch == 10  # 24 batches make five steps
+assert CASE != "stream" or schedule.scheduler.last_epoch == 48
 accelerator.print("finished")
 """
 IMPORTS = "import accelerate, hogwild", "import hogwild, accelerate"
@@ -48,6 +51,14 @@ def test_each_sample_is_trained_on_once_an_epoch(script, tmp_path, case, imports
     assert result.returncode == 0 and "Warning" not in result.stderr, result.stderr
     assert exported(tmp_path / "run")["0"].tolist() == pytest.approx([2] * 48)
     assert result.stdout.count("finished") == 1
+
+
+def test_a_run_on_a_stream_resumes_only_with_its_number_of_workers(script, tmp_path):
+    file = script(SCRIPT.format(imports=IMPORTS[0]))
+    for _ in range(2):
+        assert cli("run", "-n", 2, "--dir", "run", file, "stream").returncode == 0
+    assert "trained by 2 workers" in cli("run", "-n", 3, "--dir", "run", file, "stream").stderr
+    assert exported(tmp_path / "run")["0"].tolist() == [2] * 48
 
 
 def test_stepping_on_a_loader_that_is_not_shared_is_an_error(script):

@@ -82,6 +82,11 @@ def test_between_shared_steps_it_is_an_error(at, tmp_path, monkeypatch):
         InLightning.train(dataclasses.replace(Recipe(tmp_path), options=at, callbacks=[Waits()]))
 
 
+def test_it_is_an_error_at_once_if_a_worker_has_ended_without_it():
+    with pytest.raises(hogwild.HogwildError, match="worker 1 has ended without coming to it"):
+        hogwild.launch(lambda: hogwild.rank() or HogwildStrategy().barrier())
+
+
 def test_data_that_is_not_for_each_machine_is_prepared_once(tmp_path):
     class Prepares(Ledger):
         def prepare_data(self):

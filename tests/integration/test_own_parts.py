@@ -1,5 +1,6 @@
 """Where each worker has its own part of the data, every step is still made once, and every save has them all."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -127,6 +128,42 @@ def test_an_attribute_that_is_set_at_one_step_is_set_in_every_worker(tmp_path, c
     (weights, *_), _ = hogwild.launch(InLightning.train, recipe, Doubles)
     assert torch.equal(weights, recipe.rates(2) + recipe.rates(2, first_step=5))
     assert capfd.readouterr().err.count("changes an attribute at certain steps") == 1
+
+
+class DoublesLater(Ledger):
+    scale = 1
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.scale = 2
+
+    def training_step(self, ids, index):
+        return self.scale * super().training_step(ids, index)
+
+
+@pytest.mark.parametrize(("kind", "first_step"), [(Doubles, 5), (DoublesLater, 12)])
+def test_a_restarted_worker_has_what_its_hooks_had_set(kind, first_step, tmp_path):
+    def kill(step):
+        if step == 30 and mishaps.first_time(tmp_path, "killed"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    recipe = Recipe(tmp_path, samples=24, epochs=3, each_batch=kill)
+    ((weights, *_),) = hogwild.launch(InLightning.train, recipe, kind, workers=1)
+    assert torch.equal(weights, recipe.rates(1) + recipe.rates(1, first_step=first_step))
+
+
+def test_a_job_that_is_terminated_resumes_with_no_step_made_twice(tmp_path):
+    def terminate(step):
+        if step == 7 and mishaps.first_time(tmp_path, "terminated"):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def work():
+        with contextlib.suppress(SystemExit):
+            return InLightning.train(recipe, ManualLedger)[0]
+
+    recipe = Recipe(tmp_path, samples=24, each_batch=terminate)
+    assert hogwild.launch(work, workers=1, dir=tmp_path / "run") == [None]
+    assert torch.equal(hogwild.launch(work, workers=1, dir=tmp_path / "run")[0], recipe.rates(1))
 
 
 def test_workers_that_differ_on_sharing_are_an_error(tmp_path):

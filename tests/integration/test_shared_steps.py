@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import signal
 import time
 import warnings
 
@@ -194,6 +196,36 @@ def test_a_worker_that_comes_after_the_job_runs_each_epochs_hooks_and_the_last_v
     assert torch.equal(first[0], recipe.rates(2)) and torch.equal(late[0], first[0])
     assert (first[1:], late[1:]) == ((36, [12, 24, 36]), (36, [36]))
     assert mishaps.recorded(tmp_path / "hooks", 1) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_worker_0_can_come_back_at_the_end_of_an_epoch_whose_hook_needs_a_batch(workers, tmp_path):
+    class Dies(WithHooks):
+        def validation_step(self, *_):
+            if hogwild.rank() == 0 and mishaps.first_time(tmp_path, "killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    (tmp_path / "hooks").mkdir()
+    recipe = Recipe(tmp_path, samples=48, callbacks=[L.pytorch.callbacks.EarlyStopping("loss", patience=9)])
+    weights, steps, _ = hogwild.launch(InLightning.train, recipe, Dies, workers=workers)[0]
+    assert steps == 48 // workers and torch.equal(weights, recipe.rates(workers))
+    assert torch.equal(InLightning.saved(tmp_path, steps // 2), dataclasses.replace(recipe, epochs=1).rates(workers))
+
+
+def test_extremes_and_what_only_other_workers_log_are_the_jobs(tmp_path):
+    class Logs(Ledger):
+        def training_step(self, ids, index):
+            numbers = ids.float() - 100 * self.current_epoch
+            self.log("largest", numbers.max(), reduce_fx="max", on_epoch=True, batch_size=2)
+            if ids[0] >= 40:
+                self.log("late", numbers.mean(), on_step=False, on_epoch=True, batch_size=2)
+            return super().training_step(ids, index)
+
+        def on_train_end(self):
+            self.evaluated = [self.trainer.callback_metrics[name].item() for name in ("largest_epoch", "late")]
+
+    recipe = Recipe(tmp_path, samples=48, seconds=(2, 0), each_batch=lambda _: mishaps.line_up(tmp_path))
+    assert hogwild.launch(InLightning.train, recipe, Logs)[0][2] == [-53, -56.5]
 
 
 class OnAPlateau(Ledger):

@@ -5,6 +5,7 @@ import sys
 import time
 import warnings
 
+import datasets
 import mishaps
 import peft
 import pytest
@@ -187,11 +188,13 @@ def test_an_optimizer_that_we_lack_is_an_error(at, tmp_path):
         make(Trainer, tmp_path, options=at, optim="adafactor").train()
 
 
-def test_a_stream_is_split_with_nothing_left_out(at, tmp_path, monkeypatch):
+@pytest.mark.parametrize("files", [0, 3])
+def test_a_stream_is_split_with_nothing_left_out(files, at, tmp_path, monkeypatch):
     monkeypatch.setenv("HOGWILD_WORKERS", "2")
     for rank in (0, 1):
         monkeypatch.setenv("HOGWILD_RANK", str(rank))
-        settings = {"data": Stream(), "max_steps": 10, "per_device_train_batch_size": 4}
+        data = datasets.Dataset.from_list(counting(40, 1)).to_iterable_dataset(files) if files else Stream()
+        settings = {"data": data, "max_steps": 10, "per_device_train_batch_size": 4}
         train(make(Trainer, tmp_path, options=at | {"wait": False}, folder=tmp_path, **settings))
     for batches in (slice(5), slice(5, None)):
         seen = [n for rank in (0, 1) for _, numbers in mishaps.recorded(tmp_path, rank)[batches] for n in numbers]

@@ -4,7 +4,7 @@ import linecache
 
 import pytest
 
-from hogwild._frameworks.step_conditions import find_change_at_one_step
+from hogwild._frameworks.step_conditions import Hooks
 
 NEEDING = [
     "if self.global_step == 5: self.scale = 2",
@@ -13,6 +13,8 @@ NEEDING = [
     "step = state.global_step\nif self.is_on and step == self.start: self.switch()",
     "if batch_idx != 0: pass\nelse: setattr(self, 'p', 0)",
     "self.checks()",
+    "if trainer.global_step == 2: other.boost()",
+    "if trainer.global_step != 2: return\nother.scale = 2",
 ]
 OTHERS = [
     "if self.global_step >= 5: self.scale = 2",
@@ -32,6 +34,9 @@ class Base:
         {}
 class Module(Base):
     pass
+class Other:
+    def boost(self):
+        self.scale = 2
 """
 
 
@@ -39,6 +44,6 @@ class Module(Base):
 def test_a_change_at_certain_steps_is_found_with_its_line(body, tmp_path):
     (file := tmp_path / "script.py").write_text(SCRIPT.format(body.replace("\n", "\n        ")))
     exec(compile(file.read_text(), file, "exec"), script := {"__name__": "script"})
-    found = find_change_at_one_step([script["Module"]()], ["hook"])
+    found = Hooks([script["Module"](), script["Other"]()]).first_change_at_a_step(["hook"])
     assert bool(found) == (body in NEEDING)
     assert not found or linecache.getline(str(file), int(found.removeprefix(f"{file}:"))).strip().startswith("if ")

@@ -112,7 +112,7 @@ def wait_for_rank_0(replica: Replica) -> bool:
             for name, each in models.items()
             if each["rank_0"] and each["rank_0"]["job"] == ours and each["rank_0"]["role"] != "absent"
         }
-        if (end := worker_status.end_of_rank_0()) == worker_status.FAILED:
+        if (end := worker_status.end_of(0)) == worker_status.FAILED:
             raise failing_the_job(f"rank 0 has failed before giving {client.name!r} its first weights")
         if end or _has_other_work(client, of_rank_0) or not wait.goes_on(of_rank_0):
             client.request(Report, rank_0=Rank0(ours, "absent"))

@@ -98,6 +98,10 @@ class Feed:
         if self.is_to_reseed and here.workers == 1 and not here.restarted and self.client.is_alone():
             self.is_to_reseed = False
 
+    @property
+    def pushes(self) -> int:
+        return self._replica.pushes
+
     # For the owner.
 
     def note_step(self) -> bool:
