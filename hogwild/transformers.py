@@ -142,6 +142,8 @@ class Trainer(transformers.Trainer):
             if self._fit.bookmark:
                 self._fit.restore(self._holders())
         self._fit.join(self.model, [self._torch_optimizer], self._split.part() if self._own else None)
+        if self._own:
+            self._own.begin()
         self._refresh_wrapper()
         return prepared
 
@@ -190,7 +192,7 @@ class Trainer(transformers.Trainer):
             self._fit.check_optimizers([self._torch_optimizer])
         if not (self._fit and self._own) or self._is_at_end_of_data:  # it goes on asking a stream that has ended
             return super().get_batch_samples(epoch_iterator, num_batches, device)
-        self._own.before_step(self.state.global_step, self._position())
+        self._own.before_batch(self.state.global_step, self._position())
         self.control.should_training_stop |= self._fit.stopped
         batches, items = super().get_batch_samples(self._own.order.batches(epoch_iterator), num_batches, device)
         self._counts.before_step()

@@ -36,7 +36,7 @@ class Bookmark(msgspec.Struct, kw_only=True):
     data_seeds: list[int] = msgspec.field(default_factory=list)  # of the generators that an own part is drawn with
     reached: tuple[int, int, int] = (-1, 0, 0)  # with an own part: a `barriers.Point`, which others may wait for
     steps: int = 0
-    steps_sent: int = 0  # with an own part: more than `steps`, if it has since come to an evaluation
+    sent_since: list[int] = msgspec.field(default_factory=list)  # with an own part: each optimizer's later steps
     done: bool = False
     stopped: bool = False  # early, which ends the other workers' training too
     position: dict[str, int] = msgspec.field(default_factory=dict)  # in the framework's terms; empty before any step

@@ -185,7 +185,8 @@ class Fit:
                 else OptimizerAdapter(optimizer, module, keywords)
             )
             self._adapters.append(adapter)
-        self.notes.adapter, self.feed = self._adapters[0], self._adapters[0].feed
+        self.feeds = [each.feed for each in self._adapters]
+        self.notes.adapter, self.feed = self._adapters[0], self.feeds[0]
         if local and self._here.restarted and self.is_shared and not self.bookmark:
             _warn_of_lost(["the optimizers"])
         if part:

@@ -59,7 +59,7 @@ class Follower(Callback):
         else:
             self._own, self._undo = OwnParts(fit, self._holders, options.wait), contextlib.ExitStack()
             self._undo.enter_context(replaced(self._loop, on_run_start=self._start_own_epoch))
-        self._steps_at_bookmark, self._has_failed = -1, False
+        self._has_failed = False
 
     def begin(self) -> None:
         trainer = self._trainer
@@ -70,6 +70,8 @@ class Follower(Callback):
             bookmark.restore({name: each for name, each in self._holders().items() if name != GROUPS})
             self._go_to(position, steps)
         self._fit.join(trainer.lightning_module, trainer.optimizers, self._data.part() if self._own else None)
+        if self._own:
+            self._own.begin()
         trainer.should_stop |= self._fit.stopped
         self._training = True
 
@@ -139,21 +141,14 @@ class Follower(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._fit.check_optimizers(trainer.optimizers)
-        if self._own and self._begins_a_step():
-            self._steps_at_bookmark = trainer.global_step
+        if self._own:
             position = self._position(self._loop.batch_progress.current.ready - 1)
             if self._data.takes_iterator:  # a step may take any number of batches
                 position["fetched"] = trainer.fit_loop._data_fetcher.fetched
             self._metrics.add_to_totals()
-            self._own.before_step(trainer.global_step, position)
+            self._own.before_batch(trainer.global_step, position)
             trainer.should_stop |= self._fit.stopped
         self._metrics.before_batch()
-
-    def _begins_a_step(self) -> bool:
-        """A script that steps for itself may have been accumulating, unless it has just stepped."""
-        if self._trainer.lightning_module.automatic_optimization:
-            return (self._loop.batch_progress.current.ready - 1) % self._trainer.accumulate_grad_batches == 0
-        return self._trainer.global_step != self._steps_at_bookmark
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         barriers.move_to((trainer.current_epoch, 0, 0))
@@ -165,7 +160,7 @@ class Follower(Callback):
         if self._own and self._training and isinstance(exception, SIGTERMException):  # which comes between batches
             self._metrics.add_to_totals()
             with contextlib.suppress(HogwildError):
-                self._own.note_sent(trainer.global_step)
+                self._own.post(self._fit.stopped)
         self._has_failed = True
 
     def on_before_optimizer_step(self, *_: Any) -> None:
@@ -243,7 +238,6 @@ class Follower(Callback):
     def _start_own_epoch(self, fetcher: Any) -> None:
         assert self._own
         self._data.iterate(fetcher, self._own.order, self._fit.seed, None if self._skipped is None else self._fetched)
-        self._steps_at_bookmark = -1
         self._resume_in_epoch()
 
     def _resume_in_epoch(self) -> None:

@@ -27,6 +27,7 @@ class LocalStepsAdapter(LocalSteps):
         self, originals: Sequence[Optimizer], module: nn.Module, settings: Settings, keywords: Keywords
     ) -> None:
         self._has_stepped = True  # since it last took the shared weights
+        self._steps_at_send = 0
         self._open(module, originals, settings, keywords)
 
     def _after_step(self, optimizer: int) -> None:
@@ -38,8 +39,14 @@ class LocalStepsAdapter(LocalSteps):
         return self._session.report_progress({}, {}, notes or {})
 
     @property
-    def has_unsent_steps(self) -> bool:
-        return self._exchanges.rounds.steps > 0
+    def unsent_steps(self) -> int:
+        """Of all the optimizers. With several, an exchange may come in the middle of a batch."""
+        return self.feed.steps - self._steps_at_send if self._exchanges.rounds.steps else 0
+
+    def _before_step(self, optimizer: int) -> None:
+        if not self._exchanges.rounds.steps:
+            self._steps_at_send = self.feed.steps
+        super()._before_step(optimizer)
 
     @property
     def pushes_next_step(self) -> bool:

@@ -1,10 +1,9 @@
 """A fit whose workers each train on their own part of the data, in the framework's own loop.
 
-Each writes a bookmark before every step, so a restart repeats only the step that was under way. As under DDP, they wait
-for one another where the model is evaluated or saved, and at the end of each epoch.
+Each writes a bookmark before every batch, so a restart repeats only the step that was under way. As under DDP, they
+wait for one another where the model is evaluated or saved, and at the end of each epoch.
 """
 
-import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -16,9 +15,9 @@ from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.notes import RESTART_SECONDS, pause
 from hogwild._frameworks.own_order import OwnOrder
-from hogwild._frameworks.patching import nothing, replaced
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker import worker_status
+from hogwild.worker.share.feed import is_same
 
 log = logging.getLogger("hogwild")
 
@@ -33,23 +32,35 @@ class OwnParts:
         self._fit, self._notes, self._holders, self.waits = fit, fit.notes, holders, waits and fit.workers > 1
         self._bookmark, self.order = fit.bookmark or Bookmark(), OwnOrder(fit)
         self._point = Bookmark().reached
-        self._steps = self._bookmark.steps
-        self._has_met = False  # since its last step began
-        self._repeating = contextlib.ExitStack()
+        self._steps, self._sent = self._bookmark.steps, self._bookmark.sent_since
+        self._has_met = False  # since its last batch began
 
-    def before_step(self, steps: int, position: dict[str, int]) -> None:
-        """With no gradients in hand."""
-        fit, point = self._fit, (position["epoch"], position["batch"], _BEFORE_STEP)
-        self._move_to(point, steps)
-        if steps < self._bookmark.steps_sent:  # it has been restarted, and goes through those only to evaluate
-            self._repeating.enter_context(fit.feed.repeating())
-            self._repeating.enter_context(replaced(self._notes.totals, add=nothing))
-        elif not self._notes.adapter.has_unsent_steps:
+    def begin(self) -> None:
+        """Once it has joined. A restarted worker goes through any steps since its bookmark again, and drops them."""
+        feeds = self._fit.feeds
+        self._steps_at_bookmark = [each.steps for each in feeds]
+        self._stepped_on = [(each.steps, each.gradient()) for each in feeds]
+        for feed, steps in zip(feeds, self._bookmark.sent_since, strict=False):
+            feed.steps_to_drop = steps
+
+    def before_batch(self, steps: int, position: dict[str, int]) -> None:
+        fit, totals = self._fit, self._notes.totals
+        self._move_to((position["epoch"], position["batch"], _BEFORE_STEP), steps)
+        totals.is_muted = any(each.steps_to_drop for each in fit.feeds)
+        is_in_a_step = self._is_accumulating() and position["batch"] > 0
+        if not (is_in_a_step or totals.is_muted or self._notes.adapter.unsent_steps):
             self._bookmark = Bookmark(steps=steps, position=position, states=fit.pack(self._holders()))
-            self._post(fit.stopped, self.order.take_notes())
-            if self._has_met:  # so that no step gets into what the others are still evaluating or saving
-                self._has_met = False
-                self._wait_for_others()
+            self._steps_at_bookmark = [each.steps for each in fit.feeds]
+        self.post(fit.stopped)
+        if self._has_met:  # so that no step gets into what the others are still evaluating or saving
+            self._has_met = False
+            self._wait_for_others()
+
+    def _is_accumulating(self) -> bool:
+        """Whether an optimizer has a gradient from the batches since its last step. A restart would lose that."""
+        now = [(each.steps, each.gradient()) for each in self._fit.feeds]
+        self._stepped_on = [old if old[0] == new[0] else new for old, new in zip(self._stepped_on, now, strict=True)]
+        return any(new and not is_same(new, old) for (_, old), (_, new) in zip(self._stepped_on, now, strict=True))
 
     def meet(self, steps: int, ends_epoch: int | None = None, is_last: bool = False, stops: bool = False) -> None:
         """Brings the weights that have every worker's steps up to there. `is_last` if this one has none left."""
@@ -63,7 +74,7 @@ class OwnParts:
         if point <= self._point:
             return
         self._move_to(point, steps)
-        self.note_sent(steps, stops)
+        self.post(stops)
         if self.waits:
             self._wait_for_others()
             if point != _END and fit.stopped:
@@ -71,20 +82,19 @@ class OwnParts:
             self._has_met = True
             fit.take_latest_weights(again=True)
 
-    def note_sent(self, steps: int, stops: bool = False) -> None:
-        if not self._notes.adapter.has_unsent_steps:
-            self._bookmark = msgspec.structs.replace(self._bookmark, steps_sent=max(steps, self._bookmark.steps_sent))
-        self._post(stops, {})
-
     def _move_to(self, point: Point, steps: int) -> None:
-        self._repeating.close()
         self._point, self._steps = point, steps
         barriers.move_to(point)
 
-    def _post(self, stopped: bool, more: dict[str, str]) -> None:
-        bookmark = msgspec.structs.replace(self._bookmark, reached=self._point)
+    def post(self, stopped: bool) -> None:
+        """Its bookmark, with how far it has come since."""
+        unsent, counts = self._notes.adapter.unsent_steps, zip(self._fit.feeds, self._steps_at_bookmark, strict=True)
+        sent = [feed.steps + feed.steps_to_drop - unsent - before for feed, before in counts]
+        if unsent and sent == self._sent:  # local steps use the network only to exchange
+            return
+        self._sent, bookmark = sent, msgspec.structs.replace(self._bookmark, reached=self._point, sent_since=sent)
         own = self._fit.as_notes(bookmark, stopped=stopped, done=False)
-        self._notes.post(own | self._notes.totals.as_note() | more)
+        self._notes.post(own | self._notes.totals.as_note() | self.order.take_notes())
 
     def _absent(self) -> set[int]:
         """One that finished an earlier job with fewer steps has yet to start in this one."""
@@ -117,7 +127,6 @@ class OwnParts:
     def finish(self, steps: int, stops: bool) -> None:
         fit = self._fit
         self.meet(steps, is_last=True, stops=stops)
-        self._repeating.close()
         others = (self._notes.bookmarks.get(rank, Bookmark()) for rank in range(1, fit.workers))
         lacking, whole = sum(max(steps - each.steps, 0) for each in others if not each.done), steps * fit.workers
         if lacking > max(fit.workers, _LACK_WORTH_TELLING * whole) and not (self.waits or fit.stopped or fit.rank):

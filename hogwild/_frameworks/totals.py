@@ -19,10 +19,11 @@ class Totals:
         self._others: list[str] = []
         self._taken: dict[str, float] = {}
         self._has_news = False
+        self.is_muted = False  # while it repeats steps that it has counted
 
     def add(self, amounts: Mapping[str, float]) -> None:
         for key, amount in amounts.items():
-            if amount:
+            if amount and not self.is_muted:
                 self._own[key], self._has_news = self._own.get(key, 0) + amount, True
 
     def offer_extremes(self, epoch: int, values: Mapping[str, float]) -> None:

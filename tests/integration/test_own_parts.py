@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import time
+import warnings
 
 import lightning as L
 import mishaps
@@ -90,6 +91,35 @@ def test_a_restart_loses_no_batch_that_a_script_was_accumulating(tmp_path):
 
     recipe = Recipe(tmp_path, samples=24, accumulate=3, each_batch=kill)
     assert torch.equal(run("manual optimization", recipe, workers=1)[0], recipe.rates(1))
+
+
+@pytest.mark.parametrize("options", [{"staleness": "plain"}, {"local_steps": 2}], ids=["server", "local"])
+def test_nor_if_only_one_of_two_optimizers_was(options, tmp_path):
+    class Two(ManualLedger):
+        def __init__(self, recipe):
+            super().__init__(recipe)
+            self.rarely = torch.nn.Parameter(torch.zeros(recipe.samples))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([self.weights], lr=1), torch.optim.SGD([self.rarely], lr=1)
+
+        def training_step(self, ids, index):
+            if (self.current_epoch, index) == (1, 5) and mishaps.first_time(tmp_path, "killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            self.manual_backward(-self.weights[ids].sum() - self.rarely[ids].sum())
+            for optimizer in self.optimizers()[: 1 + (index % 3 == 2)]:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def on_train_end(self):
+            self.evaluated = self.rarely.tolist()
+
+    def work():
+        warnings.simplefilter("ignore", hogwild.HogwildWarning)  # that local optimizers' state starts again
+        return InLightning.train(Recipe(tmp_path, 24, options=options), Two)
+
+    ((weights, steps, rarely),) = hogwild.launch(work, workers=1)
+    assert weights.tolist() == rarely == [2] * 24 and steps == 32
 
 
 def test_a_restart_resumes_a_step_that_takes_an_iterator(tmp_path):

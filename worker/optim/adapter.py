@@ -78,7 +78,7 @@ class OptimizerAdapter(SharedOptimizer):
         self._step()
         return loss
 
-    has_unsent_steps, pushes_next_step = False, True
+    unsent_steps, pushes_next_step = 0, True
 
     @property
     def feed(self) -> Feed:

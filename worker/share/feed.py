@@ -73,7 +73,7 @@ class Feed:
         self._uncounted: list[tuple[CodeType, int]] = []  # the stack of the last loop, if that did not count
         self._is_repeating = False  # the script has a batch that another worker has pushed
         self._is_padding = False
-        self._drops_next_step = False  # it is for a repeated batch, and comes below the loop
+        self.steps_to_drop = 0  # they repeat some that the job has had
         self._gradient_before: tuple[object, ...] = ()  # as the script got its last batch
         self._with_gradients = 0  # how many of the batches that it has used since its last step have had one, at least
         self._broken_off: list[int] = []  # given back, though a step below the loop would push their gradients
@@ -108,9 +108,9 @@ class Feed:
         """Returns whether this step is to be applied."""
         held, self._has_stepped = self.held, True
         self.steps += 1
-        if held.take_loss() or self._is_repeating or self._drops_next_step:
+        if held.take_loss() or self._is_repeating or self.steps_to_drop:
             held.give_back(held.used)
-            self._drops_next_step = False
+            self.steps_to_drop = max(self.steps_to_drop - 1, 0)
             return False
         if self._broken_off:
             held.used += self._broken_off
@@ -193,7 +193,7 @@ class Feed:
         self._count_earlier_loops()
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
         self.loops += stack == self._uncounted and not self._has_stepped
-        self.is_used, self._broken_off, self._drops_next_step, self._reached_epoch = True, [], False, None
+        self.is_used, self._broken_off, self.steps_to_drop, self._reached_epoch = True, [], 0, None
         self.catch_up()
         if not self.gradient():  # so no step can push the batches that the last loop left
             held.finish(held.used)
@@ -346,7 +346,8 @@ class Feed:
             for each in feeds:
                 each._is_repeating = False  # noqa: SLF001
                 each._clear_gradients()  # noqa: SLF001
-            self._drops_next_step, self._has_stepped = not self._has_stepped, had_stepped or self._has_stepped
+            self.steps_to_drop = int(not self._has_stepped)  # the script's step may come below its loop
+            self._has_stepped |= had_stepped
 
     @contextlib.contextmanager
     def padding(self) -> Iterator[None]:
