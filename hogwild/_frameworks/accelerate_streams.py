@@ -9,12 +9,13 @@ from typing import Any
 from accelerate import data_loader
 from torch.utils.data import DataLoader
 
-from hogwild._frameworks.data_generators import DataGenerators, generators_for
+from hogwild._frameworks.data_generators import STREAMS_DIFFER, DataGenerators, digest_of_stream, generators_for
 from hogwild._frameworks.patching import replaced
 from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import MismatchError
 from hogwild.worker import job
 from hogwild.worker.optim.session import Session
+from hogwild.worker.warn import failing_the_job
 
 _PREFIX, _FORMAT = "stream/", 1
 
@@ -38,6 +39,7 @@ class Stream:
     def __init__(self, loader: DataLoader[Any], schedulers: list[Any]) -> None:
         self._loader, self._schedulers = loader, schedulers
         self._name, self._sent = f"{_PREFIX}{job.rank()}", dict[str, int]()
+        self._digest = digest_of_stream(loader.dataset)
 
     def batches(self, given: Iterator[Any], epoch: int, session: Session) -> Iterator[Any]:
         feed, generators = session.feed, DataGenerators()
@@ -65,19 +67,24 @@ class Stream:
         self._note(session, pushes)
 
     def _read_sent(self, session: Session) -> int:
-        notes = session.report_progress({}, {}, {}).notes
+        return int(self._check(session.report_progress({}, {}, {}).notes).get(self._name, {}).get("steps", 0))
+
+    def _check(self, notes: dict[str, str]) -> dict[str, Any]:
+        """Returns the workers' notes."""
         stored = {name: json.loads(text) for name, text in notes.items() if name.startswith(_PREFIX)}
         if others := {each["workers"] for each in stored.values()} - {job.workers()}:
             raise MismatchError(
                 f"this run has been trained by {min(others)} workers, each on its part of a stream, and now there are"
                 f" {job.workers()}. Use {min(others)}, or load its weights and start again in a new folder"
             )
-        return int(stored.get(self._name, {}).get("steps", 0))
+        if any(each["stream"] != self._digest for each in stored.values()):
+            raise failing_the_job(STREAMS_DIFFER)
+        return stored
 
     def _note(self, session: Session, pushes_before: int) -> None:
         if (feed := session.feed).pushes != pushes_before and feed.client.usable:
-            note = {"format": _FORMAT, "workers": job.workers(), "steps": feed.steps}
-            session.report_progress({}, {}, {self._name: json.dumps(note)})
+            note = {"format": _FORMAT, "workers": job.workers(), "steps": feed.steps, "stream": self._digest}
+            self._check(session.report_progress({}, {}, {self._name: json.dumps(note)}).notes)
 
 
 def _for_every_worker(prepared: Any) -> Any:

@@ -34,6 +34,7 @@ class Bookmark(msgspec.Struct, kw_only=True):
     origin: str = ""  # the framework's checkpoint that the job was told to start from
     seed: int | None = None  # of the samplers that split the data, if the steps are not shared
     data_seeds: list[int] = msgspec.field(default_factory=list)  # of the generators that an own part is drawn with
+    stream: int = 0  # a digest of the one that every worker reads, if there is one
     reached: tuple[int, int, int] = (-1, 0, 0)  # with an own part: a `barriers.Point`, which others may wait for
     steps: int = 0
     sent_since: list[int] = msgspec.field(default_factory=list)  # with an own part: each optimizer's later steps

@@ -1,12 +1,20 @@
 """Gives data its own states of the global random generators, so that its order is free of what the model draws."""
 
 import contextlib
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from hogwild.worker.share import randomness
 from hogwild.worker.share.data import generators_of
 from hogwild.worker.share.randomness import GLOBAL
+
+STREAMS_DIFFER = (
+    "the workers' `datasets` streams differ, so their batches would overlap and leave samples out. Give its shuffle()"
+    " and interleave_datasets() the same seed= in every worker, do not split it by rank, and use a new folder"
+)
 
 
 def generators_for(loaders: Sequence[Any]) -> list[Any]:
@@ -15,6 +23,26 @@ def generators_for(loaders: Sequence[Any]) -> list[Any]:
     for each in loaders:
         found += *generators_of(each), *randomness.generators_in(getattr(each, "dataset", each))
     return list({id(each): each for each in found}.values())
+
+
+def digest_of_stream(dataset: object) -> int:
+    """Of how a `datasets` stream has been shuffled and split. That is fixed as it is made, so no seed can mend it."""
+    return zlib.crc32(b"".join(_settings_in(dataset, set())))
+
+
+def _settings_in(holder: object, seen: set[int]) -> Iterator[bytes]:
+    """The script's own stream may wrap one."""
+    if not isinstance(holder, Iterable) or id(holder) in seen:
+        return
+    seen.add(id(holder))
+    is_library = type(holder).__module__.startswith("datasets.iterable_dataset")
+    for name, value in getattr(holder, "__dict__", {}).items():
+        if is_library and isinstance(value, np.random.Generator):
+            yield from randomness.states_of([value])
+        elif is_library and name == "_distributed" and value:
+            yield repr(value).encode()
+        for each in value if is_library and isinstance(value, list) else [value]:
+            yield from _settings_in(each, seen)
 
 
 class DataGenerators:

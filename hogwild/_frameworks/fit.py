@@ -34,6 +34,7 @@ class Part:
 
     seed: int | None = None  # if samplers divide data that all have, and so must draw alike in every worker
     generators: Sequence[Any] = ()  # none if that seed alone decides
+    stream: int = 0  # as in a bookmark
 
 
 class Fit:
@@ -170,6 +171,7 @@ class Fit:
         for optimizer in () if local else optimizers:  # all, before any is changed
             rule_of(optimizer)
         if part:
+            self.notes.stream = part.stream
             self.seed, self.data_seeds = part.seed, list(map(randomness.seed_from, part.generators))
         # A lone worker's own part may be drawn from the global generators, which it then restores.
         may_reseed = self.is_shared or self.workers > 1 or self._options.chose_reseed
@@ -222,7 +224,7 @@ class Fit:
         workers = bookmark.workers if bookmark is self.bookmark else self.workers  # its steps count that many's
         own = msgspec.structs.replace(
             bookmark, format=bookmarks.FORMAT, job=self._job, workers=workers, origin=self._origin,
-            is_shared=self.is_shared, seed=self.seed, data_seeds=self.data_seeds, **fields,
+            is_shared=self.is_shared, seed=self.seed, data_seeds=self.data_seeds, stream=self.notes.stream, **fields,
         )  # fmt: skip
         starts_job = self._starts_job and (self.is_shared or bool(own.position)) and not own.done
         self._starts_job &= not starts_job
@@ -230,6 +232,11 @@ class Fit:
 
     def _write(self, bookmark: Bookmark, **fields: bool) -> None:
         self.notes.take(self._adapters[0].report_progress(notes=self.as_notes(bookmark, **fields)))
+
+    def share_edits(self) -> None:
+        """Those that the script has made after a step, which otherwise go only with its next."""
+        for adapter in self._adapters if self.workers > 1 else ():
+            adapter.share_edits()
 
     def take_latest_weights(self, again: bool) -> None:
         for adapter in self._adapters:

@@ -1,6 +1,8 @@
 """Follows Lightning's fit loop for a worker's part in it, and puts a restarted worker back in its place."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -59,6 +61,9 @@ class Follower(Callback):
         else:
             self._own, self._undo = OwnParts(fit, self._holders, options.wait), contextlib.ExitStack()
             self._undo.enter_context(replaced(self._loop, on_run_start=self._start_own_epoch))
+            if self._own.waits:
+                end_epoch = functools.partial(self._end_own_epoch, trainer.fit_loop.on_advance_end)
+                self._undo.enter_context(replaced(trainer.fit_loop, on_advance_end=end_epoch))
         self._has_failed = False
 
     def begin(self) -> None:
@@ -175,6 +180,10 @@ class Follower(Callback):
         self.take_latest_weights(trainer.current_epoch)
         if self._own and self._own.waits:
             self._metrics.add_other_workers()
+
+    def _end_own_epoch(self, end_in_lightning: Callable[[], None]) -> None:
+        with self._metrics.at_end_of_epoch(self._fit.notes):
+            end_in_lightning()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.finish()

@@ -1,7 +1,10 @@
 """Makes the metrics of a training epoch the whole job's: the numbers that a script logs, and its torchmetrics."""
 
+import contextlib
+import copy
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,11 +12,15 @@ from lightning.pytorch import Trainer
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
+from hogwild._frameworks.barriers import barriers
+from hogwild._frameworks.notes import Notes
+from hogwild._frameworks.patching import nothing, replaced
 from hogwild._frameworks.totals import Totals
 from hogwild.worker import job
 from hogwild.worker.warn import warn
 
-_IN_A_BATCH = "training_step", "on_train_batch_start", "on_before_backward", "on_after_backward"  # and before its step
+_IN_A_BATCH = "training_step", "on_train_batch_start", "on_before_backward", "on_after_backward", "on_train_batch_end"
+_EXTREMES = {"max": max, "min": min}
 _MOST_SUMS = 256  # of torchmetrics, so that the totals fit in a note
 
 
@@ -28,8 +35,11 @@ class EpochMetrics:
         self._trained: set[str] = set()  # those that a training batch has updated
         self._at_start: dict[str, float] = {}  # an object that is never reset has the earlier epochs
         self._added: dict[str, float] | None = None  # this worker's sums, as far as they are in the totals
+        self._batches = 0  # that it has had in the epoch
+        self.lacks_an_object = False  # which other workers have logged in the epoch
 
     def before_batch(self) -> None:
+        self._batches += 1
         self._updates = {name: each.update_count for name, each in self._objects.items()}
         if self._added is None and job.workers() > 1:
             self._at_start = self._sums_of_objects()
@@ -55,40 +65,51 @@ class EpochMetrics:
             sums.update(zip(keys, getattr(each, state).flatten().tolist(), strict=True))
         return sums
 
-    def _logged(self) -> Iterator[tuple[Any, str]]:
+    def _logged(self, is_tensor: bool = True) -> Iterator[tuple[Any, str]]:
         for each in self._results.values():
-            if each.is_tensor and each.meta.on_epoch and not each.has_reset and each.meta.fx in _IN_A_BATCH:
+            is_current = each.meta.on_epoch and not each.has_reset and each.meta.fx in _IN_A_BATCH
+            if is_current and each.is_tensor == is_tensor:
                 yield each, f"{int(each.meta.logger)} {each.meta.forked_name(on_step=False)}"
 
     def add_to_totals(self) -> None:
         self.after_batch()
         if self._added is None:
             return
-        now, extremes = self._sums_of_objects(), {}
+        now, epoch = self._sums_of_objects(), self._trainer.current_epoch
+        offers = {f"object {key} {each.meta.metric_attribute}": 0.0 for each, key in self._logged(is_tensor=False)}
         for each, key in self._logged():
             if each.meta.is_mean_reduction:
                 now |= {f"mean {key}": each.value.item(), f"samples {key}": each.cumulated_batch_size.item()}
             elif each.meta.is_sum_reduction:
                 now[f"sum {key}"] = each.value.item()
             else:
-                extremes[f"{'max' if each.meta.is_max_reduction else 'min'} {key}"] = each.value.item()
+                part, value = "max" if each.meta.is_max_reduction else "min", each.value.item()
+                earlier = self._totals.offers(epoch)[0].get(f"{part} {key}", value)  # from before a restart
+                offers[f"{part} {key}"] = _EXTREMES[part](value, earlier)
         now = {key: value for key, value in now.items() if math.isfinite(value)}  # or no later epoch's would be
         self._totals.add({key: value - self._added.get(key, 0) for key, value in now.items()})
-        self._totals.offer_extremes(self._trainer.current_epoch, extremes)
+        self._totals.offer(epoch, offers)
         self._added |= now
 
     def add_other_workers(self) -> None:
         """At the end of the epoch."""
+        if job.workers() == 1:
+            return
         added, self._added = self._added or {}, None
-        others = self._totals.take()
+        others, offers = self._totals.take(), self._totals.offers(self._trainer.current_epoch)
+        self._trained |= self._objects.keys() & {key.split(" ", 2)[-1] for key, value in others.items() if value}
         for key, value in added.items():
             others[key] = others.get(key, 0) - value + self._at_start.get(key, 0)
         for each, state, keys in self._states():
             own, more = getattr(each, state), torch.tensor([others.get(key, 0) for key in keys], dtype=torch.float64)
             setattr(each, state, own + more.view_as(own).to(own))
-            each._computed = None
-        self._complete_logged(others | self._totals.extremes(self._trainer.current_epoch))
+            each._computed, each._update_count = None, max(each._update_count, 1)
         added_up = {id(each) for each, _, _ in self._states()}
+        for key in {key for each in offers for key in each}:
+            if extreme := _EXTREMES.get(key.partition(" ")[0]):
+                others[key] = extreme(each[key] for each in offers if key in each)
+        self._complete_logged(others)
+        self._complete_objects({key for each in offers for key in each if key.startswith("object ")}, added_up)
         trained = {name: self._objects[name] for name in sorted(self._trained)}
         partial = [name for name, each in trained.items() if each._reductions and id(each) not in added_up]
         if partial and job.rank() == 0:
@@ -115,3 +136,54 @@ class EpochMetrics:
                 self._results.log(
                     "on_train_epoch_end", name, torch.tensor(float(whole)), logger=is_logged == "1", batch_size=1
                 )
+
+    def _complete_objects(self, offered: set[str], added_up: set[int]) -> None:
+        """Logs those that only other workers have."""
+        own, self.lacks_an_object = {key for _, key in self._logged(is_tensor=False)}, False
+        for key, attribute in (each.removeprefix("object ").rsplit(" ", 1) for each in sorted(offered)):
+            if key not in own and id(metric := self._objects.get(attribute)) in added_up:
+                is_logged, name = key.split(" ", 1)
+                self._results.log(
+                    "on_train_epoch_end", name, metric, logger=is_logged == "1", metric_attribute=attribute
+                )
+            elif key not in own:
+                self.lacks_an_object = True
+
+    @contextlib.contextmanager
+    def repeating(self) -> Iterator[None]:
+        """A batch that has been counted leaves what is whole as it is."""
+        whole = [(each, state, copy.deepcopy(getattr(each, state))) for each, state, _ in self._states()]
+        log = self._results.log
+
+        def log_unless_whole(fx: str, name: str, value: Any, **keywords: Any) -> None:
+            if isinstance(value, Metric) and not any(value is each for each, _, _ in whole):
+                log(fx, name, value, **keywords)
+
+        with replaced(self._results, log=log_unless_whole), replaced(self, before_batch=nothing):
+            yield
+        for each, state, value in whole:
+            setattr(each, state, value)
+
+    @contextlib.contextmanager
+    def at_end_of_epoch(self, notes: Notes) -> Iterator[None]:
+        log = functools.partial(self._log_for_job, self._results.log, notes)
+        with replaced(self._results, log=log) if job.workers() > 1 else contextlib.nullcontext():
+            yield
+        self._batches = 0
+
+    def _log_for_job(
+        self, log: Callable[..., None], notes: Notes, fx: str, name: str, value: Any, **given: Any
+    ) -> None:
+        """With `sync_dist`, the workers wait for one another. In a mean, each counts by its number of batches."""
+        if given.get("sync_dist") and not given.get("rank_zero_only") and isinstance(value, torch.Tensor):
+            epoch, kind = self._trainer.current_epoch, getattr(given["reduce_fx"], "__name__", given["reduce_fx"])
+            self._totals.offer(epoch, {(key := f"value {name}"): value.item(), "batches": self._batches})
+            notes.hear()
+            barriers.wait_for_everyone([])
+            notes.hear()
+            offers = (each for each in self._totals.offers(epoch) if key in each and each["batches"])
+            found = [(each[key], each["batches"]) for each in offers] or [(value.item(), 1)]
+            mean = sum(each * batches for each, batches in found) / sum(batches for _, batches in found)
+            reduce: Any = (_EXTREMES | {"sum": sum}).get(str(kind).lower())
+            value = value.new_tensor(reduce(each for each, _ in found) if reduce else mean)
+        log(fx, name, value, **given)

@@ -101,8 +101,10 @@ class SharedSteps:
 
     def _end_epoch(self, end_in_lightning: Callable[[], None]) -> None:
         with contextlib.ExitStack() as stack:
-            if self._fit.workers > 1:
-                self._metrics.add_other_workers()
+            self._metrics.add_other_workers()
+            if not (self._has_trained or self._fit.rank) and self._metrics.lacks_an_object:
+                self._repeat_a_batch()
+            stack.enter_context(self._metrics.at_end_of_epoch(self._fit.notes))
             if self._fit.rank and (self._rounds.is_late or not self._has_trained):
                 stack.enter_context(self._without_metrics())
             if not self._has_trained:
@@ -122,15 +124,14 @@ class SharedSteps:
                 return call_hook(*args, **keywords)
             if self._fit.rank:  # worker 0 shows any bug
                 return None
-            self._has_trained, batch = True, next(iter(self._data.start_epoch()[0]))
-            with (
-                self._fit.feed.repeating(),
-                replaced(self._trainer.lightning_module, log=nothing),
-                replaced(self._metrics, before_batch=nothing),
-            ):
-                self._train_in_round([batch], is_last=True)
-            self._trainer._logger_connector.epoch_end_reached()
+            self._repeat_a_batch()
         return call_hook(*args, **keywords)
+
+    def _repeat_a_batch(self) -> None:
+        self._has_trained, batch = True, next(iter(self._data.start_epoch()[0]))
+        with self._fit.feed.repeating(), self._metrics.repeating():
+            self._train_in_round([batch], is_last=True)
+        self._trainer._logger_connector.epoch_end_reached()
 
     @contextlib.contextmanager
     def _without_metrics(self) -> Iterator[None]:
@@ -200,9 +201,14 @@ class SharedSteps:
                 stack.enter_context(replaced(each, on_train_batch_end=nothing))
             for number, batch in enumerate(batches):
                 self._go_to(min(self._ended + number, self._slots - 1), steps)
-                with replaced(loop, _should_accumulate=functools.partial(bool, number + 1 < len(batches))):
+                with (
+                    replaced(loop, _should_accumulate=functools.partial(bool, number + 1 < len(batches))),
+                    # The last round may have fewer slots than a step has batches, which then repeat a `batch_idx`.
+                    replaced(loop.automatic_optimization, **{"_make_zero_grad_fn": nothing} if number else {}),
+                ):
                     loop.advance(_Fetcher(batch, is_last and number + 1 == len(batches)))
         self._go_to(self._ended, steps)
+        self._metrics.add_to_totals()
 
     def is_boundary(self, rounds: int) -> bool:
         trainer, step = self._trainer, self._steps_before + rounds

@@ -63,6 +63,9 @@ class LocalStepsAdapter(LocalSteps):
         else:
             then(self.report_progress(notes=notes))
 
+    def share_edits(self) -> None:
+        """They are part of its change, which an exchange sends."""
+
     def take_latest_weights(self, again: bool) -> None:
         """Unless `again`, only once after a step, so that weights that were then swapped for an average stay."""
         if again or self._has_stepped:

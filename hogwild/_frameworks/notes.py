@@ -6,6 +6,7 @@ from typing import Any
 
 from hogwild._frameworks import bookmarks
 from hogwild._frameworks.bookmarks import Bookmark
+from hogwild._frameworks.data_generators import STREAMS_DIFFER
 from hogwild._frameworks.local import LocalStepsAdapter
 from hogwild._frameworks.totals import Totals
 from hogwild.protocol.errors import HogwildError
@@ -15,7 +16,7 @@ from hogwild.worker.optim.adapter import OptimizerAdapter
 from hogwild.worker.optim.progress import Progress
 from hogwild.worker.warn import failing_the_job
 
-_POLL_SECONDS, _LOOK_SECONDS = 0.1, 5.0
+_POLL_SECONDS, _LOOK_SECONDS, _HOOK_SECONDS = 0.1, 5.0, 10.0
 RESTART_SECONDS = 600.0  # that a worker may take to come back
 
 
@@ -26,13 +27,14 @@ def pause(waiting_since: float) -> None:
 class Notes:
     adapter: OptimizerAdapter | LocalStepsAdapter  # once this worker has joined
     is_shared: bool
+    stream = 0
 
     def __init__(self, address: str, name: str, timeout: float, job_id: str) -> None:
         self._address, self._name, self._timeout, self._job, self._rank = address, name, timeout, job_id, job.rank()
         self._has_company = job.workers() > 1
         self.model = self.look()  # its status, as it was at first
         self._at_start, self._worker_0_seen_at = self.bookmarks, time.monotonic()
-        self.totals = Totals(self.texts, self._rank)
+        self.totals, self._given_up = Totals(self.texts, self._rank), set[str]()
 
     def look(self) -> dict[str, Any]:
         model: dict[str, Any] = queries.status(self._address, self._timeout)["models"].get(self._name, {})
@@ -58,6 +60,8 @@ class Notes:
                 f"of workers 0 and {self._rank}, only one can share the batches, so some would be trained on twice."
                 " Give every worker the same kind of training data and the same callbacks"
             )
+        if first and first.stream != self.stream:
+            raise failing_the_job(STREAMS_DIFFER)
 
     def hear(self) -> None:
         self.take(self.adapter.report_progress(notes=self.totals.as_note()))
@@ -66,13 +70,26 @@ class Notes:
         self.adapter.post_notes(notes, self.take)
 
     def post_totals(self) -> None:
+        if self._has_company:
+            self.totals.note_in_step(False)
         if note := self.totals.as_note():
             self.take(self.adapter.report_progress(notes=note))
 
     def before_step(self) -> None:
         """The totals go ahead of a push, so that they are there once all the steps are. The reply has the notes."""
+        if self._has_company:
+            self.totals.note_in_step(True)
         if self.adapter.pushes_next_step and ((note := self.totals.as_note()) or self._has_company):
             self.post(note)
+
+    def wait_for_steps_hooks(self) -> None:
+        """Those after a push may clamp the weights, or log. A worker that has died in one is waited for only once."""
+        began = time.monotonic()
+        while waited_for := self.totals.others_in_step() - self._given_up:
+            if time.monotonic() - began > _HOOK_SECONDS:
+                self._given_up |= waited_for
+            pause(began)
+            self.hear()
 
     @property
     def job_steps(self) -> int:

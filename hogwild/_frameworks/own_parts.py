@@ -73,6 +73,8 @@ class OwnParts:
         fit.take_latest_weights(again=False)  # which sends any local steps
         if point <= self._point:
             return
+        if steps > self._steps:
+            fit.share_edits()
         self._move_to(point, steps)
         self.post(stops)
         if self.waits:

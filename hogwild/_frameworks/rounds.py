@@ -116,6 +116,9 @@ class Rounds:
             self._end_rounds(boundary)
         if workers > 1 and fit.stopped:
             epoch.leave(waits=self._leads)
+            if self._leads:
+                fit.notes.hear()
+                fit.notes.wait_for_steps_hooks()
             fit.catch_up()
             if is_in_a_round:
                 self.is_late = not self._leads
@@ -149,6 +152,7 @@ class Rounds:
             return self._framework.train(batches, is_last)
         with self._changes.in_step(self._plan.steps_before + self._ended):
             self._framework.train(batches, self._ended + 1 == self._plan.rounds)
+        self._fit.share_edits()
         if notes := self._changes.unsent:
             self._changes.unsent = {}
             self._fit.notes.post(notes)
@@ -166,6 +170,8 @@ class Rounds:
         """All of its steps are in. Every worker evaluates at the job's last one."""
         fit, plan = self._fit, self._plan
         fit.notes.hear()
+        if self._leads:
+            fit.notes.wait_for_steps_hooks()
         is_last = boundary == plan.last_round < plan.rounds
         self.is_late = not (self._leads or is_last) and fit.notes.job_place > self._place_after(boundary)
         if not self.is_late:

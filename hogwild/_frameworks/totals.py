@@ -1,21 +1,21 @@
-"""Sums over all of a job's steps, such as its tokens, and extremes. Each worker keeps its own in a note."""
+"""Sums over all of a job's steps, such as its tokens. Each worker keeps its own in a note of the model.
+
+With them go the numbers that it *offers* for one epoch, which are not added up.
+"""
 
 import collections
 import json
 from collections.abc import Mapping
+from typing import Any
 
 TOTALS = "the totals"  # their name in bookmarks
-_PREFIX, _EPOCH_OF = "totals/", "epoch of "
-
-
-def _extreme(key: str, *values: float) -> float:
-    return max(values) if key.startswith("max") else min(values)
+_PREFIX, _OFFERS, _IN_STEP = "totals/", "offers", "in a step"
 
 
 class Totals:
     def __init__(self, notes: Mapping[str, str], rank: int) -> None:
         self._name = f"{_PREFIX}{rank}"
-        self._own: dict[str, float] = json.loads(notes.get(self._name, "{}"))
+        self._own: dict[str, Any] = json.loads(notes.get(self._name, "{}"))
         self._others: list[str] = []
         self._taken: dict[str, float] = {}
         self._has_news = False
@@ -26,20 +26,25 @@ class Totals:
             if amount and not self.is_muted:
                 self._own[key], self._has_news = self._own.get(key, 0) + amount, True
 
-    def offer_extremes(self, epoch: int, values: Mapping[str, float]) -> None:
-        """Each key begins with "max" or "min"."""
-        for key, value in values.items():
-            if self._own.get(_EPOCH_OF + key) == epoch:
-                value = _extreme(key, value, self._own[key])
-            self._has_news |= (self._own.get(key), self._own.get(_EPOCH_OF + key)) != (value, epoch)
-            self._own |= {key: value, _EPOCH_OF + key: epoch}
+    def _set(self, key: str, value: object) -> None:
+        self._has_news |= self._own.get(key) != value
+        self._own[key] = value
 
-    def extremes(self, epoch: int) -> dict[str, float]:
-        found: dict[str, float] = {}
-        for each in (self._own, *map(json.loads, self._others)):
-            for key in (key for key in each if each.get(_EPOCH_OF + key) == epoch):
-                found[key] = _extreme(key, each[key], found.get(key, each[key]))
-        return found
+    def offer(self, epoch: int, values: Mapping[str, float]) -> None:
+        if values:
+            self._set(_OFFERS, {str(epoch): self.offers(epoch)[0] | dict(values)})
+
+    def offers(self, epoch: int) -> list[dict[str, float]]:
+        """Of each worker, with this one's first."""
+        return [each.get(_OFFERS, {}).get(str(epoch), {}) for each in (self._own, *map(json.loads, self._others))]
+
+    def note_in_step(self, is_in_step: bool) -> None:
+        """From just before a push until its hooks have ended, and what they did has been sent."""
+        self._set(_IN_STEP, is_in_step)
+
+    def others_in_step(self) -> set[str]:
+        """Their notes."""
+        return {each for each in self._others if json.loads(each).get(_IN_STEP)}
 
     def as_note(self) -> dict[str, str]:
         """Empty if nothing has been added since the last call."""
@@ -54,7 +59,7 @@ class Totals:
         now: dict[str, float] = collections.defaultdict(int)
         for each in (self._own, *map(json.loads, self._others)):
             for key, amount in each.items():
-                if not (key.startswith(_EPOCH_OF) or _EPOCH_OF + key in each):
+                if key not in (_OFFERS, _IN_STEP):
                     now[key] += amount
         before, self._taken = self._taken, dict(now)
         return {key: amount - before.get(key, 0) for key, amount in now.items()}

@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 from transformers.trainer_utils import has_length
 
 from hogwild._frameworks.accelerate_streams import own_part
-from hogwild._frameworks.data_generators import generators_for
+from hogwild._frameworks.data_generators import digest_of_stream, generators_for
 from hogwild._frameworks.fit import Part
 from hogwild._frameworks.patching import nothing, replaced
 from hogwild._frameworks.whole_data import can_be_shared, unsplit
@@ -83,7 +83,9 @@ class Split:
 
     def part(self) -> Part:
         """accelerate's parts fit together only if all workers draw alike."""
-        return Part(self._seed % 2**63 if self._given is not None and self._here.workers > 1 else None, self.generators)
+        if self._given is None or self._here.workers == 1:
+            return Part(None, self.generators)
+        return Part(self._seed % 2**63, self.generators, digest_of_stream(self._given.dataset))
 
     def start_own_epoch(self, epoch: int, seed: int | None) -> None:
         if seed is None:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import math
 import os
+import random
 import signal
 import time
 import warnings
@@ -50,6 +52,84 @@ def test_each_save_has_exactly_the_steps_before_it(framework, changes, tmp_path)
     assert evaluated[: len(due)] == due
     for step in due:
         assert torch.equal(framework.saved(tmp_path, step), dataclasses.replace(recipe, max_steps=step).rates(3))
+
+
+@in_both
+@pytest.mark.parametrize("workers", [2, 3])
+def test_every_batch_counts_once_whatever_the_sizes(framework, workers, tmp_path):
+    """The first few end an epoch with a step that has more batches than its round has slots."""
+    draw, sizes = random.Random(workers), [(20, 4, -1, 0), (30, 4, -1, 0), (13, 2, -1, 0)]
+    for _ in range(20):
+        samples, accumulate = draw.randint(1, 50), draw.randint(1, 5)
+        steps = 2 * math.ceil(samples / (2 * accumulate * workers))
+        sizes.append((samples, accumulate, draw.choice([-1, draw.randint(1, steps)]), draw.choice([0, 1, 3])))
+    recipes = [
+        Recipe(tmp_path / str(number), samples, 2, max_steps, accumulate, every, seconds=(0.002, 0, 0))
+        for number, (samples, accumulate, max_steps, every) in enumerate(sizes)
+    ]
+    for each in recipes:
+        each.folder.mkdir()
+    for found in hogwild.launch(lambda: [framework.train(each)[0] for each in recipes], workers=workers, restarts=0):
+        for weights, recipe in zip(found, recipes, strict=True):
+            assert torch.allclose(weights, recipe.rates(workers)), recipe
+
+
+@pytest.mark.parametrize("base", [Ledger, ManualLedger])
+def test_a_clamp_after_each_step_holds_in_every_save_and_worker(base, tmp_path):
+    class Clamped(base):
+        def on_train_batch_end(self, *_):
+            time.sleep(0.05 * hogwild.rank())
+            self.weights.data.clamp_(max=0.5)
+
+    recipe = Recipe(tmp_path, samples=24, epochs=3, each_batch=lambda _: mishaps.line_up(tmp_path))
+    found = [each[0] for each in hogwild.launch(InLightning.train, recipe, Clamped)]
+    assert (torch.stack([*found, *(InLightning.saved(tmp_path, step) for step in (6, 12, 18))]) == 0.5).all()
+
+
+@pytest.mark.parametrize("base", [Ledger, ManualLedger])
+def test_what_an_epochs_hook_logs_with_sync_dist_is_the_whole_datas(base, tmp_path):
+    class Stacks(base):
+        def on_train_epoch_start(self):
+            self.outputs = []
+
+        def training_step(self, ids, index):
+            self.outputs.append(ids.float() + self.current_epoch)
+            return super().training_step(ids, index)
+
+        def on_train_epoch_end(self):
+            self.log("middle", torch.cat(self.outputs).mean(), sync_dist=True)
+            self.log("count", float(len(self.outputs)), sync_dist=True, reduce_fx="sum")
+
+        def on_train_end(self):
+            self.evaluated = [self.trainer.callback_metrics[name].item() for name in ("middle", "count")]
+
+    recipe = Recipe(tmp_path, 48, seconds=(0.05, 0.01), each_batch=lambda _: mishaps.line_up(tmp_path))
+    assert [each[2] for each in hogwild.launch(InLightning.train, recipe, Stacks)] == [pytest.approx([24.5, 24])] * 2
+
+
+@pytest.mark.parametrize("kind", [torchmetrics.MeanMetric, torchmetrics.MaxMetric])
+def test_a_restarted_worker_0_has_the_torchmetric_that_is_monitored(kind, tmp_path):
+    class Monitored(Ledger):
+        def __init__(self, recipe):
+            super().__init__(recipe)
+            self.metric = kind()
+
+        def training_step(self, ids, index):
+            self.metric(torch.tensor([5.0, 9, 7][self.current_epoch]))
+            self.log("score", self.metric, on_step=False, on_epoch=True)
+            return super().training_step(ids, index)
+
+        def validation_step(self, *_):
+            if (hogwild.rank(), self.current_epoch) == (0, 1) and mishaps.first_time(tmp_path, "killed"):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def work():
+        warnings.simplefilter("ignore", hogwild.HogwildWarning)  # that a maximum is of worker 0's batches
+        stopping = L.pytorch.callbacks.EarlyStopping("score", mode="max", check_on_train_epoch_end=True)
+        InLightning.train(Recipe(tmp_path, epochs=3, callbacks=[stopping]), Monitored)
+        return stopping.best_score.item(), stopping.wait_count
+
+    assert hogwild.launch(work)[0] == (9, 1)
 
 
 @in_both

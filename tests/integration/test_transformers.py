@@ -204,6 +204,20 @@ def test_a_stream_is_split_with_nothing_left_out(files, at, tmp_path, monkeypatc
 # With two workers.
 
 
+@pytest.mark.parametrize("seed", [None, 1])
+def test_streams_that_are_shuffled_differently_are_an_error(seed, shm, tmp_path):
+    def work():
+        data = datasets.Dataset.from_list(counting(32, 1)).to_iterable_dataset(4).shuffle(seed)
+        return train(make(Trainer, tmp_path, data=data, folder=tmp_path, max_steps=2)).state.global_step
+
+    if seed is None:
+        with pytest.raises(hogwild.HogwildError, match="the same seed= in every worker"):
+            hogwild.launch(work)
+    else:
+        hogwild.launch(work)
+        assert sorted(n for rank in (0, 1) for _, ns in mishaps.recorded(tmp_path, rank) for n in ns) == list(range(32))
+
+
 @pytest.mark.parametrize("order", ["group_by_length", "batch_rebalance"])
 def test_every_order_is_shared_with_nothing_left_out(order, shm, tmp_path):
     def work():

@@ -87,6 +87,15 @@ class OptimizerAdapter(SharedOptimizer):
     def post_notes(self, notes: Mapping[str, str], then: Callable[[Progress], object]) -> None:
         then(self.report_progress(notes=notes))
 
+    def share_edits(self) -> None:
+        with self._session.call():
+            self._catch_up()
+            self._update_structure()
+            if self._policy.begun and not self._window.calls:
+                edited, loaded = self._replica.bases.edited(), self._replica.loads.tensors
+                if own := {local: rows for local, rows in edited.items() if not (local in loaded or local.spec.buffer)}:
+                    self._replica.share(own)
+
     def take_latest_weights(self, again: bool) -> None:
         """A step leaves them, so there is work only `again`, after waiting for the others."""
         if again:
