@@ -68,6 +68,8 @@ def _shared(loader: Any, plain: DataLoader[Any], optimizer: Any) -> Iterator[Any
         for batch in _on_device(loader, iter(batches)):
             loader.end_of_dataloader = batches.position + 1 == len(batches)  # which ends an accumulation
             yield batch
+        if state.sync_with_dataloader:  # as after the epoch's last batch, which another worker may have had
+            state._set_sync_gradients(True)  # noqa: SLF001 (it has no public setter)
     finally:
         loader.end()
 

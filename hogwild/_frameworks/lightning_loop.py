@@ -15,7 +15,7 @@ from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import GROUPS, Groups
 from hogwild._frameworks.hook_attributes import ATTRIBUTES, HookAttributes
 from hogwild._frameworks.lightning_data import TrainingData
-from hogwild._frameworks.lightning_metrics import EpochMetrics
+from hogwild._frameworks.lightning_metrics import BATCH_HOOKS, EpochMetrics
 from hogwild._frameworks.lightning_saves import Saves, savers
 from hogwild._frameworks.lightning_steps import METRICS, SharedSteps, wants_to_stop
 from hogwild._frameworks.options import Options
@@ -27,10 +27,7 @@ from hogwild.protocol.errors import HogwildError, MismatchError
 from hogwild.worker.share.schedulers import Saved
 from hogwild.worker.torch_internals import mark_stepped
 
-_BATCH_HOOKS = (
-    "on_train_batch_start", "training_step", "on_before_backward", "backward", "on_after_backward", "optimizer_step",
-    "on_before_optimizer_step", "configure_gradient_clipping", "on_before_zero_grad", "on_train_batch_end", "forward",
-)  # fmt: skip
+_BATCH_HOOKS = *BATCH_HOOKS, "forward"
 _EPOCH_HOOKS = "on_train_epoch_start", "on_train_epoch_end", "on_validation_epoch_end", "on_validation_end"
 
 
@@ -158,9 +155,6 @@ class Follower(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         barriers.move_to((trainer.current_epoch, 0, 0))
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        self._metrics.after_batch()
-
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._own and self._training and isinstance(exception, SIGTERMException):  # which comes between batches
             self._metrics.add_to_totals()
@@ -175,6 +169,8 @@ class Follower(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self.take_latest_weights(trainer.current_epoch if self._loop._num_ready_batches_reached() else None)
+            if self._shared or (self._own and self._own.waits):
+                self._metrics.objects.add_other_workers()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.take_latest_weights(trainer.current_epoch)

@@ -1,7 +1,6 @@
-"""Makes the metrics of a training epoch the whole job's: the numbers that a script logs, and its torchmetrics."""
+"""Makes what a script logs for a training epoch the whole job's."""
 
 import contextlib
-import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -10,18 +9,20 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_sum
 
 from hogwild._frameworks.barriers import barriers
+from hogwild._frameworks.lightning_torchmetrics import TorchMetrics, is_element
 from hogwild._frameworks.notes import Notes
 from hogwild._frameworks.patching import nothing, replaced
 from hogwild._frameworks.totals import Totals
 from hogwild.worker import job
-from hogwild.worker.warn import warn
 
-_IN_A_BATCH = "training_step", "on_train_batch_start", "on_before_backward", "on_after_backward", "on_train_batch_end"
+BATCH_HOOKS = (
+    "on_train_batch_start", "training_step", "on_before_backward", "backward", "on_after_backward", "optimizer_step",
+    "on_before_optimizer_step", "configure_gradient_clipping", "on_before_zero_grad", "optimizer_zero_grad",
+    "on_train_batch_end",
+)  # fmt: skip
 _EXTREMES = {"max": max, "min": min}
-_MOST_SUMS = 256  # of torchmetrics, so that the totals fit in a note
 
 
 class EpochMetrics:
@@ -29,53 +30,28 @@ class EpochMetrics:
 
     def __init__(self, trainer: Trainer, totals: Totals) -> None:
         self._trainer, self._results, self._totals = trainer, trainer.fit_loop.epoch_loop._results, totals
-        modules = trainer.lightning_module.named_modules() if job.workers() > 1 else ()
-        self._objects = {name: each for name, each in modules if isinstance(each, Metric)}
-        self._updates: dict[str, int] = {}  # of each, as the batch began
-        self._trained: set[str] = set()  # those that a training batch has updated
-        self._at_start: dict[str, float] = {}  # an object that is never reset has the earlier epochs
+        self.objects = TorchMetrics(trainer, totals)
         self._added: dict[str, float] | None = None  # this worker's sums, as far as they are in the totals
         self._batches = 0  # that it has had in the epoch
         self.lacks_an_object = False  # which other workers have logged in the epoch
 
     def before_batch(self) -> None:
         self._batches += 1
-        self._updates = {name: each.update_count for name, each in self._objects.items()}
+        self.objects.before_batch()
         if self._added is None and job.workers() > 1:
-            self._at_start = self._sums_of_objects()
-            self._added = dict(self._at_start)
-
-    def after_batch(self) -> None:
-        self._trained |= {name for name, count in self._updates.items() if self._objects[name].update_count > count}
-        self._updates = {}
-
-    def _states(self) -> Iterator[tuple[Metric, str, list[str]]]:
-        """Of the objects that can be added up, with their elements' keys. One that keeps every prediction cannot."""
-        room = _MOST_SUMS
-        for name, each in sorted(self._objects.items()):
-            is_sums = name in self._trained and all(reduce is dim_zero_sum for reduce in each._reductions.values())
-            if is_sums and (size := sum(getattr(each, state).numel() for state in each._reductions)) <= room:
-                room -= size
-                for state in each._reductions:
-                    yield each, state, [f"{n} {state} {name}" for n in range(getattr(each, state).numel())]
-
-    def _sums_of_objects(self) -> dict[str, float]:
-        sums: dict[str, float] = {}
-        for each, state, keys in self._states():
-            sums.update(zip(keys, getattr(each, state).flatten().tolist(), strict=True))
-        return sums
+            self._added = {}
 
     def _logged(self, is_tensor: bool = True) -> Iterator[tuple[Any, str]]:
         for each in self._results.values():
-            is_current = each.meta.on_epoch and not each.has_reset and each.meta.fx in _IN_A_BATCH
+            is_current = each.meta.on_epoch and not each.has_reset and each.meta.fx in BATCH_HOOKS
             if is_current and each.is_tensor == is_tensor:
                 yield each, f"{int(each.meta.logger)} {each.meta.forked_name(on_step=False)}"
 
     def add_to_totals(self) -> None:
-        self.after_batch()
+        self.objects.add_to_totals()
         if self._added is None:
             return
-        now, epoch = self._sums_of_objects(), self._trainer.current_epoch
+        now, epoch = dict[str, float](), self._trainer.current_epoch
         offers = {f"object {key} {each.meta.metric_attribute}": 0.0 for each, key in self._logged(is_tensor=False)}
         for each, key in self._logged():
             if each.meta.is_mean_reduction:
@@ -95,28 +71,17 @@ class EpochMetrics:
         """At the end of the epoch."""
         if job.workers() == 1:
             return
+        self.objects.add_other_workers()
         added, self._added = self._added or {}, None
-        others, offers = self._totals.take(), self._totals.offers(self._trainer.current_epoch)
-        self._trained |= self._objects.keys() & {key.split(" ", 2)[-1] for key, value in others.items() if value}
+        others = self._totals.take(lambda key: not is_element(key))
+        offers = self._totals.offers(self._trainer.current_epoch)
         for key, value in added.items():
-            others[key] = others.get(key, 0) - value + self._at_start.get(key, 0)
-        for each, state, keys in self._states():
-            own, more = getattr(each, state), torch.tensor([others.get(key, 0) for key in keys], dtype=torch.float64)
-            setattr(each, state, own + more.view_as(own).to(own))
-            each._computed, each._update_count = None, max(each._update_count, 1)
-        added_up = {id(each) for each, _, _ in self._states()}
+            others[key] = others.get(key, 0) - value
         for key in {key for each in offers for key in each}:
             if extreme := _EXTREMES.get(key.partition(" ")[0]):
                 others[key] = extreme(each[key] for each in offers if key in each)
         self._complete_logged(others)
-        self._complete_objects({key for each in offers for key in each if key.startswith("object ")}, added_up)
-        trained = {name: self._objects[name] for name in sorted(self._trained)}
-        partial = [name for name, each in trained.items() if each._reductions and id(each) not in added_up]
-        if partial and job.rank() == 0:
-            warn(
-                f"in training, {', '.join(partial)} is measured on worker 0's batches alone, since it is not kept as a"
-                " few sums. For all of the data, measure it in validation"
-            )
+        self._complete_objects({key for each in offers for key in each if key.startswith("object ")})
 
     def _complete_logged(self, others: dict[str, float]) -> None:
         for each in self._results.values():
@@ -137,11 +102,11 @@ class EpochMetrics:
                     "on_train_epoch_end", name, torch.tensor(float(whole)), logger=is_logged == "1", batch_size=1
                 )
 
-    def _complete_objects(self, offered: set[str], added_up: set[int]) -> None:
+    def _complete_objects(self, offered: set[str]) -> None:
         """Logs those that only other workers have."""
         own, self.lacks_an_object = {key for _, key in self._logged(is_tensor=False)}, False
         for key, attribute in (each.removeprefix("object ").rsplit(" ", 1) for each in sorted(offered)):
-            if key not in own and id(metric := self._objects.get(attribute)) in added_up:
+            if key not in own and (metric := self.objects.whole().get(attribute)) is not None:
                 is_logged, name = key.split(" ", 1)
                 self._results.log(
                     "on_train_epoch_end", name, metric, logger=is_logged == "1", metric_attribute=attribute
@@ -152,17 +117,18 @@ class EpochMetrics:
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
         """A batch that has been counted leaves what is whole as it is."""
-        whole = [(each, state, copy.deepcopy(getattr(each, state))) for each, state, _ in self._states()]
-        log = self._results.log
+        whole, log = self.objects.whole().values(), self._results.log
 
         def log_unless_whole(fx: str, name: str, value: Any, **keywords: Any) -> None:
-            if isinstance(value, Metric) and not any(value is each for each, _, _ in whole):
+            if isinstance(value, Metric) and not any(value is each for each in whole):
                 log(fx, name, value, **keywords)
 
-        with replaced(self._results, log=log_unless_whole), replaced(self, before_batch=nothing):
+        with (
+            replaced(self._results, log=log_unless_whole),
+            replaced(self, before_batch=nothing),
+            self.objects.unchanged(),
+        ):
             yield
-        for each, state, value in whole:
-            setattr(each, state, value)
 
     @contextlib.contextmanager
     def at_end_of_epoch(self, notes: Notes) -> Iterator[None]:

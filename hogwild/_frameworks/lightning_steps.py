@@ -230,6 +230,7 @@ class SharedSteps:
             for optimizer in self._trainer.optimizers:  # this worker may have made no step yet
                 mark_stepped(optimizer)
             steps, end = self._trainer.global_step, min(self._ended + self._per_step, self._slots)
+            self._is_validation_due = False
             for self._ended in range(self._ended + 1, end + 1):  # noqa: B020
                 self._go_to(self._ended, steps + (self._ended == end))
                 self._end_slot(is_in_a_step=self._ended < end)
@@ -245,11 +246,9 @@ class SharedSteps:
             each.on_train_batch_end(trainer, trainer.lightning_module, None, None, self._ended - 1)
         if self._has_trained:
             logs.update_train_step_metrics()
-        with (
-            replaced(loop, _should_check_val_fx=nothing)
-            if is_in_a_step and trainer.should_stop
-            else contextlib.nullcontext()
-        ):
+        # The weights have the whole round by now, so a validation in its middle waits for `global_step` to say so.
+        self._is_validation_due |= bool(loop._should_check_val_fx(_Fetcher()))
+        with replaced(loop, _should_check_val_fx=lambda _: self._is_validation_due and not is_in_a_step):
             loop.on_advance_end(_Fetcher())
 
     def save_logs(self) -> None:

@@ -200,14 +200,14 @@ class Rounds:
 
     def _meet(self, point: Point) -> None:
         barriers.move_to(point)
-        self._note_stop()  # first, so that nobody goes on
         if self._leads:
+            self._note_stop()  # first, so that nobody goes on
             self._fit.catch_up()  # which sends any local steps
             self._framework.save_logs()
             self._fit.write(*self.bookmark())
         else:
             self._fit.follow(self._place, self._framework.followed())
-            self._note_stop()
+            self._note_stop()  # only now, or worker 0 might stop short of this boundary
 
     def bookmark(self) -> tuple[int, dict[str, int], Holders]:
         steps, position, holders = self._framework.bookmark()

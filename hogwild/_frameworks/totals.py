@@ -5,7 +5,7 @@ With them go the numbers that it *offers* for one epoch, which are not added up.
 
 import collections
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 TOTALS = "the totals"  # their name in bookmarks
@@ -54,14 +54,14 @@ class Totals:
     def hear(self, notes: Mapping[str, str]) -> None:
         self._others = [text for name, text in notes.items() if name.startswith(_PREFIX) and name != self._name]
 
-    def take(self) -> dict[str, float]:
-        """Returns what all workers have added since the last call."""
+    def take(self, is_wanted: Callable[[str], bool] = bool) -> dict[str, float]:
+        """Returns what all workers have added to those keys since they were last taken."""
         now: dict[str, float] = collections.defaultdict(int)
         for each in (self._own, *map(json.loads, self._others)):
             for key, amount in each.items():
-                if key not in (_OFFERS, _IN_STEP):
+                if key not in (_OFFERS, _IN_STEP) and is_wanted(key):
                     now[key] += amount
-        before, self._taken = self._taken, dict(now)
+        before, self._taken = self._taken, {**self._taken, **now}
         return {key: amount - before.get(key, 0) for key, amount in now.items()}
 
     def state_dict(self) -> dict[str, dict[str, float]]:

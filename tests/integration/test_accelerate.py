@@ -34,6 +34,7 @@ for epoch in range(2):
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
+    assert accelerator.sync_gradients
     model.eval()
     assert torch.cat(list(test)).tolist() == list(range(10))
 assert CASE != "accumulation" or schedule.scheduler.last_epoch == 10  # 24 batches make five steps

@@ -308,6 +308,47 @@ def test_extremes_and_what_only_other_workers_log_are_the_jobs(tmp_path):
     assert hogwild.launch(InLightning.train, recipe, Logs)[0][2] == [-53, -56.5]
 
 
+@pytest.mark.parametrize("base", [Ledger, ManualLedger])
+def test_a_callbacks_torchmetric_is_whole_at_each_validation(base, tmp_path):
+    class Counts(L.Callback):
+        def __init__(self):
+            self.seen = torchmetrics.SumMetric()
+
+        def on_train_batch_end(self, trainer, module, outputs, ids, index):
+            self.seen.update(len(ids))
+
+        def on_validation_end(self, trainer, module):
+            module.evaluated[-1] = self.seen.compute().item()
+            self.seen.reset()
+
+    recipe = Recipe(tmp_path, 48, every=5, callbacks=[Counts()], each_batch=lambda _: mishaps.line_up(tmp_path))
+    assert hogwild.launch(InLightning.train, recipe, base)[0][2] == [20] * 4
+
+
+def test_a_validation_that_is_due_in_a_step_has_the_global_step_of_its_weights(tmp_path):
+    class Sums(Ledger):
+        def on_fit_start(self):
+            self.trainer.val_check_interval = 3
+
+        def validation_step(self, *_):
+            self.evaluated.append((self.global_step, self.weights.count_nonzero().item()))
+
+    recipe = Recipe(tmp_path, samples=48, epochs=1, accumulate=2)
+    assert hogwild.launch(InLightning.train, recipe, Sums)[0][2] == [(2, 16), (3, 24), (5, 40), (6, 48)]
+
+
+def test_an_early_stop_in_a_quicker_worker_leaves_worker_0_its_last_validation(tmp_path):
+    class Stops(Ledger):
+        def on_train_batch_end(self, *_):
+            time.sleep(0.5 * (hogwild.rank() == 0))
+
+        def on_validation_end(self):
+            self.trainer.should_stop = True
+
+    recipe = Recipe(tmp_path, samples=48, each_batch=lambda _: mishaps.line_up(tmp_path))
+    assert hogwild.launch(InLightning.train, recipe, Stops)[0][1:] == (12, [12])
+
+
 class OnAPlateau(Ledger):
     def validation_step(self, *_):
         time.sleep(0.3 * hogwild.rank())  # so that it falls behind
