@@ -10,9 +10,10 @@ from support import assert_same, mlp, shared_copy, train
 
 import hogwild
 from hogwild._frameworks import bookmarks
-from hogwild._frameworks.fit import Fit
+from hogwild._frameworks.fit import Fit, Part
 from hogwild._frameworks.groups import Groups
 from hogwild._frameworks.options import Options
+from hogwild._frameworks.own_parts import OwnParts
 
 
 def parts(rule="Adam", lr=0.01):
@@ -26,15 +27,15 @@ def fit(at, until, rule="Adam", crash=False, lr=0.01):
     model, optimizer, scheduler = parts(rule, lr)
     kept = {"groups": Groups(model, [optimizer]), "scheduler": scheduler}
     holders = {name: (each.state_dict, each.load_state_dict) for name, each in kept.items()}
-    part = Fit(Options(at), 1, "")
+    part = Fit(Options(at), 1, "", 0, can_share=False, condition="")
     if part.bookmark:
         part.restore(holders)
     with warnings.catch_warnings(action="ignore"):  # that this process has trained the name before
-        part.join(model, [optimizer])
+        part.join(model, [optimizer], Part())
+    (own := OwnParts(part, lambda: holders, waits=True)).begin()
     for step in range(part.bookmark.steps if part.bookmark else 0, until):
         train(model, optimizer, scheduler, steps=[step])
-        part.note_next_step()
-        part.note(step + 1, lambda: {"epoch": 0}, lambda: holders)
+        own.before_batch(step + 1, {"epoch": 0, "batch": step + 1})
     if crash:
         part.abandon()
     else:
