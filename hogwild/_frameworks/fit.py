@@ -193,10 +193,8 @@ class Fit:
             _warn_of_lost(["the optimizers"])
         if part:
             self._take_seeds(of_rank=self.rank if part.seed is None else 0)
+        if part or self.rank == 0:
             self._write(self.bookmark or Bookmark(), done=False, stopped=self.stopped)
-        elif self.rank == 0:
-            notes = self.as_notes(self.bookmark or Bookmark(), done=False, stopped=self.stopped)
-            self.notes.take(self._adapters[0].report_progress(notes=notes))
 
     def _take_seeds(self, of_rank: int) -> None:
         if of_rank != self.rank:

@@ -60,7 +60,7 @@ class EpochMetrics:
                 now[f"sum {key}"] = each.value.item()
             else:
                 part, value = "max" if each.meta.is_max_reduction else "min", each.value.item()
-                earlier = self._totals.offers(epoch)[0].get(f"{part} {key}", value)  # from before a restart
+                earlier = self._totals.own_offers(epoch).get(f"{part} {key}", value)  # from before a restart
                 offers[f"{part} {key}"] = _EXTREMES[part](value, earlier)
         now = {key: value for key, value in now.items() if math.isfinite(value)}  # or no later epoch's would be
         self._totals.add({key: value - self._added.get(key, 0) for key, value in now.items()})

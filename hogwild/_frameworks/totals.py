@@ -12,6 +12,11 @@ TOTALS = "the totals"  # their name in bookmarks
 _PREFIX, _OFFERS, _IN_STEP = "totals/", "offers", "in a step"
 
 
+def _offers_in(note: Mapping[str, Any], epoch: int) -> dict[str, float]:
+    offers: dict[str, float] = note.get(_OFFERS, {}).get(str(epoch), {})
+    return offers
+
+
 class Totals:
     def __init__(self, notes: Mapping[str, str], rank: int) -> None:
         self._name = f"{_PREFIX}{rank}"
@@ -32,11 +37,14 @@ class Totals:
 
     def offer(self, epoch: int, values: Mapping[str, float]) -> None:
         if values:
-            self._set(_OFFERS, {str(epoch): self.offers(epoch)[0] | dict(values)})
+            self._set(_OFFERS, {str(epoch): self.own_offers(epoch) | dict(values)})
+
+    def own_offers(self, epoch: int) -> dict[str, float]:
+        return _offers_in(self._own, epoch)
 
     def offers(self, epoch: int) -> list[dict[str, float]]:
-        """Of each worker, with this one's first."""
-        return [each.get(_OFFERS, {}).get(str(epoch), {}) for each in (self._own, *map(json.loads, self._others))]
+        """Of each worker."""
+        return [_offers_in(each, epoch) for each in (self._own, *map(json.loads, self._others))]
 
     def note_in_step(self, is_in_step: bool) -> None:
         """From just before a push until its hooks have ended, and what they did has been sent."""

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 
 from hogwild._frameworks.patching import nothing
 from hogwild.worker import job
-from hogwild.worker.share.data import distributed_samplers, generators_of, is_split_by_rank
+from hogwild.worker.share.data import distributed_samplers, generators_of, is_split_by_rank, samplers_of
 from hogwild.worker.share.randomness import GLOBAL
 from hogwild.worker.torch_internals import batch_fetcher, draw_base_seed, forget_iterator, index_sampler
 
@@ -26,8 +26,7 @@ def can_be_shared(loader: object) -> TypeGuard[DataLoader[Any]]:
 
 
 def set_epoch(loader: object, epoch: int) -> None:
-    samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    for each in {id(each): each for each in samplers}.values():
+    for each in samplers_of(loader):
         getattr(each, "set_epoch", nothing)(epoch)
 
 
@@ -45,8 +44,8 @@ class _ShuffledByEpoch(RandomSampler):
 
 def unsplit(loader: Any) -> Any:
     """A copy with all of the data, if the script has divided that among the workers with torch's own sampler."""
-    here, samplers = job.current(), set(distributed_samplers(loader))
-    if here.workers == 1 or len(samplers) != 1 or type(sampler := samplers.pop()) is not DistributedSampler:
+    here, samplers = job.current(), distributed_samplers(loader)
+    if here.workers == 1 or len(samplers) != 1 or type(sampler := samplers[0]) is not DistributedSampler:
         return loader
     if (sampler.num_replicas, sampler.rank) != (here.workers, here.rank):
         return loader

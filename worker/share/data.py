@@ -146,9 +146,14 @@ class _Drawn(Order):
         return self.keys[position]
 
 
-def distributed_samplers(loader: object) -> list[DistributedSampler[Any]]:
+def samplers_of(loader: object) -> list[Any]:
+    """Its own and its batch sampler's, which are usually one."""
     samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    return [each for each in samplers if isinstance(each, DistributedSampler)]
+    return list({id(each): each for each in samplers if each is not None}.values())
+
+
+def distributed_samplers(loader: object) -> list[DistributedSampler[Any]]:
+    return [each for each in samplers_of(loader) if isinstance(each, DistributedSampler)]
 
 
 def is_split_by_rank(loader: object) -> bool:
