@@ -21,7 +21,7 @@ from hogwild.worker.share.feed import Feed
 _prepare_loader, _prepare_model = Accelerator.prepare_data_loader, Accelerator.prepare_model
 _iterate = DataLoaderShard.__iter__
 _with_a_loader: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_MODELS, _STREAM = "_hogwild_models", "_hogwild_stream"  # on the first loader, and on a first one that is a stream
+_ACCELERATOR, _STREAM = "_hogwild_accelerator", "_hogwild_stream"  # on the first loader, or on that if it is a stream
 
 
 def _prepare_first_loader(accelerator: Any, loader: Any, device_placement: Any = None, **keywords: Any) -> Any:
@@ -34,7 +34,7 @@ def _prepare_first_loader(accelerator: Any, loader: Any, device_placement: Any =
         return prepared
     prepared = _prepare_loader(accelerator, loader, device_placement, **keywords)
     if is_ours:
-        vars(prepared)[_MODELS] = accelerator._models  # noqa: SLF001 (it has no public list)
+        vars(prepared)[_ACCELERATOR] = accelerator
     return prepared
 
 
@@ -50,18 +50,21 @@ def _batches(loader: Any) -> Iterator[Any]:
         return stream.batches(_iterate(loader), loader.iteration, optimizers[0]._session)  # noqa: SLF001
     if not feeds or any(each.is_inside for each in feeds):  # the script may share its steps, and draw its own batches
         return _iterate(loader)
-    is_training = torch.is_grad_enabled() and max((each.training for each in own.get(_MODELS, ())), default=True)
-    if _MODELS in own and is_training:
-        return _shared(loader, loader.base_dataloader, optimizers[0])
+    if (accelerator := own.get(_ACCELERATOR)) and torch.is_grad_enabled() and _is_training(accelerator):
+        return _shared(loader, accelerator, optimizers[0])
     return _unshared(_iterate(loader), feeds)
+
+
+def _is_training(accelerator: Any) -> bool:
+    return max((each.training for each in accelerator._models), default=True)  # noqa: SLF001 (it has no public list)
 
 
 def _on_device(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     return batches if loader.device is None else (send_to_device(batch, loader.device) for batch in batches)
 
 
-def _shared(loader: Any, plain: DataLoader[Any], optimizer: Any) -> Iterator[Any]:
-    batches, state = optimizer.share(plain), loader.gradient_state
+def _shared(loader: Any, accelerator: Any, optimizer: Any) -> Iterator[Any]:
+    batches, state = optimizer.share(loader.base_dataloader), loader.gradient_state
     optimizer._session.feed.steps_on_leftovers = state.num_steps > 1 and state.sync_with_dataloader  # noqa: SLF001
     loader.begin()
     try:
@@ -70,6 +73,7 @@ def _shared(loader: Any, plain: DataLoader[Any], optimizer: Any) -> Iterator[Any
             yield batch
         if state.sync_with_dataloader:  # as after the epoch's last batch, which another worker may have had
             state._set_sync_gradients(True)  # noqa: SLF001 (it has no public setter)
+            accelerator.step = 0
     finally:
         loader.end()
 

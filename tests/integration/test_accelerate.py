@@ -70,3 +70,36 @@ def test_stepping_on_a_loader_that_is_not_shared_is_an_error(script):
 def test_so_is_ddp(script, tmp_path):
     result = torchrun(script(SCRIPT.format(imports=IMPORTS[0])), "plain", cwd=tmp_path)
     assert result.returncode and "hogwild run -n N" in result.stderr
+
+
+ACCUMULATES = """
+import random, time, accelerate, hogwild, torch
+draw = random.Random(hogwild.rank())
+for batches, per_step in [(36, 6), (16, 2), (16, 4), (30, 6), (59, 4), (9, 4)]:
+    accelerator = accelerate.Accelerator(gradient_accumulation_steps=per_step, cpu=True)
+    model = torch.nn.ParameterList([torch.zeros(batches)])
+    ours = hogwild.SGD(model.parameters(), lr=per_step, staleness="plain", name=f"{batches}-{per_step}")
+    schedule = torch.optim.lr_scheduler.LambdaLR(ours, lambda step: 1)
+    model, optimizer, train, prepared = accelerator.prepare(
+        model, ours, torch.utils.data.DataLoader(range(batches)), schedule
+    )
+    accelerator.wait_for_everyone()
+    steps = -(-batches // per_step)
+    for epoch in range(6):
+        time.sleep(draw.choice([0, 0, 0.1]))  # so that a worker may miss an epoch
+        for ids in train:
+            with accelerator.accumulate(model):
+                time.sleep(0.002 * draw.random() * (1 + hogwild.rank()))
+                accelerator.backward(-model[0][ids].sum())
+                optimizer.step()
+                prepared.step()
+                optimizer.zero_grad()
+        assert schedule.last_epoch == (epoch + 1) * steps, (batches, epoch, schedule.last_epoch)
+    assert model[0].tolist() == [6] * batches
+    ours.close()
+"""
+
+
+def test_with_accumulation_a_schedule_has_one_processs_steps_in_every_epoch(script):
+    result = cli("run", "-n", 3, "--restarts", 0, script(ACCUMULATES))
+    assert result.returncode == 0, result.stderr

@@ -127,7 +127,7 @@ class Loop:
             number, self._may_pad = held.loading.popleft(), True
             if self.ordered and self.ordered[0].has(number):
                 self.position = number - self.ordered[0].first
-                schedulers.move_to(self.position)
+                schedulers.move_to(self.position, is_last=self.position + 1 == self._length)
             feed.use(number)
             self._count += 1
             self._checks.before_batch()

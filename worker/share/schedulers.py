@@ -177,8 +177,8 @@ class Schedulers:
                     mark_stepped(each.optimizer)
                     each.step()
 
-    def move_to(self, batch: int, is_end: bool = False) -> None:
-        """Before that batch of the epoch. A worker that has every batch is left alone."""
+    def move_to(self, batch: int, is_last: bool = False, is_end: bool = False) -> None:
+        """Before that batch of the epoch, or at its end. A worker that has every batch is left alone."""
         self._has_skipped |= batch != self._batch + 1
         if self._has_skipped and self.cadence and self.all:
             if self._irregular:
@@ -187,7 +187,7 @@ class Schedulers:
                     " epoch, so workers that share the batches cannot agree on the rate. Join schedulers with"
                     " SequentialLR, set the rate from the step's number, or give the scheduler to follow()"
                 )
-            if batch <= self._batch and self._saved:
+            if (batch <= self._batch or ((is_last or is_end) and self._is_past(batch, is_end))) and self._saved:
                 self._saved = [each for each in self._saved if each[0] <= batch]
                 self._saved[-1][1].restore()
             self._advance({key: self._at_start[key] + self.cadence.before(key, batch) for key in self.all})
@@ -197,6 +197,12 @@ class Schedulers:
             if self._saved and batch >= self._saved[-1][0] + _SAVED_EVERY:
                 self._saved = [self._saved[0], *self._saved[1:][-3:], (batch, Saved(list(self.all.values())))]
         self._batch = batch
+
+    def _is_past(self, batch: int, is_end: bool) -> bool:
+        """A step on the epoch's last batches may be this worker's second in what is one step for one process."""
+        assert self.cadence
+        batch += -batch % self.cadence.every if is_end else 0
+        return any(now > self._at_start[key] + self.cadence.before(key, batch) for key, now in self._positions().items())
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
