@@ -112,6 +112,17 @@ class Arrive(Message, kw_only=True):
     place: Annotated[tuple[Count, ...], Meta(max_length=8)] = ()
 
 
+class SetValue(Message, kw_only=True):
+    """Its payload replaces the value that this worker offers the rest of its job."""
+
+    job: Annotated[str, Meta(max_length=limits.NAME_LENGTH)] = ""
+    rank: Annotated[int, Meta(ge=0, lt=limits.WORKERS)] = 0
+
+
+class GetValue(SetValue, kw_only=True):
+    room: Count = 0  # the value is sent only if it fits in so many bytes
+
+
 class Describe(Message, kw_only=True):
     model: Name
 
@@ -371,6 +382,10 @@ class Arrived(Message, kw_only=True):
     places: dict[Count, tuple[Count, ...]] = msgspec.field(default_factory=dict)  # the furthest, by rank
 
 
+class Value(Message, kw_only=True):
+    length: Count = 0
+
+
 class Description(Message, kw_only=True):
     server: str
     spec: ModelSpec | None = None
@@ -474,9 +489,9 @@ class Progress(Done, kw_only=True):
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
     Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group, Claim, Share, Level, Loops,
-    ListRows, FindRows, Configure, Attendance, Arrive,
+    ListRows, FindRows, Configure, Attendance, Arrive, SetValue, GetValue,
 )  # fmt: skip
 REPLIES = (
     Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted, Shared, Looped,
-    Arrived,
+    Arrived, Value,
 )  # fmt: skip

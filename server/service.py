@@ -32,6 +32,7 @@ from hogwild.server import arrays
 from hogwild.server.arrivals import Arrivals
 from hogwild.server.background import free_in_thread, loaded
 from hogwild.server.claims import Claims
+from hogwild.server.gathers import Gathers
 from hogwild.server.lifecycle import Run
 from hogwild.server.model import ServedModel
 from hogwild.server.monitoring.tensorboard import EventFiles
@@ -82,6 +83,7 @@ class Service:
         self._started_at = time.time()
         self._stopping = False
         self._claims = Claims(connected, run.directory, run.models_in_use())
+        gathers = Gathers(run.arena.path, connected)
         self._server_handlers: dict[type, Callable[[Request, Any], None]] = {
             m.Status: lambda request, _: request.reply(m.Info(info=self.status())),
             m.Checkpoint: lambda request, message: self._spawn(request, self._checkpoint(request, message)),
@@ -94,6 +96,8 @@ class Service:
             m.Attendance: registry.attendance,
             m.Claim: self._claims.claim,
             m.Arrive: Arrivals(run.arena.path, connected).arrive,
+            m.SetValue: gathers.set_value,
+            m.GetValue: gathers.get_value,
             m.Join: self._join,
         }
         self._read_handlers: dict[type, Callable[[Request, Any, ServedModel, Session | None], None]] = {
