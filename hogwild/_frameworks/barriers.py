@@ -13,13 +13,19 @@ import os
 import socket
 import time
 import traceback
+import zlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import msgspec
+
+from hogwild._frameworks.polling import pause
 from hogwild.protocol import limits
 from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.messages import Arrive
+from hogwild.protocol.messages import Arrive, GetValue, SetValue
+from hogwild.protocol.payload import padded
 from hogwild.worker import job, worker_status
-from hogwild.worker.client.connection import Connection
+from hogwild.worker.client.connection import Connection, Pieces
 from hogwild.worker.discovery import environment, hosting
 from hogwild.worker.share.feed import Feed
 from hogwild.worker.warn import failing_the_job
@@ -28,7 +34,7 @@ Point = tuple[int, int, int]  # an epoch, a step in it, and how far it is with t
 _Places = dict[int, tuple[int, ...]]
 
 _WAIT_SECONDS = 1800.0  # as torch.distributed's barrier does
-_SERVER_SECONDS, _POLL_SECONDS = 60.0, 0.05
+_SERVER_SECONDS = 60.0
 _BETWEEN_STEPS = (
     "a barrier cannot be used between two shared steps, since the workers do not make the same ones. Move it to where"
     " the model is evaluated or saved, to the start or the end of an epoch, or out of the training"
@@ -86,6 +92,34 @@ class _Barriers:
             if each.steps and not each.is_used:  # a shared loop has done that as it ended
                 each.catch_up()
 
+    @property
+    def is_at_a_meeting(self) -> bool:
+        """A point that every worker comes to."""
+        return self._point is not None
+
+    def all_gather(self, value: bytes) -> dict[int, bytes]:
+        """By rank. A restarted worker gets the value that it had offered here, if it had."""
+        own, place = job.rank(), self._place()
+        if not (job.current().restarted and self._value_of(own, place)):
+            packed = zlib.compress(msgspec.msgpack.encode((place, value)), 1)
+            self._call(SetValue(rank=own, size=padded(len(packed))), lambda: [packed])
+        self.wait_for_everyone([])
+        found = {rank: self._value_of(rank, place) for rank in range(job.workers())}
+        self.wait_for_everyone([])  # so that none is replaced before all have it
+        return {rank: each for rank, each in found.items() if each}
+
+    def _value_of(self, rank: int, place: tuple[int, ...]) -> bytes:
+        """Empty unless it was offered at that place, or later in the same epoch."""
+        packed = bytearray()
+        while (length := self._call(GetValue(rank=rank, room=len(packed)), into=[memoryview(packed)]).length) > len(
+            packed
+        ):
+            packed = bytearray(length)
+        if not length:
+            return b""
+        its_place, value = msgspec.msgpack.decode(zlib.decompress(packed), type=tuple[tuple[int, ...], bytes])
+        return value if its_place >= place and its_place[:2] == place[:2] else b""
+
     def _wait_for_all(self, place: tuple[int, ...]) -> None:
         def absent(places: _Places) -> list[int]:
             return [rank for rank in range(job.workers()) if places.get(rank, ()) < place]
@@ -130,19 +164,22 @@ class _Barriers:
         """Returns the ranks that are still absent."""
         began, ended = time.monotonic(), set[int]()
         while (missing := absent(self._arrive(name, place))) and ended.isdisjoint(missing):
-            if (waited := time.monotonic() - began) > seconds:
+            if time.monotonic() - began > seconds:
                 break
             ended = set(filter(worker_status.end_of, missing))  # one may have come just before, so this asks again
-            time.sleep(min(waited / 10 + 0.002, _POLL_SECONDS))
+            pause(began)
         return missing
 
     def _arrive(self, name: str, place: tuple[int, ...]) -> _Places:
-        here = job.current()
-        endpoint = self._endpoint or environment.endpoints(None, _WAIT_SECONDS, start=True)[0]
-        own_id = (found := hosting.job_id(here)) and f"{found}.{job.requeues()}"[-limits.NAME_LENGTH :]
-        message = Arrive(job=own_id, barrier=name, rank=here.rank, place=place)
-        places: _Places = _connection(endpoint, os.getpid()).call(message).places
+        places: _Places = self._call(Arrive(barrier=name, rank=job.rank(), place=place)).places
         return places
+
+    def _call(
+        self, message: Arrive | SetValue, pieces: Pieces | None = None, into: list[memoryview] | None = None
+    ) -> Any:
+        endpoint = self._endpoint or environment.endpoints(None, _WAIT_SECONDS, start=True)[0]
+        message.job = (found := hosting.job_id(job.current())) and f"{found}.{job.requeues()}"[-limits.NAME_LENGTH :]
+        return _connection(endpoint, os.getpid()).call(message, pieces, into)
 
 
 barriers = _Barriers()

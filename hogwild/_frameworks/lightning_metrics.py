@@ -83,6 +83,11 @@ class EpochMetrics:
         self._complete_logged(others)
         self._complete_objects({key for each in offers for key in each if key.startswith("object ")})
 
+    def drop_logged(self) -> None:
+        """For a worker that takes worker 0's values in their place."""
+        for each in self._results.values():
+            each.has_reset |= each.meta.on_epoch
+
     def _complete_logged(self, others: dict[str, float]) -> None:
         for each in self._results.values():
             each._computed = None

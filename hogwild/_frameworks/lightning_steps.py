@@ -102,6 +102,9 @@ class SharedSteps:
     def _end_epoch(self, end_in_lightning: Callable[[], None]) -> None:
         with contextlib.ExitStack() as stack:
             self._metrics.add_other_workers()
+            if self._rounds.is_passed:
+                self._metrics.drop_logged()
+                self._fit.notes.bookmarks[0].restore({METRICS: (dict, self.load_metrics)})
             if not (self._has_trained or self._fit.rank) and self._metrics.lacks_an_object:
                 self._repeat_a_batch()
             stack.enter_context(self._metrics.at_end_of_epoch(self._fit.notes))
@@ -153,7 +156,10 @@ class SharedSteps:
             (loop.batch_progress.total, self._earlier_batches + slot),
         ):
             tracker.ready = tracker.started = tracker.processed = tracker.completed = count
-        counted = loop.automatic_optimization.optim_progress.optimizer.step.total
+        self.set_global_step(steps)
+
+    def set_global_step(self, steps: int) -> None:
+        counted = self._loop.automatic_optimization.optim_progress.optimizer.step.total
         counted.ready = counted.completed = steps
 
     def _once_a_round(self) -> list[Any]:

@@ -1,7 +1,9 @@
-"""Adds the other workers' batches to the torchmetrics that training updates, where those are kept as sums."""
+"""Adds the other workers' batches to the torchmetrics that training updates.
+
+Those that are a few sums go through the totals, which need no wait and outlive a worker. The rest are gathered.
+"""
 
 import contextlib
-import copy
 import math
 from collections.abc import Iterator
 
@@ -11,6 +13,8 @@ from torch import nn
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
+from hogwild._frameworks.barriers import barriers
+from hogwild._frameworks.lightning_gathered import GatheredMetrics, set_state, state_of
 from hogwild._frameworks.totals import Totals
 from hogwild.worker import job
 from hogwild.worker.warn import warn
@@ -40,14 +44,23 @@ class TorchMetrics:
         self._trained: set[str] = set()  # those that a training batch has updated
         self._at_start: dict[str, float] = {}  # what they had at its first batch since the others' were added
         self._added: dict[str, float] | None = None  # what they had when the totals last heard
+        self._gathered, self._with_batches = GatheredMetrics(), set[str]()
+        self._lost = self._names_to_gather() if job.current().restarted else []
 
     def before_batch(self) -> None:
+        self._gathered.keep_only_own()
         self._updates = {name: each.update_count for name, each in self._all.items()}
         if self._added is None:
             self._at_start = self._added = self._sums()
 
     def whole(self) -> dict[str, Metric]:
-        """Those that can be added up. One that keeps every prediction cannot."""
+        """Those that have every worker's batches, after `add_other_workers`."""
+        return self._summed() | {name: self._all[name] for name in self._with_batches}
+
+    def _names_to_gather(self) -> list[str]:
+        return sorted(self._totals.marked() & self._all.keys())
+
+    def _summed(self) -> dict[str, Metric]:
         found, room = {}, _MOST_SUMS
         for name, each in ((name, self._all[name]) for name in sorted(self._trained)):
             is_sums = all(reduce is dim_zero_sum for reduce in each._reductions.values())
@@ -56,7 +69,7 @@ class TorchMetrics:
         return found
 
     def _states(self) -> Iterator[tuple[Metric, str, list[str]]]:
-        for name, each in self.whole().items():
+        for name, each in self._summed().items():
             for state in each._reductions:
                 yield each, state, [f"{n} {state} {name}" for n in range(getattr(each, state).numel())]
 
@@ -72,6 +85,8 @@ class TorchMetrics:
             now = self._sums()
             self._totals.add({key: value - self._added.get(key, 0) for key, value in now.items()})
             self._added = self._added | now
+            for name in self._trained - self._summed().keys():
+                self._totals.mark(name)
 
     def add_other_workers(self) -> None:
         """Wherever the workers meet, since the script may read them there, and reset them."""
@@ -84,15 +99,16 @@ class TorchMetrics:
             if more.any():
                 setattr(each, state, own + more.view_as(own).to(own))
                 each._computed, each._update_count = None, max(each._update_count, 1)
-        if job.rank() == 0 and (partial := sorted(self._trained - self.whole().keys())):
-            warn(
-                f"in training, {', '.join(partial)} is measured on worker 0's batches alone, since it is not kept as a"
-                " few sums. For all of the data, measure it in validation"
-            )
+        self._with_batches = set()
+        if (names := self._names_to_gather()) and barriers.is_at_a_meeting:
+            self._with_batches = self._gathered.gather({name: self._all[name] for name in names})
+            if lost := ", ".join(self._lost):
+                self._lost = []
+                warn(f"in training, {lost} may lack the batches that this worker had before its restart, until a reset")
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        before = [(each, state, copy.deepcopy(getattr(each, state))) for each, state, _ in self._states()]
+        before = [(each, state_of(each)) for each in self.whole().values()]
         yield
-        for each, state, value in before:
-            setattr(each, state, value)
+        for each, state in before:
+            set_state(each, state)

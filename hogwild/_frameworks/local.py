@@ -27,7 +27,7 @@ class LocalStepsAdapter(LocalSteps):
         self, originals: Sequence[Optimizer], module: nn.Module, settings: Settings, keywords: Keywords
     ) -> None:
         self._has_stepped = True  # since it last took the shared weights
-        self._steps_at_send = 0
+        self._steps_at_send, self._has_edits = 0, False  # which may be unsent
         self._open(module, originals, settings, keywords)
 
     def _after_step(self, optimizer: int) -> None:
@@ -64,7 +64,17 @@ class LocalStepsAdapter(LocalSteps):
             then(self.report_progress(notes=notes))
 
     def share_edits(self) -> None:
-        """They are part of its change, which an exchange sends."""
+        """They become part of its change, which the next exchange sends, even if no step comes before that."""
+        with self._call():
+            if self._policy.begun and self._replica.bases.edited():
+                self._exchanges.note_edits()
+                self._has_edits = self._has_stepped = True
+
+    def _flush(self) -> None:
+        if self._has_edits:
+            self._has_edits = False
+            self.sync()
+        super()._flush()
 
     def take_latest_weights(self, again: bool) -> None:
         """Unless `again`, only once after a step, so that weights that were then swapped for an average stay."""

@@ -8,6 +8,7 @@ from hogwild._frameworks import bookmarks
 from hogwild._frameworks.bookmarks import Bookmark
 from hogwild._frameworks.data_generators import STREAMS_DIFFER
 from hogwild._frameworks.local import LocalStepsAdapter
+from hogwild._frameworks.polling import LONGEST_PAUSE_SECONDS, RESTART_SECONDS, pause
 from hogwild._frameworks.totals import Totals
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker import job, worker_status
@@ -16,12 +17,7 @@ from hogwild.worker.optim.adapter import OptimizerAdapter
 from hogwild.worker.optim.progress import Progress
 from hogwild.worker.warn import failing_the_job
 
-_POLL_SECONDS, _LOOK_SECONDS, _HOOK_SECONDS = 0.1, 5.0, 10.0
-RESTART_SECONDS = 600.0  # that a worker may take to come back
-
-
-def pause(waiting_since: float) -> None:
-    time.sleep(min((time.monotonic() - waiting_since) / 10 + 0.002, _POLL_SECONDS))
+_LOOK_SECONDS, _HOOK_SECONDS = 5.0, 10.0
 
 
 class Notes:
@@ -122,7 +118,7 @@ class Notes:
                 self._worker_0_seen_at = time.monotonic()
             else:
                 has_ended = absent > max(self._timeout, RESTART_SECONDS)
-                time.sleep(_POLL_SECONDS)
+                time.sleep(LONGEST_PAUSE_SECONDS)
         if has_ended:
             raise HogwildError(
                 f"worker 0 has left {self._name!r} before its end, and the others cannot go on without it, since it"

@@ -13,8 +13,8 @@ import msgspec
 from hogwild._frameworks.barriers import Point, barriers
 from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.fit import Fit
-from hogwild._frameworks.notes import RESTART_SECONDS, pause
 from hogwild._frameworks.own_order import OwnOrder
+from hogwild._frameworks.polling import RESTART_SECONDS, pause
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker import worker_status
 from hogwild.worker.share.feed import is_same
@@ -70,11 +70,11 @@ class OwnParts:
             point = _END
         elif ends_epoch is not None:
             point = ends_epoch, _LAST, 0
+        if steps > self._steps:
+            fit.share_edits()
         fit.take_latest_weights(again=False)  # which sends any local steps
         if point <= self._point:
             return
-        if steps > self._steps:
-            fit.share_edits()
         self._move_to(point, steps)
         self.post(stops)
         if self.waits:

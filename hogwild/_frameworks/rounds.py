@@ -18,6 +18,7 @@ from hogwild._frameworks.bookmarks import Bookmark, Holders
 from hogwild._frameworks.fit import Fit
 from hogwild._frameworks.groups import Groups
 from hogwild._frameworks.hook_changes import HookChanges
+from hogwild._frameworks.totals import TOTALS
 from hogwild.worker.share.data import Loaded
 from hogwild.worker.share.framework_epoch import FrameworkEpoch
 
@@ -89,14 +90,15 @@ class Rounds:
             fit.workers,
             fit.bookmark.steps if fit.bookmark and fit.bookmark.workers == fit.workers else 0,
         )
-        self.is_late = False  # at the last boundary
+        self.is_late = self.is_passed = False  # worker 0 was beyond a later boundary than the last, or beyond that one
 
     def run_epoch(self, loader: DataLoader[Any], plan: Plan) -> None:
         """Unless `max_steps` has cut it short, the framework then runs its hooks for the end, and calls `end_epoch`."""
         fit, workers = self._fit, self._workers
         if self._source is None or self._source.data is not loader:
             self._source = Loaded(loader)
-        self._plan, self._ended, self._rounds, self.is_late = plan, plan.first_round, plan.rounds, False
+        self._plan, self._ended, self._rounds = plan, plan.first_round, plan.rounds
+        self.is_late = self.is_passed = False
         epoch = FrameworkEpoch(
             fit.feed, self._source, number=plan.number, batches=plan.batches, per_step=plan.per_step,
             skipped=plan.first_round * workers, leads=self._leads, while_idle=fit.notes.while_idle,
@@ -174,6 +176,9 @@ class Rounds:
             fit.notes.wait_for_steps_hooks()
         is_last = boundary == plan.last_round < plan.rounds
         self.is_late = not (self._leads or is_last) and fit.notes.job_place > self._place_after(boundary)
+        self.is_passed = not self._leads and fit.notes.job_place >= self._place_after(boundary)
+        if self.is_passed:  # so the workers' totals may have later steps
+            fit.notes.bookmarks[0].restore({TOTALS: (dict, fit.notes.totals.stay_at)})
         if not self.is_late:
             fit.catch_up()
 
@@ -207,6 +212,7 @@ class Rounds:
             self._fit.write(*self.bookmark())
         else:
             self._fit.follow(self._place, self._framework.followed())
+            self._fit.notes.totals.at_boundary = None
             self._note_stop()  # only now, or worker 0 might stop short of this boundary
 
     def bookmark(self) -> tuple[int, dict[str, int], Holders]:

@@ -1,6 +1,6 @@
 """Sums over all of a job's steps, such as its tokens. Each worker keeps its own in a note of the model.
 
-With them go the numbers that it *offers* for one epoch, which are not added up.
+With them go the numbers that it *offers* for one epoch, which are not added up, and the names that it has *marked*.
 """
 
 import collections
@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 TOTALS = "the totals"  # their name in bookmarks
-_PREFIX, _OFFERS, _IN_STEP = "totals/", "offers", "in a step"
+_PREFIX, _OFFERS, _MARKS, _IN_STEP = "totals/", "offers", "marks", "in a step"
 
 
 def _offers_in(note: Mapping[str, Any], epoch: int) -> dict[str, float]:
@@ -22,7 +22,9 @@ class Totals:
         self._name = f"{_PREFIX}{rank}"
         self._own: dict[str, Any] = json.loads(notes.get(self._name, "{}"))
         self._others: list[str] = []
+        self.hear(notes)
         self._taken: dict[str, float] = {}
+        self.at_boundary: dict[str, float] | None = None  # as worker 0 took them, if the job has since gone on
         self._has_news = False
         self.is_muted = False  # while it repeats steps that it has counted
 
@@ -35,6 +37,16 @@ class Totals:
         self._has_news |= self._own.get(key) != value
         self._own[key] = value
 
+    def _of_all(self) -> list[dict[str, Any]]:
+        return [self._own, *map(json.loads, self._others)]
+
+    def mark(self, name: str) -> None:
+        self._set(_MARKS, sorted({name, *self._own.get(_MARKS, ())}))
+
+    def marked(self) -> set[str]:
+        """By any worker."""
+        return {name for each in self._of_all() for name in each.get(_MARKS, ())}
+
     def offer(self, epoch: int, values: Mapping[str, float]) -> None:
         if values:
             self._set(_OFFERS, {str(epoch): self.own_offers(epoch) | dict(values)})
@@ -44,7 +56,7 @@ class Totals:
 
     def offers(self, epoch: int) -> list[dict[str, float]]:
         """Of each worker."""
-        return [_offers_in(each, epoch) for each in (self._own, *map(json.loads, self._others))]
+        return [_offers_in(each, epoch) for each in self._of_all()]
 
     def note_in_step(self, is_in_step: bool) -> None:
         """From just before a push until its hooks have ended, and what they did has been sent."""
@@ -65,12 +77,15 @@ class Totals:
     def take(self, is_wanted: Callable[[str], bool] = bool) -> dict[str, float]:
         """Returns what all workers have added to those keys since they were last taken."""
         now: dict[str, float] = collections.defaultdict(int)
-        for each in (self._own, *map(json.loads, self._others)):
+        for each in self._of_all() if self.at_boundary is None else [self.at_boundary]:
             for key, amount in each.items():
-                if key not in (_OFFERS, _IN_STEP) and is_wanted(key):
+                if key not in (_OFFERS, _MARKS, _IN_STEP) and is_wanted(key):
                     now[key] += amount
         before, self._taken = self._taken, {**self._taken, **now}
         return {key: amount - before.get(key, 0) for key, amount in now.items()}
+
+    def stay_at(self, saved: dict[str, dict[str, float]]) -> None:
+        self.at_boundary = saved["taken"]
 
     def state_dict(self) -> dict[str, dict[str, float]]:
         return {"taken": self._taken}

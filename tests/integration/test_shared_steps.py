@@ -30,7 +30,7 @@ def run(framework, recipe, workers=2, **options):
     results = hogwild.launch(framework.train, recipe, workers=workers, dir=recipe.folder / "run", **options)
     for weights, *_ in results:
         assert torch.equal(weights, exported(recipe.folder / "run")["weights"])
-    assert framework is InLightning or len({steps for _, steps, _ in results}) == 1
+    assert len({steps for _, steps, _ in results}) == 1
     return results[0]
 
 
@@ -75,15 +75,18 @@ def test_every_batch_counts_once_whatever_the_sizes(framework, workers, tmp_path
 
 
 @pytest.mark.parametrize("base", [Ledger, ManualLedger])
-def test_a_clamp_after_each_step_holds_in_every_save_and_worker(base, tmp_path):
+@pytest.mark.parametrize("local", [{}, {"local_steps": 1}, {"local_steps": 4, "overlap": True}], ids=str)
+def test_a_clamp_after_each_step_holds_in_every_save_and_worker(base, local, tmp_path):
     class Clamped(base):
         def on_train_batch_end(self, *_):
             time.sleep(0.05 * hogwild.rank())
             self.weights.data.clamp_(max=0.5)
 
     recipe = Recipe(tmp_path, samples=24, epochs=3, each_batch=lambda _: mishaps.line_up(tmp_path))
+    recipe.options = local or recipe.options
     found = [each[0] for each in hogwild.launch(InLightning.train, recipe, Clamped)]
-    assert (torch.stack([*found, *(InLightning.saved(tmp_path, step) for step in (6, 12, 18))]) == 0.5).all()
+    found = torch.stack([*found, *(InLightning.saved(tmp_path, step) for step in (6, 12, 18))])
+    assert found.max() <= 0.5 and (found.min() > 0 if local else found.min() == 0.5), found
 
 
 @pytest.mark.parametrize("base", [Ledger, ManualLedger])
@@ -124,7 +127,7 @@ def test_a_restarted_worker_0_has_the_torchmetric_that_is_monitored(kind, tmp_pa
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def work():
-        warnings.simplefilter("ignore", hogwild.HogwildWarning)  # that a maximum is of worker 0's batches
+        warnings.simplefilter("ignore", hogwild.HogwildWarning)  # that a maximum may lack some batches
         stopping = L.pytorch.callbacks.EarlyStopping("score", mode="max", check_on_train_epoch_end=True)
         InLightning.train(Recipe(tmp_path, epochs=3, callbacks=[stopping]), Monitored)
         return stopping.best_score.item(), stopping.wait_count
@@ -486,31 +489,65 @@ def test_the_tuner_finds_a_rate_before_the_fit(at, tmp_path):
 
 
 @pytest.mark.parametrize("base", [Ledger, ManualLedger])
-def test_an_epochs_torchmetrics_are_of_all_the_data_or_are_said_not_to_be(base, tmp_path):
+def test_an_epochs_torchmetrics_are_of_all_the_data(base, tmp_path):
+    def metrics():
+        return torch.nn.ModuleDict({
+            "accuracy": torchmetrics.Accuracy("multiclass", num_classes=3, average="macro"),
+            "many_sums": torchmetrics.Accuracy("multiclass", num_classes=100, average="macro"),
+            "auroc": torchmetrics.AUROC("binary"), "pearson": torchmetrics.PearsonCorrCoef(),
+            "largest": torchmetrics.MaxMetric(), "total": torchmetrics.SumMetric(), "all": torchmetrics.CatMetric(),
+        })  # fmt: skip
+
+    def update(found, ids):
+        found.accuracy(ids // 13 % 3, ids // 10 % 3)
+        found.many_sums(ids // 13, ids // 10)
+        found.auroc.update(ids * 7 % 44 / 44, ids % 3 == 0)
+        found.pearson.update(ids.float(), ids.float() ** 2)
+        for name in ("largest", "total", "all"):
+            found[name].update(ids)
+
+    logged = "accuracy", "many_sums", "auroc", "pearson", "largest"  # the others are never reset
+
     class Measured(base):
         def __init__(self, recipe):
             super().__init__(recipe)
-            self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3, average="macro")
-            self.total, self.largest = torchmetrics.SumMetric(), torchmetrics.MaxMetric()
+            self.metrics = metrics()
 
         def training_step(self, ids, index):
-            self.accuracy(ids // 13 % 3, ids // 10 % 3)
-            self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
-            self.largest.update(ids)
-            self.total.update(ids)  # which is never reset
+            update(self.metrics, ids)
+            self.log_dict({name: self.metrics[name] for name in logged}, on_step=False, on_epoch=True)
             return super().training_step(ids, index)
 
         def on_train_end(self):
-            self.evaluated = self.trainer.callback_metrics["accuracy"].item(), self.total.compute().item()
+            self.evaluated = [self.trainer.callback_metrics[name].item() for name in logged]
+            self.evaluated += self.metrics.total.compute().item(), len(self.metrics.all.compute())
 
-    def work():
-        with warnings.catch_warnings(record=True) as caught:
-            found = InLightning.train(recipe, Measured)[2]
-        return found, [str(each.message) for each in caught if each.category is hogwild.HogwildWarning]
-
+    update(oracle := metrics(), torch.arange(44))
+    expected = [*(oracle[name].compute().item() for name in logged), 3 * oracle.total.compute().item(), 3 * 44]
     recipe = Recipe(tmp_path, samples=44, epochs=3, shuffle=True, each_batch=lambda _: mishaps.line_up(tmp_path))
-    (found, told), _ = hogwild.launch(work)
-    ids = torch.arange(44)
-    accuracy = sum((ids[ids // 10 % 3 == label] // 13 % 3 == label).float().mean() for label in range(3)) / 3
-    assert found == pytest.approx((accuracy.item(), 3 * ids.sum().item())) and mishaps.recorded(tmp_path, 1)
-    assert told and all("in training, largest is measured on worker 0's" in each for each in told)
+    assert [each[2] for each in hogwild.launch(InLightning.train, recipe, Measured)] == [
+        pytest.approx(expected, 1e-5)
+    ] * 2
+    assert mishaps.recorded(tmp_path, 1)
+
+
+def test_a_worker_that_falls_behind_sees_only_metrics_that_worker_0_has_logged(tmp_path):
+    class Lags(Ledger):
+        def training_step(self, ids, index):
+            self.log("count", float(len(ids) * (self.current_epoch + 1)), on_step=False, on_epoch=True, reduce_fx="sum")
+            return super().training_step(ids, index)
+
+        def on_train_epoch_start(self):
+            if hogwild.rank() and self.current_epoch in (1, 4):
+                wait_until(lambda: len(recipe.seen(self.current_epoch + 1 + (self.current_epoch == 4))) > 9, 120)
+
+        def validation_step(self, *_):
+            pass
+
+        def on_train_epoch_end(self):
+            self.evaluated.append(self.trainer.callback_metrics["count"].item() / 48)
+
+    recipe = Recipe(tmp_path, samples=48, epochs=8, each_batch=lambda _: mishaps.line_up(tmp_path))
+    first, behind = (each[2] for each in hogwild.launch(InLightning.train, recipe, Lags))
+    assert first == list(range(1, 9)) and set(behind) <= set(first) and (behind[0], behind[-1]) == (1, 8)
+    assert all(seen >= own for seen, own in zip(behind, first, strict=True)) and behind[4] > 5

@@ -119,7 +119,7 @@ class Exchanges:
     def has_reply(self) -> bool:
         return self._under_way is not None and self._under_way[0].done
 
-    def before_step(self) -> None:
+    def note_edits(self) -> None:
         """A load into trained weights is shared now, and any other edit with the next exchange."""
         replica, loaded = self._replica, self._replica.loads.tensors
         replica.bases.scan()

@@ -196,7 +196,7 @@ class LocalSteps(SessionOwner):
                 self._hidden = [(each, each.grad) for each in _trained_by(self._optimizers[optimizer])]
                 for parameter, _ in self._hidden:
                     parameter.grad = None
-            self._exchanges.before_step()
+            self._exchanges.note_edits()
             self._in_mid_step.add(optimizer)
 
     def _update_structure(self) -> None:
