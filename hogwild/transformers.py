@@ -178,7 +178,7 @@ class Trainer(transformers.Trainer):
             keywords["resume_from_checkpoint"] = ""  # only with None does it skip no batches
         self._is_at_end_of_data = False
         self._split.start_own_epoch(self._epoch, self._fit.seed)
-        self._own.order.start_epoch(self._epoch, self._split.generators, resumes=bool(is_first and self._fit.bookmark))
+        self._own.order.start_epoch(self._epoch, self._split.loaders, resumes=bool(is_first and self._fit.bookmark))
         super()._run_epoch(**keywords)
         if not self.control.should_training_stop or self._batch >= keywords["steps_in_epoch"]:
             self._own.meet(self.state.global_step, ends_epoch=self._epoch)
@@ -190,6 +190,7 @@ class Trainer(transformers.Trainer):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         if self._fit:
             self._fit.check_optimizers([self._torch_optimizer])
+            self._attributes.check_restored()
         if not (self._fit and self._own) or self._is_at_end_of_data:  # it goes on asking a stream that has ended
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         self._own.before_batch(self.state.global_step, self._position())

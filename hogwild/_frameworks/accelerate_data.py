@@ -9,7 +9,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderShard
 from accelerate.utils import send_to_device
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from hogwild._frameworks import main_process  # noqa: F401 (importing it tells accelerate the rank)
 from hogwild._frameworks.accelerate_streams import Stream, own_part

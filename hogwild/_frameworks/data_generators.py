@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from torch.utils.data import IterableDataset
 
 from hogwild.worker.share import randomness
 from hogwild.worker.share.data import generators_of
@@ -23,6 +24,10 @@ def generators_for(loaders: Sequence[Any]) -> list[Any]:
     for each in loaders:
         found += *generators_of(each), *randomness.generators_in(getattr(each, "dataset", each))
     return list({id(each): each for each in found}.values())
+
+
+def has_stream(loaders: Sequence[Any]) -> bool:
+    return not all(hasattr(each, "dataset") and not isinstance(each.dataset, IterableDataset) for each in loaders)
 
 
 def digest_of_stream(dataset: object) -> int:
@@ -57,11 +62,11 @@ class DataGenerators:
             for generator, seed in zip(generators, seeds, strict=False):
                 randomness.seed(generator, seed)
 
+    def loading(self) -> contextlib.AbstractContextManager[None]:
+        return self._with_own_states() if self._states else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        if not self._states:
-            yield
-            return
+    def _with_own_states(self) -> Iterator[None]:
         own = randomness.states_of(GLOBAL)
         randomness.set_states(GLOBAL, self._states)
         try:

@@ -99,15 +99,11 @@ class TrainingData:
     def _samplers(self) -> list[Any]:
         return [each for loader in self._split for each in distributed_samplers(loader)]
 
-    @property
-    def _generators(self) -> list[Any]:
-        return generators_for(self._given)
-
     def part(self) -> Part:
         samplers = self._samplers() if self._workers > 1 else []
         is_divided = bool(samplers) and all(map(distributed_samplers, self._split))
         is_plain = is_divided and all(type(each) is DistributedSampler for each in samplers)
-        return Part(int(samplers[0].seed) if is_divided else None, [] if is_plain else self._generators)
+        return Part(int(samplers[0].seed) if is_divided else None, [] if is_plain else generators_for(self._given))
 
     def iterate(
         self, fetcher: Any, order: OwnOrder | None = None, seed: int | None = None, skips: int | None = None
@@ -118,7 +114,7 @@ class TrainingData:
             for each in set(samplers):
                 each.seed += shift
         if order:
-            order.start_epoch(self._trainer.current_epoch, self._generators, resumes=skips is not None)
+            order.start_epoch(self._trainer.current_epoch, self._given, resumes=skips is not None)
             with order.loading():
                 iter(fetcher)
             fetcher.iterator = order.batches(fetcher.iterator)

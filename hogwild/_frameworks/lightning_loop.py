@@ -132,6 +132,8 @@ class Follower(Callback):
             last: dict[str, Any] = {each.state_key: (dict, self._saves.taker(each)) for each in savers(trainer)}
             last |= {METRICS: (dict, self._shared.load_metrics)} if self._shared else {}
             self._fit.finish(steps, position, holders, trainer.should_stop, last)
+            if self._shared and self._fit.rank:  # a worker that was stopped may lack the last rounds
+                self._shared.set_global_step(self._fit.notes.job_steps)
             self._saves.make_sure_of_a_best(trainer, trainer.world_size > 1 and self._fit.stopped)
 
     def leave(self) -> None:
@@ -143,6 +145,7 @@ class Follower(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._fit.check_optimizers(trainer.optimizers)
+        self._attributes.check_restored()
         if self._own:
             position = self._position(self._loop.batch_progress.current.ready - 1)
             if self._data.takes_iterator:  # a step may take any number of batches

@@ -1,97 +1,180 @@
-"""Reads the source of a script's hooks, for the attributes that they change only at certain steps or epochs.
+"""Reads a script's hooks, for the attributes that they change only at certain steps or epochs.
 
 With shared steps a worker may skip a `global_step`, and then `if global_step == 500: self.scale = 2` would miss it.
 Whether the steps are shared must be settled before the first one, so running the hooks cannot tell.
 """
 
 import ast
-import contextlib
-import functools
-import inspect
-import textwrap
-from collections.abc import Iterable, Iterator
+import dis
+from collections.abc import Collection, Iterable, Iterator
+
+from hogwild._frameworks.script_code import Function, ScriptCode, names_in
 
 _STEPS = frozenset({"global_step", "batch_idx"})
 _STEPS_AND_EPOCHS = _STEPS | {"current_epoch", "epoch"}
-_LIBRARIES = {"hogwild", "torch", "lightning", "transformers", "trl", "sentence_transformers", "builtins"}
 _PICKING = ast.Eq, ast.NotEq, ast.In, ast.NotIn, ast.Mod  # not `>=`, which holds for whatever step comes next
 _SET_BY_CALLS = dict.fromkeys(("train", "eval", "freeze", "unfreeze"), "training")
-_REACH_EVERY_WORKER = {"requires_grad", "should_stop", "should_training_stop"}
+_CHANGING_CALLS = {"append", "extend", "insert", "add", "update", "pop", "remove", "discard", "clear"}
+_REACH_EVERY_WORKER = {"requires_grad", "should_stop", "should_training_stop", "param_groups"}
 
 
 class Hooks:
-    def __init__(self, owners: Iterable[object]) -> None:
-        bases = {base: None for each in owners for base in type(each).__mro__}
-        self._classes = [each for each in bases if each.__module__.partition(".")[0] not in _LIBRARIES]
-        self._definitions = functools.cache(lambda name: list(self._parse(name)))
+    def __init__(self, owners: Collection[object], step_hooks: Iterable[str], epoch_hooks: Iterable[str]) -> None:
+        self._code = code = ScriptCode(owners)
+        self._of_steps, self._epoch_hooks = code.reached(step_hooks), list(epoch_hooks)
+        self.functions = list(dict.fromkeys([*self._of_steps, *code.reached(epoch_hooks)]))
+        self.read_in_steps = {name for each in self._of_steps for name in _read_in(each)}
 
-    def first_change_at_a_step(self, hooks: Iterable[str]) -> str:
+    def first_change_at_a_step(self) -> str:
         """Returns the file and line of its condition, if there is one."""
-        return next((line for line, _ in self._changes_under_conditions(hooks, _STEPS)), "")
+        return next((line for line, _ in self._changes_under_conditions(self._of_steps, _STEPS)), "")
 
-    def changed_at_times(self, hooks: Iterable[str]) -> set[str]:
+    def changed_at_times(self) -> set[str]:
         """The names of the attributes that they set at certain steps or epochs."""
-        return {name for _, names in self._changes_under_conditions(hooks, _STEPS_AND_EPOCHS) for name in names}
+        found = self._changes_under_conditions(self.functions, _STEPS_AND_EPOCHS)
+        return {name for _, names in found for name in names}
 
-    def changed(self, hooks: Iterable[str]) -> set[str]:
-        """The names of all that they set."""
-        return self._set_in([function for name in hooks for _, function in self._definitions(name)])
+    def changed_between_steps(self) -> set[str]:
+        """The names of all that the hooks for epochs set."""
+        return self._set_in([], self._code.reached(self._epoch_hooks))
 
-    def _parse(self, name: str) -> Iterator[tuple[str, ast.AST]]:
-        for found in filter(inspect.isfunction, (vars(each).get(name) for each in self._classes)):
-            with contextlib.suppress(OSError, SyntaxError):  # it has no file, or a string spoils its indentation
-                lines, first = inspect.getsourcelines(found)
-                tree = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first - 1)
-                yield inspect.unwrap(found).__code__.co_filename, tree
+    def _changes_under_conditions(
+        self, functions: list[Function], counts: frozenset[str]
+    ) -> Iterator[tuple[str, set[str]]]:
+        for function, counters in self._counters(functions, counts).items():
+            code = function.defined.__code__
+            if function.tree is None:  # so any change may be under any condition
+                picks = function.names & counters and _has_picking(function)
+                if picks and (names := self._set_in([], [function, *self._code.reached(function.names)])):
+                    yield f"{code.co_filename}:{code.co_firstlineno}", names
+                continue
+            for line, body in _under_conditions(function.tree, counters):
+                if names := self._set_in(body, self._code.reached(names_in(body)), _globals_in(function.tree)):
+                    yield f"{code.co_filename}:{line}", names
 
-    def _reached(self, names: Iterable[str]) -> list[tuple[str, ast.AST]]:
-        """Those methods, and all that they name."""
-        reached = sorted(names)
-        for name in reached:
-            reached += sorted(_names(function for _, function in self._definitions(name)).difference(reached))
-        return [each for name in reached for each in self._definitions(name)]
+    def _counters(self, functions: list[Function], counts: frozenset[str]) -> dict[Function, set[str]]:
+        """In each, the names of the counts, and of the variables and parameters that they are passed on to."""
+        found, size = {each: set(counts) for each in functions}, 0
+        while size < (size := sum(map(len, found.values()))):
+            for function, counters in found.items():
+                if function.tree is None:
+                    for each in self._code.named(function.names) if function.names & counters else ():
+                        found.get(each, set()).update(each.defined.__code__.co_varnames)
+                    continue
+                for node in ast.walk(function.tree):
+                    match node:
+                        case ast.Assign(targets=targets, value=value) if _is_from(value, counters):
+                            counters |= {getattr(each, "attr", getattr(each, "id", "")) for each in targets}
+                        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
+                            for each in self._code.named([name]):
+                                found.get(each, set()).update(_parameters_given(each, node, counters))
+        return found
 
-    def _changes_under_conditions(self, hooks: Iterable[str], counts: frozenset[str]) -> Iterator[tuple[str, set[str]]]:
-        for file, function in self._reached(hooks):
-            counters = _with_variables(counts, function)
-            for node in (each for each in ast.walk(function) if isinstance(each, ast.If)):
-                body: list[ast.AST] = [*node.body, *node.orelse]
-                if any(isinstance(each, ast.Return) for each in body):  # so the rest depends on it too
-                    body += (each for each in ast.walk(function) if getattr(each, "lineno", 0) > node.lineno)
-                if _picks(node.test, counters) and (names := self._set_in(body)):
-                    yield f"{file}:{node.lineno}", names
-
-    def _set_in(self, body: list[ast.AST]) -> set[str]:
-        names = set()
-        for node in (*body, *(function for _, function in self._reached(_names(body)))):
-            for each in ast.walk(node):
-                match each:
-                    case ast.Attribute(attr=name, ctx=ast.Store()):
-                        names.add(name)
-                    case ast.Call(func=ast.Attribute(attr=method)) if method in _SET_BY_CALLS:
-                        names.add(_SET_BY_CALLS[method])
-                    case ast.Call(func=ast.Name(id="setattr"), args=[_, given, _]):
-                        names.add(str(getattr(given, "value", "")))
+    def _set_in(self, body: list[ast.AST], called: list[Function], declared: Iterable[str] = ()) -> set[str]:
+        names = {name for each in called if each.tree is None for name in _stored_by(each)}
+        parts = [(each, set(declared)) for each in body] + [(f.tree, _globals_in(f.tree)) for f in called if f.tree]
+        for node, outer in ((node, outer) for part, outer in parts for node in ast.walk(part)):
+            match node:
+                case ast.Attribute(attr=name, ctx=ast.Store()):
+                    names.add(name)
+                case ast.Name(id=name, ctx=ast.Store()) if name in outer:
+                    names.add(name)
+                case ast.Call(func=ast.Attribute(attr=method)) if method in _SET_BY_CALLS:
+                    names.add(_SET_BY_CALLS[method])
+                case ast.Call(func=ast.Name(id="setattr"), args=[_, given, _]):
+                    names.add(str(getattr(given, "value", "")))
+            # A container that the steps only add to is a log.
+            names |= {_changed_container(node)} & self.read_in_steps
         return names - _REACH_EVERY_WORKER
 
 
-def _names(nodes: Iterable[ast.AST]) -> set[str]:
-    found = (each for node in nodes for each in ast.walk(node))
-    return {getattr(each, "attr", None) or getattr(each, "id", "") for each in found} - {""}
+def _under_conditions(function: ast.AST, counters: set[str]) -> Iterator[tuple[int, list[ast.AST]]]:
+    """The line of each condition that picks certain counts, with the code that depends on it."""
+    for node in ast.walk(function):
+        match node:
+            case ast.If(test=test) | ast.While(test=test) if _picks(test, counters):
+                body: list[ast.AST] = [*node.body, *node.orelse]
+                if any(isinstance(each, ast.Return | ast.Continue) for each in body):  # so the rest depends on it too
+                    body += (each for each in ast.walk(function) if getattr(each, "lineno", 0) > node.lineno)
+                yield node.lineno, body
+            case ast.Match(subject=subject) if _is_from(subject, counters):
+                yield node.lineno, list(node.cases)
+            case ast.AugAssign(value=value) if _picks(value, counters):
+                yield node.lineno, [node]
+            case ast.Assign(targets=targets, value=value) if _picks(value, counters):
+                if {getattr(each, "attr", "") for each in targets} & names_in([value]):  # otherwise it is set afresh
+                    yield node.lineno, [node]
 
 
-def _with_variables(counts: frozenset[str], function: ast.AST) -> set[str]:
-    """And those that are worked out from them."""
-    counters = set(counts)
-    for each in ast.walk(function):
-        if isinstance(each, ast.Assign) and not isinstance(each.value, ast.Call) and _names([each.value]) & counters:
-            counters |= {target.id for target in each.targets if isinstance(target, ast.Name)}
-    return counters
+def _is_from(value: ast.AST, counters: set[str]) -> bool:
+    """By arithmetic, rather than as a loss is from the batch's number."""
+    if isinstance(value, ast.Call):
+        return getattr(value.func, "id", "") == "int" and any(_is_from(each, counters) for each in value.args)
+    is_one = getattr(value, "attr", getattr(value, "id", None)) in counters
+    return is_one or any(_is_from(each, counters) for each in ast.iter_child_nodes(value))
 
 
 def _picks(test: ast.AST, counters: set[str]) -> bool:
     for each in ast.walk(test):
         operators = each.ops if isinstance(each, ast.Compare) else [each.op] if isinstance(each, ast.BinOp) else []
-        if any(isinstance(op, _PICKING) for op in operators) and _names([each]) & counters:
+        if any(isinstance(op, _PICKING) for op in operators) and names_in([each]) & counters:
+            return True
+        if isinstance(each, ast.Call) and getattr(each.func, "attr", "") == "get" and names_in(each.args) & counters:
             return True
     return False
+
+
+def _parameters_given(function: Function, call: ast.Call, counters: set[str]) -> set[str]:
+    code = function.defined.__code__
+    positional = [name for name in code.co_varnames[: code.co_argcount] if name not in ("self", "cls")][
+        function.given :
+    ]
+    given = [*zip(positional, call.args, strict=False), *((each.arg or "", each.value) for each in call.keywords)]
+    return {name for name, value in given if _is_from(value, counters)}
+
+
+def _globals_in(function: ast.AST) -> set[str]:
+    return {name for each in ast.walk(function) if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names}
+
+
+def _container_in(node: ast.AST) -> ast.expr | None:
+    """The one that this node changes in place."""
+    match node:
+        case ast.Subscript(value=container, ctx=ast.Store() | ast.Del()):
+            return container
+        case ast.Call(func=ast.Attribute(value=container, attr=method)) if method in _CHANGING_CALLS:
+            return container
+    return None
+
+
+def _changed_container(node: ast.AST) -> str:
+    container = _container_in(node)
+    while isinstance(container, ast.Subscript):
+        container = container.value
+    return str(getattr(container, "attr", getattr(container, "id", "")))
+
+
+def _read_in(function: Function) -> set[str]:
+    """The attributes and outer variables whose values it uses."""
+    if function.tree is None:
+        return function.names
+    nodes = list(ast.walk(function.tree))
+    changed, own = set(map(_container_in, nodes)), {name for each in function.codes for name in each.co_varnames}
+    read = [each for each in nodes if isinstance(getattr(each, "ctx", None), ast.Load) and each not in changed]
+    attributes = {each.attr for each in read if isinstance(each, ast.Attribute)}
+    return attributes | {each.id for each in read if isinstance(each, ast.Name)} - own
+
+
+def _has_picking(function: Function) -> bool:
+    instructions = (each for code in function.codes for each in dis.get_instructions(code))
+    return any(
+        each.opname == "CONTAINS_OP" or each.argrepr.strip("bol()") in ("==", "!=", "%") for each in instructions
+    )
+
+
+def _stored_by(function: Function) -> set[str]:
+    instructions = (each for code in function.codes for each in dis.get_instructions(code))
+    stored = {each.argval for each in instructions if each.opname in ("STORE_ATTR", "STORE_GLOBAL")}
+    if "setattr" in function.names:
+        stored |= {each for code in function.codes for each in code.co_consts if isinstance(each, str)}
+    return stored | {_SET_BY_CALLS[name] for name in function.names & _SET_BY_CALLS.keys()}

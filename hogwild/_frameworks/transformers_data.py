@@ -78,14 +78,15 @@ class Split:
         return bool(has_length(self._loader))
 
     @property
-    def generators(self) -> list[Any]:
-        return generators_for([self._loader if self._given is None else self._given])
+    def loaders(self) -> list[Any]:
+        """As the script made it."""
+        return [self._loader if self._given is None else self._given]
 
     def part(self) -> Part:
         """accelerate's parts fit together only if all workers draw alike."""
         if self._given is None or self._here.workers == 1:
-            return Part(None, self.generators)
-        return Part(self._seed % 2**63, self.generators, digest_of_stream(self._given.dataset))
+            return Part(None, generators_for(self.loaders))
+        return Part(self._seed % 2**63, generators_for(self.loaders), digest_of_stream(self._given.dataset))
 
     def start_own_epoch(self, epoch: int, seed: int | None) -> None:
         if seed is None:

@@ -62,7 +62,7 @@ def test_each_save_has_exactly_the_steps_before_it(way, tmp_path):
 @pytest.mark.parametrize(("workers", "victim"), [(1, 0), (2, 1)])
 def test_a_restart_in_a_shuffled_epoch_skips_and_repeats_nothing(way, workers, victim, tmp_path):
     def kill(step):
-        torch.rand(workers - 1 and hogwild.rank() + 1)  # as dropout does
+        torch.rand(hogwild.rank() + 1)  # as dropout does
         if hogwild.rank() == victim and step == 17 and mishaps.first_time(tmp_path, "killed"):
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -171,7 +171,38 @@ class DoublesLater(Ledger):
         return self.scale * super().training_step(ids, index)
 
 
-@pytest.mark.parametrize(("kind", "first_step"), [(Doubles, 5), (DoublesLater, 12)])
+class ChangesItsLoss(Ledger):
+    def __init__(self, recipe):
+        super().__init__(recipe)
+        self.loss, self.scales = torch.nn.Identity(), {"loss": 1}
+        self.hparams.scale = 1
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.loss, self.scales["loss"], self.hparams.scale = self.new_loss(), 1 / 8, 4
+
+    def new_loss(self):
+        return torch.nn.LeakyReLU(4)
+
+    def training_step(self, ids, index):
+        below_zero = super().training_step(ids, index) - 1
+        return self.loss(below_zero) * self.scales["loss"] * self.hparams.scale
+
+
+def test_a_restart_that_would_lose_what_the_steps_use_is_an_error(tmp_path):
+    class Unkept(ChangesItsLoss):
+        def new_loss(self):
+            return torch.nn.PReLU(init=4).requires_grad_(False)
+
+    def kill(step):
+        if step == 30 and mishaps.first_time(tmp_path, "killed"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with pytest.raises(hogwild.HogwildError, match=r"had set model\.loss, which cannot be kept"):
+        hogwild.launch(InLightning.train, Recipe(tmp_path, 24, 3, each_batch=kill), Unkept, workers=1)
+
+
+@pytest.mark.parametrize(("kind", "first_step"), [(Doubles, 5), (DoublesLater, 12), (ChangesItsLoss, 12)])
 def test_a_restarted_worker_has_what_its_hooks_had_set(kind, first_step, tmp_path):
     def kill(step):
         if step == 30 and mishaps.first_time(tmp_path, "killed"):

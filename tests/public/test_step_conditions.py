@@ -15,6 +15,21 @@ NEEDING = [
     "self.checks()",
     "if trainer.global_step == 2: other.boost()",
     "if trainer.global_step != 2: return\nother.scale = 2",
+    "if self.global_step == 5: double(self)",
+    "double_at(self, self.global_step + 1)",
+    "double_at(model=self, step=int(batch_idx))",
+    "self.helper.update(self.global_step)",
+    "self.helper(self.global_step)",
+    "self.at(self.global_step)",
+    "global SCALE\nif self.global_step == 5: SCALE = 2",
+    "self.scale = 2 if self.global_step == 5 else self.scale",
+    "self.scale *= 1 + (self.global_step % 9 == 0)",
+    "match self.global_step:\n    case 5: self.scale = 2",
+]
+WITH_SOURCE = [
+    "if self.global_step == 5: self.scales['a'] = 2\nreturn self.scales['a']",
+    "if self.global_step == 5: self.losses.append('a')\nreturn [each for each in self.losses]",
+    "self.scale = SCALES.get(self.global_step, self.scale)",
 ]
 OTHERS = [
     "if self.global_step >= 5: self.scale = 2",
@@ -23,8 +38,14 @@ OTHERS = [
     "if self.global_step == 5: self.trainer.should_stop = True",
     "if self.current_epoch == 5: self.scale = 2",
     "loss = self.loss(batch_idx)\nif loss == 0: self.zeros += 1",
+    "if self.global_step % 50 == 0: self.history.append(loss)",
+    "if self.global_step == 5: optimizer.param_groups[0]['lr'] = 1",
+    "if self.global_step == 5:\n    for group in groups: group['lr'] = group['lr'] / 2",
+    "self.is_even = self.global_step % 2 == 0",
+    "double_at(self, self.size)",
 ]
 SCRIPT = """
+import functools
 class Base:
     def switch(self):
         self.loss.weight = 1
@@ -32,18 +53,39 @@ class Base:
         if self.global_step == 1: self.switch()
     def hook(self):
         {}
+class Helper:
+    def update(self, count):
+        if count == 5: self.scale = 2
+    __call__ = update
 class Module(Base):
-    pass
+    def __init__(self):
+        self.helper, self.at = Helper(), functools.partial(double_at, self)
 class Other:
     def boost(self):
         self.scale = 2
+def double(model):
+    model.scale = 2
+def double_at(model, step):
+    if step == 5: double(model)
 """
 
 
-@pytest.mark.parametrize("body", NEEDING + OTHERS)
+def found_in(body, file):
+    source = SCRIPT.format(body.replace("\n", "\n        "))
+    if file.parent.exists():
+        file.write_text(source)
+    exec(compile(source, file, "exec"), script := {"__name__": "script"})
+    return Hooks([script["Module"](), script["Other"]()], ["hook"], []).first_change_at_a_step()
+
+
+@pytest.mark.parametrize("body", NEEDING + WITH_SOURCE + OTHERS)
 def test_a_change_at_certain_steps_is_found_with_its_line(body, tmp_path):
-    (file := tmp_path / "script.py").write_text(SCRIPT.format(body.replace("\n", "\n        ")))
-    exec(compile(file.read_text(), file, "exec"), script := {"__name__": "script"})
-    found = Hooks([script["Module"](), script["Other"]()]).first_change_at_a_step(["hook"])
-    assert bool(found) == (body in NEEDING)
-    assert not found or linecache.getline(str(file), int(found.removeprefix(f"{file}:"))).strip().startswith("if ")
+    found = found_in(body, file := tmp_path / "script.py")
+    assert bool(found) == (body not in OTHERS)
+    line = found and linecache.getline(str(file), int(found.removeprefix(f"{file}:")))
+    assert not found or any(name in line for name in ("step", "batch_idx", "count"))
+
+
+@pytest.mark.parametrize("body", NEEDING + OTHERS[:5])
+def test_and_with_no_source(body, tmp_path):
+    assert bool(found_in(body, tmp_path / "gone" / "script.py")) == (body in NEEDING)

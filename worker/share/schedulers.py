@@ -202,7 +202,9 @@ class Schedulers:
         """A step on the epoch's last batches may be this worker's second in what is one step for one process."""
         assert self.cadence
         batch += -batch % self.cadence.every if is_end else 0
-        return any(now > self._at_start[key] + self.cadence.before(key, batch) for key, now in self._positions().items())
+        return any(
+            now > self._at_start[key] + self.cadence.before(key, batch) for key, now in self._positions().items()
+        )
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
