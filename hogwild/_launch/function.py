@@ -9,9 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cloudpickle
-
-from hogwild._launch import function_worker, processes
+from hogwild._launch import function_worker, pickling, processes
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.discovery.server_process import python_command
 from hogwild.worker.warn import warn
@@ -39,7 +37,7 @@ def launch(
             "launch() ran while a worker was importing its module: put it under `if __name__ == '__main__':`"
         )
     try:
-        call = cloudpickle.dumps((function, args, _default_dtype()))
+        call = pickling.dumps((function, args, _default_dtype()))
     except (TypeError, pickle.PicklingError, HogwildError) as error:
         raise HogwildError(
             f"cannot send the function, its arguments and the variables that it uses to the workers: {error}."

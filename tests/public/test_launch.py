@@ -1,8 +1,10 @@
 """`hogwild.launch`."""
 
+import linecache
 import os
 import signal
 import threading
+import warnings
 
 import pytest
 import torch
@@ -70,3 +72,12 @@ def test_bad_arguments_are_errors_at_once(at):
         hogwild.launch(print, workers=0)
     with hogwild.SGD(Flat(1), **at) as optimizer, pytest.raises(hogwild.HogwildError, match="inside the function"):
         hogwild.launch(lambda: optimizer.step())
+
+
+def test_workers_have_the_source_of_a_function_that_has_no_file(shm):
+    source, name = "def work():\n    import inspect\n    return inspect.getsource(work)\n", "<cell 1>"
+    linecache.cache[name] = 0, None, source.splitlines(keepends=True), name
+    exec(compile(source, name, "exec"), cell := {"__name__": "__main__"})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", hogwild.HogwildWarning)  # that nothing was trained
+        assert hogwild.launch(cell["work"], workers=1) == [source]
