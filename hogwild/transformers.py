@@ -83,7 +83,9 @@ class Trainer(transformers.Trainer):
 
         def begin_epoch(*args: Any, **keywords: Any) -> Any:
             barriers.move_to((self._epoch, 0, 0))
-            return on_epoch_begin(*args, **keywords)
+            control = on_epoch_begin(*args, **keywords)
+            self._undo_repeated_hooks()
+            return control
 
         try:
             with replaced(self.callback_handler, on_epoch_begin=begin_epoch):
@@ -98,7 +100,7 @@ class Trainer(transformers.Trainer):
         self._last_save, self._ran_dry, self._has_uncounted_step = str(checkpoint or ""), False, False
         can_share = self._split.whole is not None
         owners = self, *self.callback_handler.callbacks
-        self._attributes = HookAttributes(self.model, owners, _STEP_HOOKS, _ROUND_HOOKS)
+        self._attributes = HookAttributes(self.model, owners, self._split.loaders, _STEP_HOOKS, _ROUND_HOOKS)
         condition = self._attributes.step_condition
         self._fit = fit = Fit(self._options, 1, self._last_save, self.state.global_step, can_share, condition)
         self._check_generation(fit)
@@ -117,6 +119,15 @@ class Trainer(transformers.Trainer):
             )
         is_over = fit.stopped or (fit.bookmark and self.state.global_step >= max_steps)
         return epochs if is_over else self._epoch, self._batch
+
+    def _undo_repeated_hooks(self) -> None:
+        """A bookmark from inside an epoch has what the hooks for its start did."""
+        assert self._fit
+        if (bookmark := self._fit.bookmark) and bookmark.position["epoch"] == self._epoch:
+            holders = self._holders()
+            is_inside = bookmark.position["step"] if self._shared else bookmark.position["batch"] or not bookmark.done
+            names = [ATTRIBUTES, *["the optimizer's groups"] * (bookmark.workers == self._fit.workers)]
+            bookmark.restore({name: holders[name] for name in names if is_inside})
 
     def _epochs_beyond(self, steps_per_epoch: int) -> float:
         return float((self.state.epoch or 0) - self.state.global_step / steps_per_epoch)

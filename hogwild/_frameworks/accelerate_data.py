@@ -24,10 +24,15 @@ _with_a_loader: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _ACCELERATOR, _STREAM = "_hogwild_accelerator", "_hogwild_stream"  # on the first loader, or on that if it is a stream
 
 
+def _may_resume() -> bool:
+    """Under a launcher even a lone worker shares its batches, so that a restart or a second start repeats none."""
+    return bool(job.current().launcher) or job.workers() > 1
+
+
 def _prepare_first_loader(accelerator: Any, loader: Any, device_placement: Any = None, **keywords: Any) -> Any:
-    here, is_first = job.current(), accelerator not in _with_a_loader
+    is_first = accelerator not in _with_a_loader
     _with_a_loader.add(accelerator)
-    is_ours = is_first and here.workers > 1 and accelerator.num_processes == 1 and type(loader) is not DataLoaderShard
+    is_ours = is_first and _may_resume() and accelerator.num_processes == 1 and type(loader) is not DataLoaderShard
     if is_ours and isinstance(loader.dataset, IterableDataset) and scripts_own_optimizers():  # split as under DDP
         prepared = own_part(loader, accelerator, device_placement)
         vars(prepared)[_STREAM] = Stream(loader, accelerator._schedulers)  # noqa: SLF001 (it has no public list)
@@ -43,7 +48,7 @@ def _batches(loader: Any) -> Iterator[Any]:
     if keys := {name: own[name] for name in ("sampler", "batch_sampler") if name in own}:  # `share` has copied it
         vars(plain := copy.copy(loader.base_dataloader)).update(keys)
         return _on_device(loader, iter(plain))
-    optimizers = [] if job.workers() == 1 else scripts_own_optimizers()
+    optimizers = scripts_own_optimizers() if _may_resume() else []
     feeds = [each._session.feed for each in optimizers]  # noqa: SLF001 (ours, but hidden)
     stream: Stream | None = own.get(_STREAM)
     if feeds and stream:
@@ -52,7 +57,7 @@ def _batches(loader: Any) -> Iterator[Any]:
         return _iterate(loader)
     if (accelerator := own.get(_ACCELERATOR)) and torch.is_grad_enabled() and _is_training(accelerator):
         return _shared(loader, accelerator, optimizers[0])
-    return _unshared(_iterate(loader), feeds)
+    return _unshared(_iterate(loader), feeds) if job.workers() > 1 else _iterate(loader)
 
 
 def _is_training(accelerator: Any) -> bool:

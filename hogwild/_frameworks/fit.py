@@ -78,6 +78,9 @@ class Fit:
             own = start  # it is only late, so it runs its hooks for each epoch that it has missed
         self.bookmark = own if own and own.position else None  # where this worker resumes
         self._tell_of_resuming(model)
+        position = self.bookmark.position if self.bookmark and not self.bookmark.done else {}
+        own_epoch = position["epoch"] if position.get("batch", -1) >= 0 else -1
+        self._begun_epoch = (model.get("progress") or {}).get("epoch", -1) if self.is_shared else own_epoch
         if self.is_shared:
             self._starts_job = self.workers > 1 and not (start and self._here.restarted)
         else:
@@ -89,12 +92,13 @@ class Fit:
     def _choose_sharing(self, can_share: bool, condition: str) -> bool:
         """A run goes on in the way that it began."""
         if not (kinds := {each.is_shared for each in self.notes.bookmarks.values() if each.position}):
-            if not (can_share and condition and self.workers > 1):
+            if not (can_share and condition):
                 return can_share
             if self.rank == 0:
                 log.warning(
-                    "hogwild: %s changes an attribute at certain steps, so each worker makes every step on its own part"
-                    " of the data. With `>=` there, fast workers could take more of the batches", condition,
+                    "hogwild: %s counts steps, or changes an attribute at certain steps, so each worker makes every"
+                    " step on its own part of the data. With `global_step >= n` there, the batches could be shared",
+                    condition,
                 )  # fmt: skip
             return False
         if True in kinds and not can_share:
@@ -235,6 +239,15 @@ class Fit:
         """Those that the script has made after a step, which otherwise go only with its next."""
         for adapter in self._adapters if self.workers > 1 else ():
             adapter.share_edits()
+
+    def settle_edits(self, in_epoch: int | None = None) -> None:
+        """Every worker runs the hooks between two epochs, but their changes to the weights count once, from worker 0.
+
+        Those at the start of an epoch do not count if it had been begun before this process started.
+        """
+        is_repeated = in_epoch is not None and in_epoch <= self._begun_epoch
+        for adapter in self._adapters:
+            adapter.settle_edits(are_the_jobs=self.rank == 0 and not is_repeated)
 
     def take_latest_weights(self, again: bool) -> None:
         for adapter in self._adapters:

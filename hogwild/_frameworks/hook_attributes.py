@@ -11,26 +11,30 @@ from torch import nn
 from hogwild._frameworks import attribute_values
 from hogwild._frameworks.script_code import is_scripts
 from hogwild._frameworks.step_conditions import Hooks
+from hogwild.worker import job
 from hogwild.worker.warn import failing_the_job, warn
 
 ATTRIBUTES = "the attributes that hooks have set"  # their name in bookmarks
 _SETTINGS = {"_hparams", "config", "args"}  # attributes that hold more of them
+_DATA, _PARTS_OF_DATA = "loader ", ("dataset", "sampler", "collate_fn", "transform", "transforms")
 _ABSENT = object()
 _Key = tuple[str, str]  # the path of an owner, and the name of its attribute
 
 
 class HookAttributes:
     def __init__(
-        self, module: nn.Module, others: Iterable[object], step_hooks: Iterable[str], epoch_hooks: Iterable[str]
-    ) -> None:
+        self, module: nn.Module, others: Iterable[object], loaders: Iterable[object], step_hooks: Iterable[str],
+        epoch_hooks: Iterable[str],
+    ) -> None:  # fmt: skip
         """`others` have hooks too, as callbacks do."""
         owners: dict[str, object] = {f"model.{name}".rstrip("."): each for name, each in module.named_modules()}
         owners |= {type(each).__name__: each for each in others}
+        owners |= {path: each for n, loader in enumerate(loaders) for path, each in _parts_of(f"{_DATA}{n}", loader)}
         self._hooks = hooks = Hooks(owners.values(), step_hooks, epoch_hooks)
-        self.step_condition = hooks.first_change_at_a_step()
-        # What the others of a step's hooks set is worked out afresh, or is this worker's own.
+        # A lone worker sees every step, but after a restart only a bookmark for each batch has its count.
+        self.step_condition = hooks.first_counter() or (hooks.first_change_at_a_step() if job.workers() > 1 else "")
         self._at_times = hooks.changed_at_times()
-        self._names = sorted(self._at_times | hooks.changed_between_steps() - {"training"})
+        self._names = sorted(self._at_times | hooks.carried_over() | hooks.changed_between_steps() - {"training"})
         owners |= {f"the globals of {each.defined.__module__}": each.defined.__globals__ for each in hooks.functions}
         self._owners = owners | dict(_held_by(owners, hooks.read_in_steps)) if self._names else {}
         self._modules = dict(module.named_modules())
@@ -62,7 +66,8 @@ class HookAttributes:
     def _is_read(self, key: _Key) -> bool:
         """By the training steps. A library's code may read any of its own."""
         owner = self._owners.get(key[0])
-        return key[1] in self._hooks.read_in_steps or not (isinstance(owner, dict) or is_scripts(type(owner)))
+        is_library = not (isinstance(owner, dict) or is_scripts(type(owner)))
+        return key[1] in self._hooks.read_in_steps or key[0].startswith(_DATA) or is_library
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._lost = list(saved["lost"])
@@ -89,6 +94,16 @@ class HookAttributes:
             raise failing_the_job(f"{text}, and start the job again to resume it")
         if lost:
             warn(text)
+
+
+def _parts_of(path: str, data: object, depth: int = 4) -> Iterator[tuple[str, object]]:
+    """Such as the dataset inside a `Subset`. The framework itself sets a library sampler's epoch."""
+    for name in _PARTS_OF_DATA if depth else ():
+        part = getattr(data, "__dict__", {}).get(name)
+        for number, each in enumerate(part if isinstance(part, list) and name == "transforms" else [part]):
+            if hasattr(each, "__dict__") and (name != "sampler" or is_scripts(type(each))):
+                yield (own := f"{path}.{name}{number or ''}"), each
+                yield from _parts_of(own, each, depth - 1)
 
 
 def _held_by(owners: Mapping[str, object], read: set[str]) -> Iterator[tuple[str, object]]:

@@ -30,7 +30,7 @@ class TrainingData:
     def __init__(self, trainer: Trainer, workers: int) -> None:
         self._trainer, self._workers, self._loop = trainer, workers, trainer.fit_loop
         self.whole: DataLoader[Any] | None = None  # if it can be shared
-        self._given: list[Any] = []  # the script's loaders
+        self.given: list[Any] = []  # the script's loaders
         self._split: list[Any] = []  # Lightning's copies of them
         vars(self._loop)["setup_data"] = functools.partial(self._set_up, type(self._loop).setup_data)
         vars(self._loop.epoch_loop)["on_run_start"] = self.iterate
@@ -50,7 +50,7 @@ class TrainingData:
         with replaced(connector, _prepare_dataloader=prepare), replaced(fit_loop, iter=_know_length):
             set_up(self._loop)
         if given:
-            self._given, self._split = given, self._loop._combined_loader.flattened
+            self.given, self._split = given, self._loop._combined_loader.flattened
             self.whole = self._whole() if self._has_plain_steps else None
 
     @property
@@ -63,9 +63,9 @@ class TrainingData:
         return self._trainer.lightning_module.automatic_optimization and not self.takes_iterator
 
     def _whole(self) -> DataLoader[Any] | None:
-        combined, loaders = self._loop._combined_loader, list(map(whole_data.unsplit, self._given))
+        combined, loaders = self._loop._combined_loader, list(map(whole_data.unsplit, self.given))
         # A loader that nobody has split may have this worker's own data.
-        kinds = zip(self._given, self._split, loaders, strict=True)
+        kinds = zip(self.given, self._split, loaders, strict=True)
         is_split = not any(given is split is whole for given, split, whole in kinds)
         if not ((is_split or self._workers == 1) and all(map(whole_data.can_be_shared, loaders))):
             return None
@@ -103,7 +103,7 @@ class TrainingData:
         samplers = self._samplers() if self._workers > 1 else []
         is_divided = bool(samplers) and all(map(distributed_samplers, self._split))
         is_plain = is_divided and all(type(each) is DistributedSampler for each in samplers)
-        return Part(int(samplers[0].seed) if is_divided else None, [] if is_plain else generators_for(self._given))
+        return Part(int(samplers[0].seed) if is_divided else None, [] if is_plain else generators_for(self.given))
 
     def iterate(
         self, fetcher: Any, order: OwnOrder | None = None, seed: int | None = None, skips: int | None = None
@@ -114,7 +114,7 @@ class TrainingData:
             for each in set(samplers):
                 each.seed += shift
         if order:
-            order.start_epoch(self._trainer.current_epoch, self._given, resumes=skips is not None)
+            order.start_epoch(self._trainer.current_epoch, self.given, resumes=skips is not None)
             with order.loading():
                 iter(fetcher)
             fetcher.iterator = order.batches(fetcher.iterator)

@@ -41,7 +41,8 @@ class Follower(Callback):
         self._trainer, self._saves, self._loop = trainer, saves, trainer.fit_loop.epoch_loop
         trainer.fit_loop.setup_data()
         origin, can_share = str(trainer.ckpt_path or ""), data.whole is not None
-        self._attributes = HookAttributes(trainer.lightning_module, trainer.callbacks, _BATCH_HOOKS, _EPOCH_HOOKS)
+        owners = [*trainer.callbacks, *filter(None, [trainer.datamodule])]
+        self._attributes = HookAttributes(trainer.lightning_module, owners, data.given, _BATCH_HOOKS, _EPOCH_HOOKS)
         condition = self._attributes.step_condition
         self._fit = fit = Fit(options, len(trainer.optimizers), origin, trainer.global_step, can_share, condition)
         self._groups = Groups(trainer.lightning_module, trainer.optimizers)

@@ -20,6 +20,7 @@ from hogwild._frameworks.groups import GROUPS, Groups
 from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_metrics import EpochMetrics
 from hogwild._frameworks.lightning_saves import savers
+from hogwild._frameworks.lightning_torchmetrics import TORCHMETRICS
 from hogwild._frameworks.patching import nothing, replaced
 from hogwild._frameworks.rounds import Plan, Rounds
 from hogwild._frameworks.totals import TOTALS
@@ -142,6 +143,8 @@ class SharedSteps:
         update = functools.partial(_unless_by_metric, self._loop.update_lr_schedulers)
         with contextlib.ExitStack() as stack:
             stack.enter_context(replaced(self._loop, update_lr_schedulers=update))
+            if self._rounds.is_late:  # worker 0 has gone on from there, with the true metrics
+                stack.callback(setattr, self._trainer, "should_stop", self._trainer.should_stop)
             for each in self._trainer.callbacks:
                 if isinstance(each, EarlyStopping | ModelCheckpoint):
                     hooks = dict.fromkeys(("on_train_epoch_end", "on_validation_end", "on_train_batch_end"), nothing)
@@ -265,6 +268,7 @@ class SharedSteps:
         batches = self._loop.batch_progress.total.ready - self._ended
         position = {"earlier_batches": batches, "logged_step": self._loop._batches_that_stepped}
         holders = {**self._holders(), METRICS: (self._metrics_as_numbers, self.load_metrics)}
+        holders[TORCHMETRICS] = self._metrics.objects.state_dict, self._metrics.objects.load_state_dict
         return self._trainer.global_step, position, holders
 
     def _metrics_as_numbers(self) -> dict[str, float]:
@@ -279,7 +283,11 @@ class SharedSteps:
 
     def followed(self) -> Holders:
         trainer = self._trainer
-        names = {TOTALS, *(each.state_key for each in trainer.callbacks if isinstance(each, EarlyStopping))}
+        names = {
+            TOTALS,
+            TORCHMETRICS,
+            *(each.state_key for each in trainer.callbacks if isinstance(each, EarlyStopping)),
+        }
         names.update(f"scheduler {number + 1}" for number in range(len(trainer.lr_scheduler_configs)))
         holders = {name: each for name, each in self.bookmark()[2].items() if name in names}
         return holders | {GROUPS: (dict, self._groups.load_common_state)}

@@ -6,10 +6,12 @@ Those that are a few sums go through the totals, which need no wait and outlive 
 import contextlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
@@ -19,6 +21,7 @@ from hogwild._frameworks.totals import Totals
 from hogwild.worker import job
 from hogwild.worker.warn import warn
 
+TORCHMETRICS = "the torchmetrics"  # their name in bookmarks
 _MOST_SUMS = 256  # so that the totals fit in a note
 
 
@@ -29,26 +32,37 @@ def is_element(key: str) -> bool:
 
 def _found_in(trainer: Trainer) -> dict[str, Metric]:
     modules = list(trainer.lightning_module.named_modules())
-    for callback in trainer.callbacks:
-        for name, each in vars(callback).items():
-            if isinstance(each, nn.Module):
-                modules += each.named_modules(prefix=f"{type(callback).__name__}.{name}")
+    owners = [*modules, *((type(each).__name__, each) for each in trainer.callbacks)]
+    for path, owner in ((path, owner) for path, owner in owners if not isinstance(owner, Metric)):
+        for name, value in vars(owner).items():
+            parts = enumerate(value) if isinstance(value, list | tuple) else [("", value)]
+            for key, each in value.items() if isinstance(value, dict) and name != "_modules" else parts:
+                if isinstance(each, nn.Module):
+                    modules += each.named_modules(prefix=f"{path}.{name}.{key}".strip("."))
     first_names = {id(each): name for name, each in reversed(modules)}
     return {name: each for name, each in modules if isinstance(each, Metric) and first_names[id(each)] == name}
 
 
 class TorchMetrics:
     def __init__(self, trainer: Trainer, totals: Totals) -> None:
-        self._totals, self._all = totals, _found_in(trainer) if job.workers() > 1 else {}
+        self._trainer, self._totals, self._all = trainer, totals, dict[str, Metric]()
+        self._find()
         self._updates: dict[str, int] = {}  # of each, as the batch began
-        self._trained: set[str] = set()  # those that a training batch has updated
+        self._trained: set[str] = set()  # those that a training batch has updated, and that are a few sums
         self._at_start: dict[str, float] = {}  # what they had at its first batch since the others' were added
         self._added: dict[str, float] | None = None  # what they had when the totals last heard
         self._gathered, self._with_batches = GatheredMetrics(), set[str]()
         self._lost = self._names_to_gather() if job.current().restarted else []
 
+    def _find(self) -> None:
+        """A `MetricTracker` makes new ones for each epoch."""
+        self._all = _found_in(self._trainer) if job.workers() > 1 else {}
+        self._marked = self._totals.marked()
+
     def before_batch(self) -> None:
         self._gathered.keep_only_own()
+        if self._added is None:
+            self._find()
         self._updates = {name: each.update_count for name, each in self._all.items()}
         if self._added is None:
             self._at_start = self._added = self._sums()
@@ -58,15 +72,22 @@ class TorchMetrics:
         return self._summed() | {name: self._all[name] for name in self._with_batches}
 
     def _names_to_gather(self) -> list[str]:
-        return sorted(self._totals.marked() & self._all.keys())
+        return sorted(self._marked & self._all.keys())
 
     def _summed(self) -> dict[str, Metric]:
-        found, room = {}, _MOST_SUMS
-        for name, each in ((name, self._all[name]) for name in sorted(self._trained)):
-            is_sums = all(reduce is dim_zero_sum for reduce in each._reductions.values())
-            if is_sums and (size := sum(getattr(each, state).numel() for state in each._reductions)) <= room:
-                found[name], room = each, room - size
-        return found
+        return {name: self._all[name] for name in sorted((self._trained - self._marked) & self._all.keys())}
+
+    def _note_trained(self, name: str) -> None:
+        metrics = [self._all[name], *self._summed().values()]
+        is_sums = all(reduce is dim_zero_sum for reduce in metrics[0]._reductions.values())
+        if (
+            is_sums
+            and sum(getattr(each, state).numel() for each in metrics for state in each._reductions) <= _MOST_SUMS
+        ):
+            self._trained.add(name)
+        else:
+            self._totals.mark(name)
+            self._marked.add(name)
 
     def _states(self) -> Iterator[tuple[Metric, str, list[str]]]:
         for name, each in self._summed().items():
@@ -81,15 +102,16 @@ class TorchMetrics:
 
     def add_to_totals(self) -> None:
         if self._added is not None:
-            self._trained |= {name for name, count in self._updates.items() if self._all[name].update_count > count}
+            for name, count in self._updates.items():
+                if self._all[name].update_count > count and name not in self._trained and name not in self._marked:
+                    self._note_trained(name)
             now = self._sums()
             self._totals.add({key: value - self._added.get(key, 0) for key, value in now.items()})
             self._added = self._added | now
-            for name in self._trained - self._summed().keys():
-                self._totals.mark(name)
 
     def add_other_workers(self) -> None:
         """Wherever the workers meet, since the script may read them there, and reset them."""
+        self._find()
         added, self._added, others = self._added or {}, None, self._totals.take(is_element)
         self._trained |= self._all.keys() & {key.split(" ", 2)[-1] for key, value in others.items() if value}
         for key, value in added.items():
@@ -105,6 +127,19 @@ class TorchMetrics:
             if lost := ", ".join(self._lost):
                 self._lost = []
                 warn(f"in training, {lost} may lack the batches that this worker had before its restart, until a reset")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Of those that are sums, once they have every worker's, for a worker that has skipped or lost some batches."""
+        states = {name: state_of(each) for name, each in self._summed().items() if self._added is None}
+        return tree_map_only(torch.Tensor, torch.Tensor.tolist, states)  # type: ignore[no-any-return]
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._find()
+        for name in saved.keys() & self._all.keys():
+            metric, count = self._all[name], saved[name].pop("_update_count")
+            state = {key: getattr(metric, key).new_tensor(value) for key, value in saved[name].items()}
+            set_state(metric, state | {"_update_count": count})
+            self._trained.add(name)
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:

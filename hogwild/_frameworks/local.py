@@ -70,6 +70,20 @@ class LocalStepsAdapter(LocalSteps):
                 self._exchanges.note_edits()
                 self._has_edits = self._has_stepped = True
 
+    def settle_edits(self, are_the_jobs: bool) -> None:
+        """As an `OptimizerAdapter` does."""
+        self._flush()
+        if not self._replica.client.version:
+            return
+        with self._call():
+            self._update_structure()
+            self._share_pruning()
+            if not are_the_jobs:
+                self._replica.loads.tensors.clear()
+                self._exchanges.discard()
+        self.share_edits()
+        self._flush()
+
     def _flush(self) -> None:
         if self._has_edits:
             self._has_edits = False

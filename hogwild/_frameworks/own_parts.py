@@ -33,6 +33,7 @@ class OwnParts:
         self._bookmark, self.order = fit.bookmark or Bookmark(), OwnOrder(fit)
         self._point = Bookmark().reached
         self._steps, self._sent = self._bookmark.steps, self._bookmark.sent_since
+        self._epoch = -1  # of its last batch
         self._has_met = False  # since its last batch began
 
     def begin(self) -> None:
@@ -45,6 +46,10 @@ class OwnParts:
 
     def before_batch(self, steps: int, position: dict[str, int]) -> None:
         fit, totals = self._fit, self._notes.totals
+        begins_epoch = position["epoch"] != self._epoch and (self.waits or fit.rank == 0)
+        self._epoch = position["epoch"]
+        if begins_epoch and fit.rank == 0:
+            fit.settle_edits(in_epoch=self._epoch)
         self._move_to((position["epoch"], position["batch"], _BEFORE_STEP), steps)
         totals.is_muted = any(each.steps_to_drop for each in fit.feeds)
         is_in_a_step = self._is_accumulating() and position["batch"] > 0
@@ -55,6 +60,8 @@ class OwnParts:
         if self._has_met:  # so that no step gets into what the others are still evaluating or saving
             self._has_met = False
             self._wait_for_others()
+        if begins_epoch and fit.rank:
+            fit.settle_edits()
 
     def _is_accumulating(self) -> bool:
         """Whether an optimizer has a gradient from the batches since its last step. A restart would lose that."""

@@ -103,7 +103,8 @@ class Rounds:
             fit.feed, self._source, number=plan.number, batches=plan.batches, per_step=plan.per_step,
             skipped=plan.first_round * workers, leads=self._leads, while_idle=fit.notes.while_idle,
         )  # fmt: skip
-        is_in_a_round = False
+        is_in_a_round, self._lacks_edits = False, not self._leads
+        fit.settle_edits(in_epoch=plan.number)
         barriers.move_to(None)
         while self._ended < plan.last_round and self._goes_on():
             # A lone worker need not pause, which would restart its loader's processes.
@@ -152,6 +153,9 @@ class Rounds:
     def _make_step(self, batches: list[Any], is_last: bool) -> None:
         if self._workers == 1:
             return self._framework.train(batches, is_last)
+        if self._lacks_edits:  # which worker 0 has shared before it began the epoch
+            self._lacks_edits = False
+            self._fit.take_latest_weights(again=True)
         with self._changes.in_step(self._plan.steps_before + self._ended):
             self._framework.train(batches, self._ended + 1 == self._plan.rounds)
         self._fit.share_edits()
@@ -201,7 +205,11 @@ class Rounds:
 
     def end_epoch(self) -> None:
         self._place = self._plan.number + 1, 0
+        if self._leads:
+            self._fit.settle_edits()
         self._meet((self._plan.number, self._plan.rounds + 1, 1))
+        if not self._leads:
+            self._fit.settle_edits()
 
     def _meet(self, point: Point) -> None:
         barriers.move_to(point)

@@ -43,7 +43,7 @@ class Function:
 
     @functools.cached_property
     def tree(self) -> ast.AST | None:
-        """None if it has no source, as in a worker that a notebook has started."""
+        """None if it has no source, as under `python -c`."""
         with contextlib.suppress(OSError, SyntaxError):
             lines, first = inspect.getsourcelines(self.defined)
             source = "".join(lines)

@@ -6,6 +6,8 @@ Whether the steps are shared must be settled before the first one, so running th
 
 import ast
 import dis
+import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator
 
 from hogwild._frameworks.script_code import Function, ScriptCode, names_in
@@ -15,6 +17,7 @@ _STEPS_AND_EPOCHS = _STEPS | {"current_epoch", "epoch"}
 _PICKING = ast.Eq, ast.NotEq, ast.In, ast.NotIn, ast.Mod  # not `>=`, which holds for whatever step comes next
 _SET_BY_CALLS = dict.fromkeys(("train", "eval", "freeze", "unfreeze"), "training")
 _CHANGING_CALLS = {"append", "extend", "insert", "add", "update", "pop", "remove", "discard", "clear"}
+_NOT_DATA = {"self", "pl_module", "model", "min", "max", "math", "np"}
 _REACH_EVERY_WORKER = {"requires_grad", "should_stop", "should_training_stop", "param_groups"}
 
 
@@ -28,6 +31,17 @@ class Hooks:
     def first_change_at_a_step(self) -> str:
         """Returns the file and line of its condition, if there is one."""
         return next((line for line, _ in self._changes_under_conditions(self._of_steps, _STEPS)), "")
+
+    def first_counter(self) -> str:
+        """Returns the file and line where a step advances a count of its own, as for annealing, if one does."""
+        trees = [(each.defined.__code__.co_filename, each.tree) for each in self._of_steps if each.tree]
+        used = {name for _, tree in trees for name in _computed_with(tree)}
+        lines = (f"{file}:{line}" for file, tree in trees for line, name in _advanced_in(tree) if name in used)
+        return next(lines, "")
+
+    def carried_over(self) -> set[str]:
+        """The names of what a step sets, and the next may read."""
+        return (self._set_in([], self._of_steps) & self.read_in_steps) - {"training"}
 
     def changed_at_times(self) -> set[str]:
         """The names of the attributes that they set at certain steps or epochs."""
@@ -44,7 +58,7 @@ class Hooks:
         for function, counters in self._counters(functions, counts).items():
             code = function.defined.__code__
             if function.tree is None:  # so any change may be under any condition
-                picks = function.names & counters and _has_picking(function)
+                picks = _has_picking(function, counters)
                 if picks and (names := self._set_in([], [function, *self._code.reached(function.names)])):
                     yield f"{code.co_filename}:{code.co_firstlineno}", names
                 continue
@@ -106,6 +120,28 @@ def _under_conditions(function: ast.AST, counters: set[str]) -> Iterator[tuple[i
                     yield node.lineno, [node]
 
 
+def _advanced_in(function: ast.AST) -> Iterator[tuple[int, str]]:
+    """The attributes and outer variables that it changes by their own values and constants, as in `self.n += 1`."""
+    outer = _globals_in(function)
+    for node in ast.walk(function):
+        match node:
+            case ast.AugAssign(target=target, value=value) | ast.Assign(targets=[target], value=value):
+                name = getattr(target, "attr", None) or getattr(target, "id", "")
+                variables = {each.id for each in ast.walk(value) if isinstance(each, ast.Name)} - outer
+                is_from_itself = isinstance(node, ast.AugAssign) or name in names_in([value])
+                is_kept = isinstance(target, ast.Attribute) or name in outer
+                if is_kept and is_from_itself and all(each in _NOT_DATA or each.isupper() for each in variables):
+                    yield node.lineno, name
+
+
+def _computed_with(function: ast.AST) -> Iterator[str]:
+    """The names whose values go into another variable or a result, rather than only into a test or a message."""
+    for node in ast.walk(function):
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.Return) and node.value:
+            targets = node.targets if isinstance(node, ast.Assign) else []
+            yield from names_in([node.value]) - names_in(targets)
+
+
 def _is_from(value: ast.AST, counters: set[str]) -> bool:
     """By arithmetic, rather than as a loss is from the batch's number."""
     if isinstance(value, ast.Call):
@@ -165,11 +201,18 @@ def _read_in(function: Function) -> set[str]:
     return attributes | {each.id for each in read if isinstance(each, ast.Name)} - own
 
 
-def _has_picking(function: Function) -> bool:
-    instructions = (each for code in function.codes for each in dis.get_instructions(code))
-    return any(
-        each.opname == "CONTAINS_OP" or each.argrepr.strip("bol()") in ("==", "!=", "%") for each in instructions
-    )
+def _has_picking(function: Function, counters: set[str]) -> bool:
+    """On a line that reads a counter, or a variable that has been worked out from one."""
+    counters, instructions = set(counters), (each for code in function.codes for each in dis.get_instructions(code))
+    for _, line in itertools.groupby(instructions, lambda each: each.positions and each.positions.lineno):
+        own = list(line)
+        loaded = " ".join(each.argrepr for each in own if each.opname.startswith("LOAD") and "CONST" not in each.opname)
+        if counters.intersection(re.findall(r"\w+", loaded)):
+            if any(each.opname == "CONTAINS_OP" or each.argrepr.strip("bol()") in ("==", "!=", "%") for each in own):
+                return True
+            if not any(each.opname == "CALL" for each in own):
+                counters |= {each.argval for each in own if each.opname == "STORE_FAST"}
+    return False
 
 
 def _stored_by(function: Function) -> set[str]:

@@ -103,3 +103,11 @@ for batches, per_step in [(36, 6), (16, 2), (16, 4), (30, 6), (59, 4), (9, 4)]:
 def test_with_accumulation_a_schedule_has_one_processs_steps_in_every_epoch(script):
     result = cli("run", "-n", 3, "--restarts", 0, script(ACCUMULATES))
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("case", ["plain", "stream"])
+def test_a_lone_worker_does_not_train_a_finished_run_again(script, tmp_path, case):
+    file = script(SCRIPT.format(imports=IMPORTS[0]).replace("< 2:", "< 1:"))
+    for _ in range(2):
+        assert (result := cli("run", "-n", 1, "--dir", "run", file, case)).returncode == 0, result.stderr
+    assert exported(tmp_path / "run")["0"].tolist() == [2] * 48

@@ -24,9 +24,9 @@ NEEDING = [
     "global SCALE\nif self.global_step == 5: SCALE = 2",
     "self.scale = 2 if self.global_step == 5 else self.scale",
     "self.scale *= 1 + (self.global_step % 9 == 0)",
-    "match self.global_step:\n    case 5: self.scale = 2",
 ]
 WITH_SOURCE = [
+    "match self.global_step:\n    case 5: self.scale = 2",
     "if self.global_step == 5: self.scales['a'] = 2\nreturn self.scales['a']",
     "if self.global_step == 5: self.losses.append('a')\nreturn [each for each in self.losses]",
     "self.scale = SCALES.get(self.global_step, self.scale)",
@@ -70,17 +70,17 @@ def double_at(model, step):
 """
 
 
-def found_in(body, file):
+def hooks_of(body, file):
     source = SCRIPT.format(body.replace("\n", "\n        "))
     if file.parent.exists():
         file.write_text(source)
     exec(compile(source, file, "exec"), script := {"__name__": "script"})
-    return Hooks([script["Module"](), script["Other"]()], ["hook"], []).first_change_at_a_step()
+    return Hooks([script["Module"](), script["Other"]()], ["hook"], [])
 
 
 @pytest.mark.parametrize("body", NEEDING + WITH_SOURCE + OTHERS)
 def test_a_change_at_certain_steps_is_found_with_its_line(body, tmp_path):
-    found = found_in(body, file := tmp_path / "script.py")
+    found = hooks_of(body, file := tmp_path / "script.py").first_change_at_a_step()
     assert bool(found) == (body not in OTHERS)
     line = found and linecache.getline(str(file), int(found.removeprefix(f"{file}:")))
     assert not found or any(name in line for name in ("step", "batch_idx", "count"))
@@ -88,4 +88,17 @@ def test_a_change_at_certain_steps_is_found_with_its_line(body, tmp_path):
 
 @pytest.mark.parametrize("body", NEEDING + OTHERS[:5])
 def test_and_with_no_source(body, tmp_path):
-    assert bool(found_in(body, tmp_path / "gone" / "script.py")) == (body in NEEDING)
+    assert bool(hooks_of(body, tmp_path / "gone" / "script.py").first_change_at_a_step()) == (body in NEEDING)
+
+
+COUNTING = ["self.n += 1\nreturn self.n / 30", "self.tau = max(0.1, self.tau * DECAY)\nloss = logits / self.tau"]
+LOGGING = [
+    "self.n += 1\nif self.n % 9 == 0: print(self.n)",
+    "self.total += loss\nreturn self.total",
+    "n = 0\nn += 1\nreturn n",
+]
+
+
+@pytest.mark.parametrize("body", COUNTING + LOGGING)
+def test_so_is_a_count_of_the_scripts_own_that_a_step_computes_with(body, tmp_path):
+    assert bool(hooks_of(body, tmp_path / "script.py").first_counter()) == (body in COUNTING)

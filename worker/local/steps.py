@@ -185,10 +185,7 @@ class LocalSteps(SessionOwner):
             if self._policy.has_unshared_names:
                 with self._session.call():
                     self._policy.share_names()
-            if pruned := self._policy.new_pruning():
-                self._exchanges.land()
-                with self._session.call():
-                    self._policy.share_pruning(pruned)
+            self._share_pruning()
             if not self._policy.begun:
                 self._offer()
             self._is_dropping = not self._session.feed.note_step()
@@ -198,6 +195,12 @@ class LocalSteps(SessionOwner):
                     parameter.grad = None
             self._exchanges.note_edits()
             self._in_mid_step.add(optimizer)
+
+    def _share_pruning(self) -> None:
+        if pruned := self._policy.new_pruning():
+            self._exchanges.land()
+            with self._session.call():
+                self._policy.share_pruning(pruned)
 
     def _update_structure(self) -> None:
         """Catches up with tensors that were added, renamed, replaced or unfrozen."""

@@ -96,6 +96,25 @@ class OptimizerAdapter(SharedOptimizer):
                 if own := {local: rows for local, rows in edited.items() if not (local in loaded or local.spec.buffer)}:
                     self._replica.share(own)
 
+    def settle_edits(self, are_the_jobs: bool) -> None:
+        """Shares all that the script has changed since the last step, or else gives it up."""
+        with self._session.call():
+            self._catch_up()
+            self._update_structure()
+            replica = self._replica
+            if self._window.calls or not replica.client.version:
+                return
+            if pruned := self._policy.new_pruning():
+                self._policy.share_pruning(pruned)
+            if are_the_jobs:
+                replica.remote.share_loads()
+                if edited := replica.bases.edited():
+                    replica.share(edited)
+            else:
+                replica.remote.discard(replica.remote.loaded())
+                replica.discard_edits(replica.bases.all_edited(replica.synced()))
+                replica.pull()
+
     def take_latest_weights(self, again: bool) -> None:
         """A step leaves them, so there is work only `again`, after waiting for the others."""
         if again:
