@@ -11,6 +11,7 @@ from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator, Mapping
 
 IDS, USES, LAST_USED = "ids", "uses", "last_used"  # the arrays that it may have beside weights and state
+MARKS, BLOCK_MARKS = "marks", "block_marks"  # and two that are not saved
 _HEADER, _INDEX = "header", "index"
 _ORDERS, _FIRST_BYTES = range(10, 34), 4096
 _MOST_LOAD = 0.625  # the index's load factor, so it takes 6.4 to 12.8 bytes a row
@@ -23,14 +24,22 @@ class Column(NamedTuple):
     address_column: int
     dtype: np.dtype
     length: int = 1
+    block_bits: int = 0  # so many rows share a value
+
+    def nbytes(self, rows: int) -> int:
+        return -(-rows >> self.block_bits) * self.length * self.dtype.itemsize
 
     @property
     def row_bytes(self) -> int:
-        return self.length * self.dtype.itemsize
+        return self.length * self.dtype.itemsize >> self.block_bits
 
 
 ID_COLUMN, USES_COLUMN = Column(at.IDS_AT, np.dtype(np.int64)), Column(at.USES_AT, np.dtype(np.int32))
 LAST_USED_COLUMN = Column(at.LAST_USED_AT, np.dtype(np.int32))
+MARK_COLUMNS = {
+    MARKS: Column(at.MARKS_AT, np.dtype(np.uint8)),
+    BLOCK_MARKS: Column(at.BLOCK_MARKS_AT, np.dtype(np.uint8), block_bits=at.MARK_BLOCK_BITS),
+}
 
 
 def rows_within(order: int) -> int:
@@ -60,7 +69,7 @@ class KeyedRows:
         if _INDEX not in self._mappings:
             self._mappings[_INDEX] = Mapping(self._index_path(self.order))
         for name in columns.keys() - self._mappings.keys():
-            self._mappings[name] = Mapping(self.path(name), room=rows_within(self.order) * columns[name].row_bytes)
+            self._mappings[name] = Mapping(self.path(name), room=columns[name].nbytes(rows_within(self.order)))
         self.reserved = 0  # rows that every file is known to hold
 
     @classmethod
@@ -84,7 +93,7 @@ class KeyedRows:
     def array(self, name: str, rows: int | None = None) -> np.ndarray:
         """Returns a flat array, of the current rows or else of so many reserved ones."""
         column = self.columns[name]
-        return self._mappings[name].bytes[: (len(self) if rows is None else rows) * column.row_bytes].view(column.dtype)
+        return self._mappings[name].bytes[: column.nbytes(len(self) if rows is None else rows)].view(column.dtype)
 
     def write_descriptor(self, descriptor: np.ndarray) -> None:
         for name, column in self.columns.items():
@@ -108,7 +117,7 @@ class KeyedRows:
         return descriptor
 
     def private(self) -> "KeyedRows":
-        duplicate, used = copy.copy(self), {name: len(self) * column.row_bytes for name, column in self.columns.items()}
+        duplicate, used = copy.copy(self), {name: column.nbytes(len(self)) for name, column in self.columns.items()}
         duplicate._mappings = self._mappings | {name: self._mappings[name].private(size) for name, size in used.items()}  # noqa: SLF001
         return duplicate
 
@@ -139,9 +148,7 @@ class KeyedRows:
     def _reserve(self, allocator: Allocator, rows: int, purpose: str, spare: bool) -> None:
         if rows > self.reserved:
             rows = min(rows + spare * (_SPARE_ROWS + rows // _SPARE_SHARE), rows_within(self.order))
-            allocator.extend(
-                {self._mappings[name]: rows * each.row_bytes for name, each in self.columns.items()}, purpose
-            )
+            allocator.extend({self._mappings[name]: each.nbytes(rows) for name, each in self.columns.items()}, purpose)
             self.reserved = rows
 
     def use_index(self) -> None:
@@ -154,6 +161,6 @@ class KeyedRows:
     def add_array(self, allocator: Allocator, name: str, column: Column, value: float, purpose: str) -> None:
         """Makes the array's file. The next `KeyedRows` maps it."""
         self.path(name).unlink(missing_ok=True)
-        size = len(self) * column.row_bytes
+        size = column.nbytes(len(self))
         made = allocator.allocate(self.path(name), max(size, _FIRST_BYTES), purpose)
         made.bytes[:size].view(column.dtype).fill(value)

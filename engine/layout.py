@@ -4,7 +4,7 @@ A model is a folder of mapped files:
 
     table        the catalog: names, shapes and where each array lies; replaced whole, by the server alone
     control      a header; `WORKERS` push counts, records and labels; a word for each shard; each worker's figures
-    segment-N    weights, optimizer state, and each tensor's own words; never moved or resized
+    segment-N    weights, optimizer state, and each tensor's own words and marks; never moved or resized
     journal-N    how far the open push of the worker in slot N has got
     push-N       the push copy: the last push of the `journaled` worker in slot N, which the server can finish
     buffer-N     gradients and replies of a `shm` worker; `buffer-view-N` is the view of an int8 worker
@@ -29,7 +29,7 @@ Moving anything here, or changing its meaning, changes `FORMAT`. Adding does not
 
 from hogwild.protocol.limits import SHARDS, WORKERS
 
-FORMAT = 4
+FORMAT = 5
 CATALOG_FILE = "table"
 
 # The file `control` begins with this header.
@@ -48,6 +48,8 @@ ROLLBACK = 23  # the id of the last rollback, which is the same on all of a mode
 SMALL_PUSH_LOCK = 24  # held during a small push that has a journal. Others wait for it, but only briefly
 UNLIKE = 25  # set by a push whose worker DIFFERS. The server clears it once no such worker is being kept level
 UNPAIRED = 26  # one plus the slot whose sketch is waiting for another worker's push, or zero
+RESTORED_AT = 27  # the version of the checkpoint that this epoch began from. Tables do not move forward from it
+TABLES_BEHIND = 28  # the pushes that the version counts, but that tables have lost with a machine
 HISTOGRAM, BUCKETS = 32, 16  # bucket b counts pushes of staleness below 2**b; the last takes the rest
 PUSHES = 64
 RECORDS = PUSHES + WORKERS
@@ -91,7 +93,7 @@ CONTROL_WORDS = WORKER_FIGURES + WORKERS * FIGURE_WORDS
 #        d. POSITION, now even.
 #      If a kill leaves POSITION odd, the block is done as far as its last weight that differs from the old one.
 #      `repair.py` restores the state beyond there, and makes POSITION even. It never restores a weight.
-#   6. The model's buffers, which are safe to write again.
+#   6. The model's buffers, and the marks of all that it has changed. Both are safe to write again.
 #   7. PUSHES_AFTER to the slot's push count. This one store commits the push, since the model's version is ORIGIN plus
 #      all the push counts.
 #   8. STATE, as DONE.
@@ -154,7 +156,13 @@ STEP = 0
 MOMENT_BOUND = 1
 LAST_PUSHED = 2  # under pacing, the version that its last gradient made
 PUSH_INTERVAL = 3  # a float: the mean number of other pushes between two of its gradients
+WHOLE_MARK, ROWS_MARK = 4, 5
 TENSOR_WORDS = 8
+
+# Marks say what has changed, for readers and saves. A tensor with many rows has a byte for each, and one for each block
+# of rows. A writer sets a row's mark after writing the row, then its block's, and then the tensor's ROWS_MARK. For any
+# other change it sets WHOLE_MARK. The server clears marks in the opposite order, and reads the rows only after that.
+MARK_BLOCK_BITS = 9
 
 # A keyed table's header. The server alone writes it, and `kernels/index.py` says how others read the table meanwhile.
 KEYED_ROWS, INDEX_ORDER = range(2)  # so many slots of each array have a row or are free; the index has 2**order cells
@@ -176,7 +184,8 @@ PINS_FILE, PIN_BYTES = "pins", 128  # for each lane
 WEIGHTS_AT, STATE_0, STATE_1, STATE_2, WORDS_AT, ITEMSIZE, REFUSES, ROW_LENGTH, FIRST_ROW, ROW_COUNT = range(10)
 HEADER_AT, IDS_AT, USES_AT, INDEX_AT, ORDER, PINS_AT = range(10, 16)  # of a keyed table. Only one that evicts has uses
 LAST_USED_AT = 16  # under `steps_to_live`: for each row, the low 32 bits of the table's STEP at its last use
-ADDRESS_COLUMNS = 17
+MARKS_AT, BLOCK_MARKS_AT = 17, 18  # zero if its rows have no marks
+ADDRESS_COLUMNS = 19
 
 # Pacing
 # ------

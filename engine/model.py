@@ -13,7 +13,17 @@ from hogwild.engine import layout as at
 from hogwild.engine.calls import loader, push
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.calls.faults import refused_in
-from hogwild.engine.keyed import ID_COLUMN, IDS, LAST_USED, LAST_USED_COLUMN, USES, USES_COLUMN, Column, KeyedRows
+from hogwild.engine.keyed import (
+    ID_COLUMN,
+    IDS,
+    LAST_USED,
+    LAST_USED_COLUMN,
+    MARK_COLUMNS,
+    USES,
+    USES_COLUMN,
+    Column,
+    KeyedRows,
+)
 from hogwild.engine.memory import Allocator, Mapping, replace_file
 from hogwild.protocol import limits
 from hogwild.protocol.entries import ShardSpec
@@ -25,6 +35,7 @@ from hogwild.protocol.staleness import is_paced
 
 Fill = Callable[[ArrayKey, np.ndarray], object]
 _WORDS = "words"
+_FEWEST_MARKED_ROWS, _LONGEST_MARKED_ROW = 1024, 1 << 18
 
 
 class _Catalog(msgspec.Struct):
@@ -146,12 +157,14 @@ class SharedModel:
             refuses = refused_in(tensor)
             figures = tensor.stored.itemsize, refuses, tensor.row_length, rows.start, len(rows)
             addresses[index, at.ITEMSIZE : at.ROW_COUNT + 1] = figures
-        arrays, tensor_words = {}, []
+        arrays, tensor_words, marks = {}, [], {}
         for index, name, number, offset in catalog.arrays:
             segment = segments[number]
             addresses[index, columns[name]] = segment.address + offset
             if name == _WORDS:
                 tensor_words.append(segment.bytes[offset : offset + 8 * at.TENSOR_WORDS].view(np.int64))
+            elif column := MARK_COLUMNS.get(name):
+                marks[index, name] = segment.bytes[offset:][: column.nbytes(len(shard_spec.rows[index]))]
             else:
                 arrays[index, name] = _view(segment, offset, shard_spec, (index, name))
         addresses = self._with_keyed(addresses, self._map_keyed(shard_spec, arrays, addresses))
@@ -159,7 +172,7 @@ class SharedModel:
 
         def use() -> None:
             self._segments, self._units, self.keyed = segments, units, addresses.keyed
-            self.addresses, self.arrays, self.tensor_words = addresses, arrays, tensor_words
+            self.addresses, self.arrays, self.tensor_words, self._marks = addresses, arrays, tensor_words, marks
             self.live, self._catalog, self.spec = frozenset(catalog.live), catalog, catalog.spec
             self.rewritten = frozenset(catalog.rewritten)
             self.shard_spec = shard_spec  # last, since a thread that is pushing finds its tensors through this
@@ -199,8 +212,10 @@ class SharedModel:
             old, spec = self._catalog, spec or self.spec
             shard_spec = ShardSpec(spec, self.shard)
             # Like arrays lie together, so that reading the weights alone is one stream.
-            missing = sorted(set(keys) - self.arrays.keys(), key=lambda key: key[::-1])
-            now = [(index, _WORDS) for index in range(len(self.tensor_words), len(spec.tensors))]
+            missing = sorted(sought := set(keys) - self.arrays.keys(), key=lambda key: key[::-1])
+            new = range(len(self.tensor_words), len(spec.tensors))
+            now = [(index, _WORDS) for index in new]
+            now += [(index, name) for index in new if _has_marked_rows(shard_spec, index) for name in MARK_COLUMNS]
             now += [key for key in missing if key[0] not in unclaimed]
             later = [key for key in missing if key[0] in unclaimed]
             placed, segments = list[tuple[int, str, int, int]](), list[Mapping]()
@@ -211,7 +226,7 @@ class SharedModel:
                 segments.append(segment)
                 placed += [(*key, number, offset) for key, offset in offsets.items()]
                 for key, offset in offsets.items() if wanted is now else ():
-                    if key[1] != _WORDS and not spec.tensors[key[0]].keyed:
+                    if key in sought and not spec.tensors[key[0]].keyed:
                         if value := spec.first_value(key[1]):
                             _view(segment, offset, shard_spec, key).fill(value)
                         if fill:
@@ -266,7 +281,7 @@ class SharedModel:
         offsets, size = {}, 0
         for key in keys:
             offsets[key] = size
-            size += 8 * at.TENSOR_WORDS if key[1] == _WORDS else (shard_spec.nbytes_of(key) + 63) & ~63
+            size += (_nbytes(shard_spec, key) + 63) & ~63
         path = self.folder / f"segment-{number}"
         path.unlink(missing_ok=True)  # left by a kill part-way through growing
         return allocator.allocate(path, max(size, 64), f"model {self.name!r}", claimed), offsets
@@ -288,10 +303,25 @@ class SharedModel:
         """Returns an array, which may be a keyed table's."""
         return self.keyed[key[0]].array(key[1]) if key[0] in self.keyed else self.arrays[key]
 
+    def marks(self, index: int) -> list[np.ndarray]:
+        """Returns those of a tensor's rows and of its blocks, or none if it has none."""
+        if (table := self.keyed.get(index)) is not None:
+            return [table.array(name) for name in MARK_COLUMNS]
+        return [self._marks[index, name] for name in MARK_COLUMNS if (index, name) in self._marks]
+
+    def mark(self, index: int, rows: np.ndarray | None = None) -> None:
+        """After a change to those rows of a tensor, or to any part of it."""
+        if rows is None or not (marks := self.marks(index)):
+            self.tensor_words[index][at.WHOLE_MARK] = 1
+        else:
+            marks[0][rows] = 1
+            marks[1][rows >> at.MARK_BLOCK_BITS] = 1
+            self.tensor_words[index][at.ROWS_MARK] = 1
+
     def claim(self, allocator: Allocator, index: int, rows: list[range]) -> None:
         """Gives memory to some rows of a tensor that was left unclaimed."""
         for tensor, name, number, offset in self._catalog.arrays:
-            if tensor == index and name != _WORDS:
+            if tensor == index and (tensor, name) in self.arrays:
                 size = self.shard_spec.row_length_of((index, name)) * self.shard_spec.itemsizes[index]
                 extents = [range(offset + each.start * size, offset + each.stop * size) for each in rows]
                 allocator.claim(self._segments[number], extents, f"table {self.spec.tensors[index].name!r}")
@@ -372,15 +402,29 @@ def _view(segment: Mapping, offset: int, shard_spec: ShardSpec, key: ArrayKey) -
     return segment.bytes[offset : offset + shard_spec.nbytes_of(key)].view(shard_spec.tensors[key[0]].stored)
 
 
+def _has_marked_rows(shard_spec: ShardSpec, index: int) -> bool:
+    """Among the segments. A keyed table's marks grow with it."""
+    tensor = shard_spec.tensors[index]
+    is_matrix = tensor.trainable and len(tensor.shape) > 1 and tensor.row_length <= _LONGEST_MARKED_ROW
+    return is_matrix and len(shard_spec.rows[index]) >= _FEWEST_MARKED_ROWS
+
+
+def _nbytes(shard_spec: ShardSpec, key: ArrayKey) -> int:
+    if column := MARK_COLUMNS.get(key[1]):
+        return column.nbytes(len(shard_spec.rows[key[0]]))
+    return 8 * at.TENSOR_WORDS if key[1] == _WORDS else shard_spec.nbytes_of(key)
+
+
 def _address_columns(shard_spec: ShardSpec) -> dict[str, int]:
     states = {name: at.STATE_0 + position for position, name in enumerate(shard_spec.rule.state_names)}
-    return {WEIGHTS: at.WEIGHTS_AT, _WORDS: at.WORDS_AT} | states
+    marks = {name: column.address_column for name, column in MARK_COLUMNS.items()}
+    return {WEIGHTS: at.WEIGHTS_AT, _WORDS: at.WORDS_AT} | states | marks
 
 
 def _keyed_columns(shard_spec: ShardSpec, index: int, keys: Collection[ArrayKey]) -> dict[str, Column]:
     tensor = shard_spec.tensors[index]
     assert tensor.keyed
-    columns = {IDS: ID_COLUMN} | ({USES: USES_COLUMN} if tensor.keyed.max_rows else {})
+    columns = {IDS: ID_COLUMN} | MARK_COLUMNS | ({USES: USES_COLUMN} if tensor.keyed.max_rows else {})
     columns |= {LAST_USED: LAST_USED_COLUMN} if tensor.keyed.steps_to_live else {}
     for name, address_column in _address_columns(shard_spec).items():
         if name != _WORDS and (index, name) in keys:

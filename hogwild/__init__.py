@@ -29,15 +29,16 @@ if TYPE_CHECKING:
     from hogwild.worker.job import rank, workers
     from hogwild.worker.local.steps import LocalSteps
     from hogwild.worker.optim.algorithms import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
-    from hogwild.worker.replica.reader import pull
+    from hogwild.worker.serving.pull import pull
+    from hogwild.worker.serving.reader import Reader
     from hogwild.worker.tables.embedding import Embedding, EmbeddingBag, KeyedEmbedding, KeyedEmbeddingBag, hash_ids
 
 __version__ = "0.1.0"
 __all__ = [
     "SGD", "Adagrad", "Adam", "AdamW", "AuthenticationError", "CheckpointError", "Embedding", "EmbeddingBag",
     "HogwildError", "HogwildWarning", "KeyedEmbedding", "KeyedEmbeddingBag", "LimitError", "LocalSteps",
-    "MismatchError", "RMSprop", "RejectedError", "Server", "SparseAdam", "UnreachableError", "hash_ids", "launch",
-    "pull", "rank", "workers",
+    "MismatchError", "RMSprop", "Reader", "RejectedError", "Server", "SparseAdam", "UnreachableError", "hash_ids",
+    "launch", "pull", "rank", "workers",
 ]  # fmt: skip
 
 _HOMES = {
@@ -47,7 +48,8 @@ _HOMES = {
     "worker.discovery.server_process": ("Server",),
     "worker.optim.algorithms": ("SGD", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"),
     "worker.local.steps": ("LocalSteps",),
-    "worker.replica.reader": ("pull",),
+    "worker.serving.pull": ("pull",),
+    "worker.serving.reader": ("Reader",),
 }
 _ONLY_IN_TORCH = "ASGD", "Adadelta", "Adafactor", "Adamax", "LBFGS", "Muon", "NAdam", "RAdam", "Rprop"
 

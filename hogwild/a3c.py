@@ -216,6 +216,6 @@ def _live_agent(address: str, name: str) -> tuple[dict[str, str], Callable[[Any]
     models = status(address)["models"]
     if name not in models:
         raise AbsentError(f"{address} has no model named {name!r}; it has {', '.join(models) or 'none'}")
-    from hogwild.worker.replica.reader import pull  # loads torch
+    from hogwild.worker.serving.pull import pull  # loads torch
 
     return models[name]["notes"], lambda agent: pull(agent, address=address, name=name)

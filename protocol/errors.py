@@ -42,7 +42,9 @@ class UnreachableError(HogwildError):
 
 
 class AuthenticationError(HogwildError):
-    """The secret is missing, unusable, or not the server's."""
+    """The secret is missing, unusable, not the server's, or may only read."""
+
+    code = "denied"
 
 
 class CheckpointError(HogwildError):

@@ -123,6 +123,22 @@ class GetValue(SetValue, kw_only=True):
     room: Count = 0  # the value is sent only if it fits in so many bytes
 
 
+class Read(Message, kw_only=True):
+    """Asks for a page of the weights that have changed. A reader that is not up to date on the rest gets only that."""
+
+    model: Name
+    reader: Count = 0  # random. With a `label`, it is shown in the status
+    label: Annotated[str, Meta(max_length=64)] = ""
+    checkpoint: Name | None = None  # a tag or a number, in place of the running model
+    group: Count = 0  # of the tag's checkpoints, if the shards differ on the newest
+    history: Count = 0
+    arrangement: Count = 0
+    since: Count = 0  # the `time` of the first page of its last refresh
+    tensors: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()
+    start: tuple[Count, Count] | None = None  # the `rest` of the page before
+    room: Annotated[int, Meta(ge=0, le=limits.PAGE_BYTES)] = 0
+
+
 class Describe(Message, kw_only=True):
     model: Name
 
@@ -300,6 +316,14 @@ class Census(ModelRequest, kw_only=True):
     since: Count = 0  # the `clock` of the last reply that it used
 
 
+class Loss(Record, frozen=True):
+    """A shard's tables have gone back to a checkpoint."""
+
+    shard: Count
+    epoch: Count  # that the restore began, which tells one loss from another
+    version: Count
+
+
 class Share(ModelRequest, kw_only=True):
     """Says where a worker's loop is, and all that it holds. Any other batch of its own is given back."""
 
@@ -319,6 +343,8 @@ class Share(ModelRequest, kw_only=True):
     has_schedulers: bool = False
     cadence: Opaque | None = None
     is_rolled_back: bool = False  # so it may not skip any epoch
+    lost: Annotated[tuple[Loss, ...], Meta(max_length=limits.SHARDS)] = ()  # so the batches since then are due again
+    has_ended_last: bool = False  # its loop over the epoch before ran to the end
     until: Number | None = None  # it takes only the epoch's first so many batches, and waits only for those
     lets_another_start: bool = False  # it takes none until another worker has
 
@@ -382,6 +408,37 @@ class Arrived(Message, kw_only=True):
     places: dict[Count, tuple[Count, ...]] = msgspec.field(default_factory=dict)  # the furthest, by rank
 
 
+class Changed(Record, frozen=True):
+    """Some of a tensor's weights: `elements` from `first` on, or else so many `rows`, after their numbers."""
+
+    tensor: Count
+    first: Count = 0
+    elements: Count = 0
+    rows: Count = 0
+    slots: Count = 0  # that a keyed table has. Its rows' ids come after their numbers
+
+
+class Described(Record, frozen=True):
+    server: str
+    spec: ModelSpec
+    outline: Outline
+    live: tuple[Count, ...] = ()
+
+
+class Page(Message, kw_only=True):
+    history: Count  # changes whenever a reader must start again
+    arrangement: Count = 0  # changes with the spec and the outline
+    version: Count = 0
+    writes: Count = 0
+    reached: Versions = ()
+    rollback: Count = 0
+    group: Count = 0
+    described: Described | None = None
+    time: Count = 0
+    changed: tuple[Changed, ...] = ()
+    rest: tuple[Count, Count] | None = None  # where the next page starts: a place in `tensors`, and an element
+
+
 class Value(Message, kw_only=True):
     length: Count = 0
 
@@ -394,6 +451,7 @@ class Description(Message, kw_only=True):
     revision: Count = 0
     epoch: Count = 0
     origin: Count = 0  # the version at which this epoch began
+    restored_at: Count = 0  # the version of its checkpoint, before it moved forward to any worker's copy
     exact: bool = False  # whether it began from a clean stop
     version: Count = 0
     writes: Count = 0
@@ -489,9 +547,9 @@ class Progress(Done, kw_only=True):
 REQUESTS = (
     Part, Ping, Status, Checkpoint, Describe, Register, Join, Leave, Attach, Pull, Push, Prepare, Fetch,
     Store, Edit, Arrange, Inspect, Report, Delete, Offer, Census, TopK, Group, Claim, Share, Level, Loops,
-    ListRows, FindRows, Configure, Attendance, Arrive, SetValue, GetValue,
+    ListRows, FindRows, Configure, Attendance, Arrive, SetValue, GetValue, Read,
 )  # fmt: skip
 REPLIES = (
     Part, Error, Wait, Resend, Info, Description, Joined, Attached, Done, Outlined, Progress, Counted, Shared, Looped,
-    Arrived, Value,
+    Arrived, Value, Page,
 )  # fmt: skip

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from hogwild.protocol.messages import Description
+from hogwild.protocol.messages import Described, Description
 
 TO_MATCH = (
     "Stop the servers, and run `hogwild rollback` on all of their folders, to a tag. To accept the shards as they are,"
@@ -24,12 +24,12 @@ class Shard(Protocol):
     def rollback(self) -> int: ...
 
 
-def ids(found: Sequence[Description]) -> tuple[str, ...]:
+def ids(found: Sequence[Description | Described]) -> tuple[str, ...]:
     """As a model's spec lists its servers."""
     return tuple(each.server for each in found) if len(found) > 1 else ()
 
 
-def address_mismatch(name: str, endpoints: Sequence[str], found: Sequence[Description]) -> str | None:
+def address_mismatch(name: str, endpoints: Sequence[str], found: Sequence[Description | Described]) -> str | None:
     """Whether these are other servers than the model was registered with, or are in another order."""
     listed = {each.server: endpoint for each, endpoint in zip(found, endpoints, strict=True)}
     if len(listed) < len(found):

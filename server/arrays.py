@@ -132,11 +132,13 @@ def _store_whole(model: SharedModel, message: Store, sent: dict[ArrayKey, np.nda
         for name in model.spec.rule_record.state_names:
             if (index, name) in model.arrays and (index, name) not in sent:
                 model.whole((index, name)).fill(model.spec.first_value(name))
+        model.mark(index)
     if model.version and any(name == WEIGHTS for _, name in sent):
         model.words[at.PUBLISHED] = True
         model.note_replacement()
     for key, values in sent.items():
         model.arrays[key][:] = values
+        model.mark(key[0])
     model.add(at.REVISION)
 
 
@@ -151,6 +153,7 @@ def edit(allocator: Allocator, model: SharedModel, message: Edit, payload: np.nd
     start = 0
     for change in changes:
         merging.apply(change, model.arrays[change.tensor, WEIGHTS], progress, start)
+        model.mark(change.tensor, np.flatnonzero(change.mask.any(1)) if change.ids is None else change.ids)
         start += len(change.values)
     if unread:
         model.add(at.REVISION)

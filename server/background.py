@@ -51,6 +51,12 @@ def started_pool(threads: int, name: str) -> concurrent.futures.ThreadPoolExecut
     return pool
 
 
+async def stopped_within(stop: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(stop.wait(), seconds)
+    return stop.is_set()
+
+
 async def loaded(unit: Unit) -> None:
     """Waits for a unit's kernels. All who wait for one unit share a thread, which leaves the others free for saves."""
     if unit not in _loading:

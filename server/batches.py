@@ -5,6 +5,7 @@ shared words is in the file `holders`, which is replaced whole. So a kill never 
 """
 
 import secrets
+from collections.abc import Iterable
 
 import msgspec
 
@@ -145,6 +146,10 @@ class Batches:
     def _give_back(self, batches: list[int]) -> None:
         self.position.returned = sorted({*self.position.returned, *filter(self._is_in_a_kept_epoch, batches)})
 
+    def repeat(self, batches: Iterable[int]) -> None:
+        """Makes them due, unless they are already."""
+        self._give_back(list(set(batches).difference(self.in_hands())))
+
     def keep(self, worker: int, holding: tuple[int, ...], finished: tuple[int, ...]) -> bool:
         """Leaves the worker with just these, in a new generation. False, and none, if another has had any of them."""
         if worker not in self.holders:
@@ -234,12 +239,15 @@ class Batches:
 
     # Checkpoints.
 
-    def snapshot(self) -> Position | None:
-        """As if every worker had given its batches back. One that returns takes them again, unless another has."""
+    def snapshot(self, exact: bool) -> Position | None:
+        """As if every worker had given its batches back. One that returns takes them again, unless another has.
+
+        Only an `exact` checkpoint has the pushes that are open.
+        """
         if not self.position.epochs:
             return None
         position, following = self.position, self.counter.read()[0]
-        held = (batch for worker in self.holders for batch in self.in_hand(worker, counts_open_push=True))
+        held = (batch for worker in self.holders for batch in self.in_hand(worker, counts_open_push=exact))
         left = (batch for batch in held if batch < following and self._is_in_a_kept_epoch(batch))
         returned = sorted({*position.returned, *left})
         return msgspec.structs.replace(position, epochs=list(position.epochs), next=following, returned=returned)

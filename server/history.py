@@ -22,11 +22,12 @@ from hogwild.server.lifecycle import Run, lock_folder, take_arena
 from hogwild.server.settings import Settings
 from hogwild.server.storage import saving
 from hogwild.server.storage.arena import forget_arena
-from hogwild.server.storage.catalog import Catalog, Record
+from hogwild.server.storage.catalog import Catalog
 from hogwild.server.storage.checkpoint import Checkpoint
 from hogwild.server.storage.deletions import Deletions
 from hogwild.server.storage.files import chunks
 from hogwild.server.storage.manifest import DamagedError, Label, SavedModel, Tag, drop_tag, read_manifest
+from hogwild.server.storage.naming import numbered, tagged, tags_of
 
 log = logging.getLogger("hogwild")
 
@@ -38,21 +39,10 @@ def _catalogs(directories: Sequence[Path]) -> list[Catalog]:
     return [Catalog(directory).refresh() for directory in directories]
 
 
-def _tags(catalogs: Sequence[Catalog]) -> dict[Tag, list[Record]]:
-    """The checkpoint in each folder that a tag names. That is its newest group which they all have."""
-    holders, found = [catalog.holders() for catalog in catalogs], {}
-    for tag in list(holders[0]):
-        if common := set.intersection(*(set(each[tag]) for each in holders)):
-            newest = {next(iter(each[tag])) for each in holders}
-            group = 0 if newest == {0} else max(common)
-            found[tag] = [each[tag][group] for each in holders]
-    return found
-
-
 def listing(directories: Sequence[Path]) -> list[list[dict[str, Any]]]:
     """Each folder's checkpoints, oldest first. It reads only the manifests, so damage to the arrays does not show."""
     catalogs = _catalogs(directories)
-    tags = {record.path: tag for tag, records in _tags(catalogs).items() for record in records}
+    tags = {record.path: tag for tag, records in tags_of(catalogs).items() for record in records}
     return [list(_entries(catalog, tags)) for catalog in catalogs]
 
 
@@ -77,9 +67,9 @@ def find(directories: Sequence[Path], which: str, models: Sequence[str] = ()) ->
     """By a tag, a number, or a number for each folder. If several models have the tag, `models` says whose it is."""
     catalogs, numbers = _catalogs(directories), [each.strip() for each in which.split(",")]
     if all(map(str.isdecimal, numbers)) and len(numbers) in (1, len(catalogs)):
-        records = list(map(_numbered, catalogs, map(int, numbers * len(catalogs))))
+        records = list(map(numbered, catalogs, map(int, numbers * len(catalogs))))
     else:
-        records = _tagged(catalogs, which, models)
+        records = tagged(catalogs, which, models)
     found = []
     for record in records:
         try:
@@ -87,40 +77,6 @@ def find(directories: Sequence[Path], which: str, models: Sequence[str] = ()) ->
         except DamagedError as error:
             raise CheckpointError(f"{error}. Choose another than {which!r}, from `hogwild checkpoints`") from None
     check_shards(found, is_accepted=len(numbers) == len(catalogs) and all(map(str.isdecimal, numbers)))
-    return found
-
-
-def _absent(catalog: Catalog, which: object, tags: Sequence[Tag]) -> CheckpointError:
-    numbers = (str(record.number) for record in reversed(catalog.records) if not record.is_set_aside)
-    choices = ", ".join([*numbers, *sorted({repr(tag.name) for tag in tags})]) or "none"
-    return CheckpointError(f"{catalog.directory} has no checkpoint {str(which)!r}; it has {choices}")
-
-
-def _numbered(catalog: Catalog, number: int) -> Record:
-    for record in catalog.records:
-        if record.number == number:
-            return record
-    raise _absent(catalog, number, list(catalog.holders()))
-
-
-def _tagged(catalogs: Sequence[Catalog], name: str, models: Sequence[str]) -> list[Record]:
-    tags = _tags(catalogs)
-    named = [tag for tag in tags if tag.name == name]
-    owners = [tag for tag in named if tag.model]
-    if len(owners) > 1 and not any(tag.model in models for tag in owners):
-        whose = ", ".join(f"{tag.model!r} (checkpoint {tags[tag][0].number})" for tag in owners)
-        raise CheckpointError(f"several models have the tag {name!r}: {whose}. Choose one with --name, or by number")
-    wanted = [tag for tag in named if len(owners) < 2 or tag.model in (None, *models)]
-    found = tags[wanted[0]] if wanted else []  # the newest
-    for place, catalog in enumerate(catalogs):
-        for record in catalog.records:
-            if record.label is None and record.number > (found[place].number if found else 0):
-                raise CheckpointError(
-                    f"checkpoint {record.path} is damaged, and may be the one with the tag {name!r}. Choose one by its"
-                    " number, or remove that folder"
-                )
-    if not found:
-        raise _absent(catalogs[0], name, list(tags))
     return found
 
 

@@ -85,6 +85,7 @@ class Run:
         saved = checkpoint.existing(self.directory) if self.directory else []
         self.saved_at = saved[0].stat().st_mtime if saved else None
         self.save_error: str | None = None
+        self._save_overhead = 0.0  # the seconds of the last save that do not depend on what has changed
         self.failures = Failures()
         self.overflows: list[str] = []  # as of the last save
         self.lost_its_memory = False  # if so, its workers may hold models that it has no record of
@@ -205,9 +206,17 @@ class Run:
             )
         return self._catalog
 
+    def seconds_to_save(self) -> float:
+        """An estimate, for what has changed since the last save."""
+        return self._save_overhead + sum(model.seconds_to_save() for model in list(self.models.values()))
+
     def prepare_save(self, label: Label = NO_LABEL, exact: bool = False) -> Callable[[], Path]:
         """Takes the snapshots now, and returns the slow part, which any thread may run."""
-        catalog, parts = self.catalog, [model.snapshot(exact) for model in self.models.values()]
+        began, catalog, parts = (
+            time.monotonic(),
+            self.catalog,
+            [model.snapshot(exact) for model in self.models.values()],
+        )
 
         def save() -> Path:
             try:
@@ -216,6 +225,9 @@ class Run:
             except Exception as error:
                 self.save_error = str(error) or repr(error)
                 raise
+            finally:
+                served = (part.source for part in parts if isinstance(part.source, saving.Served))
+                self._save_overhead = time.monotonic() - began - sum(each.layers.seconds for each in served)
             self.saved_at, self.save_error = time.time(), None
             self.failures.by_task.pop("saving", None)
             self._log_overflows([part.model for part in parts])

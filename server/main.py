@@ -22,11 +22,12 @@ from hogwild.protocol.errors import HogwildError, InUseError
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import keep_freed_frames
 from hogwild.protocol.shortage import memory_limit
-from hogwild.server.background import started_pool
+from hogwild.server.background import started_pool, stopped_within
 from hogwild.server.lifecycle import Run, lock_folder
 from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net import access, endpoint
 from hogwild.server.net.inbox import Inbox
+from hogwild.server.periodic_saves import save_periodically
 from hogwild.server.service import Service
 from hogwild.server.settings import Settings
 from hogwild.server.storage.arena import check_arena_is_free
@@ -102,8 +103,8 @@ async def _serve(settings: Settings, keys: Keys | None) -> str | None:
         print(f"hogwild: ready at {address}", flush=True)
 
         saver_stop = asyncio.Event()
-        saver = loop.create_task(_save_periodically(run, service, saver_stop))
-        await _run_housekeeping(run, requests, events, stop)
+        saver = loop.create_task(save_periodically(run, service, saver_stop))
+        await _run_housekeeping(run, service, requests, events, stop)
         saver_stop.set()
         await saver
         await service.drain()
@@ -111,7 +112,7 @@ async def _serve(settings: Settings, keys: Keys | None) -> str | None:
         events.close(run.models.values())
         if path := run.close():
             log.info("saved %s", path)
-        return None if await _stopped_within(stop, 0.01) else address
+        return None if await stopped_within(stop, 0.01) else address
 
 
 async def _take_over(
@@ -128,7 +129,7 @@ async def _take_over(
                 cleanup.push(attempt.pop_all())
                 return listening
         except InUseError as error:
-            if time.monotonic() >= deadline or _is_orphan(settings) or await _stopped_within(stop, _TICK_SECONDS):
+            if time.monotonic() >= deadline or _is_orphan(settings) or await stopped_within(stop, _TICK_SECONDS):
                 raise
             if not said:
                 log.warning("%s; waiting up to %g s, in case an earlier server is saving", error, settings.handover)
@@ -137,12 +138,6 @@ async def _take_over(
 
 def _is_orphan(settings: Settings) -> bool:
     return settings.parent not in (None, os.getppid())
-
-
-async def _stopped_within(stop: asyncio.Event, seconds: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(stop.wait(), seconds)
-    return stop.is_set()
 
 
 def _tick(run: Run, requests: endpoint.Endpoint, events: EventFiles) -> None:
@@ -157,11 +152,14 @@ def _tick(run: Run, requests: endpoint.Endpoint, events: EventFiles) -> None:
         events.tick(list(run.models.values()))
 
 
-async def _run_housekeeping(run: Run, requests: endpoint.Endpoint, events: EventFiles, stop: asyncio.Event) -> None:
+async def _run_housekeeping(
+    run: Run, service: Service, requests: endpoint.Endpoint, events: EventFiles, stop: asyncio.Event
+) -> None:
     settings, models, messages = run.settings, run.models.values(), 0
     busy_at = asked_at = time.monotonic()
-    while not await _stopped_within(stop, _TICK_SECONDS):
+    while not await stopped_within(stop, _TICK_SECONDS):
         _tick(run, requests, events)
+        service.readers.tick()
         with run.failures.noted("checking shared memory"):
             if run.arena.is_wiped:
                 problem = f"this server's shared memory, {run.arena.path}, has been deleted"
@@ -175,15 +173,3 @@ async def _run_housekeeping(run: Run, requests: endpoint.Endpoint, events: Event
         leave_at = min(max(busy_at, asked_at) + _QUIET_SECONDS, busy_at + _MOST_EXTRA_SECONDS)
         if (settings.until_stopped and time.monotonic() > leave_at) or _is_orphan(settings):
             stop.set()
-
-
-async def _save_periodically(run: Run, service: Service, stop: asyncio.Event) -> None:
-    saved = None
-    while run.directory and run.settings.checkpoint_every:
-        if await _stopped_within(stop, run.settings.checkpoint_every):
-            return
-        with run.failures.noted("saving"):
-            state = [model.last_change() for model in run.models.values()]
-            if state and (state != saved or not run.has_checkpoints):
-                await service.save()
-                saved = state

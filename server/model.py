@@ -1,5 +1,6 @@
 """A model as a server keeps it: its memory, its workers and its reports, to and from checkpoints."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from hogwild.protocol.staleness import Policy, lead
 from hogwild.server import redo
 from hogwild.server.batches import Batches
 from hogwild.server.census import LocalStepCounts
+from hogwild.server.changes import ChangeRecord
 from hogwild.server.final_edit import HeldEdit
 from hogwild.server.journaled import JournaledWorkers
 from hogwild.server.load_log import LoadLog
@@ -49,22 +51,25 @@ class ServedModel:
     def __init__(self, shared: SharedModel, settings: Settings, presence: Presence, allocator: Allocator) -> None:
         self.shared, self._settings, self._presence = shared, settings, presence
         self._allocator, self.name = allocator, shared.name
-        self.tables = Tables(allocator, shared)
         self.workers = Workers(shared, settings.lease, settings.patience)
+        self.changes = ChangeRecord(shared, self.workers.partial_pushes)
+        self.tables = Tables(allocator, shared, self.changes)
         self.journaled = JournaledWorkers(shared, self.workers, presence)
         self._reports_path = shared.folder / "board"
         self.reports, self._worker_metrics = Reports(), WorkerMetrics()
         self.local_steps = LocalStepCounts()
         self._outline_path = shared.folder / "outline"
-        self.outline = Outline()
+        self.outline, self.arrangements = Outline(), 0  # which counts its changes
         self.inherited = False  # whether an earlier server had it
         self.recovery = Recovery(shared)
-        self._layers = Layers()
+        self._layers = Layers(self.changes)
         self._last_save: tuple[tuple[int, ...], SavedModel] | None = None  # with `_changes` as it began
         self.load_log, self.final_edit = LoadLog(shared.folder), HeldEdit(allocator, shared, self.tables)
         self.batches = Batches(allocator, shared, self.workers.slots)
         self.sharing = Sharing(self.batches, shared, self.workers, settings.patience)
-        self.deferred: list[Request] | None = None  # the requests that wait while an initial store runs
+        self.deferred: list[Request] | None = (
+            None  # the requests that wait during an initial store, or a copy for a reader
+        )
 
     def recover(self) -> None:
         """Repairs the model after a crash of the server."""
@@ -114,6 +119,7 @@ class ServedModel:
         """Takes everything but the arrays from a checkpoint."""
         words, self.inherited = self.shared.words, True
         words[at.ORIGIN], words[at.EXACT], words[at.JOINS] = saved.version, exact, saved.joins
+        words[at.RESTORED_AT], words[at.TABLES_BEHIND] = saved.version, saved.tables_behind
         self.set_policy(Policy.parse(saved.staleness))
         for name, word in _TOTALS.items():
             words[word] = saved.totals.get(name, 0)
@@ -143,7 +149,10 @@ class ServedModel:
         earlier = self._last_save[1] if self._last_save and self._last_save[0] == changes and is_still else None
         spec, live, arrays = shared.spec, shared.live, shared.arrays
         count = len(spec.tensors)  # a thread may be appending more
-        keyed, keyed_arrays = self.tables.snapshot(count)
+        # These come first, so that the arrays have all that they count.
+        position, version, writes = self.batches.snapshot(exact), shared.version, shared.words[at.WRITES]
+        with self.tables.with_the_same_ids():
+            as_of, (keyed, keyed_arrays) = self.changes.collect(), self.tables.snapshot(count)
         arrays = arrays | keyed_arrays
         bounds = (float(words.view(np.float64)[at.MOMENT_BOUND]) for words in shared.tensor_words[:count])
         saved_workers = [
@@ -159,7 +168,7 @@ class ServedModel:
             name=self.name,
             spec=spec,
             shard=shared.shard,
-            version=shared.version,
+            version=version,
             arrays=tuple(key for key in arrays if key[0] < count),
             live=sorted(index for index in live if index < count),
             rewritten=tuple(sorted(index for index in shared.rewritten if index < count)),
@@ -174,12 +183,13 @@ class ServedModel:
             unfinished=tuple(worker for worker in saved_workers if worker.push),
             lineage=lineage_of(shared.words[at.EPOCH]),
             keyed=keyed,
-            writes=shared.words[at.WRITES],
+            writes=writes,
             in_use=not exact and workers.has_connections,
             loads=self.load_log.loads,
             reached=tuple(shared.reached.tolist()),
             rollback=shared.words[at.ROLLBACK],
-            position=self.batches.snapshot(),
+            position=position,
+            tables_behind=shared.words[at.TABLES_BEHIND],
         )
         self._last_save = (changes, saved) if is_still else None
 
@@ -187,12 +197,35 @@ class ServedModel:
             return self.tables.table_init.chunks(key, arrays[key])
 
         if is_being_drawn := self.tables.table_init.is_under_way:
-            self._layers = Layers()
-        served = saving.Served(arrays, self._layers, self.tables.replaced, whole if is_being_drawn else None)
+            self._layers = Layers(self.changes)
+        self._layers.seconds, instead = 0.0, whole if is_being_drawn else None
+        served = saving.Served(arrays, self._layers, as_of, self.tables.with_the_same_ids, instead)
         # A run's last checkpoint has no layers, so that other tools can read it.
         return saving.Part(
             saved, whole if exact else served, self.final_edit.due, None if workers.sessions else earlier
         )
+
+    def seconds_to_save(self) -> float:
+        if self.tables.table_init.is_under_way:  # a save would have to draw the rest
+            return math.inf
+        if not self._layers.seconds_for(1):
+            return 0.0
+        with self.tables.with_the_same_ids():
+            self.changes.collect()
+        shared, size, changed = self.shared, 0, 0
+        for index, length in enumerate(shared.shard_spec.row_lengths):
+            elements, rows = (
+                len(shared.whole((index, WEIGHTS))),
+                self.changes.rows_since(index, self._layers.saved_until),
+            )
+            size, changed = size + elements, changed + (elements if rows is None else len(rows) * length)
+        return self._layers.seconds_for(changed / max(size, 1)) if changed else 0.0
+
+    def resume(self, handle: Callable[[Request], None]) -> None:
+        """Handles the requests that have been deferred."""
+        deferred, self.deferred = self.deferred or [], None
+        for request in deferred:
+            request.guard(functools.partial(handle, request))
 
     def _changes(self) -> tuple[int, ...]:
         words = self.shared.words
@@ -208,7 +241,7 @@ class ServedModel:
 
     def last_change(self) -> tuple[object, ...]:
         """Returns a value that stays the same only while there is nothing new to save."""
-        return *self._changes(), self.reports, self.outline, self.batches.snapshot()
+        return *self._changes(), self.reports, self.outline, self.batches.snapshot(exact=False)
 
     @property
     def policy(self) -> Policy:
@@ -255,7 +288,7 @@ class ServedModel:
         if len(content := msgspec.msgpack.encode(outline)) > limits.HEADER_BYTES - _REPLY_BYTES:
             raise LimitError(f"the outline of model {self.name!r} would not fit in a header")
         replace_file(self._outline_path, content)
-        self.outline = outline
+        self.outline, self.arrangements = outline, self.arrangements + 1
 
     def tick(self, seconds: float, connected: Callable[[Peer], bool]) -> None:
         self.shared.words[at.TICKS] += 1
@@ -296,6 +329,7 @@ class ServedModel:
             states=tuple(key for key in shared.arrays if key[1] != WEIGHTS),
             epoch=words[at.EPOCH],
             origin=words[at.ORIGIN],
+            restored_at=words[at.RESTORED_AT],
             exact=bool(words[at.EXACT]),
             version=shared.version,
             writes=words[at.WRITES],
@@ -320,6 +354,7 @@ class ServedModel:
         return {
             "version": shared.version,
             **self._totals(),
+            "tables_behind": shared.words[at.TABLES_BEHIND],
             "stopped": self.stopped,
             "joins": shared.words[at.JOINS],
             "started_by": shared.spec.started_by,

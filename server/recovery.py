@@ -12,6 +12,7 @@ from hogwild.engine.model import SharedModel
 from hogwild.protocol.epochs import lineage_of, new_epoch
 from hogwild.protocol.messages import Offer
 from hogwild.protocol.model import ArrayKey
+from hogwild.protocol.rules import WEIGHTS
 
 log = logging.getLogger("hogwild")
 
@@ -54,8 +55,11 @@ class Recovery:
                 weights += values - base[key]
             else:
                 weights[:] = values
+            shared.mark(key[0])
         if not related:  # a new epoch makes the current workers join again
             words[at.EPOCH] = new_epoch(lineage_of(offer.epoch))
+        if any(step and (index, WEIGHTS) not in copy for index, step in enumerate(shared.steps())):
+            words[at.TABLES_BEHIND] += max(lost, 0)
         words[at.EXACT], words[at.ORIGIN] = False, offer.version
         shared.add(at.REVISION)
         self._base = base | {key: values.copy() for key, values in copy.items()}

@@ -19,6 +19,7 @@ from hogwild.engine.calls import bags, loader, merging, reading
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.memory import Mapping
 from hogwild.protocol import messages as m
+from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import (
     BusyError,
     MismatchError,
@@ -39,6 +40,7 @@ from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net.endpoint import Peer, Request
 from hogwild.server.offload import Pool, is_small
 from hogwild.server.push import PushHandler
+from hogwild.server.readers.readers import Readers
 from hogwild.server.registry import Registry
 from hogwild.server.storage.manifest import NO_LABEL, Label, Tag
 from hogwild.server.tables import search
@@ -83,6 +85,7 @@ class Service:
         self._started_at = time.time()
         self._stopping = False
         self._claims = Claims(connected, run.directory, run.models_in_use())
+        self.readers = Readers(run, self._pool, connected)
         gathers = Gathers(run.arena.path, connected)
         self._server_handlers: dict[type, Callable[[Request, Any], None]] = {
             m.Status: lambda request, _: request.reply(m.Info(info=self.status())),
@@ -98,6 +101,7 @@ class Service:
             m.Arrive: Arrivals(run.arena.path, connected).arrive,
             m.SetValue: gathers.set_value,
             m.GetValue: gathers.get_value,
+            m.Read: lambda request, message: self._spawn(request, self.readers.read(request, message)),
             m.Join: self._join,
         }
         self._read_handlers: dict[type, Callable[[Request, Any, ServedModel, Session | None], None]] = {
@@ -136,6 +140,11 @@ class Service:
         if model.tables.table_init.is_under_way and _needs_initialized_table(message, model):
             return self._spawn(request, self._handle_once_initialized(request, model))
         if not message.worker and type(message) in self._read_handlers:
+            if message.epoch and lineage_of(message.epoch) != lineage_of(model.shared.words[at.EPOCH]):
+                raise MismatchError(
+                    f"model {model.name!r} has been rolled back or started afresh since this process read it, and its"
+                    " old weights must not be used with the new rows. Call hogwild.pull(model) again"
+                )
             return self._read_handlers[type(message)](request, message, model, None)
         if message.epoch != model.shared.words[at.EPOCH]:
             raise RestoredError(f"field 'epoch': model {model.name!r} has been restored; nothing was applied")
@@ -186,6 +195,7 @@ class Service:
         run = self._run
         tables = [model.tables for model in run.models.values()]
         problems = [str(error) for each in tables for error in (each.table_init.error, *each.shortages) if error]
+        readers = self.readers.status()
         return {
             "server": {
                 "id": run.server,
@@ -199,7 +209,10 @@ class Service:
                 "checkpoint_error": run.save_error,
                 "errors": [*run.failures.by_task.copy().values(), *run.overflows, *problems],
             },
-            "models": {name: model.status() | {"jobs": self._claims.jobs(name)} for name, model in run.models.items()},
+            "models": {
+                name: model.status() | {"jobs": self._claims.jobs(name), "readers": readers[name]}
+                for name, model in run.models.items()
+            },
         }
 
     async def save(self, label: Label = NO_LABEL) -> str:

@@ -16,7 +16,7 @@ class Settings:
     dir: Path
     bind: str = DEFAULT_BIND
     insecure: bool = False
-    checkpoint_every: float = 60.0
+    checkpoint_every: float | None = None  # with None, as often as saves are cheap
     keep: int | None = 3
     max_memory: int | None = None
     threads: int = dataclasses.field(default_factory=lambda: len(os.sched_getaffinity(0)))

@@ -10,6 +10,7 @@ from hogwild.protocol.batches import Epoch, Wanted
 from hogwild.protocol.errors import MismatchError
 from hogwild.protocol.messages import Share, Shared
 from hogwild.server.batches import Batches
+from hogwild.server.lost_batches import LostBatches
 from hogwild.server.net.endpoint import Request
 from hogwild.server.workers import Session, Workers
 
@@ -31,6 +32,7 @@ class Sharing:
     def __init__(self, batches: Batches, model: SharedModel, workers: Workers, patience: float) -> None:
         self.batches, self._model, self._workers, self._patience = batches, model, workers, patience
         self._waiting: list[tuple[Request, Share, bool]] = []
+        self._lost = LostBatches(batches, model)
         self._first_worker = 0  # has the epoch to itself, until it has seen how the script steps its schedulers
         self._seen: dict[int, _Seen] = {}
         self._revocations = 0  # in this epoch. Each doubles the patience, or slow batches could go round for ever
@@ -45,6 +47,7 @@ class Sharing:
         holder.parked, holder.per_step = set(holder.held[: message.parked]), message.per_step
         holder.epoch, holder.is_inside = message.number, False
         try:
+            self._lost.note(message)
             epoch = self._enter(message, epoch) if message.is_inside else None
             holder.is_inside = epoch is not None
             may_take = bool(epoch and self._may_take(message, epoch, worker))
@@ -193,6 +196,7 @@ class Sharing:
 
     def tick(self) -> None:
         batches, now = self.batches, self._workers.now
+        self._lost.tick()
         for worker, hand in list(batches.hands.items()):
             if hand.slot.record[at.PRESENT] == at.ABSENT and not hand.slot.is_journaled:  # which ends with its process
                 self.leave(worker)

@@ -240,7 +240,8 @@ class Workers:
 
     def partial_pushes(self) -> int:
         """Counts the pushes that were begun, and whose workers are not here to finish them."""
-        orphans = (slot for slot in self.slots.values() if slot.worker not in self.sessions and not slot.is_journaled)
+        slots = list(self.slots.values())  # other threads call this too
+        orphans = (slot for slot in slots if slot.worker not in self.sessions and not slot.is_journaled)
         return self._model.words[at.ALL_PARTIAL] + sum(slot.phase == at.PHASE_OPEN for slot in orphans)
 
     # Holding the replies of workers that are too far ahead, for a policy that has a `lead`, or to keep them level.

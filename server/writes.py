@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -45,14 +44,14 @@ class WriteHandler:
                 redo.write(self._allocator, self._directory, slot, model.tables, message, request.content)
             finally:
                 model.journaled.release()
-                self._loop.call_soon_threadsafe(self._resume, model)
+                self._loop.call_soon_threadsafe(model.resume, self._handle)
 
         def load_alone() -> None:
             try:
                 store_beside_others()
                 self._loop.call_soon_threadsafe(model.load_log.note, message.load, model.shared.version, message.worker)
             finally:
-                self._loop.call_soon_threadsafe(self._resume, model)
+                self._loop.call_soon_threadsafe(model.resume, self._handle)
 
         if message.seq <= slot.seq:
             return answer()
@@ -72,11 +71,6 @@ class WriteHandler:
             return answer()
         model.deferred = []
         return self._pool.run(request, session, store_alone, answer, writes=False)
-
-    def _resume(self, model: ServedModel) -> None:
-        deferred, model.deferred = model.deferred or [], None
-        for request in deferred:
-            request.guard(functools.partial(self._handle, request))
 
     def edit(self, request: Request, message: Edit, model: ServedModel, session: Session) -> None:
         if message.final:

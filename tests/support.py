@@ -94,10 +94,12 @@ def free_port():
 class ServerProcess:
     """`hogwild serve`, to be killed and started again on the same folder and address.
 
-    With a `prefix`, even an empty one, it is run as a command rather than forked.
+    With a `prefix`, even an empty one, it is run as a command rather than forked. Unless its saves are `automatic`, a
+    test knows when they come.
     """
 
-    def __init__(self, *flags, directory=None, bind=None, prefix=None):
+    def __init__(self, *flags, directory=None, bind=None, prefix=None, automatic=False):
+        flags = flags if automatic else ("--checkpoint-every", 60, *flags)
         bind = bind or f"tcp://127.0.0.1:{free_port()}"
         self.flags, self.directory, self.address, self.prefix = list(map(str, flags)), directory, bind, prefix
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115

@@ -227,3 +227,16 @@ def fill_index(ids: Int64s, *, index_at: int, order: int) -> None:
 def find(descriptor: Descriptor, *, ids: Int64s, slots: Int64s) -> int:
     """Fills `slots`, and returns how many of the ids have no row."""
     return int(index.find_all(descriptor, address_of(ids), address_of(slots), len(ids)))
+
+
+@kernel
+def assign_slots(descriptor: Descriptor, *, slots: Int64s, ids: Int64s) -> None:
+    """For a reader's own copy of a table, which nobody reads meanwhile. It leaves the rows as they are."""
+    own, order = words(descriptor[at.IDS_AT]), descriptor[at.ORDER]
+    for i in range(len(slots)):
+        prefetch(descriptor[at.INDEX_AT] + 4 * index.home_and_tag(ids[min(i + _IDS_AHEAD, len(ids) - 1)], order)[0])
+        if own[slots[i]] != ids[i]:
+            if own[slots[i]] != FREE_ID:
+                _remove(descriptor, slots[i])
+            own[slots[i]] = ids[i]
+            _insert(descriptor[at.INDEX_AT], order, ids[i], slots[i])

@@ -28,7 +28,7 @@ from hogwild.engine.compiler.intrinsics import (
 )
 from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.compiler.vectors import LINE_BYTES, load, mul_add, store
-from hogwild.engine.kernels import index
+from hogwild.engine.kernels import index, marks
 from hogwild.engine.kernels.pooled import add_row, clear, members, prefetch_row, weight_of
 from hogwild.engine.kernels.scatter_gradients import add_up, gather, group, scatter  # noqa: F401 (part of this unit)
 from hogwild.engine.kernels.spans import ROWS_AHEAD, RowRange, local_row, row_range
@@ -203,6 +203,8 @@ def pool(addresses: Addresses, lookup: LookupArgs, work: Int64s, split: Split, i
             _note_uses(descriptor, work, lookup)
         if lookup.kind == SEE and descriptor[at.LAST_USED_AT]:
             _note_last_use(descriptor, work, count)
+        if lookup.kind == SEE and descriptor[at.USES_AT] | descriptor[at.LAST_USED_AT]:  # which saves keep
+            marks.mark_rows(descriptor, words(slots_at), count)
         if missing and if_missing == READS_FIRST_VALUES:
             spare_at, split = slots_at + 8 * count, ALONE  # there is only one spare row
     rows = _Rows(

@@ -1,16 +1,12 @@
-"""64-bit hashes of memory. A save uses them to find what has changed since the last."""
+"""64-bit hashes of memory."""
 
 from typing import Any
 
 import numpy as np
 
-from hogwild.engine.calls.arguments import (
-    Bytes,
-    Int64s,
-)
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
 from hogwild.engine.compiler.hashing import digest, mix
-from hogwild.engine.compiler.intrinsics import address_of, pointer
+from hogwild.engine.compiler.intrinsics import pointer
 from hogwild.engine.compiler.vectors import LINE_BYTES, load
 
 
@@ -41,11 +37,3 @@ def fingerprint(address: int, size: int) -> int:
 @kernel
 def of_memory(address: int, size: int) -> int:
     return int(fingerprint(address, size))
-
-
-@kernel
-def of_extents(content: Bytes, extent: int, hashes: Int64s) -> None:
-    """Stores a hash of every `extent` bytes. The last extent may be shorter."""
-    address, size = address_of(content), len(content)
-    for number in range(len(hashes)):
-        hashes[number] = fingerprint(address + number * extent, min(extent, size - number * extent))

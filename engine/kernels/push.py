@@ -27,7 +27,7 @@ from hogwild.engine.compiler.intrinsics import (
     yield_core,
 )
 from hogwild.engine.compiler.lanes import run_lanes
-from hogwild.engine.kernels import gradient_samples, pacing, reading, update, validation
+from hogwild.engine.kernels import gradient_samples, marks, pacing, reading, update, validation
 from hogwild.engine.kernels.conversion import copy_as, size_as
 from hogwild.engine.kernels.spans import gradient_elements
 from hogwild.engine.rules import dispatch
@@ -174,7 +174,7 @@ def _apply(
 
 @helper
 def _commit(addresses: Any, slot: SlotArgs, push: PushArgs, seq: int, target: int) -> None:
-    """Writes the model's buffers, counts the push and closes it. Safe to repeat from any point."""
+    """Writes the model's buffers and marks, counts the push and closes it. Safe to repeat from any point."""
     for e in range(len(push.entries)):
         entry = push.entries[e]
         descriptor = addresses[entry[TENSOR]]
@@ -185,6 +185,7 @@ def _commit(addresses: Any, slot: SlotArgs, push: PushArgs, seq: int, target: in
                 copy_as(target + entry[TARGET], entry[TARGET_TYPE], values, entry[SOURCE_TYPE], size)
             if target != NO_TARGET and entry[BASE_SHIFT]:
                 copy(target + entry[TARGET] + entry[BASE_SHIFT], values, size_as(size, entry[SOURCE_TYPE]))
+    marks.mark_push(addresses, push.entries, push.source)
     record = words(_record_at(slot))
     fence()
     words(slot.control_at)[at.PUSHES + slot.number] = record[at.PUSHES_AFTER]

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from hogwild._cli import values
 from hogwild.protocol import address
+from hogwild.protocol.errors import AuthenticationError
 from hogwild.server.settings import Settings
 
 log = logging.getLogger("hogwild")
@@ -55,6 +56,7 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     add("--scratch", type=Path, help=argparse.SUPPRESS)
     keygen = values.add_command(commands, "keygen", "print a new secret, for HOGWILD_SECRET", "hogwild keygen > secret")
     keygen.set_defaults(run=_keygen)
+    keygen.add_argument("--read-only", action="store_true", help="make one from the current secret, that can only read")
 
 
 def _serve(args: argparse.Namespace) -> int:
@@ -70,6 +72,8 @@ def _serve(args: argparse.Namespace) -> int:
     if args.parent and not args.metrics:  # the process that started it reports to the user
         log.setLevel(logging.WARNING)
     keys = secret.from_environment()
+    if keys and not keys.server_secret:
+        raise AuthenticationError("a server cannot use a read-only secret. Give it the secret which that was made from")
     if secret.is_exposed():
         log.warning("any user can read the file that HOGWILD_SECRET_FILE names: make a new secret, and `chmod 600` it")
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
@@ -100,8 +104,14 @@ def _own_folder(bind: str, command: list[str]) -> Path:
 def _keygen(args: argparse.Namespace) -> int:
     from hogwild.worker.client import secret
 
+    if not args.read_only:
+        made = secret.generate()
+    elif keys := secret.from_environment():
+        made = keys.read_only_secret()
+    else:
+        raise AuthenticationError("a read-only secret is made from the server's: set HOGWILD_SECRET_FILE to that first")
     with contextlib.suppress(io.UnsupportedOperation):
         if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
             os.fchmod(sys.stdout.fileno(), 0o600)
-    print(secret.generate())
+    print(made)
     return 0

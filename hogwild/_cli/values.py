@@ -47,9 +47,9 @@ def size(text: str) -> int:
 
 
 def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
-    text = f"how often to save; 0 for never (default: {Settings.checkpoint_every:g})"
+    text = "how often to save; 0 for never (default: as often as takes 5%% of the time, from 2 to 60 s)"
     parser.add_argument("--checkpoint-every", type=seconds, metavar="SECONDS", help=text)
-    text = f"checkpoints to keep, beside the tagged ones (default: {Settings.keep})"
+    text = f"checkpoints to keep, beside tagged and hourly ones (default: {Settings.keep})"
     parser.add_argument("--keep", type=whole(1), metavar="N", help=text)
 
 

@@ -58,11 +58,14 @@ def _model(name: str, model: dict[str, Any]) -> list[RenderableType]:
     if staleness["level"]:
         parts.append(literal("the workers have unlike data, so the fast ones are kept level with the slow"))
     parts += [_table(*item) for item in model.get("tables", {}).items()]
+    if behind := model["tables_behind"]:
+        parts.append(literal(f"the version counts {behind:,} pushes that the tables lost with a machine"))
     if model["counters"]:
         parts.append(literal("  ".join(f"{key} {count:,}" for key, count in model["counters"].items())))
     for key, metric in model["metrics"].items():
         window = min(metric["count"], 100)
         parts.append(literal(f"{key} {metric['last']:.5g}  (mean of the last {window}: {metric['mean']:.5g})"))
+    parts += map(_reader, sorted(model["readers"], key=lambda reader: reader["label"]))
     workers = sorted(model["workers"], key=lambda worker: worker["number"])
     return [*parts, _workers(workers), *_workers_figures(workers)] if workers else [*parts, "no workers"]
 
@@ -76,6 +79,12 @@ def _table(name: str, table: dict[str, Any]) -> Text:
     facts += [f"{table['turned_away']:,} ids turned away"] if table["turned_away"] else []
     facts += [f"{table['drawn']:.0%} drawn"] if table["drawn"] < 1 else []
     return literal(f"table {name}  {', '.join(facts)}")
+
+
+def _reader(reader: dict[str, Any]) -> Text:
+    pin = "" if reader["checkpoint"] is None else f"pinned to {reader['checkpoint']}, "
+    lag = f"{reader['lag']:,} pushes behind, refreshed {duration(reader['age'])} ago"
+    return literal(f"reader {reader['label']}  {pin}version {reader['version']:,}, {lag}")
 
 
 def _worker_table(columns: Iterable[str]) -> Table:

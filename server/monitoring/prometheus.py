@@ -76,6 +76,7 @@ class _Collector:
                 counted.add_metric([model, name], count)
         yield from (workers, partial, memory, staleness, pushing, share, level, reported, counted)
         yield from self._workers()
+        yield from self._readers()
         yield from self._progress()
         yield from self._tables()
         failing = self._server["checkpoint_error"] is not None
@@ -100,6 +101,15 @@ class _Collector:
                 for name, metric in worker["metrics"].items():
                     reported.add_metric([*whose, name], metric["mean"])
         yield from (names, rates, norms, reported)
+
+    def _readers(self) -> Iterator[Metric]:
+        figures = {"lag": ("lag", "Pushes that it lacks."), "age_seconds": ("age", "Since its last refresh began.")}
+        for name, (key, text) in figures.items():
+            family = GaugeMetricFamily(f"hogwild_reader_{name}", text, labels=["model", "reader", "label"])
+            for model, info in self._models.items():
+                for reader in info["readers"]:
+                    family.add_metric([model, str(reader["id"]), reader["label"]], reader[key])
+            yield family
 
     def _progress(self) -> Iterator[Metric]:
         for name, (key, text) in _PROGRESS.items():

@@ -21,6 +21,7 @@ _NOW, _MORE_NOW = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
 _QUEUED_MESSAGES = 16  # a connection, each way
 _BATCH = 64
+_WRITER = "writer"  # libzmq marks each message with the user id that its connection was given
 _LINGER_MS, _HANDSHAKE_MS = 500, 10_000
 
 
@@ -82,10 +83,10 @@ class EncryptedServerSocket:
     def _answer_handshakes(self) -> None:
         while self._handshakes.poll(0):
             version, request_id, _, _, _, mechanism, *credentials = self._handshakes.recv_multipart()
-            allowed = mechanism == b"CURVE" and hmac.compare_digest(
-                credentials[0], z85.decode(self._keys.client_public)
-            )
-            self._handshakes.send_multipart([version, request_id, b"200" if allowed else b"400", b"", b"", b""])
+            key, known = z85.encode(credentials[0]) if mechanism == b"CURVE" else b"", self._keys
+            may_write = hmac.compare_digest(key, known.client_public)
+            code = b"200" if may_write or hmac.compare_digest(key, known.reader_public) else b"400"
+            self._handshakes.send_multipart([version, request_id, code, b"", _WRITER.encode() * may_write, b""])
 
     def bind(self, address: str) -> str:
         self._socket.ipv6 = "[" in address
@@ -132,7 +133,7 @@ class EncryptedServerSocket:
         frame = header = self._socket.recv(_NOW, copy=False)
         if self._limit.silent:
             self._limit.silent.pop(header.get(zmq.SRCFD), None)  # type: ignore[call-overload]
-        request = self._endpoint.begin(peer, header.bytes)
+        request = self._endpoint.begin(peer, header.bytes, may_write=_user_of(header) == _WRITER)
         while frame.more:
             frame = self._socket.recv(_NOW, copy=False)
             if request and (space := request.space(len(frame))):
@@ -163,3 +164,10 @@ class EncryptedServerSocket:
         except ConnectionError:
             return False
         return True
+
+
+def _user_of(frame: zmq.Frame) -> object:
+    try:
+        return frame.get("User-Id")  # type: ignore[call-overload]
+    except zmq.ZMQError:  # it was given none
+        return None

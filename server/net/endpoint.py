@@ -15,6 +15,7 @@ from hogwild.protocol.messages import Error, Message, Part, Ping, Resend, Wait
 from hogwild.protocol.payload import Bytes, parts
 from hogwild.protocol.shortage import shortage
 from hogwild.server.net.inbox import FREE_BYTES, Inbox, Payload
+from hogwild.server.net.read_only import check_only_reads
 
 log = logging.getLogger("hogwild")
 
@@ -124,7 +125,7 @@ class Endpoint:
         self._closed = True
         self._server_socket.close()
 
-    def begin(self, peer: Peer, header: bytes) -> Request | None:
+    def begin(self, peer: Peer, header: bytes, may_write: bool = True) -> Request | None:
         """Takes a message's header. The socket then gives the request any payload, and calls `end`."""
         self.messages += 1
         request = None
@@ -142,6 +143,8 @@ class Endpoint:
                 self.finish(earlier)
             request = self._requests[peer] = Request(self, peer, message)
             self._moved_at[peer] = self._ticks
+            if not may_write:
+                check_only_reads(message)
             if message.size:
                 self._make_room(message.size)
                 request.payload = self._inbox.take(message.size)

@@ -5,6 +5,7 @@ It reads each manifest once, so that a save costs about the same however many ch
 
 import collections
 import contextlib
+import fcntl
 import functools
 import hashlib
 import os
@@ -34,6 +35,26 @@ def names_in(root: Path) -> list[str]:
             else:
                 (root / name).rename(root / name.removesuffix(SUPERSEDED))
     return os.listdir(root)
+
+
+@contextlib.contextmanager
+def _locked(path: Path, how: int) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, how)
+        except BlockingIOError:
+            raise
+        except OSError:  # this filesystem has no such locks
+            pass
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def unpruned(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Keeps a running server from removing a checkpoint while it is verified, which may outlast the next save."""
+    return _locked(path, fcntl.LOCK_SH)
 
 
 class Record(NamedTuple):
@@ -169,8 +190,21 @@ class Catalog:
                 if (group >= whole and self._is_whole.get(group, True)) or not (group or place):
                     yield record
 
+    def _first_in_each(self, seconds: float) -> list[Record]:
+        """Of the automatic ones, in each period of that length. Newest first."""
+        labelled = ((record, record.label) for record in self._usable if record.label)
+        return list({label.created // seconds: each for each, label in labelled if label.is_automatic}.values())
+
+    def _kept_by_age(self, keep: int) -> list[Record]:
+        """Automatic saves may come every few seconds, so only the first of each minute counts towards `keep`."""
+        if keep == 1:
+            return self._usable[:1]
+        firsts = self._first_in_each(60)
+        counted = [each for each in self._usable if each in firsts or not (each.label and each.label.is_automatic)]
+        return [self._usable[0], *counted[:keep], *self._first_in_each(3600)[:2]]
+
     def prune(self, keep: int) -> None:
-        kept = {record.number for record in (*self._usable[:keep], *self._tagged())}
+        kept = {record.number for record in (*self._kept_by_age(keep), *self._tagged())}
         for name, newest in self._models_in(self._usable[0]).items():
             if newest.model.overflowed:
                 spare = next((copy.record for copy in self.copies(name) if not copy.model.overflowed), None)
@@ -179,8 +213,8 @@ class Catalog:
             kept.update([spare.number] if spare else [])
         for record in self._usable:
             if record.label and record.number not in kept:  # one with no label may have a tag
-                with contextlib.suppress(OSError):  # renamed first, so that a kill leaves no half of it
-                    gone = record.path.rename(self.root / DRAFT)
+                with contextlib.suppress(OSError), _locked(record.path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    gone = record.path.rename(self.root / DRAFT)  # first, so that a kill leaves no half of it
                     del self._known[record.path.name]
                     shutil.rmtree(gone)
         groups = {record.label.group for record in self.records if record.label}

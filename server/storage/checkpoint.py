@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import re
 import shutil
 from collections.abc import Mapping
@@ -20,7 +21,7 @@ from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.payload import as_bytes
 from hogwild.protocol.rules import WEIGHTS
 from hogwild.server.storage.array_files import ArrayFiles
-from hogwild.server.storage.catalog import DRAFT, Catalog, names_in
+from hogwild.server.storage.catalog import DRAFT, Catalog, names_in, unpruned
 from hogwild.server.storage.manifest import DamagedError, SavedModel, read_label, read_manifest, read_models, reading
 
 log = logging.getLogger("hogwild")
@@ -67,9 +68,9 @@ class Checkpoint:
 
     def __init__(self, path: Path, mapped: bool = True) -> None:
         self.path = path
-        self.manifest = read_manifest(path)
-        self.models = read_models(path, self.manifest)
-        with reading(path):
+        with reading(path), unpruned(path):
+            self.manifest = read_manifest(path)
+            self.models = read_models(path, self.manifest)
             self.files = {each.name: ArrayFiles(path, n, each) for n, each in enumerate(self.models)}
             self.arrays = {name: files.mapped() for name, files in self.files.items() if mapped}
             self.final_edits = {each.name: _read_final_edit(path, n, each) for n, each in enumerate(self.models)}
@@ -106,6 +107,8 @@ def latest(directory: Path, *, set_aside: bool = False) -> Checkpoint | None:
         try:
             found = Checkpoint(path, mapped=not set_aside)
         except DamagedError as error:
+            if not os.path.lexists(path):  # a newer one has just replaced it
+                return latest(directory, set_aside=set_aside)
             if (label := read_label(path)) and label.copy_of:
                 raise CheckpointError(
                     f"{error}. It was a rollback to checkpoint {label.copy_of}, which an earlier one would undo:"

@@ -99,6 +99,7 @@ class SavedModel(_Stored, kw_only=True):
     reached: tuple[Count, ...] = ()  # for each shard: how many pushes and writes it is known to have had
     rollback: Count = 0  # the id of its last rollback
     position: Position | None = None  # in the data that its workers share
+    tables_behind: Count = 0  # the pushes in its version that its tables have lost with a machine
 
     def __post_init__(self) -> None:
         count, names = len(self.spec.tensors), {WEIGHTS, *self.spec.rule_record.state_names}
@@ -172,6 +173,7 @@ class Manifest(msgspec.Struct, omit_defaults=True):
     tag: Tag | None = None
     copy_of: Count = 0  # the checkpoint that a rollback went back to
     group: Count = 0  # the same in the checkpoints that several shards made together
+    is_automatic: bool = False  # the server chose when to save it
 
 
 class Label(msgspec.Struct, frozen=True):
@@ -180,6 +182,8 @@ class Label(msgspec.Struct, frozen=True):
     tag: Tag | None = None
     copy_of: Count = 0
     group: Count = 0
+    is_automatic: bool = False
+    created: float = 0.0
 
 
 NO_LABEL = Label()
@@ -280,6 +284,6 @@ def drop_tag(folder: Path) -> None:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = msgspec.json.encode(manifest)
     outer = _Checksummed(FORMAT, hashlib.sha256(content).hexdigest(), msgspec.Raw(content))
-    label = Label(manifest.tag, manifest.copy_of, manifest.group)
+    label = msgspec.json.decode(content, type=Label)
     write_durably(folder / "label.json", [msgspec.json.encode(label)])
     write_durably(folder / "manifest.json", [msgspec.json.encode(outer)])

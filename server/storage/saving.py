@@ -39,8 +39,8 @@ class Served(NamedTuple):
 
     arrays: Mapping[ArrayKey, np.ndarray]
     layers: layers.Layers
-    # Gives each keyed table's slots that have been reassigned since the snapshot, and blocks further evictions.
-    replaced: Callable[[], contextlib.AbstractContextManager[dict[int, np.ndarray]]]
+    as_of: int  # in the model's record of changes
+    with_the_same_ids: Callable[[], contextlib.AbstractContextManager[object]]
     instead: layers.Source | None = None  # used in place of the arrays, while a table is being initialized
 
 
@@ -93,7 +93,8 @@ def drafted(
             for model, *_ in parts:
                 if (tag := label.tag) and model.overflowed and tag.model in (None, model.name) and tag.name != REPLACED:
                     raise CheckpointError(f"{model.describe_overflow()}, so the tag {tag.name!r} stays where it was")
-            write_manifest(draft, Manifest(server, time.time(), exact, listed, label.tag, label.copy_of, label.group))
+            label = msgspec.structs.replace(label, created=time.time())
+            write_manifest(draft, Manifest(server=server, exact=exact, models=listed, **msgspec.structs.asdict(label)))
             sync_folder(draft)
         yield commit
     except BaseException:
@@ -185,7 +186,7 @@ def _write_arrays(
     if source.instead:
         layers.write_whole(draft, number, model, source.instead)
     else:
-        source.layers.write(draft, number, model, source.arrays, may_add_layer)
-    with source.replaced() as slots:
-        content = source.layers.rows_again(model, source.arrays, slots)
+        source.layers.write(draft, number, model, source.arrays, source.as_of, may_add_layer)
+    with source.with_the_same_ids():
+        content = source.layers.rows_again(model, source.arrays, source.as_of)
     return layers.add_layer(draft, number, model, content)

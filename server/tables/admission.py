@@ -19,6 +19,7 @@ from hogwild.protocol.errors import LimitError
 from hogwild.protocol.lookups import Lookup
 from hogwild.protocol.rows import check_not_reserved
 from hogwild.protocol.shortage import shortage
+from hogwild.server.changes import ChangeRecord
 from hogwild.server.tables.slots import Slots
 from hogwild.server.tables.unknown import UnknownIds
 from hogwild.server.tables.waiting import WaitingIds
@@ -32,9 +33,9 @@ _MOST_CHOICES = 3  # for one lookup. Other workers may use a victim after it is 
 class Admission:
     """The caller must hold the model's `growing` lock."""
 
-    def __init__(self, allocator: Allocator, shared: SharedModel, index: int) -> None:
+    def __init__(self, allocator: Allocator, shared: SharedModel, record: ChangeRecord, index: int) -> None:
         self._shared, self._index = shared, index
-        self.slots = Slots(allocator, shared, index)
+        self.slots = Slots(allocator, shared, record, index)
         self.waiting = WaitingIds(allocator, shared.folder / f"waiting-{index}", self.slots.purpose)
         self.unknown = UnknownIds(self.slots.rows.header)
         self._victims, self._their_uses = np.zeros(0, np.int64), np.zeros(0, np.int32)  # the least used first
@@ -113,5 +114,6 @@ class Admission:
         if (floor := rows.header[at.USES_FLOOR]) > bags.MOST_USES // 2:
             rows.header[at.USES_FLOOR] = 0
             rows.array(USES)[:] = (rows.array(USES) - floor).clip(0)
+            self._shared.mark(self._index)
         self._victims, self._their_uses = self.slots.least_used(max(2 * needed, len(rows) // _VICTIMS_SHARE), spared)
         self._surplus = max(len(self._victims) - len(rows) // _VICTIMS_SHARE, 0)

@@ -1,7 +1,5 @@
 """Listing, reading and writing a table's rows, other than by lookups and pushes."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from hogwild.engine import layout as at
@@ -60,12 +58,12 @@ def prepare(slots: Slots, write: RowWrite) -> None:
     slots.reserve(min(int(kept) + len(write.ids), limit))
 
 
-def write_keyed(table: Admission, write: RowWrite) -> None:
+def write_keyed(shared: SharedModel, table: Admission, write: RowWrite) -> None:
     """Safe to repeat from any point."""
     slots, places = table.slots, table.slots.find(write.ids)
     if write.method == UPDATE:
         write = write._replace(arrays={name: rows[places >= 0] for name, rows in write.arrays.items()})
-        return _write(write, [slots.rows.array(name) for name in write.arrays], places[places >= 0])
+        return _write(shared, write, places[places >= 0])
     table.waiting.forget(write.ids)
     if write.method == DELETE:
         return slots.remove(places[places >= 0])
@@ -80,14 +78,14 @@ def write_keyed(table: Admission, write: RowWrite) -> None:
         slots.evict_down_to(slots.limit - len(new), spared=places)
     slots.add(new)
     slots.note_use(places := slots.find(write.ids))
-    return _write(write, [slots.rows.array(name) for name in write.arrays], places)
+    return _write(shared, write, places)
 
 
 def write_fixed(shared: SharedModel, write: RowWrite) -> None:
-    places = write.ids - shared.shard_spec.rows[write.tensor].start
-    _write(write, [shared.arrays[write.tensor, name] for name in write.arrays], places)
+    _write(shared, write, write.ids - shared.shard_spec.rows[write.tensor].start)
 
 
-def _write(write: RowWrite, arrays: Sequence[np.ndarray], places: np.ndarray) -> None:
-    for array, rows in zip(arrays, write.arrays.values(), strict=True):
-        array.reshape(-1, rows.shape[1])[places] = rows
+def _write(shared: SharedModel, write: RowWrite, places: np.ndarray) -> None:
+    for name, rows in write.arrays.items():
+        shared.whole((write.tensor, name)).reshape(-1, rows.shape[1])[places] = rows
+    shared.mark(write.tensor, places)

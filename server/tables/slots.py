@@ -10,6 +10,7 @@ from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
 from hogwild.protocol.lookups import FREE_ID
 from hogwild.protocol.model import Keyed
+from hogwild.server.changes import ChangeRecord
 from hogwild.server.tables import rows
 
 _SWEEPS_A_LIFE = 8  # so a row outlasts its `steps_to_live` by an eighth at most
@@ -20,12 +21,11 @@ _LEAST_HEADROOM, _HEADROOM_SHARE = 128 << 10, 64  # a full table leaves room for
 class Slots:
     """The caller must hold the model's `growing` lock."""
 
-    def __init__(self, allocator: Allocator, shared: SharedModel, index: int) -> None:
-        self._allocator, self._shared, self._index = allocator, shared, index
+    def __init__(self, allocator: Allocator, shared: SharedModel, record: ChangeRecord, index: int) -> None:
+        self._allocator, self._shared, self._record, self._index = allocator, shared, record, index
         self.purpose = f"table {shared.spec.tensors[index].name!r}"
         self._free = [np.flatnonzero(self.rows.array(IDS) == FREE_ID)] if self.rows.header[at.HAS_FREE] else []
         self._free_count = sum(map(len, self._free))
-        self.reassigned: np.ndarray | None = None  # during a save: which of its slots have changed hands
         self.removals = 0
         self._cursor, self._unswept = 0, 0.0  # the next slot to check for expiry, and how many are due a check
         self._swept_at, self._all_swept_at = self._step, -1
@@ -62,8 +62,7 @@ class Slots:
         return slots
 
     def note_reassigned(self, slots: np.ndarray) -> None:
-        if self.reassigned is not None:
-            self.reassigned[slots[slots < len(self.reassigned)]] = True
+        self._record.note_new_ids(self._index, slots)
 
     def reserve(self, count: int) -> bool:
         """Claims memory for this many slots in all, or changes nothing. Returns whether it had to."""
@@ -92,6 +91,7 @@ class Slots:
         if not len(ids):
             return False
         has_grown = self.reserve(len(self.rows) + len(ids))
+        self.note_reassigned(np.arange(len(self.rows), len(self.rows) + len(ids)))
         admission.append(self.descriptor, ids)
         return has_grown
 
@@ -122,6 +122,7 @@ class Slots:
     def note_use(self, slots: np.ndarray | slice) -> None:
         if self.options.steps_to_live:
             self.rows.array(LAST_USED)[slots] = np.int64(self._step).astype(np.int32)
+            self._shared.mark(self._index, None if isinstance(slots, slice) else slots)
 
     def expire(self, besides: np.ndarray | None = None) -> None:
         """Does the part of the sweep that is due, or a few milliseconds of it. The ids `besides` are in use."""

@@ -11,7 +11,7 @@ import numpy as np
 from hogwild.engine import layout as at
 from hogwild.engine import lookups
 from hogwild.engine.calls import admission, bags, faults
-from hogwild.engine.keyed import IDS, KeyedRows
+from hogwild.engine.keyed import IDS, MARK_COLUMNS, KeyedRows
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.protocol.errors import BusyError, ProtocolError
@@ -20,6 +20,7 @@ from hogwild.protocol.messages import Configure, FindRows, ListRows
 from hogwild.protocol.model import ArrayKey, ModelSpec
 from hogwild.protocol.rows import RowWrite
 from hogwild.protocol.rules import WEIGHTS
+from hogwild.server.changes import ChangeRecord
 from hogwild.server.storage.array_files import ArrayFiles
 from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedKeyed, SavedModel
 from hogwild.server.tables import row_access, rows
@@ -77,8 +78,8 @@ def _purpose(spec: ModelSpec, index: int) -> str:
 
 
 class Tables:
-    def __init__(self, allocator: Allocator, shared: SharedModel) -> None:
-        self._allocator, self._shared = allocator, shared
+    def __init__(self, allocator: Allocator, shared: SharedModel, record: ChangeRecord) -> None:
+        self._allocator, self._shared, self._record = allocator, shared, record
         self.table_init = TableInit(allocator, shared)
         self._admissions: dict[int, Admission] = {}
         self._making = threading.Lock()
@@ -96,7 +97,7 @@ class Tables:
     def _admission(self, index: int) -> Admission:
         with self._making:
             if index not in self._admissions:
-                self._admissions[index] = Admission(self._allocator, self._shared, index)
+                self._admissions[index] = Admission(self._allocator, self._shared, self._record, index)
         return self._admissions[index]
 
     def repair(self) -> None:
@@ -172,7 +173,7 @@ class Tables:
                 self._admission(index).slots.note_use(slice(None))
             for each in writes:
                 if each.tensor in shared.keyed:
-                    row_access.write_keyed(self._admission(each.tensor), each)
+                    row_access.write_keyed(shared, self._admission(each.tensor), each)
                 else:
                     row_access.write_fixed(shared, each)
 
@@ -207,35 +208,25 @@ class Tables:
             finally:
                 self._shared.growing.release()
 
-    def snapshot(self, count: int) -> tuple[dict[int, SavedKeyed], dict[ArrayKey, np.ndarray]]:
-        """Returns the counts and the current arrays of the keyed tables among the first `count` tensors."""
-        figures, arrays = {}, dict[ArrayKey, np.ndarray]()
-        with self._shared.growing if self._shared.keyed else contextlib.nullcontext():
-            for index, table in self._shared.keyed.items():
-                if index >= count:
-                    continue
-                admitting, header = self._admission(index), table.header
-                admitting.slots.reassigned = np.zeros(len(table), bool)
-                ids, counts = admitting.waiting.saved()
-                figures[index] = SavedKeyed(
-                    len(table), header[at.ROW_LIMIT], len(ids), header[at.EVICTED], header[at.USES_FLOOR]
-                )
-                arrays |= {(index, name): table.array(name) for name in table.columns}
-                if admitting.slots.options.min_count > 1:
-                    arrays |= {(index, WAITING_IDS): ids, (index, WAITING_COUNTS): counts}
-        return figures, arrays
+    def with_the_same_ids(self) -> contextlib.AbstractContextManager[object]:
+        """Inside it, no keyed table gains or loses a row."""
+        return self._shared.growing if self._shared.keyed else contextlib.nullcontext()
 
-    @contextlib.contextmanager
-    def replaced(self) -> Iterator[dict[int, np.ndarray]]:
-        """Yields each table's slots that have been reassigned since the snapshot, and blocks evictions meanwhile."""
-        every = {index: each.slots for index, each in self._admissions.copy().items()}
-        with self._shared.growing if every else contextlib.nullcontext():
-            found = {
-                index: np.flatnonzero(each.reassigned) for index, each in every.items() if each.reassigned is not None
-            }
-            for each in every.values():
-                each.reassigned = None
-            yield {index: slots for index, slots in found.items() if len(slots)}
+    def snapshot(self, count: int) -> tuple[dict[int, SavedKeyed], dict[ArrayKey, np.ndarray]]:
+        """The counts and the arrays of the keyed tables among the first `count` tensors, `with_the_same_ids`."""
+        figures, arrays = {}, dict[ArrayKey, np.ndarray]()
+        for index, table in self._shared.keyed.items():
+            if index >= count:
+                continue
+            admitting, header = self._admission(index), table.header
+            ids, counts = admitting.waiting.saved()
+            figures[index] = SavedKeyed(
+                len(table), header[at.ROW_LIMIT], len(ids), header[at.EVICTED], header[at.USES_FLOOR]
+            )
+            arrays |= {(index, name): table.array(name) for name in table.columns if name not in MARK_COLUMNS}
+            if admitting.slots.options.min_count > 1:
+                arrays |= {(index, WAITING_IDS): ids, (index, WAITING_COUNTS): counts}
+        return figures, arrays
 
     def status(self) -> dict[str, dict[str, Any]]:
         return {

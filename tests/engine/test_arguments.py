@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls import bags, bases, copies, fingerprints, loader, table_init
+from hogwild.engine.calls import bags, bases, copies, loader, table_init
 from hogwild.engine.calls.push import PushArgs
 from hogwild.engine.calls.splits import ALONE
 from hogwild.engine.memory import Allocator
@@ -119,10 +119,10 @@ def test_a_push_checks_its_records_and_their_fields_before_it_changes_anything(t
 
 
 def test_calls_leave_their_arguments_reference_counts_alone():
-    content, hashes = np.zeros(8, np.uint8), np.zeros(1, np.int64)
-    before = sys.getrefcount(content), sys.getrefcount(hashes)
+    ids, work = np.zeros(1, np.int64), np.zeros(14, np.int64)
+    before = sys.getrefcount(ids), sys.getrefcount(work)
     for _ in range(10):
-        fingerprints.of_extents(content, 8, hashes=hashes)
+        bags.group(ids, work=work)
         with pytest.raises(TypeError):
-            fingerprints.of_extents(hashes, 8, hashes=content)
-    assert (sys.getrefcount(content), sys.getrefcount(hashes)) == before
+            bags.group(ids, work=work.view(np.uint8))
+    assert (sys.getrefcount(ids), sys.getrefcount(work)) == before

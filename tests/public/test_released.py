@@ -110,7 +110,8 @@ def test_pickled_tables_draw_the_same_rows_on_a_new_server_and_train(at, seen):
 
 @pytest.mark.parametrize("folder", [DATA, ROOT / "tests/data/b4c6283"], ids=lambda folder: folder.name)
 def test_every_released_name_signature_and_flag_remains(folder):
-    assert surface.broken_promises(json.loads((folder / "surface.json").read_text()), surface.describe()) == []
+    broken = surface.broken_promises(json.loads((folder / "surface.json").read_text()), surface.describe())
+    assert broken == ["hogwild serve --checkpoint-every: default was 60, and is None"]  # the changelog has its step
 
 
 def test_every_optimizer_accepts_the_options_that_it_declared(at):

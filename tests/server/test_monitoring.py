@@ -107,7 +107,7 @@ def test_prometheus_has_each_tables_rows_memory_and_evictions(serve):
     }
     assert found == {
         "hogwild_table_rows": 2,
-        "hogwild_table_bytes": 4096 + 2 * 28,
+        "hogwild_table_bytes": 4096 + 2 * 29,
         "hogwild_table_evictions_total": 1,
         "hogwild_table_turned_away_total": 0,
         "hogwild_table_unknown": 1,

@@ -13,6 +13,8 @@ from torch import nn
 
 import hogwild
 from hogwild.server.storage import checkpoint
+from hogwild.server.storage.catalog import Catalog, unpruned
+from hogwild.server.storage.manifest import Manifest, write_manifest
 from hogwild.worker.client.queries import status
 
 pytestmark = pytest.mark.slow
@@ -143,3 +145,69 @@ def test_a_stored_checkpoint_of_format_2_opens():
     expected = torch.arange(200.0)
     expected[70], expected[199] = -2, -3
     assert_identical(exported(ROOT / "tests/data/format-2")["w"], expected)
+
+
+@pytest.mark.parametrize("transport", ["wire", "journaled"])
+def test_after_any_change_a_save_of_the_changes_equals_the_servers_arrays(serve, transport):
+    def train(ids):
+        optimizer.zero_grad()
+        (model["keyed"](ids << 20).sum() + model["fixed"](ids).square().sum() + model["sparse"](ids).sum()).backward()
+        optimizer.step()
+
+    def arrays(path):
+        return {key: each.tobytes() for key, each in checkpoint.Checkpoint(path).arrays["default"].items()}
+
+    server, keyed = serve(), hogwild.KeyedEmbedding(WIDTH, max_rows=3000, min_count=2, steps_to_live=9)
+    tables = {"keyed": keyed, "fixed": hogwild.Embedding(ROWS, WIDTH), "sparse": nn.Embedding(ROWS, 3, sparse=True)}
+    model = nn.ModuleDict(tables)
+    changes = [
+        *[lambda: train(torch.randint(4000, (3000,)))] * 4,
+        lambda: keyed(keyed.ids()[:50]),  # which only counts their uses
+        lambda: keyed.delete(keyed.ids()[::5]),
+        lambda: keyed.assign([1, 2], torch.ones(2, WIDTH)),
+        lambda: model["fixed"].assign([0, ROWS - 1], torch.ones(2, WIDTH)),
+        lambda: (model["sparse"].weight.data[ROWS - 1].add_(1), train(torch.arange(3))),
+    ]
+    with hogwild.Adagrad(model, address=server.address, transport=transport) as optimizer:
+        for change in (*changes[:2], *changes):
+            change()
+            keyed.ids()  # which removes the rows that have expired
+            optimizer.checkpoint()
+        optimizer.checkpoint("layers")
+    layered = checkpoint.existing(server.directory)[0]
+    assert server.stop() == 0 and len(list(layered.glob("*.changes-*"))) >= 7
+    assert arrays(layered) == arrays(checkpoint.existing(server.directory)[0])
+
+
+def test_by_default_a_lost_machine_costs_only_what_came_after_a_recent_save(serve):
+    def saved_versions():
+        return [each.version for each in Catalog(server.directory).refresh().newest_models()]
+
+    server = serve(automatic=True)
+    with hogwild.SGD(model := Flat(4), address=server.address) as optimizer:
+        for _ in range(2):
+            push(optimizer)
+            wait_until(lambda: saved_versions() == [optimizer.version], 50)
+    server.lose_memory()
+    assert server.start().model()["version"] == 2 and model.w.any()
+
+
+def test_frequent_saves_push_out_neither_older_ones_nor_those_that_were_asked_for(tmp_path):
+    catalog, asked = Catalog(tmp_path), 7110
+    for number, seconds in enumerate([*range(0, 7000, 500), *range(7000, 7200, 10)], 1):
+        (folder := tmp_path / "checkpoints" / f"{number:06d}").mkdir(parents=True)
+        write_manifest(folder, Manifest("server", seconds, False, [], is_automatic=seconds != asked))
+        catalog.refresh().prune(3)
+        assert len(catalog.refresh().records) <= 6
+    assert [each.label.created for each in catalog.records] == [7190, 7140, asked, 7080, 4000, 0]
+
+
+def test_a_checkpoint_that_is_being_read_is_not_pruned(serve):
+    server = serve("--keep", 1)
+    with hogwild.SGD(Flat(4), address=server.address) as optimizer:
+        optimizer.checkpoint()
+        with unpruned(first := checkpoint.existing(server.directory)[0]):
+            optimizer.checkpoint()
+            assert first.exists()
+        optimizer.checkpoint()
+        assert not first.exists()

@@ -255,7 +255,7 @@ def test_status_shows_rows_memory_and_evictions_over_all_shards(at, shards):
         for ids in any_ids(1500).split(100):
             see(model["users"], ids)
         shown = cli("status", "--address", at["address"]).stdout
-    assert "table users.weight  1,000 of 1,000 rows, 40.3 kB, 500 evictions, 100.0% of recent ids unknown" in shown
+    assert "table users.weight  1,000 of 1,000 rows, 41.3 kB, 500 evictions, 100.0% of recent ids unknown" in shown
     assert "table films.weight  2,500 rows, 1.0 MB" in shown
 
 

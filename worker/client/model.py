@@ -5,7 +5,7 @@ import copy
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -134,6 +134,15 @@ class ModelClient:
         """Makes a request about this model to the first shard, exactly once."""
         return self._exclusively(self._first.request, kind(model=self.name, **fields))
 
+    def share(self, message: Callable[..., m.Share]) -> m.Shared:
+        """As `request`. A retry after a restore must say what that has lost."""
+
+        def send(first: ShardClient) -> Any:
+            return first.with_retries(lambda _: first.call(message(model=self.name, lost=self.losses)), None)
+
+        reply: m.Shared = self._exclusively(send, self._first)
+        return reply
+
     @contextlib.contextmanager
     def unless_busy(self) -> Iterator["ModelClient"]:
         """Itself. But a signal handler that has interrupted a request gets another client, which is no worker."""
@@ -152,6 +161,12 @@ class ModelClient:
 
     def refresh(self) -> None:
         self.adopt(self.describe())
+
+    def keep_to_its_lineage(self) -> None:
+        """As `refresh`, for a client that is no worker. Its requests then fail after a rollback or a fresh start."""
+        self.adopt(found := self.describe())
+        for shard, description in zip(self.shards, found, strict=True):
+            shard.epoch = description.epoch
 
     def adopt(self, found: Sequence[m.Description]) -> None:
         specs = []
@@ -244,10 +259,18 @@ class ModelClient:
         for shard in self.shards:
             shard.is_rolled_back = False
 
-    def offer_from(self, own_copy: Callable[[], dict[int, np.ndarray]]) -> None:
-        """That gives the worker's dense weights, by index, for a server that has lost its own."""
+    def offer_from(self, own_copy: Callable[[], dict[int, np.ndarray]], pushes_rows: Callable[[], bool] = bool) -> None:
+        """The first gives the worker's dense weights, by index, for a server that has lost its own."""
         for shard in self.shards:
-            shard.own_copy = own_copy
+            shard.own_copy, shard.pushes_rows = own_copy, pushes_rows
+
+    @property
+    def losses(self) -> tuple[m.Loss, ...]:
+        return tuple(shard.loss for shard in self.shards if shard.loss)
+
+    def forget_losses(self, told: Collection[m.Loss]) -> None:
+        for shard in self.shards:
+            shard.loss = None if shard.loss in told else shard.loss
 
     def note_weights(self) -> None:
         """Notes that the worker's weights are as of the last reply. Its next push's staleness counts from there."""

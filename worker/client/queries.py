@@ -32,7 +32,7 @@ def status(address: str, timeout: float = 5.0) -> dict[str, Any]:
             for table, figures in part["tables"].items():
                 if table in model["tables"]:
                     _add_shard(model["tables"][table], figures, part["shard"])
-            for key in ("rejected", "partial"):
+            for key in ("rejected", "partial", "tables_behind"):
                 model[key] = max(model[key], part[key])
     listed = {server["id"] for server in whole["servers"]}
     for model in whole["models"].values():

@@ -108,6 +108,8 @@ class ShardClient:
         self.own_copy: Callable[[], dict[int, np.ndarray]] = dict  # its dense weights as of `based_on`, by index
         self.holds_copy = False  # whether `own_copy` is from this epoch
         self.is_rolled_back = False  # the model has been rolled back, and this worker has yet to take its weights
+        self.loss: m.Loss | None = None  # of pushes to tables, until the first shard has heard of it
+        self.pushes_rows: Callable[[], bool] = bool  # whether it trains any tensor that `own_copy` lacks
         self._wrote_at = -1  # the version at which it last stored or edited weights
         self.edits = collections.deque[tuple[m.Edit, Sequence[Bytes]]]()  # that have had no answer yet
         self.temporary = False
@@ -333,6 +335,8 @@ class ShardClient:
         self._join()
         self.version = self.based_on = origin = self.describe().origin
         related = lineage_of(self.epoch) == lineage_of(old_epoch)
+        if loses_rows := related and self.pushes_rows() and newest > found.restored_at:
+            self.loss = m.Loss(self.index, self.epoch, found.restored_at)
         if not related:
             self.is_rolled_back = True
             outcome = (
@@ -341,7 +345,8 @@ class ShardClient:
         elif origin >= newest:
             outcome = (
                 f"was restored after its server lost its memory. Its dense weights are those of version {origin}, from"
-                " the newest copy; optimizer state and tables may be older"
+                f" the newest copy; its optimizer state{' and tables' * loses_rows} went back to version"
+                f" {found.restored_at}"
             )
         else:
             outcome = f"was restored at version {origin}: at least {newest - origin} pushes were lost"

@@ -57,7 +57,7 @@ class Replica:
         self._epoch = 0  # as of the last restructuring
         self.after_rollback: list[Hook] = []  # each forgets what it holds from the training that was undone
         self.around_reading: Callable[[], Any] = contextlib.nullcontext  # for an owner that holds unsent steps
-        client.offer_from(Hook(self.own_copy))
+        client.offer_from(Hook(self.own_copy), Hook(self._pushes_rows))
 
     @property
     def needs_restructuring(self) -> bool:
@@ -116,6 +116,9 @@ class Replica:
         """Returns the dense base copies, by index, for a server that has lost its weights."""
         sound = (local for local in self._received_whole if not local.spec.buffer or local.base.isfinite().all())
         return {local.index: local.flatten(local.base) for local in sound}
+
+    def _pushes_rows(self) -> bool:
+        return any(local.remote or local.by_rows for local in self.structure.trained)
 
     # Edits.
 

@@ -1,6 +1,7 @@
 """The batches that this worker holds. Each passes from queue to queue, and leaves with the push that commits it."""
 
 import collections
+import functools
 import itertools
 from typing import Any
 
@@ -33,6 +34,7 @@ class HeldBatches:
         self.losses = 0  # how often it has lost all that it held
         self._has_lost_gradients = False  # and the script had used some of those
         self.may_take = False
+        self.has_gone_back = False  # the job's position has, with its tables, since this loop began
         self._generation = self._committed = self._known = 0  # as in `Commit`. No generation makes a request due
 
     @property
@@ -42,7 +44,7 @@ class HeldBatches:
     @property
     def must_ask(self) -> bool:
         """Whether the server may differ on what this worker holds."""
-        return not self._generation
+        return not self._generation or bool(self._client.losses)
 
     def give_back(self, *queues: Queue) -> None:
         """The next request tells the server."""
@@ -94,11 +96,15 @@ class HeldBatches:
         if len(holding) > limits.ARRAYS:
             raise LimitError(f"a worker may hold {limits.ARRAYS:,} shared batches; call step() more often")
         self._generation = 0
-        reply: Shared = self._client.request(
+        message = functools.partial(
             Share, **self.place, **fields, epoch_id=self.epoch.id if self.epoch else 0, holding=holding,
             finished=tuple(self.finished), wanted=self.wanted(self._steps_ahead) if wants else Wanted(),
             per_step=min(self.per_step, limits.ARRAYS),
         )  # fmt: skip
+        reply = self._client.share(message)
+        self.has_gone_back |= bool(lost := self._client.losses)
+        if reply.is_known or reply.has_ended:
+            self._client.forget_losses(lost)
         self.finished = []
         if not reply.is_kept:
             self.lose_all()
@@ -110,7 +116,7 @@ class HeldBatches:
 
     def take(self) -> bool:
         """From shared memory, if this worker maps it."""
-        if self.may_take and self._generation and self.per_step:
+        if self.may_take and self.per_step and not self.must_ask:
             self._add(self._client.take_batches(Commit(self._generation, 0, self._known, self.wanted(1))))
         return bool(self.granted)
 

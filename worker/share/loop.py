@@ -42,7 +42,8 @@ class Loop:
             last.check_has_trained()
         # The epoch before, whose batches it can load too, if their worker has died with them.
         self._earlier: Ordered | None = last.ordered if last and last.source.data is source.data else None
-        self._length = len(source.data)
+        self._has_ended_last = bool(last and last.has_ended and last.last_reply.cut_at is None)
+        self._length, self._held.has_gone_back = len(source.data), False
         self.ordered: Ordered | None = None
         self._order: Order | None = None
         self._start = b""
@@ -175,6 +176,7 @@ class Loop:
         self._held.place = {
             "number": self._feed.loops, "length": self._length, "is_inside": True,
             "reaches_back": self._earlier is not None, "has_schedulers": bool(self._schedulers.all),
+            "has_ended_last": self._has_ended_last,
         }  # fmt: skip
         while not (reply := self._ask(start=self._start, waits=True)).has_ended and not reply.is_known:
             pass
@@ -217,7 +219,7 @@ class Loop:
         self._held.place["digest"], self._held.may_take, self._told_cadence = self._order.digest, False, False
         if is_first:
             self._schedulers.begin_at(start.schedulers)
-        else:
+        elif not (self._held.has_gone_back and self._earlier and self._earlier[0].end == epoch.first):
             self._earlier, self._held.place["reaches_back"] = None, False
 
     def _refill(self, waits: bool) -> bool:

@@ -105,7 +105,7 @@ class Table(SavedTable):
             )
         # In a backward pass it is being recomputed. Any other call's ids are seen if its gradient is pushed.
         sees = self._keyed is not None and self.training and not in_backward() and will_have_gradients()
-        sees = sees and type(reader) is not GivenRows and requires_grad(own_parameters(self)["weight"])
+        sees = sees and not isinstance(reader, GivenRows) and requires_grad(own_parameters(self)["weight"])
         return Lookup(0, SEE if sees else PEEK, checked_ids(input, self._rows))
 
     def _result(self, reader: Reader, lookup: Lookup, shape: tuple[int, ...], padding: int | None = None) -> Tensor:

@@ -1,0 +1,1 @@
+"""Using a shared model with no optimizer."""
