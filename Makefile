@@ -89,6 +89,7 @@ bench: .venv/.has-bench
 	$(BIN)/python benchmarks/staleness_cost.py
 	$(BIN)/python benchmarks/step_profile.py
 	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/serving.py
 
 # Makes network namespaces, so needs root. SHAKESPEARE is the path of Tiny Shakespeare's input.txt.
 bench-local-steps: .venv/.has-bench

@@ -7,6 +7,9 @@ element must equal its lane's count of acknowledged pushes. A worker checks that
 Before each push a worker also decays another tensor of its lane by hand. The server adds that edit to the weights, so
 they differ from the worker's own unless it was applied exactly once.
 
+A reader of each model refreshes all the while. After each fault, a lane that it serves must lie between the ledger's
+counts from before and after a refresh. In the end it must equal the export.
+
 A killed worker leaves one push in doubt. Its successor takes another lane, and whoever next has that lane settles it.
 """
 
@@ -47,16 +50,18 @@ class Model(torch.nn.Module):
         self.keyed = hogwild.KeyedEmbeddingBag(KEYED_WIDTH, std=0.0)
 
 
+def lane_of(model, lane):
+    ids = torch.arange(lane, LANES * ROWS, LANES)
+    with torch.no_grad():
+        return model.dense[lane].detach(), model.table(ids), model.keyed(ids[:KEYED_ROWS, None] << 40)
+
+
 def work(name, transport, address, lane, ledger, finish):
     """`ledger` holds the lane's acknowledged pushes, whether one more is in doubt, and a sign of life."""
     torch.set_num_threads(1)
     logging.getLogger("hogwild").addFilter(lambda record: "resuming" not in record.msg)
     warnings.simplefilter("error")  # any word of a lost push is a failure
     model, ids, interruptible = Model(), torch.arange(lane, LANES * ROWS, LANES), []
-
-    def values():
-        with torch.no_grad():
-            return model.dense[lane].detach(), model.table(ids), model.keyed(ids[:KEYED_ROWS, None] << 40)
 
     def add(dense, rows, bags):
         optimizer.zero_grad()
@@ -70,7 +75,7 @@ def work(name, transport, address, lane, ledger, finish):
         interruptible.clear()
 
     def check(allowed):
-        found = {bound.item() for each in values() for bound in each.aminmax()}
+        found = {bound.item() for each in lane_of(model, lane) for bound in each.aminmax()}
         assert found <= set(allowed), f"lane {lane} of {name}, over {transport}, holds {found}, not {allowed}"
         return found
 
@@ -92,11 +97,11 @@ def work(name, transport, address, lane, ledger, finish):
         found = check([ledger[0], ledger[0] + ledger[1]])
         assert len(found) == 1 or (name, transport) != ("whole", "journaled"), "a dead worker's push is not whole"
         ledger[1] = 1
-        add(*(ledger[0] + 1 - each for each in values()))
+        add(*(ledger[0] + 1 - each for each in lane_of(model, lane)))
         ledger[0] += 1
         signal.signal(signal.SIGINT, interrupt)
         signal.signal(signal.SIGUSR1, report)
-        ones = [torch.ones_like(each) for each in values()]
+        ones = [torch.ones_like(each) for each in lane_of(model, lane)]
         while not finish.value:
             decayed, interrupted = decay(), False
             try:
@@ -131,11 +136,26 @@ class Worker:
 
 class Cluster:
     def __init__(self, folder, seed):
-        self.chance, self.finish = random.Random(seed), processes.RawValue("b")
-        flags = "--checkpoint-every", 3, "--threads", 4
-        self.servers = [ServerProcess(*flags, directory=folder / f"shard-{number}").start() for number in range(2)]
+        self.chance, self.finish, self.served = random.Random(seed), processes.RawValue("b"), []
+        folders = (folder / f"shard-{number}" for number in range(2))
+        self.servers = [ServerProcess("--threads", 4, directory=each, automatic=True).start() for each in folders]
         addresses = [server.address for server in self.servers]
         self.workers = [Worker(number, addresses, self.finish) for number in range(len(WORKERS))]
+        self.readers = {
+            worker.name: hogwild.Reader(Model(), worker.address, worker.name, every=0.5, timeout=180)
+            for worker in self.workers[:: len(TRANSPORTS)]
+        }
+
+    def check_readers(self):
+        before = [{lane: ledger[0] for lane, ledger in worker.ledgers.items()} for worker in self.workers]
+        for reader in self.readers.values():
+            reader.refresh()
+        for worker, counts in zip(self.workers, before, strict=True):
+            with self.readers[worker.name].model() as model:
+                for lane, least in counts.items():
+                    found = {bound.item() for each in lane_of(model, lane) for bound in each.aminmax()}
+                    most = worker.ledgers[lane][0] + 1
+                    assert least <= min(found) <= max(found) <= most, f"{worker.name}, {lane}: {found}, {least}, {most}"
 
     def wait_for_steps(self):
         for worker in self.workers:
@@ -218,6 +238,7 @@ class Cluster:
         while kills < wanted:
             for fault in self.chance.sample(kinds, len(kinds)):
                 self.wait_for_steps()
+                self.check_readers()
                 time.sleep(self.chance.uniform(0, 0.02))
                 kills += fault()
                 faults[fault.__name__] += 1
@@ -226,6 +247,10 @@ class Cluster:
         for worker in self.workers:
             worker.process.join(120)
             assert worker.process.exitcode == 0
+        for reader in self.readers.values():
+            reader.refresh()
+            with reader, reader.model() as model:
+                self.served.append(model.state_dict())
         for server in self.servers:
             assert server.stop() == 0
             assert "Traceback" not in server.log, server.log
@@ -240,6 +265,8 @@ class Cluster:
     def check_exports(self):
         first, second = (str(server.directory) for server in self.servers)
         saved = {"whole": exported(first, "--name=whole"), "sharded": exported(f"{first},{second}", "--name=sharded")}
+        for served, weights in zip(self.served, saved.values(), strict=True):
+            assert served.keys() == weights.keys() and all(torch.equal(served[key], weights[key]) for key in served)
         for worker in self.workers:
             for lane, (acknowledged, in_doubt, _) in worker.ledgers.items():
                 weights = saved[worker.name]
