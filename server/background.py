@@ -3,10 +3,11 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from hogwild.engine.calls import loader
 from hogwild.engine.calls.cache import Unit
@@ -14,6 +15,8 @@ from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.shortage import memory_limit
 
 log = logging.getLogger("hogwild")
+
+Result = TypeVar("Result")
 
 _loading: dict[Unit, asyncio.Task[object]] = {}
 
@@ -49,6 +52,20 @@ def started_pool(threads: int, name: str) -> concurrent.futures.ThreadPoolExecut
         limit = memory_limit() or "`ulimit -u`"
         raise HogwildError(f"cannot start {threads} threads: {error}. The likely cause is the {limit}") from None
     return pool
+
+
+class OwnThread:
+    """For slow work that must not take a thread from pushes or from saves. It starts when it is first needed."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @functools.cached_property
+    def _thread(self) -> concurrent.futures.ThreadPoolExecutor:
+        return started_pool(1, self._name)
+
+    async def call(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
 
 async def stopped_within(stop: asyncio.Event, seconds: float) -> bool:

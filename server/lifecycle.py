@@ -85,6 +85,7 @@ class Run:
         saved = checkpoint.existing(self.directory) if self.directory else []
         self.saved_at = saved[0].stat().st_mtime if saved else None
         self.save_error: str | None = None
+        self._saved_state: list[object] = []
         self._save_overhead = 0.0  # the seconds of the last save that do not depend on what has changed
         self.failures = Failures()
         self.overflows: list[str] = []  # as of the last save
@@ -153,6 +154,7 @@ class Run:
             served.tables.restore(files)
             log.info("restored model %r at version %d from %s", model.name, model.version, saved.path)
         self._log_overflows(saved.models)
+        self._saved_state = self._state()
 
     def _log_overflows(self, models: list[SavedModel]) -> None:
         self.overflows = [checkpoint.describe_overflow(self.catalog, model) for model in models if model.overflowed]
@@ -206,17 +208,21 @@ class Run:
             )
         return self._catalog
 
+    def _state(self) -> list[object]:
+        return [model.last_change() for model in self.models.values()]
+
+    @property
+    def has_unsaved_changes(self) -> bool:
+        return bool(self.models) and (self._state() != self._saved_state or not self.has_checkpoints)
+
     def seconds_to_save(self) -> float:
         """An estimate, for what has changed since the last save."""
         return self._save_overhead + sum(model.seconds_to_save() for model in list(self.models.values()))
 
     def prepare_save(self, label: Label = NO_LABEL, exact: bool = False) -> Callable[[], Path]:
         """Takes the snapshots now, and returns the slow part, which any thread may run."""
-        began, catalog, parts = (
-            time.monotonic(),
-            self.catalog,
-            [model.snapshot(exact) for model in self.models.values()],
-        )
+        began, state = time.monotonic(), self._state()
+        catalog, parts = self.catalog, [model.snapshot(exact) for model in self.models.values()]
 
         def save() -> Path:
             try:
@@ -228,7 +234,7 @@ class Run:
             finally:
                 served = (part.source for part in parts if isinstance(part.source, saving.Served))
                 self._save_overhead = time.monotonic() - began - sum(each.layers.seconds for each in served)
-            self.saved_at, self.save_error = time.time(), None
+            self.saved_at, self.save_error, self._saved_state = time.time(), None, state
             self.failures.by_task.pop("saving", None)
             self._log_overflows([part.model for part in parts])
             return path

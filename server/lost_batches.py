@@ -8,6 +8,7 @@ import collections
 from typing import NamedTuple
 
 from hogwild.engine.model import SharedModel
+from hogwild.protocol import limits
 from hogwild.protocol.errors import MismatchError
 from hogwild.protocol.messages import Share
 from hogwild.server.batches import Batches
@@ -40,6 +41,19 @@ class LostBatches:
             elif loss.epoch not in self._handled:
                 self._handled.add(loss.epoch)
                 self._repeat_since(loss.version)
+        if message.lost and message.is_inside and message.until is None:  # a framework never goes back to an epoch
+            reached = (
+                each for each in self._batches.position.epochs if each.number >= message.number - message.reaches_back
+            )
+            first = next((each.first for each in reached), limits.BATCH_NUMBERS)
+            if any(batch < first for batch in self._batches.position.returned):
+                raise self._out_of_reach(message)
+
+    def _out_of_reach(self, message: Share) -> MismatchError:
+        return MismatchError(
+            f"the tables of model {self._model.name!r} went back with a lost machine, to before epoch {message.number},"
+            " and this worker's loop cannot go back with them. Start the worker again, to repeat those batches"
+        )
 
     def _reach(self, message: Share) -> None:
         """What is left of the job's epoch is trained on in the worker's loop over the next, if it can be."""
@@ -54,10 +68,7 @@ class LostBatches:
                 batches.position.next = current.end
                 batches.replace(current, has_ended=True)
                 return
-        raise MismatchError(
-            f"the tables of model {self._model.name!r} went back with a lost machine, to before epoch {message.number},"
-            " and this worker's loop cannot go back with them. Start the worker again, to repeat those batches"
-        )
+        raise self._out_of_reach(message)
 
     def _repeat_since(self, version: int) -> None:
         """A push reaches the shards at different times, so this goes a little further back."""

@@ -3,13 +3,11 @@
 import asyncio
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from hogwild.server.background import started_pool
 from hogwild.server.net.endpoint import Request
 from hogwild.server.workers import Session
-
-Result = TypeVar("Result")
 
 _INLINE_BYTES = 256 << 10  # work on this much takes less time than waking a thread
 _INLINE_ALONE_BYTES = 8 << 20  # a few milliseconds
@@ -22,7 +20,7 @@ def is_small(size: int, alone: bool = False) -> bool:
 
 class Pool:
     def __init__(self, threads: int, handle: Callable[[Request], None]) -> None:
-        self._loop, self.handle = asyncio.get_running_loop(), handle
+        self._loop, self._handle = asyncio.get_running_loop(), handle
         self._threads = started_pool(threads, "hogwild-work")
         self.jobs = 0
 
@@ -51,16 +49,12 @@ class Pool:
                 queued, session.queued = session.queued, None
             request.guard(answer)
             if queued:
-                queued.guard(functools.partial(self.handle, queued))
+                queued.guard(functools.partial(self._handle, queued))
 
         if session:
             session.busy, session.writing = True, writes
         self.jobs += 1
         self._threads.submit(in_thread)
-
-    async def call(self, work: Callable[[], Result]) -> Result:
-        """For a request that is no worker's."""
-        return await self._loop.run_in_executor(self._threads, work)
 
     def shutdown(self) -> None:
         self._threads.shutdown()

@@ -13,19 +13,20 @@ _LEAST_SECONDS, _MOST_SECONDS = 2.0, 60.0
 
 
 async def save_periodically(run: Run, service: Service, stop: asyncio.Event) -> None:
-    saved, every, saved_at = None, run.settings.checkpoint_every, time.monotonic()
+    every, saved_at = run.settings.checkpoint_every, time.monotonic()
     while run.directory and every != 0:
-        if await stopped_within(stop, every or _LEAST_SECONDS / 4):
+        if await stopped_within(stop, every or _LEAST_SECONDS / 2):
             return
-        if every is None and (waited := time.monotonic() - saved_at) < _LEAST_SECONDS:
-            continue
-        with run.failures.noted("saving"):
-            state = [model.last_change() for model in run.models.values()]
-            if not state or (state == saved and run.has_checkpoints):
-                continue
-            if every or waited > _MOST_SECONDS or await asyncio.to_thread(run.seconds_to_save) < _SHARE * waited:
-                try:
+        if every or await _is_due(run, time.monotonic() - saved_at):
+            with run.failures.noted("saving"):
+                if run.has_unsaved_changes:
                     await service.save(Label(is_automatic=every is None))
-                finally:
-                    saved_at = time.monotonic()
-                saved = state
+            saved_at = time.monotonic()
+
+
+async def _is_due(run: Run, waited: float) -> bool:
+    if not _LEAST_SECONDS <= waited <= _MOST_SECONDS:
+        return waited > _MOST_SECONDS
+    with run.failures.noted("estimating the next save"):
+        return await asyncio.to_thread(run.seconds_to_save) < _SHARE * waited
+    return True

@@ -85,7 +85,7 @@ class Service:
         self._started_at = time.time()
         self._stopping = False
         self._claims = Claims(connected, run.directory, run.models_in_use())
-        self.readers = Readers(run, self._pool, connected)
+        self.readers = Readers(run, self.handle, connected)
         gathers = Gathers(run.arena.path, connected)
         self._server_handlers: dict[type, Callable[[Request, Any], None]] = {
             m.Status: lambda request, _: request.reply(m.Info(info=self.status())),

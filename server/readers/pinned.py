@@ -1,7 +1,6 @@
 """Pages of a checkpoint, for a reader that is pinned to it."""
 
 import hashlib
-import threading
 import time
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 from hogwild.protocol.errors import AbsentError, CheckpointError
 from hogwild.protocol.messages import Described, Page, Read
 from hogwild.protocol.model import ArrayKey
+from hogwild.server.background import OwnThread
 from hogwild.server.changes import NO_ROWS, START
 from hogwild.server.readers import pages
 from hogwild.server.storage import naming
@@ -38,20 +38,21 @@ class _Saved:
 class Checkpoints:
     def __init__(self, server: str, directory: Path) -> None:
         self._server, self._catalog = server, Catalog(directory)
-        self._finding, self._opening = threading.Lock(), threading.Lock()
+        self._thread = OwnThread("hogwild-pins")
         self._open: dict[int, _Saved] = {}  # by history
 
     def _find(self, which: str, message: Read) -> Record:
-        with self._finding:
-            catalog = self._catalog.refresh()
-            if which.isdecimal():
-                return naming.numbered(catalog, int(which))
-            (record,) = naming.tagged([catalog], which, [message.model])
-            assert record.label and record.label.tag
-            return catalog.holders()[record.label.tag].get(message.group or -1, record)
+        catalog = self._catalog.refresh()
+        if which.isdecimal():
+            return naming.numbered(catalog, int(which))
+        (record,) = naming.tagged([catalog], which, [message.model])
+        assert record.label and record.label.tag
+        return catalog.holders()[record.label.tag].get(message.group or -1, record)
 
-    def read(self, which: str, message: Read) -> tuple[Page, list[memoryview]]:
-        """In any thread."""
+    async def read(self, which: str, message: Read) -> tuple[Page, list[memoryview]]:
+        return await self._thread.call(lambda: self._read(which, message))
+
+    def _read(self, which: str, message: Read) -> tuple[Page, list[memoryview]]:
         manifest = read_manifest(path := self._find(which, message).path)
         if (listed := next((each for each in manifest.models if each.name == message.model), None)) is None:
             raise AbsentError(
@@ -63,9 +64,8 @@ class Checkpoints:
         page = Page(history=history, version=listed.version, group=manifest.group, time=START)
         if message.history == history and message.since:
             return page, []
-        with self._opening:
-            saved = self._open.get(history) or _Saved(path, message.model)
-            self._open[history], saved.used_at, entry = saved, time.monotonic(), saved.entry
+        saved = self._open.get(history) or _Saved(path, message.model)
+        self._open[history], saved.used_at, entry = saved, time.monotonic(), saved.entry
         if message.history == history:
             return page, pages.fill(page, saved, pages.plan(saved, message))
         page.writes, page.reached, page.rollback = entry.writes, entry.reached, entry.rollback

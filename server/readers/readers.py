@@ -1,6 +1,5 @@
 """Answers readers' requests, and knows how far behind each reader is."""
 
-import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +9,6 @@ from hogwild.protocol.errors import CheckpointError
 from hogwild.protocol.messages import Read
 from hogwild.server.lifecycle import Run
 from hogwild.server.net.endpoint import Peer, Request
-from hogwild.server.offload import Pool
 from hogwild.server.readers.pinned import Checkpoints
 from hogwild.server.readers.running import RunningModels
 
@@ -26,9 +24,9 @@ class _Refresh(NamedTuple):
 
 
 class Readers:
-    def __init__(self, run: Run, pool: Pool, connected: Callable[[Peer], bool]) -> None:
-        self._run, self._pool, self._connected = run, pool, connected
-        self._running = RunningModels(run.server, pool)
+    def __init__(self, run: Run, handle: Callable[[Request], None], connected: Callable[[Peer], bool]) -> None:
+        self._run, self._connected = run, connected
+        self._running = RunningModels(run.server, handle)
         self._checkpoints = Checkpoints(run.server, run.directory) if run.directory else None
         self._last: dict[tuple[str, int], _Refresh] = {}  # by model and reader
 
@@ -37,7 +35,7 @@ class Readers:
         if message.checkpoint is None:
             page, pieces = await self._running.read(self._run.model(message.model), message)
         elif self._checkpoints:
-            page, pieces = await self._pool.call(functools.partial(self._checkpoints.read, message.checkpoint, message))
+            page, pieces = await self._checkpoints.read(message.checkpoint, message)
         else:
             raise CheckpointError("this server has no folder, and so no checkpoint to pin a reader to")
         if message.reader and message.start is None and not page.described:

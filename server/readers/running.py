@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from hogwild.engine import layout as at
 from hogwild.protocol.errors import BusyError
 from hogwild.protocol.messages import Described, Page, Read
 from hogwild.protocol.model import ArrayKey
+from hogwild.server.background import OwnThread
 from hogwild.server.model import ServedModel
-from hogwild.server.offload import Pool
+from hogwild.server.net.endpoint import Request
 from hogwild.server.readers import pages
 
 Answer = tuple[Page, list[memoryview]]
@@ -50,8 +52,9 @@ def _answer(model: ServedModel, message: Read, unless_one_page: bool = False) ->
 
 
 class RunningModels:
-    def __init__(self, server: str, pool: Pool) -> None:
-        self._server, self._pool, self._turn = server, pool, asyncio.Lock()
+    def __init__(self, server: str, handle: Callable[[Request], None]) -> None:
+        self._server, self._handle = server, handle
+        self._thread, self._turn = OwnThread("hogwild-readers"), asyncio.Lock()
         self._saved_up, self._counted_at = _MOST_SAVED_UP, time.monotonic()  # the seconds that it may hold pushes for
         self._was_in_vain = False
 
@@ -67,7 +70,7 @@ class RunningModels:
         await model.journaled.compile_and_finish_dead_pushes()
         transports = {each.slot.record[at.TRANSPORT] for each in model.workers.sessions.values()}
         may_hold = bool(transports) and at.DIRECT not in transports and message.start is None
-        answer = await self._pool.call(lambda: _answer(model, message, unless_one_page=may_hold))
+        answer = await self._thread.call(lambda: _answer(model, message, unless_one_page=may_hold))
         return answer or await self._between_pushes(model, message)
 
     def _debt(self) -> float:
@@ -99,9 +102,9 @@ class RunningModels:
         finally:
             model.journaled.release()
             self._saved_up -= time.monotonic() - began
-            model.resume(self._pool.handle)
+            model.resume(self._handle)
 
     async def _copy(self, model: ServedModel, message: Read) -> Answer:
-        answer = await self._pool.call(lambda: _answer(model, message))
+        answer = await self._thread.call(lambda: _answer(model, message))
         assert answer
         return answer

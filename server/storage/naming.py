@@ -21,7 +21,9 @@ def tags_of(catalogs: Sequence[Catalog]) -> dict[Tag, list[Record]]:
 def _absent(catalog: Catalog, which: object, tags: Sequence[Tag]) -> CheckpointError:
     numbers = (str(record.number) for record in reversed(catalog.records) if not record.is_set_aside)
     choices = ", ".join([*numbers, *sorted({repr(tag.name) for tag in tags})]) or "none"
-    return CheckpointError(f"{catalog.directory} has no checkpoint {str(which)!r}; it has {choices}")
+    is_past = isinstance(which, int) and any(0 < which < record.number for record in catalog.records)
+    advice = ". Newer saves replace those that have no tag" * is_past
+    return CheckpointError(f"{catalog.directory} has no checkpoint {str(which)!r}; it has {choices}{advice}")
 
 
 def numbered(catalog: Catalog, number: int) -> Record:

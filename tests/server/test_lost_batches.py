@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from support import wait_until
@@ -28,9 +29,9 @@ def train(servers, victim, saves_at, loses_at):
                 optimizer.zero_grad()
                 (-model.rows(torch.tensor(batch)).sum() - model.dense).backward()
                 optimizer.step()
-                if (made := made + 1) == saves_at:
+                if (made := made + 1) in np.atleast_1d(saves_at):
                     optimizer.checkpoint()
-                if made == loses_at:
+                if made in np.atleast_1d(loses_at):
                     servers[victim].lose_memory()
                     servers[victim].start()
         return model.rows(torch.arange(BATCHES)).flatten().tolist()
@@ -43,10 +44,11 @@ def test_in_the_same_epoch_or_the_next(serve, saves_at, loses_at):
     assert wait_until(server.model)["tables_behind"] == loses_at - saves_at
 
 
-def test_a_worker_that_is_further_on_must_start_again(serve):
+@pytest.mark.parametrize(("saves_at", "loses_at"), [(8, 27), ([8, 17], [15, 36])], ids=["one loss", "two"])
+def test_a_worker_that_is_further_on_must_start_again(serve, saves_at, loses_at):
     server = serve("--checkpoint-every", 0)
     with pytest.raises(hogwild.MismatchError, match="Start the worker again"):
-        train([server], 0, 8, 27)
+        train([server], 0, saves_at, loses_at)
     assert train([server], 0, -1, -1) == [3] * BATCHES
 
 

@@ -1,5 +1,6 @@
 """`hogwild.Reader`, and `hogwild.pull` beside threads. The oracles are the trainer's own weights, and exports."""
 
+import asyncio
 import contextlib
 import copy
 import multiprocessing
@@ -12,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import cli, error_line, exported, model_status, wait_until
+from support import cli, error_line, exported, model_status, push, wait_until
 from torch import nn
 
 import hogwild
@@ -183,6 +184,66 @@ def test_a_long_call_holds_up_the_refresh_but_not_other_calls(at):
         assert refresh.result(30) == value_of(reader) == 2
 
 
+def test_a_refresh_gets_in_between_two_long_calls_of_one_thread(at):
+    counted(1, **at)
+    with hogwild.Reader(Counts(), every=1000, **at) as reader, ThreadPoolExecutor() as pool:
+        counted(1, **at)
+        with reader.model():
+            refresh = pool.submit(reader.refresh)
+            wait_until(lambda: reader._follower.gate._writer)
+        assert value_of(reader) == refresh.result(30) == 2
+
+
+def test_coroutines_whose_blocks_overlap_get_refreshes_and_leave_the_grad_mode(at):
+    async def handle(delay):
+        await asyncio.sleep(delay)
+        while True:
+            async with reader.model() as model:
+                before = value_of(model)
+                await asyncio.sleep(0.02)
+                assert torch.is_inference_mode_enabled() and value_of(reader) == before
+            if before == 2:
+                return
+
+    async def main():
+        handlers = asyncio.gather(handle(0), handle(0.01))
+        await asyncio.to_thread(counted, 1, **at)
+        await asyncio.wait_for(handlers, 60)
+
+    counted(1, **at)
+    with hogwild.Reader(served := Counts(), every=0.05, **at) as reader:
+        asyncio.run(main())
+    assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled() and served.dense.requires_grad
+
+
+def test_a_result_that_is_a_view_of_the_weights_stays_as_it_was(at):
+    class Views(Counts):
+        def forward(self):
+            return {"first": self.dense[:1]}
+
+    counted(1, **at)
+    with hogwild.Reader(Views(), **at) as reader:
+        result = reader()
+        counted(1, **at)
+        assert (reader.refresh(), result["first"].item(), reader()["first"].item()) == (2, 1, 2)
+
+
+def test_it_serves_a_part_of_the_model_only_if_it_is_told_to(at):
+    def layers(count):
+        return nn.Sequential(*(nn.Linear(1, 1) for _ in range(count)))
+
+    with hogwild.SGD(model := layers(2), **at) as optimizer, hogwild.Reader(layers(2), every=1000, **at) as reader:
+        with pytest.raises(hogwild.MismatchError, match=r"'1.weight' is not here.*strict=False"):
+            hogwild.Reader(layers(1), **at)
+        with hogwild.Reader(part := layers(1), strict=False, **at):
+            assert torch.equal(part[0].weight, model[0].weight)
+        optimizer.add_param_group({"params": model.append(nn.Linear(1, 1))[2].parameters()})
+        push(optimizer)
+        with pytest.raises(hogwild.MismatchError, match=r"'2.weight' is not here"):
+            reader.refresh()
+        assert reader.version == 0
+
+
 def test_it_outlasts_its_server_and_takes_a_rollback_or_a_fresh_start_whole(serve):
     server = serve()
     counted(3, "good", address=server.address)
@@ -263,6 +324,26 @@ def test_it_never_serves_weights_that_have_overflowed(at):
             with pytest.raises(hogwild.RejectedError, match="has overflowed"):
                 reader.refresh()
             assert value_of(reader) == 1
+
+
+def test_or_that_its_own_precision_cannot_hold(at):
+    with hogwild.SGD(model := Counts(), lr=1e5, **at) as optimizer:
+        count(model, optimizer, 1)
+    with pytest.raises(hogwild.RejectedError, match="too large for float16"):
+        hogwild.Reader(Counts().half(), **at)
+
+
+def test_a_pin_to_a_number_outlasts_that_checkpoint(serve):
+    server = serve("--keep", 1)
+    with hogwild.SGD(model := Counts(), lr=1.0, address=server.address) as optimizer:
+        count(model, optimizer, 1)
+        optimizer.checkpoint()
+        with hogwild.Reader(Counts(), server.address, checkpoint=1) as reader:
+            count(model, optimizer, 1)
+            optimizer.checkpoint()
+            assert reader.refresh() == value_of(reader) == 1
+        with pytest.raises(hogwild.CheckpointError, match="Newer saves replace"):
+            hogwild.Reader(Counts(), server.address, checkpoint=1)
 
 
 def forking_service(at):

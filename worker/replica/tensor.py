@@ -242,7 +242,9 @@ def describe(
 ) -> TensorSpec:
     dtype = str(tensor.dtype).removeprefix("torch.")
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        raise ValueError(f"{name!r} has no values yet; run a forward pass or load weights before making the optimizer")
+        raise ValueError(
+            f"{name!r} has no values yet; run a forward pass or load weights before giving the module to hogwild"
+        )
     if dtype not in get_args(DType) or tensor.layout != torch.strided or (tensor.is_complex() and tensor.requires_grad):
         raise ValueError(f"{name!r} cannot be shared: {dtype} tensors of layout {tensor.layout} are not supported")
     return TensorSpec(

@@ -5,9 +5,11 @@ import secrets
 import threading
 import time
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from hogwild.protocol.errors import HogwildError
+from hogwild.protocol.errors import CheckpointError, HogwildError
+from hogwild.protocol.model import mismatch
 from hogwild.worker.client.changes import ChangeReader, OutdatedError
 from hogwild.worker.client.connection import Connection
 from hogwild.worker.replica.members import Snapshot
@@ -30,13 +32,18 @@ class Held:
     tables: dict[int, GivenRows | None]  # by the `id` of their placeholders
     version: int
     as_of: float
+    storages: frozenset[int] = frozenset()  # the addresses of the dense tensors' memory
+
+    def is_in_the_weights(self, value: object) -> bool:
+        is_dense = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested
+        return is_dense and value.untyped_storage().data_ptr() in self.storages  # type: ignore[attr-defined]
 
 
 class Follower:
     """One thread at a time refreshes it."""
 
-    def __init__(self, module: nn.Module, endpoints: list[str], name: str) -> None:
-        self._module, self._endpoints, self._name = module, endpoints, name
+    def __init__(self, module: nn.Module, endpoints: list[str], name: str, is_strict: bool) -> None:
+        self._module, self._endpoints, self._name, self._is_strict = module, endpoints, name, is_strict
         self.gate, self.changing, self.closed = Gate(), threading.Lock(), threading.Event()
         self.held = Held(None, {}, {}, {}, 0, 0.0)
         self.connect()
@@ -67,6 +74,11 @@ class Follower:
                 self._read(readers, checkpoint, began, loads_extras=not is_known)
             except OutdatedError:
                 continue
+            except CheckpointError:
+                if not (checkpoint and checkpoint.isdecimal() and checkpoint == self.held.checkpoint):
+                    raise
+                self.held = dataclasses.replace(self.held, as_of=began)  # it has been pruned, and cannot change
+                return
             self._readers = readers
             return
         raise HogwildError(f"model {self._name!r} was replaced {_ATTEMPTS} times while it was being read. Try again")
@@ -79,6 +91,9 @@ class Follower:
             return Shared((found := readers[name].described).spec, found.outline, found.live)
 
         self._match = Match(self._module, self._name, describe, True, "Give Reader the module that is being trained")
+        if self._is_strict and (lacked := self._match.lacked):
+            advice = "Give Reader the module that is being trained, or pass strict=False to serve only a part of it"
+            raise mismatch(self._match.name, [f"the server's {name!r} is not here" for name in lacked], advice)
         return {name: readers[name] for name in self._match.tensors}
 
     def _read(self, readers: dict[str, ChangeReader], checkpoint: str | None, began: float, loads_extras: bool) -> None:
@@ -105,10 +120,12 @@ class Follower:
         for update in updates.values():
             update.prepare()
         times, tables = {name: each.times for name, each in readers.items()}, {n: u.table for n, u in updates.items()}
+        dense = (local.data for some in tensors.values() for local in some if not local.remote)
+        storages = frozenset(each.untyped_storage().data_ptr() for each in dense)
         with self.gate.writing(self.closed), self.changing:
             for update in updates.values():
                 update.apply()
             if loads_extras:
                 self._match.load_extras()
                 self._snapshot = Snapshot(self._module)
-            self.held = Held(checkpoint, sources, times, tables, readers[self._match.name].version, began)
+            self.held = Held(checkpoint, sources, times, tables, readers[self._match.name].version, began, storages)

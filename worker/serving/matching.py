@@ -46,7 +46,9 @@ class Match:
         self._own_buffers = _own_buffers(module, found, self._extras)
         self.tensors: dict[str, list[LocalTensor]] = {self.name: []}  # by the model that trains them
         own = list(shareable([each for each in found if id(each.tensor) not in self._own_buffers], set()))
-        for local, index in zip(own, _locate(module, own, spec, outline), strict=True):
+        matched, places = set(indices := _locate(module, own, spec, outline)), outline.every_place(spec).items()
+        self.lacked = [place.keys[0] for index, place in places if place.keys and index not in matched]
+        for local, index in zip(own, indices, strict=True):
             source, tensors, lack = self.name, spec.tensors, "is not on the server"
             if index is not None and (trainer := outline.place(index, tensors[index]).trainer):
                 index, lack = None, "is trained by another optimizer, whose model is not on this server"

@@ -1,19 +1,19 @@
 """`hogwild.Reader`."""
 
-import contextlib
 import time
 import weakref
-from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hogwild.protocol.errors import AbsentError, HogwildError
 from hogwild.protocol.messages import check_tag
 from hogwild.worker.discovery import environment
 from hogwild.worker.optim import lifetime
 from hogwild.worker.serving.follower import Follower
+from hogwild.worker.serving.loan import Loan
 from hogwild.worker.serving.matching import UNNAMED
 from hogwild.worker.serving.refresher import SAME_PIN, Refresher
 
@@ -32,7 +32,7 @@ class Reader:
 
     def __init__(
         self, model: nn.Module, address: str | None = None, name: str = UNNAMED, *, every: float = 1.0,
-        checkpoint: str | int | None = None, timeout: float = 60.0,
+        checkpoint: str | int | None = None, timeout: float = 60.0, strict: bool = True,
     ) -> None:  # fmt: skip
         if not isinstance(model, nn.Module):
             raise ValueError(f"Reader takes an nn.Module, not a {type(model).__name__}")
@@ -40,15 +40,17 @@ class Reader:
             raise ValueError(f"every and timeout must be numbers of seconds above 0, got {every} and {timeout}")
         _check_unused(model)
         pin, deadline, self._model = _checked_pin(checkpoint), time.monotonic() + timeout, model
-        self._follower = Follower(model, environment.endpoints(address, timeout, start=False), name)
+        self._follower = Follower(model, environment.endpoints(address, timeout, start=False), name, strict)
         self._refresher = Refresher(self._follower, every, timeout)
-        self._close = weakref.finalize(self, self._refresher.close)
+        self._close, self._trainable = weakref.finalize(self, self._refresher.close), list[nn.Parameter]()
         try:
             self._load_first(pin, deadline)
         except BaseException:
             self.close()
             raise
-        model.eval()
+        # Inference mode is a thread's, and a generator that holds the module may be resumed in another.
+        self._trainable = [each for each in model.parameters() if each.requires_grad]
+        model.eval().requires_grad_(False)
         _readers.add(self)
 
     def _load_first(self, pin: str | None, deadline: float) -> None:
@@ -63,14 +65,15 @@ class Reader:
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         with self.model() as model:
-            return model(*args, **keywords)
+            result, held = model(*args, **keywords), self._follower.held
+            if any(map(held.is_in_the_weights, tree_leaves(result))):  # which the next refresh would change
+                return tree_map_only(held.is_in_the_weights, torch.clone, result)
+            return result
 
-    @contextlib.contextmanager
-    def model(self) -> Iterator[Any]:
-        """Lends the module, in eval and inference mode. It is not refreshed meanwhile."""
+    def model(self) -> Loan:
+        """For `with` or `async with`: lends the module, in eval and inference mode. It is not refreshed meanwhile."""
         self._refresher.check_open()
-        with self._follower.gate.calling(), torch.inference_mode():
-            yield self._model
+        return Loan(self._model, self._follower.gate)
 
     @property
     def version(self) -> int:
@@ -95,6 +98,8 @@ class Reader:
         """The module keeps the weights that it has."""
         _readers.discard(self)
         self._close()
+        while self._trainable:
+            self._trainable.pop().requires_grad_(True)
 
     def __enter__(self) -> Self:
         return self

@@ -30,6 +30,11 @@ class Update:
         self.table = earlier
 
     def add(self, part: Run | Rows) -> None:
+        is_narrow = self._local.data.dtype is torch.float16 and self._local.spec.trainable
+        if is_narrow and (np.isfinite(part.values) & (np.abs(part.values) > np.finfo(np.float16).max)).any():
+            raise RejectedError(
+                f"{self._local.name!r} has values too large for float16. Serve it in bfloat16 or float32"
+            )
         if isinstance(part, Run):
             self._runs.append(part)
         else:
