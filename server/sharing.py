@@ -70,10 +70,13 @@ class Sharing:
             self._waiting.append((request, message, is_kept))
 
     def _hand_out_returned(self, message: Share, epoch: Epoch, wanted: Wanted) -> tuple[int, ...]:
-        """Those of the epoch before go last, since a restarted worker may yet take them in their own loop."""
+        """Those of the epoch before go last, since a restarted worker may yet take them in their own loop.
+
+        After a lost machine they go first, so that they are soon in a checkpoint.
+        """
         batches, earlier = self.batches, self.batches.epoch(message.number - 1) if message.reaches_back else None
         given = batches.hand_out_returned(message.worker, epoch, wanted)
-        if earlier and not given and batches.counter.read()[0] >= epoch.end:
+        if earlier and not given and (self._lost.has_happened or batches.counter.read()[0] >= epoch.end):
             return batches.hand_out_returned(message.worker, earlier, wanted)
         return given
 
