@@ -114,7 +114,7 @@ class Hand:
 
     # For whoever applies the worker's pushes.
 
-    def take(self, generation: int, known: int, wanted: Wanted) -> tuple[int, ...]:
+    def take(self, generation: int, known: int, wanted: Wanted, despite_returned: bool = False) -> tuple[int, ...]:
         """Returns the batches after the first `known`. Safe to repeat, since it takes more only if there are none."""
         words, counter = self._words, self._counter
         if words[_GENERATION] != generation or words[_INTENT] & _REVOKED or known < words[_HELD]:
@@ -123,7 +123,9 @@ class Hand:
         if words[_PROPOSED] != position and ((taken := self._in_ring(known)) or position > words[_PROPOSED]):
             return tuple(taken)
         room = _RING_WORDS - position + max(words[_COMMITTED] - words[_HELD], 0)
-        while wanted.first <= (first := (seen := counter.read())[0]) < wanted.end and not counter.has_returned:
+        while wanted.first <= (first := (seen := counter.read())[0]) < wanted.end:
+            if counter.has_returned and not despite_returned:
+                break
             count, left = wanted.count, wanted.end - first
             if count > wanted.unit:  # so that a slow worker is not left with many as the epoch ends
                 fair = min(left // (2 * max(self.slot.model.words[at.WORKERS_PRESENT], 1)), _RING_WORDS // 4)

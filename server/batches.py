@@ -64,6 +64,7 @@ class Batches:
         self.position, self.holders = self._file.position, self._file.holders
         self._counter: Counter | None = None
         self.hands: dict[int, Hand] = {}
+        self.has_lost_some = False  # with a machine. Those of the epoch before then go first too
 
     def recover(self) -> None:
         """After a kill of the server."""
@@ -95,10 +96,10 @@ class Batches:
 
     def save(self) -> None:
         """Writes the file, and then the shared words that follow from it."""
-        counter, current = self.counter, self.current
+        counter, current, returned = self.counter, self.current, self.position.returned
         replace_file(self._path, msgspec.msgpack.encode(self._file))
         counter.skip_to(max(self.position.next, current.first if current else 0))
-        counter.note_returned(bool(current) and any(map(current.has, self.position.returned)))  # type: ignore[union-attr]
+        counter.note_returned(any(self.has_lost_some or (current and current.has(each)) for each in returned))
         for worker, holder in self.holders.items():
             if self.hands[worker].generation != holder.generation:
                 self.hands[worker].restart(holder.generation, len(holder.held))

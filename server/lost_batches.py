@@ -28,7 +28,6 @@ class LostBatches:
         self._batches, self._model = batches, model
         self._reached = collections.deque([_Reached(0, 0, [])], maxlen=_REMEMBERED_TICKS)
         self._handled: set[int] = set()
-        self.has_happened = False
 
     def tick(self) -> None:
         if self._model.spec.shards and (position := self._batches.snapshot(exact=False)):
@@ -37,7 +36,7 @@ class LostBatches:
 
     def note(self, message: Share) -> None:
         for loss in message.lost:
-            self.has_happened = True
+            self._batches.has_lost_some = True
             if not loss.shard:
                 self._reach(message)
             elif loss.epoch not in self._handled:

@@ -56,8 +56,8 @@ class Sharing:
             self._end_if_all_in(idle=worker if message.waits else 0)
         finally:
             batches.save()
-        if wanted.count and not given:
-            given = batches.hands[worker].take(holder.generation, len(holder.held), wanted)
+        if wanted.count and not given:  # so it can load none of the returned ones
+            given = batches.hands[worker].take(holder.generation, len(holder.held), wanted, despite_returned=True)
         reply = self._reply(message, is_kept, given, may_take)
         if self._news() != before or reply.are_in:
             self._answer_waiting()
@@ -76,7 +76,7 @@ class Sharing:
         """
         batches, earlier = self.batches, self.batches.epoch(message.number - 1) if message.reaches_back else None
         given = batches.hand_out_returned(message.worker, epoch, wanted)
-        if earlier and not given and (self._lost.has_happened or batches.counter.read()[0] >= epoch.end):
+        if earlier and not given and (batches.has_lost_some or batches.counter.read()[0] >= epoch.end):
             return batches.hand_out_returned(message.worker, earlier, wanted)
         return given
 

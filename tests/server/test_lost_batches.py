@@ -44,6 +44,10 @@ def test_in_the_same_epoch_or_the_next(serve, saves_at, loses_at):
     assert wait_until(server.model)["tables_behind"] == loses_at - saves_at
 
 
+def test_they_are_repeated_first_so_that_a_second_loss_finds_them_saved(serve):
+    assert train([serve("--checkpoint-every", 0)], 0, [8, 21], [15, 34]) == [3] * BATCHES
+
+
 @pytest.mark.parametrize(("saves_at", "loses_at"), [(8, 27), ([8, 17], [15, 36])], ids=["one loss", "two"])
 def test_a_worker_that_is_further_on_must_start_again(serve, saves_at, loses_at):
     server = serve("--checkpoint-every", 0)
