@@ -40,7 +40,7 @@ lint: setup hogwild/protocol hogwild/engine hogwild/server hogwild/worker
 # The frameworks' tests run again under the oldest versions that pyproject.toml allows.
 OLDEST_FRAMEWORKS := lightning==2.5.0.post0 transformers==5.20.0
 FRAMEWORK_TESTS := $(patsubst %,tests/integration/test_%.py,lightning transformers shared_steps own_parts barriers \
-	tables stored_bookmarks)
+	tables stored_bookmarks epoch_hooks)
 test-integration: setup .venv/.has-integration
 	$(BIN)/pytest -m integration tests/integration
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/oldest $(OLDEST_FRAMEWORKS)
