@@ -34,10 +34,12 @@ class Hooks:
 
     def first_counter(self) -> str:
         """Returns the file and line where a step advances a count of its own, as for annealing, if one does."""
-        trees = [(each.defined.__code__.co_filename, each.tree) for each in self._of_steps if each.tree]
-        used = {name for _, tree in trees for name in _computed_with(tree)}
-        lines = (f"{file}:{line}" for file, tree in trees for line, name in _advanced_in(tree) if name in used)
-        return next(lines, "")
+        used = {name for each in self._of_steps for name in (_computed_with(each.tree) if each.tree else each.names)}
+        for each in self._of_steps:
+            for line, name in _advanced_in(each.tree) if each.tree else _advanced_by(each):
+                if name in used:
+                    return f"{each.defined.__code__.co_filename}:{line}"
+        return ""
 
     def carried_over(self) -> set[str]:
         """The names of what a step sets, and the next may read."""
@@ -201,18 +203,33 @@ def _read_in(function: Function) -> set[str]:
     return attributes | {each.id for each in read if isinstance(each, ast.Name)} - own
 
 
-def _has_picking(function: Function, counters: set[str]) -> bool:
-    """On a line that reads a counter, or a variable that has been worked out from one."""
-    counters, instructions = set(counters), (each for code in function.codes for each in dis.get_instructions(code))
-    for _, line in itertools.groupby(instructions, lambda each: each.positions and each.positions.lineno):
+def _lines_of(function: Function) -> Iterator[tuple[int, list[dis.Instruction], set[str]]]:
+    """Each line's number and instructions, and the names that it loads."""
+    instructions = (each for code in function.codes for each in dis.get_instructions(code))
+    for number, line in itertools.groupby(instructions, lambda each: each.positions and each.positions.lineno):
         own = list(line)
         loaded = " ".join(each.argrepr for each in own if each.opname.startswith("LOAD") and "CONST" not in each.opname)
-        if counters.intersection(re.findall(r"\w+", loaded)):
+        yield number or 0, own, set(re.findall(r"\w+", loaded))
+
+
+def _has_picking(function: Function, counters: set[str]) -> bool:
+    """On a line that reads a counter, or a variable that has been worked out from one."""
+    counters = set(counters)
+    for _, own, loaded in _lines_of(function):
+        if counters & loaded:
             if any(each.opname == "CONTAINS_OP" or each.argrepr.strip("bol()") in ("==", "!=", "%") for each in own):
                 return True
             if not any(each.opname == "CALL" for each in own):
                 counters |= {each.argval for each in own if each.opname == "STORE_FAST"}
     return False
+
+
+def _advanced_by(function: Function) -> Iterator[tuple[int, str]]:
+    """As `_advanced_in`, for one with no source."""
+    data = {name for each in function.codes for name in each.co_varnames} - _NOT_DATA
+    for number, own, loaded in _lines_of(function):
+        stored = {each.argval for each in own if each.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")}
+        yield from ((number, name) for name in stored & loaded if not loaded & data)
 
 
 def _stored_by(function: Function) -> set[str]:

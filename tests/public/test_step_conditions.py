@@ -102,3 +102,9 @@ LOGGING = [
 @pytest.mark.parametrize("body", COUNTING + LOGGING)
 def test_so_is_a_count_of_the_scripts_own_that_a_step_computes_with(body, tmp_path):
     assert bool(hooks_of(body, tmp_path / "script.py").first_counter()) == (body in COUNTING)
+
+
+@pytest.mark.parametrize("body", COUNTING + LOGGING[1:])
+def test_and_such_a_count_with_no_source(body, tmp_path):
+    body = f"loss = self.loss()\n{body}"
+    assert bool(hooks_of(body, tmp_path / "gone" / "script.py").first_counter()) == body.endswith(tuple(COUNTING))
