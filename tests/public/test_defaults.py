@@ -175,7 +175,9 @@ def test_stopping_a_run_sends_every_local_step(script, tmp_path, number, overlap
             optimizer.step()
             os.write(log, b".")
     """)
-    with subprocess.Popen([*HOGWILD, "run", "-n", "1", "--dir", "run", file]) as run:
+    command = [*HOGWILD, "run", "-n", "1", "--dir", "run", file]
+    # Under nohup, the run would inherit an ignored SIGHUP.
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)) as run:
         try:
             wait_until(lambda: Path("steps").exists() and Path("steps").stat().st_size > 1300)
         finally:
