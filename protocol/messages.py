@@ -112,14 +112,19 @@ class Arrive(Message, kw_only=True):
     place: Annotated[tuple[Count, ...], Meta(max_length=8)] = ()
 
 
-class SetValue(Message, kw_only=True):
-    """Its payload replaces the value that this worker offers the rest of its job."""
+class OfValue(Message, kw_only=True):
+    """About a value that a worker keeps on the server, for the rest of its job or for its own restart."""
 
     job: Annotated[str, Meta(max_length=limits.NAME_LENGTH)] = ""
     rank: Annotated[int, Meta(ge=0, lt=limits.WORKERS)] = 0
+    name: Annotated[str, Meta(max_length=limits.NAME_LENGTH)] = ""
 
 
-class GetValue(SetValue, kw_only=True):
+class SetValue(OfValue, kw_only=True):
+    at: Count = 0  # its payload replaces the value's bytes from there on
+
+
+class GetValue(OfValue, kw_only=True):
     room: Count = 0  # the value is sent only if it fits in so many bytes
 
 

@@ -22,7 +22,7 @@ import msgspec
 from hogwild._frameworks.polling import pause
 from hogwild.protocol import limits
 from hogwild.protocol.errors import HogwildError
-from hogwild.protocol.messages import Arrive, GetValue, SetValue
+from hogwild.protocol.messages import Arrive, GetValue, OfValue, SetValue
 from hogwild.protocol.payload import padded
 from hogwild.worker import job, worker_status
 from hogwild.worker.client.connection import Connection, Pieces
@@ -49,7 +49,7 @@ def _connection(endpoint: str, pid: int) -> Connection:
 
 class _Barriers:
     def __init__(self) -> None:
-        self._endpoint, self._stage = "", 0
+        self._endpoint, self.stage = "", 0
         self._blocks: collections.Counter[str] = collections.Counter()
         self.move_to((-1, 0, 0))
 
@@ -58,7 +58,7 @@ class _Barriers:
 
     def next_stage(self) -> None:
         """As a fit begins, and as it ends."""
-        self._stage += 1
+        self.stage += 1
         self.move_to((-1, 0, 0))
 
     def move_to(self, point: Point | None) -> None:
@@ -73,7 +73,7 @@ class _Barriers:
     def _place(self, has_left: bool = False) -> tuple[int, ...]:
         assert self._point
         epoch, step, phase = self._point
-        return self._stage, epoch + 1, step, phase, self._calls, int(has_left)
+        return self.stage, epoch + 1, step, phase, self._calls, int(has_left)
 
     def wait_for_everyone(self, feeds: list[Feed]) -> None:
         """`feeds` are those of the script's own optimizers, which then have all that was pushed before the barrier."""
@@ -101,8 +101,7 @@ class _Barriers:
         """By rank. A restarted worker gets the value that it had offered here, if it had."""
         own, place = job.rank(), self._place()
         if not (job.current().restarted and self._value_of(own, place)):
-            packed = zlib.compress(msgspec.msgpack.encode((place, value)), 1)
-            self._call(SetValue(rank=own, size=padded(len(packed))), lambda: [packed])
+            self.set_value("all_gather", zlib.compress(msgspec.msgpack.encode((place, value)), 1))
         self.wait_for_everyone([])
         found = {rank: self._value_of(rank, place) for rank in range(job.workers())}
         self.wait_for_everyone([])  # so that none is replaced before all have it
@@ -110,15 +109,23 @@ class _Barriers:
 
     def _value_of(self, rank: int, place: tuple[int, ...]) -> bytes:
         """Empty unless it was offered at that place, or later in the same epoch."""
-        packed = bytearray()
-        while (length := self._call(GetValue(rank=rank, room=len(packed)), into=[memoryview(packed)]).length) > len(
-            packed
-        ):
-            packed = bytearray(length)
-        if not length:
+        if not (packed := self.get_value("all_gather", rank)):
             return b""
         its_place, value = msgspec.msgpack.decode(zlib.decompress(packed), type=tuple[tuple[int, ...], bytes])
         return value if its_place >= place and its_place[:2] == place[:2] else b""
+
+    def set_value(self, name: str, value: bytes, at: int = 0) -> int:
+        """Returns the length that the server now has."""
+        message = SetValue(name=name, rank=job.rank(), at=at, size=padded(len(value)))
+        return int(self._call(message, lambda: [value]).length)
+
+    def get_value(self, name: str, rank: int) -> bytearray:
+        value = bytearray()
+        while True:
+            length = self._call(GetValue(name=name, rank=rank, room=len(value)), into=[memoryview(value)]).length
+            if length <= len(value):
+                return value[:length]
+            value = bytearray(length)
 
     def _wait_for_all(self, place: tuple[int, ...]) -> None:
         def absent(places: _Places) -> list[int]:
@@ -174,11 +181,15 @@ class _Barriers:
         places: _Places = self._call(Arrive(barrier=name, rank=job.rank(), place=place)).places
         return places
 
+    @property
+    def job_name(self) -> str:
+        return (found := hosting.job_id(job.current())) and f"{found}.{job.requeues()}"[-limits.NAME_LENGTH :]
+
     def _call(
-        self, message: Arrive | SetValue, pieces: Pieces | None = None, into: list[memoryview] | None = None
+        self, message: Arrive | OfValue, pieces: Pieces | None = None, into: list[memoryview] | None = None
     ) -> Any:
         endpoint = self._endpoint or environment.endpoints(None, _WAIT_SECONDS, start=True)[0]
-        message.job = (found := hosting.job_id(job.current())) and f"{found}.{job.requeues()}"[-limits.NAME_LENGTH :]
+        message.job = self.job_name
         return _connection(endpoint, os.getpid()).call(message, pieces, into)
 
 

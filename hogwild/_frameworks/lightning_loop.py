@@ -18,6 +18,7 @@ from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_metrics import BATCH_HOOKS, EpochMetrics
 from hogwild._frameworks.lightning_saves import Saves, savers
 from hogwild._frameworks.lightning_steps import METRICS, SharedSteps, wants_to_stop
+from hogwild._frameworks.lightning_torchmetrics import GATHERINGS
 from hogwild._frameworks.options import Options
 from hogwild._frameworks.own_parts import OwnParts
 from hogwild._frameworks.patching import replaced
@@ -69,8 +70,8 @@ class Follower(Callback):
         trainer.callbacks.insert(0, self)
         if bookmark := self._fit.bookmark:
             position, steps = self._shared_place(bookmark) if self._shared else (bookmark.position, bookmark.steps)
-            # An epoch's hooks may add a group, and fail if it is there already.
-            bookmark.restore({name: each for name, each in self._holders().items() if name != GROUPS})
+            # An epoch's hooks may add a group, and fail if it is there already. They may also reset a metric.
+            bookmark.restore({name: each for name, each in self._holders().items() if name not in (GROUPS, GATHERINGS)})
             self._go_to(position, steps)
         self._fit.join(trainer.lightning_module, trainer.optimizers, self._data.part() if self._own else None)
         if self._own:
@@ -206,13 +207,11 @@ class Follower(Callback):
         holders |= {callback.state_key: callback for callback in trainer.callbacks}
         if trainer.datamodule is not None:
             holders["the data module"] = trainer.datamodule
-        return {
-            name: (
-                each.state_dict,
-                self._saves.loader(each) if isinstance(each, ModelCheckpoint) else each.load_state_dict,
-            )
-            for name, each in holders.items()
-        }
+        found = dict(self._metrics.objects.holders())
+        for name, each in holders.items():
+            load = self._saves.loader(each) if isinstance(each, ModelCheckpoint) else each.load_state_dict
+            found[name] = each.state_dict, load
+        return found
 
     def _restore(self) -> None:
         self._skipped, module = None, self._trainer.lightning_module

@@ -20,7 +20,7 @@ from hogwild._frameworks.groups import GROUPS, Groups
 from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_metrics import EpochMetrics
 from hogwild._frameworks.lightning_saves import savers
-from hogwild._frameworks.lightning_torchmetrics import TORCHMETRICS
+from hogwild._frameworks.lightning_torchmetrics import GATHERINGS, TORCHMETRICS
 from hogwild._frameworks.patching import nothing, replaced
 from hogwild._frameworks.rounds import Plan, Rounds
 from hogwild._frameworks.totals import TOTALS
@@ -286,6 +286,7 @@ class SharedSteps:
         names = {
             TOTALS,
             TORCHMETRICS,
+            GATHERINGS,
             *(each.state_key for each in trainer.callbacks if isinstance(each, EarlyStopping)),
         }
         names.update(f"scheduler {number + 1}" for number in range(len(trainer.lr_scheduler_configs)))

@@ -16,12 +16,13 @@ from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
 from hogwild._frameworks.barriers import barriers
-from hogwild._frameworks.lightning_gathered import GatheredMetrics, set_state, state_of
+from hogwild._frameworks.bookmarks import Holders
+from hogwild._frameworks.lightning_gathered import GatheredMetrics, set_state
+from hogwild._frameworks.lightning_metric_log import COUNT, state_of
 from hogwild._frameworks.totals import Totals
 from hogwild.worker import job
-from hogwild.worker.warn import warn
 
-TORCHMETRICS = "the torchmetrics"  # their name in bookmarks
+TORCHMETRICS, GATHERINGS = "the torchmetrics", "the gatherings"  # names in bookmarks
 _MOST_SUMS = 256  # so that the totals fit in a note
 
 
@@ -51,8 +52,7 @@ class TorchMetrics:
         self._trained: set[str] = set()  # those that a training batch has updated, and that are a few sums
         self._at_start: dict[str, float] = {}  # what they had at its first batch since the others' were added
         self._added: dict[str, float] | None = None  # what they had when the totals last heard
-        self._gathered, self._with_batches = GatheredMetrics(), set[str]()
-        self._lost = self._names_to_gather() if job.current().restarted else []
+        self._gathered, self._with_batches = GatheredMetrics(totals), set[str]()
 
     def _find(self) -> None:
         """A `MetricTracker` makes new ones for each epoch."""
@@ -63,6 +63,9 @@ class TorchMetrics:
         self._gathered.keep_only_own()
         if self._added is None:
             self._find()
+        if not self._totals.is_muted:
+            self._gathered.resume(self._all)
+        self._gathered.log(self._to_gather())  # to see any reset
         self._updates = {name: each.update_count for name, each in self._all.items()}
         if self._added is None:
             self._at_start = self._added = self._sums()
@@ -71,8 +74,8 @@ class TorchMetrics:
         """Those that have every worker's batches, after `add_other_workers`."""
         return self._summed() | {name: self._all[name] for name in self._with_batches}
 
-    def _names_to_gather(self) -> list[str]:
-        return sorted(self._marked & self._all.keys())
+    def _to_gather(self) -> dict[str, Metric]:
+        return {name: self._all[name] for name in sorted(self._marked & self._all.keys())}
 
     def _summed(self) -> dict[str, Metric]:
         return {name: self._all[name] for name in sorted((self._trained - self._marked) & self._all.keys())}
@@ -105,6 +108,7 @@ class TorchMetrics:
             for name, count in self._updates.items():
                 if self._all[name].update_count > count and name not in self._trained and name not in self._marked:
                     self._note_trained(name)
+            self._gathered.log(self._to_gather())
             now = self._sums()
             self._totals.add({key: value - self._added.get(key, 0) for key, value in now.items()})
             self._added = self._added | now
@@ -122,11 +126,12 @@ class TorchMetrics:
                 setattr(each, state, own + more.view_as(own).to(own))
                 each._computed, each._update_count = None, max(each._update_count, 1)
         self._with_batches = set()
-        if (names := self._names_to_gather()) and barriers.is_at_a_meeting:
-            self._with_batches = self._gathered.gather({name: self._all[name] for name in names})
-            if lost := ", ".join(self._lost):
-                self._lost = []
-                warn(f"in training, {lost} may lack the batches that this worker had before its restart, until a reset")
+        if (metrics := self._to_gather()) and barriers.is_at_a_meeting:
+            self._with_batches = self._gathered.gather(metrics)
+
+    def holders(self) -> Holders:
+        """For a bookmark of either kind."""
+        return {GATHERINGS: (self._gathered.state_dict, lambda saved: self._gathered.load_state_dict(saved, self._all))}
 
     def state_dict(self) -> dict[str, Any]:
         """Of those that are sums, once they have every worker's, for a worker that has skipped or lost some batches."""
@@ -136,9 +141,9 @@ class TorchMetrics:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._find()
         for name in saved.keys() & self._all.keys():
-            metric, count = self._all[name], saved[name].pop("_update_count")
+            metric, count = self._all[name], saved[name].pop(COUNT)
             state = {key: getattr(metric, key).new_tensor(value) for key, value in saved[name].items()}
-            set_state(metric, state | {"_update_count": count})
+            set_state(metric, state | {COUNT: count})
             self._trained.add(name)
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 TOTALS = "the totals"  # their name in bookmarks
-_PREFIX, _OFFERS, _MARKS, _IN_STEP = "totals/", "offers", "marks", "in a step"
+_PREFIX, _OFFERS, _MARKS, _IN_STEP, _LOG = "totals/", "offers", "marks", "in a step", "log of"
 
 
 def _offers_in(note: Mapping[str, Any], epoch: int) -> dict[str, float]:
@@ -27,6 +27,7 @@ class Totals:
         self.at_boundary: dict[str, float] | None = None  # as worker 0 took them, if the job has since gone on
         self._has_news = False
         self.is_muted = False  # while it repeats steps that it has counted
+        self.before_note: Callable[[], None] = lambda: None
 
     def add(self, amounts: Mapping[str, float]) -> None:
         for key, amount in amounts.items():
@@ -46,6 +47,15 @@ class Totals:
     def marked(self) -> set[str]:
         """By any worker."""
         return {name for each in self._of_all() for name in each.get(_MARKS, ())}
+
+    @property
+    def log_of(self) -> str | None:
+        """The job in which this worker last kept a log of its metrics on the server."""
+        return self._own.get(_LOG)
+
+    @log_of.setter
+    def log_of(self, job: str) -> None:
+        self._set(_LOG, job)
 
     def offer(self, epoch: int, values: Mapping[str, float]) -> None:
         if values:
@@ -68,6 +78,7 @@ class Totals:
 
     def as_note(self) -> dict[str, str]:
         """Empty if nothing has been added since the last call."""
+        self.before_note()
         has_news, self._has_news = self._has_news, False
         return {self._name: json.dumps(self._own)} if has_news else {}
 
@@ -79,7 +90,7 @@ class Totals:
         now: dict[str, float] = collections.defaultdict(int)
         for each in self._of_all() if self.at_boundary is None else [self.at_boundary]:
             for key, amount in each.items():
-                if key not in (_OFFERS, _MARKS, _IN_STEP) and is_wanted(key):
+                if key not in (_OFFERS, _MARKS, _IN_STEP, _LOG) and is_wanted(key):
                     now[key] += amount
         before, self._taken = self._taken, {**self._taken, **now}
         return {key: amount - before.get(key, 0) for key, amount in now.items()}

@@ -7,7 +7,6 @@ import os
 import random
 import signal
 import time
-import warnings
 
 import lightning as L
 import mishaps
@@ -127,7 +126,6 @@ def test_a_restarted_worker_0_has_the_torchmetric_that_is_monitored(kind, tmp_pa
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def work():
-        warnings.simplefilter("ignore", hogwild.HogwildWarning)  # that a maximum may lack some batches
         stopping = L.pytorch.callbacks.EarlyStopping("score", mode="max", check_on_train_epoch_end=True)
         InLightning.train(Recipe(tmp_path, epochs=3, callbacks=[stopping]), Monitored)
         return stopping.best_score.item(), stopping.wait_count

@@ -31,3 +31,15 @@ def test_a_job_that_has_ended_loses_its_values_to_the_next(server):
         ask(server.address, SetValue(job="next"), 30)
         assert get(server) == (8, b"12345678")
     wait_until(lambda: ask(server.address, SetValue(job="next"), 30) and get(server) == (0, b""), 30)
+
+
+def test_a_value_is_added_to_safely_twice_but_never_past_its_end(server):
+    with contextlib.closing(Connection(server.address, 30)) as connection:
+
+        def write(at, value):
+            return connection.call(SetValue(job="job", rank=1, at=at, size=8), lambda: [value]).length
+
+        assert [write(8, b"too late"), write(0, b"12345678"), write(8, b"abcdefgh"), write(8, b"abcdefgh")] == [
+            0, 8, 16, 16,
+        ]  # fmt: skip
+        assert (write(24, b"too late"), get(server)) == (0, (16, b"12345678abcdefgh"))
