@@ -17,6 +17,9 @@ _LIBRARIES = {
 }  # fmt: skip
 _INSTALLED = *site.getsitepackages(), site.getusersitepackages()
 
+SET_BY_CALLS = dict.fromkeys(("train", "eval", "freeze", "unfreeze"), "training")  # the attribute that each sets
+NOT_DATA = {"self", "pl_module", "model", "min", "max", "math", "np"}  # names that a step does not get from its batch
+
 
 def _module_of(defined: object) -> str:
     return str(defined.__name__ if isinstance(defined, ModuleType) else getattr(defined, "__module__", "builtins"))

@@ -5,19 +5,15 @@ Whether the steps are shared must be settled before the first one, so running th
 """
 
 import ast
-import dis
-import itertools
-import re
 from collections.abc import Collection, Iterable, Iterator
 
-from hogwild._frameworks.script_code import Function, ScriptCode, names_in
+from hogwild._frameworks import bytecode
+from hogwild._frameworks.script_code import NOT_DATA, SET_BY_CALLS, Function, ScriptCode, names_in
 
 _STEPS = frozenset({"global_step", "batch_idx"})
 _STEPS_AND_EPOCHS = _STEPS | {"current_epoch", "epoch"}
 _PICKING = ast.Eq, ast.NotEq, ast.In, ast.NotIn, ast.Mod  # not `>=`, which holds for whatever step comes next
-_SET_BY_CALLS = dict.fromkeys(("train", "eval", "freeze", "unfreeze"), "training")
 _CHANGING_CALLS = {"append", "extend", "insert", "add", "update", "pop", "remove", "discard", "clear"}
-_NOT_DATA = {"self", "pl_module", "model", "min", "max", "math", "np"}
 _REACH_EVERY_WORKER = {"requires_grad", "should_stop", "should_training_stop", "param_groups"}
 
 
@@ -36,7 +32,7 @@ class Hooks:
         """Returns the file and line where a step advances a count of its own, as for annealing, if one does."""
         used = {name for each in self._of_steps for name in (_computed_with(each.tree) if each.tree else each.names)}
         for each in self._of_steps:
-            for line, name in _advanced_in(each.tree) if each.tree else _advanced_by(each):
+            for line, name in _advanced_in(each.tree) if each.tree else bytecode.advanced_by(each):
                 if name in used:
                     return f"{each.defined.__code__.co_filename}:{line}"
         return ""
@@ -60,7 +56,7 @@ class Hooks:
         for function, counters in self._counters(functions, counts).items():
             code = function.defined.__code__
             if function.tree is None:  # so any change may be under any condition
-                picks = _has_picking(function, counters)
+                picks = bytecode.has_picking(function, counters)
                 if picks and (names := self._set_in([], [function, *self._code.reached(function.names)])):
                     yield f"{code.co_filename}:{code.co_firstlineno}", names
                 continue
@@ -87,7 +83,7 @@ class Hooks:
         return found
 
     def _set_in(self, body: list[ast.AST], called: list[Function], declared: Iterable[str] = ()) -> set[str]:
-        names = {name for each in called if each.tree is None for name in _stored_by(each)}
+        names = {name for each in called if each.tree is None for name in bytecode.stored_by(each)}
         parts = [(each, set(declared)) for each in body] + [(f.tree, _globals_in(f.tree)) for f in called if f.tree]
         for node, outer in ((node, outer) for part, outer in parts for node in ast.walk(part)):
             match node:
@@ -95,8 +91,8 @@ class Hooks:
                     names.add(name)
                 case ast.Name(id=name, ctx=ast.Store()) if name in outer:
                     names.add(name)
-                case ast.Call(func=ast.Attribute(attr=method)) if method in _SET_BY_CALLS:
-                    names.add(_SET_BY_CALLS[method])
+                case ast.Call(func=ast.Attribute(attr=method)) if method in SET_BY_CALLS:
+                    names.add(SET_BY_CALLS[method])
                 case ast.Call(func=ast.Name(id="setattr"), args=[_, given, _]):
                     names.add(str(getattr(given, "value", "")))
             # A container that the steps only add to is a log.
@@ -132,7 +128,7 @@ def _advanced_in(function: ast.AST) -> Iterator[tuple[int, str]]:
                 variables = {each.id for each in ast.walk(value) if isinstance(each, ast.Name)} - outer
                 is_from_itself = isinstance(node, ast.AugAssign) or name in names_in([value])
                 is_kept = isinstance(target, ast.Attribute) or name in outer
-                if is_kept and is_from_itself and all(each in _NOT_DATA or each.isupper() for each in variables):
+                if is_kept and is_from_itself and all(each in NOT_DATA or each.isupper() for each in variables):
                     yield node.lineno, name
 
 
@@ -201,40 +197,3 @@ def _read_in(function: Function) -> set[str]:
     read = [each for each in nodes if isinstance(getattr(each, "ctx", None), ast.Load) and each not in changed]
     attributes = {each.attr for each in read if isinstance(each, ast.Attribute)}
     return attributes | {each.id for each in read if isinstance(each, ast.Name)} - own
-
-
-def _lines_of(function: Function) -> Iterator[tuple[int, list[dis.Instruction], set[str]]]:
-    """Each line's number and instructions, and the names that it loads."""
-    instructions = (each for code in function.codes for each in dis.get_instructions(code))
-    for number, line in itertools.groupby(instructions, lambda each: each.positions and each.positions.lineno):
-        own = list(line)
-        loaded = " ".join(each.argrepr for each in own if each.opname.startswith("LOAD") and "CONST" not in each.opname)
-        yield number or 0, own, set(re.findall(r"\w+", loaded))
-
-
-def _has_picking(function: Function, counters: set[str]) -> bool:
-    """On a line that reads a counter, or a variable that has been worked out from one."""
-    counters = set(counters)
-    for _, own, loaded in _lines_of(function):
-        if counters & loaded:
-            if any(each.opname == "CONTAINS_OP" or each.argrepr.strip("bol()") in ("==", "!=", "%") for each in own):
-                return True
-            if not any(each.opname == "CALL" for each in own):
-                counters |= {each.argval for each in own if each.opname == "STORE_FAST"}
-    return False
-
-
-def _advanced_by(function: Function) -> Iterator[tuple[int, str]]:
-    """As `_advanced_in`, for one with no source."""
-    data = {name for each in function.codes for name in each.co_varnames} - _NOT_DATA
-    for number, own, loaded in _lines_of(function):
-        stored = {each.argval for each in own if each.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")}
-        yield from ((number, name) for name in stored & loaded if not loaded & data)
-
-
-def _stored_by(function: Function) -> set[str]:
-    instructions = (each for code in function.codes for each in dis.get_instructions(code))
-    stored = {each.argval for each in instructions if each.opname in ("STORE_ATTR", "STORE_GLOBAL")}
-    if "setattr" in function.names:
-        stored |= {each for code in function.codes for each in code.co_consts if isinstance(each, str)}
-    return stored | {_SET_BY_CALLS[name] for name in function.names & _SET_BY_CALLS.keys()}
