@@ -201,7 +201,7 @@ def test_coroutines_whose_blocks_overlap_get_refreshes_and_leave_the_grad_mode(a
             async with reader.model() as model:
                 before = value_of(model)
                 await asyncio.sleep(0.02)
-                assert torch.is_inference_mode_enabled() and value_of(reader) == before
+                assert not model.dense.requires_grad and value_of(reader) == before
             if before == 2:
                 return
 
@@ -214,6 +214,20 @@ def test_coroutines_whose_blocks_overlap_get_refreshes_and_leave_the_grad_mode(a
     with hogwild.Reader(served := Counts(), every=0.05, **at) as reader:
         asyncio.run(main())
     assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled() and served.dense.requires_grad
+
+
+def test_a_generator_that_moves_to_another_thread_leaves_the_first_able_to_train(at):
+    def answers():
+        with reader.model() as model:
+            for _ in range(2):
+                yield (model.dense * 2).requires_grad
+
+    counted(1, **at)
+    with hogwild.Reader(Counts(), **at) as reader, ThreadPoolExecutor(1) as pool:
+        first = next(stream := answers())
+        assert [first, *pool.submit(list, stream).result(30)] == [False, False]
+        counted(1, **at)
+        assert reader.refresh() == 2
 
 
 def test_a_result_that_is_a_view_of_the_weights_stays_as_it_was(at):

@@ -48,7 +48,6 @@ class Reader:
         except BaseException:
             self.close()
             raise
-        # Inference mode is a thread's, and a generator that holds the module may be resumed in another.
         self._trainable = [each for each in model.parameters() if each.requires_grad]
         model.eval().requires_grad_(False)
         _readers.add(self)
@@ -64,14 +63,14 @@ class Reader:
             time.sleep(0.1)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        with self.model() as model:
+        with self.model() as model, torch.inference_mode():
             result, held = model(*args, **keywords), self._follower.held
             if any(map(held.is_in_the_weights, tree_leaves(result))):  # which the next refresh would change
                 return tree_map_only(held.is_in_the_weights, torch.clone, result)
             return result
 
     def model(self) -> Loan:
-        """For `with` or `async with`: lends the module, in eval and inference mode. It is not refreshed meanwhile."""
+        """For `with` or `async with`: lends the module, frozen and in eval mode. It is not refreshed meanwhile."""
         self._refresher.check_open()
         return Loan(self._model, self._follower.gate)
 
