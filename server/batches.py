@@ -31,6 +31,14 @@ class Cadence(msgspec.Struct, array_like=True):
     cut_at: Count | None = None  # how many batches were done, if every worker broke out of the loop
 
 
+class Reached(msgspec.Struct, array_like=True):
+    """With no more pushes than `version`, the job had done the batches before `next`, other than the `due` ones."""
+
+    version: Count
+    next: Number
+    due: list[Number]
+
+
 class Position(msgspec.Struct):
     """How far a job has got. Checkpoints store this."""
 
@@ -40,6 +48,10 @@ class Position(msgspec.Struct):
     cadences: list[Cadence] = msgspec.field(default_factory=list)
     made_by_weights: dict[Count, Count] = msgspec.field(default_factory=dict)  # as in `Loops`, oldest first
     phases: list[Count] = msgspec.field(default_factory=list)
+    # For the loss of a later shard. See `lost_batches`.
+    history: list[Reached] = msgspec.field(default_factory=list)  # oldest first
+    losses: list[Count] = msgspec.field(default_factory=list)  # the shards' epochs that began with those handled
+    shards_behind: list[Count] = msgspec.field(default_factory=list)  # they lack batches that cannot be repeated
 
 
 class Holder(msgspec.Struct):

@@ -1,54 +1,66 @@
 """Makes the batches due again whose updates to tables were lost with a machine.
 
 The first shard's position goes back with its own checkpoint, but its workers' loops may be further on. For the loss of
-any other shard, it remembers where the job was at each recent version.
+any other shard, the position has a history of where the job was at earlier versions.
 """
-
-import collections
-from typing import NamedTuple
 
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
 from hogwild.protocol.errors import MismatchError
-from hogwild.protocol.messages import Share
-from hogwild.server.batches import Batches
+from hogwild.protocol.messages import Loss, Share
+from hogwild.server.batches import Batches, Reached
 
-_REMEMBERED_TICKS = 1200
+_START = Reached(0, 1, [])
+_MOST_REMEMBERED, _MOST_LISTED = 100, 256
 _MOST_REPEATED = 50_000  # the server lists them in a file at each request
 
 
-class _Reached(NamedTuple):
-    version: int  # it had no more pushes than this, with these batches
-    next: int
-    due: list[int]
+def _thinned(history: list[Reached]) -> list[Reached]:
+    """Without the entry whose loss repeats the fewest more batches, as a part of all that are then repeated."""
+    versions = [_START.version, *(each.version for each in history)]
+    least = min(range(len(history) - 1), key=lambda n: (versions[n + 2] - versions[n]) / (versions[-1] - versions[n]))
+    return history[:least] + history[least + 1 :]
 
 
 class LostBatches:
     def __init__(self, batches: Batches, model: SharedModel) -> None:
         self._batches, self._model = batches, model
-        self._reached = collections.deque([_Reached(0, 0, [])], maxlen=_REMEMBERED_TICKS)
-        self._handled: set[int] = set()
 
-    def tick(self) -> None:
-        if self._model.spec.shards and (position := self._batches.snapshot(exact=False)):
-            reached = _Reached(self._model.version, position.next, position.returned)
-            self._reached += [reached] if reached.version != self._reached[-1].version else []
+    def remember(self) -> bool:
+        """Returns whether the position has changed."""
+        now = self._batches.snapshot(exact=False) if self._model.spec.shards else None
+        if not now or (version := self._model.version) <= [_START, *now.history][-1].version:
+            return False
+        is_short = len(now.returned) <= _MOST_LISTED
+        reached = Reached(version, now.next, now.returned) if is_short else Reached(version, now.returned[0], [])
+        history = [*now.history, reached]
+        self._batches.position.history = _thinned(history) if len(history) > _MOST_REMEMBERED else history
+        return True
 
     def note(self, message: Share) -> None:
+        position = self._batches.position
+        in_reach = self._first_of(message.number - message.reaches_back)
         for loss in message.lost:
             self._batches.has_lost_some = True
             if not loss.shard:
                 self._reach(message)
-            elif loss.epoch not in self._handled:
-                self._handled.add(loss.epoch)
-                self._repeat_since(loss.version)
-        if message.lost and message.is_inside and message.until is None:  # a framework never goes back to an epoch
-            reached = (
-                each for each in self._batches.position.epochs if each.number >= message.number - message.reaches_back
+            elif loss.epoch not in position.losses:
+                position.losses = [*position.losses, loss.epoch][-limits.SHARDS :]
+                self._repeat_since(loss, message, in_reach)
+        if position.shards_behind:
+            raise MismatchError(
+                f"shard {position.shards_behind[0]} of model {self._model.name!r} went back with a lost machine, too"
+                " far for its batches to be repeated. Stop the servers, and run `hogwild rollback` on their folders: to"
+                " a tag, or to each one's newest checkpoint to go on without those batches"
             )
-            first = next((each.first for each in reached), limits.BATCH_NUMBERS)
-            if any(batch < first for batch in self._batches.position.returned):
-                raise self._out_of_reach(message)
+        must_reach = message.lost and message.is_inside and message.until is None
+        if must_reach and any(batch < in_reach for batch in position.returned):
+            raise self._out_of_reach(message)
+
+    def _first_of(self, number: int) -> int:
+        """The first batch of the kept epochs from that one on."""
+        epochs = self._batches.position.epochs
+        return next((each.first for each in epochs if each.number >= number), epochs[-1].end if epochs else 0)
 
     def _out_of_reach(self, message: Share) -> MismatchError:
         return MismatchError(
@@ -71,8 +83,19 @@ class LostBatches:
                 return
         raise self._out_of_reach(message)
 
-    def _repeat_since(self, version: int) -> None:
-        """A push reaches the shards at different times, so this goes a little further back."""
-        earlier = [each for each in self._reached if each.version <= version] or [self._reached[0]]
-        then, now = earlier[-2:][0], self._batches.counter.read()[0]
-        self._batches.repeat([*then.due, *range(max(then.next, now - _MOST_REPEATED), now)])
+    def _repeat_since(self, loss: Loss, message: Share, in_reach: int) -> None:
+        position, current = self._batches.position, self._batches.current
+        # After a restart, a script loops over the earlier epochs again. A framework has only the one that it is in.
+        of_framework = in_reach if message.is_inside else limits.BATCH_NUMBERS
+        earliest = self._first_of(0) if message.until is None else of_framework
+        before, then = [_START, _START, *(each for each in position.history if each.version <= loss.version)][-2:]
+        since = range(then.next, self._batches.counter.read()[0])
+        if len(since) > _MOST_REPEATED or (since and since.start < earliest):
+            position.shards_behind = sorted({*position.shards_behind, loss.shard})
+            return
+        # Several workers' pushes reach the shards in different orders, so this goes a little further back.
+        margin = range(max(before.next, in_reach, then.next - _MOST_LISTED), then.next)
+        others = [*margin, *(batch for batch in before.due if batch >= in_reach)] * (len(self._batches.holders) > 1)
+        self._batches.repeat([*others, *then.due, *since])
+        if current and message.is_inside and message.number == current.number:
+            self._batches.replace(current, has_ended=False)  # it ends again once they are in

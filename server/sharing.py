@@ -120,6 +120,7 @@ class Sharing:
         if message.start is not None and self._may_begin(message, epoch):
             epoch = batches.begin(message.number, message.length, message.start)
             self._first_worker = self._revocations = 0
+            self._lost.remember()
         elif not epoch and message.start is not None and message.is_rolled_back and not self._is_past(message.number):
             raise MismatchError(
                 f"model {self._model.name!r} has been rolled back to before epoch {message.number}, and this worker's"
@@ -199,7 +200,6 @@ class Sharing:
 
     def tick(self) -> None:
         batches, now = self.batches, self._workers.now
-        self._lost.tick()
         for worker, hand in list(batches.hands.items()):
             if hand.slot.record[at.PRESENT] == at.ABSENT and not hand.slot.is_journaled:  # which ends with its process
                 self.leave(worker)
@@ -209,7 +209,7 @@ class Sharing:
         for worker in hung:
             batches.revoke(worker)
         self._revocations += bool(hung)
-        if self._end_if_all_in() or hung:
+        if self._end_if_all_in() | self._lost.remember() or hung:
             batches.save()
         self._answer_waiting()
         if current := batches.current:

@@ -8,6 +8,10 @@ import torch
 from support import wait_until
 
 import hogwild
+from hogwild.server import history
+from hogwild.server.batches import Reached
+from hogwild.server.lost_batches import _thinned
+from hogwild.server.storage import checkpoint
 
 BATCHES = 12
 
@@ -18,13 +22,19 @@ class Ledger(torch.nn.Module):
         self.rows, self.dense = hogwild.KeyedEmbedding(1, std=0.0), torch.nn.Parameter(torch.zeros(()))
 
 
-def train(servers, victim, saves_at, loses_at):
+def lose(servers, victims):
+    for each in np.atleast_1d(victims):
+        servers[each].lose_memory()
+        servers[each].start()
+
+
+def train(servers, victim, saves_at, loses_at, epochs=3):
     """Returns each batch's count. The two places are in batches, from the start of the first epoch."""
     address, model, made = ",".join(each.address for each in servers), Ledger(), 0
     with warnings.catch_warnings(), hogwild.SGD(model, lr=1, staleness="plain", address=address) as optimizer:
         warnings.filterwarnings("ignore", ".*was restored")
         batches = optimizer.share(range(BATCHES))
-        for _ in range(3):
+        for _ in range(epochs):
             for batch in batches:
                 optimizer.zero_grad()
                 (-model.rows(torch.tensor(batch)).sum() - model.dense).backward()
@@ -32,8 +42,9 @@ def train(servers, victim, saves_at, loses_at):
                 if (made := made + 1) in np.atleast_1d(saves_at):
                     optimizer.checkpoint()
                 if made in np.atleast_1d(loses_at):
-                    servers[victim].lose_memory()
-                    servers[victim].start()
+                    lose(servers, victim)
+        if loses_at == "the end":
+            lose(servers, victim)
         return model.rows(torch.arange(BATCHES)).flatten().tolist()
 
 
@@ -60,3 +71,38 @@ def test_a_worker_that_is_further_on_must_start_again(serve, saves_at, loses_at)
 def test_whichever_shard_is_lost(serve, victim):
     counts = train([serve("--checkpoint-every", 0) for _ in range(2)], victim, 8, 15)
     assert min(counts) == 3 and max(counts) <= 5  # the other shard has those batches twice
+
+
+@pytest.mark.parametrize(("shards", "victim"), [(1, 0), (2, 0), (2, 1)])
+def test_a_loss_after_the_last_loop_is_an_error_and_the_next_start_repeats_it(serve, shards, victim):
+    servers = [serve("--checkpoint-every", 0) for _ in range(shards)]
+    with pytest.raises(hogwild.HogwildError, match="after this worker's last batch"):
+        train(servers, victim, 30, "the end")
+    assert min(train(servers, victim, -1, -1)) == 3
+
+
+def test_both_shards_late_in_a_run_repeat_only_what_they_lost(serve):
+    counts = train([serve("--checkpoint-every", 0) for _ in range(2)], [0, 1], 5 * BATCHES + 3, 5 * BATCHES + 8, 7)
+    assert min(counts) == 7 and counts[3:] == [7] * (BATCHES - 3)
+
+
+def test_a_later_shard_that_goes_back_beyond_the_kept_epochs_fails_every_worker_until_a_rollback(serve):
+    servers = [serve("--checkpoint-every", 0) for _ in range(2)]
+    for places in ((3, 4 * BATCHES + 2), (-1, -1)):
+        with pytest.raises(hogwild.MismatchError, match=r"shard 1 .* `hogwild rollback`"):
+            train(servers, 1, *places, epochs=6)
+    assert [each.stop() for each in servers] == [0, 0]
+    folders = [each.directory for each in servers]
+    history.roll_back(folders, ",".join(str(int(checkpoint.existing(each)[-1].name)) for each in folders))
+    assert train([each.start() for each in servers], 1, -1, -1, epochs=6) == [6] * BATCHES
+
+
+def test_a_long_history_is_thinned_so_that_a_loss_of_any_age_repeats_little_more_than_it_must():
+    kept = []
+    for version in range(1, 5000):
+        kept = [*kept, Reached(version, version, [])]
+        kept = _thinned(kept) if len(kept) > 100 else kept
+    versions = np.array([0, *(each.version for each in kept)])
+    lost_since = np.arange(versions[-1])
+    repeated_since = versions[np.searchsorted(versions, lost_since, "right") - 1]
+    assert ((versions[-1] - repeated_since) / (versions[-1] - lost_since)).max() < 1.2

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.protocol.epochs import lineage_of
-from hogwild.protocol.errors import HogwildError, RevokedError
+from hogwild.protocol.errors import HogwildError, MismatchError, RevokedError
 from hogwild.protocol.messages import Looped, Loops, Shared
 from hogwild.protocol.rules import Options
 from hogwild.worker import job
@@ -148,12 +148,24 @@ class Feed:
 
     def before_leaving(self, failed: bool) -> None:
         """With the client's lock. As in one process, the batches since the script's last step are never applied."""
+        if self.is_used and self.client.losses and not failed:
+            self._raise_for_late_loss()
         if failed or not self.is_used or self.is_inside:
             return
         self.held.finish(self.held.used)
         if self.held.finished:
             self.held.ask()
         self.check_has_caught_up()
+
+    def _raise_for_late_loss(self) -> None:
+        try:
+            self.held.ask()  # which makes those batches due again
+        except MismatchError as error:
+            raise failing_the_job(str(error)) from None
+        raise HogwildError(
+            f"the tables of model {self.client.name!r} went back with a lost machine, after this worker's last batch."
+            " Start the worker again, to repeat the batches that they lack"
+        )
 
     def check_has_caught_up(self) -> None:
         """For a script that is ending, and may save its model as the result."""
