@@ -173,7 +173,7 @@ def main() -> None:
         print_table(["ids a step", "fixed", "keyed"], rows)
     if "saves" in args.parts:
         header = ["rows a second", "a whole save", "mean loss", "greatest loss", "time in saves", "disk, in models"]
-        print_table(header, [saves(each, args.seconds) for each in (2000, 10_000, 30_000, 100_000)])
+        print_table(header, [saves(each, args.seconds) for each in (2000, 10_000, 30_000, 100_000, 500_000)])
 
 
 if __name__ == "__main__":

@@ -9,24 +9,30 @@ from hogwild.server.service import Service
 from hogwild.server.storage.manifest import Label
 
 _SHARE = 0.05  # of the time, that automatic saves may take
-_LEAST_SECONDS, _MOST_SECONDS = 2.0, 60.0
+_LEAST_SECONDS, _MOST_SECONDS = 2, 60
+# From so many seconds on, a save may take so much longer than its share. So one of 0.8 s still keeps the loss under 5.
+_PRESSING_SECONDS, _ALLOWANCE_SECONDS = 4, 0.6
 
 
 async def save_periodically(run: Run, service: Service, stop: asyncio.Event) -> None:
-    every, saved_at = run.settings.checkpoint_every, time.monotonic()
+    every, began = run.settings.checkpoint_every, time.monotonic()
+    ended = began
     while run.directory and every != 0:
-        if await stopped_within(stop, every or _LEAST_SECONDS / 2):
+        if await stopped_within(stop, every or 1 - (time.monotonic() - began) % 1):
             return
-        if every or await _is_due(run, time.monotonic() - saved_at):
+        now = time.monotonic()
+        if every or now - ended >= _MOST_SECONDS or await _is_due(run, round(now - began)):
+            began = now  # what is pushed from here on may be missing from it
             with run.failures.noted("saving"):
                 if run.has_unsaved_changes:
                     await service.save(Label(is_automatic=every is None))
-            saved_at = time.monotonic()
+            ended = time.monotonic()
 
 
-async def _is_due(run: Run, waited: float) -> bool:
-    if not _LEAST_SECONDS <= waited <= _MOST_SECONDS:
-        return waited > _MOST_SECONDS
+async def _is_due(run: Run, waited: int) -> bool:
+    if waited < _LEAST_SECONDS:
+        return False
     with run.failures.noted("estimating the next save"):
-        return await asyncio.to_thread(run.seconds_to_save) < _SHARE * waited
+        allowed = _SHARE * waited + _ALLOWANCE_SECONDS * (waited >= _PRESSING_SECONDS)
+        return await asyncio.to_thread(run.seconds_to_save) < allowed
     return True

@@ -1,25 +1,26 @@
 """Reading the files that `layers.py` writes."""
 
 import contextlib
-import hashlib
 import json
+import os
 from pathlib import Path
 
 import numpy as np
 
 from hogwild.engine.memory import read_only, with_room
 from hogwild.protocol.model import ArrayKey
+from hogwild.server.storage import checksums
 from hogwild.server.storage.files import CHUNK_BYTES
 from hogwild.server.storage.layers import EXTENT, extents
 from hogwild.server.storage.manifest import SavedModel
 
 
-def _verified(path: Path, sha256: str) -> tuple[bytes, range]:
+def _verified(path: Path, checksum: str) -> tuple[bytes, range]:
     """A safetensors file's header, and the offsets of what follows it."""
+    if checksums.of_file(path, like=checksum) != checksum:
+        raise ValueError(f"{path.name} does not match its checksum")
     with open(path, "rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != sha256:
-            raise ValueError(f"{path.name} does not match its checksum")
-        size = file.tell()
+        size = file.seek(0, os.SEEK_END)
         file.seek(0)
         header = file.read(min(int.from_bytes(file.read(8), "little"), size))
     return header, range(8 + len(header), size)
@@ -35,7 +36,7 @@ class ArrayFiles:
     def __init__(self, folder: Path, number: int, model: SavedModel) -> None:
         self._first, *later = (folder / name for name in model.file_names(number))
         self.stored = stored = model.stored_arrays()
-        header, self._content = _verified(self._first, model.sha256)
+        header, self._content = _verified(self._first, model.checksum)
         sizes = {key: array.nbytes for key, array in stored.items()}
         if later and model.keyed:  # whose arrays may have grown since
             with contextlib.suppress(LookupError, TypeError):
@@ -51,8 +52,8 @@ class ArrayFiles:
             key: self._content[end - size : end] for (key, size), end in zip(sizes.items(), ends, strict=True)
         }
         self._changes: dict[ArrayKey, list[tuple[Path, range, range]]] = {key: [] for key in stored}  # ids and values
-        for path, sha256 in zip(later, model.changes, strict=True):
-            header, content = _verified(path, sha256)
+        for path, checksum in zip(later, model.changes, strict=True):
+            header, content = _verified(path, checksum)
             try:
                 places = json.loads(header)
                 for key, name in ((key, each.name) for key, each in stored.items() if each.name in places):

@@ -7,7 +7,6 @@ import collections
 import contextlib
 import fcntl
 import functools
-import hashlib
 import os
 import re
 import secrets
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hogwild.protocol import limits
+from hogwild.server.storage import checksums
 from hogwild.server.storage.files import stamp
 from hogwild.server.storage.manifest import DamagedError, Label, Listed, Tag, read_label, read_manifest
 
@@ -140,28 +140,27 @@ class Catalog:
                 return record
         return None
 
-    def link(self, target: Path, name: str, sha256: str, file_of: Callable[[Copy], Path], apart: bool) -> bool:
+    def link(self, target: Path, name: str, checksum: str, file_of: Callable[[Copy], Path], apart: bool) -> bool:
         """Links `target` to a recent file of this model that has this checksum. False if there is none.
 
         If it must be `apart` from the last checkpoint's file, two copies take turns, and no damage can spoil both.
         """
         recent = [copy for record in self._usable[:3] if (copy := self._models_in(record).get(name))]
         for copy in recent[apart:]:
-            if sha256 in (copy.model.sha256, copy.model.entry):
+            if checksum in (copy.model.checksum, copy.model.entry):
                 with contextlib.suppress(OSError):  # it has gone, or this filesystem has no hard links
                     path = file_of(copy)
-                    if not (apart and _is_same_file(path, file_of(recent[0]))) and self._checksum(path) == sha256:
+                    if not (apart and _is_same_file(path, file_of(recent[0]))) and self._has(path, checksum):
                         os.link(path, target)
                         return True
         return False
 
-    def _checksum(self, path: Path) -> str:
+    def _has(self, path: Path, checksum: str) -> bool:
         if (key := stamp(path)) not in self._checksums:
             if len(self._checksums) > 16 * limits.MODELS:
                 self._checksums.clear()
-            with path.open("rb") as file:
-                self._checksums[key] = hashlib.file_digest(file, "sha256").hexdigest()
-        return self._checksums[key]
+            self._checksums[key] = checksums.of_file(path, like=checksum)
+        return self._checksums[key] == checksum
 
     # Tags. With shards, a tag moves only once every shard has a checkpoint of the same group.
 

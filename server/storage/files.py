@@ -5,7 +5,6 @@ cannot checksum arrays that are changing. The tests read them back with it.
 """
 
 import functools
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -47,15 +46,16 @@ def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
     return (array[start : start + step].copy() for start in range(0, len(array), step))
 
 
-def write_durably(path: Path, content: Iterable[Bytes], mode: int = 0o600) -> str:
-    digest = hashlib.sha256()
+def write_durably(path: Path, content: Iterable[Bytes], mode: int = 0o600) -> None:
     with open(path, "wb", opener=functools.partial(os.open, mode=mode)) as file:
+        started = 0
         for piece in content:
-            digest.update(piece)
             file.write(piece)
+            if (length := file.tell() - started) >= CHUNK_BYTES:  # has the disk begin on it, while the rest is made
+                os.posix_fadvise(file.fileno(), started, length, os.POSIX_FADV_DONTNEED)
+                started += length
         file.flush()
         os.fsync(file.fileno())
-    return digest.hexdigest()
 
 
 def stamp(path: Path) -> tuple[int, int, int]:

@@ -15,7 +15,8 @@ from hogwild.engine.keyed import IDS
 from hogwild.protocol.model import ArrayKey
 from hogwild.protocol.payload import Bytes, as_bytes
 from hogwild.server.changes import START, ChangeRecord
-from hogwild.server.storage.files import CHUNK_BYTES, StoredArray, chunks, safetensors_header, stamp, write_durably
+from hogwild.server.storage.checksums import write_summed
+from hogwild.server.storage.files import CHUNK_BYTES, StoredArray, chunks, safetensors_header, stamp
 from hogwild.server.storage.manifest import WAITING_COUNTS, WAITING_IDS, SavedModel
 
 Source = Callable[[ArrayKey], Iterable[np.ndarray]]
@@ -38,7 +39,7 @@ def write_whole(folder: Path, number: int, model: SavedModel, source: Source) ->
                 yield as_bytes(chunk)
 
     model.changes, model.overflowed = (), ()
-    model.sha256 = write_durably(folder / model.file_names(number)[0], content())
+    model.checksum = write_summed(folder / model.file_names(number)[0], content())
 
 
 def add_layer(folder: Path, number: int, model: SavedModel, content: list[Bytes]) -> None:
@@ -48,7 +49,7 @@ def add_layer(folder: Path, number: int, model: SavedModel, content: list[Bytes]
         model.changes += ("",)
         names = model.file_names(number)
         (folder / first).rename(folder / names[0])
-        model.changes = (*earlier, write_durably(folder / names[-1], content))
+        model.changes = (*earlier, write_summed(folder / names[-1], content))
 
 
 class _Saved(NamedTuple):
@@ -154,12 +155,12 @@ def _add_to(last: _Last, folder: Path, number: int, model: SavedModel, arrays: _
         return False
     if len(sizes) >= _MOST_FILES or sum(sizes[1:]) + EXTENT * sum(map(len, changed.values())) > sizes[0]:
         return False
-    model.sha256, model.changes = last.model.sha256, last.model.changes + ("",) * bool(changed)
+    model.checksum, model.changes = last.model.checksum, last.model.changes + ("",) * bool(changed)
     paths = [folder / name for name in model.file_names(number)]
     if not _link(last, paths[: len(last.files)]):
         return False
     if changed:
-        model.changes = (*last.model.changes, write_durably(paths[-1], _content(model, arrays, changed)))
+        model.changes = (*last.model.changes, write_summed(paths[-1], _content(model, arrays, changed)))
     return True
 
 

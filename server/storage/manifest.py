@@ -27,7 +27,7 @@ from hogwild.server.load_log import Loads
 from hogwild.server.reports import Reports
 from hogwild.server.storage.files import StoredArray, sync_folder, write_durably
 
-FORMAT = 6
+FORMAT = 7
 WAITING_IDS, WAITING_COUNTS = "waiting_ids", "waiting_counts"
 # A keyed table's arrays, beside weights and state.
 _KEYED_TYPES = {IDS: "int64", USES: "int32", LAST_USED: "int32", WAITING_IDS: "int64", WAITING_COUNTS: "int32"}
@@ -61,8 +61,12 @@ class _Stored(msgspec.Struct, kw_only=True):
     lineage: Count = 0
     # Trained tensors whose weights or state are not finite.
     overflowed: tuple[Count, ...] = msgspec.field(default=(), name="spoilt")
-    sha256: str = ""
+    checksum: str = ""
+    sha256: str | msgspec.UnsetType = msgspec.UNSET  # that field's name before format 7
     changes: tuple[str, ...] = ()  # the checksums of the layers that follow the first file
+
+    def __post_init__(self) -> None:
+        self.checksum, self.sha256 = self.sha256 or self.checksum, msgspec.UNSET
 
     def file_names(self, number: int) -> list[str]:
         """With layers, the first file has another name, so that nobody mistakes it for the whole model."""
@@ -102,6 +106,7 @@ class SavedModel(_Stored, kw_only=True):
     tables_behind: Count = 0  # the pushes in its version that its tables have lost with a machine
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         count, names = len(self.spec.tensors), {WEIGHTS, *self.spec.rule_record.state_names}
         Policy.parse(self.staleness)
         if (
@@ -125,7 +130,10 @@ class SavedModel(_Stored, kw_only=True):
     def without_workers(self) -> "SavedModel":
         """Returns the model as the start of a new lineage, so that no worker's own copy can replace it."""
         totals = self.totals | {"partial": self.totals.get("partial", 0) + len(self.unfinished)}
-        return msgspec.structs.replace(self, workers=[], unfinished=(), totals=totals, lineage=new_lineage())
+        position = self.position and msgspec.structs.replace(self.position, shards_behind=[])
+        return msgspec.structs.replace(
+            self, workers=[], unfinished=(), totals=totals, lineage=new_lineage(), position=position
+        )
 
     def check(self, key: ArrayKey, values: np.ndarray) -> None:
         """Notes the tensor as overflowed if these values, which are being saved, are not all finite."""

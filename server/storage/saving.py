@@ -122,7 +122,8 @@ def rewrite(saved: Checkpoint, changed: Mapping[str, tuple[SavedModel, layers.So
             if source:
                 layers.write_whole(draft, number, model, source)
             check_entry(entry := msgspec.json.encode(model))
-            listed.append(model.listed(write_durably(draft / entry_name(number), [entry])))
+            write_durably(draft / entry_name(number), [entry])
+            listed.append(model.listed(hashlib.sha256(entry).hexdigest()))
         write_manifest(draft, msgspec.structs.replace(saved.manifest, models=listed))
         sync_folder(draft)
         shutil.copystat(path, draft)
@@ -154,23 +155,23 @@ def _explained(directory: Path) -> Iterator[None]:
 def _write(catalog: Catalog, draft: Path, number: int, part: Part, needs_spare: bool) -> Listed:
     model, earlier = part.model, part.same_as
 
-    def link(name: str, sha256: str, file_of: Callable[[Copy], Path]) -> bool:
-        return catalog.link(draft / name, model.name, sha256, file_of, apart=needs_spare)
+    def link(name: str, checksum: str, file_of: Callable[[Copy], Path]) -> bool:
+        return catalog.link(draft / name, model.name, checksum, file_of, apart=needs_spare)
 
     if (
         earlier
         and not earlier.changes
-        and link(earlier.file_names(number)[0], earlier.sha256, lambda copy: copy.arrays)
+        and link(earlier.file_names(number)[0], earlier.checksum, lambda copy: copy.arrays)
     ):
         model.arrays, model.keyed = earlier.arrays, earlier.keyed
-        model.sha256, model.changes, model.overflowed = earlier.sha256, (), earlier.overflowed
+        model.checksum, model.changes, model.overflowed = earlier.checksum, (), earlier.overflowed
     else:
         may_add_layer = not (earlier or (needs_spare and catalog.spare(model.name) is None))
         _write_arrays(draft, number, model, part.source, may_add_layer)
     model.final_edit = None
     if (edit := part.final_edit) and edit.message.based_on == model.version:
-        sha256 = write_durably(draft / f"model-{number}.final-edit", [as_bytes(edit.payload)])
-        model.final_edit = SavedEdit(edit.message.edits, sha256)
+        write_durably(draft / f"model-{number}.final-edit", [payload := as_bytes(edit.payload)])
+        model.final_edit = SavedEdit(edit.message.edits, hashlib.sha256(payload).hexdigest())
     sha256 = hashlib.sha256(entry := msgspec.json.encode(model)).hexdigest()
     if not link(entry_name(number), sha256, lambda copy: copy.record.path / entry_name(copy.position)):
         check_entry(entry)

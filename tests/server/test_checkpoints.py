@@ -169,7 +169,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_last_good_one(saved_twice, damage
 def test_with_no_good_checkpoint_or_a_newer_format_the_server_refuses_to_start(saved_twice, shm):
     flags = ("--bind", "127.0.0.1:0", "--dir", saved_twice.directory)
     newest = saved_twice.directory / "checkpoints/000002/manifest.json"
-    newest.write_text(json.dumps({"format": 7, "something": "new"}))
+    newest.write_text(json.dumps({"format": 8, "something": "new"}))
     assert "upgrade hogwild" in refusal_to_serve(*flags)
     for manifest in saved_twice.directory.rglob("manifest.json"):
         manifest.write_text("")

@@ -76,7 +76,7 @@ def test_restarts_restores_and_other_shards_change_nothing(serve, server, tmp_pa
     assert_identical(exported(f"{folders[0]},{folders[1]}"), expected)
     export(f"{folders[0]},{folders[1]}", tmp_path / "model.pt")
     assert_identical(saved := torch.load(tmp_path / "model.pt"), expected)
-    assert json.loads((checkpoint.existing(folders[0])[0] / "manifest.json").read_text())["format"] == 6
+    assert json.loads((checkpoint.existing(folders[0])[0] / "manifest.json").read_text())["format"] == 7
     again = hogwild.KeyedEmbedding.from_pretrained(saved["users.ids"], saved["users.weight"])
     with hogwild.SGD(again, address=server.address, name="again"):
         assert_identical(rows_of(again, saved["users.ids"]), saved["users.weight"])

@@ -56,11 +56,11 @@ def test_a_table_is_saved_by_its_changes_and_every_checkpoint_is_whole(serve, tr
             if number == 2:
                 early = table
     assert sizes[0] > 8 * ROWS * WIDTH > 100 * max(sizes[1:])
-    assert format_of(newest(server)) == 6
+    assert format_of(newest(server)) == 7
     assert_identical(exported(server.directory, "--checkpoint=early")["0.weight"], early)
     shutil.copytree(newest(server), tmp_path / "copy/checkpoints/1")
     copy = serve(directory=tmp_path / "copy")
-    assert (server.stop(), copy.stop(), format_of(newest(server))) == (0, 0, 6)
+    assert (server.stop(), copy.stop(), format_of(newest(server))) == (0, 0, 7)
     whole, restored = (load_file(newest(each) / "model-0.safetensors") for each in (server, copy))
     assert_identical(restored, whole)
     assert_identical(whole["weights/0.weight"], table)
