@@ -67,9 +67,7 @@ class ServedModel:
         self.load_log, self.final_edit = LoadLog(shared.folder), HeldEdit(allocator, shared, self.tables)
         self.batches = Batches(allocator, shared, self.workers.slots)
         self.sharing = Sharing(self.batches, shared, self.workers, settings.patience)
-        self.deferred: list[Request] | None = (
-            None  # the requests that wait during an initial store, or a copy for a reader
-        )
+        self.deferred: list[Request] | None = None  # during an initial store, or a copy for a reader
 
     def recover(self) -> None:
         """Repairs the model after a crash of the server."""

@@ -70,6 +70,7 @@ class RunningModels:
         await model.journaled.compile_and_finish_dead_pushes()
         transports = {each.slot.record[at.TRANSPORT] for each in model.workers.sessions.values()}
         may_hold = bool(transports) and at.DIRECT not in transports and message.start is None
+        # Only a plan shows whether it fits in one page. If so it is planned again, once no push can add to it.
         answer = await self._thread.call(lambda: _answer(model, message, unless_one_page=may_hold))
         return answer or await self._between_pushes(model, message)
 

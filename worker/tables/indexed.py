@@ -62,8 +62,7 @@ class IndexedRows(GivenRows):
 
     @torch.inference_mode(False)
     def snapshot(self) -> GivenRows:
-        ids = self.ids()
-        return GivenRows(torch.from_numpy(self._rows[self._places(ids)[1]]), torch.from_numpy(ids))
+        return GivenRows(torch.from_numpy(self.as_float32()), torch.from_numpy(self.ids()))
 
     def traced(self, ids: Tensor) -> Tensor:
         return self.snapshot().traced(ids)
