@@ -18,6 +18,7 @@ ARRAYS = 4 * TENSORS  # also the longest list in a request
 MODELS = 1024
 WORKERS = 2048  # in a model
 SHARDS = 256
+LOSSES = 4  # of its machine, that a shard remembers
 TAG_LENGTH = 64
 NAME_LENGTH = 512
 REPORT_NAMES = 256  # counters, metrics and notes together, in a model

@@ -183,11 +183,20 @@ class Offer(Message, kw_only=True):
     tensors: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)]
 
 
+class Loss(Record, frozen=True):
+    """A shard's tables have gone back to a checkpoint."""
+
+    shard: Count
+    epoch: Count  # that the restore began, which tells one loss from another
+    version: Count
+
+
 class Join(Message, kw_only=True):
     model: Name
     token: Annotated[int, Meta(gt=0, lt=1 << 60)]  # random, so that a repeated join gets the same id
     label: Annotated[str, Meta(max_length=64)] = ""
     staleness: Name | None = None
+    has_lost_rows: bool = False  # the checkpoint that this shard has restored lacks pushes to its tables
 
 
 # Requests about one model. Those that only read may leave out the worker.
@@ -321,14 +330,6 @@ class Census(ModelRequest, kw_only=True):
     since: Count = 0  # the `clock` of the last reply that it used
 
 
-class Loss(Record, frozen=True):
-    """A shard's tables have gone back to a checkpoint."""
-
-    shard: Count
-    epoch: Count  # that the restore began, which tells one loss from another
-    version: Count
-
-
 class Share(ModelRequest, kw_only=True):
     """Says where a worker's loop is, and all that it holds. Any other batch of its own is given back."""
 
@@ -341,6 +342,7 @@ class Share(ModelRequest, kw_only=True):
     holding: Numbers = ()  # in the order that it will commit them
     parked: Count = 0  # how many of those it has used, and will push only after the loop
     finished: Numbers = ()  # the script has passed over these, with no step
+    again: Numbers = ()  # a shard that was lost may have dropped their push
     wanted: Wanted = Wanted()
     per_step: Annotated[int, Meta(ge=0, le=limits.ARRAYS)] = 0  # the batches in its last step, if it has made one
     waits: bool = False  # the reply may be held for a moment, until there is news
@@ -348,7 +350,8 @@ class Share(ModelRequest, kw_only=True):
     has_schedulers: bool = False
     cadence: Opaque | None = None
     is_rolled_back: bool = False  # so it may not skip any epoch
-    lost: Annotated[tuple[Loss, ...], Meta(max_length=limits.SHARDS)] = ()  # so the batches since then are due again
+    lost: Annotated[tuple[Count, ...], Meta(max_length=limits.SHARDS)] = ()  # the shards that it has seen lose rows
+    losses: Annotated[tuple[Loss, ...], Meta(max_length=limits.SHARDS * limits.LOSSES)] = ()  # as its joins gave them
     has_ended_last: bool = False  # its loop over the epoch before ran to the end
     until: Number | None = None  # it takes only the epoch's first so many batches, and waits only for those
     lets_another_start: bool = False  # it takes none until another worker has
@@ -473,6 +476,7 @@ class Joined(Message, kw_only=True):
     epoch: Count
     number: Count = 0  # how many joined before
     staleness: str = "plain"
+    losses: tuple[Loss, ...] = ()  # a later shard's last few, for the first to hear of
 
 
 class Attached(Message, kw_only=True):

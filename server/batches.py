@@ -17,7 +17,7 @@ from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
 from hogwild.protocol.batches import Commit, Epoch, Number, Opaque, Wanted
 from hogwild.protocol.errors import LimitError, ProtocolError
-from hogwild.protocol.messages import Loops
+from hogwild.protocol.messages import Loops, Loss
 from hogwild.protocol.model import Count
 
 _KEPT_EPOCHS, _MOST_CADENCES, _MOST_RECORDS = 3, 4096, 256
@@ -50,7 +50,7 @@ class Position(msgspec.Struct):
     phases: list[Count] = msgspec.field(default_factory=list)
     # For the loss of a later shard. See `lost_batches`.
     history: list[Reached] = msgspec.field(default_factory=list)  # oldest first
-    losses: list[Count] = msgspec.field(default_factory=list)  # the shards' epochs that began with those handled
+    losses: list[Loss] = msgspec.field(default_factory=list)  # a later shard's own; those that the first has handled
     shards_behind: list[Count] = msgspec.field(default_factory=list)  # they lack batches that cannot be repeated
 
 
@@ -257,7 +257,7 @@ class Batches:
 
         Only an `exact` checkpoint has the pushes that are open.
         """
-        if not self.position.epochs:
+        if not (self.position.epochs or self.position.losses):
             return None
         position, following = self.position, self.counter.read()[0]
         held = (batch for worker in self.holders for batch in self.in_hand(worker, counts_open_push=exact))

@@ -19,6 +19,7 @@ from hogwild.protocol import shards
 from hogwild.protocol.errors import CheckpointError, InUseError
 from hogwild.protocol.model import ArrayKey
 from hogwild.server.lifecycle import Run, lock_folder, take_arena
+from hogwild.server.lost_batches import describe_shard_behind
 from hogwild.server.settings import Settings
 from hogwild.server.storage import saving
 from hogwild.server.storage.arena import forget_arena
@@ -112,6 +113,8 @@ def check_shards(chosen: Sequence[Checkpoint], is_accepted: bool = False) -> Non
         were_saved_together = len(groups) == 1 and 0 not in groups
         problem = shards.rollback_mismatch(name, models)
         problem = problem or (None if were_saved_together else shards.version_mismatch(name, models))
+        if (position := models[0].position) and position.shards_behind:
+            problem = describe_shard_behind(name, position)
         if problem and not is_accepted:
             numbers = ",".join(str(int(saved.path.stem)) for saved in chosen)
             raise CheckpointError(

@@ -1,14 +1,17 @@
 """Makes the batches due again whose updates to tables were lost with a machine.
 
-The first shard's position goes back with its own checkpoint, but its workers' loops may be further on. For the loss of
-any other shard, the position has a history of where the job was at earlier versions.
+The first shard's position goes back with its own checkpoint, but its workers' loops may be further on. Any other shard
+records its own losses, and every worker passes them on. The position has a history of where the job was at each.
 """
 
+from collections.abc import Sequence
+
+from hogwild.engine import layout as at
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
 from hogwild.protocol.errors import MismatchError
 from hogwild.protocol.messages import Loss, Share
-from hogwild.server.batches import Batches, Reached
+from hogwild.server.batches import Batches, Position, Reached
 
 _START = Reached(0, 1, [])
 _MOST_REMEMBERED, _MOST_LISTED = 100, 256
@@ -22,13 +25,18 @@ def _thinned(history: list[Reached]) -> list[Reached]:
     return history[:least] + history[least + 1 :]
 
 
+def describe_shard_behind(name: str, position: Position) -> str:
+    shard = position.shards_behind[0]
+    return f"shard {shard} of model {name!r} went back with a lost machine, and lacks batches that cannot be repeated"
+
+
 class LostBatches:
     def __init__(self, batches: Batches, model: SharedModel) -> None:
         self._batches, self._model = batches, model
 
     def remember(self) -> bool:
         """Returns whether the position has changed."""
-        now = self._batches.snapshot(exact=False) if self._model.spec.shards else None
+        now = self._batches.snapshot(exact=False) if self._model.spec.shards and self._batches.current else None
         if not now or (version := self._model.version) <= [_START, *now.history][-1].version:
             return False
         is_short = len(now.returned) <= _MOST_LISTED
@@ -37,21 +45,36 @@ class LostBatches:
         self._batches.position.history = _thinned(history) if len(history) > _MOST_REMEMBERED else history
         return True
 
+    def own_losses(self, adds_one: bool) -> tuple[Loss, ...]:
+        """For a worker that joins, and may have seen this shard go back."""
+        if not (shard := self._model.shard):
+            return ()
+        if adds_one and self._record(Loss(shard, self._model.words[at.EPOCH], self._model.words[at.RESTORED_AT])):
+            self._batches.save()
+        return tuple(self._batches.position.losses)
+
+    def _record(self, loss: Loss) -> bool:
+        """Returns whether it is new."""
+        losses = self._batches.position.losses
+        if is_new := loss not in losses:
+            forgotten = [each for each in losses if each.shard == loss.shard][: 1 - limits.LOSSES]
+            self._batches.position.losses = [*(each for each in losses if each not in forgotten), loss]
+        return is_new
+
     def note(self, message: Share) -> None:
         position = self._batches.position
         in_reach = self._first_of(message.number - message.reaches_back)
-        for loss in message.lost:
-            self._batches.has_lost_some = True
-            if not loss.shard:
-                self._reach(message)
-            elif loss.epoch not in position.losses:
-                position.losses = [*position.losses, loss.epoch][-limits.SHARDS :]
-                self._repeat_since(loss, message, in_reach)
+        self._batches.has_lost_some |= bool(message.lost)
+        if 0 in message.lost:
+            self._reach(message)
+        for loss in filter(self._record, message.losses):
+            self._repeat_since(loss, message, in_reach)
+        if message.again:
+            self._repeat(message.again, message)
         if position.shards_behind:
             raise MismatchError(
-                f"shard {position.shards_behind[0]} of model {self._model.name!r} went back with a lost machine, too"
-                " far for its batches to be repeated. Stop the servers, and run `hogwild rollback` on their folders: to"
-                " a tag, or to each one's newest checkpoint to go on without those batches"
+                f"{describe_shard_behind(self._model.name, position)}. Stop the servers, and run `hogwild rollback` on"
+                " their folders: to an earlier tag, or to each one's newest checkpoint to go on without those batches"
             )
         must_reach = message.lost and message.is_inside and message.until is None
         if must_reach and any(batch < in_reach for batch in position.returned):
@@ -84,7 +107,7 @@ class LostBatches:
         raise self._out_of_reach(message)
 
     def _repeat_since(self, loss: Loss, message: Share, in_reach: int) -> None:
-        position, current = self._batches.position, self._batches.current
+        position = self._batches.position
         # After a restart, a script loops over the earlier epochs again. A framework has only the one that it is in.
         of_framework = in_reach if message.is_inside else limits.BATCH_NUMBERS
         earliest = self._first_of(0) if message.until is None else of_framework
@@ -96,6 +119,10 @@ class LostBatches:
         # Several workers' pushes reach the shards in different orders, so this goes a little further back.
         margin = range(max(before.next, in_reach, then.next - _MOST_LISTED), then.next)
         others = [*margin, *(batch for batch in before.due if batch >= in_reach)] * (len(self._batches.holders) > 1)
-        self._batches.repeat([*others, *then.due, *since])
+        self._repeat([*others, *then.due, *since], message)
+
+    def _repeat(self, batches: Sequence[int], message: Share) -> None:
+        self._batches.repeat(batches)
+        current = self._batches.current
         if current and message.is_inside and message.number == current.number:
             self._batches.replace(current, has_ended=False)  # it ends again once they are in

@@ -147,6 +147,7 @@ class ServedModel:
         earlier = self._last_save[1] if self._last_save and self._last_save[0] == changes and is_still else None
         spec, live, arrays = shared.spec, shared.live, shared.arrays
         count = len(spec.tensors)  # a thread may be appending more
+        self.sharing.lost.remember()
         # These come first, so that the arrays have all that they count.
         position, version, writes = self.batches.snapshot(exact), shared.version, shared.words[at.WRITES]
         with self.tables.with_the_same_ids():

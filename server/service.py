@@ -259,7 +259,9 @@ class Service:
         session = model.workers.join(message.token, message.label)
         session.peer, slot = request.peer, session.slot
         epoch = model.shared.words[at.EPOCH]
-        request.reply(m.Joined(worker=slot.worker, epoch=epoch, number=slot.record[at.NUMBER], staleness=str(policy)))
+        joined = m.Joined(worker=slot.worker, epoch=epoch, number=slot.record[at.NUMBER], staleness=str(policy))
+        joined.losses = model.sharing.lost.own_losses(adds_one=message.has_lost_rows)
+        request.reply(joined)
 
     def _leave(self, request: Request, message: m.Leave, model: ServedModel, session: Session) -> None:
         # The first shard decides for all, since after a restart they may not agree on who is connected.

@@ -32,7 +32,7 @@ class Sharing:
     def __init__(self, batches: Batches, model: SharedModel, workers: Workers, patience: float) -> None:
         self.batches, self._model, self._workers, self._patience = batches, model, workers, patience
         self._waiting: list[tuple[Request, Share, bool]] = []
-        self._lost = LostBatches(batches, model)
+        self.lost = LostBatches(batches, model)
         self._first_worker = 0  # has the epoch to itself, until it has seen how the script steps its schedulers
         self._seen: dict[int, _Seen] = {}
         self._revocations = 0  # in this epoch. Each doubles the patience, or slow batches could go round for ever
@@ -47,7 +47,7 @@ class Sharing:
         holder.parked, holder.per_step = set(holder.held[: message.parked]), message.per_step
         holder.epoch, holder.is_inside = message.number, False
         try:
-            self._lost.note(message)
+            self.lost.note(message)
             epoch = self._enter(message, epoch) if message.is_inside else None
             holder.is_inside = epoch is not None
             may_take = bool(epoch and self._may_take(message, epoch, worker))
@@ -120,7 +120,7 @@ class Sharing:
         if message.start is not None and self._may_begin(message, epoch):
             epoch = batches.begin(message.number, message.length, message.start)
             self._first_worker = self._revocations = 0
-            self._lost.remember()
+            self.lost.remember()
         elif not epoch and message.start is not None and message.is_rolled_back and not self._is_past(message.number):
             raise MismatchError(
                 f"model {self._model.name!r} has been rolled back to before epoch {message.number}, and this worker's"
@@ -209,7 +209,7 @@ class Sharing:
         for worker in hung:
             batches.revoke(worker)
         self._revocations += bool(hung)
-        if self._end_if_all_in() | self._lost.remember() or hung:
+        if self._end_if_all_in() | self.lost.remember() or hung:
             batches.save()
         self._answer_waiting()
         if current := batches.current:

@@ -278,6 +278,9 @@ class Fit:
     def finish(self, steps: int, position: dict[str, int], holders: Holders, stopped: bool, last: Holders) -> None:
         """The other workers take `last` from worker 0, once that has finished too."""
         self.take_latest_weights(again=False)
+        if self.is_shared and any(each.losses for each in self.feed.client.shards):
+            self.feed.held.place = {"number": 0, "length": 0, "until": 0}
+            self.feed.ask()  # which raises if a shard lacks batches, though this worker has had no epoch to run
         self._end_stage()
         barriers.tell_others()
         if self.rank == 0 or not self.is_shared:

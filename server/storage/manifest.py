@@ -130,7 +130,7 @@ class SavedModel(_Stored, kw_only=True):
     def without_workers(self) -> "SavedModel":
         """Returns the model as the start of a new lineage, so that no worker's own copy can replace it."""
         totals = self.totals | {"partial": self.totals.get("partial", 0) + len(self.unfinished)}
-        position = self.position and msgspec.structs.replace(self.position, shards_behind=[])
+        position = self.position and msgspec.structs.replace(self.position, losses=[], shards_behind=[])
         return msgspec.structs.replace(
             self, workers=[], unfinished=(), totals=totals, lineage=new_lineage(), position=position
         )

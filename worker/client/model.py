@@ -5,7 +5,7 @@ import copy
 import functools
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -137,8 +137,11 @@ class ModelClient:
     def share(self, message: Callable[..., m.Share]) -> m.Shared:
         """As `request`. A retry after a restore must say what that has lost."""
 
+        def losses() -> dict[str, object]:
+            return {"lost": self.lost, "losses": tuple(each for shard in self.shards for each in shard.losses)}
+
         def send(first: ShardClient) -> Any:
-            return first.with_retries(lambda _: first.call(message(model=self.name, lost=self.losses)), None)
+            return first.with_retries(lambda _: first.call(message(model=self.name, **losses())), None)
 
         reply: m.Shared = self._exclusively(send, self._first)
         return reply
@@ -265,12 +268,9 @@ class ModelClient:
             shard.own_copy, shard.pushes_rows = own_copy, pushes_rows
 
     @property
-    def losses(self) -> tuple[m.Loss, ...]:
-        return tuple(shard.loss for shard in self.shards if shard.loss)
-
-    def forget_losses(self, told: Collection[m.Loss]) -> None:
-        for shard in self.shards:
-            shard.loss = None if shard.loss in told else shard.loss
+    def lost(self) -> tuple[int, ...]:
+        """The shards whose tables have gone back, unless a shared loop has made up for that."""
+        return tuple(shard.index for shard in self.shards if shard.has_lost_rows)
 
     def note_weights(self) -> None:
         """Notes that the worker's weights are as of the last reply. Its next push's staleness counts from there."""

@@ -108,7 +108,10 @@ class ShardClient:
         self.own_copy: Callable[[], dict[int, np.ndarray]] = dict  # its dense weights as of `based_on`, by index
         self.holds_copy = False  # whether `own_copy` is from this epoch
         self.is_rolled_back = False  # the model has been rolled back, and this worker has yet to take its weights
-        self.loss: m.Loss | None = None  # of pushes to tables, until the first shard has heard of it
+        self.has_lost_rows = False  # its tables went back, and the first shard has yet to hear of it in a loop
+        self.has_lost_lookups = False  # it may lack rows that this worker's gradients are for
+        self.losses: tuple[m.Loss, ...] = ()  # that it has on record
+        self.after_losing_rows: Callable[[], object] = tuple  # which may raise
         self.pushes_rows: Callable[[], bool] = bool  # whether it trains any tensor that `own_copy` lacks
         self._wrote_at = -1  # the version at which it last stored or edited weights
         self.edits = collections.deque[tuple[m.Edit, Sequence[Bytes]]]()  # that have had no answer yet
@@ -163,14 +166,15 @@ class ShardClient:
         self._join()
         self.with_retries(lambda size: self.transport.attach(self, size), push_bytes)
 
-    def _join(self) -> None:
+    def _join(self, has_lost_rows: bool = False) -> None:
         here = job.current()
         label = f"{socket.gethostname()[:32]}:{os.getpid()}" + (f" rank {here.rank}"[:14] if here.launcher else "")
         message = m.Join(model=self.name, token=secrets.randbits(59) + 1, label=label, staleness=self._staleness)
+        message.has_lost_rows = has_lost_rows
         joined: m.Joined = self.connection.call(message)
         # To ask for again, if the model is lost.
         self.policy, self._staleness = Policy.parse(joined.staleness), joined.staleness
-        self.worker, self.epoch, self.number = joined.worker, joined.epoch, joined.number
+        self.worker, self.epoch, self.number, self.losses = joined.worker, joined.epoch, joined.number, joined.losses
 
     def add_fallback(self, transport: Transport) -> None:
         """Adds a fallback, so that this shard can take a push that the others take, even with no shared memory."""
@@ -332,11 +336,15 @@ class ShardClient:
         if self.register(spec, found, self.values, heir_of=old_epoch).origin < self.based_on + self.has_published:
             self._offer_copy()
         self.holds_copy = False
-        self._join()
+        related = lineage_of(self.describe().epoch) == lineage_of(old_epoch)
+        # A push leaves out the ids that have no row, and a lookup may have made theirs since the checkpoint.
+        loses_lookups = related and self.pushes_rows() and any(each.keyed for each in spec.tensors)
+        may_retry = related and not (repeated or (pushing and loses_lookups))
+        loses_rows = related and self.pushes_rows() and (newest > found.restored_at or (pushing and not may_retry))
+        self._join(has_lost_rows=loses_rows)
         self.version = self.based_on = origin = self.describe().origin
-        related = lineage_of(self.epoch) == lineage_of(old_epoch)
-        if loses_rows := related and self.pushes_rows() and newest > found.restored_at:
-            self.loss = m.Loss(self.index, self.epoch, found.restored_at)
+        self.has_lost_rows |= loses_rows
+        self.has_lost_lookups |= loses_lookups
         if not related:
             self.is_rolled_back = True
             outcome = (
@@ -350,12 +358,13 @@ class ShardClient:
             )
         else:
             outcome = f"was restored at version {origin}: at least {newest - origin} pushes were lost"
-        may_retry = related and not repeated
         warn(
             f"{where} {outcome}"
             + ("; this worker's pending push is dropped" if pushing and not may_retry else "")
             + ("" if found.spec else ". The server had no checkpoint, so it took a worker's weights")
         )
+        if loses_rows:
+            self.after_losing_rows()
         return may_retry
 
     def _offer_copy(self) -> None:

@@ -192,6 +192,8 @@ class Session:
                 client.check_in()
             elif [each.epoch for each in client.describe()] != [each.epoch for each in self.client.shards]:
                 return self._postponed.append(functools.partial(self.checkpoint, tag, share))  # it has old weights
+            if tag is not None:
+                self.feed.check_has_lost_nothing()
             if not self.interrupts:
                 self.replica.look_ahead.remove()
                 share(tag)

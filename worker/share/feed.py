@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hogwild.protocol.epochs import lineage_of
-from hogwild.protocol.errors import HogwildError, MismatchError, RevokedError
+from hogwild.protocol.errors import HogwildError, RevokedError
 from hogwild.protocol.messages import Looped, Loops, Shared
 from hogwild.protocol.rules import Options
 from hogwild.worker import job
@@ -148,8 +148,8 @@ class Feed:
 
     def before_leaving(self, failed: bool) -> None:
         """With the client's lock. As in one process, the batches since the script's last step are never applied."""
-        if self.is_used and self.client.losses and not failed:
-            self._raise_for_late_loss()
+        if not failed:
+            self.check_has_lost_nothing()
         if failed or not self.is_used or self.is_inside:
             return
         self.held.finish(self.held.used)
@@ -157,15 +157,22 @@ class Feed:
             self.held.ask()
         self.check_has_caught_up()
 
-    def _raise_for_late_loss(self) -> None:
+    def check_has_lost_nothing(self) -> None:
+        """Before the weights are taken as a result."""
+        if self.is_used and self.client.lost:
+            raise HogwildError(
+                f"the tables of model {self.client.name!r} went back with a lost machine, after this worker's last"
+                " batch. Start the worker again, to repeat the batches that they lack"
+            )
+
+    def _check_can_repeat(self) -> None:
+        """Or a framework would go on to evaluate, save and bookmark tables that lack batches."""
         try:
-            self.held.ask()  # which makes those batches due again
-        except MismatchError as error:
-            raise failing_the_job(str(error)) from None
-        raise HogwildError(
-            f"the tables of model {self.client.name!r} went back with a lost machine, after this worker's last batch."
-            " Start the worker again, to repeat the batches that they lack"
-        )
+            if not self.is_inside:
+                self.check_has_lost_nothing()
+        except HogwildError as error:
+            self.client.failure = error
+            raise
 
     def check_has_caught_up(self) -> None:
         """For a script that is ending, and may save its model as the result."""
@@ -237,6 +244,8 @@ class Feed:
         """A framework numbers its own epochs, and steps on every batch that it takes."""
         held, self.is_used, self.is_inside = self.held, True, True
         self.client.has_like_data = True
+        for shard in self.client.shards:
+            shard.after_losing_rows = Hook(self._check_can_repeat)
         try:
             yield
         finally:

@@ -28,6 +28,7 @@ class HeldBatches:
         self.stepped = Queue()  # and has called `step()` since
         self.sending = Queue()  # in the push that is under way
         self.finished: list[int] = []  # passed over by the script, which the server has yet to hear
+        self._again: list[int] = []  # to be repeated, even if they are committed
         self.place: dict[str, Any] = {}  # the fields of a request that say where the loop is
         self.epoch: Epoch | None = None
         self.per_step = 0  # the batches in the last step
@@ -44,7 +45,7 @@ class HeldBatches:
     @property
     def must_ask(self) -> bool:
         """Whether the server may differ on what this worker holds."""
-        return not self._generation or bool(self._client.losses)
+        return not self._generation or any(each.has_lost_rows or each.has_lost_lookups for each in self._client.shards)
 
     def give_back(self, *queues: Queue) -> None:
         """The next request tells the server."""
@@ -92,6 +93,9 @@ class HeldBatches:
         return Wanted(min(max(count, 0), limits.ARRAYS), min(unit, limits.ARRAYS), first, first + length)
 
     def ask(self, wants: bool = False, **fields: Any) -> Shared:
+        for shard in (each for each in self._client.shards if each.has_lost_lookups):
+            shard.has_lost_lookups = False
+            self.lose_all()
         holding = tuple(itertools.chain(*self._queues))
         if len(holding) > limits.ARRAYS:
             raise LimitError(f"a worker may hold {limits.ARRAYS:,} shared batches; call step() more often")
@@ -99,13 +103,13 @@ class HeldBatches:
         message = functools.partial(
             Share, **self.place, **fields, epoch_id=self.epoch.id if self.epoch else 0, holding=holding,
             finished=tuple(self.finished), wanted=self.wanted(self._steps_ahead) if wants else Wanted(),
-            per_step=min(self.per_step, limits.ARRAYS),
+            per_step=min(self.per_step, limits.ARRAYS), again=tuple(self._again),
         )  # fmt: skip
         reply = self._client.share(message)
-        self.has_gone_back |= bool(lost := self._client.losses)
-        if reply.is_known or reply.has_ended:
-            self._client.forget_losses(lost)
-        self.finished = []
+        self.has_gone_back |= bool(self._client.lost)
+        for shard in self._client.shards if self.place.get("is_inside") and (reply.is_known or reply.has_ended) else ():
+            shard.has_lost_rows = False
+        self.finished, self._again = [], []
         if not reply.is_kept:
             self.lose_all()
         self.granted += reply.batches or ()
@@ -147,6 +151,8 @@ class HeldBatches:
 
     def after_push(self, batches: tuple[int, ...] | None) -> None:
         """With None they are given back, unless the server has them as committed after all."""
+        if self._client.lost and len(self._client.shards) > 1:  # only some shards may have this push
+            self._again += self.sending
         if batches is not None:
             self._committed += len(self.sending)
             self.sending.clear()
