@@ -70,7 +70,8 @@ class LostBatches:
         for loss in filter(self._record, message.losses):
             self._repeat_since(loss, message, in_reach)
         if message.again:
-            self._repeat(message.again, message)
+            taken = self._batches.counter.read()[0]  # which may have gone back before them
+            self._repeat([batch for batch in message.again if batch < taken], message)
         if position.shards_behind:
             raise MismatchError(
                 f"{describe_shard_behind(self._model.name, position)}. Stop the servers, and run `hogwild rollback` on"
