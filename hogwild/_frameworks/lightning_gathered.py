@@ -40,7 +40,7 @@ class GatheredMetrics:
         self._own: dict[str, tuple[Metric, State, int]] = {}  # each with the count of updates that it was given
         self._gatherings, self._were_reset = 0, set[str]()  # since the last
         self._log = MetricLog(totals)
-        self._earlier = self._log.read() if job.current().restarted and job.workers() > 1 else None
+        self._earlier = self._log.read() if job.current().restarted else None
 
     def resume(self, metrics: Mapping[str, Metric]) -> None:
         """Once a restarted worker is back where it was, after any hooks that may reset them."""
@@ -59,7 +59,7 @@ class GatheredMetrics:
 
     def gather(self, metrics: Mapping[str, Metric]) -> set[str]:
         """Returns the names of those that now have any batch."""
-        self.keep_only_own()
+        self.keep_only_own(metrics)
         self.resume(metrics)
         self.log(metrics)
         self._log.send()
@@ -77,12 +77,13 @@ class GatheredMetrics:
     def _reset_since(self) -> set[str]:
         return self._were_reset | {name for name, (each, _, count) in self._own.items() if each.update_count != count}
 
-    def keep_only_own(self) -> None:
+    def keep_only_own(self, metrics: Mapping[str, Metric]) -> None:
         """Or a metric that the script does not reset would have the others' batches again at the next gathering."""
-        self._were_reset = self._reset_since()
-        for metric, own, count in self._own.values():
-            if metric.update_count == count:
+        for name, (metric, own, count) in self._own.items():
+            if metric.update_count == count and metrics.get(name) is metric:
                 set_state(metric, own)
+            else:
+                self._were_reset.add(name)
         self._own = {}
 
     def state_dict(self) -> dict[str, Any]:

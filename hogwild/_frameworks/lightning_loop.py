@@ -174,13 +174,18 @@ class Follower(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self.take_latest_weights(trainer.current_epoch if self._loop._num_ready_batches_reached() else None)
-            if self._shared or (self._own and self._own.waits):
+            if self._has_every_batch:
                 self._metrics.objects.add_other_workers()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.take_latest_weights(trainer.current_epoch)
-        if self._own and self._own.waits:
+        if self._own and self._has_every_batch:
             self._metrics.add_other_workers()
+
+    @property
+    def _has_every_batch(self) -> bool:
+        """Wherever it evaluates, or ends an epoch."""
+        return not self._own or self._own.waits or self._fit.workers == 1
 
     def _end_own_epoch(self, end_in_lightning: Callable[[], None]) -> None:
         with self._metrics.at_end_of_epoch(self._fit.notes):

@@ -38,7 +38,7 @@ class EpochMetrics:
     def before_batch(self) -> None:
         self._batches += 1
         self.objects.before_batch()
-        if self._added is None and job.workers() > 1:
+        if self._added is None and self._totals.are_kept:
             self._added = {}
 
     def _logged(self, is_tensor: bool = True) -> Iterator[tuple[Any, str]]:
@@ -69,7 +69,7 @@ class EpochMetrics:
 
     def add_other_workers(self) -> None:
         """At the end of the epoch."""
-        if job.workers() == 1:
+        if not self._totals.are_kept:
             return
         self.objects.add_other_workers()
         added, self._added = self._added or {}, None

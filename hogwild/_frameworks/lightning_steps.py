@@ -170,9 +170,13 @@ class SharedSteps:
         return [each for each in self._trainer.callbacks if isinstance(each, _AVERAGING)] + savers(self._trainer)
 
     def before_optimizer_step(self) -> None:
-        if self._fit.workers > 1:
+        if self._fit.notes.totals.are_kept:
             self._metrics.add_to_totals()
             self._fit.notes.before_step()
+
+    def _after_step(self) -> None:
+        self._metrics.add_to_totals()
+        self._fit.notes.after_step()
 
     def finish(self) -> tuple[int, dict[str, int], Holders]:
         return self._rounds.bookmark()
@@ -193,6 +197,8 @@ class SharedSteps:
                 return self._train_in_round(batches, is_last)
             for number, batch in enumerate(batches, 1):
                 loop.advance(fetcher := _Fetcher(batch, is_last and number == len(batches)))
+                if number == len(batches):
+                    self._after_step()
                 loop.on_advance_end(fetcher)
                 self._ended += 1
                 if trainer.should_stop and loop.done:
@@ -217,7 +223,7 @@ class SharedSteps:
                 ):
                     loop.advance(_Fetcher(batch, is_last and number + 1 == len(batches)))
         self._go_to(self._ended, steps)
-        self._metrics.add_to_totals()
+        self._after_step()
 
     def is_boundary(self, rounds: int) -> bool:
         trainer, step = self._trainer, self._steps_before + rounds
@@ -268,7 +274,6 @@ class SharedSteps:
         batches = self._loop.batch_progress.total.ready - self._ended
         position = {"earlier_batches": batches, "logged_step": self._loop._batches_that_stepped}
         holders = {**self._holders(), METRICS: (self._metrics_as_numbers, self.load_metrics)}
-        holders[TORCHMETRICS] = self._metrics.objects.state_dict, self._metrics.objects.load_state_dict
         return self._trainer.global_step, position, holders
 
     def _metrics_as_numbers(self) -> dict[str, float]:

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import nn
 from torch.utils._pytree import tree_map_only
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricTracker
 from torchmetrics.utilities.data import dim_zero_sum
 
 from hogwild._frameworks.barriers import barriers
@@ -40,6 +40,10 @@ def _found_in(trainer: Trainer) -> dict[str, Metric]:
             for key, each in value.items() if isinstance(value, dict) and name != "_modules" else parts:
                 if isinstance(each, nn.Module):
                     modules += each.named_modules(prefix=f"{path}.{name}.{key}".strip("."))
+    for path, tracker in [(path, each) for path, each in modules if isinstance(each, MetricTracker)]:
+        # It has one for each epoch, but in a restarted worker only for the later ones.
+        modules = [(name, each) for name, each in modules if not name.startswith(f"{path}.")]
+        modules += tracker[-1].named_modules(prefix=f"{path}.last") if tracker.n_steps else ()
     first_names = {id(each): name for name, each in reversed(modules)}
     return {name: each for name, each in modules if isinstance(each, Metric) and first_names[id(each)] == name}
 
@@ -51,24 +55,26 @@ class TorchMetrics:
         self._updates: dict[str, int] = {}  # of each, as the batch began
         self._trained: set[str] = set()  # those that a training batch has updated, and that are a few sums
         self._at_start: dict[str, float] = {}  # what they had at its first batch since the others' were added
+        self._whole_states: dict[str, Any] = {}  # the same, for a bookmark
         self._added: dict[str, float] | None = None  # what they had when the totals last heard
         self._gathered, self._with_batches = GatheredMetrics(totals), set[str]()
 
     def _find(self) -> None:
         """A `MetricTracker` makes new ones for each epoch."""
-        self._all = _found_in(self._trainer) if job.workers() > 1 else {}
+        self._all = _found_in(self._trainer) if self._totals.are_kept else {}
         self._marked = self._totals.marked()
 
     def before_batch(self) -> None:
-        self._gathered.keep_only_own()
         if self._added is None:
             self._find()
+        self._gathered.keep_only_own(self._all)
         if not self._totals.is_muted:
             self._gathered.resume(self._all)
         self._gathered.log(self._to_gather())  # to see any reset
         self._updates = {name: each.update_count for name, each in self._all.items()}
         if self._added is None:
             self._at_start = self._added = self._sums()
+            self._whole_states = self._states_as_lists()
 
     def whole(self) -> dict[str, Metric]:
         """Those that have every worker's batches, after `add_other_workers`."""
@@ -130,15 +136,26 @@ class TorchMetrics:
             self._with_batches = self._gathered.gather(metrics)
 
     def holders(self) -> Holders:
-        """For a bookmark of either kind."""
-        return {GATHERINGS: (self._gathered.state_dict, lambda saved: self._gathered.load_state_dict(saved, self._all))}
+        return {
+            TORCHMETRICS: (self._state_dict, self._load_state_dict),
+            GATHERINGS: (self._gathered.state_dict, self._load_gatherings),
+        }
 
-    def state_dict(self) -> dict[str, Any]:
-        """Of those that are sums, once they have every worker's, for a worker that has skipped or lost some batches."""
-        states = {name: state_of(each) for name, each in self._summed().items() if self._added is None}
+    def _load_gatherings(self, saved: dict[str, Any]) -> None:
+        self._find()
+        self._gathered.load_state_dict(saved, self._all)
+
+    def _states_as_lists(self) -> dict[str, Any]:
+        states = {name: state_of(each) for name, each in self._summed().items()}
         return tree_map_only(torch.Tensor, torch.Tensor.tolist, states)  # type: ignore[no-any-return]
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+    def _state_dict(self) -> dict[str, Any]:
+        """Of those that are sums, as when they last had every worker's, for one that has skipped or lost batches."""
+        return self._states_as_lists() if self._added is None else self._whole_states
+
+    def _load_state_dict(self, saved: dict[str, Any]) -> None:
+        if self._added is not None:  # it has had batches since then
+            return
         self._find()
         for name in saved.keys() & self._all.keys():
             metric, count = self._all[name], saved[name].pop(COUNT)

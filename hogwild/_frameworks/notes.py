@@ -78,6 +78,11 @@ class Notes:
         if self.adapter.pushes_next_step and ((note := self.totals.as_note()) or self._has_company):
             self.post(note)
 
+    def after_step(self) -> None:
+        """Whatever the hooks after a push have counted, since no restart will repeat that batch."""
+        if not self.adapter.unsent_steps and (note := self.totals.as_note()):
+            self.post(note)
+
     def wait_for_steps_hooks(self) -> None:
         """Those after a push may clamp the weights, or log. A worker that has died in one is waited for only once."""
         began = time.monotonic()

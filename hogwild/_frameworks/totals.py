@@ -8,6 +8,8 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from hogwild.worker import job
+
 TOTALS = "the totals"  # their name in bookmarks
 _PREFIX, _OFFERS, _MARKS, _IN_STEP, _LOG = "totals/", "offers", "marks", "in a step", "log of"
 
@@ -19,6 +21,7 @@ def _offers_in(note: Mapping[str, Any], epoch: int) -> dict[str, float]:
 
 class Totals:
     def __init__(self, notes: Mapping[str, str], rank: int) -> None:
+        self.are_kept = job.workers() > 1 or bool(job.current().launcher)  # for the others, or for a restart
         self._name = f"{_PREFIX}{rank}"
         self._own: dict[str, Any] = json.loads(notes.get(self._name, "{}"))
         self._others: list[str] = []

@@ -1,4 +1,4 @@
-"""A training torchmetric that keeps every prediction, or many sums, has each batch once though a worker is killed."""
+"""A training torchmetric that keeps every prediction, or any number of sums, has each batch once though a worker is killed."""
 
 import os
 import signal
@@ -22,15 +22,18 @@ WAYS = {
 
 
 @pytest.mark.parametrize(
-    ("when", "victims"), [("in a batch", [1]), ("at an epoch's start", [0, 1]), ("in validation", [0])]
+    ("when", "victims", "workers"),
+    [("in a batch", [1], 2), ("at an epoch's start", [0, 1], 2), ("in validation", [0], 2), ("in a batch", [0], 1)],
 )
 @pytest.mark.parametrize(("base", "every", "options"), WAYS.values(), ids=WAYS)
-def test_whenever_it_is_reset(base, every, options, when, victims, tmp_path):
+def test_whenever_it_is_reset(base, every, options, when, victims, workers, tmp_path):
     class Measured(base):
         def __init__(self, recipe):
             super().__init__(recipe)
             self.at_start, self.at_end, self.never = (torchmetrics.CatMetric() for _ in range(3))
             self.matrix = torchmetrics.ConfusionMatrix("multiclass", num_classes=SAMPLES)
+            self.tracker = torchmetrics.MetricTracker(torchmetrics.CatMetric(), maximize=True)
+            self.after_steps = torchmetrics.SumMetric()
 
         def die(self, place, is_due=True):
             is_due = is_due and (place, self.current_epoch) == (when, 1) and hogwild.rank() in victims
@@ -40,10 +43,14 @@ def test_whenever_it_is_reset(base, every, options, when, victims, tmp_path):
         def on_train_epoch_start(self):
             self.die("at an epoch's start")
             self.at_start.reset()
+            self.tracker.increment()
+
+        def on_train_batch_end(self, _, ids, __):
+            self.after_steps.update(len(ids))
 
         def training_step(self, ids, index):
             self.die("in a batch", index >= 6)
-            for each in (self.at_start, self.at_end, self.never):
+            for each in (self.at_start, self.at_end, self.never, self.tracker):
                 each.update(ids)
             self.matrix.update(ids, ids)
             return super().training_step(ids, index)
@@ -54,6 +61,8 @@ def test_whenever_it_is_reset(base, every, options, when, victims, tmp_path):
         def on_train_epoch_end(self):
             lists = (each.compute().long().bincount() for each in (self.at_start, self.at_end, self.never))
             counts = [each.tolist() for each in (*lists, self.matrix.compute().diagonal())]
+            counts += self.tracker.compute_all().sort().values.unique(dim=0).tolist()
+            counts += [self.after_steps.compute().item()]
             torch.save(counts, tmp_path / f"counts-{self.current_epoch}-{hogwild.rank()}")
             self.at_end.reset()
             self.matrix.reset()
@@ -64,9 +73,10 @@ def test_whenever_it_is_reset(base, every, options, when, victims, tmp_path):
 
     recipe = Recipe(tmp_path, SAMPLES, EPOCHS, every=every, shuffle=True, options=options)
     recipe.each_batch = lambda _: mishaps.line_up(tmp_path)
-    hogwild.launch(work, dir=tmp_path / "run")
+    hogwild.launch(work, workers=workers, dir=tmp_path / "run")
     assert len(list(tmp_path.glob("killed-*"))) == len(victims)
     for file in sorted(tmp_path.glob("counts-*")):
         epochs = int(file.name.split("-")[1]) + 1
-        assert torch.load(file) == [[count] * SAMPLES for count in (1, 1, epochs, 1)], file.name
+        expected = [*([count] * SAMPLES for count in (1, 1, epochs, 1)), list(range(SAMPLES)), epochs * SAMPLES]
+        assert torch.load(file) == expected, file.name
     assert len(list(tmp_path.glob("counts-*-0"))) == EPOCHS
