@@ -18,7 +18,7 @@ from hogwild._frameworks.lightning_data import TrainingData
 from hogwild._frameworks.lightning_metrics import BATCH_HOOKS, EpochMetrics
 from hogwild._frameworks.lightning_saves import Saves, savers
 from hogwild._frameworks.lightning_steps import METRICS, SharedSteps, wants_to_stop
-from hogwild._frameworks.lightning_torchmetrics import GATHERINGS
+from hogwild._frameworks.lightning_torchmetrics import GATHERINGS, HISTORY
 from hogwild._frameworks.options import Options
 from hogwild._frameworks.own_parts import OwnParts
 from hogwild._frameworks.patching import replaced
@@ -71,7 +71,8 @@ class Follower(Callback):
         if bookmark := self._fit.bookmark:
             position, steps = self._shared_place(bookmark) if self._shared else (bookmark.position, bookmark.steps)
             # An epoch's hooks may add a group, and fail if it is there already. They may also reset a metric.
-            bookmark.restore({name: each for name, each in self._holders().items() if name not in (GROUPS, GATHERINGS)})
+            later = GROUPS, GATHERINGS, HISTORY
+            bookmark.restore({name: each for name, each in self._holders().items() if name not in later})
             self._go_to(position, steps)
         self._fit.join(trainer.lightning_module, trainer.optimizers, self._data.part() if self._own else None)
         if self._own:

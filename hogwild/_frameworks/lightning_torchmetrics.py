@@ -12,17 +12,18 @@ import torch
 from lightning.pytorch import Trainer
 from torch import nn
 from torch.utils._pytree import tree_map_only
-from torchmetrics import Metric, MetricTracker
+from torchmetrics import Metric, MetricTracker, MinMaxMetric
 from torchmetrics.utilities.data import dim_zero_sum
 
+from hogwild._frameworks import lightning_metric_history as history
 from hogwild._frameworks.barriers import barriers
 from hogwild._frameworks.bookmarks import Holders
 from hogwild._frameworks.lightning_gathered import GatheredMetrics, set_state
 from hogwild._frameworks.lightning_metric_log import COUNT, state_of
 from hogwild._frameworks.totals import Totals
-from hogwild.worker import job
 
-TORCHMETRICS, GATHERINGS = "the torchmetrics", "the gatherings"  # names in bookmarks
+# Names in bookmarks.
+TORCHMETRICS, GATHERINGS, HISTORY = "the torchmetrics", "the gatherings", "the torchmetrics' earlier epochs"
 _MOST_SUMS = 256  # so that the totals fit in a note
 
 
@@ -31,7 +32,7 @@ def is_element(key: str) -> bool:
     return key[:1].isdecimal()
 
 
-def _found_in(trainer: Trainer) -> dict[str, Metric]:
+def _modules_in(trainer: Trainer) -> list[tuple[str, nn.Module]]:
     modules = list(trainer.lightning_module.named_modules())
     owners = [*modules, *((type(each).__name__, each) for each in trainer.callbacks)]
     for path, owner in ((path, owner) for path, owner in owners if not isinstance(owner, Metric)):
@@ -40,8 +41,13 @@ def _found_in(trainer: Trainer) -> dict[str, Metric]:
             for key, each in value.items() if isinstance(value, dict) and name != "_modules" else parts:
                 if isinstance(each, nn.Module):
                     modules += each.named_modules(prefix=f"{path}.{name}.{key}".strip("."))
+    return modules
+
+
+def _found_in(trainer: Trainer) -> dict[str, Metric]:
+    modules = _modules_in(trainer)
     for path, tracker in [(path, each) for path, each in modules if isinstance(each, MetricTracker)]:
-        # It has one for each epoch, but in a restarted worker only for the later ones.
+        # It has one for each epoch. The earlier ones are whole, and must stay as they are.
         modules = [(name, each) for name, each in modules if not name.startswith(f"{path}.")]
         modules += tracker[-1].named_modules(prefix=f"{path}.last") if tracker.n_steps else ()
     first_names = {id(each): name for name, each in reversed(modules)}
@@ -63,6 +69,7 @@ class TorchMetrics:
         """A `MetricTracker` makes new ones for each epoch."""
         self._all = _found_in(self._trainer) if self._totals.are_kept else {}
         self._marked = self._totals.marked()
+        self._with_history: list[tuple[str, nn.Module]] | None = None
 
     def before_batch(self) -> None:
         if self._added is None:
@@ -139,7 +146,15 @@ class TorchMetrics:
         return {
             TORCHMETRICS: (self._state_dict, self._load_state_dict),
             GATHERINGS: (self._gathered.state_dict, self._load_gatherings),
+            # Last, so that those two find none of the earlier epochs' metrics.
+            HISTORY: (self._history, lambda saved: history.load_state_dict(_modules_in(self._trainer), saved)),
         }
+
+    def _history(self) -> dict[str, Any]:
+        if self._with_history is None:  # this may be called for every batch
+            found = _modules_in(self._trainer) if self._totals.are_kept else []
+            self._with_history = [each for each in found if isinstance(each[1], MetricTracker | MinMaxMetric)]
+        return history.state_dict(self._with_history, () if self._added is None else self._trained | self._marked)
 
     def _load_gatherings(self, saved: dict[str, Any]) -> None:
         self._find()

@@ -1,4 +1,4 @@
-"""A training torchmetric that keeps every prediction, or any number of sums, has each batch once though a worker is killed."""
+"""A training torchmetric of any kind has each batch once, though a worker is killed."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ import mishaps
 import pytest
 import torch
 import torchmetrics
-from ledgers import InLightning, Ledger, ManualLedger, Recipe
+from ledgers import BATCH, InLightning, Ledger, ManualLedger, Recipe
 
 import hogwild
 
@@ -33,6 +33,7 @@ def test_whenever_it_is_reset(base, every, options, when, victims, workers, tmp_
             self.at_start, self.at_end, self.never = (torchmetrics.CatMetric() for _ in range(3))
             self.matrix = torchmetrics.ConfusionMatrix("multiclass", num_classes=SAMPLES)
             self.tracker = torchmetrics.MetricTracker(torchmetrics.CatMetric(), maximize=True)
+            self.validated = torchmetrics.MetricTracker(torchmetrics.SumMetric(), maximize=True)
             self.after_steps = torchmetrics.SumMetric()
 
         def die(self, place, is_due=True):
@@ -56,13 +57,16 @@ def test_whenever_it_is_reset(base, every, options, when, victims, workers, tmp_
             return super().training_step(ids, index)
 
         def validation_step(self, *_):
+            self.validated.increment()
+            self.validated.update(self.global_step)
             self.die("in validation")
 
         def on_train_epoch_end(self):
             lists = (each.compute().long().bincount() for each in (self.at_start, self.at_end, self.never))
             counts = [each.tolist() for each in (*lists, self.matrix.compute().diagonal())]
-            counts += self.tracker.compute_all().sort().values.unique(dim=0).tolist()
-            counts += [self.after_steps.compute().item()]
+            counts += self.tracker.compute_all().sort().values.tolist()
+            validated = self.validated.compute_all().tolist() if self.validated.n_steps else []
+            counts += self.after_steps.compute().item(), validated
             torch.save(counts, tmp_path / f"counts-{self.current_epoch}-{hogwild.rank()}")
             self.at_end.reset()
             self.matrix.reset()
@@ -77,6 +81,8 @@ def test_whenever_it_is_reset(base, every, options, when, victims, workers, tmp_
     assert len(list(tmp_path.glob("killed-*"))) == len(victims)
     for file in sorted(tmp_path.glob("counts-*")):
         epochs = int(file.name.split("-")[1]) + 1
-        expected = [*([count] * SAMPLES for count in (1, 1, epochs, 1)), list(range(SAMPLES)), epochs * SAMPLES]
+        expected = [*([count] * SAMPLES for count in (1, 1, epochs, 1)), *[list(range(SAMPLES))] * epochs]
+        steps = SAMPLES // BATCH // workers
+        expected += epochs * SAMPLES, list(range(every or steps, steps * epochs + 1, every or steps))
         assert torch.load(file) == expected, file.name
     assert len(list(tmp_path.glob("counts-*-0"))) == EPOCHS
