@@ -101,6 +101,8 @@ class WriteHandler:
         list(edits.unpack(model.shared.shard_spec, message, request.content))  # so that any error goes to its sender
         if not (dropped := model.shared.version != message.based_on):
             model.final_edit.hold(FinalEdit(message, request.content))
+            if message.load:
+                model.load_log.note(message.load, message.based_on, message.worker)
         request.reply(model.done(dropped=dropped))
 
     def before_leaving(self, request: Request, model: ServedModel, session: Session, then: Callable[[], None]) -> None:

@@ -33,6 +33,7 @@ from hogwild.worker.optim.hyperparameters import as_made
 from hogwild.worker.optim.keywords import Keywords, ServerOptions
 from hogwild.worker.optim.progress import checked_report
 from hogwild.worker.optim.session import STOP_POLL_SECONDS, Session, SessionOwner
+from hogwild.worker.replica.base_copies import Edited
 from hogwild.worker.replica.structure import Groups, Structure, parameters_in
 from hogwild.worker.replica.tensor import LocalTensor
 from hogwild.worker.share.feed import Owner
@@ -125,7 +126,7 @@ class LocalSteps(SessionOwner):
         return Owner(
             optimizers=self._optimizers.copy, followed=Hook(self._followed), flush=Hook(self._flush),
             steps_ahead=self._settings.every * (1 + self._settings.overlap), catch_up=Hook(self._catch_up_with_others),
-            discard=Hook(self._discard), land=Hook(self._land),
+            discard=Hook(self._discard), land=Hook(self._land), before_edit=Hook(self._before_edit),
         )  # fmt: skip
 
     def _groups(self) -> Groups:
@@ -188,13 +189,26 @@ class LocalSteps(SessionOwner):
             self._share_pruning()
             if not self._policy.begun:
                 self._offer()
+            self._share_edits_between_loops()
             self._is_dropping = not self._session.feed.note_step()
             if self._is_dropping:  # so that the optimizer's state does not have them
                 self._hidden = [(each, each.grad) for each in _trained_by(self._optimizers[optimizer])]
                 for parameter, _ in self._hidden:
                     parameter.grad = None
             self._exchanges.note_edits()
+            self._session.feed.edits.note_step()
             self._in_mid_step.add(optimizer)
+
+    def _share_edits_between_loops(self) -> None:
+        """At once, since a worker that died with one in its change would not make it again."""
+        if (edits := self._session.feed.edits).are_due and self._policy.begun:
+            self._exchanges.land()
+            with self._session.call():
+                edits.share()
+
+    def _before_edit(self, edited: Edited) -> None:
+        for local in edited.keys() & self._exchanges.changes.keys():
+            self._exchanges.changes[local].note_load()
 
     def _share_pruning(self) -> None:
         if pruned := self._policy.new_pruning():
@@ -285,10 +299,10 @@ class LocalSteps(SessionOwner):
         if self._exchanges.rounds.steps or self._exchanges.is_under_way:
             self.sync()
 
-    def _catch_up_with_others(self) -> None:
+    def _catch_up_with_others(self, always: bool = False) -> None:
         self._flush()
         with self._call(), self._session.call():
-            is_behind = self._session.client.is_behind()
+            is_behind = always or self._session.client.is_behind()
         if is_behind or any(change.has_reply for change in self._exchanges.changes.values()):
             self._catch_up(self._replica.pull, always=True)
 
@@ -320,6 +334,7 @@ class LocalSteps(SessionOwner):
         with self._call():
             self._update_structure()
             if self._policy.begun:
+                self._share_edits_between_loops()
                 self._exchanges.catch_up(pull, always)
             else:
                 self._exchanges.pull(self._policy.pull)

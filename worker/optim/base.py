@@ -161,6 +161,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
         if pruned := policy.new_pruning():
             policy.share_pruning(pruned)
         written = replica.share_before_push()
+        self._feed.edits.note_step()
         if not self._feed.note_step():
             replica.revert_buffers()
             return False
@@ -214,9 +215,9 @@ class SharedOptimizer(SessionOwner, Optimizer):
             with self._session.call():
                 self._push_window()
 
-    def _catch_up_with_others(self) -> None:
+    def _catch_up_with_others(self, always: bool = False) -> None:
         with self._session.call():
-            if self._replica.client.is_behind():
+            if always or self._replica.client.is_behind():
                 self._update_structure()
                 with marking_changes(self._replica.synced()):
                     self._replica.pull()

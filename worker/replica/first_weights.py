@@ -77,8 +77,7 @@ def writes(client: ModelClient) -> int:
 
 def writes_before_training(client: ModelClient) -> int | None:
     """None unless this is rank 0 of several workers, none of which had pushed when it joined."""
-    here = job.current()
-    return writes(client) if _leads(here) and not client.version else None
+    return writes(client) if _leads(job.current()) and not client.describe()[0].version else None
 
 
 def refusal(client: ModelClient, cause: str) -> HogwildError:

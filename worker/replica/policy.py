@@ -3,7 +3,7 @@
 | the script edits or loads | then |
 | --- | --- |
 | before this worker's first step | that is an offer of the initial state, which is refused once anyone has pushed |
-| between two steps | the second step shares it |
+| between two steps | the second step shares it. For one between two shared loops, see `share/edits.py` too |
 | after its last step | it is shared once no other worker trains on, unless it would replace training that came since |
 """
 
@@ -35,6 +35,7 @@ class EditPolicy:
         self._client, self._structure = replica.client, replica.structure
         self.outliner = Outliner(replica.client, replica.structure, replica.sparse)
         self.begun = False  # this worker has made its first step
+        self.before_offer: Callable[[], object] = tuple  # may take edits out of it
         self._joined_at = 0
         self._writes_at_start: int | None = None  # in rank 0 of a job, if nobody had pushed when it joined
         self.given_weights = 0  # the hash of those that the script has made, or loaded before its first step
@@ -190,6 +191,7 @@ class EditPolicy:
 
     def offer(self, revert_if_refused: bool = True) -> bool:
         """False if it is refused. Then, if it `revert_if_refused`, the worker takes the shared values."""
+        self.before_offer()
         replica, loaded = self._replica, self._replica.loads.tensors
         edited, tables = replica.bases.all_edited(replica.synced()), replica.remote.loaded()
         if not tables and all(
@@ -301,7 +303,7 @@ class EditPolicy:
     # After the last step, or what may be.
 
     @property
-    def _holds_the_model(self) -> bool:
+    def holds_the_model(self) -> bool:
         """False once a newer optimizer trains the module, or a tensor has been resized or freed."""
         return self._replica.bases.all_fit() and not self._replica.owners.is_superseded
 
@@ -310,7 +312,7 @@ class EditPolicy:
 
         With `missed_pushes`, the worker has heard of pushes that the script's last changes were made without.
         """
-        if not self._holds_the_model:
+        if not self.holds_the_model:
             return False
         self._pull_if_rolled_back()
         self.outliner.claim(self._replica.stepped)  # a slow worker may yet catch up
@@ -336,7 +338,7 @@ class EditPolicy:
         edits that its loop makes are then shared.
         """
         replica, client = self._replica, self._client
-        if not (self._holds_the_model and (self.begun or asked)):
+        if not (self.holds_the_model and (self.begun or asked)):
             return False
         if asked:
             self._pull_if_rolled_back()
@@ -358,7 +360,7 @@ class EditPolicy:
         loaded = [local.name for local in self._trained_loads() if local in edited] + [each.name for each in tables]
         # Any later push reaches every shard, so they all keep the edit, or all drop it. It cannot hold a table's rows.
         if edited and self.begun and not (renamed or tables) and self._has_every_push(missed_pushes):
-            client.prepare_edit(replica.changes(dict.fromkeys(edited)), final=True)()
+            client.prepare_edit(replica.changes(dict.fromkeys(edited)), replica.hash_of_point(edited), final=True)()
             client.send_edits()
             if loaded and not client.is_temporary:
                 warn(f"the values loaded in {listed(loaded)} count only if no other worker pushes again. {_TO_REPLACE}")

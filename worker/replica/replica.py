@@ -1,6 +1,7 @@
 """A worker's copy of a shared model, and every way that values move between the two. `policy.py` says when they do."""
 
 import contextlib
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ from hogwild.worker.replica.tensor import LocalTensor, check_apart, fingerprint
 from hogwild.worker.tables.remote import RemoteTables
 from hogwild.worker.torch_internals import mark_edited
 
+_NO_VERSION = (1 << 60) - 1  # nothing has been done since this one
+
 
 class Replica:
     def __init__(
@@ -49,6 +52,7 @@ class Replica:
         self.pushes = 0  # its own that were applied
         self.stepped: set[LocalTensor] = set()  # those that have had a gradient in this worker
         self.edited_in_training: set[LocalTensor] = set()
+        self.point_in_script: tuple[int, int] | None = None  # between shared loops: how many, and the barriers since
         self._has_sparse_gradient: dict[LocalTensor, bool] = {}  # as of the last gradient of each
         self._plan: PushPlan | None = None
         self._planned_for = 0, NO_PARAMETERS  # the bases' generation, and the parameters that are to look ahead
@@ -131,8 +135,15 @@ class Replica:
     def hash_of_load(self) -> int:
         return hash_of_load(local for local in self.loads.tensors if not local.unshared)
 
-    def share(self, edited: Edited, in_training: bool = True) -> None:
-        """Sends edits. If one is refused, those tensors go back to the shared values."""
+    def hash_of_point(self, edited: Iterable[LocalTensor]) -> int:
+        """The same in every worker that edits these weights at this point between two loops. Zero elsewhere."""
+        if not self.point_in_script:
+            return 0
+        weights = sorted(local.index for local in edited if not (local.spec.buffer or local in self.loads.tensors))
+        return zlib.crc32(repr((self.point_in_script, weights)).encode()) + 1 if weights else 0
+
+    def share(self, edited: Edited, in_training: bool = True, unless_made: bool = False) -> None:
+        """Sends edits, `unless_made` by another worker at this point. If one is refused, those tensors go back."""
         client, loaded = self.client, self.loads.tensors
 
         def queue() -> None:
@@ -143,8 +154,10 @@ class Replica:
         try:
             changes = dict(zip(edited, self.changes(edited), strict=True))
             load = 0 if self.stepped.isdisjoint(loaded) else self.hash_of_load()
+            point, since = self.hash_of_point(edited), 0 if unless_made else _NO_VERSION
+            own = [each for local, each in changes.items() if local not in loaded]
             edits = [  # apart, since a load that another worker has made is skipped
-                client.prepare_edit([each for local, each in changes.items() if local not in loaded]),
+                client.prepare_edit(own, point, since=since if point else None),
                 client.prepare_edit([each for local, each in changes.items() if local in loaded], load),
             ]
             if in_training:

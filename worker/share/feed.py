@@ -22,10 +22,12 @@ from hogwild.protocol.messages import Looped, Loops, Shared
 from hogwild.protocol.rules import Options
 from hogwild.worker import job
 from hogwild.worker.hooks import Hook
+from hogwild.worker.replica.base_copies import Edited
 from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.policy import EditPolicy
 from hogwild.worker.replica.replica import Replica
 from hogwild.worker.share import randomness
+from hogwild.worker.share.edits import EditsBetweenLoops
 from hogwild.worker.share.held import HeldBatches
 from hogwild.worker.share.schedulers import Finder, Schedulers
 from hogwild.worker.torch_internals import version_of
@@ -43,6 +45,16 @@ class _Loops(NamedTuple):
     made: int
     lineage: int
     parameter: "weakref.ref[Tensor]"  # one that they trained
+    has_skipped: bool  # the script began at a later one, from its own file
+
+
+def loops_made() -> int:
+    """By this process's script, over all of its models, with any that it has skipped."""
+    return sum(each.made for each in _joined.values() if each)
+
+
+def has_skipped_loops() -> bool:
+    return any(each.has_skipped for each in _joined.values() if each)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +65,17 @@ class Owner:
     followed: Callable[[], Sequence[LRScheduler]]
     steps_ahead: int  # the steps that a push is to bring batches for
     flush: Callable[[], None]  # pushes any steps that have not been
-    catch_up: Callable[[], None]  # takes the shared weights, unless it has every push
+    catch_up: Callable[..., None]  # takes the shared weights, unless it has every push and is not told `always`
     discard: Callable[[], None]  # drops any steps that have not been pushed
     land: Callable[[], object] = tuple  # waits for a push that is under way
+    before_edit: Callable[[Edited], object] = tuple  # that is about to be shared apart from any step
 
 
 class Feed:
     def __init__(self, replica: Replica, policy: EditPolicy, owner: Owner, reseeds: bool) -> None:
         self._replica, self._policy, self.client, self._owner = replica, policy, replica.client, owner
         self.held, self._finder = HeldBatches(self.client, owner.steps_ahead), Finder()
+        self.edits = EditsBetweenLoops(replica, policy, owner.before_edit)
         self.loops = self.steps = 0  # that the script has made
         self.knows_the_step = False  # the script has asked how far the job is, so it need not count for itself
         self.is_used = False
@@ -78,11 +92,11 @@ class Feed:
         self._with_gradients = 0  # how many of the batches that it has used since its last step have had one, at least
         self._broken_off: list[int] = []  # given back, though a step below the loop would push their gradients
         model, self._join_number = (self.client.server, self.client.name), self.client.shards[0].number
-        self._is_first_here = model not in _joined
+        self._is_first_here, self._has_skipped = model not in _joined, False
         self.is_to_reseed = reseeds and self._join_number > 0 and self._is_first_here
         earlier = _joined.setdefault(model, None)
         if earlier and earlier.lineage == lineage_of(self.client.epoch) and replica.structure.find(earlier.parameter()):
-            self.loops = earlier.made  # this is the script's next phase
+            self.loops, self._has_skipped = earlier.made, earlier.has_skipped  # this is the script's next phase
         replica.after_rollback.append(Hook(self._after_rollback))
         _open.add(self)
 
@@ -150,12 +164,14 @@ class Feed:
         """With the client's lock. As in one process, the batches since the script's last step are never applied."""
         if not failed:
             self.check_has_lost_nothing()
-        if failed or not self.is_used or self.is_inside:
+        if failed or self.is_inside:
             return
-        self.held.finish(self.held.used)
-        if self.held.finished:
-            self.held.ask()
-        self.check_has_caught_up()
+        if self.is_used:
+            self.held.finish(self.held.used)
+            if self.held.finished:
+                self.held.ask()
+            self.check_has_caught_up()
+        self.edits.before_leaving()
 
     def check_has_lost_nothing(self) -> None:
         """Before the weights are taken as a result."""
@@ -212,6 +228,8 @@ class Feed:
         self._count_earlier_loops()
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
         self.loops += stack == self._uncounted and not self._has_stepped
+        for each in () if self.is_used else self._companions():
+            each.edits.before_first_loop(self.loops)
         self.is_used, self._broken_off, self.steps_to_drop, self._reached_epoch = True, [], 0, None
         self.catch_up()
         if not self.gradient():  # so no step can push the batches that the last loop left
@@ -221,6 +239,8 @@ class Feed:
         self.is_inside, self._has_stepped, is_whole = True, False, False
         try:
             yield
+            for each in self._companions():
+                each.share_last_edits()
             is_whole = True
         finally:
             was_inside, self.is_inside = held.place.pop("is_inside", False), False
@@ -231,13 +251,17 @@ class Feed:
                 for optimizer in self._owner.optimizers() or ():  # at exit, a loop may outlive them
                     optimizer.param_groups[0][LOOPS] = self.loops
                 for local in self._replica.structure.trained[:1]:
-                    made = _Loops(self.loops, lineage_of(self.client.epoch), weakref.ref(local.tensor))
+                    made = _Loops(
+                        self.loops, lineage_of(self.client.epoch), weakref.ref(local.tensor), self._has_skipped
+                    )
                     _joined[self.client.server, self.client.name] = made
             elif not (is_whole or self.steps) and (was_to_reseed or job.workers() > 1):
                 randomness.set_states(randomness.GLOBAL, states)
                 self.is_to_reseed = was_to_reseed
             if was_inside and not is_whole and self.client.usable:
                 self._break_off()
+            for each in self._companions() if counts else ():
+                each.edits.after_loop(self.loops)
 
     @contextlib.contextmanager
     def in_framework_loop(self) -> Iterator[None]:
@@ -256,9 +280,11 @@ class Feed:
         """A script that has loaded its own file goes on from that file's epoch, as it would in one process."""
         if self.loops and not self.is_used:
             self._record(made=self.loops, is_new_phase=True)
+        made = self.loops
         self.loops = self.loops or max(each.param_groups[0].get(LOOPS, 0) for each in self._owner.optimizers())
         if self._is_first_here and self.client.version and not (self.loops or self.is_used):
             self.loops = self._record().made_by_weights.get(self._policy.given_weights, 0)
+        self._has_skipped |= self.loops > made
 
     def after_loop(self, reached_epoch: int | None) -> None:
         """For one that has run to its end. Scripts save there, in rank 0."""
@@ -354,6 +380,24 @@ class Feed:
     def catch_up(self) -> None:
         for each in self._companions():
             each._owner.catch_up()  # noqa: SLF001 (its own class)
+
+    def share_last_edits(self) -> None:
+        with self._replica.locked():
+            self.edits.share_at_end_of_loop()
+
+    def share_at_barrier(self) -> None:
+        if self._is_in_step_with_the_job:
+            with self._replica.locked():
+                self.edits.share_at_barrier()
+
+    def pull_after_barrier(self) -> None:
+        if self._is_in_step_with_the_job and self._policy.holds_the_model:
+            self._owner.catch_up(not self._policy.changed_names())
+
+    @property
+    def _is_in_step_with_the_job(self) -> bool:
+        """False if it has just joined a run that has begun. Its first step then settles what it has loaded."""
+        return bool(self.steps or self.is_used or not self.client.version)
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
