@@ -2,6 +2,7 @@
 
 A worker waits until the others have come at least as far, so one that is restarted or late passes whatever the job has
 passed. How far is a *place*: the fits that it has begun and ended, its point in the fit, and its barriers since then.
+A worker that is restarted from an epoch in its own file has skipped some barriers, so it goes by its shared loops.
 """
 
 import collections
@@ -27,18 +28,27 @@ from hogwild.protocol.payload import padded
 from hogwild.worker import job, worker_status
 from hogwild.worker.client.connection import Connection, Pieces
 from hogwild.worker.discovery import environment, hosting
-from hogwild.worker.share.feed import Feed
+from hogwild.worker.share.feed import Feed, has_skipped_loops, loops_made
 from hogwild.worker.warn import failing_the_job
 
 Point = tuple[int, int, int]  # an epoch, a step in it, and how far it is with that step
 _Places = dict[int, tuple[int, ...]]
 
+_HAS_COME, _HAS_SHARED, _HAS_LEFT = range(3)
+_UNCOUNTED = 1 << 48  # above any count of barriers, so that it replaces the one from before the restart
 _WAIT_SECONDS = 1800.0  # as torch.distributed's barrier does
 _SERVER_SECONDS = 60.0
 _BETWEEN_STEPS = (
     "a barrier cannot be used between two shared steps, since the workers do not make the same ones. Move it to where"
     " the model is evaluated or saved, to the start or the end of an epoch, or out of the training"
 )
+
+
+def _is_before(theirs: tuple[int, ...], ours: tuple[int, ...]) -> bool:
+    """By the count of barriers where both have one, since a worker that only evaluates makes no loops."""
+    if theirs and _UNCOUNTED in (theirs[4], ours[4]):
+        return theirs[:4] + theirs[5:] < ours[:4] + ours[5:]
+    return theirs[:5] < ours[:5]
 
 
 @functools.cache
@@ -64,33 +74,40 @@ class _Barriers:
     def move_to(self, point: Point | None) -> None:
         """None among shared steps."""
         self._point, self._calls = point, 0
+        self._loops, self._calls_since_loop = loops_made(), 0
 
     def tell_others(self) -> None:
         """Before it waits for something else, so that nobody waits for it at a barrier that it has had no call for."""
         if self._point and job.workers() > 1:
             self._arrive("everyone", self._place())
 
-    def _place(self, has_left: bool = False) -> tuple[int, ...]:
+    def _place(self, progress: int = _HAS_COME) -> tuple[int, ...]:
         assert self._point
         epoch, step, phase = self._point
-        return self.stage, epoch + 1, step, phase, self._calls, int(has_left)
+        count = _UNCOUNTED if job.current().restarted and has_skipped_loops() else 3 * self._calls + progress
+        return self.stage, epoch + 1, step, phase, count, self._loops, self._calls_since_loop, progress
 
     def wait_for_everyone(self, feeds: list[Feed]) -> None:
-        """`feeds` are those of the script's own optimizers, which then have all that was pushed before the barrier."""
+        """`feeds` are those of the script's own optimizers, which then have all that was pushed or edited before it."""
         if self._point is None or any(each.is_inside for each in feeds):
             raise HogwildError(_BETWEEN_STEPS)
         for each in feeds:
             self.use_server(each.client.endpoints[0])
             each.flush()
         self._calls += 1
+        self._calls_since_loop = 1 + self._calls_since_loop * (self._loops == loops_made())
+        self._loops = loops_made()
         self._wait_for_all(self._place())
+        if feeds:
+            for each in feeds:  # only now, so that no worker makes the same edit on top of another's
+                each.share_at_barrier()
+            self._wait_for_all(self._place(_HAS_SHARED))
+            for each in feeds:
+                each.pull_after_barrier()
         if job.rank():
-            self._arrive("everyone", self._place(has_left=True))
+            self._arrive("everyone", self._place(_HAS_LEFT))
         else:  # its end may be the server's
-            self._wait_for_all(self._place(has_left=True))
-        for each in feeds:
-            if each.steps and not each.is_used:  # a shared loop has done that as it ended
-                each.catch_up()
+            self._wait_for_all(self._place(_HAS_LEFT))
 
     @property
     def is_at_a_meeting(self) -> bool:
@@ -129,7 +146,7 @@ class _Barriers:
 
     def _wait_for_all(self, place: tuple[int, ...]) -> None:
         def absent(places: _Places) -> list[int]:
-            return [rank for rank in range(job.workers()) if places.get(rank, ()) < place]
+            return [rank for rank in range(job.workers()) if _is_before(places.get(rank, ()), place)]
 
         if missing := self._wait("everyone", place, absent, _WAIT_SECONDS):
             ended = list(filter(worker_status.end_of, missing))
