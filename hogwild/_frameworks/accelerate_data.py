@@ -1,27 +1,44 @@
 """Plain accelerate with a hogwild optimizer: the first loader that it prepares shares its batches, as by `share`."""
 
 import copy
+import dataclasses
 import weakref
 from collections.abc import Iterator
+from operator import length_hint
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderShard
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import send_to_device
 from torch.utils.data import IterableDataset
 
-from hogwild._frameworks import main_process  # noqa: F401 (importing it tells accelerate the rank)
+from hogwild._frameworks import accelerate_saves, main_process  # noqa: F401 (importing the second tells accelerate the rank)
+from hogwild._frameworks.accelerate_collectives import divided, last_loader
 from hogwild._frameworks.accelerate_streams import Stream, own_part
 from hogwild._frameworks.local import scripts_own_optimizers
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker import job
+from hogwild.worker.optim.session import Session, SessionOwner
 from hogwild.worker.share.feed import Feed
 
 _prepare_loader, _prepare_model = Accelerator.prepare_data_loader, Accelerator.prepare_model
 _iterate = DataLoaderShard.__iter__
-_with_a_loader: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_ACCELERATOR, _STREAM = "_hogwild_accelerator", "_hogwild_stream"  # on the first loader, or on that if it is a stream
+_ACCELERATOR, _STREAM = "_hogwild_accelerator", "_hogwild_stream"  # on a training loader. The second, if it is a stream
+
+
+@dataclasses.dataclass
+class _Training:
+    """An accelerator's newest training loader."""
+
+    kind: tuple[object, ...]
+    earlier: "weakref.WeakSet[Any]"  # the optimizers of earlier phases
+    has_begun: bool = False
+
+
+_trainings: "weakref.WeakKeyDictionary[Any, _Training]" = weakref.WeakKeyDictionary()
+_fed: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the optimizers that have been open during a training loop
 
 
 def _may_resume() -> bool:
@@ -29,15 +46,27 @@ def _may_resume() -> bool:
     return bool(job.current().launcher) or job.workers() > 1
 
 
+def _begins_a_training(accelerator: Any, loader: Any) -> bool:
+    """The first loader does. Once that has been trained on, so does one like it, or the first for a new optimizer."""
+    is_a_stream = isinstance(loader.dataset, IterableDataset)
+    kind = () if is_a_stream else (length_hint(loader), loader.batch_size, type(loader.sampler), type(loader.dataset))
+    if not (last := _trainings.get(accelerator)) or (last.has_begun and not _fed.issuperset(scripts_own_optimizers())):
+        _trainings[accelerator] = _Training(kind, weakref.WeakSet(_fed))
+    elif last.has_begun and kind and kind == last.kind:
+        last.has_begun = False
+    else:
+        return False
+    return True
+
+
 def _prepare_first_loader(accelerator: Any, loader: Any, device_placement: Any = None, **keywords: Any) -> Any:
-    is_first = accelerator not in _with_a_loader
-    _with_a_loader.add(accelerator)
-    is_ours = is_first and _may_resume() and accelerator.num_processes == 1 and type(loader) is not DataLoaderShard
+    is_ours = _may_resume() and accelerator.num_processes == 1 and type(loader) is not DataLoaderShard
+    is_ours = is_ours and _begins_a_training(accelerator, loader)
     if is_ours and isinstance(loader.dataset, IterableDataset) and scripts_own_optimizers():  # split as under DDP
         prepared = own_part(loader, accelerator, device_placement)
         vars(prepared)[_STREAM] = Stream(loader, accelerator._schedulers)  # noqa: SLF001 (it has no public list)
-        return prepared
-    prepared = _prepare_loader(accelerator, loader, device_placement, **keywords)
+    else:
+        prepared = _prepare_loader(accelerator, loader, device_placement, **keywords)
     if is_ours:
         vars(prepared)[_ACCELERATOR] = accelerator
     return prepared
@@ -47,17 +76,29 @@ def _batches(loader: Any) -> Iterator[Any]:
     own = vars(loader)
     if keys := {name: own[name] for name in ("sampler", "batch_sampler") if name in own}:  # `share` has copied it
         vars(plain := copy.copy(loader.base_dataloader)).update(keys)
-        return _on_device(loader, iter(plain))
+        return divided(_on_device(loader, iter(plain)))
     optimizers = scripts_own_optimizers() if _may_resume() else []
     feeds = [each._session.feed for each in optimizers]  # noqa: SLF001 (ours, but hidden)
-    stream: Stream | None = own.get(_STREAM)
-    if feeds and stream:
-        return stream.batches(_iterate(loader), loader.iteration, optimizers[0]._session)  # noqa: SLF001
+    accelerator, last_loader.is_divided = own.get(_ACCELERATOR), False
+    if feeds and _STREAM in own:
+        return divided(_streamed(loader, accelerator, _optimizer_for(accelerator, optimizers)._session))  # noqa: SLF001
     if not feeds or any(each.is_inside for each in feeds):  # the script may share its steps, and draw its own batches
         return _iterate(loader)
-    if (accelerator := own.get(_ACCELERATOR)) and torch.is_grad_enabled() and _is_training(accelerator):
-        return _shared(loader, accelerator, optimizers[0])
+    if accelerator and torch.is_grad_enabled() and _is_training(accelerator):
+        return divided(_shared(loader, accelerator, _optimizer_for(accelerator, optimizers)))
     return _unshared(_iterate(loader), feeds) if job.workers() > 1 else _iterate(loader)
+
+
+def _optimizer_for(accelerator: Any, optimizers: list[Any]) -> Any:
+    """The oldest of this phase's. Earlier phases' may still be open."""
+    training, prepared = _trainings[accelerator], [each.optimizer for each in accelerator._optimizers]  # noqa: SLF001
+    training.has_begun = True
+    _fed.update(optimizers)
+
+    def is_unfit(each: Any) -> tuple[bool, ...]:
+        return each._session.replica.owners.is_superseded, each in training.earlier, each not in prepared  # noqa: SLF001
+
+    return min(optimizers, key=is_unfit)
 
 
 def _is_training(accelerator: Any) -> bool:
@@ -68,14 +109,29 @@ def _on_device(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     return batches if loader.device is None else (send_to_device(batch, loader.device) for batch in batches)
 
 
+def _streamed(loader: Any, accelerator: Any, session: Session) -> Iterator[Any]:
+    stream: Stream = vars(loader)[_STREAM]
+    accelerate_saves.before_loop(accelerator, session)
+    yield from stream.batches(_iterate(loader), loader.iteration, session)
+    loader.was_done = stream.has_sent_later_steps(session.feed)
+    if loader.was_done:
+        accelerate_saves.before_later_loop(accelerator, session)
+
+
 def _shared(loader: Any, accelerator: Any, optimizer: Any) -> Iterator[Any]:
     batches, state = optimizer.share(loader.base_dataloader), loader.gradient_state
-    optimizer._session.feed.steps_on_leftovers = state.num_steps > 1 and state.sync_with_dataloader  # noqa: SLF001
+    session: Session = optimizer._session  # noqa: SLF001 (ours, but hidden)
+    session.feed.steps_on_leftovers = state.num_steps > 1 and state.sync_with_dataloader
+    accelerate_saves.before_loop(accelerator, session)
     loader.begin()
     try:
         for batch in _on_device(loader, iter(batches)):
             loader.end_of_dataloader = batches.position + 1 == len(batches)  # which ends an accumulation
+            loader.was_done = batches.was_done
             yield batch
+        loader.was_done = batches.was_done
+        if session.feed.last_loop.last_reply.reached_epoch and not session.client.stopped:
+            accelerate_saves.before_later_loop(accelerator, session)
         if state.sync_with_dataloader:  # as after the epoch's last batch, which another worker may have had
             state._set_sync_gradients(True)  # noqa: SLF001 (it has no public setter)
             accelerator.step = 0
@@ -104,5 +160,13 @@ def _prepare_unless_for_ddp(accelerator: Any, *args: Any, **keywords: Any) -> An
     return _prepare_model(accelerator, *args, **keywords)
 
 
+def _attribute_of_ours(prepared: Any, name: str) -> Any:
+    """Such as `version` and `stop`."""
+    if name.startswith("_") or not isinstance(optimizer := vars(prepared).get("optimizer"), SessionOwner):
+        raise AttributeError(f"{type(prepared).__name__!r} object has no attribute {name!r}")
+    return getattr(optimizer, name)
+
+
+AcceleratedOptimizer.__getattr__ = _attribute_of_ours
 Accelerator.prepare_data_loader, Accelerator.prepare_model = _prepare_first_loader, _prepare_unless_for_ddp
-DataLoaderShard.__iter__ = _batches
+DataLoaderShard.__iter__, DataLoaderShard.was_done = _batches, False

@@ -15,6 +15,7 @@ from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import MismatchError
 from hogwild.worker import job
 from hogwild.worker.optim.session import Session
+from hogwild.worker.share.feed import Feed
 from hogwild.worker.warn import failing_the_job
 
 _PREFIX, _FORMAT = "stream/", 1
@@ -47,6 +48,7 @@ class Stream:
         generators.seed(generators_for([self._loader]), itertools.count(seed, 1 << 16))
         if feed.client.name not in self._sent:
             self._sent[feed.client.name] = self._read_sent(session)
+            feed.edits.before_first_loop(feed.loops)
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as repeating:
             for each in self._schedulers:
                 undo.enter_context(replaced(each, step=_for_every_worker(each)))
@@ -65,6 +67,12 @@ class Stream:
         pushes = feed.pushes
         feed.flush()
         self._note(session, pushes)
+        feed.share_last_edits()
+        feed.loops += 1
+        feed.edits.after_loop(feed.loops)
+
+    def has_sent_later_steps(self, feed: Feed) -> bool:
+        return feed.steps < self._sent[feed.client.name]
 
     def _read_sent(self, session: Session) -> int:
         return int(self._check(session.report_progress({}, {}, {}).notes).get(self._name, {}).get("steps", 0))

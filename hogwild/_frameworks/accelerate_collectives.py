@@ -1,0 +1,110 @@
+"""accelerate sees one process, so its collectives give back what they are given. Here is where that would be wrong."""
+
+import collections
+import dataclasses
+import functools
+import json
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from accelerate import Accelerator
+from torch import Tensor
+
+from hogwild._frameworks.barriers import barriers
+from hogwild._frameworks.local import scripts_own_optimizers
+from hogwild.protocol.errors import HogwildError
+from hogwild.worker import job
+from hogwild.worker.optim.session import Session
+
+_TRIGGERS, _MOST_TRIGGERS = "triggers/", 256
+_Place = tuple[int, int]  # how many shared loops have been made, and the checks since the last. Zero inside the next
+_backward, _check_trigger = Accelerator.backward, Accelerator.check_trigger
+
+
+@dataclasses.dataclass
+class _LastLoader:
+    is_divided: bool = False  # this worker has only its own part of the batches
+    is_running: bool = False
+    loss: Tensor | None = None  # of its current batch
+
+
+last_loader = _LastLoader()
+
+
+def divided(batches: Iterator[Any]) -> Generator[Any, None, None]:
+    """Marks these as one worker's part of the training data."""
+    try:
+        for batch in batches:
+            last_loader.is_divided, last_loader.is_running, last_loader.loss = job.workers() > 1, True, None
+            yield batch
+    finally:
+        last_loader.is_running, last_loader.loss = False, None
+        if isinstance(batches, Generator):
+            batches.close()
+
+
+def _note_loss(accelerator: Any, loss: Tensor, **keywords: Any) -> None:
+    last_loader.loss = loss.detach() if last_loader.is_running else None
+    _backward(accelerator, loss, **keywords)
+
+
+def _is_the_steps_loss(value: object) -> bool:
+    """Or copies of it. A step has one worker's batch, so that is the whole of its loss."""
+    if not (last_loader.is_running and isinstance(value, Tensor) and value.numel()):
+        return False
+    loss = value.flatten()[0] if value.requires_grad else last_loader.loss
+    return loss is not None and loss.numel() == 1 and bool(value.to(loss).isclose(loss, 0, 0, equal_nan=True).all())
+
+
+def _refuse_own_part(name: str, argument: str) -> None:
+    theirs = getattr(Accelerator, name)
+
+    @functools.wraps(theirs)
+    def checked(accelerator: Any, *args: Any, **keywords: Any) -> Any:
+        value = args[0] if args else keywords.get(argument)
+        if last_loader.is_divided and (name == "gather_for_metrics" or not _is_the_steps_loss(value)):
+            raise HogwildError(
+                f"{name}() would give only this worker's part of the training data, since the workers do not make the"
+                " same steps. Leave it out, and divide by this worker's own count of samples. For a metric of all the"
+                " data, loop over a prepared loader after model.eval()"
+            )
+        return theirs(accelerator, *args, **keywords)
+
+    setattr(Accelerator, name, checked)
+
+
+_checks: collections.Counter[tuple[str, int]] = collections.Counter()  # outside loops, by model and loops made
+_triggered: set[tuple[str, _Place]] = set()
+
+
+def _triggers(session: Session) -> dict[str, list[_Place]]:
+    """Only this job's, or one that has stopped at a time limit could never be resumed."""
+    notes = session.report_progress({}, {}, {}).notes
+    jobs = {name: json.loads(text) for name, text in notes.items() if name.startswith(_TRIGGERS)}
+    return {name: list(map(tuple, each.get(barriers.job_name, ()))) for name, each in jobs.items()}
+
+
+def _check_every_workers_trigger(accelerator: Any) -> bool:
+    """True once for each place at which any worker has set it. They are notes, so a restarted worker finds them too."""
+    sessions = [each._session for each in scripts_own_optimizers()]  # noqa: SLF001 (ours, but hidden)
+    if job.workers() == 1 or not sessions:
+        return bool(_check_trigger(accelerator))
+    session = next((each for each in reversed(sessions) if each.feed.is_used), sessions[-1])
+    feed, model, own = session.feed, session.client.name, f"{_TRIGGERS}{job.rank()}"
+    _checks[model, feed.loops] += not feed.is_inside
+    place = (feed.loops + 1, 0) if feed.is_inside else (feed.loops, _checks[model, feed.loops])
+    if accelerator.flag_tensor is not None and accelerator.flag_tensor.item():
+        places = [*_triggers(session).get(own, ()), place][-_MOST_TRIGGERS:]
+        session.report_progress({}, {}, {own: json.dumps({barriers.job_name: places})})
+    accelerator.flag_tensor = None
+    if not feed.is_inside:
+        barriers.wait_for_everyone([])
+    new = {(model, each) for of_rank in _triggers(session).values() for each in of_rank if each <= place} - _triggered
+    _triggered.update(new)
+    return bool(new)
+
+
+Accelerator.backward, Accelerator.check_trigger = _note_loss, _check_every_workers_trigger
+_refuse_own_part("gather", "tensor")
+_refuse_own_part("gather_for_metrics", "input_data")
+_refuse_own_part("reduce", "tensor")
