@@ -43,6 +43,15 @@ def divided(batches: Iterator[Any]) -> Generator[Any, None, None]:
             batches.close()
 
 
+def undivided(batches: Iterator[Any]) -> Iterator[Any]:
+    """Only during such a loop, since a total below it may be the training's."""
+    was_divided, last_loader.is_divided = last_loader.is_divided, False
+    try:
+        yield from batches
+    finally:
+        last_loader.is_divided = was_divided
+
+
 def _note_loss(accelerator: Any, loss: Tensor, **keywords: Any) -> None:
     last_loader.loss = loss.detach() if last_loader.is_running else None
     _backward(accelerator, loss, **keywords)
@@ -64,9 +73,9 @@ def _refuse_own_part(name: str, argument: str) -> None:
         value = args[0] if args else keywords.get(argument)
         if last_loader.is_divided and (name == "gather_for_metrics" or not _is_the_steps_loss(value)):
             raise HogwildError(
-                f"{name}() would give only this worker's part of the training data, since the workers do not make the"
-                " same steps. Leave it out, and divide by this worker's own count of samples. For a metric of all the"
-                " data, loop over a prepared loader after model.eval()"
+                f"{name}() may give only this worker's part of the training data, since the workers do not make the"
+                " same steps. Leave it out: an evaluation loop has all of its data in every worker. For a training"
+                " total, divide by this worker's own count of samples"
             )
         return theirs(accelerator, *args, **keywords)
 

@@ -15,7 +15,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import IterableDataset
 
 from hogwild._frameworks import accelerate_saves, main_process  # noqa: F401 (importing the second tells accelerate the rank)
-from hogwild._frameworks.accelerate_collectives import divided, last_loader
+from hogwild._frameworks.accelerate_collectives import divided, undivided
 from hogwild._frameworks.accelerate_streams import Stream, own_part
 from hogwild._frameworks.local import scripts_own_optimizers
 from hogwild.protocol.errors import HogwildError
@@ -79,14 +79,14 @@ def _batches(loader: Any) -> Iterator[Any]:
         return divided(_on_device(loader, iter(plain)))
     optimizers = scripts_own_optimizers() if _may_resume() else []
     feeds = [each._session.feed for each in optimizers]  # noqa: SLF001 (ours, but hidden)
-    accelerator, last_loader.is_divided = own.get(_ACCELERATOR), False
+    accelerator = own.get(_ACCELERATOR)
     if feeds and _STREAM in own:
         return divided(_streamed(loader, accelerator, _optimizer_for(accelerator, optimizers)._session))  # noqa: SLF001
     if not feeds or any(each.is_inside for each in feeds):  # the script may share its steps, and draw its own batches
-        return _iterate(loader)
+        return undivided(_iterate(loader))
     if accelerator and torch.is_grad_enabled() and _is_training(accelerator):
         return divided(_shared(loader, accelerator, _optimizer_for(accelerator, optimizers)))
-    return _unshared(_iterate(loader), feeds) if job.workers() > 1 else _iterate(loader)
+    return undivided(_unshared(_iterate(loader), feeds)) if job.workers() > 1 else _iterate(loader)
 
 
 def _optimizer_for(accelerator: Any, optimizers: list[Any]) -> Any:

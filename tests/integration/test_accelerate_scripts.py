@@ -186,7 +186,7 @@ for ids in train:
 assert is_refused(accelerator.reduce, loss)
 model.eval()
 assert torch.cat([accelerator.gather_for_metrics(ids) for ids in test]).tolist() == list(range(10))
-assert accelerator.reduce(torch.tensor(10)) == 10
+assert is_refused(accelerator.reduce, loss)
 """
 
 

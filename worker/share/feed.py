@@ -188,7 +188,7 @@ class Feed:
                 self.check_has_lost_nothing()
         except HogwildError as error:
             self.client.failure = error
-            raise
+            raise error from None
 
     def check_has_caught_up(self) -> None:
         """For a script that is ending, and may save its model as the result."""
