@@ -48,12 +48,12 @@ def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
 
 def write_durably(path: Path, content: Iterable[Bytes], mode: int = 0o600) -> None:
     with open(path, "wb", opener=functools.partial(os.open, mode=mode)) as file:
-        started = 0
+        advised_at = 0
         for piece in content:
             file.write(piece)
-            if (length := file.tell() - started) >= CHUNK_BYTES:  # has the disk begin on it, while the rest is made
-                os.posix_fadvise(file.fileno(), started, length, os.POSIX_FADV_DONTNEED)
-                started += length
+            if file.tell() - advised_at >= CHUNK_BYTES:
+                # The disk begins on the new pages while the rest is made, and those that it has written are used again.
+                os.posix_fadvise(file.fileno(), 0, advised_at := file.tell(), os.POSIX_FADV_DONTNEED)
         file.flush()
         os.fsync(file.fileno())
 
