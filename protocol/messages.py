@@ -490,7 +490,7 @@ class Done(Message, kw_only=True):
     revision: Count = 0  # rises when weights or the tensor list change other than by a push
     stopped: bool = False
     dropped: bool = False  # a push that was too stale, or an initial store or final edit that came too late
-    repeated: bool = False  # that initial store has the same load as the run began from
+    repeated: bool = False  # another worker has made the load of that initial store, or of that edit with no edits
     look_ahead: bool = False  # three or more workers are under "auto", so the next push should ask for offsets
     unlike: bool = False  # the workers' gradients differ, so each is to send `level` with every push
     steps: Annotated[tuple[Count, ...], Meta(max_length=limits.TENSORS)] = ()

@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
+
 from hogwild.engine import layout as at
 from hogwild.engine.memory import Allocator
 from hogwild.protocol import edits
@@ -75,6 +77,8 @@ class WriteHandler:
     def edit(self, request: Request, message: Edit, model: ServedModel, session: Session) -> None:
         if message.final:
             return self._hold_final(request, message, model)
+        if message.load and not message.edits:  # it only asks
+            return request.reply(msgspec.structs.replace(model.done(), repeated=model.load_log.is_repeat(message)))
         if message.seq <= session.slot.seq or model.load_log.is_repeat(message):
             return request.reply(model.done())
         if message.load:  # before it is applied, so that a repeat is not applied beside it

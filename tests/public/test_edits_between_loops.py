@@ -57,3 +57,72 @@ def test_in_a_job_that_is_resumed_and_then_trained_for_longer(script, tmp_path, 
     for epochs in (4, 4, 6):
         assert (result := cli(*job, epochs)).returncode == 0, result.stderr
         assert exported(tmp_path / "run")["1"].item() == 10 * epochs
+
+
+NEW_HEAD = """
+import hogwild, os, sys, time, torch
+model = torch.nn.Linear(40, 1, bias=False)
+model.weight.data.copy_(torch.arange(40))
+optimizer = hogwild.SGD(model.parameters(), lr=1, staleness="plain")
+def wait_for(file):
+    deadline = time.monotonic() + 60
+    while not os.path.exists(file):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+def train():
+    for sample in optimizer.share(range(40)):
+        open(f"begun-{hogwild.rank()}", "w").close()
+        wait_for(f"begun-{1 - hogwild.rank()}")
+        optimizer.zero_grad()
+        (-model.weight[0, sample]).backward()
+        optimizer.step()
+train()
+if hogwild.rank() == 0:
+    wait_for("trained")
+if hogwild.rank() == 0 or sys.argv[1] == "everyone":
+    model.weight.data.copy_(torch.tensor([1.0, -1.0] * 20) / 8)
+train()
+train()
+open("trained", "w").close()
+optimizer.close()
+"""
+
+
+@pytest.mark.long
+def test_a_slow_worker_does_not_replace_weights_again(script, tmp_path):
+    assert (result := cli("run", "-n", 2, "--dir", "run", script(NEW_HEAD), "everyone")).returncode == 0, result.stderr
+    assert exported(tmp_path / "run")["weight"].tolist() == [[2.125, 1.875] * 20]
+
+
+@pytest.mark.long
+def test_nor_does_it_undo_the_others_training_if_it_alone_replaces_them(script):
+    result = cli("run", "-n", 2, "--dir", "run", script(NEW_HEAD), "rank 0")
+    assert result.returncode and "Make the change in every worker" in result.stderr
+
+
+LAST_EDITS = """
+import hogwild, sys, torch
+model = torch.nn.ParameterList([torch.ones(32), torch.ones(32), torch.ones(1)])
+model.register_buffer("scale", torch.arange(1.0, 9))
+optimizer = hogwild.SGD(model.parameters(), lr=1)
+for epoch in range(int(sys.argv[1])):
+    model.scale.mul_(0.5)
+    for _ in optimizer.share(range(4)):
+        optimizer.zero_grad()
+        model[2].sum().backward()
+        optimizer.step()
+    if epoch == 1:
+        model[0].data.mul_(0.5)
+    model[1].data.copy_(torch.randn(32))
+optimizer.close()
+"""
+
+
+@pytest.mark.long
+def test_a_finished_run_repeats_neither_its_buffers_edits_nor_its_last_ones(script, tmp_path):
+    for epochs in (2, 2, 4):
+        assert (result := cli("run", "-n", 1, "--dir", "run", script(LAST_EDITS), epochs)).returncode == 0, (
+            result.stderr
+        )
+        found = exported(tmp_path / "run")
+        assert (found["0"][0].item(), found["scale"][0].item()) == (0.5, 0.5**epochs)

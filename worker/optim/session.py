@@ -210,6 +210,8 @@ class Session:
                     self.client.check_in()
                 self.feed.before_leaving(failed)
                 is_shared = not failed and self.policy.share_before_leaving(asked, missed_pushes)
+                if is_shared:
+                    self.feed.edits.after_leaving()
                 if threading.main_thread().is_alive():  # the script may yet read its tables
                     self.policy.refresh_tables(again=asked)
                     replica.remote.before_closing()

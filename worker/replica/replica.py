@@ -10,10 +10,10 @@ import torch
 
 from hogwild.engine.calls import merging
 from hogwild.protocol.batches import Commit
-from hogwild.protocol.edits import Change
+from hogwild.protocol.edits import ASSIGN, Change
 from hogwild.protocol.entries import READ, Clipping, as_array
 from hogwild.protocol.errors import HogwildError, LimitError, RejectedError
-from hogwild.protocol.messages import Report
+from hogwild.protocol.messages import Edit, Report
 from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.client.tasks import despite_interrupts
@@ -26,11 +26,10 @@ from hogwild.worker.replica.owners import Owners
 from hogwild.worker.replica.plan import Gradients, PushPlan
 from hogwild.worker.replica.sparse import SparseTables, sparse_weights
 from hogwild.worker.replica.structure import Structure
-from hogwild.worker.replica.tensor import LocalTensor, check_apart, fingerprint
+from hogwild.worker.replica.tensor import LocalTensor, check_apart, fingerprint, names
 from hogwild.worker.tables.remote import RemoteTables
 from hogwild.worker.torch_internals import mark_edited
-
-_NO_VERSION = (1 << 60) - 1  # nothing has been done since this one
+from hogwild.worker.warn import failing_the_job
 
 
 class Replica:
@@ -53,6 +52,7 @@ class Replica:
         self.stepped: set[LocalTensor] = set()  # those that have had a gradient in this worker
         self.edited_in_training: set[LocalTensor] = set()
         self.point_in_script: tuple[int, int] | None = None  # between shared loops: how many, and the barriers since
+        self.is_late = False  # the job has trained far beyond that point
         self._has_sparse_gradient: dict[LocalTensor, bool] = {}  # as of the last gradient of each
         self._plan: PushPlan | None = None
         self._planned_for = 0, NO_PARAMETERS  # the bases' generation, and the parameters that are to look ahead
@@ -142,8 +142,8 @@ class Replica:
         weights = sorted(local.index for local in edited if not (local.spec.buffer or local in self.loads.tensors))
         return zlib.crc32(repr((self.point_in_script, weights)).encode()) + 1 if weights else 0
 
-    def share(self, edited: Edited, in_training: bool = True, unless_made: bool = False) -> None:
-        """Sends edits, `unless_made` by another worker at this point. If one is refused, those tensors go back."""
+    def share(self, edited: Edited, in_training: bool = True) -> None:
+        """Sends edits, unless another worker has made them at this point. If one is refused, those tensors go back."""
         client, loaded = self.client, self.loads.tensors
 
         def queue() -> None:
@@ -154,20 +154,34 @@ class Replica:
         try:
             changes = dict(zip(edited, self.changes(edited), strict=True))
             load = 0 if self.stepped.isdisjoint(loaded) else self.hash_of_load()
-            point, since = self.hash_of_point(edited), 0 if unless_made else _NO_VERSION
             own = [each for local, each in changes.items() if local not in loaded]
+            if (point := self.hash_of_point(edited)) and self.is_late:
+                self._check_undoes_no_training(point, changes)
             edits = [  # apart, since a load that another worker has made is skipped
-                client.prepare_edit(own, point, since=since if point else None),
+                client.prepare_edit(own, point, since=0 if point else None),
                 client.prepare_edit([each for local, each in changes.items() if local in loaded], load),
             ]
             if in_training:
                 self.edited_in_training.update(edited.keys() - loaded.keys())
             despite_interrupts(queue)  # or the next step would find the same edits
             client.send_edits()
+            if point:  # the servers may have skipped them
+                with marking_changes(weights := [local for local in edited if not local.spec.buffer]):
+                    self.fetch(weights)
         except (RejectedError, LimitError):
             self.fetch(list(edited))
             self.note_refusal()
             raise
+
+    def _check_undoes_no_training(self, point: int, changes: dict[LocalTensor, Change]) -> None:
+        trained = (local for local in changes if local.tensor.requires_grad and local not in self.loads.tensors)
+        replaced = [local for local in trained if changes[local].method == ASSIGN]
+        if replaced and not self.client.request(Edit, edits=(), load=point, based_on=0).repeated:
+            raise failing_the_job(
+                f"only this worker has replaced {names(replaced)} between two loops, and the others have trained on"
+                " without that, so it would undo their training. Make the change in every worker: it counts once."
+                " Then start again, with a new folder or fresh=True"
+            )
 
     def accept(self, edited: Edited) -> None:
         """Copies their values into their base copies, once the servers have the same."""

@@ -1,13 +1,15 @@
 """An edit that a script makes between two loops counts once, though a restarted worker makes them all again.
 
 Rank 0 records how far it has shared its own. After a restart it drops those, and makes up for the ones that it has
-missed. Each edit also bears its point in the script, so the servers skip a late one that another worker has made.
+missed. Each edit also bears its point in the script, so the servers skip one that another worker has made.
 """
 
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from hogwild.protocol.messages import Looped, Loops
+from hogwild.protocol import limits
+from hogwild.protocol.messages import Looped, Loops, Report
 from hogwild.worker import job
 from hogwild.worker.hooks import Hook
 from hogwild.worker.replica.base_copies import Edited
@@ -16,6 +18,8 @@ from hogwild.worker.replica.replica import Replica, marking_changes
 from hogwild.worker.replica.tensor import LocalTensor
 
 _EDITS_SHARED = 1  # in `made_by_weights`, in place of a hash: the fewest loops after which rank 0 may have an edit left
+_LAST_EDITS = "last_edits"  # a note: after how many loops rank 0 closed, and the tensors whose edits that shared
+_USUAL_LEAD = 8  # batches of each worker's
 
 
 class EditsBetweenLoops:
@@ -27,6 +31,7 @@ class EditsBetweenLoops:
         self._loops: int | None = None  # that the script has made. None from its first step after those
         self._shared_at_barriers: set[LocalTensor] = set()
         self._has_joined_own_job = job.current().restarted or not self._client.version
+        self._last_edits: list[LocalTensor] = []
         self._unshared_from: float | None = None
 
     def before_first_loop(self, loops: int) -> None:
@@ -34,7 +39,20 @@ class EditsBetweenLoops:
         self._loops = loops
 
     def after_loop(self, loops: int) -> None:
-        self._loops, self._replica.point_in_script = loops, (loops, 0)
+        self._loops, self._replica.point_in_script, self._replica.is_late = loops, (loops, 0), False
+
+    def note_missed(self, batches: int, length: int) -> None:
+        """As the script gets its first batch of a loop, or finds none: so many were trained on without it."""
+        self._replica.is_late = batches > max(length // 2, _USUAL_LEAD * job.workers())
+
+    def drop_repeated_buffers(self) -> None:
+        """Or its first push would write them, with the edits that a restarted worker has made again."""
+        replica, loops = self._replica, self._loops
+        if loops is not None and self._client.version and not self._policy.begun and self._policy.holds_the_model:
+            buffers = [each for each in replica.bases.all_edited(replica.synced()) if each.spec.buffer]
+            if repeated := buffers and list(set(buffers).difference(self._not_yet_shared(buffers, loops))):
+                with marking_changes(repeated):
+                    replica.fetch(repeated)
 
     def were_shared(self, loops: int) -> bool:
         """Whether this is rank 0, and has been past the code after so many loops, as before a restart."""
@@ -62,6 +80,7 @@ class EditsBetweenLoops:
 
     def share_at_end_of_loop(self) -> None:
         """Or the loop's own last edits, such as a clip, would pass for those that follow it."""
+        self.drop_repeated_buffers()
         self._share(self._edited())
         self.note_step()
 
@@ -82,11 +101,28 @@ class EditsBetweenLoops:
 
     def before_leaving(self) -> None:
         """Only for the edits that the script makes after other loops too. `EditPolicy` shares a begun worker's."""
+        self.drop_repeated_buffers()
         edited = self._edited() if self._replica.point_in_script else {}
+        if self._replica.point_in_script and self._policy.holds_the_model:
+            self._last_edits = self._replica.bases.all_edited()
         if edited and edited.keys() <= self._replica.edited_in_training:
             if not self._policy.begun:
                 self.share()
             self._record()
+
+    def after_leaving(self) -> None:
+        """Once a close has shared them. A script that trains for longer may edit other tensors there too."""
+        if self._last_edits and self._loops is not None and not job.rank():
+            indices = [local.index for local in self._last_edits]
+            if len(text := json.dumps([self._loops, indices], separators=(",", ":"))) <= limits.NOTE_LENGTH:
+                self._client.request(Report, notes={_LAST_EDITS: text})
+
+    def _not_yet_shared(self, edited: Iterable[LocalTensor], loops: int) -> list[LocalTensor]:
+        """Of those that a worker with no step yet has edited after so many loops."""
+        if job.rank() or self.were_shared(loops):
+            return []
+        closed_after, indices = json.loads(self._client.request(Report).notes.get(_LAST_EDITS, "[-1,[]]"))
+        return [local for local in edited if not (closed_after == loops and local.index in indices)]
 
     def _edited(self) -> Edited:
         """Loads and buffers are left to the next step, and so is all of a module that has other tensors now."""
@@ -108,8 +144,8 @@ class EditsBetweenLoops:
         elif not (point and self._client.version):
             self._policy.offer()
         else:
-            if not (job.rank() or self.were_shared(point[0])):
-                replica.share(edited, in_training, unless_made=True)
+            if due := self._not_yet_shared(edited, point[0]):
+                replica.share({local: edited[local] for local in due}, in_training)
             replica.edited_in_training.update(edited if in_training else ())
             with marking_changes(edited):
                 replica.fetch(list(edited))

@@ -230,6 +230,9 @@ class Feed:
         self.loops += stack == self._uncounted and not self._has_stepped
         for each in () if self.is_used else self._companions():
             each.edits.before_first_loop(self.loops)
+        for each in self._companions():
+            with each._replica.locked():  # noqa: SLF001 (its own class)
+                each.edits.drop_repeated_buffers()
         self.is_used, self._broken_off, self.steps_to_drop, self._reached_epoch = True, [], 0, None
         self.catch_up()
         if not self.gradient():  # so no step can push the batches that the last loop left
@@ -380,6 +383,10 @@ class Feed:
     def catch_up(self) -> None:
         for each in self._companions():
             each._owner.catch_up()  # noqa: SLF001 (its own class)
+
+    def note_missed(self, batches: int, length: int) -> None:
+        for each in self._companions():
+            each.edits.note_missed(batches, length)
 
     def share_last_edits(self) -> None:
         with self._replica.locked():

@@ -96,6 +96,9 @@ class Loop:
         cut_at = self.last_reply.cut_at
         reached = self._length if cut_at is None else min(cut_at, self._length)
         self._has_trained |= bool(self._count) and feed.client.version != version
+        if not self._count:
+            epochs = max((self.last_reply.reached_epoch or 0) - feed.loops, 1)
+            feed.note_missed(epochs * reached, self._length)
         if self._order and self._length and not (self._count or self._held.used):
             yield from self._repeat(self._order, reached)
         if self._order and not feed.client.stopped:
@@ -129,6 +132,8 @@ class Loop:
             if self.ordered and self.ordered[0].has(number):
                 self.position = number - self.ordered[0].first
                 schedulers.move_to(self.position, is_last=self.position + 1 == self._length)
+            if not self._count:
+                feed.note_missed(self.position, self._length)
             feed.use(number)
             self._count += 1
             self._checks.before_batch()
