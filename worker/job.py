@@ -195,3 +195,8 @@ def _slurm() -> Job:
 def _first_host(nodes: str) -> str:
     """Of a list such as `rack[2-3]n[07,09-11],login`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def may_resume() -> bool:
+    """Whether another process may go on with this one's training. A launcher restarts even a lone worker."""
+    return bool(current().launcher) or workers() > 1

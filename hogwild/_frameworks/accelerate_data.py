@@ -41,11 +41,6 @@ _trainings: "weakref.WeakKeyDictionary[Any, _Training]" = weakref.WeakKeyDiction
 _fed: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the optimizers that have been open during a training loop
 
 
-def _may_resume() -> bool:
-    """Under a launcher even a lone worker shares its batches, so that a restart or a second start repeats none."""
-    return bool(job.current().launcher) or job.workers() > 1
-
-
 def _begins_a_training(accelerator: Any, loader: Any) -> bool:
     """The first loader does. Once that has been trained on, so does one like it, or the first for a new optimizer."""
     is_a_stream = isinstance(loader.dataset, IterableDataset)
@@ -60,7 +55,7 @@ def _begins_a_training(accelerator: Any, loader: Any) -> bool:
 
 
 def _prepare_first_loader(accelerator: Any, loader: Any, device_placement: Any = None, **keywords: Any) -> Any:
-    is_ours = _may_resume() and accelerator.num_processes == 1 and type(loader) is not DataLoaderShard
+    is_ours = job.may_resume() and accelerator.num_processes == 1 and type(loader) is not DataLoaderShard
     is_ours = is_ours and _begins_a_training(accelerator, loader)
     if is_ours and isinstance(loader.dataset, IterableDataset) and scripts_own_optimizers():  # split as under DDP
         prepared = own_part(loader, accelerator, device_placement)
@@ -77,7 +72,7 @@ def _batches(loader: Any) -> Iterator[Any]:
     if keys := {name: own[name] for name in ("sampler", "batch_sampler") if name in own}:  # `share` has copied it
         vars(plain := copy.copy(loader.base_dataloader)).update(keys)
         return divided(_on_device(loader, iter(plain)))
-    optimizers = scripts_own_optimizers() if _may_resume() else []
+    optimizers = scripts_own_optimizers() if job.may_resume() else []
     feeds = [each._session.feed for each in optimizers]  # noqa: SLF001 (ours, but hidden)
     accelerator = own.get(_ACCELERATOR)
     if feeds and _STREAM in own:

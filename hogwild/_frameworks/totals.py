@@ -21,7 +21,7 @@ def _offers_in(note: Mapping[str, Any], epoch: int) -> dict[str, float]:
 
 class Totals:
     def __init__(self, notes: Mapping[str, str], rank: int) -> None:
-        self.are_kept = job.workers() > 1 or bool(job.current().launcher)  # for the others, or for a restart
+        self.are_kept = job.may_resume()
         self._name = f"{_PREFIX}{rank}"
         self._own: dict[str, Any] = json.loads(notes.get(self._name, "{}"))
         self._others: list[str] = []
