@@ -2,12 +2,15 @@
 
 import collections
 import dataclasses
-import functools
+import inspect
 import json
-from collections.abc import Generator, Iterator
+import traceback
+import types
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
+from accelerate.utils import broadcast, broadcast_object_list, gather, gather_object, operations, reduce
 from torch import Tensor
 
 from hogwild._frameworks.barriers import barriers
@@ -19,6 +22,7 @@ from hogwild.worker.optim.session import Session
 _TRIGGERS, _MOST_TRIGGERS = "triggers/", 256
 _Place = tuple[int, int]  # how many shared loops have been made, and the checks since the last. Zero inside the next
 _backward, _check_trigger = Accelerator.backward, Accelerator.check_trigger
+_gather_for_metrics = Accelerator.gather_for_metrics
 
 
 @dataclasses.dataclass
@@ -65,21 +69,49 @@ def _is_the_steps_loss(value: object) -> bool:
     return loss is not None and loss.numel() == 1 and bool(value.to(loss).isclose(loss, 0, 0, equal_nan=True).all())
 
 
-def _refuse_own_part(name: str, argument: str) -> None:
-    theirs = getattr(Accelerator, name)
+def _refuse_own_part(name: str, value: object) -> None:
+    if last_loader.is_divided and (name == "gather_for_metrics" or not _is_the_steps_loss(value)):
+        raise HogwildError(
+            f"{name}() may give only this worker's part of the training data, since the workers do not make the"
+            " same steps. Leave it out: an evaluation loop has all of its data in every worker. For a training"
+            " total, divide by this worker's own count of samples"
+        )
 
-    @functools.wraps(theirs)
-    def checked(accelerator: Any, *args: Any, **keywords: Any) -> Any:
-        value = args[0] if args else keywords.get(argument)
-        if last_loader.is_divided and (name == "gather_for_metrics" or not _is_the_steps_loss(value)):
-            raise HogwildError(
-                f"{name}() may give only this worker's part of the training data, since the workers do not make the"
-                " same steps. Leave it out: an evaluation loop has all of its data in every worker. For a training"
-                " total, divide by this worker's own count of samples"
-            )
-        return theirs(accelerator, *args, **keywords)
 
-    setattr(Accelerator, name, checked)
+def _gather_whole_for_metrics(accelerator: Any, input_data: Any, *args: Any, **keywords: Any) -> Any:
+    _refuse_own_part("gather_for_metrics", input_data)
+    return _gather_for_metrics(accelerator, input_data, *args, **keywords)
+
+
+def _refuse_broadcast(name: str, _: object) -> None:
+    """The libraries' own calls are for what they do together under DDP, and here do alone."""
+    stack = (
+        frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_globals is not vars(operations)
+    )
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in stack)
+    is_the_scripts = next(each for each in packages if each != "hogwild") not in ("accelerate", "transformers", "trl")
+    if job.workers() > 1 and PartialState().num_processes == 1 and is_the_scripts:
+        raise HogwildError(
+            f"{name}() would leave each worker its own value, since accelerate sees one process. Work the value out in"
+            " every worker, or have the main process write it to a file before wait_for_everyone(). To end the"
+            " training, use set_trigger()"
+        )
+
+
+def _check_every_call(function: Any, check: Callable[[str, object], None]) -> None:
+    """Replaces its code, since a script may have imported it by name before hogwild."""
+    function = inspect.unwrap(function)
+    theirs = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    argument = next(iter(inspect.signature(function).parameters))
+
+    def checked(*args: Any, **keywords: Any) -> Any:
+        check(function.__name__, args[0] if args else keywords.get(argument))
+        return theirs(*args, **keywords)
+
+    def forward(*args: Any, _checked: Any, **keywords: Any) -> Any:
+        return _checked(*args, **keywords)
+
+    function.__code__, function.__defaults__, function.__kwdefaults__ = forward.__code__, None, {"_checked": checked}
 
 
 _checks: collections.Counter[tuple[str, int]] = collections.Counter()  # outside loops, by model and loops made
@@ -114,6 +146,8 @@ def _check_every_workers_trigger(accelerator: Any) -> bool:
 
 
 Accelerator.backward, Accelerator.check_trigger = _note_loss, _check_every_workers_trigger
-_refuse_own_part("gather", "tensor")
-_refuse_own_part("gather_for_metrics", "input_data")
-_refuse_own_part("reduce", "tensor")
+Accelerator.gather_for_metrics = _gather_whole_for_metrics
+for _each in (gather, gather_object, reduce):
+    _check_every_call(_each, _refuse_own_part)
+for _each in (broadcast, broadcast_object_list):
+    _check_every_call(_each, _refuse_broadcast)
