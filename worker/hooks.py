@@ -56,7 +56,13 @@ class KeepingHook(HiddenHook):
         self._kept = kept
 
 
+class CopyHook(HiddenHook):
+    """Is also called when its module is copied or pickled."""
+
+
 def _reduce_hooks(reference: Callable[[], Any], _: int) -> tuple[Any, ...]:
+    for hook in [each for each in reference().values() if isinstance(each, CopyHook)]:
+        hook()
     users = ((key, hook) for key, hook in reference().items() if not isinstance(hook, HiddenHook))
     return collections.OrderedDict, (), None, None, iter(list(users))
 

@@ -391,6 +391,15 @@ def replace_step(optimizer: Optimizer, step: Callable[..., Any]) -> Callable[[],
     return undo
 
 
+# Files.
+
+
+def redirect_saves(choose: Callable[[Any], Any]) -> None:
+    """`torch.save` then writes to `choose(file)`, even where a script has imported it by name."""
+    open_writer = torch.serialization._open_zipfile_writer
+    vars(torch.serialization)["_open_zipfile_writer"] = lambda file: open_writer(choose(file))
+
+
 # DataLoaders.
 
 index_sampler: Callable[[Any], Any] = operator.attrgetter("_index_sampler")  # gives the keys of each batch

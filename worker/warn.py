@@ -7,13 +7,17 @@ import threading
 import traceback
 import warnings
 from collections.abc import Sequence
+from types import FrameType
 
 from hogwild.protocol.errors import HogwildError, HogwildWarning
 from hogwild.worker import worker_status
 
-_LIBRARIES = {
-    "hogwild", "torch", "lightning", "transformers", "accelerate", "contextlib", "functools", "threading", "weakref",
-}  # fmt: skip
+_LIBRARIES = {"hogwild", "torch", "lightning", "transformers", "accelerate", "peft", "safetensors"}
+
+
+def is_a_library(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in _LIBRARIES or package in sys.stdlib_module_names
 
 
 def warn(text: str) -> None:
@@ -21,9 +25,11 @@ def warn(text: str) -> None:
     frames = sys._current_frames()  # noqa: SLF001 (documented)
     threads = threading.get_ident(), threading.main_thread().ident
     for frame, line in itertools.chain(*(traceback.walk_stack(frames[each]) for each in threads if each in frames)):
-        module = str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] not in _LIBRARIES:
-            registry = frame.f_globals.setdefault("__warningregistry__", {})
+        if not is_a_library(frame):
+            module, registry = (
+                str(frame.f_globals.get("__name__")),
+                frame.f_globals.setdefault("__warningregistry__", {}),
+            )
             return warnings.warn_explicit(text, HogwildWarning, frame.f_code.co_filename, line, module, registry)
     return warnings.warn_explicit(text, HogwildWarning, os.path.basename(sys.argv[0]), 0, "__main__")  # at exit
 

@@ -14,7 +14,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import send_to_device
 from torch.utils.data import IterableDataset
 
-from hogwild._frameworks import accelerate_saves, main_process  # noqa: F401 (importing the second tells accelerate the rank)
+from hogwild._frameworks import accelerate_saves, main_process  # noqa: F401 (importing them changes accelerate)
 from hogwild._frameworks.accelerate_collectives import divided, undivided
 from hogwild._frameworks.accelerate_streams import Stream, own_part
 from hogwild._frameworks.local import scripts_own_optimizers
@@ -76,7 +76,7 @@ def _batches(loader: Any) -> Iterator[Any]:
     feeds = [each._session.feed for each in optimizers]  # noqa: SLF001 (ours, but hidden)
     accelerator = own.get(_ACCELERATOR)
     if feeds and _STREAM in own:
-        return divided(_streamed(loader, accelerator, _optimizer_for(accelerator, optimizers)._session))  # noqa: SLF001
+        return divided(_streamed(loader, _optimizer_for(accelerator, optimizers)._session))  # noqa: SLF001
     if not feeds or any(each.is_inside for each in feeds):  # the script may share its steps, and draw its own batches
         return undivided(_iterate(loader))
     if accelerator and torch.is_grad_enabled() and _is_training(accelerator):
@@ -104,20 +104,16 @@ def _on_device(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     return batches if loader.device is None else (send_to_device(batch, loader.device) for batch in batches)
 
 
-def _streamed(loader: Any, accelerator: Any, session: Session) -> Iterator[Any]:
+def _streamed(loader: Any, session: Session) -> Iterator[Any]:
     stream: Stream = vars(loader)[_STREAM]
-    accelerate_saves.before_loop(accelerator, session)
     yield from stream.batches(_iterate(loader), loader.iteration, session)
     loader.was_done = stream.has_sent_later_steps(session.feed)
-    if loader.was_done:
-        accelerate_saves.before_later_loop(accelerator, session)
 
 
 def _shared(loader: Any, accelerator: Any, optimizer: Any) -> Iterator[Any]:
     batches, state = optimizer.share(loader.base_dataloader), loader.gradient_state
     session: Session = optimizer._session  # noqa: SLF001 (ours, but hidden)
     session.feed.steps_on_leftovers = state.num_steps > 1 and state.sync_with_dataloader
-    accelerate_saves.before_loop(accelerator, session)
     loader.begin()
     try:
         for batch in _on_device(loader, iter(batches)):
@@ -125,8 +121,6 @@ def _shared(loader: Any, accelerator: Any, optimizer: Any) -> Iterator[Any]:
             loader.was_done = batches.was_done
             yield batch
         loader.was_done = batches.was_done
-        if session.feed.last_loop.last_reply.reached_epoch and not session.client.stopped:
-            accelerate_saves.before_later_loop(accelerator, session)
         if state.sync_with_dataloader:  # as after the epoch's last batch, which another worker may have had
             state._set_sync_gradients(True)  # noqa: SLF001 (it has no public setter)
             accelerator.step = 0

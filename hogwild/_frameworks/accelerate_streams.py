@@ -15,6 +15,7 @@ from hogwild.protocol.epochs import lineage_of
 from hogwild.protocol.errors import MismatchError
 from hogwild.worker import job
 from hogwild.worker.optim.session import Session
+from hogwild.worker.share import saves
 from hogwild.worker.share.feed import Feed
 from hogwild.worker.warn import failing_the_job
 
@@ -44,6 +45,7 @@ class Stream:
 
     def batches(self, given: Iterator[Any], epoch: int, session: Session) -> Iterator[Any]:
         feed, generators = session.feed, DataGenerators()
+        feed.before_loop()
         seed = lineage_of(feed.client.epoch) + epoch  # the same in every worker, at every start
         generators.seed(generators_for([self._loader]), itertools.count(seed, 1 << 16))
         if feed.client.name not in self._sent:
@@ -69,7 +71,8 @@ class Stream:
         self._note(session, pushes)
         feed.share_last_edits()
         feed.loops += 1
-        feed.edits.after_loop(feed.loops)
+        feed.reach_point(is_behind=self.has_sent_later_steps(feed))
+        saves.after_any_loop()
 
     def has_sent_later_steps(self, feed: Feed) -> bool:
         return feed.steps < self._sent[feed.client.name]

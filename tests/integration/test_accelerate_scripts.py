@@ -6,6 +6,7 @@ from support import cli, exported
 pytestmark = [pytest.mark.integration, pytest.mark.timeout(600)]
 
 START = """
+from accelerate.utils import broadcast, broadcast_object_list, gather, gather_object, reduce
 import os, pathlib, sys, time, accelerate, hogwild, torch
 CASE = sys.argv[1]
 class Ledger(torch.nn.Module):
@@ -118,18 +119,43 @@ for epoch in range(5):
     assert train.was_done or epoch > 1 or os.environ["HOGWILD_RESTARTS"] == "0"
     if (score := [5, 3, 1, 9, 9, 2][round(model.w.mean().item())]) < best:
         best = score
-        accelerator.save_state("best")
+        accelerator.save_model(model, "best") if "model" in CASE else accelerator.save_state("best")
     accelerator.save_state("last")
     accelerator.wait_for_everyone()
 expect(5)
-accelerator.load_state("best")
+if "model" in CASE:
+    accelerate.load_checkpoint_in_model(model, "best")
+else:
+    accelerator.load_state("best")
 expect(2)
 """
 
 
-@pytest.mark.parametrize("case", ["0 dies after a step in 3", "stream, 0 dies before a step in 3"])
+@pytest.mark.parametrize(
+    "case", ["0 dies after a step in 3", "model, 0 dies after a step in 3", "stream, 0 dies before a step in 3"]
+)
 def test_a_restart_keeps_the_best_state_though_a_later_epoch_beats_the_one_that_it_died_in(job, case):
     job(BEST, case)
+
+
+NUMBERED = """
+from safetensors.torch import load_file
+accelerator.project_configuration.set_directories("project")
+vars(accelerator.project_configuration).update(automatic_checkpoint_naming=True, total_limit=3)
+for epoch in range(5):
+    for ids in train:
+        step(ids, epoch)
+    accelerator.save_state()
+accelerator.wait_for_everyone()
+folders = pathlib.Path("project/checkpoints").iterdir()
+found = {each.name: load_file(each / "model.safetensors")["w"].mean() for each in folders}
+assert found == {"checkpoint_2": 3, "checkpoint_3": 4, "checkpoint_4": 5}, found
+"""
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_restart_keeps_the_numbers_of_states_that_accelerate_names(job, rank):
+    job(NUMBERED, f"{rank} dies after a step in 4")
 
 
 PHASES = """
@@ -169,11 +195,11 @@ def test_after_a_budget_and_a_barrier_the_workers_have_the_same_weights(job, tmp
 
 
 GATHERS = """
-def is_refused(call, value):
+def is_refused(call, value, cause="only this worker's part"):
     try:
         call(value)
     except hogwild.HogwildError as error:
-        return "only this worker's part" in str(error)
+        return cause in str(error)
 test = accelerator.prepare(torch.utils.data.DataLoader(range(10), 2))
 for ids in train:
     loss = model(ids)
@@ -183,8 +209,10 @@ for ids in train:
     optimizer.step()
     optimizer.zero_grad()
     assert is_refused(accelerator.gather, ids) and is_refused(accelerator.gather_for_metrics, loss)
-assert is_refused(accelerator.reduce, loss)
+assert all(is_refused(call, loss) for call in (accelerator.reduce, reduce, gather, gather_object))
+assert is_refused(broadcast, loss, "its own value") and is_refused(broadcast_object_list, [1], "its own value")
 model.eval()
+assert [each for ids in test for each in gather_object(object=reduce(ids, "sum").tolist())] == list(range(10))
 assert torch.cat([accelerator.gather_for_metrics(ids) for ids in test]).tolist() == list(range(10))
 assert is_refused(accelerator.reduce, loss)
 """

@@ -80,7 +80,8 @@ train()
 if hogwild.rank() == 0:
     wait_for("trained")
 if hogwild.rank() == 0 or sys.argv[1] == "everyone":
-    model.weight.data.copy_(torch.tensor([1.0, -1.0] * 20) / 8)
+    head = torch.tensor([[1.0, -1.0] * 20]) / 8
+    model.load_state_dict({"weight": head}) if sys.argv[2] == "load" else model.weight.data.copy_(head)
 train()
 train()
 open("trained", "w").close()
@@ -89,14 +90,17 @@ optimizer.close()
 
 
 @pytest.mark.long
-def test_a_slow_worker_does_not_replace_weights_again(script, tmp_path):
-    assert (result := cli("run", "-n", 2, "--dir", "run", script(NEW_HEAD), "everyone")).returncode == 0, result.stderr
+@pytest.mark.parametrize("way", ["copy", "load"])
+def test_a_slow_worker_does_not_replace_weights_again(script, tmp_path, way):
+    result = cli("run", "-n", 2, "--dir", "run", script(NEW_HEAD), "everyone", way)
+    assert result.returncode == 0, result.stderr
     assert exported(tmp_path / "run")["weight"].tolist() == [[2.125, 1.875] * 20]
 
 
 @pytest.mark.long
-def test_nor_does_it_undo_the_others_training_if_it_alone_replaces_them(script):
-    result = cli("run", "-n", 2, "--dir", "run", script(NEW_HEAD), "rank 0")
+@pytest.mark.parametrize("way", ["copy", "load"])
+def test_nor_does_it_undo_the_others_training_if_it_alone_replaces_them(script, way):
+    result = cli("run", "-n", 2, "--dir", "run", script(NEW_HEAD), "rank 0", way)
     assert result.returncode and "Make the change in every worker" in result.stderr
 
 

@@ -388,6 +388,13 @@ def test_a_replaced_step_keeps_hooks_schedulers_and_the_scalers_unscaling():
     assert weight.item() == pytest.approx(-0.1)
 
 
+def test_a_save_can_be_sent_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.serialization, "_open_zipfile_writer", torch.serialization._open_zipfile_writer)
+    internals.redirect_saves(lambda _: str(tmp_path / "other"))
+    torch.save(7, tmp_path / "named")
+    assert {each.name: torch.load(each) for each in tmp_path.iterdir()} == {"other": 7}
+
+
 def test_a_hook_is_told_to_be_inside_a_step():
     optimizer, seen = torch.optim.SGD([nn.Parameter(torch.zeros(1))]), []
     optimizer.register_step_pre_hook(lambda *_: seen.append(internals.is_inside_a_step()))

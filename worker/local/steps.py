@@ -36,6 +36,7 @@ from hogwild.worker.optim.session import STOP_POLL_SECONDS, Session, SessionOwne
 from hogwild.worker.replica.base_copies import Edited
 from hogwild.worker.replica.structure import Groups, Structure, parameters_in
 from hogwild.worker.replica.tensor import LocalTensor
+from hogwild.worker.share import saves
 from hogwild.worker.share.feed import Owner
 from hogwild.worker.tables.placeholder import Placeholder
 from hogwild.worker.torch_internals import call_uncompiled, is_inside_a_step
@@ -187,6 +188,10 @@ class LocalSteps(SessionOwner):
                 with self._session.call():
                     self._policy.share_names()
             self._share_pruning()
+            if self._session.feed.edits.has_due_loads:
+                self._exchanges.land()
+                with self._session.call():
+                    self._session.feed.edits.share_loads()
             if not self._policy.begun:
                 self._offer()
             self._share_edits_between_loops()
@@ -387,6 +392,8 @@ class LocalSteps(SessionOwner):
         """Sends the steps made since the last exchange, and returns once the server has them on disk."""
         if tag is not None:
             check_tag(tag)
+            if saves.is_repeated():
+                return
         if not self._session.calls.postpones(lambda: self.checkpoint(tag) if self._is_open else None):
             with self._call():
                 self._send_the_rest(touch_model=True)

@@ -32,6 +32,7 @@ from hogwild.worker.replica.members import modules_around, modules_holding
 from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.replica import marking_changes
 from hogwild.worker.replica.structure import Groups, Structure, parameters_in
+from hogwild.worker.share import saves
 from hogwild.worker.share.feed import Owner
 from hogwild.worker.warn import warn
 
@@ -146,6 +147,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
                 " call step() after graph.replay()"
             )
         options = self._reader.read_all(self.param_groups, lr)
+        self._feed.edits.share_loads()
         if self._state.pending or self.state is not self._state.dict:
             self._update_structure()
             if self._state.initialise(self.param_groups, options):
@@ -300,7 +302,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
 
     def checkpoint(self, tag: str | None = None) -> None:
         """Has the server save now, and returns once that is on disk. A tagged one is kept until its tag is reused."""
-        self._session.checkpoint(tag, self._share_before_checkpoint)
+        if tag is None or not saves.is_repeated():
+            self._session.checkpoint(tag, self._share_before_checkpoint)
 
     def _share_before_checkpoint(self, tag: str | None) -> None:
         if self._policy.share_for_checkpoint(tag) and self._policy.begun:

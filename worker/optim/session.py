@@ -107,7 +107,7 @@ class Session:
             self.policy = EditPolicy(self.replica, groups)
             adopted = self.policy.join(keywords.staleness)
             lifetime.tell_of_resuming(self.replica, self.policy.given_weights, adopted, left_behind, keywords)
-            self.feed = Feed(self.replica, self.policy, owner, keywords.reseed)
+            self.feed = Feed(self.replica, self.policy, owner, keywords.reseed, Hook(self._is_in_a_call))
             undo.pop_all()
         for shard in client.shards if len(endpoints) > 1 else ():
             shard.add_fallback(*candidates("wire"))
@@ -116,6 +116,9 @@ class Session:
     def interrupts(self) -> bool:
         """With the lock held: whether this call has come in the middle of another, as a signal handler's does."""
         return self._is_stepping or self.client.busy
+
+    def _is_in_a_call(self) -> bool:
+        return self.calls.is_in_a_call or self._is_stepping
 
     @contextlib.contextmanager
     def call(self, may_interrupt: bool = False) -> Iterator[None]:
@@ -224,6 +227,7 @@ class Session:
 
     def close(self, owner: object, asked: bool) -> None:
         with contextlib.closing(self._claim), contextlib.closing(self.replica):
+            self.feed.saves.unhook()
             bases = self.replica.bases
             is_shared = self.replica.pushes and bases.all_fit() and not bases.all_edited(self.replica.stepped)
             weights = self.policy.hash_of_weights() if is_shared else 0
@@ -273,6 +277,8 @@ class SessionOwner:
         session, client = self._session, self._session.client
         if not (client.stopped or client.closed) and time.monotonic() - session.heard_at > STOP_POLL_SECONDS:
             session.report_progress({}, {}, {})
+        if client.stopped and client.usable:  # the script is about to take its model as the result
+            session.feed.saves.show_latest()
         return client.stopped
 
     def _close(self, asked: bool, failed: bool) -> None:

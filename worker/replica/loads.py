@@ -18,6 +18,7 @@ class Loads:
         self._hooks: list[HiddenHook] = []
         self.tensors: dict[LocalTensor, int] = {}  # loaded and not yet shared, each with its fingerprint from before
         self.ever: set[LocalTensor] = set()  # loaded at any time, even with the values that they had
+        self.since_last_loop: set[LocalTensor] = set()  # likewise, since a loop over shared data ended. Tables too
 
     def hook(self, after_load: Callable[..., None] | None) -> None:
         """Replaces any earlier hooks. `after_load` follows a load of the whole module. With None it only unhooks."""
@@ -34,7 +35,10 @@ class Loads:
     def _before_load(self, holders: tuple[Any, ...], saved: Mapping[str, Any], prefix: str, *_: Any) -> None:
         for key, tensor in (item for holder in holders for item in holder.items()):
             local = self._structure.find(tensor)
-            if local and prefix + key in saved and local not in self.tensors and not (local.remote or local.unshared):
+            if not (local and prefix + key in saved) or local.unshared:
+                continue
+            self.since_last_loop.add(local)
+            if not (local in self.tensors or local.remote):
                 self._prepare(local)
                 self.ever.add(local)
                 self.tensors[local] = fingerprint(local.data)

@@ -360,7 +360,8 @@ class EditPolicy:
         loaded = [local.name for local in self._trained_loads() if local in edited] + [each.name for each in tables]
         # Any later push reaches every shard, so they all keep the edit, or all drop it. It cannot hold a table's rows.
         if edited and self.begun and not (renamed or tables) and self._has_every_push(missed_pushes):
-            client.prepare_edit(replica.changes(dict.fromkeys(edited)), replica.hash_of_point(edited), final=True)()
+            point = replica.hash_of_point(each for each in edited if each not in replica.loads.tensors)
+            client.prepare_edit(replica.changes(dict.fromkeys(edited)), point, final=True)()
             client.send_edits()
             if loaded and not client.is_temporary:
                 warn(f"the values loaded in {listed(loaded)} count only if no other worker pushes again. {_TO_REPLACE}")

@@ -60,6 +60,7 @@ class Replica:
         self._is_outline_stale = False
         self._epoch = 0  # as of the last restructuring
         self.after_rollback: list[Hook] = []  # each forgets what it holds from the training that was undone
+        self.after_pull = Hook()
         self.around_reading: Callable[[], Any] = contextlib.nullcontext  # for an owner that holds unsent steps
         client.offer_from(Hook(self.own_copy), Hook(self._pushes_rows))
 
@@ -135,12 +136,12 @@ class Replica:
     def hash_of_load(self) -> int:
         return hash_of_load(local for local in self.loads.tensors if not local.unshared)
 
-    def hash_of_point(self, edited: Iterable[LocalTensor]) -> int:
-        """The same in every worker that edits these weights at this point between two loops. Zero elsewhere."""
+    def hash_of_point(self, changed: Iterable[LocalTensor], kind: str = "edit") -> int:
+        """The same in every worker that changes these weights at this point between two loops. Zero elsewhere."""
         if not self.point_in_script:
             return 0
-        weights = sorted(local.index for local in edited if not (local.spec.buffer or local in self.loads.tensors))
-        return zlib.crc32(repr((self.point_in_script, weights)).encode()) + 1 if weights else 0
+        weights = sorted(local.index for local in changed if not local.spec.buffer)
+        return zlib.crc32(repr((self.point_in_script, weights, kind)).encode()) + 1 if weights else 0
 
     def share(self, edited: Edited, in_training: bool = True) -> None:
         """Sends edits, unless another worker has made them at this point. If one is refused, those tensors go back."""
@@ -151,31 +152,33 @@ class Replica:
                 each()
             self.accept(edited)
 
+        def prepare(changes: dict[LocalTensor, Change], point: int, otherwise: int = 0) -> Callable[[], None]:
+            if point and self.is_late:
+                self.check_undoes_no_training(point, [local for local in changes if changes[local].method == ASSIGN])
+            return client.prepare_edit(list(changes.values()), point or otherwise, since=0 if point else None)
+
         try:
-            changes = dict(zip(edited, self.changes(edited), strict=True))
-            load = 0 if self.stepped.isdisjoint(loaded) else self.hash_of_load()
-            own = [each for local, each in changes.items() if local not in loaded]
-            if (point := self.hash_of_point(edited)) and self.is_late:
-                self._check_undoes_no_training(point, changes)
+            own = dict(zip(edited, self.changes(edited), strict=True))
+            loads = {local: own.pop(local) for local in edited if local in loaded}
+            points = self.hash_of_point(own), self.hash_of_point(self.loads.since_last_loop if loads else (), "load")
             edits = [  # apart, since a load that another worker has made is skipped
-                client.prepare_edit(own, point, since=0 if point else None),
-                client.prepare_edit([each for local, each in changes.items() if local in loaded], load),
+                prepare(own, points[0]),
+                prepare(loads, points[1], 0 if self.stepped.isdisjoint(loaded) else self.hash_of_load()),
             ]
             if in_training:
-                self.edited_in_training.update(edited.keys() - loaded.keys())
+                self.edited_in_training.update(own)
             despite_interrupts(queue)  # or the next step would find the same edits
             client.send_edits()
-            if point:  # the servers may have skipped them
-                with marking_changes(weights := [local for local in edited if not local.spec.buffer]):
+            if any(points):  # the servers may have skipped them
+                with marking_changes(weights := [local for local in edited if local in loads or not local.spec.buffer]):
                     self.fetch(weights)
         except (RejectedError, LimitError):
             self.fetch(list(edited))
             self.note_refusal()
             raise
 
-    def _check_undoes_no_training(self, point: int, changes: dict[LocalTensor, Change]) -> None:
-        trained = (local for local in changes if local.tensor.requires_grad and local not in self.loads.tensors)
-        replaced = [local for local in trained if changes[local].method == ASSIGN]
+    def check_undoes_no_training(self, point: int, assigned: Iterable[LocalTensor]) -> None:
+        replaced = [local for local in assigned if local.tensor.requires_grad]
         if replaced and not self.client.request(Edit, edits=(), load=point, based_on=0).repeated:
             raise failing_the_job(
                 f"only this worker has replaced {names(replaced)} between two loops, and the others have trained on"
@@ -370,6 +373,7 @@ class Replica:
         if tables:
             self.sparse.after_step(self.pushes)
             self.remote.after_pull()
+        self.after_pull()
 
     def _forget_undone_training(self) -> None:
         self.fetch([local for local in self.synced() if local.by_rows and local not in self.loads.tensors])

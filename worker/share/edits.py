@@ -1,4 +1,4 @@
-"""An edit that a script makes between two loops counts once, though a restarted worker makes them all again.
+"""An edit or load that a script makes between two loops counts once, though a restarted worker makes them all again.
 
 Rank 0 records how far it has shared its own. After a restart it drops those, and makes up for the ones that it has
 missed. Each edit also bears its point in the script, so the servers skip one that another worker has made.
@@ -40,6 +40,7 @@ class EditsBetweenLoops:
 
     def after_loop(self, loops: int) -> None:
         self._loops, self._replica.point_in_script, self._replica.is_late = loops, (loops, 0), False
+        self._replica.loads.since_last_loop.clear()
 
     def note_missed(self, batches: int, length: int) -> None:
         """As the script gets its first batch of a loop, or finds none: so many were trained on without it."""
@@ -72,6 +73,30 @@ class EditsBetweenLoops:
         if self.are_due:
             self._share(self._edited())
 
+    @property
+    def has_due_loads(self) -> bool:
+        return bool(self._replica.loads.since_last_loop) and self.are_due
+
+    def share_loads(self) -> None:
+        """Once the script trains on, since until then it may only be evaluating them."""
+        replica, policy, point = self._replica, self._policy, self._replica.point_in_script
+        if not (point and self.has_due_loads and policy.holds_the_model) or policy.changed_names():
+            return
+        if not policy.begun and (job.rank() or self.were_shared(point[0])):
+            return
+        recent = replica.loads.since_last_loop
+        replica.look_ahead.remove()
+        replica.bases.rebind()
+        if loaded := dict.fromkeys(
+            local for local in replica.synced() if local in recent & replica.loads.tensors.keys()
+        ):
+            self._before_sharing(loaded)
+            replica.share(loaded)
+        if tables := [local for local in replica.remote.loaded() if local in recent]:
+            key = replica.hash_of_point(recent, "tables")
+            replica.check_undoes_no_training(key, tables if replica.is_late else ())
+            replica.remote.share_loads(key)
+
     def note_step(self) -> None:
         """Once that has shared the edits."""
         if self._loops is not None:
@@ -81,6 +106,7 @@ class EditsBetweenLoops:
     def share_at_end_of_loop(self) -> None:
         """Or the loop's own last edits, such as a clip, would pass for those that follow it."""
         self.drop_repeated_buffers()
+        self.share_loads()
         self._share(self._edited())
         self.note_step()
 

@@ -26,7 +26,7 @@ from hogwild.worker.replica.base_copies import Edited
 from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.policy import EditPolicy
 from hogwild.worker.replica.replica import Replica
-from hogwild.worker.share import randomness
+from hogwild.worker.share import randomness, saves
 from hogwild.worker.share.edits import EditsBetweenLoops
 from hogwild.worker.share.held import HeldBatches
 from hogwild.worker.share.schedulers import Finder, Schedulers
@@ -72,10 +72,11 @@ class Owner:
 
 
 class Feed:
-    def __init__(self, replica: Replica, policy: EditPolicy, owner: Owner, reseeds: bool) -> None:
+    def __init__(self, replica: Replica, policy: EditPolicy, owner: Owner, reseeds: bool, is_in_a_call: Hook) -> None:
         self._replica, self._policy, self.client, self._owner = replica, policy, replica.client, owner
         self.held, self._finder = HeldBatches(self.client, owner.steps_ahead), Finder()
         self.edits = EditsBetweenLoops(replica, policy, owner.before_edit)
+        self.saves = saves.SavesBetweenLoops(replica, policy, self.edits.were_shared, Hook(self._pull), is_in_a_call)
         self.loops = self.steps = 0  # that the script has made
         self.knows_the_step = False  # the script has asked how far the job is, so it need not count for itself
         self.is_used = False
@@ -122,6 +123,7 @@ class Feed:
         """Returns whether this step is to be applied."""
         held, self._has_stepped = self.held, True
         self.steps += 1
+        self.saves.unhook()  # a loop of the script's own may copy the model at every step
         if held.take_loss() or self._is_repeating or self.steps_to_drop:
             held.give_back(held.used)
             self.steps_to_drop = max(self.steps_to_drop - 1, 0)
@@ -166,6 +168,7 @@ class Feed:
             self.check_has_lost_nothing()
         if failed or self.is_inside:
             return
+        self.saves.before_leaving()
         if self.is_used:
             self.held.finish(self.held.used)
             if self.held.finished:
@@ -198,7 +201,7 @@ class Feed:
                 return
             raise failing_the_job(
                 f"the run has reached epoch {ahead}, but this worker is ending after {self.loops} loops over epochs"
-                " that were done already. If it stops early when a score stands still, skip that check while"
+                " that were done already. If it stops early when a score stands still, count no epoch with"
                 " `loader.was_done`. If it starts from an epoch in its own file, load the optimizer's state_dict() too."
                 " If it has a budget, test that before each epoch: `while opt.version < budget`"
             )
@@ -225,6 +228,7 @@ class Feed:
                 "a newer optimizer trains this model. Share the data again: `loader = new.share(loader)`"
             )
         held = self.held
+        self.before_loop()
         self._count_earlier_loops()
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
         self.loops += stack == self._uncounted and not self._has_stepped
@@ -263,12 +267,25 @@ class Feed:
                 self.is_to_reseed = was_to_reseed
             if was_inside and not is_whole and self.client.usable:
                 self._break_off()
-            for each in self._companions() if counts else ():
-                each.edits.after_loop(self.loops)
+            if counts:
+                self.reach_point(is_behind=bool(self.last_loop.last_reply.reached_epoch))
+            saves.after_any_loop()
+
+    def before_loop(self) -> None:
+        saves.before_any_loop()
+        for each in self._companions():
+            each.saves.watch()
+
+    def reach_point(self, is_behind: bool) -> None:
+        """After a loop that counts. It `is_behind` if the job has gone on to a later one."""
+        for each in self._companions():
+            each.edits.after_loop(self.loops)
+            each.saves.reach(self.loops, is_behind)
 
     @contextlib.contextmanager
     def in_framework_loop(self) -> Iterator[None]:
         """A framework numbers its own epochs, and steps on every batch that it takes."""
+        saves.before_any_loop()
         held, self.is_used, self.is_inside = self.held, True, True
         self.client.has_like_data = True
         for shard in self.client.shards:
@@ -384,6 +401,9 @@ class Feed:
         for each in self._companions():
             each._owner.catch_up()  # noqa: SLF001 (its own class)
 
+    def _pull(self) -> None:
+        self._owner.catch_up(not self._policy.changed_names())
+
     def note_missed(self, batches: int, length: int) -> None:
         for each in self._companions():
             each.edits.note_missed(batches, length)
@@ -399,7 +419,7 @@ class Feed:
 
     def pull_after_barrier(self) -> None:
         if self._is_in_step_with_the_job and self._policy.holds_the_model:
-            self._owner.catch_up(not self._policy.changed_names())
+            self._pull()
 
     @property
     def _is_in_step_with_the_job(self) -> bool:
@@ -411,10 +431,12 @@ class Feed:
         feeds, had_stepped, self._has_stepped = self._companions(), self._has_stepped, False
         self._gradient_before = self.gradient()
         try:
+            self.saves.repeats_batch_before = self.loops + 1
             for each in feeds:
                 each._is_repeating = True  # noqa: SLF001 (its own class)
             yield
         finally:
+            self.saves.repeats_batch_before = None
             for each in feeds:
                 each._is_repeating = False  # noqa: SLF001
                 each._clear_gradients()  # noqa: SLF001

@@ -167,9 +167,11 @@ class RemoteTables:
             self.discard([local])
         return done
 
-    def share_loads(self) -> None:
-        """One that another worker has made, since this one's last step, is skipped."""
-        if loaded := self.loaded():
+    def share_loads(self, point: int = 0) -> None:
+        """One that another worker has made, at this `point` in the script or since this one's last step, is skipped."""
+        if (loaded := self.loaded()) and point:
+            self.store(loaded, {}, load=point, since=0)
+        elif loaded:
             digests = sum(local.placeholder.source.held.digest() * (local.index + 1) for local in loaded)
             self.store(loaded, {}, load=digests % ((1 << 59) - 1) + 1, since=self._stepped_at)
 

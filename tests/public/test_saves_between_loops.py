@@ -1,0 +1,179 @@
+"""Each epoch adds one to the weights, and the second has the best score. A restart must not lose that model."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import cli, exported
+
+pytestmark = pytest.mark.slow
+long = pytest.mark.long
+
+START = """
+import copy, hogwild, os, pathlib, shutil, sys, time, torch
+from safetensors.torch import save_file
+CASE, EPOCHS = sys.argv[1], int(sys.argv[2])
+if "large" in CASE:
+    from hogwild.worker.share import saved_weights
+    saved_weights._MOST_BYTES = 0
+def die(point):
+    if hogwild.rank() == 0 and CASE.endswith(f"dies {point}") and not os.path.exists("killed"):
+        pathlib.Path("killed").touch()
+        os.truncate("best.pt", 10) if "saving" in CASE else None
+        os.kill(os.getpid(), 9)
+model = torch.nn.Embedding.from_pretrained(torch.zeros(8, 1), freeze=False, sparse="sparse" in CASE)
+if "local" in CASE:
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    run = hogwild.LocalSteps(model, optimizer, every=2)
+else:
+    run = optimizer = hogwild.SGD(model.parameters(), lr=1, staleness="plain")
+loader = run.share(range(8))
+def train(epoch):
+    for sample in loader:
+        time.sleep(0.01)
+        (-model(torch.tensor([sample])).sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        die(f"in {epoch}") if sample > 3 else None
+def evaluate():
+    return [9, 3, 1, 5, 8, 7, 2, 4, 4, 4][round(model(torch.arange(8)).mean().item() + 0.01)]
+best = float("inf")
+"""
+
+EVERY_WAY = """
+for epoch in range(1, EPOCHS + 1):
+    train(epoch)
+    run.pull() if "pull" in CASE else None
+    state = {"epoch": epoch, "model": model.state_dict()}
+    torch.save(state, "last.pt")
+    torch.save(state, f"epoch-{epoch}.pt")
+    if (score := evaluate()) < best:
+        best, in_memory = score, copy.deepcopy(model)
+        torch.save(model, "best.pt")
+        die(f"saving {epoch}")
+        save_file(model.state_dict(), "best.safetensors")
+        shutil.copy("last.pt", "copy.pt")
+        run.checkpoint(tag="best")
+torch.save(in_memory.state_dict(), "in-memory.pt")
+torch.save(model.state_dict(), "final.pt")
+"""
+
+
+@pytest.fixture
+def job(script, tmp_path):
+    def run(text, case, epochs=6, *flags):
+        result = cli("run", "-n", 1, "--dir", "run", *flags, script(START + text), case, epochs)
+        assert (tmp_path / "killed").exists() == ("dies" in case)
+        return result
+
+    return run
+
+
+def value(weights):
+    [one] = weights["weight"].unique().tolist()
+    return one
+
+
+def check_every_way(folder, epochs):
+    assert value(torch.load(folder / "best.pt", weights_only=False).state_dict()) == 2
+    assert value(load_file(folder / "best.safetensors")) == value(torch.load(folder / "copy.pt")["model"]) == 2
+    assert value(torch.load(folder / "in-memory.pt")) == 2
+    assert cli("export", "run", "tagged.pt", "--checkpoint", "best").returncode == 0
+    assert value(torch.load(folder / "tagged.pt")) == 2
+    for epoch in range(1, epochs + 1):
+        assert value(torch.load(folder / f"epoch-{epoch}.pt")["model"]) == epoch
+    assert value(torch.load(folder / "last.pt")["model"]) == value(torch.load(folder / "final.pt")) == epochs
+    assert value(exported(folder / "run")) == epochs
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "dies in 5",
+        pytest.param("local, dies in 5", marks=long),
+        pytest.param("large, dies in 5", marks=long),
+        pytest.param("dies saving 2", marks=long),
+        pytest.param("pull, dies in 5", marks=long),
+        pytest.param("local, pull, large, dies in 5", marks=long),
+    ],
+)
+def test_a_restart_spoils_no_save(job, tmp_path, case):
+    assert (result := job(EVERY_WAY, case)).returncode == 0, result.stderr
+    check_every_way(tmp_path, 6)
+
+
+@long
+def test_nor_does_running_it_again_or_for_longer_from_an_edited_script(job, tmp_path):
+    for lines, epochs in enumerate([4, 4, 6]):
+        assert (result := job("\n" * lines + EVERY_WAY, "large", epochs)).returncode == 0, result.stderr
+        check_every_way(tmp_path, epochs)
+    assert len(list((tmp_path / "run" / "saved-weights").glob("*/*"))) == 2  # the best and the last
+
+
+STOPS_EARLY = """
+waited = 0
+for epoch in range(1, EPOCHS + 1):
+    train(epoch)
+    waited += 1
+    if (score := evaluate()) < best:
+        best, waited = score, 0
+        torch.save(model.state_dict(), "best.pt")
+    if waited == 3:
+        run.stop()
+    if run.stopped:
+        break
+torch.save(model.state_dict(), "final.pt")
+"""
+
+
+@long
+def test_early_stopping_ends_at_the_same_epoch_and_a_stopped_run_keeps_its_best(job, tmp_path):
+    for _ in range(2):
+        (tmp_path / "final.pt").write_text("another run's")
+        assert (result := job(STOPS_EARLY, "dies in 5", 9)).returncode == 0, result.stderr
+        assert [value(torch.load(tmp_path / name)) for name in ("best.pt", "final.pt")] == [2, 5]
+
+
+SAVES = """
+for epoch in range(1, EPOCHS + 1):
+    train(epoch)
+    score = evaluate()
+    if score < best if "best" in CASE else epoch % 2 == 0:
+        best = score
+        torch.save(model.state_dict(), "saved.pt")
+"""
+
+
+@long
+def test_where_the_best_score_cannot_be_found_again_a_save_by_score_is_refused(job, tmp_path):
+    result = job(SAVES, "sparse, best, dies in 5")
+    assert result.returncode and "Keep the best score in a file" in result.stderr
+    assert value(torch.load(tmp_path / "saved.pt")) == 2
+
+
+@long
+def test_but_not_a_save_by_epoch(job, tmp_path):
+    assert (result := job(SAVES, "sparse, dies in 5")).returncode == 0, result.stderr
+    assert value(torch.load(tmp_path / "saved.pt")) == 6
+
+
+@long
+def test_a_script_that_saves_only_at_its_end_has_no_weights_kept(job, tmp_path):
+    assert job('train(1)\ntrain(2)\ntorch.save(model.state_dict(), "final.pt")', "").returncode == 0
+    assert not (tmp_path / "run" / "saved-weights").exists()
+
+
+LOADS = """
+for epoch in range(1, EPOCHS + 1):
+    train(epoch)
+    if epoch == 2:
+        model.load_state_dict({"weight": torch.full((8, 1), 100.0)})
+        die("after the load")
+"""
+
+
+@long
+@pytest.mark.parametrize("kind", ["optimizer", "local"])
+@pytest.mark.parametrize("point", ["after the load", "in 3", "in 4"])
+def test_a_load_between_loops_counts_once(job, tmp_path, kind, point):
+    assert (result := job(LOADS, f"{kind}, dies {point}", 4)).returncode == 0, result.stderr
+    assert value(exported(tmp_path / "run")) == 102
