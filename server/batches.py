@@ -75,6 +75,7 @@ class Batches:
         self._file = msgspec.msgpack.decode(self._path.read_bytes(), type=_File) if self._path.exists() else _File()
         self.position, self.holders = self._file.position, self._file.holders
         self._counter: Counter | None = None
+        self._has_shards = len(model.spec.shards) > 1
         self.hands: dict[int, Hand] = {}
         self.has_lost_some = False  # with a machine. Those of the epoch before then go first too
 
@@ -125,7 +126,11 @@ class Batches:
         return [batch for batch in hand.from_position(start, holder.held) if batch not in holder.revoked]
 
     def is_waited_for(self, worker: int) -> bool:
-        return not self.holders[worker].parked.issuperset(self.in_hand(worker))
+        """A push may reach the other shards later, or be lost there. So there it is in once its worker asks again."""
+        holder, hand = self.holders[worker], self.hands[worker]
+        if self._has_shards and holder.is_inside and hand.generation == holder.generation and hand.committed():
+            return True
+        return not holder.parked.issuperset(self.in_hand(worker))
 
     def in_hands(self) -> list[int]:
         return [batch for worker in self.holders for batch in self.in_hand(worker)]

@@ -140,6 +140,30 @@ def test_a_push_that_a_shard_drops_is_repeated_though_another_worker_has_told_of
         assert list(pool.map(work, (True, False), timeout=120)) == [1, 1]
 
 
+def test_an_epoch_ends_only_once_its_last_push_has_reached_every_shard(serve):
+    address, ids = ",".join(serve().address for _ in range(2)), torch.arange(8 * BATCHES).view(BATCHES, 8)
+    holds, has_ended = threading.Event(), threading.Event()
+
+    def work(is_slow):
+        with hogwild.SGD(model := Ledger(), lr=1, staleness="plain", address=address) as optimizer:
+            assert is_slow or holds.wait(60)
+            for batch in optimizer.share(range(BATCHES)):
+                optimizer.zero_grad()
+                (-model.rows(ids[batch]).sum() - model.dense).backward()
+                if is_slow and not holds.is_set():
+                    later = optimizer._session.client.shards[1]
+                    later.transfer = lambda push, send=later.transfer: [has_ended.wait(1), send(push)][1]
+                    holds.set()
+                optimizer.step()
+                vars(optimizer._session.client.shards[1]).pop("transfer", None)
+            least = model.rows(ids).min().item()
+            has_ended.set()
+            return least
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, (True, False), timeout=120)) == [1, 1]
+
+
 @pytest.mark.filterwarnings("ignore:.*was restored")
 def test_a_tag_is_not_given_to_tables_that_lack_batches(serve):
     server, model = serve("--checkpoint-every", 0), Ledger()
