@@ -367,6 +367,7 @@ class Loops(ModelRequest, kw_only=True):
     made: Count = 0
     weights: Count = 0  # the hash of those that it had then, and may have saved
     is_new_phase: bool = False  # it then made another optimizer
+    is_awaited: bool = False  # from now on, no epoch is to begin until this worker has come to the one before
 
 
 class Level(ModelRequest, kw_only=True):

@@ -62,6 +62,7 @@ class Holder(msgspec.Struct):
     per_step: int = 0
     epoch: int = 0
     is_inside: bool = False  # its loop over that epoch
+    is_awaited: bool = False  # it evaluates every epoch, so the job must not leave it behind
 
 
 class _File(msgspec.Struct):
@@ -249,6 +250,8 @@ class Batches:
 
     def note_loops(self, message: Loops) -> None:
         position = self.position
+        if message.is_awaited and message.worker in self.holders:
+            self.holders[message.worker].is_awaited = True
         if message.weights:
             earlier = [each for each in position.made_by_weights.items() if each[0] != message.weights]
             position.made_by_weights = dict([*earlier, (message.weights, message.made)][-_MOST_RECORDS:])

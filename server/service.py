@@ -374,7 +374,7 @@ class Service:
         model.workers.release(model.lead)
 
     def _loops(self, request: Request, message: m.Loops, model: ServedModel, session: Session) -> None:
-        if message.made:
+        if message.made or (message.is_awaited and message.worker in model.batches.holders):
             model.batches.note_loops(message)
             model.batches.save()
         position, done = model.batches.position, msgspec.structs.asdict(model.done())

@@ -105,12 +105,13 @@ class Sharing:
         """What a waiting worker may be waiting for."""
         batches, position = self.batches, self.batches.position
         inside = sum(holder.is_inside for holder in batches.holders.values())
+        awaited = [holder.epoch for holder in batches.holders.values() if holder.is_awaited]
         current = batches.current and (
             batches.current.id,
             batches.current.has_ended,
             self._has_started(batches.current),
         )
-        return current, len(position.returned), position.cadences[-1:], inside
+        return current, len(position.returned), position.cadences[-1:], inside, awaited
 
     def _has_started(self, epoch: Epoch) -> bool:
         return self.batches.counter.read()[0] > epoch.first
@@ -150,6 +151,8 @@ class Sharing:
             is_in_use = any(each.is_inside for each in batches.holders.values())
             return not (message.epoch_id or is_in_use or epoch.has_ended or batches.done(epoch))
         if message.is_rolled_back and not (current.has_ended and message.number == current.number + 1):
+            return False
+        if any(each.is_awaited and each.epoch < current.number for each in batches.holders.values()):
             return False
         return current.has_ended or not any(map(self._is_still_to_leave, batches.holders))
 

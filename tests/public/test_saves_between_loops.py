@@ -29,7 +29,7 @@ else:
 loader = run.share(range(8))
 def train(epoch):
     for sample in loader:
-        time.sleep(0.01)
+        time.sleep(0.1 if "slow" in CASE else 0.01)
         (-model(torch.tensor([sample])).sum()).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -60,8 +60,8 @@ torch.save(model.state_dict(), "final.pt")
 
 @pytest.fixture
 def job(script, tmp_path):
-    def run(text, case, epochs=6, *flags):
-        result = cli("run", "-n", 1, "--dir", "run", *flags, script(START + text), case, epochs)
+    def run(text, case, epochs=6, workers=1):
+        result = cli("run", "-n", workers, "--dir", "run", script(START + text), case, epochs)
         assert (tmp_path / "killed").exists() == ("dies" in case)
         return result
 
@@ -115,28 +115,81 @@ for epoch in range(1, EPOCHS + 1):
     train(epoch)
     waited += 1
     if (score := evaluate()) < best:
-        best, waited = score, 0
+        best, waited, in_memory = score, 0, copy.deepcopy(model.state_dict())
         torch.save(model.state_dict(), "best.pt")
     if waited == 3:
         run.stop()
     if run.stopped:
         break
 torch.save(model.state_dict(), "final.pt")
+die("at the end")
+torch.save(in_memory, "in-memory.pt")
 """
 
 
 @long
-def test_early_stopping_ends_at_the_same_epoch_and_a_stopped_run_keeps_its_best(job, tmp_path):
+@pytest.mark.parametrize("case", ["dies in 5", "dies at the end", "local, dies at the end"])
+def test_early_stopping_ends_at_the_same_epoch_and_a_stopped_run_keeps_its_best(job, tmp_path, case):
     for _ in range(2):
         (tmp_path / "final.pt").write_text("another run's")
-        assert (result := job(STOPS_EARLY, "dies in 5", 9)).returncode == 0, result.stderr
-        assert [value(torch.load(tmp_path / name)) for name in ("best.pt", "final.pt")] == [2, 5]
+        assert (result := job(STOPS_EARLY, case, 9)).returncode == 0, result.stderr
+        assert [value(torch.load(tmp_path / name)) for name in ("best.pt", "in-memory.pt", "final.pt")] == [2, 2, 5]
+
+
+SLOW_TO_EVALUATE = """
+for epoch in range(1, EPOCHS + 1):
+    train(epoch)
+    if hogwild.rank() == 0:
+        evaluate()
+        time.sleep(2)
+        assert not loader.was_done or epoch == 1
+        torch.save(model.state_dict(), f"epoch-{epoch}.pt")
+"""
+TOGETHER = """
+pathlib.Path(f"ready-{hogwild.rank()}").touch()
+deadline = time.monotonic() + 60
+while not os.path.exists(f"ready-{1 - hogwild.rank()}"):
+    assert time.monotonic() < deadline
+    time.sleep(0.01)
+"""
+
+
+def epochs_in(file):
+    """Two pushes at the same moment can lose an update, and the other worker goes on at once."""
+    return round(torch.load(file)["weight"].mean().item())
+
+
+@long
+def test_the_job_stays_within_an_epoch_of_a_slow_evaluation(job, tmp_path):
+    assert (result := job(TOGETHER + SLOW_TO_EVALUATE, "slow", 5, workers=2)).returncode == 0, result.stderr
+    assert [epochs_in(tmp_path / f"epoch-{epoch}.pt") for epoch in range(1, 6)] == [1, 2, 3, 4, 5]
+
+
+IN_EVERY_WORKER = """
+for epoch in range(1, EPOCHS + 1):
+    train(epoch)
+    if (score := evaluate()) < best:
+        best, in_memory = score, copy.deepcopy(model.state_dict())
+    torch.save(model.state_dict(), f"epoch-{epoch}-{hogwild.rank()}.pt")
+    if epoch == 5:
+        time.sleep(0.1 * (hogwild.rank() == 0))
+        model.load_state_dict(in_memory)
+"""
+
+
+@long
+def test_other_workers_pass_through_with_rank_0s_weights_too(job, tmp_path):
+    for epochs in (4, 7):
+        assert (result := job(TOGETHER + IN_EVERY_WORKER, "slow", epochs, workers=2)).returncode == 0, result.stderr
+        for each in tmp_path.glob("ready-*"):
+            each.unlink()
+    assert [epochs_in(tmp_path / f"epoch-{epoch}-1.pt") for epoch in range(1, 8)] == [1, 2, 3, 4, 5, 3, 4]
 
 
 SAVES = """
 for epoch in range(1, EPOCHS + 1):
     train(epoch)
-    score = evaluate()
+    score = 4 if loader.was_done and "training loss" in CASE else evaluate()
     if score < best if "best" in CASE else epoch % 2 == 0:
         best = score
         torch.save(model.state_dict(), "saved.pt")
@@ -144,8 +197,9 @@ for epoch in range(1, EPOCHS + 1):
 
 
 @long
-def test_where_the_best_score_cannot_be_found_again_a_save_by_score_is_refused(job, tmp_path):
-    result = job(SAVES, "sparse, best, dies in 5")
+@pytest.mark.parametrize("cause", ["sparse", "training loss"])
+def test_a_best_score_that_cannot_be_found_again_is_an_error(job, tmp_path, cause):
+    result = job(SAVES, f"{cause}, best, dies in 5")
     assert result.returncode and "Keep the best score in a file" in result.stderr
     assert value(torch.load(tmp_path / "saved.pt")) == 2
 

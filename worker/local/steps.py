@@ -191,7 +191,7 @@ class LocalSteps(SessionOwner):
             if self._session.feed.edits.has_due_loads:
                 self._exchanges.land()
                 with self._session.call():
-                    self._session.feed.edits.share_loads()
+                    self._session.feed.share_loads()
             if not self._policy.begun:
                 self._offer()
             self._share_edits_between_loops()

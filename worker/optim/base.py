@@ -147,7 +147,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
                 " call step() after graph.replay()"
             )
         options = self._reader.read_all(self.param_groups, lr)
-        self._feed.edits.share_loads()
+        self._feed.share_loads()
         if self._state.pending or self.state is not self._state.dict:
             self._update_structure()
             if self._state.initialise(self.param_groups, options):

@@ -270,6 +270,7 @@ class SessionOwner:
         with self._session.call(may_interrupt=True):
             self._session.feed.check_has_caught_up()
             self._session.client.stop()
+            self._session.feed.has_called_stop = True
 
     @property
     def stopped(self) -> bool:
@@ -277,9 +278,9 @@ class SessionOwner:
         session, client = self._session, self._session.client
         if not (client.stopped or client.closed) and time.monotonic() - session.heard_at > STOP_POLL_SECONDS:
             session.report_progress({}, {}, {})
-        if client.stopped and client.usable:  # the script is about to take its model as the result
+        if (is_stopped := session.feed.is_stopped) and client.usable:  # the script takes its model as the result
             session.feed.saves.show_latest()
-        return client.stopped
+        return is_stopped
 
     def _close(self, asked: bool, failed: bool) -> None:
         """It is not `asked` at exit or when collected, and has `failed` if an exception is on its way."""

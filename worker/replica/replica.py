@@ -61,6 +61,7 @@ class Replica:
         self._epoch = 0  # as of the last restructuring
         self.after_rollback: list[Hook] = []  # each forgets what it holds from the training that was undone
         self.after_pull = Hook()
+        self.has_earlier_weights = False  # in place of those that it last received
         self.around_reading: Callable[[], Any] = contextlib.nullcontext  # for an owner that holds unsent steps
         client.offer_from(Hook(self.own_copy), Hook(self._pushes_rows))
 
@@ -120,7 +121,7 @@ class Replica:
     def own_copy(self) -> dict[int, np.ndarray]:
         """Returns the dense base copies, by index, for a server that has lost its weights."""
         sound = (local for local in self._received_whole if not local.spec.buffer or local.base.isfinite().all())
-        return {local.index: local.flatten(local.base) for local in sound}
+        return {} if self.has_earlier_weights else {local.index: local.flatten(local.base) for local in sound}
 
     def _pushes_rows(self) -> bool:
         return any(local.remote or local.by_rows for local in self.structure.trained)

@@ -106,7 +106,6 @@ class EditsBetweenLoops:
     def share_at_end_of_loop(self) -> None:
         """Or the loop's own last edits, such as a clip, would pass for those that follow it."""
         self.drop_repeated_buffers()
-        self.share_loads()
         self._share(self._edited())
         self.note_step()
 

@@ -79,7 +79,7 @@ class Feed:
         self.saves = saves.SavesBetweenLoops(replica, policy, self.edits.were_shared, Hook(self._pull), is_in_a_call)
         self.loops = self.steps = 0  # that the script has made
         self.knows_the_step = False  # the script has asked how far the job is, so it need not count for itself
-        self.is_used = False
+        self.is_used = self.has_called_stop = False
         self.steps_on_leftovers = False  # the script is known to step on an epoch's last batches, however few
         self._thread, self._is_rolled_back = threading.get_ident(), False
         self.last_loop: Any = None
@@ -114,6 +114,18 @@ class Feed:
             self.is_to_reseed = False
 
     @property
+    def is_stopped(self) -> bool:
+        """As the script is to see it."""
+        return self.client.stopped and (
+            self.has_called_stop or not (self.client.usable and self.saves.has_saves_to_repeat)
+        )
+
+    @property
+    def is_new_to_rank_0(self) -> bool:
+        """Whether the job has waited for this worker to come to the end of this loop, for the first time."""
+        return self.saves.is_awaited and not self.edits.were_shared(self.loops + 1)
+
+    @property
     def pushes(self) -> int:
         return self._replica.pushes
 
@@ -123,7 +135,7 @@ class Feed:
         """Returns whether this step is to be applied."""
         held, self._has_stepped = self.held, True
         self.steps += 1
-        self.saves.unhook()  # a loop of the script's own may copy the model at every step
+        self.saves.note_step()
         if held.take_loss() or self._is_repeating or self.steps_to_drop:
             held.give_back(held.used)
             self.steps_to_drop = max(self.steps_to_drop - 1, 0)
@@ -169,6 +181,7 @@ class Feed:
         if failed or self.is_inside:
             return
         self.saves.before_leaving()
+        self.drop_wrong_loads()
         if self.is_used:
             self.held.finish(self.held.used)
             if self.held.finished:
@@ -251,7 +264,7 @@ class Feed:
             is_whole = True
         finally:
             was_inside, self.is_inside = held.place.pop("is_inside", False), False
-            counts = not self.client.stopped if is_whole else self._has_stepped
+            counts = not self.is_stopped if is_whole else self._has_stepped
             self._uncounted = [] if counts or is_whole else stack
             if counts:
                 self.loops += 1
@@ -408,8 +421,21 @@ class Feed:
         for each in self._companions():
             each.edits.note_missed(batches, length)
 
+    def drop_wrong_loads(self) -> None:
+        """With the client's lock. The script may have loaded one of those copies, and rank 0 loads the right one."""
+        if self.saves.has_wrong_copies and self.edits.has_due_loads and self._policy.holds_the_model:
+            self._replica.discard_edits(self._replica.loads.since_last_loop.intersection(self._replica.loads.tensors))
+            self._replica.remote.discard(self._replica.remote.loaded())
+
+    def share_loads(self) -> None:
+        """With the client's lock."""
+        if self.edits.has_due_loads:
+            self.drop_wrong_loads()
+            self.edits.share_loads()
+
     def share_last_edits(self) -> None:
         with self._replica.locked():
+            self.share_loads()
             self.edits.share_at_end_of_loop()
 
     def share_at_barrier(self) -> None:

@@ -113,7 +113,7 @@ class Loop:
 
         A sequence gives its last item. A loader goes on until the script trains, since it may be reading them all.
         """
-        feed, steps, self.was_done = self._feed, self._feed.steps, True
+        feed, steps, self.was_done = self._feed, self._feed.steps, not self._feed.is_new_to_rank_0
         positions = range(reached or 1)[-1 if isinstance(self.source, Indexed) or feed.client.stopped else 0 :]
         with feed.repeating():
             for self.position, batch in zip(positions, self.source.load(map(order.key, positions)), strict=False):  # noqa: B020

@@ -9,6 +9,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -34,15 +35,22 @@ class _Note(msgspec.Struct):
 
 
 class SavedWeights:
-    """Callers hold the client's lock."""
-
     def __init__(self, client: ModelClient) -> None:
         self._client = client
-        self.sites = self._read_sites()
+
+    @functools.cached_property
+    def sites(self) -> dict[str, list[int]]:
+        with self._client.lock:
+            text = self._client.request(Report).notes.get(_NOTE)
+        return msgspec.json.decode(text, type=_Note).sites if text else {}
+
+    def refresh(self) -> None:
+        vars(self).pop("sites", None)
 
     def add(self, sites: set[str], point: int, weights: dict[int, Tensor]) -> None:
-        """The first weights that a point is given stay."""
-        known = self._read_sites()
+        """With the client's lock. The first weights that a point is given stay."""
+        self.refresh()
+        known = self.sites
         is_new = not any(point in points for points in known.values())
         for site in sites:
             known[site] = sorted({*known.pop(site, ()), point})[-_MOST_POINTS:]
@@ -62,23 +70,28 @@ class SavedWeights:
         return next((each for each in points if each >= last and self._file(each).exists()), None)
 
     def read(self, point: int) -> dict[int, Tensor]:
-        return {int(index): values for index, values in safetensors.torch.load_file(self._file(point)).items()}
+        """Empty if rank 0 has just pruned them."""
+        with contextlib.suppress(FileNotFoundError):
+            return {int(index): values for index, values in safetensors.torch.load_file(self._file(point)).items()}
+        return {}
+
+    def has_all(self, point: int, indices: Iterable[int]) -> bool:
+        with contextlib.suppress(FileNotFoundError), safetensors.safe_open(self._file(point), "pt") as file:
+            return set(map(str, indices)).issubset(file.keys())
+        return False
 
     def remove_if_temporary(self) -> None:
         """Files outside the run's folder are only for a restart."""
         if "_folder" in vars(self) and self._folder.is_relative_to(own_folder()):
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _read_sites(self) -> dict[str, list[int]]:
-        text = self._client.request(Report).notes.get(_NOTE)
-        return msgspec.json.decode(text, type=_Note).sites if text else {}
-
     def _points(self) -> list[int]:
         return sorted({point for points in self.sites.values() for point in points})
 
     @functools.cached_property
     def _folder(self) -> Path:
-        runs = self._client.ask(Status()).info["server"]["dir"], os.environ.get(run_record.VARIABLE)
+        with self._client.lock:
+            runs = self._client.ask(Status()).info["server"]["dir"], os.environ.get(run_record.VARIABLE)
         run = next((Path(each) for each in runs if each and os.access(each, os.W_OK)), None)
         root = run / FOLDER if run else own_folder() / f"{FOLDER}-{self._client.server}"
         return root / hashlib.sha256(self._client.name.encode()).hexdigest()[:16]

@@ -1,7 +1,8 @@
-"""A restarted rank 0 passes through epochs that are done. That must not spoil what its script saved after them.
+"""Keeps right what a script saves between loops, whichever of its workers is slow or restarted.
 
-So it overwrites none of those files. And after each such epoch its model has the weights that it had then, so that the
-script works out its best score again, and a later epoch that is worse does not replace the best one.
+The job stays within an epoch of a rank 0 that evaluates. A worker that passes through epochs which are done overwrites
+none of the files from then. After each of those its model has the weights that rank 0 had, so that the script works
+out its best score again, and a later epoch that is worse does not replace the best one.
 """
 
 import collections
@@ -9,9 +10,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
+from torch import nn
+
+from hogwild.protocol.messages import Loops
 from hogwild.worker import job
-from hogwild.worker.hooks import CopyHook, HiddenHook, Hook
+from hogwild.worker.hooks import CallWrapper, CopyHook, Hook
 from hogwild.worker.replica.policy import EditPolicy
 from hogwild.worker.replica.replica import Replica, marking_changes
 from hogwild.worker.replica.tensor import LocalTensor
@@ -25,7 +30,7 @@ os.register_at_fork(after_in_child=_watching.clear)
 
 
 def is_repeated() -> bool:
-    """As the script saves anything: whether it made that save before a restart."""
+    """As the script saves anything: whether the job has made that save before."""
     return any([each.note_save() for each in _of_this_thread()])  # noqa: C419 (each of them must hear of it)
 
 
@@ -48,45 +53,62 @@ class SavesBetweenLoops:
         self, replica: Replica, policy: EditPolicy, has_passed: Callable[[int], bool], pull: Callable[[], object],
         is_in_a_call: Callable[[], bool],
     ) -> None:  # fmt: skip
-        """`has_passed` says whether rank 0 has been past the code after so many loops."""
+        """`has_passed` says whether this is rank 0, and has been past the code after so many loops."""
         self._replica, self._policy, self._client = replica, policy, replica.client
         self._has_passed, self._pull, self._is_in_a_call = has_passed, pull, is_in_a_call
         replica.after_pull = Hook(self._show)
-        self.thread = threading.get_ident()
-        self._saved: SavedWeights | None = None
+        self.thread, self._is_rank_0, self._saved = threading.get_ident(), not job.rank(), SavedWeights(self._client)
         self._point, self._is_behind = 0, False  # the second, if the job has gone on to a later epoch
-        self._hooks: list[HiddenHook] = []
-        self._is_between_loops = False
+        self._hooks: list[CopyHook | CallWrapper] = []
+        self._is_between_loops = self._has_saved = self._has_told = False
+        self.is_awaited = False  # the job is to stay within an epoch of this worker
         self.repeats_batch_before: int | None = None  # this point, while the script has a batch that is done
+        self.has_wrong_copies = False  # this is not rank 0, and has copied or saved other weights than that did
         self._new_sites: set[str] = set()  # they wait for the next loop, so that a script's last save costs nothing
         self._shown: int | None = None  # the point whose weights the model has, in place of the shared ones
-        self._shown_whole: set[int] = set()
-        self._repeated: dict[str, set[int]] = collections.defaultdict(set)  # the points of each site
+        self._passed_through: set[int] = set()
+        self._reached: dict[str, set[int]] = collections.defaultdict(set)  # each site's points, of those
+        self._as_last_time: set[str] = set()  # reached with the very weights that they last saved
 
     @property
     def is_usable(self) -> bool:
         return self._client.usable and not self._replica.owners.is_superseded
 
+    @property
+    def has_saves_to_repeat(self) -> bool:
+        """Then a run that has stopped does not seem so yet."""
+        if self._policy.begun or self._client.is_temporary:
+            return False
+        return any(self._point <= points[-1] for points in self._saved.sites.values())
+
     def watch(self) -> None:
-        if not (job.rank() or self._client.is_temporary or self in _watching):
+        if not (self._client.is_temporary or self in _watching):
             _watching.add(self)
             watch_writers(is_repeated)
 
     def reach(self, point: int, is_behind: bool) -> None:
-        self._point, self._is_behind = point, is_behind
+        self._point, self._is_behind, self._has_told = point, is_behind, False
 
     def after_loop(self) -> None:
         self._is_between_loops = bool(self._point or self._client.stopped)
         if module := self._replica.structure.module if self._is_between_loops and not self._hooks else None:
-            parts = (part for part in module.modules() if len(own_parameters(part)))
+            parts = [part for part in module.modules() if len(own_parameters(part))]
             self._hooks = [CopyHook(save_hooks(part), self._before_copy) for part in parts]
-        if self._is_behind and not (self._policy.begun or self._client.stopped) and self._policy.holds_the_model:
+            self._hooks += [CallWrapper(part, self._call) for part in parts if self._may_be_awaited]
+        if self._is_behind and self._policy.holds_the_model and (self._has_saved or not self._policy.begun):
+            self._pass_through()
+
+    def _pass_through(self) -> None:
+        if not self._is_rank_0:
+            self._saved.refresh()
+        elif not (self._has_passed(self._point) or any(self._point in each for each in self._saved.sites.values())):
+            return
+        self._passed_through.add(self._point)
+        if self._changing() and (shown := self._saved.standing_for(self._point)):
             with self._replica.locked():
-                if self._has_passed(self._point) or any(self._point in each for each in self._sites().values()):
-                    self._shown = self._weights().standing_for(self._point)
-                    earlier = self._replica.loads.tensors.keys() - self._replica.loads.since_last_loop
-                    self._replica.discard_edits(earlier if self._shown else ())
-                    self._show()
+                self._replica.discard_edits(list(self._replica.loads.tensors))
+            self._shown, self._replica.has_earlier_weights = shown, True
+            self._pull()
 
     def before_loop(self) -> None:
         self._is_between_loops = False
@@ -96,11 +118,19 @@ class SavesBetweenLoops:
                 self._keep(self._new_sites)
             self._new_sites = set()
         self.show_latest()
+        for site in [each for each in self._reached if self._point >= self._saved.sites.get(each, [0])[-1]]:
+            self._check_knows_its_best(site, self._reached.pop(site))
 
     def show_latest(self) -> None:
         if self._shown is not None:
             self._shown = None
             self._pull()
+            self._replica.has_earlier_weights = False
+
+    def note_step(self) -> None:
+        """For one outside a shared loop. Its reply has the shared weights, and the script may copy them every time."""
+        self._shown, self._replica.has_earlier_weights = None, False
+        self.unhook()
 
     def unhook(self) -> None:
         while self._hooks:
@@ -108,7 +138,7 @@ class SavesBetweenLoops:
 
     def before_leaving(self) -> None:
         self.show_latest()
-        if self._saved:
+        if self._is_rank_0:
             self._saved.remove_if_temporary()
 
     def note_save(self) -> bool:
@@ -116,9 +146,11 @@ class SavesBetweenLoops:
         if self._is_in_a_call():  # so it is hogwild's own, or a signal handler's
             return False
         if self.repeats_batch_before is not None:
-            return not self._policy.begun and self._has_passed(self.repeats_batch_before)
+            return not self._policy.begun and (not self._is_rank_0 or self._has_passed(self.repeats_batch_before))
         if not self._is_between_loops:
             return False
+        self._has_saved = True
+        self.ask_job_to_wait()
         with self._replica.locked():
             return self._note_site(current_site())
 
@@ -126,60 +158,76 @@ class SavesBetweenLoops:
         if self in _of_this_thread():
             self.note_save()
 
+    def _call(self, _: nn.Module, forward: Callable[..., Any], args: Any, keywords: Any) -> Any:
+        if not self._has_told and self in (ours := _of_this_thread()) and not self._is_in_a_call():
+            for each in ours:
+                each.ask_job_to_wait()
+        return forward(*args, **keywords)
+
+    @property
+    def _may_be_awaited(self) -> bool:
+        return self._is_rank_0 and job.workers() > 1
+
+    def ask_job_to_wait(self) -> None:
+        """At each point, since a server that is restored has forgotten."""
+        if self._may_be_awaited and not self._has_told:
+            self._has_told = self.is_awaited = True
+            with self._replica.locked():
+                self._client.request(Loops, is_awaited=True)
+
     def _note_site(self, site: str) -> bool:
-        points, is_stopped = self._sites().get(site), self._client.stopped
-        if points and not self._policy.begun and (is_stopped or (self._is_behind and self._has_passed(self._point))):
-            self._repeated[site].add(self._point)
-            return True
+        points, is_late = self._saved.sites.get(site), self._client.stopped and not self._policy.begun
         if not points:  # as for a last save, by a script that has left its loop over the epochs
-            self._shown_whole.discard(self._shown or 0)
             self.show_latest()
-            self._new_sites.update(() if is_stopped else [site])
-        elif self._point not in points:
-            self._check_knows_its_best(site, points)
+            self._new_sites.update([site] if self._is_rank_0 and not self._client.stopped else ())
+            return False
+        if is_passing := self._point in self._passed_through:
+            self._reached[site].add(self._point)
+            if self._shown == points[-1] and self._saved.has_all(points[-1], self._changing()):
+                self._as_last_time.add(site)
+        if not self._is_rank_0:
+            self.has_wrong_copies |= self._is_behind and self._shown is None
+            return self._is_behind or is_late or self.has_wrong_copies
+        if is_late or (is_passing and self._has_passed(self._point)):
+            return True
+        if self._point not in points:
             self._keep({site})
         return False
 
-    def _check_knows_its_best(self, site: str, points: list[int]) -> None:
+    def _check_knows_its_best(self, site: str, reached: set[int]) -> None:
         """A save that has come after other epochs than at first depends on a score."""
-        repeated = self._repeated.pop(site, set())
-        is_as_before = {each for each in repeated if each >= points[0]} == set(filter(self._has_passed, points))
-        if repeated and not is_as_before and points[-1] not in self._shown_whole:
+        points = self._saved.sites.get(site, [0])
+        is_as_before = {each for each in reached if each >= points[0]} == self._passed_through.intersection(points)
+        if is_as_before or site in self._as_last_time or not self._passed_through.intersection(points):
+            return
+        if self._is_rank_0:
             raise failing_the_job(
-                f"this save may replace a better model. The script last made it after epoch {points[-1]}, and has been"
-                " restarted since. It cannot work out that epoch's score again, as its model has tables or sparse"
-                " gradients, or this machine lacks the weights. Keep the best score in a file, read that at the start,"
-                " and save only `if not loader.was_done`"
+                f"the script saved its best model after epoch {points[-1]}, but has not found that score again since"
+                " its restart, and so could replace it with a worse one. That happens if the score depends on tables,"
+                " sparse gradients, the training loss or a copy of the model, or if this machine lacks the run's"
+                " folder. Keep the best score in a file, read that at the start, and save only `if not loader.was_done`"
             )
+        self.has_wrong_copies = True
 
-    def _weights(self) -> SavedWeights:
-        self._saved = self._saved or SavedWeights(self._client)
-        return self._saved
-
-    def _sites(self) -> dict[str, list[int]]:
-        return self._weights().sites
-
-    def _changing(self) -> list[LocalTensor]:
-        """Empty if some rows are read from the servers as they are used, since those cannot be put back."""
+    def _changing(self) -> dict[int, LocalTensor]:
+        """By index. Empty if some rows are read from the servers as they are used, since those cannot be put back."""
         if any(each.remote or each.by_rows for each in self._replica.structure.trained):
-            return []
+            return {}
         live = set(self._replica.transferred())
-        return [local for local in self._replica.synced() if local.index in live]
+        return {local.index: local for local in self._replica.synced() if local.index in live}
 
     def _keep(self, sites: set[str]) -> None:
         """The base copies, since the script will make its edits again."""
-        self._weights().add(sites, self._point, {local.index: local.base for local in self._changing()})
+        self._saved.add(sites, self._point, {index: local.base for index, local in self._changing().items()})
 
     def _show(self) -> None:
-        """As if the servers had sent them, so that they are no edit."""
-        if self._shown is None or self._policy.begun or not (changing := self._changing()):
+        """After each pull, as if the servers had sent them, so that they are no edit."""
+        if self._shown is None:
             return
-        replica, weights = self._replica, self._weights().read(self._shown)
-        found = [local for local in changing if local.index in weights]
+        replica, weights = self._replica, self._saved.read(self._shown)
+        found = [local for index, local in self._changing().items() if index in weights]
         replica.look_ahead.remove()
         with marking_changes(found), replica.keeping_edits(found):
             for local in found:
                 local.write(weights[local.index])
             replica.bases.accept(dict.fromkeys(found))
-        if len(found) == len(changing):
-            self._shown_whole.add(self._shown)
