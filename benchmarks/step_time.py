@@ -22,6 +22,7 @@ WARM_UP_STEPS = 10  # or the first quarter, if that is more
 COMPARISONS = [
     ("default", ("Ray actor", "torch RPC")),
     ("wire", ("torch RPC, TCP only",)),
+    ("wire, secret on", ("torch RPC, TCP only",)),
     ("direct", ("shared tensors, fused Adam",)),
 ]
 COMPARED = {name for ours, peers in COMPARISONS for name in (ours, *peers)}

@@ -113,7 +113,7 @@ def via(request, at):
 
 @pytest.fixture(params=["plain", "secret"])
 def any_socket(request, monkeypatch):
-    """For the servers that this test starts: our own sockets, then libzmq's."""
+    """For the servers that this test starts: plain sockets, then encrypted ones."""
     if request.param == "secret":
         monkeypatch.setenv("HOGWILD_SECRET", secrets.token_hex(32))
 

@@ -1,173 +1,105 @@
-"""The socket of a server with a secret: a libzmq ROUTER, with CURVE and a check of the client's key."""
+"""The socket of a server with a secret. One port takes both CurveZMQ and `protocol/records.py`'s records."""
 
 import asyncio
 import contextlib
-import hmac
-import socket as sockets
+import socket
+from collections.abc import Callable
 
-import zmq
-from zmq.utils import z85
-from zmq.utils.monitor import recv_monitor_message
+import msgspec
 
-from hogwild.protocol import codec, limits
+from hogwild.protocol import limits, records, zmtp
 from hogwild.protocol.keys import Keys
-from hogwild.protocol.messages import Wait
 from hogwild.protocol.payload import Bytes
+from hogwild.server.net.cipher_threads import CipherThreads
 from hogwild.server.net.connection_limit import ConnectionLimit
+from hogwild.server.net.curve import CurveRouter
+from hogwild.server.net.encrypted_connection import EncryptedConnection
 from hogwild.server.net.endpoint import Endpoint
+from hogwild.server.net.listener import Listener
 
-# Plain integers: pyzmq's enums cost a microsecond an operation.
-_NOW, _MORE_NOW = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_EVENTS, _POLLIN = zmq.EVENTS, int(zmq.POLLIN)
-_QUEUED_MESSAGES = 16  # a connection, each way
-_BATCH = 64
-_WRITER = "writer"  # libzmq marks each message with the user id that its connection was given
-_LINGER_MS, _HANDSHAKE_MS = 500, 10_000
+_OPENING_BYTES = len(records.OPENING) + records.TICKET_BYTES
+_MOST_TICKETS = 4 * limits.WORKERS  # that have not been used. The oldest go first
 
 
-class EncryptedServerSocket:
-    def __init__(self, keys: Keys, cleanup: contextlib.ExitStack) -> None:
-        self._loop, self._keys = asyncio.get_running_loop(), keys
-        self._full: set[bytes] = set()
-        self._draining = self._closed = False
-        context = zmq.Context()
-        cleanup.callback(context.destroy, _LINGER_MS)
-        self._handshakes = context.socket(zmq.REP)
-        self._handshakes.bind("inproc://zeromq.zap.01")
-        self._loop.add_reader(self._handshakes.fileno(), self._answer_handshakes)
-        cleanup.callback(self._loop.remove_reader, self._handshakes.fileno())
-        self._answer_handshakes()
+class _NewConnection:
+    """Until its first bytes show which kind it is. `serve` is given a ticket, or None for ZeroMQ."""
 
-        self._socket = socket = context.socket(zmq.ROUTER)
-        socket.router_mandatory = True  # else a full queue drops replies silently
-        socket.sndhwm = socket.rcvhwm = _QUEUED_MESSAGES
-        socket.maxmsgsize = limits.FRAME_BYTES
-        socket.handshake_ivl = _HANDSHAKE_MS
-        socket.backlog = limits.WORKERS
-        socket.tcp_keepalive = 1
-        socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = limits.KEEPALIVE_SECONDS
-        socket.linger = 0
-        socket.curve_server, socket.curve_secretkey = True, keys.server_secret
-        socket.zap_domain = b"hogwild"
-        with contextlib.suppress(zmq.ZMQError):  # not in every libzmq, and not needed while our handler is bound
-            socket.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+    def __init__(
+        self, sock: socket.socket, limit: ConnectionLimit, serve: Callable[[socket.socket, bytes | None], None]
+    ) -> None:
+        self._loop, self._socket, self._limit, self._serve = asyncio.get_running_loop(), sock, limit, serve
+        self._opening = b""
+        self._loop.add_reader(sock.fileno(), self._read)
+        limit.admit(self)
 
-        # libzmq accepts until no descriptor is left, and then spins. So we close the surplus connections ourselves.
-        self._limit = ConnectionLimit[int]()
-        socket.monitor(monitor_at := "inproc://connections", zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
-        self._monitor = context.socket(zmq.PAIR)
-        self._monitor.rcvhwm = self._monitor.linger = 0  # a full queue would block libzmq's own thread
-        self._monitor.connect(monitor_at)
-        cleanup.callback(socket.disable_monitor)
-        self._loop.add_reader(self._monitor.fileno(), self._count_connections)
-        cleanup.callback(self._loop.remove_reader, self._monitor.fileno())
-        self._count_connections()
-
-    def _count_connections(self) -> None:
-        surplus = set()
-        while self._monitor.poll(0):
-            event = recv_monitor_message(self._monitor)
-            surplus.discard(descriptor := int(event["value"]))
-            if event["event"] == zmq.EVENT_DISCONNECTED:
-                self._limit.remove(descriptor)
-            elif (oldest := self._limit.admit(descriptor)) is not None:
-                surplus.add(oldest)
-        for descriptor in surplus:
-            with contextlib.suppress(OSError):
-                borrowed = sockets.socket(fileno=descriptor)
-                try:
-                    borrowed.shutdown(sockets.SHUT_RDWR)
-                finally:
-                    borrowed.detach()
-
-    def _answer_handshakes(self) -> None:
-        while self._handshakes.poll(0):
-            version, request_id, _, _, _, mechanism, *credentials = self._handshakes.recv_multipart()
-            key, known = z85.encode(credentials[0]) if mechanism == b"CURVE" else b"", self._keys
-            may_write = hmac.compare_digest(key, known.client_public)
-            code = b"200" if may_write or hmac.compare_digest(key, known.reader_public) else b"400"
-            self._handshakes.send_multipart([version, request_id, code, b"", _WRITER.encode() * may_write, b""])
-
-    def bind(self, address: str) -> str:
-        self._socket.ipv6 = "[" in address
+    def _read(self) -> None:
         try:
-            self._socket.bind(address)
-        except zmq.ZMQError as error:
-            raise OSError(error.errno, str(error)) from None
-        return self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+            if not self._opening and self._socket.recv(1, socket.MSG_PEEK) == zmtp.GREETING[:1]:
+                return self._serve(self._release(), None)
+            self._opening += (data := self._socket.recv(_OPENING_BYTES - len(self._opening)))
+        except BlockingIOError:
+            return None
+        except OSError:
+            return self.close()
+        if not (data and records.OPENING.startswith(self._opening[: len(records.OPENING)])):
+            return self.close()
+        if len(self._opening) == _OPENING_BYTES:
+            self._serve(self._release(), self._opening[len(records.OPENING) :])
+        return None
 
-    def start(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._loop.add_reader(self._socket.fileno(), self._drain)
-        self.tick()
+    def _release(self) -> socket.socket:
+        self._loop.remove_reader(self._socket.fileno())
+        self._limit.remove(self)
+        return self._socket
 
     def close(self) -> None:
-        self._closed = True
-        self._loop.remove_reader(self._socket.fileno())
+        self._release().close()
+
+
+class EncryptedServerSocket(Listener):
+    """A peer is an `EncryptedConnection`, or libzmq's id for one of its own."""
+
+    def __init__(self, keys: Keys, cleanup: contextlib.ExitStack) -> None:
+        super().__init__(cleanup, None)
+        self._sessions: dict[bytes, tuple[records.Session, bool]] = {}  # by ticket, with whether it may write
+        self._router = CurveRouter(keys, cleanup, self._limit, self._new_session)
+        self._threads = cleanup.enter_context(contextlib.closing(CipherThreads()))
+
+    def _new_session(self, may_write: bool) -> bytes:
+        if len(self._sessions) >= _MOST_TICKETS:
+            del self._sessions[next(iter(self._sessions))]
+        session = records.Session.draw()
+        self._sessions[session.ticket] = session, may_write
+        return msgspec.msgpack.encode(session)
+
+    def start(self, endpoint: Endpoint) -> None:
+        self._router.start(endpoint)
+        super().start(endpoint)
+
+    def _serve(self, sock: socket.socket) -> None:
+        _NewConnection(sock, self._limit, self._serve_by_kind)
+
+    def _serve_by_kind(self, sock: socket.socket, ticket: bytes | None) -> None:
+        if ticket is None:
+            self._router.relay(sock)
+        elif found := self._sessions.pop(ticket, None):  # only once, or a whole connection could be replayed
+            EncryptedConnection(sock, *found, self._endpoint, self._limit, self._threads)
+        else:
+            sock.close()
+
+    def try_send(self, peer: EncryptedConnection | bytes, header: bytes, part: Bytes) -> bool:
+        return self._router.try_send(peer, header, part) if isinstance(peer, bytes) else peer.try_send(header, part)
+
+    def connected(self, peer: EncryptedConnection | bytes) -> bool:
+        return self._router.connected(peer) if isinstance(peer, bytes) else peer.open
 
     def tick(self) -> None:
-        self._loop.call_soon(self._drain)
+        super().tick()
+        self._router.tick()
+        for connection in self._limit.all:
+            if isinstance(connection, EncryptedConnection):
+                connection.tick()
 
-    def _drain(self) -> None:
-        """The socket's descriptor only signals changes, so this runs until there is nothing to read."""
-        if self._closed:
-            return
-        self._draining = True
-        try:
-            for _ in range(_BATCH):
-                if self._full:
-                    self._socket.getsockopt(_EVENTS)  # lets the socket learn of queues that have room again
-                    full, self._full = self._full, set()
-                    for peer in full:
-                        self._endpoint.flush(peer)
-                if not self._socket.getsockopt(_EVENTS) & _POLLIN:  # type: ignore[operator]
-                    break
-                self._receive()
-            else:
-                self._loop.call_soon(self._drain)  # timers and finished threads get a turn
-        finally:
-            self._draining = False
-
-    def _receive(self) -> None:
-        peer = self._socket.recv(_NOW)
-        frame = header = self._socket.recv(_NOW, copy=False)
-        if self._limit.silent:
-            self._limit.silent.pop(header.get(zmq.SRCFD), None)  # type: ignore[call-overload]
-        request = self._endpoint.begin(peer, header.bytes, may_write=_user_of(header) == _WRITER)
-        while frame.more:
-            frame = self._socket.recv(_NOW, copy=False)
-            if request and (space := request.space(len(frame))):
-                space[:] = frame.buffer
-                request.received += len(frame)
-        if request:
-            self._endpoint.end(request, bool(header.more))
-
-    def try_send(self, peer: bytes, header: bytes, part: Bytes) -> bool:
-        if not self._draining:
-            self._loop.call_soon(self._drain)  # a send may consume the descriptor's edge-triggered event
-        try:
-            self._socket.send(peer, _MORE_NOW)
-            self._socket.send(header, _MORE_NOW if part else _NOW)
-            if part:
-                self._socket.send(part, _NOW)
-        except zmq.ZMQError as error:
-            if error.errno == zmq.EHOSTUNREACH:
-                raise ConnectionError from None
-            self._full.add(peer)
-            return False
-        return True
-
-    def connected(self, peer: bytes) -> bool:
-        """libzmq reports a closed connection only by failing a send, so this sends a message that clients ignore."""
-        try:
-            self.try_send(peer, codec.encode(Wait()), b"")
-        except ConnectionError:
-            return False
-        return True
-
-
-def _user_of(frame: zmq.Frame) -> object:
-    try:
-        return frame.get("User-Id")  # type: ignore[call-overload]
-    except zmq.ZMQError:  # it was given none
-        return None
+    def close(self) -> None:
+        super().close()
+        self._router.close()

@@ -2,35 +2,28 @@
 
 import asyncio
 import contextlib
-import logging
-import os
 import socket
 from collections.abc import Callable
 
-from hogwild.protocol import address as addresses
 from hogwild.protocol import limits, zmtp
 from hogwild.protocol.payload import Bytes, after
 from hogwild.server.net.connection_limit import ConnectionLimit
 from hogwild.server.net.endpoint import Endpoint, Request
-
-log = logging.getLogger("hogwild")
+from hogwild.server.net.listener import Listener
 
 _HELLO = zmtp.GREETING + zmtp.ready(b"ROUTER")
 _SCRATCH_BYTES = 128 << 10  # a small request takes one read; the rest of a larger one is read into its payload
 _HEADER_READ_BYTES = 4 << 10
-_HANDSHAKE_TICKS = 60
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
 class PlainConnection:
     """One client's connection."""
 
-    def __init__(
-        self, sock: socket.socket, endpoint: Endpoint, scratch: memoryview, limit: ConnectionLimit["PlainConnection"]
-    ) -> None:
+    def __init__(self, sock: socket.socket, endpoint: Endpoint, scratch: memoryview, limit: ConnectionLimit) -> None:
         self._socket, self._endpoint, self._scratch, self._limit = sock, endpoint, scratch, limit
         self._loop = asyncio.get_running_loop()
-        self.open, self.ready, self.age = True, False, 0
+        self.open, self.ready = True, False
         self._greeted = False
         self._partial, self._wanted = bytearray(), 0  # the start of a header or command, and its full size
         self._request: Request | None = None  # the one that the payload now coming is for
@@ -38,8 +31,7 @@ class PlainConnection:
         self._read_size = len(scratch)
         self._unsent = memoryview(b"")
         self._loop.add_reader(sock.fileno(), self._read)
-        if surplus := limit.admit(self):
-            surplus.close()
+        limit.admit(self)
         self._send_command(_HELLO)
 
     def close(self) -> None:
@@ -183,73 +175,16 @@ class PlainConnection:
             self._endpoint.flush(self)
 
 
-class PlainServerSocket:
+class PlainServerSocket(Listener):
     def __init__(self, cleanup: contextlib.ExitStack, admits: Callable[[socket.socket], bool] | None) -> None:
-        self._loop, self._cleanup, self._admits = asyncio.get_running_loop(), cleanup, admits
-        self._limit = ConnectionLimit[PlainConnection]()
+        super().__init__(cleanup, admits)
         self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
-        self._accepting = False
 
-    def bind(self, address: str) -> str:
-        if address.startswith("ipc://"):
-            self._socket = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(address.removeprefix("ipc://"))  # a dead server's
-            self._socket.bind(address.removeprefix("ipc://"))
-            self._socket.listen(limits.WORKERS)
-            return address
-        six = "[" in address
-        family, place = socket.AF_INET6 if six else socket.AF_INET, addresses.host_and_port(address)
-        self._socket = self._cleanup.enter_context(
-            socket.create_server(
-                place, family=family, backlog=limits.WORKERS, dualstack_ipv6=six and socket.has_dualstack_ipv6()
-            )
-        )
-        return f"{address.rpartition(':')[0]}:{self._socket.getsockname()[1]}"
-
-    def start(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._socket.setblocking(False)
-        self.tick()
-
-    def _accept(self) -> None:
-        if self._limit.is_full:
-            return self._pause()
-        try:
-            sock, _ = self._socket.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError as error:  # out of descriptors or memory, so trying again at once would only spin
-            log.warning("cannot take a connection: %s", error.strerror)
-            return self._pause()
-        if self._admits and not self._admits(sock):
-            return sock.close()
-        sock.setblocking(False)
-        with contextlib.suppress(OSError):  # it has gone already, which its first read will show
-            for option in addresses.socket_options(sock.family == socket.AF_UNIX):
-                sock.setsockopt(*option)
+    def _serve(self, sock: socket.socket) -> None:
         PlainConnection(sock, self._endpoint, self._scratch, self._limit)
-
-    def _pause(self) -> None:
-        self._accepting = False
-        self._loop.remove_reader(self._socket.fileno())
 
     def try_send(self, peer: PlainConnection, header: bytes, part: Bytes) -> bool:
         return peer.try_send(zmtp.opening(header, len(part)), part)
 
     def connected(self, peer: PlainConnection) -> bool:
         return peer.open
-
-    def tick(self) -> None:
-        if not self._accepting:
-            self._accepting = True
-            self._loop.add_reader(self._socket.fileno(), self._accept)
-        for connection in list(self._limit.silent):
-            connection.age += 1
-            if connection.age > _HANDSHAKE_TICKS:
-                connection.close()
-
-    def close(self) -> None:
-        self._loop.remove_reader(self._socket.fileno())
-        for connection in list(self._limit.all):
-            connection.close()

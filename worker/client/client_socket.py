@@ -29,7 +29,7 @@ class Deadline(Protocol):
 
 class ClientSocket(Protocol):
     def send(self, header: bytes, pieces: list[Bytes], size: int) -> None:
-        """Connects if need be. It may go on reading the pieces until the reply has come, or it is closed."""
+        """Connects if need be."""
 
     def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
         """Returns the next message's header, and whether payload follows. Sends `ping()` after each silent poll."""

@@ -17,6 +17,7 @@ Pieces = Callable[[], Iterable[Bytes]]
 
 _FIRST_SILENCE_SECONDS = 5.0
 _HANDSHAKE_SECONDS = 1.5
+_MOST_LOSSES = 10  # of the connection, in one request
 
 
 class _Reopen(Exception):
@@ -56,7 +57,7 @@ class Connection:
     def call(self, message: Message, pieces: Pieces | None = None, into: list[memoryview] | None = None) -> Any:
         """Returns the reply, with its payload written to `into`; raises the server's error as its own kind."""
         self._heard_at, self._longest_silence = time.monotonic(), _FIRST_SILENCE_SECONDS
-        backoff = 0.005
+        backoff, losses = 0.005, list[float]()
         while True:
             message.id = self._id = self._id + 1  # new each time, so that half of an earlier reply is ignored
             try:
@@ -74,6 +75,9 @@ class Connection:
             except ConnectionLost:
                 self.close()
                 time.sleep(RECONNECT_SECONDS)
+                losses.append(time.monotonic())
+                if len(losses) > _MOST_LOSSES:  # so whatever each connection carried was no progress
+                    self._heard_at = losses[0]
                 self._check_deadline(refused=False)
                 reply = None
             except BaseException:
@@ -143,7 +147,7 @@ class Connection:
     def check_after_wait(self) -> None:
         refused, self._just_refused = self._just_refused, False
         self._check_deadline(refused)
-        # Reconnect after a refusal, which libzmq would not, and after a long silence, in case the link is half-open.
+        # Reconnect after a refusal, and after a long silence, in case the link is half-open.
         stuck = time.monotonic() - max(self._heard_at, self._opened_at) > self._longest_silence
         if refused or stuck or moves.current(self._first_endpoint) != self.endpoint:
             self._longest_silence *= 2 if stuck else 1

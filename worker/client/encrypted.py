@@ -1,93 +1,119 @@
-"""The socket to a server with a secret: a libzmq DEALER, with CURVE."""
+"""The socket to a server with a secret. It fetches keys over CurveZMQ, and then sends encrypted records."""
 
-import contextlib
-from collections.abc import Callable
-from typing import Any
+import os
+from collections.abc import Callable, Iterator
 
+import msgspec
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
-from hogwild.protocol import limits
+from hogwild.protocol import limits, records
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import Bytes, Scatter
-from hogwild.worker.client.client_socket import POLL_MS, RECONNECT_SECONDS, ConnectionLost, Deadline
+from hogwild.worker.client.client_socket import POLL_MS, ConnectionLost, Deadline
+from hogwild.worker.client.stream import StreamSocket
 
-_MORE = int(zmq.SNDMORE)
-_COPY_BELOW = 256 << 10  # copying less than this is quicker than having pyzmq track it
-_MOST_FRAMES = 40
-_HANDSHAKE_EVENTS = (
-    zmq.EVENT_HANDSHAKE_SUCCEEDED
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_OWN_RECORD_BYTES = 32 << 10  # below this, joining pieces costs less than encrypting each
+_FAILURES = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_DISCONNECTED
+    | zmq.EVENT_CLOSED
 )
 
 
-class EncryptedClientSocket:
+def _frames(pieces: list[Bytes]) -> Iterator[Bytes]:
+    small: list[Bytes] = []
+    size = 0
+    for piece in pieces:
+        if len(piece) < _OWN_RECORD_BYTES:
+            small.append(piece)
+            size += len(piece)
+        if size and (len(piece) >= _OWN_RECORD_BYTES or size > records.PAYLOAD_BYTES - _OWN_RECORD_BYTES):
+            yield b"".join(small)
+            small, size = [], 0
+        if len(piece) >= _OWN_RECORD_BYTES:
+            view = memoryview(piece)
+            yield from (view[at : at + records.PAYLOAD_BYTES] for at in range(0, len(view), records.PAYLOAD_BYTES))
+    if size:
+        yield b"".join(small)
+
+
+class EncryptedClientSocket(StreamSocket):
     def __init__(self, endpoint: str, keys: Keys, deadline: Deadline) -> None:
-        context = zmq.Context()
-        socket = context.socket(zmq.DEALER)
-        socket.linger, socket.immediate = 0, 1  # or a queued message could reach a later server
-        socket.sndtimeo = socket.rcvtimeo = 0  # every signal would restart these timeouts, so we wait in `poll`
-        socket.sndhwm = socket.rcvhwm = 16
-        socket.reconnect_ivl = int(1000 * RECONNECT_SECONDS)
-        socket.maxmsgsize = limits.FRAME_BYTES
-        socket.tcp_keepalive, socket.ipv6 = 1, "[" in endpoint
-        socket.curve_serverkey = keys.server_public
-        socket.curve_publickey, socket.curve_secretkey = keys.client_public, keys.client_secret
-        monitor_at = "inproc://monitor"
-        socket.monitor(monitor_at, _HANDSHAKE_EVENTS)
-        self._monitor = context.socket(zmq.PAIR)
-        self._monitor.rcvhwm = self._monitor.linger = 0  # a full queue would block libzmq's own thread
-        self._monitor.connect(monitor_at)
-        self._socket: Any = socket
-        self._deadline = deadline
-        self._poller = zmq.Poller()
-        self._poller.register(socket, zmq.POLLIN)
-        try:
-            socket.connect(endpoint)
-        except zmq.ZMQError as error:
-            self.close()
-            raise ValueError(f"bad address {endpoint!r}: {error}") from None
+        super().__init__(endpoint, deadline)
+        self._keys, self._pid = keys, os.getpid()
+        self._checked = memoryview(bytearray(records.PAYLOAD_BYTES))
 
-    def close(self) -> None:
-        self._socket.disable_monitor()
-        self._socket.context.destroy()  # returns only once libzmq has let go of every frame
+    def _handshake(self) -> bool:
+        if not (session := self._fetch_session()):
+            return False
+        self._sent, self._received = records.Encrypter(session.client_key), records.Decrypter(session.server_key)
+        self._send([opening := records.OPENING + session.ticket], len(opening))
+        return self.receive(None) == (b"", False)
 
-    def _check_after_wait(self) -> None:
-        while self._monitor.poll(0):
-            self._deadline.note_handshake(recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED)
-        self._deadline.check_after_wait()
-
-    def send(self, header: bytes, pieces: list[Bytes], size: int) -> None:
-        if size < _COPY_BELOW or len(pieces) > _MOST_FRAMES:
-            pieces = [b"".join(pieces)] if size else []
-        while True:
+    def _fetch_session(self) -> records.Session | None:
+        with zmq.Context() as context, context.socket(zmq.DEALER) as socket, context.socket(zmq.PAIR) as failures:
+            socket.linger = failures.linger = failures.rcvhwm = 0  # a full queue would block libzmq's own thread
+            socket.maxmsgsize, socket.ipv6 = limits.FRAME_BYTES, "[" in self._endpoint
+            socket.curve_serverkey = self._keys.server_public
+            socket.curve_publickey, socket.curve_secretkey = self._keys.client_public, self._keys.client_secret
+            socket.monitor(monitor_at := "inproc://failures", _FAILURES)
             try:
-                self._socket.send(header, _MORE if pieces else 0)
-                break
-            except zmq.Again:
-                if not self._socket.poll(POLL_MS, zmq.POLLOUT):
-                    self._check_after_wait()
+                failures.connect(monitor_at)
+                socket.connect(self._endpoint)
+                socket.send(records.OPENING, zmq.DONTWAIT)
+                while not (ready := zmq.select([socket, failures], [], [], POLL_MS / 1000)[0]):
+                    self._deadline.check_after_wait()
+                return msgspec.msgpack.decode(socket.recv(), type=records.Session) if socket in ready else None
+            except (zmq.ZMQError, msgspec.DecodeError):  # the second, from a server of an older release
+                return None
+            finally:
+                socket.disable_monitor()
+
+    def _send_message(self, header: bytes, pieces: list[Bytes], size: int) -> None:
+        if os.getpid() != self._pid:  # a forked child would use its parent's nonces
+            raise ConnectionLost
+        sent, held = self._sent, 0
+        sent.add(header, bool(size))
+        for frame in _frames(pieces):
+            size, held = size - len(frame), held + len(frame)
+            sent.add(frame, bool(size))
+            if held >= records.PAYLOAD_BYTES and size:
+                self._flush()
+                held = 0
+        self._flush()
+
+    def _flush(self) -> None:
+        self._send([unsent := self._sent.unsent], len(unsent))
+        self._sent.note_sent(len(unsent))
+
+    def _wait_for_record(self, ping: Callable[[], bytes] | None) -> None:
+        received = self._received
+        while not received.is_whole:
+            received.note_read(self._read_some(received.room(), ping))
+
+    def receive(self, ping: Callable[[], bytes] | None) -> tuple[bytes, bool]:
+        self._midway = False
         try:
-            for number, piece in enumerate(pieces, 1):
-                self._socket.send(piece, _MORE if number < len(pieces) else 0, copy=len(piece) < _COPY_BELOW)
-        except zmq.Again:
+            self._wait_for_record(ping)
+            more = self._received.more
+            return bytes(self._received.take()), more
+        except records.BadRecord:
             raise ConnectionLost from None
 
-    def receive(self, ping: Callable[[], bytes]) -> tuple[bytes, bool]:
-        while not self._poller.poll(POLL_MS):
-            self._check_after_wait()
-            with contextlib.suppress(zmq.Again):
-                self._socket.send(ping())
-        header = self._socket.recv(copy=False)
-        return header.bytes, header.more
-
     def receive_payload(self, into: Scatter | None) -> int:
-        size, more = 0, True
-        while more:
-            frame = self._socket.recv(copy=False)
-            if into:
-                into.feed(frame.buffer)
-            size, more = size + len(frame), frame.more
-        return size
+        received, total, more = self._received, 0, True
+        try:
+            while more:
+                self._wait_for_record(None)
+                if (size := received.size) > len(self._checked):
+                    raise ConnectionLost
+                more, total = received.more, total + size
+                received.take_into(frame := self._checked[:size])  # so that nothing forged ever reaches a tensor
+                if into:
+                    into.feed(frame)
+                self._deadline.note_progress()
+        except records.BadRecord:
+            raise ConnectionLost from None
+        return total
