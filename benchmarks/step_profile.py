@@ -37,7 +37,7 @@ def clock(module: Any, name: str, account: int) -> None:
 
 def serve_quietly(bind: str) -> None:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        serve(Settings(bind), None)
+        serve(Settings(bind=bind), None)
 
 
 def profile(address: str, transport: str, size: str) -> list[str]:

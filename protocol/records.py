@@ -23,7 +23,7 @@ OPENING = b"hogwild aes-gcm1"  # asks for a session under CurveZMQ, and goes bef
 TICKET_BYTES = 16
 PAYLOAD_BYTES = 256 << 10  # in one record, which then stays in cache between the cipher and the socket
 
-_KEY_BYTES, _TAG_BYTES, _NONCE_BYTES = 32, 16, 12
+_KEY_BYTES, _TAG_BYTES, _NONCE_BYTES = 16, 16, 12
 _HEAD, _MORE = struct.Struct(">I"), 1 << 31
 _OVERHEAD = _HEAD.size + _TAG_BYTES
 _RECORDS_PER_KEY = 1 << 20  # which keeps within the 2^38.5 bytes that RFC 8446 allows

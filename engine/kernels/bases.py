@@ -43,7 +43,7 @@ def _mix_line(sums: Any, address: int, size: int) -> Any:
 
 
 @noinline
-def _checksum(address: int, size: int) -> int:
+def checksum(address: int, size: int) -> int:
     """The checksum that `kernels.update` computes. Those of consecutive runs of whole lines can be added together."""
     quarter, sums, line = size // 4 & -LINE_BYTES, load(np.float64(0), 0, 0), np.int64(LINE_BYTES)
     for i in range(address, address + quarter, LINE_BYTES):  # four streams keep more reads in flight than one
@@ -69,7 +69,7 @@ def _mark_lane(runs: Any, by_checksum: bool, lane: int, lanes: int) -> int:
         if first >= last:
             continue
         if by_checksum and run[CHECKSUM]:
-            fetch_add(run.ctypes.data + 8 * FOUND_CHECKSUM, _checksum(run[ADDRESS] + first, last - first))
+            fetch_add(run.ctypes.data + 8 * FOUND_CHECKSUM, checksum(run[ADDRESS] + first, last - first))
         elif not same_bytes(run[ADDRESS] + first, run[BASE] + first, last - first):
             run[CHANGED] = True
     return -1
@@ -128,7 +128,7 @@ def _add_lines(like: Any, row: Any, value_type: int) -> None:
             _add_line(like, run, start, np.int64(LINE_BYTES), value_type)
         if last % LINE_BYTES:
             _add_line(like, run, last & -LINE_BYTES, last % LINE_BYTES, value_type)
-        fetch_add(row.ctypes.data + 8 * FINGERPRINT, _checksum(row[SUMS] + piece, size))
+        fetch_add(row.ctypes.data + 8 * FINGERPRINT, checksum(row[SUMS] + piece, size))
 
 
 @noinline
@@ -152,7 +152,7 @@ def add_offsets(rows: Summed, split: Split) -> None:
 @noinline
 def _check_lane(rows: Any, lane: int, lanes: int) -> int:
     for number in range(lane, len(rows), lanes):
-        if rows[number, FINGERPRINT] != _checksum(rows[number, SUMS], rows[number, SIZE]):
+        if rows[number, FINGERPRINT] != checksum(rows[number, SUMS], rows[number, SIZE]):
             return number
     return -1
 

@@ -9,14 +9,16 @@ from hogwild.engine.calls.arguments import (
 )
 from hogwild.engine.calls.splits import STREAM_OWN_BYTES, STREAM_SHARED_BYTES, Split
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
-from hogwild.engine.compiler.intrinsics import copy, prefetch, stream_fence, words
+from hogwild.engine.compiler.intrinsics import copy, fetch_add, prefetch, stream_fence, words
 from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.compiler.vectors import LINE_BYTES, load, stream
+from hogwild.engine.kernels.bases import checksum
 from hogwild.engine.kernels.conversion import Conversion, clips, convert, copy_as, offsets_size, size_as
 from hogwild.engine.kernels.spans import ROWS_AHEAD, lane_part, row_target
 from hogwild.protocol.entries import (
     ACTION,
     BASE_SHIFT,
+    CHECKSUM,
     COUNT,
     HEIGHT,
     IDS,
@@ -34,7 +36,7 @@ from hogwild.protocol.entries import (
     Clipping,
 )
 
-_BYTES_AHEAD = 2048
+_BYTES_AHEAD, _PIECE_BYTES = 2048, 16384
 
 
 class _Payload(NamedTuple):
@@ -131,6 +133,21 @@ def read_reply(*, own: Entries, sent: Entries, payload_at: int, split: Split) ->
     run_lanes(split, _copy_lane, (own, _Payload(sent, payload_at, outbound=False), NO_CLIPPING))
 
 
+@helper
+def _copy_to_base(entry: Any, first: int, last: int, is_large: bool) -> None:
+    """A large model's checksum is taken on the way, from the L1 cache. The next step then need not read the copy."""
+    at, shift = entry[TARGET], entry[BASE_SHIFT]
+    if not (is_large and entry[CHECKSUM]):
+        return _move(at + shift + first, at + first, last - first, is_large)
+    total = np.uint64(0)
+    for start in range(at + first, at + last, _PIECE_BYTES):
+        size = min(at + last - start, _PIECE_BYTES)
+        total += np.uint64(checksum(start, size))
+        _move(start + shift, start, size, is_large)
+    fetch_add(entry[CHECKSUM], np.int64(total))
+    return None
+
+
 @noinline
 def _copy_lane_to_bases(entries: Any, lane: int, lanes: int) -> int:
     total = start = 0
@@ -141,7 +158,7 @@ def _copy_lane_to_bases(entries: Any, lane: int, lanes: int) -> int:
         first, last = lane_part(size, start, total, total < STREAM_OWN_BYTES, lane, lanes)
         start += _whole_lines(entry)
         if shift and entry[ROWS] == WHOLE and first < last:
-            _move(entry[TARGET] + shift + first, entry[TARGET] + first, last - first, total >= STREAM_OWN_BYTES)
+            _copy_to_base(entry, first, last, total >= STREAM_OWN_BYTES)
         elif shift and entry[ROWS] > 0:
             for row in range(entry[ROWS] * lane // lanes, entry[ROWS] * (lane + 1) // lanes):
                 place = row_target(entry, words(entry[IDS]), row, size // entry[ROWS])

@@ -9,7 +9,7 @@ from hogwild.server.net.cipher_threads import CipherThreads
 from hogwild.server.net.connection_limit import ConnectionLimit
 from hogwild.server.net.endpoint import Endpoint, Request
 
-_LARGE_BYTES = 128 << 10
+_SLOW_TO_ENCRYPT_BYTES, _LARGE_BYTES = 32 << 10, 128 << 10
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _FAULTS = OSError, MemoryError, records.BadRecord  # each loses the place in the stream, so the client must send again
 
@@ -155,11 +155,10 @@ class EncryptedConnection:
         view, has_room = memoryview(part), True
         try:
             self._sent.add(header, bool(view))
-            for end in range(records.PAYLOAD_BYTES, len(view), records.PAYLOAD_BYTES):
-                self._sent.add(view[end - records.PAYLOAD_BYTES : end], True)
-                has_room = has_room and self._send_some()
-            if view:
-                self._sent.add(view[(len(view) - 1) // records.PAYLOAD_BYTES * records.PAYLOAD_BYTES :], False)
+            for start in range(0, len(view), records.PAYLOAD_BYTES):
+                if has_room and len(view) >= _SLOW_TO_ENCRYPT_BYTES:  # the client wakes and works on those meanwhile
+                    has_room = self._send_some()
+                self._sent.add(view[start : (end := start + records.PAYLOAD_BYTES)], end < len(view))
             self._send_some()
         except MemoryError:
             self._has_failed = True

@@ -234,12 +234,12 @@ def test_connections_are_worked_on_side_by_side():
 
 def test_the_key_changes_before_it_is_worn_out(monkeypatch):
     monkeypatch.setattr(records, "_RECORDS_PER_KEY", 2)
-    sender = records.Encrypter(key := os.urandom(32))
+    sender = records.Encrypter(key := os.urandom(16))
     for number in range(5):
         sender.add(b"frame", False)
         sender.note_sent(len(record := bytes(sender.unsent)))
         assert AESGCM(key).decrypt((number % 2).to_bytes(12), record[4:], record[:4]) == b"frame"
-        key = hmac.digest(key, b"next key\x01", "sha256") if number % 2 else key
+        key = hmac.digest(key, b"next key\x01", "sha256")[:16] if number % 2 else key
 
 
 @pytest.mark.long

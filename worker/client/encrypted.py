@@ -13,6 +13,7 @@ from hogwild.worker.client.client_socket import POLL_MS, ConnectionLost, Deadlin
 from hogwild.worker.client.stream import StreamSocket
 
 _OWN_RECORD_BYTES = 32 << 10  # below this, joining pieces costs less than encrypting each
+_ONE_RECORD_BYTES = 128 << 10  # likewise, of a whole payload
 _FAILURES = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -74,14 +75,13 @@ class EncryptedClientSocket(StreamSocket):
     def _send_message(self, header: bytes, pieces: list[Bytes], size: int) -> None:
         if os.getpid() != self._pid:  # a forked child would use its parent's nonces
             raise ConnectionLost
-        sent, held = self._sent, 0
+        sent = self._sent
         sent.add(header, bool(size))
-        for frame in _frames(pieces):
-            size, held = size - len(frame), held + len(frame)
+        for frame in _frames(pieces) if size > _ONE_RECORD_BYTES or not size else [b"".join(pieces)]:
+            if len(frame) >= _OWN_RECORD_BYTES:
+                self._flush()  # the server wakes and works on those meanwhile
+            size -= len(frame)
             sent.add(frame, bool(size))
-            if held >= records.PAYLOAD_BYTES and size:
-                self._flush()
-                held = 0
         self._flush()
 
     def _flush(self) -> None:
