@@ -8,6 +8,7 @@ import logging
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ from hogwild.protocol.errors import HogwildError
 
 log = logging.getLogger("hogwild")
 
-_COMPILING_SECONDS, _SILENT_SECONDS, _WAITING_SECONDS = 900, 10, 20
+_COMPILING_SECONDS, _SILENT_SECONDS = 900, 30
 _CHECKSUM_BYTES = 32
 
 
@@ -70,17 +71,34 @@ def cached(unit: Unit, level: str) -> bytes | None:
     return None
 
 
-def _wait_for(lock: IO[str], seconds: float) -> bool:
-    """False if the time runs out, as when the holder is paused. Going on without the lock only compiles twice."""
-    deadline = time.monotonic() + seconds
-    with contextlib.suppress(OSError):
-        while time.monotonic() < deadline:
+def _wait_for(lock: IO[str]) -> None:
+    """For as long as the holder goes on writing to it. One that is paused does not, and then both compile."""
+    size, deadline = -1, 0.0
+    with contextlib.suppress(OSError):  # this file system has no locks
+        while True:
             with contextlib.suppress(BlockingIOError, PermissionError):
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks do not inherit it
-                return True
+                return fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, forks do not inherit it
+            if (now := os.fstat(lock.fileno()).st_size) != size:
+                size, deadline = now, time.monotonic() + _SILENT_SECONDS
+            elif time.monotonic() > deadline:
+                return None
             time.sleep(0.05)
-        return False
-    return True  # this file system has no locks
+
+
+@contextlib.contextmanager
+def _showing_progress(lock: IO[str]) -> Iterator[None]:
+    def write() -> None:
+        with contextlib.suppress(OSError):
+            while not is_done.wait(_SILENT_SECONDS / 20):
+                os.write(lock.fileno(), b".")
+
+    is_done = threading.Event()
+    (thread := threading.Thread(target=write, name="hogwild-compile-lock", daemon=True)).start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        thread.join()
 
 
 @contextlib.contextmanager
@@ -88,16 +106,13 @@ def _locked_cache_path(unit: Unit, level: str) -> Iterator[Path | None]:
     for path in _places(unit, level):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            lock = path.with_suffix(".lock").open("w")
+            lock = path.with_suffix(".lock").open("a")
         except OSError:
             continue
         with lock:
-            if not _wait_for(lock, _SILENT_SECONDS):
-                log.warning(
-                    "waiting up to %d s more for another process to compile hogwild's kernels", _WAITING_SECONDS
-                )
-                _wait_for(lock, _WAITING_SECONDS)
-            yield path
+            _wait_for(lock)
+            with _showing_progress(lock):
+                yield path
         return
     yield None
 
@@ -109,7 +124,8 @@ def machine_code(unit: Unit, level: str) -> bytes:
         if code := cached(unit, level):
             return code
         how_often = "once" if path else "at every start, until NUMBA_CACHE_DIR names a folder that can be written"
-        log.warning("compiling hogwild's %s kernels, which takes a few seconds, %s", unit, how_often)
+        loudness = logging.WARNING if unit.module == "push" else logging.DEBUG  # any other takes about a second
+        log.log(loudness, "compiling hogwild's %s kernels, which takes a few seconds, %s", unit, how_often)
         code = _compile(unit, level)
         if path:
             with contextlib.suppress(OSError, HogwildError):

@@ -9,7 +9,8 @@ import pytest
 pytestmark = pytest.mark.slow
 
 FINGERPRINT = """if True:
-    import numpy
+    import logging, numpy
+    logging.basicConfig(level=logging.DEBUG)
     from hogwild.engine.calls import fingerprints
     print(fingerprints.of_memory((values := numpy.arange(99)).ctypes.data, values.nbytes))
 """
@@ -39,6 +40,19 @@ def test_one_process_compiles_for_all_and_a_damaged_file_is_made_again(tmp_path)
     assert finish(start(file / "no folder")) == (expected, 1)
 
 
+SLOW_MACHINE = """if True:
+    import time
+    from hogwild.engine.calls import cache
+    compile_unit, cache._SILENT_SECONDS = cache._compile, 2
+    cache._compile = lambda *args: [time.sleep(5), compile_unit(*args)][1]
+"""
+
+
+@pytest.mark.long
+def test_others_wait_however_long_it_takes(tmp_path):
+    assert finish(*(start(tmp_path, SLOW_MACHINE + FINGERPRINT) for _ in range(3)))[1] == 1
+
+
 @pytest.mark.long
 def test_a_first_start_compiles_only_what_it_uses_and_imports_no_numba(tmp_path, shm):
     code = """if True:
@@ -49,6 +63,6 @@ def test_a_first_start_compiles_only_what_it_uses_and_imports_no_numba(tmp_path,
             optimizer.step()
         print(optimizer.version, "numba" in sys.modules)
     """
-    assert finish(start(tmp_path, code)) == ("1 False\n", 5)
+    assert finish(start(tmp_path, code)) == ("1 False\n", 1)
     units = {file.name.split(".")[0] for file in tmp_path.rglob("*.kernels")}
     assert units == {"push-adagrad-paced", "push_copy", "bases", "reading", "fingerprints"}
