@@ -14,3 +14,9 @@ def make_private(path: Path) -> None:
     make_folder(path)
     with contextlib.suppress(OSError):  # another user's, or on a filesystem with no modes
         path.chmod(0o700)
+
+
+def saved_shards(root: Path) -> list[int]:
+    """The numbers of the `shard-N` folders in a run's folder that have checkpoints."""
+    numbers = (each.parent.name.removeprefix("shard-") for each in root.glob("shard-*/checkpoints"))
+    return sorted(int(each) for each in numbers if each.isdecimal())

@@ -19,6 +19,7 @@ import uvloop
 from hogwild.engine import layout as at
 from hogwild.protocol import run_record
 from hogwild.protocol.errors import HogwildError, InUseError
+from hogwild.protocol.folders import saved_shards
 from hogwild.protocol.keys import Keys
 from hogwild.protocol.payload import keep_freed_frames
 from hogwild.protocol.shortage import memory_limit
@@ -42,6 +43,11 @@ _QUIET_SECONDS, _MOST_EXTRA_SECONDS = 4, 60
 
 def serve(settings: Settings, keys: Keys | None) -> None:
     settings = dataclasses.replace(settings, dir=settings.dir.resolve())
+    if shards := saved_shards(settings.dir):
+        raise HogwildError(
+            f"{settings.dir} holds a run on {shards[-1] + 1} shard(s), so one server would start it from nothing. Run"
+            " it as before, as with --shards or HOGWILD_SHARDS, or copy it with `hogwild reshard`"
+        )
     with contextlib.suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

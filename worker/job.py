@@ -21,6 +21,7 @@ class Job:
     rank: int = 0
     workers: int = 1
     local_rank: int = 0
+    local_workers: int = 0  # on this machine, if the launcher says
     id: str = ""  # the same in all of its workers, and in no other job. Not every launcher gives one
     on_one_machine: bool = False
     first_host: str = ""  # where rank 0 runs, if the launcher says
@@ -144,6 +145,7 @@ def _torchrun() -> Job:
         _number("RANK"),
         workers,
         _number("LOCAL_RANK"),
+        _number("LOCAL_WORLD_SIZE"),
         on_one_machine=_number("LOCAL_WORLD_SIZE") == workers,
         first_host=_text("MASTER_ADDR"),
         port=_port(None),
@@ -158,6 +160,7 @@ def _open_mpi() -> Job:
         _number("OMPI_COMM_WORLD_RANK"),
         workers,
         _number("OMPI_COMM_WORLD_LOCAL_RANK"),
+        _number("OMPI_COMM_WORLD_LOCAL_SIZE"),
         id=name,
         on_one_machine=_number("OMPI_COMM_WORLD_LOCAL_SIZE") == workers,
         first_host=_text("MASTER_ADDR"),
@@ -171,6 +174,7 @@ def _mpich() -> Job:
         _number("PMI_RANK"),
         _number("PMI_SIZE", default=1),
         _number("MPI_LOCALRANKID"),
+        _number("MPI_LOCALNRANKS"),
         first_host=_text("MASTER_ADDR"),
         port=_port(None),
     )
@@ -184,12 +188,21 @@ def _slurm() -> Job:
         _number("SLURM_PROCID"),
         _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1),
         _number("SLURM_LOCALID"),
+        _tasks_on(_number("SLURM_NODEID"), _text("SLURM_STEP_TASKS_PER_NODE") or _text("SLURM_TASKS_PER_NODE")),
         id=_text("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID") if known else "",
         on_one_machine=_number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES") == 1,
         first_host=_text("MASTER_ADDR") or _first_host(nodes),
         # Jobs that share a node have nearby ids, so this keeps them apart better than a hash would.
         port=_port(_number("SLURM_JOB_ID") + 997 * _number("SLURM_STEP_ID") if known else None),
     )
+
+
+def _tasks_on(node: int, counts: str) -> int:
+    """Of a list such as `8(x3),4`. Zero if that does not say."""
+    for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts):
+        if (node := node - int(nodes or 1)) < 0:
+            return int(tasks)
+    return 0
 
 
 def _first_host(nodes: str) -> str:

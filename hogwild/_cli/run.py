@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from hogwild._cli import values
+from hogwild.protocol import limits
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
@@ -32,6 +33,12 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
         help="the run's folder, for checkpoints and logs; the same again resumes (default: a new one in runs/)",
     )
     add("--address", help="join this server instead of starting one; --dir then holds no checkpoints")
+    add(
+        "--shards",
+        type=values.whole(1, limits.SHARDS),
+        metavar="N",
+        help="how many servers share the model (default: 1)",
+    )
     add("--name", help="the name of this job's model, where the script gives none (default: HOGWILD_NAME, or default)")
     add(
         "--restarts",
@@ -85,6 +92,7 @@ def _run(args: argparse.Namespace) -> int:
     from hogwild._launch.processes import launch, part_of_job
     from hogwild._launch.terminal import say
     from hogwild.protocol.address import parse_list
+    from hogwild.protocol.folders import saved_shards
     from hogwild.worker import job
     from hogwild.worker.discovery import run_folders
 
@@ -93,6 +101,7 @@ def _run(args: argparse.Namespace) -> int:
     given = {
         "--metrics": args.metrics,
         "--bind": args.bind,
+        "--shards": args.shards,
         "--keep": args.keep,
         "--checkpoint-every": args.checkpoint_every,
     }
@@ -100,7 +109,8 @@ def _run(args: argparse.Namespace) -> int:
     if args.address:
         parse_list(args.address)
         for flag in flags:
-            say(f"{flag} has no effect with --address; give it to `hogwild serve`")
+            remedy = "list the shards there" if flag == "--shards" else "give it to `hogwild serve`"
+            say(f"{flag} has no effect with --address; {remedy}")
     elif outer.workers > 1 and not args.dir:
         raise ValueError(
             f"{outer.launcher} has started {outer.workers} copies of `hogwild run`, and each would train alone. Have it"
@@ -137,12 +147,13 @@ def _run(args: argparse.Namespace) -> int:
             threads=args.threads,
             watch=watch,
             bind=args.bind,
-            server_flags=[f"{flag}={value}" for flag, value in flags.items() if flag != "--bind"]
+            shards=args.shards or 1,
+            server_flags=[f"{flag}={value}" for flag, value in flags.items() if flag not in ("--bind", "--shards")]
             + ["--insecure"] * args.insecure,
         )
     if code == USAGE_ERROR:
         say("a worker exited with code 2, for bad usage, so it was not restarted")
-    if not directory or args.address or not (directory / "checkpoints").exists():
+    if not directory or args.address or not ((directory / "checkpoints").exists() or saved_shards(directory)):
         return code
     if code:
         say(f"the run did not finish; its last state is saved in {shlex.quote(str(directory))}")

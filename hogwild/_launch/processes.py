@@ -13,16 +13,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from hogwild._launch import terminal
 from hogwild._launch.failures import RESTARTS, USAGE_ERROR, Ending, Tracebacks
 from hogwild._launch.output import Output
+from hogwild._launch.servers import has_stopped, serving
 from hogwild._launch.terminal import say
 from hogwild._launch.watching import Watching
 from hogwild.protocol import run_record
 from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.folders import make_folder, make_private
 from hogwild.worker import job, worker_status
-from hogwild.worker.discovery.server_process import Server
 
 _GRACE_SECONDS, _SENDING_SECONDS = 5, 120
 
@@ -137,6 +136,7 @@ def launch(
     *,
     address: str | None = None,
     bind: str | None = None,
+    shards: int = 1,
     directory: Path | None = None,
     name: str | None = None,
     part: job.Job | None = None,
@@ -167,16 +167,12 @@ def launch(
         if threads or "OMP_NUM_THREADS" not in os.environ:
             environment[variable] = str(threads or max(len(os.sched_getaffinity(0)) // workers, 1))
     with _signals_noted() as signals, contextlib.ExitStack() as cleanup:
-        server = None
-        if not address:
-            server = cleanup.enter_context(
-                Server(directory, bind=bind, _flags=server_flags, _say=terminal.write, _start=start)
-            )
-        environment["HOGWILD_ADDRESS"] = address = server.address if server else str(address)
+        servers = [] if address else cleanup.enter_context(serving(shards, directory, bind, server_flags, start))
+        environment["HOGWILD_ADDRESS"] = address = address or ",".join(each.address for each in servers)
         if logs := directory and directory / "logs":
             make_folder(logs.parent)
             make_private(logs)
-            if not server:
+            if not servers:
                 run_record.add_start(logs.parent, start)
                 environment[run_record.VARIABLE] = str(logs.parent.absolute())
         keeper = _Keeper()
@@ -185,7 +181,7 @@ def launch(
         watching = Watching(lambda: watch(address, worker_status.any_is_sharing(keeper.folder))) if watch else None
 
         def check() -> None:
-            if server and _has_stopped(server):
+            for server in filter(has_stopped, servers):
                 server.close()
                 raise HogwildError("the server was stopped while workers were running")
             if watching:
@@ -205,16 +201,12 @@ def launch(
             _stop(running)
             _tell_of_other_tracebacks(running, code is not None and not signals, logs)
             if watching:
-                watching.end(calls_again=code is not None and not _has_stopped(server))
+                watching.end(calls_again=code is not None and not any(map(has_stopped, servers)))
         if watching:
             watching.check()
         if code == 0:
             _tell_of_loners(started)
         return code
-
-
-def _has_stopped(server: Server | None) -> bool:
-    return server is not None and not server._running  # noqa: SLF001 (ours, but hidden from users)
 
 
 def _supervise(

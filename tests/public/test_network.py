@@ -12,7 +12,9 @@ from support import HOGWILD, ROOT, cli
 pytestmark = pytest.mark.network
 
 
-def test_torchrun_on_two_hosts_with_the_secret_on(shm, tmp_path):
+@pytest.mark.parametrize("shards", ["", "nodes"])
+def test_torchrun_on_two_hosts_with_the_secret_on(shm, tmp_path, monkeypatch, shards):
+    monkeypatch.setenv("HOGWILD_SHARDS", shards)
     environment = os.environ | {"HOGWILD_SECRET": cli("keygen").stdout.strip(), "HOGWILD_DIR": str(tmp_path / "run")}
     with network(2) as hosts:
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-addr={hosts[0].ip}"]
@@ -37,6 +39,7 @@ def test_torchrun_on_two_hosts_with_the_secret_on(shm, tmp_path):
         finally:
             for node in nodes:
                 node.terminate()
+    assert (tmp_path / "run/shard-1").exists() == bool(shards)
     assert cli("export", tmp_path / "run", tmp_path / "model.pt").returncode == 0
     assert [weight.item() for weight in torch.load(tmp_path / "model.pt").values()] == [-10, -20]
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 import slurm
 from support import HOGWILD, ROOT, Flat, cli, error_line, exported, free_port, torchrun
+from test_launched_shards import LEDGER, count
 
 import hogwild
 from hogwild.worker import job
@@ -121,6 +122,17 @@ def test_two_torchrun_nodes_meet_though_the_usual_port_is_taken(weights):
         assert other.wait(60) == 0
 
 
+@pytest.mark.launchers
+def test_torchrun_restarts_a_job_with_a_shard_on_each_node(script, tmp_path, monkeypatch):
+    set_variables(monkeypatch, "HOGWILD_SHARDS=nodes HOGWILD_DIR=run")
+    meeting = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1", *meeting]
+    with subprocess.Popen(command := [*launcher, script(LEDGER), "4", "fails"]) as other:
+        assert (result := run(*command)).returncode == other.wait(60) == 0, result.stderr
+    assert (tmp_path / "failed").exists() and (tmp_path / "run/shard-1").exists()
+    assert count(tmp_path) == [4] * 8
+
+
 def run(*command):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=180)
 
@@ -146,6 +158,11 @@ class TestSlurm:
 
     def test_two_nodes(self, weights):
         assert weights(run("srun", "--nodes=2", "--ntasks=2", sys.executable, UNEVEN)) == [-10, -20]
+
+    def test_a_shard_on_each_node(self, weights, monkeypatch, tmp_path):
+        monkeypatch.setenv("HOGWILD_SHARDS", "nodes")
+        assert weights(run("srun", "--nodes=2", "--ntasks=3", sys.executable, UNEVEN)) == [-10, -20, -30]
+        assert sorted(each.name for each in tmp_path.glob("run/shard-*")) == ["shard-0", "shard-1"]
 
     def test_a_batch_script_may_be_one_worker_or_start_its_own(self, weights):
         ask = f"{sys.executable} -c 'import hogwild; assert hogwild.workers() == 1'"

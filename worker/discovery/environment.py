@@ -26,7 +26,7 @@ def endpoints(address: str | None, timeout: float, *, start: bool) -> list[str]:
     here = job.current()
     saves = here.launcher in ("srun", "mpirun") and (os.environ.get("HOGWILD_DIR") or not job.is_interactive())
     if here.workers > 1 or here.launcher == "torchrun" or saves:
-        return [hosting.meet(here, timeout, start)]
+        return hosting.meet(here, timeout, start)
     if os.getpid() not in _private:
         if not start:
             raise HogwildError("no server to ask: pass address=, or set HOGWILD_ADDRESS")

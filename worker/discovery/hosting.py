@@ -24,7 +24,7 @@ from hogwild.protocol.messages import Status
 from hogwild.worker import exit_status
 from hogwild.worker.client import secret
 from hogwild.worker.client.connection import ask
-from hogwild.worker.discovery import run_folders
+from hogwild.worker.discovery import node_shards, run_folders, shard_folders
 from hogwild.worker.discovery.server_process import HANDOVER_SECONDS, Server
 from hogwild.worker.job import Job, allocation
 
@@ -33,7 +33,7 @@ log = logging.getLogger("hogwild")
 _LATE_JOINER_SECONDS = 60
 _SILENT_SECONDS = 30
 _PORT_KEY, _ID_KEY = "hogwild/port", "hogwild/id"
-_met: dict[Job, tuple[str, str]] = {}  # the address of a job's server, and the id that it has for the job
+_met: dict[Job, tuple[list[str], str]] = {}  # the addresses of a job's servers, and the first one's id for the job
 
 
 def job_id(here: Job) -> str:
@@ -64,18 +64,42 @@ def own_folder() -> Path:
     return folder
 
 
-def meet(here: Job, timeout: float, start: bool) -> str:
-    """The address of this job's server, once that is up."""
+def meet(here: Job, timeout: float, start: bool) -> list[str]:
+    """The addresses of this job's servers, once those are up."""
     if here not in _met:
         name = hashlib.sha256(repr((here.launcher, job_id(here), here.first_host, here.port)).encode()).hexdigest()[:16]
         store = _store(os.getpid()) if here.launcher == "torchrun" else None
         hosts = start and here.rank == 0 and _is_the_rank_itself()
         patience = max(timeout, HANDOVER_SECONDS) if store and here.rank else timeout  # torchrun ends us if 0 dies
         bind, address = _addresses(here, name, store, hosts, patience)
+        has_shards = node_shards.are_wanted(here)
         if hosts:
-            _host(here, name, bind, address, HANDOVER_SECONDS if here.restarted else timeout)
-        _met[here] = address, _wait_for(here, name, address, patience)
-    return _met[here][0]
+            folder = Path(os.environ.get("HOGWILD_DIR") or _new_folder(here, name))
+            _host(here, name, bind, address, shard_folders.of_shard(folder, 0, None) if has_shards else folder, timeout)
+        server = _wait_for(here, name, address, patience)
+        _met[here] = _with_shards(here, bind, address, server, patience) if has_shards else [address], server["job"]
+    return list(_met[here][0])
+
+
+def _new_folder(here: Job, name: str) -> Path:
+    return run_folders.of_job(Path(sys.argv[0]).stem.lstrip("-") or "job", sys.argv, job_id(here) or name)
+
+
+def _with_shards(here: Job, first_bind: str, first: str, server: dict[str, Any], patience: float) -> list[str]:
+    """`server` is the first shard's status."""
+
+    def start(number: int, count: int, ip: str | None) -> int:
+        folder = shard_folders.of_shard(
+            Path(os.environ.get("HOGWILD_DIR") or Path(server["dir"]).parent), number, count
+        )
+        if not number:
+            return addresses.host_and_port(first)[1]
+        port = here.port + number if os.environ.get("HOGWILD_PORT") else 0
+        bind = node_shards.with_port(ip or addresses.host_and_port(first_bind)[0], port)
+        return _host(here, server["job"], bind, bind if ip else first, folder, patience)
+
+    is_first_on_node = here.local_rank == 0 and _is_the_rank_itself()
+    return node_shards.find(here, first, server["job"], patience, start if is_first_on_node else None)
 
 
 @functools.cache
@@ -139,8 +163,8 @@ def _agreed_port(here: Job, store: Any, hosts: bool, patience: float) -> int:
 _HOW_IT_STARTS = "it does so when it makes its first hogwild optimizer"
 
 
-def _wait_for(here: Job, name: str, address: str, patience: float) -> str:
-    """Returns the server's id for the job."""
+def _wait_for(here: Job, name: str, address: str, patience: float) -> dict[str, Any]:
+    """Returns the server's status."""
     deadline, found = time.monotonic() + patience, "nothing answers there"
     tell_at = time.monotonic() + _SILENT_SECONDS
     while True:
@@ -148,9 +172,9 @@ def _wait_for(here: Job, name: str, address: str, patience: float) -> str:
             tell_at = deadline + _SILENT_SECONDS
             log.warning("hogwild: worker %d is waiting for rank 0 to start a server; %s", here.rank, _HOW_IT_STARTS)
         with contextlib.suppress(UnreachableError):
-            job = ask(address, Status(), min(patience, 5)).info["server"].get("job") or ""
-            if job.startswith(name):
-                return str(job)
+            server: dict[str, Any] = ask(address, Status(), min(patience, 5)).info["server"]
+            if (server.get("job") or "").startswith(name):
+                return server
             found = "the server there is another job's. Set HOGWILD_PORT to a free port"
         if time.monotonic() > deadline:
             raise UnreachableError(
@@ -160,10 +184,9 @@ def _wait_for(here: Job, name: str, address: str, patience: float) -> str:
         time.sleep(0.2)
 
 
-def _host(here: Job, name: str, bind: str, address: str, handover: float) -> None:
-    directory = os.environ.get("HOGWILD_DIR") or run_folders.of_job(
-        Path(sys.argv[0]).stem.lstrip("-") or "job", sys.argv, job_id(here) or name
-    )
+def _host(here: Job, name: str, bind: str, reached_at: str, directory: Path, timeout: float) -> int:
+    """Returns the server's port, or 0 for a Unix socket. `reached_at` has the host that others reach it by."""
+    handover = HANDOVER_SECONDS if here.restarted else timeout
     # No lease: a rank that is slow to make its next step must not be taken for finished.
     flags = ["--lease=1e9", f"--job={name}.{secrets.token_hex(8)}", f"--handover={min(handover, HANDOVER_SECONDS)}"]
     start = run_record.start_of_this_process(launcher=here.launcher, workers=here.workers)
@@ -173,12 +196,15 @@ def _host(here: Job, name: str, bind: str, address: str, handover: float) -> Non
         if "address is already in use" in str(error):
             raise HogwildError(f"{error}. Set HOGWILD_PORT to a free port in every worker") from None
         raise
+    port = addresses.host_and_port(server.address)[1] if bind.startswith("tcp://") else 0
+    address = node_shards.with_port(addresses.host_and_port(reached_at)[0], port) if port else reached_at
     finish = functools.partial(_finish, server, here, address, _joins(_models(address)), os.getpid())
     if multiprocessing.parent_process():  # such a process may skip atexit
         multiprocessing.util.Finalize(None, finish, exitpriority=5)
     else:
         atexit.register(finish)
-    log.warning("hogwild: rank 0 serves at %s, and saves in %s", address, directory)
+    log.warning("hogwild: rank %d serves at %s, and saves in %s", here.rank, address, directory)
+    return port
 
 
 def _models(address: str) -> dict[str, Any]:
