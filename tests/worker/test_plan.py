@@ -129,8 +129,14 @@ def lookup():
 @pytest.mark.parametrize("options", [{}, {"clamp": (-1, 1), "clip_norm": 0.1}, {"accumulate": 2}])
 @pytest.mark.parametrize("sharded", [False, True], ids=["one server", "shards"])
 def test_a_steady_loop_keeps_its_plan(at, shards, sharded, make, options, monkeypatch):
-    (model, forward), plans, plan_type = make(), [], replica.PushPlan
-    monkeypatch.setattr(replica, "PushPlan", lambda *args: plans.append(step) or plan_type(*args))
+    (model, forward), plans = make(), []
+
+    class Counted(replica.PushPlan):
+        def __init__(self, *args):
+            plans.append(step)
+            super().__init__(*args)
+
+    monkeypatch.setattr(replica, "PushPlan", Counted)
     with hogwild.Adam(model, **options, **at | ({"address": ",".join(shards)} if sharded else {})) as optimizer:
         for step in range(8):
             optimizer.zero_grad()

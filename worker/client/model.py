@@ -67,6 +67,7 @@ class ModelClient:
             shard.reached = functools.partial(_reached, self.shards)
         self.lock = threading.RLock()  # callers hold it, since a socket takes one thread at a time
         self.busy = False  # true during a request, to detect re-entry from a signal handler
+        self.wait_for_push: Callable[[], object] | None = None  # that another thread is making without the lock
         self.closed, self._process = False, _process
         self.failure: HogwildError | None = None  # found by another thread, and raised by every later call
         self._has_unread_changes = False  # `refresh` has seen a change that no push made
@@ -111,6 +112,8 @@ class ModelClient:
         return self._first.policy
 
     def _exclusively(self, call: Callable[[Argument], Result], argument: Argument) -> Result:
+        if self.wait_for_push:
+            self.wait_for_push()
         if self.busy:
             raise HogwildError(FROM_A_HANDLER)
         self.busy = True
@@ -272,10 +275,26 @@ class ModelClient:
         """The shards whose tables have gone back, unless a shared loop has made up for that."""
         return tuple(shard.index for shard in self.shards if shard.has_lost_rows)
 
-    def note_weights(self) -> None:
-        """Notes that the worker's weights are as of the last reply. Its next push's staleness counts from there."""
+    def note_weights(self, versions: Sequence[int] = ()) -> None:
+        """Notes that the worker's weights are of these, or of the last reply. A push's staleness counts from there."""
         for shard in self.shards:
-            shard.based_on, shard.holds_copy = shard.version, True
+            shard.based_on = min(versions[shard.index], shard.version) if versions else shard.version
+            shard.holds_copy = True
+
+    @property
+    def based_on(self) -> list[int]:
+        return [shard.based_on for shard in self.shards]
+
+    @contextlib.contextmanager
+    def gradients_from(self, versions: Sequence[int]) -> Iterator[None]:
+        """For a push of gradients from earlier weights than the worker now has."""
+        try:
+            for shard, version in zip(self.shards, versions, strict=True):
+                shard.earlier_weights = version
+            yield
+        finally:
+            for shard in self.shards:
+                shard.earlier_weights = None
 
     @property
     def needs_pull(self) -> bool:

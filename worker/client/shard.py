@@ -115,6 +115,7 @@ class ShardClient:
         self.pushes_rows: Callable[[], bool] = bool  # whether it trains any tensor that `own_copy` lacks
         self._wrote_at = -1  # the version at which it last stored or edited weights
         self.edits = collections.deque[tuple[m.Edit, Sequence[Bytes]]]()  # that have had no answer yet
+        self.earlier_weights: int | None = None  # the version of the gradients, if the worker has had a reply since
         self.temporary = False
         self.is_unlike = False  # whether the workers' gradients differed, as of its last push
         self.looks_up = False  # whether it reaches all of the model's tables by lookups, and holds none
@@ -225,11 +226,16 @@ class ShardClient:
             return self.call(m.Report(model=self.name))
         return self.call(message, pieces.__iter__)
 
+    @property
+    def gradients_from(self) -> int:
+        """The version of the weights that a push's gradients were computed at."""
+        return self.based_on if self.earlier_weights is None else min(self.earlier_weights, self.based_on)
+
     def message_for(self, transfer: Transfer, layout: PayloadLayout) -> m.Pull:
         if transfer.groups is None:
             return m.Pull(model=self.name, table=layout.table)
         return m.Push(
-            model=self.name, table=layout.table, groups=transfer.groups, based_on=self.based_on,
+            model=self.name, table=layout.table, groups=transfer.groups, based_on=self.gradients_from,
             look_ahead=self.wants_offsets, commit=transfer.commit,
         )  # fmt: skip
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import threading
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -24,7 +25,7 @@ from hogwild.worker.optim.accumulation import Window
 from hogwild.worker.optim.groups import OptionReader, check_group, torch_defaults
 from hogwild.worker.optim.hyperparameters import as_made
 from hogwild.worker.optim.keywords import Keywords
-from hogwild.worker.optim.progress import Progress
+from hogwild.worker.optim.progress import Progress, checked_report
 from hogwild.worker.optim.session import Session, SessionOwner
 from hogwild.worker.optim.state import is_left_out
 from hogwild.worker.optim.state_view import StateView
@@ -81,8 +82,10 @@ class SharedOptimizer(SessionOwner, Optimizer):
 
         own = {"accumulate": keywords.accumulate, "clamp": keywords.clamp, "clip_norm": keywords.clip_norm}
         owner = Owner(
-            optimizers=Hook(self._as_list), followed=Hook(self._followed), steps_ahead=keywords.accumulate,
-            flush=Hook(self._flush), catch_up=Hook(self._catch_up_with_others), discard=Hook(self._window.close, ()),
+            optimizers=Hook(self._as_list), followed=Hook(self._followed),
+            steps_ahead=keywords.accumulate * (1 + keywords.overlap),
+            land=Hook(self._land), flush=Hook(self._flush), catch_up=Hook(self._catch_up_with_others),
+            discard=Hook(self._window.close, ()),
         )  # fmt: skip
         self._session = session = Session(describe, Hook(self._groups), keywords, lambda: as_made([self], own), owner)
         self._replica, self._policy, self._feed = session.replica, session.policy, session.feed
@@ -147,6 +150,8 @@ class SharedOptimizer(SessionOwner, Optimizer):
                 " call step() after graph.replay()"
             )
         options = self._reader.read_all(self.param_groups, lr)
+        if (overlap := self._session.overlap) and not overlap.finish(is_in_step=True):
+            return False
         self._feed.share_loads()
         if self._state.pending or self.state is not self._state.dict:
             self._update_structure()
@@ -171,7 +176,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
             return self._push_gradients(options, written)
         except BaseException as error:
             if not self._window.calls:  # or its push is still to come
-                self._feed.held.after_failed_push(isinstance(error, RejectedError), self._window.size)
+                self._feed.held.after_failed_push(isinstance(error, RejectedError), self._window.size == 1)
             raise
 
     def _push_gradients(self, options: tuple[Options, ...], written: list[Any]) -> bool:
@@ -199,6 +204,11 @@ class SharedOptimizer(SessionOwner, Optimizer):
                 else each
                 for local, each in pairs
             ]
+        if overlap := self._session.overlap:
+            self._feed.held.start_push()
+            if not self._feed.held.sending or self._feed.keeps_batches():
+                overlap.start(gradients, options, written)
+            return
         try:
             if self._feed.is_used:
                 dropped = self._feed.push(gradients, options, written)
@@ -213,9 +223,14 @@ class SharedOptimizer(SessionOwner, Optimizer):
             warn("a push was dropped as too stale; the optimizer's `dropped` counts them")
 
     def _flush(self) -> None:
-        if self._window.calls:
+        if self._window.calls or self._session.overlap:
             with self._session.call():
                 self._push_window()
+
+    def _land(self) -> None:
+        if self._session.overlap:
+            with self._session.call(may_interrupt=True):
+                pass
 
     def _catch_up_with_others(self, always: bool = False) -> None:
         with self._session.call():
@@ -271,7 +286,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
     @property
     def dropped(self) -> int:
         """How many of this worker's pushes were dropped as too stale."""
-        return self._dropped
+        return self._session.overlap.dropped if self._session.overlap else self._dropped
 
     @property
     def join_number(self) -> int:
@@ -288,7 +303,13 @@ class SharedOptimizer(SessionOwner, Optimizer):
 
     def report(self, **values: float | Tensor) -> None:
         """Sends metrics, for `hogwild status`, Prometheus and TensorBoard."""
-        self.report_progress(metrics={name: [value] for name, value in values.items()})
+        metrics = {name: [value] for name, value in values.items()}
+        if overlap := self._session.overlap:
+            self._replica.client.check_usable()
+            with self._replica.client.lock:
+                overlap.report(checked_report({}, metrics, {})["metrics"])
+        else:
+            self.report_progress(metrics=metrics)
 
     def report_progress(
         self,
@@ -374,14 +395,15 @@ class SharedOptimizer(SessionOwner, Optimizer):
         if not (self._has_joined and self._replica.client.usable):
             return
         session, client = self._session, self._replica.client
+        if failed and session.overlap:  # before it waits for the push
+            client.shorten_timeout()
         if not session.may_close(functools.partial(self._close, asked, failed)):
             return
         try:
             with session.call():
                 if failed or not (asked or job.current().launcher):  # a launcher restarts its server
                     client.shorten_timeout()
-                if self._window.calls:
-                    self._push_window()
+                self._push_window()
                 if session.share_before_leaving(asked, failed) and asked and self._policy.begun:
                     self._state.publish()
         finally:
@@ -389,6 +411,17 @@ class SharedOptimizer(SessionOwner, Optimizer):
 
     def _push_window(self) -> None:
         """Unlike a step, it shares no edit that has been made since the last gradient."""
+        if not self._window.calls:
+            return
         self._update_structure()
         with self._replica.keeping_edits(self._replica.synced()):
             self._push(self._window.close(self._replica.structure.trained), self._options(), [])
+        if self._session.overlap:
+            self._session.overlap.finish()
+
+    def __del__(self, *_: object) -> None:
+        overlap = self._session.overlap if self._has_joined else None
+        if overlap and overlap.thread.is_calling:  # the collector may run anywhere, and closing waits for that thread
+            threading.Thread(target=self.__del__).start()
+        else:
+            super().__del__()

@@ -22,6 +22,7 @@ class ServerOptions(TypedDict, total=False):
 class SharingOptions(ServerOptions, total=False):
     groups: Iterable[dict[str, Any]] | None
     accumulate: int
+    overlap: bool
     clamp: tuple[float | None, float | None] | None
     clip_norm: float | None
     staleness: str | None
@@ -38,6 +39,7 @@ class Keywords:
     reseed: bool = True
     groups: Iterable[dict[str, Any]] | None = None
     accumulate: int = 1
+    overlap: bool = False
     clamp: tuple[float | None, float | None] | None = None
     clip_norm: float | None = None
     staleness: str | None = None
@@ -59,7 +61,7 @@ class Keywords:
     def __post_init__(self) -> None:
         if self.name is not None and not (isinstance(self.name, str) and 0 < len(self.name) <= limits.NAME_LENGTH):
             raise ValueError(f"name must be a string of 1 to {limits.NAME_LENGTH} characters")
-        for name, value in {"fresh": self.fresh, "reseed": self.reseed}.items():
+        for name, value in {"fresh": self.fresh, "reseed": self.reseed, "overlap": self.overlap}.items():
             if not isinstance(value, bool):
                 raise ValueError(f"{name} must be True or False, got {value!r}")
         if self.transport not in choice.NAMES:

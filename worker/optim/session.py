@@ -22,6 +22,7 @@ from hogwild.worker.hooks import Hook
 from hogwild.worker.optim import lifetime
 from hogwild.worker.optim.claim import ModelClaim
 from hogwild.worker.optim.keywords import Keywords
+from hogwild.worker.optim.overlap import Overlap, check_can_overlap
 from hogwild.worker.optim.progress import Progress, checked_report
 from hogwild.worker.optim.schedule import FollowedSchedules
 from hogwild.worker.replica.policy import EditPolicy
@@ -72,6 +73,7 @@ class Session:
         """`describe` is given the spec of the stored model that this worker is about to join, if there is one."""
         self._is_stepping, self.calls = False, CallStack()
         self._postponed = collections.deque[Callable[[], object]]()  # what signal handlers have asked for
+        self.overlap: Overlap | None = None
         self.heard_at = time.monotonic()
         self.followed = FollowedSchedules()
         endpoints = environment.endpoints(keywords.address, keywords.timeout, start=True)
@@ -88,6 +90,8 @@ class Session:
             if stored := None if keywords.fresh else client.describe()[0].spec:
                 registration.check_versions(client, even_in_use=False)
             structure = describe(stored)
+            if keywords.overlap:
+                check_can_overlap(structure)
             if keywords.fresh:
                 hold_rows_from(endpoints[0], name)
             undo.callback(joining.restorer(structure.tensors))
@@ -108,6 +112,7 @@ class Session:
             adopted = self.policy.join(keywords.staleness)
             lifetime.tell_of_resuming(self.replica, self.policy.given_weights, adopted, left_behind, keywords)
             self.feed = Feed(self.replica, self.policy, owner, keywords.reseed, Hook(self._is_in_a_call))
+            self.overlap = Overlap(self.replica, self.feed.held) if keywords.overlap else None
             undo.pop_all()
         for shard in client.shards if len(endpoints) > 1 else ():
             shard.add_fallback(*candidates("wire"))
@@ -115,7 +120,13 @@ class Session:
     @property
     def interrupts(self) -> bool:
         """With the lock held: whether this call has come in the middle of another, as a signal handler's does."""
+        if self.overlap:
+            self.overlap.wait()
         return self._is_stepping or self.client.busy
+
+    @property
+    def version(self) -> int:
+        return (self.overlap or self.client).version
 
     def _is_in_a_call(self) -> bool:
         return self.calls.is_in_a_call or self._is_stepping
@@ -130,6 +141,8 @@ class Session:
                     raise HogwildError(FROM_A_HANDLER)
                 yield
                 return
+            if self.overlap:  # a call that may interrupt leaves the model alone, since it may be in use
+                self.overlap.land() if may_interrupt else self.overlap.finish()
             self._run_postponed()
             self.client.check_usable()
             yield
@@ -139,7 +152,7 @@ class Session:
     def step(self, take: Callable[[float | None], bool], lr: float | None) -> None:
         """As `call`, but quicker. `take` returns whether it has pushed."""
         with self.client.lock:
-            if self._is_stepping or self.client.busy:
+            if self.interrupts:
                 raise HogwildError(FROM_A_HANDLER)
             self._is_stepping = True
             try:
@@ -155,7 +168,7 @@ class Session:
     def _after_reply(self) -> None:
         self.heard_at = time.monotonic()
         if self.followed.schedulers:
-            self.followed.advance(self.client.version)
+            self.followed.advance(self.version)
 
     def may_close(self, close: Callable[[], None]) -> bool:
         """False if it is closed, or in the middle of another call. `close` is then called after that one."""
@@ -198,6 +211,8 @@ class Session:
             if tag is not None:
                 self.feed.check_has_lost_nothing()
             if not self.interrupts:
+                if self.overlap:
+                    self.overlap.finish()
                 self.replica.look_ahead.remove()
                 share(tag)
             return client.checkpoint(tag)
@@ -228,6 +243,8 @@ class Session:
     def close(self, owner: object, asked: bool) -> None:
         with contextlib.closing(self._claim), contextlib.closing(self.replica):
             self.feed.saves.unhook()
+            if self.overlap:
+                self.overlap.thread.close()
             bases = self.replica.bases
             is_shared = self.replica.pushes and bases.all_fit() and not bases.all_edited(self.replica.stepped)
             weights = self.policy.hash_of_weights() if is_shared else 0
@@ -243,7 +260,7 @@ class SessionOwner:
     def version(self) -> int:
         """Pushes applied to this model by all workers, as of the last reply."""
         self._session.feed.knows_the_step = True
-        return self._session.client.version
+        return self._session.version
 
     @property
     def transport(self) -> str:

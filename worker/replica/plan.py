@@ -1,7 +1,8 @@
 """The push plan: what a step sends and gets back, worked out once and kept until something changes."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from hogwild.engine.calls import clipping, faults
 from hogwild.engine.lookups import summed
 from hogwild.protocol import entries as column
 from hogwild.protocol.entries import NO_TARGET, READ, STORED, WRITE, Clipping, Entry, as_array
+from hogwild.protocol.errors import HogwildError
 from hogwild.protocol.lookups import Lookup
 from hogwild.worker.replica.tensor import LocalTensor
 from hogwild.worker.tables.rows import ids_and_values
@@ -204,3 +206,46 @@ class PushPlan:
             if into is not None:
                 local.copy_rows_from_host(ids, into)
         mark_edited(self._updated)  # as torch's optimizers do, so that a backward pass through old weights fails
+
+
+class CopiedPlan(PushPlan):
+    """Sends copies, and receives into memory of its own, so that the script may use its tensors meanwhile."""
+
+    def __init__(
+        self, trained: Sequence[LocalTensor], gradients: Gradients, written: Sequence[LocalTensor],
+        read: Sequence[LocalTensor], offsets: Mapping[LocalTensor, Tensor], _: Mapping[LocalTensor, int],
+    ) -> None:  # fmt: skip
+        pairs = zip(trained, gradients, strict=True)
+        for local in (local for local, each in pairs if each is not None and each.layout is not torch.strided):
+            raise HogwildError(f"{local.name!r} has a sparse gradient, which overlap=True cannot push. Leave that out")
+        self._has_gradient = [each is not None for each in gradients]
+        self._trained = list(itertools.compress(trained, self._has_gradient))
+        self._sent = {local: local.new_staging() for local in (*self._trained, *written)}
+        self._own_offsets = {local: torch.empty_like(each) for local, each in offsets.items() if local in self._sent}
+        super().__init__(trained, [self._sent.get(local) for local in trained], written, read, self._own_offsets, {})
+        self._replies, self._scripts_offsets = {local: local.new_staging() for local in self._tensors}, offsets
+        for entry, local in zip(self.entries, self._tensors, strict=True):
+            entry[column.SOURCE] = self._sent[local].data_ptr() if local in self._sent else 0
+            entry[column.TARGET], entry[column.BASE_SHIFT] = self._replies[local].data_ptr(), 0
+            entry[column.SOURCE_TYPE] = entry[column.TARGET_TYPE] = STORED
+
+    def load(self, gradients: Gradients) -> bool:
+        given = [each for each in gradients if each is not None and each.layout is torch.strided]
+        if self._has_gradient != [each is not None for each in gradients] or len(given) != len(self._trained):
+            return False
+        for local, gradient in zip(self._trained, given, strict=True):
+            if gradient.shape != local.spec.shape:
+                raise local.wrong_shape(gradient)
+            self._sent[local].copy_(gradient.detach())
+        for local in self.written:
+            local.copy_to_host()  # for `check_rows_and_buffers`
+            self._sent[local].copy_(local.data)
+        return True
+
+    def take_reply(self, tensors: Iterable[LocalTensor]) -> None:
+        for local in tensors:
+            local.write(self._replies[local])
+        for local, offsets in self._own_offsets.items():
+            if local in self._scripts_offsets:
+                self._scripts_offsets[local].copy_(offsets)
+        mark_edited(self._updated)

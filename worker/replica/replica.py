@@ -3,7 +3,7 @@
 import contextlib
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from hogwild.protocol.batches import Commit
 from hogwild.protocol.edits import ASSIGN, Change
 from hogwild.protocol.entries import READ, Clipping, as_array
 from hogwild.protocol.errors import HogwildError, LimitError, RejectedError
-from hogwild.protocol.messages import Edit, Report
+from hogwild.protocol.messages import Done, Edit, Report
 from hogwild.protocol.rules import WEIGHTS, Options
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.client.tasks import despite_interrupts
@@ -23,13 +23,15 @@ from hogwild.worker.replica.edits import change_of, hash_of_load
 from hogwild.worker.replica.loads import Loads
 from hogwild.worker.replica.look_ahead import NO_PARAMETERS, LookAhead, Parameters
 from hogwild.worker.replica.owners import Owners
-from hogwild.worker.replica.plan import Gradients, PushPlan
+from hogwild.worker.replica.plan import CopiedPlan, Gradients, PushPlan
 from hogwild.worker.replica.sparse import SparseTables, sparse_weights
 from hogwild.worker.replica.structure import Structure
 from hogwild.worker.replica.tensor import LocalTensor, check_apart, fingerprint, names
 from hogwild.worker.tables.remote import RemoteTables
 from hogwild.worker.torch_internals import mark_edited
 from hogwild.worker.warn import failing_the_job
+
+_Plan = TypeVar("_Plan", bound=PushPlan)
 
 
 class Replica:
@@ -242,13 +244,9 @@ class Replica:
         commit: Commit | None = None,
     ) -> tuple[bool, tuple[int, ...] | None]:
         """Follows `share_before_push`. Returns whether the push was dropped as stale, and the reply's `batches`."""
-        client, plan, batcher = self.client, self._plan, self.remote.batcher
-        ahead = self.look_ahead.ahead if self._looks_ahead else NO_PARAMETERS
-        is_current = self._planned_for == (self.bases.generation, ahead)
-        if not (plan and is_current and plan.written == written and plan.load(gradients)):
-            plan = self._new_plan(gradients, written, ahead)
+        client, plan, batcher = self.client, self._loaded_plan(PushPlan, gradients, written), self.remote.batcher
         rows = self._share_rows_in(plan) if plan.rows else {}
-        clipping = self._validate(plan) if self._validates_first else None
+        clipping = self._validate(plan, len(client.shards) > 1) if self._validates_first else None
         if plan.lookups:
             self.remote.before_push(plan.lookups)
         prefetched = batcher.before_push() if batcher.has_work else ()
@@ -267,19 +265,49 @@ class Replica:
             raise
         self.note_push(dropped)
         self.bases.note_push()
-        client.note_weights()
-        if client.needs_pull:
-            self.pull(tables=False)
-            if missed := self.bases.edited():  # in a large frozen tensor, which the pull has compared whole
-                self.share(missed)
+        self._after_reply()
         if self.sparse.all or self.remote.all:
             self._after_pushing_rows(rows)
         self.look_ahead.after_step()
-        if self._looks_ahead:
-            self.hook_look_ahead()
         return dropped, batches
 
-    def _new_plan(self, gradients: Gradients, written: Sequence[LocalTensor], ahead: Parameters) -> PushPlan:
+    def _after_reply(self, versions: Sequence[int] = ()) -> None:
+        self.client.note_weights(versions)
+        if self.client.needs_pull:
+            self.pull(tables=False)
+            if not versions and (missed := self.bases.edited()):  # the pull has compared large frozen ones whole
+                self.share(missed)
+        if self._looks_ahead:
+            self.hook_look_ahead()
+
+    def copy_push(self, gradients: Gradients, written: list[LocalTensor]) -> tuple[CopiedPlan, Clipping | None]:
+        """As `push`, up to the sending, which is left to another thread. It makes all of the server's checks."""
+        plan = self._loaded_plan(CopiedPlan, gradients, written)
+        clipping = self._validate(plan, checks_all=True)
+        self.bases.accept(dict.fromkeys(written))
+        self.look_ahead.after_step()
+        return plan, clipping
+
+    def take_copied_reply(self, plan: CopiedPlan, done: Done, versions: Sequence[int]) -> None:
+        self.look_ahead.remove()
+        self.bases.rebind()
+        received = set(plan.received).intersection(self.bases.tensors)
+        with self.keeping_edits(received.intersection(self.bases.edited())):
+            plan.take_reply(received)
+            self.bases.accept(dict.fromkeys(received))
+        self._looks_ahead = done.look_ahead
+        self._after_reply(versions)
+
+    def _loaded_plan(self, kind: type[_Plan], gradients: Gradients, written: list[LocalTensor]) -> _Plan:
+        plan, ahead = self._plan, self.look_ahead.ahead if self._looks_ahead else NO_PARAMETERS
+        is_current = self._planned_for == (self.bases.generation, ahead)
+        if isinstance(plan, kind) and is_current and plan.written == written and plan.load(gradients):
+            return plan
+        return self._new_plan(kind, gradients, written, ahead)
+
+    def _new_plan(
+        self, kind: type[_Plan], gradients: Gradients, written: Sequence[LocalTensor], ahead: Parameters
+    ) -> _Plan:
         self._plan, trained, known = None, self.structure.trained, self._has_sparse_gradient
         pairs = zip(trained, gradients, strict=True)
         kinds = {
@@ -294,9 +322,7 @@ class Replica:
         if self._planned_for[0] != self.bases.generation:
             check_apart(self.structure.tensors)
         self.look_ahead.use([local for local in kinds if id(local.tensor) in ahead and not local.by_rows])
-        plan = PushPlan(
-            trained, gradients, written, self._received_whole, self.look_ahead.offsets, self.bases.checksums
-        )
+        plan = kind(trained, gradients, written, self._received_whole, self.look_ahead.offsets, self.bases.checksums)
         if not plan.load(gradients):
             raise HogwildError("a gradient changed during step(), from another thread; nothing was applied")
         self._plan, self._planned_for = plan, (self.bases.generation, ahead)
@@ -327,11 +353,11 @@ class Replica:
         for local in rows.keys() & self.edited_in_training:  # such a loop may edit the rows that it has just trained
             self.bases.suspect(local, rows[local])
 
-    def _validate(self, plan: PushPlan) -> Clipping | None:
+    def _validate(self, plan: PushPlan, checks_all: bool) -> Clipping | None:
         """Clamping would hide a fault from the server, and shards must all take a push or none."""
         try:
             clipping = plan.measure(self._clamp, self._clip_norm)
-            if len(self.client.shards) > 1:
+            if checks_all:
                 plan.check_rows_and_buffers()
         except RejectedError:
             self.note_refusal()

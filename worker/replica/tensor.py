@@ -116,7 +116,7 @@ class LocalTensor:
         self._bind(self.tensor)
 
     @torch.inference_mode(False)
-    def _new_staging(self) -> Tensor:
+    def new_staging(self) -> Tensor:
         return torch.empty(self.spec.shape, dtype=self.stored, device="cpu", pin_memory=self.data.is_cuda)
 
     @property
@@ -125,7 +125,7 @@ class LocalTensor:
         if not self.staged:
             return self.data
         if self._staging is None:
-            self._staging = self._new_staging()
+            self._staging = self.new_staging()
         return self._staging
 
     @property
@@ -196,7 +196,7 @@ class LocalTensor:
         if has_lost_its_memory(gradient):
             raise HogwildError(f"the gradient of {self.spec.name!r} has no memory behind it; nothing was applied")
         if self._gradient_staging is None:
-            self._gradient_staging = self._new_staging()
+            self._gradient_staging = self.new_staging()
         return self._gradient_staging.copy_(gradient.detach()).data_ptr()
 
 

@@ -159,11 +159,7 @@ class Feed:
         replica, held = self._replica, self.held
         held.start_push()
         while held.sending:
-            if held.must_ask:
-                held.ask()
-            if held.take_loss():  # another worker has had its batches
-                replica.revert_buffers()
-                replica.pull()
+            if not self.keeps_batches():
                 return False
             try:
                 dropped, batches = replica.push(gradients, options, written, held.commit())
@@ -173,6 +169,15 @@ class Feed:
                 held.after_push(batches)
                 return dropped
         return replica.push(gradients, options, written)[0]
+
+    def keeps_batches(self) -> bool:
+        """Those that it is about to push. If another worker has had them, this one takes the shared weights."""
+        if self.held.must_ask:
+            self.held.ask()
+        if has_lost := self.held.take_loss():
+            self._replica.revert_buffers()
+            self._replica.pull()
+        return not has_lost
 
     def before_leaving(self, failed: bool) -> None:
         """With the client's lock. As in one process, the batches since the script's last step are never applied."""

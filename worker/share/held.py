@@ -71,11 +71,11 @@ class HeldBatches:
     def note_revoked(self) -> None:
         self._generation = 0
 
-    def after_failed_push(self, is_refused: bool, steps: int) -> None:
+    def after_failed_push(self, is_refused: bool, may_step_again: bool) -> None:
         """Unless it `is_refused`, only the server knows whether it has committed its batches."""
         if is_refused:  # they would only be refused again
             return self.finish(self.sending, self.stepped)
-        if steps == 1:  # the script still has the gradient, and may step again
+        if may_step_again:  # the script still has the gradient
             self.used.extendleft(reversed([*self.sending, *self.stepped]))
         return self.give_back(self.sending, self.stepped)
 

@@ -100,7 +100,7 @@ class Direct(Transport):
             if commit:
                 batches.before_push(self._hand_for(commit), slot, commit, shard.seq)
             try:
-                version, dropped = slot.push(push, clipping, seq=shard.seq, based_on=shard.based_on)
+                version, dropped = slot.push(push, clipping, seq=shard.seq, based_on=shard.gradients_from)
             except ExpiredError:
                 raise DetachedError("the server has left this memory") from None
         if words[at.FREED]:  # what it has read may be zeros. The next server answers again, and applies nothing twice
