@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-quick test-long lint test-integration test-launchers test-ray test-network test-compose test-gpu soak bench bench-local-steps bench-frameworks
+.PHONY: setup demo test test-quick test-long lint test-integration test-launchers test-ray test-network test-compose test-gpu soak bench bench-across-machines bench-local-steps bench-frameworks
 
 setup: .venv/.has-test
 
@@ -90,6 +90,10 @@ bench: .venv/.has-bench
 	$(BIN)/python benchmarks/step_profile.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/serving.py
+
+# Makes network namespaces, so needs root.
+bench-across-machines: .venv/.has-bench
+	$(BIN)/python benchmarks/across_machines.py "$(FASHION_MNIST)"
 
 # Makes network namespaces, so needs root. SHAKESPEARE is the path of Tiny Shakespeare's input.txt.
 bench-local-steps: .venv/.has-bench

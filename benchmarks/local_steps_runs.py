@@ -20,7 +20,6 @@ import torchft
 from common import in_processes, serving
 from hosts import Host, network
 from local_steps_task import EVERY, GPT, SLOWER, WORKERS, Learner, Settings, Text, held_out_loss, weights_of
-from slow_links import enter
 from torch import Tensor, distributed, nn
 from torchft.checkpointing.pg_transport import PGTransport
 from torchft.coordination import LighthouseServer
@@ -195,7 +194,7 @@ class _Trial:
         )
 
     def _process(self, rank: int, barrier: Any) -> Any:
-        enter(self._hosts[rank if rank < self._setup.workers else -1])
+        self._hosts[rank if rank < self._setup.workers else -1].enter()
         os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
         _keep_only_pythons_errors()
         if rank == self._setup.workers:

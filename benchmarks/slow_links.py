@@ -1,7 +1,6 @@
 """Compression and shards, with each server behind its own 200 Mbit/s link. Makes network namespaces, so needs root."""
 
 import contextlib
-import ctypes
 import functools
 import time
 from statistics import mean
@@ -17,13 +16,8 @@ import hogwild
 MEGABITS = 200
 
 
-def enter(host: Host) -> None:
-    with open(f"/run/netns/{host.name}") as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-
-
 def train(host: Host, address: str, compress: str | None, seed: int, *_: Any) -> tuple[float, float]:
-    enter(host)
+    host.enter()
     model, at = digits.classifier(256, seed), {"address": address, "name": f"{compress} {seed}"}
     with hogwild.Adam(model, transport="wire", compress=compress, **at) as optimizer:
         start = time.monotonic()
@@ -36,7 +30,7 @@ def train(host: Host, address: str, compress: str | None, seed: int, *_: Any) ->
 
 
 def push(host: Host, address: str, _: int, barrier: Any) -> float:
-    enter(host)
+    host.enter()
     model = make_model("mid")
     with hogwild.Adam(model, address=address, name=address + str(barrier.parties), transport="wire") as optimizer:
         barrier.wait()

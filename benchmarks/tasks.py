@@ -58,7 +58,7 @@ def small_digits() -> Task:
     return Classification("digits", digits.TRAIN, digits.TEST, 128, 800, 0.05, 0.003)
 
 
-def fashion(folder: Path) -> Task:
+def fashion_examples(folder: Path) -> tuple[Examples, Examples]:
     def read(name: str, header: int) -> Tensor:
         return torch.frombuffer(bytearray(gzip.decompress((folder / name).read_bytes())[header:]), dtype=torch.uint8)
 
@@ -66,7 +66,11 @@ def fashion(folder: Path) -> Task:
         images, labels = read(f"{name}-images-idx3-ubyte.gz", 16), read(f"{name}-labels-idx1-ubyte.gz", 8)
         return images.view(-1, 784) / 255, labels.long()
 
-    return Classification("Fashion-MNIST", part("train"), part("t10k"), 256, 6000, 0.03, 0.002)
+    return part("train"), part("t10k")
+
+
+def fashion(folder: Path) -> Task:
+    return Classification("Fashion-MNIST", *fashion_examples(folder), 256, 6000, 0.03, 0.002)
 
 
 _CONTEXT, _WIDTH = 32, 64

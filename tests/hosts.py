@@ -1,6 +1,7 @@
 """Network namespaces joined by a bridge: several hosts on one machine. Needs root and iproute2."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 
@@ -14,6 +15,11 @@ class Host:
         self._switch, self._port = switch, f"port{number}"
         self.name, self.ip = f"{switch}-{number}", f"10.77.0.{number + 1}"
         self.prefix = ["ip", "netns", "exec", self.name]
+
+    def enter(self):
+        """Moves this process there."""
+        with open(f"/run/netns/{self.name}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
     def set_link(self, up):
         _run("ip -n", self._switch, "link set", self._port, "up" if up else "down")
