@@ -88,6 +88,16 @@ def test_a_bad_gradient_is_refused_by_its_own_step(via):
     assert model.w.tolist() == [-2, -2]
 
 
+def test_a_clip_after_each_step_holds_for_the_last_one_too(via):
+    with pytest.warns(hogwild.HogwildWarning, match="despite overlap"):
+        with hogwild.SGD(model := Flat(2), lr=1, overlap=True, staleness="plain", **via) as optimizer:
+            for _ in range(5):
+                push(optimizer)
+                model.w.data[0].clamp_(min=-0.5)
+    assert model.w.tolist() == shared_copy(model, via).w.tolist() == [-0.5, -5]
+
+
+@pytest.mark.filterwarnings("ignore:.*despite overlap")
 @pytest.mark.parametrize("how", ["edit", "load"])
 def test_a_change_made_while_a_push_travels_is_kept(via, how):
     with hogwild.SGD(model := Flat(2), lr=1, overlap=True, staleness="plain", **via) as optimizer:
@@ -95,7 +105,7 @@ def test_a_change_made_while_a_push_travels_is_kept(via, how):
         push(optimizer)
         model.w.data[0].add_(10) if how == "edit" else model.load_state_dict({"w": torch.tensor([8.0, -2.0])})
         push(optimizer)
-        assert model.w.tolist() == [8, -2]
+        assert model.w.tolist() == ([7, -3] if how == "edit" else [8, -2])
     assert model.w.tolist() == shared_copy(model, via).w.tolist() == [7, -3]
 
 
@@ -200,4 +210,5 @@ for epoch in range(2):
 def test_each_batch_counts_once_whenever_workers_are_killed(script, tmp_path):
     result = cli("run", "-n", 2, "--dir", "run", script(KILLED))
     assert result.returncode == 0 and result.stderr.count("restarting it") >= 4, result.stderr
+    assert "Traceback" not in result.stderr
     assert support.exported(tmp_path / "run")["0"].eq(2).all()

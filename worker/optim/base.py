@@ -420,7 +420,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
             self._session.overlap.finish()
 
     def __del__(self, *_: object) -> None:
-        overlap = self._session.overlap if self._has_joined else None
+        overlap = self._session.overlap if self._has_joined and not self._replica.client.closed else None
         if overlap and overlap.thread.is_calling:  # the collector may run anywhere, and closing waits for that thread
             threading.Thread(target=self.__del__).start()
         else:

@@ -27,6 +27,7 @@ from hogwild.worker.replica.sparse import sparse_weights
 from hogwild.worker.replica.structure import Structure
 from hogwild.worker.replica.tensor import LocalTensor, names
 from hogwild.worker.share.held import HeldBatches
+from hogwild.worker.warn import warn
 
 _Metrics = dict[str, list[float]]
 
@@ -73,6 +74,7 @@ class Overlap:
         self._reply: tuple[CopiedPlan, Done, Sequence[int]] | None = None
         self._metrics: _Metrics = collections.defaultdict(list)
         self._based_on: Sequence[int] = ()
+        self._has_warned = False
         self.dropped, self._client.wait_for_push = 0, Hook(self.wait)
 
     @property
@@ -97,6 +99,11 @@ class Overlap:
 
         despite_interrupts(dispatch)
         self._replica.note_push()
+        if self._replica.edits_after_steps:  # which must apply to this push's result
+            if not self._has_warned:
+                self._has_warned = True
+                warn("the script edits trained weights between steps, so despite overlap=True each waits for its push")
+            self.finish()
 
     def wait(self) -> None:
         """It changes nothing, so a signal handler may call it."""

@@ -53,6 +53,7 @@ class Replica:
         self.pushes = 0  # its own that were applied
         self.stepped: set[LocalTensor] = set()  # those that have had a gradient in this worker
         self.edited_in_training: set[LocalTensor] = set()
+        self.edits_after_steps = False  # the script's loop edits trained weights, as by clipping them
         self.point_in_script: tuple[int, int] | None = None  # between shared loops: how many, and the barriers since
         self.is_late = False  # the job has trained far beyond that point
         self._has_sparse_gradient: dict[LocalTensor, bool] = {}  # as of the last gradient of each
@@ -170,6 +171,7 @@ class Replica:
             ]
             if in_training:
                 self.edited_in_training.update(own)
+                self.edits_after_steps |= not (self.point_in_script or self.stepped.isdisjoint(own))
             despite_interrupts(queue)  # or the next step would find the same edits
             client.send_edits()
             if any(points):  # the servers may have skipped them
