@@ -347,6 +347,7 @@ class Share(ModelRequest, kw_only=True):
     per_step: Annotated[int, Meta(ge=0, le=limits.ARRAYS)] = 0  # the batches in its last step, if it has made one
     waits: bool = False  # the reply may be held for a moment, until there is news
     reaches_back: bool = False  # it can also load the batches of the epoch before
+    is_rank_0: bool = False  # of several workers. No epoch begins until it has come to the one before
     has_schedulers: bool = False
     cadence: Opaque | None = None
     is_rolled_back: bool = False  # so it may not skip any epoch
@@ -367,7 +368,7 @@ class Loops(ModelRequest, kw_only=True):
     made: Count = 0
     weights: Count = 0  # the hash of those that it had then, and may have saved
     is_new_phase: bool = False  # it then made another optimizer
-    is_awaited: bool = False  # from now on, no epoch is to begin until this worker has come to the one before
+    is_awaited: bool = False  # rank 0 evaluates, so the job is to wait for it however long that takes
 
 
 class Level(ModelRequest, kw_only=True):

@@ -62,7 +62,8 @@ class Holder(msgspec.Struct):
     per_step: int = 0
     epoch: int = 0
     is_inside: bool = False  # its loop over that epoch
-    is_awaited: bool = False  # it evaluates every epoch, so the job must not leave it behind
+    is_rank_0: bool = False  # of several. The job stays within an epoch of it, unless it seems to have hung
+    is_awaited: bool = False  # and even then, since it is known to evaluate
 
 
 class _File(msgspec.Struct):

@@ -45,7 +45,7 @@ class Sharing:
         is_kept = batches.keep(worker, message.holding if is_same else (), message.finished) and is_same
         holder = batches.holders[worker]
         holder.parked, holder.per_step = set(holder.held[: message.parked]), message.per_step
-        holder.epoch, holder.is_inside = message.number, False
+        holder.epoch, holder.is_inside, holder.is_rank_0 = message.number, False, message.is_rank_0
         try:
             self.lost.note(message)
             epoch = self._enter(message, epoch) if message.is_inside else None
@@ -105,7 +105,7 @@ class Sharing:
         """What a waiting worker may be waiting for."""
         batches, position = self.batches, self.batches.position
         inside = sum(holder.is_inside for holder in batches.holders.values())
-        awaited = [holder.epoch for holder in batches.holders.values() if holder.is_awaited]
+        awaited = [holder.epoch for holder in batches.holders.values() if holder.is_rank_0]
         current = batches.current and (
             batches.current.id,
             batches.current.has_ended,
@@ -152,9 +152,13 @@ class Sharing:
             return not (message.epoch_id or is_in_use or epoch.has_ended or batches.done(epoch))
         if message.is_rolled_back and not (current.has_ended and message.number == current.number + 1):
             return False
-        if any(each.is_awaited and each.epoch < current.number for each in batches.holders.values()):
+        if any(self._is_awaited(worker) and each.epoch < current.number for worker, each in batches.holders.items()):
             return False
         return current.has_ended or not any(map(self._is_still_to_leave, batches.holders))
+
+    def _is_awaited(self, worker: int) -> bool:
+        holder = self.batches.holders[worker]
+        return holder.is_rank_0 and (holder.is_awaited or not self.batches.hands[worker].is_revoked)
 
     def _is_still_to_leave(self, worker: int) -> bool:
         """Whether it is in its loop over the current epoch, or is on its way there."""

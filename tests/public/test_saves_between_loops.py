@@ -140,9 +140,9 @@ SLOW_TO_EVALUATE = """
 for epoch in range(1, EPOCHS + 1):
     train(epoch)
     if hogwild.rank() == 0:
-        evaluate()
         time.sleep(2)
-        assert not loader.was_done or epoch == 1
+        evaluate()
+        assert not loader.was_done
         torch.save(model.state_dict(), f"epoch-{epoch}.pt")
 """
 TOGETHER = """
@@ -163,6 +163,51 @@ def epochs_in(file):
 def test_the_job_stays_within_an_epoch_of_a_slow_evaluation(job, tmp_path):
     assert (result := job(TOGETHER + SLOW_TO_EVALUATE, "slow", 5, workers=2)).returncode == 0, result.stderr
     assert [epochs_in(tmp_path / f"epoch-{epoch}.pt") for epoch in range(1, 6)] == [1, 2, 3, 4, 5]
+
+
+BUDGET = """
+while run.version < 23 and not run.stopped:
+    for sample in loader:
+        time.sleep(0.02)
+        (-model(torch.tensor([sample])).sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if run.version >= 23:
+            run.stop() if "stop" in CASE else None
+            break
+    if hogwild.rank() == 0:
+        time.sleep(1)
+        run.report(score=evaluate())
+        torch.save(model.state_dict(), "last.pt")
+if hogwild.rank() == 0:
+    torch.save(model.state_dict(), "final.pt")
+"""
+
+
+@long
+@pytest.mark.parametrize("case", ["budget", "stop"])
+def test_a_slow_rank_0_does_not_end_with_the_weights_of_an_earlier_epoch(job, tmp_path, case):
+    assert (result := job(TOGETHER + BUDGET, case, workers=2)).returncode == 0, result.stderr
+    assert torch.load(tmp_path / "final.pt")["weight"].sum() > 20  # two pushes at the same moment can lose an update
+
+
+TARGET = """
+for epoch in range(1, 20):
+    train(epoch)
+    if hogwild.rank() == 0:
+        time.sleep(0.3)
+        run.stop() if epoch == EPOCHS else None
+        torch.save(epoch, "epoch.pt")
+    if run.stopped:
+        break
+"""
+
+
+@long
+def test_a_second_run_saves_after_its_own_stop(job, tmp_path):
+    for epochs in (3, 7):
+        assert (result := job(TARGET, "", epochs, workers=2)).returncode == 0, result.stderr
+        assert torch.load(tmp_path / "epoch.pt") == epochs
 
 
 IN_EVERY_WORKER = """

@@ -111,7 +111,7 @@ class Session:
             self.policy = EditPolicy(self.replica, groups)
             adopted = self.policy.join(keywords.staleness)
             lifetime.tell_of_resuming(self.replica, self.policy.given_weights, adopted, left_behind, keywords)
-            self.feed = Feed(self.replica, self.policy, owner, keywords.reseed, Hook(self._is_in_a_call))
+            self.feed = Feed(self.replica, self.policy, owner, keywords.reseed, Hook(self.is_in_a_call))
             self.overlap = Overlap(self.replica, self.feed.held) if keywords.overlap else None
             undo.pop_all()
         for shard in client.shards if len(endpoints) > 1 else ():
@@ -128,7 +128,7 @@ class Session:
     def version(self) -> int:
         return (self.overlap or self.client).version
 
-    def _is_in_a_call(self) -> bool:
+    def is_in_a_call(self) -> bool:
         return self.calls.is_in_a_call or self._is_stepping
 
     @contextlib.contextmanager
@@ -258,9 +258,12 @@ class SessionOwner:
 
     @property
     def version(self) -> int:
-        """Pushes applied to this model by all workers, as of the last reply."""
-        self._session.feed.knows_the_step = True
-        return self._session.version
+        """Pushes applied by all workers, as of the last reply. Between shared loops, those that the weights have."""
+        session, feed = self._session, self._session.feed
+        feed.knows_the_step = True
+        if session.replica.point_in_script and not feed.is_inside:  # or a budget could end the script with old weights
+            return min(max(feed.version_after_loop, session.client.based_on[0]), session.version)
+        return session.version
 
     @property
     def transport(self) -> str:
@@ -295,8 +298,8 @@ class SessionOwner:
         session, client = self._session, self._session.client
         if not (client.stopped or client.closed) and time.monotonic() - session.heard_at > STOP_POLL_SECONDS:
             session.report_progress({}, {}, {})
-        if (is_stopped := session.feed.is_stopped) and client.usable:  # the script takes its model as the result
-            session.feed.saves.show_latest()
+        if (is_stopped := session.feed.is_stopped) and client.usable and not session.is_in_a_call():
+            session.feed.catch_up_with_stop()
         return is_stopped
 
     def _close(self, asked: bool, failed: bool) -> None:

@@ -78,6 +78,7 @@ class Feed:
         self.edits = EditsBetweenLoops(replica, policy, owner.before_edit)
         self.saves = saves.SavesBetweenLoops(replica, policy, self.edits.were_shared, Hook(self._pull), is_in_a_call)
         self.loops = self.steps = 0  # that the script has made
+        self.version_after_loop = 0
         self.knows_the_step = False  # the script has asked how far the job is, so it need not count for itself
         self.is_used = self.has_called_stop = False
         self.steps_on_leftovers = False  # the script is known to step on an epoch's last batches, however few
@@ -122,8 +123,8 @@ class Feed:
 
     @property
     def is_new_to_rank_0(self) -> bool:
-        """Whether the job has waited for this worker to come to the end of this loop, for the first time."""
-        return self.saves.is_awaited and not self.edits.were_shared(self.loops + 1)
+        """Whether this is rank 0 of several, and has not been to the end of this loop before a restart."""
+        return self.saves.may_be_awaited and not self.edits.were_shared(self.loops + 1)
 
     @property
     def pushes(self) -> int:
@@ -286,7 +287,7 @@ class Feed:
             if was_inside and not is_whole and self.client.usable:
                 self._break_off()
             if counts:
-                self.reach_point(is_behind=bool(self.last_loop.last_reply.reached_epoch))
+                self.reach_point(is_behind=bool(self.last_loop.reached_epoch))
             saves.after_any_loop()
 
     def before_loop(self) -> None:
@@ -298,6 +299,7 @@ class Feed:
         """After a loop that counts. It `is_behind` if the job has gone on to a later one."""
         for each in self._companions():
             each.edits.after_loop(self.loops)
+            each.version_after_loop = each.client.version
             each.saves.reach(self.loops, is_behind)
 
     @contextlib.contextmanager
@@ -418,6 +420,13 @@ class Feed:
     def catch_up(self) -> None:
         for each in self._companions():
             each._owner.catch_up()  # noqa: SLF001 (its own class)
+
+    def catch_up_with_stop(self) -> None:
+        """The script is about to take its model as the result."""
+        self.saves.show_latest()
+        is_due = self._replica.point_in_script and not (self.has_called_stop or self.is_inside)
+        if is_due and self._policy.holds_the_model:
+            self._owner.catch_up()
 
     def _pull(self) -> None:
         self._owner.catch_up(not self._policy.changed_names())

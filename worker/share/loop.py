@@ -52,7 +52,7 @@ class Loop:
         self._count = 0  # of this worker's batches
         self._may_pad, self._padding = False, 0  # the second is the most batches that are due as padding
         self._steps_before, self._has_trained, self._has_missed_batches = feed.steps, False, False
-        self.last_reply = Shared()
+        self.last_reply, self._was_passed = Shared(), True  # the second, by the job, as this worker came to it
 
     def check_has_trained(self) -> None:
         has_trained = self._has_trained or self._feed.steps != self._steps_before
@@ -62,6 +62,11 @@ class Loop:
                 " To read them all, as for statistics or an evaluation, make that loop under torch.no_grad()."
                 " If another optimizer trains on them, use that one's share()"
             )
+
+    @property
+    def reached_epoch(self) -> int | None:
+        """A later one that the job has begun. For rank 0 that does not count if the job had waited for it."""
+        return self.last_reply.reached_epoch if self._was_passed or not self._feed.saves.may_be_awaited else None
 
     @property
     def has_had_every_batch(self) -> bool:
@@ -81,7 +86,7 @@ class Loop:
                 yield from self._batches()
             finally:
                 del self._schedulers, self._checks  # or they would keep their optimizer open
-        self._feed.after_loop(self.last_reply.reached_epoch)
+        self._feed.after_loop(self.reached_epoch)
 
     def _batches(self) -> Iterator[Any]:
         feed, version = self._feed, self._feed.client.version
@@ -113,7 +118,7 @@ class Loop:
 
         A sequence gives its last item. A loader goes on until the script trains, since it may be reading them all.
         """
-        feed, steps, self.was_done = self._feed, self._feed.steps, not self._feed.is_new_to_rank_0
+        feed, steps, self.was_done = self._feed, self._feed.steps, self._was_passed or not self._feed.is_new_to_rank_0
         positions = range(reached or 1)[-1 if isinstance(self.source, Indexed) or feed.client.stopped else 0 :]
         with feed.repeating():
             for self.position, batch in zip(positions, self.source.load(map(order.key, positions)), strict=False):  # noqa: B020
@@ -181,10 +186,11 @@ class Loop:
         self._held.place = {
             "number": self._feed.loops, "length": self._length, "is_inside": True,
             "reaches_back": self._earlier is not None, "has_schedulers": bool(self._schedulers.all),
-            "has_ended_last": self._has_ended_last,
+            "has_ended_last": self._has_ended_last, "is_rank_0": self._feed.saves.may_be_awaited,
         }  # fmt: skip
         while not (reply := self._ask(start=self._start, waits=True)).has_ended and not reply.is_known:
             pass
+        self._was_passed = reply.reached_epoch is not None
         if self._order is None:  # the epoch is long past
             self._order = self.source.order(None)
 

@@ -37,12 +37,21 @@ class _Note(msgspec.Struct):
 class SavedWeights:
     def __init__(self, client: ModelClient) -> None:
         self._client = client
+        self._first_read: dict[str, list[int]] | None = None
 
     @functools.cached_property
     def sites(self) -> dict[str, list[int]]:
         with self._client.lock:
             text = self._client.request(Report).notes.get(_NOTE)
-        return msgspec.json.decode(text, type=_Note).sites if text else {}
+        sites = msgspec.json.decode(text, type=_Note).sites if text else {}
+        self._first_read = sites.copy() if self._first_read is None else self._first_read
+        return sites
+
+    @property
+    def last_point_at_start(self) -> int:
+        """Before any that this process has added. -1 for none."""
+        sites = self.sites if self._first_read is None else self._first_read
+        return max((points[-1] for points in sites.values()), default=-1)
 
     def refresh(self) -> None:
         vars(self).pop("sites", None)

@@ -1,8 +1,8 @@
 """Keeps right what a script saves between loops, whichever of its workers is slow or restarted.
 
-The job stays within an epoch of a rank 0 that evaluates. A worker that passes through epochs which are done overwrites
-none of the files from then. After each of those its model has the weights that rank 0 had, so that the script works
-out its best score again, and a later epoch that is worse does not replace the best one.
+The job stays within an epoch of rank 0, however long that evaluates. A worker that passes through epochs which are done
+overwrites none of the files from then. After each of those its model has the weights that rank 0 had, so that the
+script works out its best score again, and a later epoch that is worse does not replace the best one.
 """
 
 import collections
@@ -61,7 +61,6 @@ class SavesBetweenLoops:
         self._point, self._is_behind = 0, False  # the second, if the job has gone on to a later epoch
         self._hooks: list[CopyHook | CallWrapper] = []
         self._is_between_loops = self._has_saved = self._has_told = False
-        self.is_awaited = False  # the job is to stay within an epoch of this worker
         self.repeats_batch_before: int | None = None  # this point, while the script has a batch that is done
         self.has_wrong_copies = False  # this is not rank 0, and has copied or saved other weights than that did
         self._new_sites: set[str] = set()  # they wait for the next loop, so that a script's last save costs nothing
@@ -79,7 +78,7 @@ class SavesBetweenLoops:
         """Then a run that has stopped does not seem so yet."""
         if self._policy.begun or self._client.is_temporary:
             return False
-        return any(self._point <= points[-1] for points in self._saved.sites.values())
+        return self._point <= self._saved.last_point_at_start
 
     def watch(self) -> None:
         if not (self._client.is_temporary or self in _watching):
@@ -94,7 +93,7 @@ class SavesBetweenLoops:
         if module := self._replica.structure.module if self._is_between_loops and not self._hooks else None:
             parts = [part for part in module.modules() if len(own_parameters(part))]
             self._hooks = [CopyHook(save_hooks(part), self._before_copy) for part in parts]
-            self._hooks += [CallWrapper(part, self._call) for part in parts if self._may_be_awaited]
+            self._hooks += [CallWrapper(part, self._call) for part in parts if self.may_be_awaited]
         if self._is_behind and self._policy.holds_the_model and (self._has_saved or not self._policy.begun):
             self._pass_through()
 
@@ -165,19 +164,20 @@ class SavesBetweenLoops:
         return forward(*args, **keywords)
 
     @property
-    def _may_be_awaited(self) -> bool:
+    def may_be_awaited(self) -> bool:
         return self._is_rank_0 and job.workers() > 1
 
     def ask_job_to_wait(self) -> None:
         """At each point, since a server that is restored has forgotten."""
-        if self._may_be_awaited and not self._has_told:
-            self._has_told = self.is_awaited = True
+        if self.may_be_awaited and not self._has_told:
+            self._has_told = True
             with self._replica.locked():
                 self._client.request(Loops, is_awaited=True)
 
     def _note_site(self, site: str) -> bool:
-        points, is_late = self._saved.sites.get(site), self._client.stopped and not self._policy.begun
-        if not points:  # as for a last save, by a script that has left its loop over the epochs
+        if not (
+            points := self._saved.sites.get(site)
+        ):  # as for a last save, by a script that has left its loop over the epochs
             self.show_latest()
             self._new_sites.update([site] if self._is_rank_0 and not self._client.stopped else ())
             return False
@@ -187,8 +187,8 @@ class SavesBetweenLoops:
                 self._as_last_time.add(site)
         if not self._is_rank_0:
             self.has_wrong_copies |= self._is_behind and self._shown is None
-            return self._is_behind or is_late or self.has_wrong_copies
-        if is_late or (is_passing and self._has_passed(self._point)):
+            return self._is_behind or self.has_wrong_copies
+        if is_passing and self._has_passed(self._point):
             return True
         if self._point not in points:
             self._keep({site})
