@@ -13,6 +13,7 @@ from accelerate import Accelerator, PartialState
 from accelerate.utils import broadcast, broadcast_object_list, gather, gather_object, operations, reduce
 from torch import Tensor
 
+from hogwild._frameworks import batch_flow
 from hogwild._frameworks.barriers import barriers
 from hogwild._frameworks.local import scripts_own_optimizers
 from hogwild.protocol.errors import HogwildError
@@ -30,6 +31,7 @@ class _LastLoader:
     is_divided: bool = False  # this worker has only its own part of the batches
     is_running: bool = False
     loss: Tensor | None = None  # of its current batch
+    fetched_by: batch_flow.Stack | None = None  # the current batch of a loader that is not divided
 
 
 last_loader = _LastLoader()
@@ -39,6 +41,7 @@ def divided(batches: Iterator[Any]) -> Generator[Any, None, None]:
     """Marks these as one worker's part of the training data."""
     try:
         for batch in batches:
+            last_loader.fetched_by = None
             last_loader.is_divided, last_loader.is_running, last_loader.loss = job.workers() > 1, True, None
             yield batch
     finally:
@@ -48,12 +51,16 @@ def divided(batches: Iterator[Any]) -> Generator[Any, None, None]:
 
 
 def undivided(batches: Iterator[Any]) -> Iterator[Any]:
-    """Only during such a loop, since a total below it may be the training's."""
-    was_divided, last_loader.is_divided = last_loader.is_divided, False
+    """What is computed from these is whole."""
+    outer = last_loader.fetched_by
     try:
-        yield from batches
+        for batch in batches:
+            last_loader.fetched_by = batch_flow.current_stack()
+            yield batch
     finally:
-        last_loader.is_divided = was_divided
+        last_loader.fetched_by = outer
+        if isinstance(batches, Generator):
+            batches.close()
 
 
 def _note_loss(accelerator: Any, loss: Tensor, **keywords: Any) -> None:
@@ -70,7 +77,9 @@ def _is_the_steps_loss(value: object) -> bool:
 
 
 def _refuse_own_part(name: str, value: object) -> None:
-    if last_loader.is_divided and (name == "gather_for_metrics" or not _is_the_steps_loss(value)):
+    if not last_loader.is_divided or (name != "gather_for_metrics" and _is_the_steps_loss(value)):
+        return
+    if last_loader.fetched_by is None or not batch_flow.is_of_the_batch(last_loader.fetched_by):
         raise HogwildError(
             f"{name}() may give only this worker's part of the training data, since the workers do not make the"
             " same steps. Leave it out: an evaluation loop has all of its data in every worker. For a training"

@@ -71,7 +71,8 @@ class Stream:
         self._note(session, pushes)
         feed.share_last_edits()
         feed.loops += 1
-        feed.reach_point(is_behind=self.has_sent_later_steps(feed))
+        is_behind = self.has_sent_later_steps(feed)
+        feed.reach_point(is_behind, was_overtaken=is_behind)
         saves.after_any_loop()
 
     def has_sent_later_steps(self, feed: Feed) -> bool:

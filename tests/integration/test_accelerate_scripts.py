@@ -215,6 +215,19 @@ model.eval()
 assert [each for ids in test for each in gather_object(object=reduce(ids, "sum").tolist())] == list(range(10))
 assert torch.cat([accelerator.gather_for_metrics(ids) for ids in test]).tolist() == list(range(10))
 assert is_refused(accelerator.reduce, loss)
+def collect(value):
+    return accelerator.gather(value)
+trained_on = torch.tensor(0)
+trained_on += 3
+for ids in test:
+    doubled = {"ids": ids * 2}
+    assert collect(doubled["ids"]).equal(ids * 2) and accelerator.reduce(torch.tensor(len(ids))) == 2
+    for value in range(2):
+        try:
+            accelerator.reduce(trained_on) if value else collect(trained_on + len(ids))
+        except hogwild.HogwildError:
+            continue
+        raise AssertionError("a count of this worker's training was taken for the job's")
 """
 
 
