@@ -330,6 +330,16 @@ class Census(ModelRequest, kw_only=True):
     since: Count = 0  # the `clock` of the last reply that it used
 
 
+class Rank(Record, frozen=True):
+    """Which of several workers this is, and how the job's epochs are to wait for it."""
+
+    number: Count
+    workers: Count
+    lead: Count | None = None  # no epoch begins more than so many ahead of its loop. None, if none waits for it
+    evaluates: bool = False  # so it is waited for even if it seems to have hung
+    is_supervised: bool = False  # its launcher restarts it if it is killed
+
+
 class Share(ModelRequest, kw_only=True):
     """Says where a worker's loop is, and all that it holds. Any other batch of its own is given back."""
 
@@ -347,7 +357,7 @@ class Share(ModelRequest, kw_only=True):
     per_step: Annotated[int, Meta(ge=0, le=limits.ARRAYS)] = 0  # the batches in its last step, if it has made one
     waits: bool = False  # the reply may be held for a moment, until there is news
     reaches_back: bool = False  # it can also load the batches of the epoch before
-    is_rank_0: bool = False  # of several workers. No epoch begins until it has come to the one before
+    rank: Rank | None = None
     has_schedulers: bool = False
     cadence: Opaque | None = None
     is_rolled_back: bool = False  # so it may not skip any epoch
@@ -368,7 +378,7 @@ class Loops(ModelRequest, kw_only=True):
     made: Count = 0
     weights: Count = 0  # the hash of those that it had then, and may have saved
     is_new_phase: bool = False  # it then made another optimizer
-    is_awaited: bool = False  # rank 0 evaluates, so the job is to wait for it however long that takes
+    evaluates: bool = False  # as in `Rank`, since its next `share` comes only after that
 
 
 class Level(ModelRequest, kw_only=True):

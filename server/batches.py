@@ -17,7 +17,7 @@ from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol import limits
 from hogwild.protocol.batches import Commit, Epoch, Number, Opaque, Wanted
 from hogwild.protocol.errors import LimitError, ProtocolError
-from hogwild.protocol.messages import Loops, Loss
+from hogwild.protocol.messages import Loops, Loss, Rank
 from hogwild.protocol.model import Count
 
 _KEPT_EPOCHS, _MOST_CADENCES, _MOST_RECORDS = 3, 4096, 256
@@ -62,20 +62,25 @@ class Holder(msgspec.Struct):
     per_step: int = 0
     epoch: int = 0
     is_inside: bool = False  # its loop over that epoch
-    is_rank_0: bool = False  # of several. The job stays within an epoch of it, unless it seems to have hung
-    is_awaited: bool = False  # and even then, since it is known to evaluate
+
+
+class Awaited(msgspec.Struct):
+    rank: Rank
+    worker: int = 0  # its latest, which may have gone
+    epoch: int = 0  # the furthest that it has come to
 
 
 class _File(msgspec.Struct):
     position: Position = msgspec.field(default_factory=Position)
     holders: dict[int, Holder] = msgspec.field(default_factory=dict)
+    awaited: dict[int, Awaited] = msgspec.field(default_factory=dict)  # by rank
 
 
 class Batches:
     def __init__(self, allocator: Allocator, model: SharedModel, slots: dict[int, WorkerSlot]) -> None:
         self._allocator, self._slots, self._path = allocator, slots, model.folder / "holders"
         self._file = msgspec.msgpack.decode(self._path.read_bytes(), type=_File) if self._path.exists() else _File()
-        self.position, self.holders = self._file.position, self._file.holders
+        self.position, self.holders, self.awaited = self._file.position, self._file.holders, self._file.awaited
         self._counter: Counter | None = None
         self._has_shards = len(model.spec.shards) > 1
         self.hands: dict[int, Hand] = {}
@@ -251,8 +256,6 @@ class Batches:
 
     def note_loops(self, message: Loops) -> None:
         position = self.position
-        if message.is_awaited and message.worker in self.holders:
-            self.holders[message.worker].is_awaited = True
         if message.weights:
             earlier = [each for each in position.made_by_weights.items() if each[0] != message.weights]
             position.made_by_weights = dict([*earlier, (message.weights, message.made)][-_MOST_RECORDS:])

@@ -374,7 +374,9 @@ class Service:
         model.workers.release(model.lead)
 
     def _loops(self, request: Request, message: m.Loops, model: ServedModel, session: Session) -> None:
-        if message.made or (message.is_awaited and message.worker in model.batches.holders):
+        if message.evaluates:
+            model.sharing.awaited.note_evaluation(message.worker)
+        if message.made or (message.evaluates and message.worker in model.batches.holders):
             model.batches.note_loops(message)
             model.batches.save()
         position, done = model.batches.position, msgspec.structs.asdict(model.done())

@@ -9,6 +9,7 @@ from hogwild.engine.model import SharedModel
 from hogwild.protocol.batches import Epoch, Wanted
 from hogwild.protocol.errors import MismatchError
 from hogwild.protocol.messages import Share, Shared
+from hogwild.server.awaited import AwaitedRanks
 from hogwild.server.batches import Batches
 from hogwild.server.lost_batches import LostBatches
 from hogwild.server.net.endpoint import Request
@@ -32,7 +33,7 @@ class Sharing:
     def __init__(self, batches: Batches, model: SharedModel, workers: Workers, patience: float) -> None:
         self.batches, self._model, self._workers, self._patience = batches, model, workers, patience
         self._waiting: list[tuple[Request, Share, bool]] = []
-        self.lost = LostBatches(batches, model)
+        self.lost, self.awaited = LostBatches(batches, model), AwaitedRanks(batches, patience)
         self._first_worker = 0  # has the epoch to itself, until it has seen how the script steps its schedulers
         self._seen: dict[int, _Seen] = {}
         self._revocations = 0  # in this epoch. Each doubles the patience, or slow batches could go round for ever
@@ -45,7 +46,8 @@ class Sharing:
         is_kept = batches.keep(worker, message.holding if is_same else (), message.finished) and is_same
         holder = batches.holders[worker]
         holder.parked, holder.per_step = set(holder.held[: message.parked]), message.per_step
-        holder.epoch, holder.is_inside, holder.is_rank_0 = message.number, False, message.is_rank_0
+        holder.epoch, holder.is_inside = message.number, False
+        self.awaited.note(message)
         try:
             self.lost.note(message)
             epoch = self._enter(message, epoch) if message.is_inside else None
@@ -105,13 +107,12 @@ class Sharing:
         """What a waiting worker may be waiting for."""
         batches, position = self.batches, self.batches.position
         inside = sum(holder.is_inside for holder in batches.holders.values())
-        awaited = [holder.epoch for holder in batches.holders.values() if holder.is_rank_0]
         current = batches.current and (
             batches.current.id,
             batches.current.has_ended,
             self._has_started(batches.current),
         )
-        return current, len(position.returned), position.cadences[-1:], inside, awaited
+        return current, len(position.returned), position.cadences[-1:], inside, self.awaited.places()
 
     def _has_started(self, epoch: Epoch) -> bool:
         return self.batches.counter.read()[0] > epoch.first
@@ -152,13 +153,9 @@ class Sharing:
             return not (message.epoch_id or is_in_use or epoch.has_ended or batches.done(epoch))
         if message.is_rolled_back and not (current.has_ended and message.number == current.number + 1):
             return False
-        if any(self._is_awaited(worker) and each.epoch < current.number for worker, each in batches.holders.items()):
+        if self.awaited.hold_up(message):
             return False
         return current.has_ended or not any(map(self._is_still_to_leave, batches.holders))
-
-    def _is_awaited(self, worker: int) -> bool:
-        holder = self.batches.holders[worker]
-        return holder.is_rank_0 and (holder.is_awaited or not self.batches.hands[worker].is_revoked)
 
     def _is_still_to_leave(self, worker: int) -> bool:
         """Whether it is in its loop over the current epoch, or is on its way there."""
@@ -199,8 +196,9 @@ class Sharing:
         for request, message, is_kept in waiting:
             request.reply(self._reply(message, is_kept))
 
-    def leave(self, worker: int) -> None:
+    def leave(self, worker: int, has_closed: bool = True) -> None:
         if worker in self.batches.holders:
+            self.awaited.note_leaving(worker, has_closed)
             self.batches.remove(worker)
             self._seen.pop(worker, None)
             self._answer_waiting()
@@ -209,14 +207,14 @@ class Sharing:
         batches, now = self.batches, self._workers.now
         for worker, hand in list(batches.hands.items()):
             if hand.slot.record[at.PRESENT] == at.ABSENT and not hand.slot.is_journaled:  # which ends with its process
-                self.leave(worker)
+                self.leave(worker, has_closed=False)
             elif (seen := self._seen.get(worker)) is None or seen.progress != hand.progress():
                 self._seen[worker] = _Seen(hand.progress(), now, now - seen.at if seen else 0.0)
         hung = self._hung(now) if self._waiting else []
         for worker in hung:
             batches.revoke(worker)
         self._revocations += bool(hung)
-        if self._end_if_all_in() | self.lost.remember() or hung:
+        if self._end_if_all_in() | self.lost.remember() | self.awaited.give_up_on_absent(now) or hung:
             batches.save()
         self._answer_waiting()
         if current := batches.current:

@@ -276,3 +276,82 @@ for epoch in range(1, EPOCHS + 1):
 def test_a_load_between_loops_counts_once(job, tmp_path, kind, point):
     assert (result := job(LOADS, f"{kind}, dies {point}", 4)).returncode == 0, result.stderr
     assert value(exported(tmp_path / "run")) == 102
+
+
+EACH_EPOCH = """
+SAVER = int("rank 1" in CASE)
+def die(point):
+    if hogwild.rank() == SAVER and CASE.endswith(f"dies {point}") and not os.path.exists("killed"):
+        pathlib.Path("killed").touch()
+        os.kill(os.getpid(), 9)
+if "late" in CASE and hogwild.rank() == SAVER:
+    time.sleep(2)
+for epoch in range(1, EPOCHS + 1):
+    train(epoch)
+    if hogwild.rank() == SAVER:
+        time.sleep(0.7)
+        die(f"after {epoch}")
+        torch.save(model.state_dict(), "new.pt" if "renames" in CASE else f"epoch-{epoch}.pt")
+        os.replace("new.pt", f"epoch-{epoch}.pt") if "renames" in CASE else None
+"""
+
+
+@long
+@pytest.mark.parametrize(
+    "case", ["dies in 3", "dies after 3", "dies after 1", "renames, dies in 4", "late", "rank 1", "rank 1, dies in 4"]
+)
+def test_each_epochs_file_has_that_epochs_weights(job, tmp_path, case):
+    assert (result := job(TOGETHER + EACH_EPOCH, f"slow, {case}", workers=2)).returncode == 0, result.stderr
+    assert [epochs_in(tmp_path / f"epoch-{epoch}.pt") for epoch in range(1, 7)] == [1, 2, 3, 4, 5, 6]
+
+
+ADDS_A_SAVE = """
+for epoch in range(1, EPOCHS + 1):
+    train(epoch)
+    if "saves" in CASE:
+        torch.save(model.state_dict(), f"epoch-{epoch}.pt")
+"""
+
+
+@long
+def test_a_file_that_cannot_have_its_epochs_weights_is_an_error(job, tmp_path):
+    assert job(ADDS_A_SAVE, "", 3).returncode == 0
+    result = job(ADDS_A_SAVE, "saves", 4)
+    assert result.returncode and "epoch-1.pt" in result.stderr and "are another epoch's" in result.stderr
+    assert "epoch-4.pt" not in result.stderr and value(torch.load(tmp_path / "epoch-4.pt")) == 4
+
+
+IN_THE_LOOP = """
+def steps():
+    while "no share" in CASE and run.version < 8 * EPOCHS:
+        yield run.version
+    yield from () if "no share" in CASE else run.share(range(8 * EPOCHS))
+for step in steps():
+    (-model(torch.tensor([step % 8])).sum()).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    die(f"at {step}")
+    if step % 8 == 7 and (score := evaluate()) < best:
+        best = score
+        torch.save(model.state_dict(), "best.pt")
+"""
+
+
+@long
+@pytest.mark.parametrize("case", ["dies at 27", "no share, dies at 27"])
+def test_a_best_model_that_is_saved_between_steps_lasts_through_a_restart(job, tmp_path, case):
+    assert (result := job(IN_THE_LOOP, case)).returncode == 0, result.stderr
+    assert value(torch.load(tmp_path / "best.pt")) == 2
+    assert "has a better score, 1, from before a restart" in result.stderr
+
+
+@long
+def test_one_that_was_only_in_memory_is_an_error(job):
+    result = job(IN_THE_LOOP.replace('torch.save(model.state_dict(), "best.pt")', "copy.deepcopy(model)"), "dies at 27")
+    assert result.returncode and "Keep the best model in a file" in result.stderr
+
+
+@long
+def test_several_workers_cannot_keep_a_best_model_inside_a_shared_loop(job):
+    result = job(IN_THE_LOOP, "", workers=2)
+    assert result.returncode and "Evaluate between loops" in result.stderr

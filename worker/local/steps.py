@@ -392,7 +392,7 @@ class LocalSteps(SessionOwner):
         """Sends the steps made since the last exchange, and returns once the server has them on disk."""
         if tag is not None:
             check_tag(tag)
-            if saves.is_repeated():
+            if saves.is_repeated(f"the tag {tag!r}"):
                 return
         if not self._session.calls.postpones(lambda: self.checkpoint(tag) if self._is_open else None):
             with self._call():

@@ -323,7 +323,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
 
     def checkpoint(self, tag: str | None = None) -> None:
         """Has the server save now, and returns once that is on disk. A tagged one is kept until its tag is reused."""
-        if tag is None or not saves.is_repeated():
+        if tag is None or not saves.is_repeated(f"the tag {tag!r}"):
             self._session.checkpoint(tag, self._share_before_checkpoint)
 
     def _share_before_checkpoint(self, tag: str | None) -> None:

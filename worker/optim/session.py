@@ -238,11 +238,13 @@ class Session:
                 raise
             if asked:
                 warn(f"closing without word from the server: {error}")
+        if not failed:
+            self.feed.saves.check_results()
         return is_shared
 
     def close(self, owner: object, asked: bool) -> None:
         with contextlib.closing(self._claim), contextlib.closing(self.replica):
-            self.feed.saves.unhook()
+            self.feed.saves.close()
             if self.overlap:
                 self.overlap.thread.close()
             bases = self.replica.bases

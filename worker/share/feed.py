@@ -263,6 +263,7 @@ class Feed:
         states, was_to_reseed = randomness.states_of(randomness.GLOBAL), self.is_to_reseed
         self.reseed()
         self.is_inside, self._has_stepped, is_whole = True, False, False
+        self.saves.is_in_shared_loop = True
         try:
             yield
             for each in self._companions():
@@ -270,6 +271,7 @@ class Feed:
             is_whole = True
         finally:
             was_inside, self.is_inside = held.place.pop("is_inside", False), False
+            self.saves.is_in_shared_loop = False
             counts = not self.is_stopped if is_whole else self._has_stepped
             self._uncounted = [] if counts or is_whole else stack
             if counts:
@@ -287,7 +289,7 @@ class Feed:
             if was_inside and not is_whole and self.client.usable:
                 self._break_off()
             if counts:
-                self.reach_point(is_behind=bool(self.last_loop.reached_epoch))
+                self.reach_point(bool(self.last_loop.reached_epoch), self.last_loop.was_overtaken)
             saves.after_any_loop()
 
     def before_loop(self) -> None:
@@ -295,12 +297,12 @@ class Feed:
         for each in self._companions():
             each.saves.watch()
 
-    def reach_point(self, is_behind: bool) -> None:
+    def reach_point(self, is_behind: bool, was_overtaken: bool) -> None:
         """After a loop that counts. It `is_behind` if the job has gone on to a later one."""
         for each in self._companions():
             each.edits.after_loop(self.loops)
             each.version_after_loop = each.client.version
-            each.saves.reach(self.loops, is_behind)
+            each.saves.reach(self.loops, is_behind, was_overtaken)
 
     @contextlib.contextmanager
     def in_framework_loop(self) -> Iterator[None]:

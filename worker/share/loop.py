@@ -69,6 +69,11 @@ class Loop:
         return self.last_reply.reached_epoch if self._was_passed or not self._feed.saves.may_be_awaited else None
 
     @property
+    def was_overtaken(self) -> bool:
+        """Whether the job had gone on by more than the moment that it takes to end a loop."""
+        return self._was_passed or (self.last_reply.reached_epoch or 0) > self._held.place["number"] + 1
+
+    @property
     def has_had_every_batch(self) -> bool:
         return self._count >= self._length
 
@@ -186,7 +191,7 @@ class Loop:
         self._held.place = {
             "number": self._feed.loops, "length": self._length, "is_inside": True,
             "reaches_back": self._earlier is not None, "has_schedulers": bool(self._schedulers.all),
-            "has_ended_last": self._has_ended_last, "is_rank_0": self._feed.saves.may_be_awaited,
+            "has_ended_last": self._has_ended_last, "rank": self._feed.saves.rank(),
         }  # fmt: skip
         while not (reply := self._ask(start=self._start, waits=True)).has_ended and not reply.is_known:
             pass

@@ -1,11 +1,9 @@
 """Notices where a script saves or copies its model, and lets a save that it repeats leave the file alone."""
 
 import functools
-import inspect
 import linecache
 import os
 import shutil
-import traceback
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -13,16 +11,15 @@ from typing import Any
 import safetensors.torch
 
 from hogwild.worker import torch_internals
-from hogwild.worker.warn import is_a_library
+from hogwild.worker.script_source import script_frames
 
 _DEPTH = 3  # of the script's calls, so that a helper which saves is told apart by its callers
 
 
 def current_site() -> str:
     """Names the script's lines that are running by their text, so that it lasts through edits elsewhere."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    own = [_line(frame.f_code.co_filename, line) for frame, line in frames if not is_a_library(frame)]
-    return f"{zlib.crc32(ascii(own[:_DEPTH]).encode()):08x}"
+    own = [_line(frame.f_code.co_filename, frame.f_lineno) for frame in script_frames()[:_DEPTH]]
+    return f"{zlib.crc32(ascii(own).encode()):08x}"
 
 
 def _line(file: str, number: int) -> tuple[str, int]:
@@ -31,13 +28,25 @@ def _line(file: str, number: int) -> tuple[str, int]:
     return text, before.count(text) if text else number
 
 
+def _path(file: Any) -> str:
+    name = getattr(file, "name", None) if hasattr(file, "write") else file
+    return os.path.abspath(os.fsdecode(name)) if isinstance(name, str | bytes | os.PathLike) else ""
+
+
 @functools.cache
-def watch_writers(is_repeated: Callable[[], bool]) -> None:
-    """From now on `torch.save`, safetensors and `shutil`'s copies ask `is_repeated`, and if so overwrite nothing."""
-    serialize, copy = safetensors.torch.serialize_file, shutil.copyfile
+def watch_writers(keeps: Callable[[str, bool], bool], note_renamed: Callable[[str], object]) -> None:
+    """From now on `torch.save`, safetensors and `shutil`'s copies leave a file alone if `keeps` says so.
+
+    That is given the path, and whether there is a file to keep. Renaming what was last written counts as writing.
+    """
+    serialize, copy, last_written = safetensors.torch.serialize_file, shutil.copyfile, ""
 
     def is_kept(file: Any) -> bool:
-        return is_repeated() and isinstance(file, str | os.PathLike) and os.path.exists(file)
+        nonlocal last_written
+        path = _path(file)
+        is_left = keeps(path, not hasattr(file, "write") and os.path.exists(path))  # opening it has emptied it
+        last_written = "" if is_left else path
+        return is_left
 
     def serialize_once(tensors: Any, filename: Any, *args: Any, **keywords: Any) -> Any:
         return None if is_kept(filename) else serialize(tensors, filename, *args, **keywords)
@@ -46,5 +55,17 @@ def watch_writers(is_repeated: Callable[[], bool]) -> None:
     def copy_once(src: Any, dst: Any, **keywords: Any) -> Any:
         return dst if is_kept(dst) else copy(src, dst, **keywords)
 
+    def once(rename: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(rename)
+        def rename_once(src: Any, dst: Any, **keywords: Any) -> None:
+            if last_written and not keywords and _path(src) == last_written:
+                note_renamed(last_written)
+                if is_kept(dst):
+                    return os.unlink(src)
+            return rename(src, dst, **keywords)
+
+        return rename_once
+
     torch_internals.redirect_saves(lambda file: os.devnull if is_kept(file) else file)
     vars(safetensors.torch)["serialize_file"], shutil.copyfile = serialize_once, copy_once
+    vars(os).update(rename=once(os.rename), replace=once(os.replace))

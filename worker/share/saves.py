@@ -1,8 +1,9 @@
 """Keeps right what a script saves between loops, whichever of its workers is slow or restarted.
 
-The job stays within an epoch of rank 0, however long that evaluates. A worker that passes through epochs which are done
-overwrites none of the files from then. After each of those its model has the weights that rank 0 had, so that the
-script works out its best score again, and a later epoch that is worse does not replace the best one.
+The job stays within an epoch of rank 0, and waits for a worker that writes a file for each epoch. A worker that passes
+through epochs which are done overwrites none of the files from then. After each of those its model has the weights that
+rank 0 had, so that the script works out its best score again, and a later epoch that is worse does not replace the best
+one. For any other save of a best model, `BestScores` remembers the score.
 """
 
 import collections
@@ -14,12 +15,15 @@ from typing import Any
 
 from torch import nn
 
-from hogwild.protocol.messages import Loops
-from hogwild.worker import job
+from hogwild.protocol.messages import Loops, Rank
+from hogwild.worker import job, worker_status
 from hogwild.worker.hooks import CallWrapper, CopyHook, Hook
 from hogwild.worker.replica.policy import EditPolicy
 from hogwild.worker.replica.replica import Replica, marking_changes
 from hogwild.worker.replica.tensor import LocalTensor
+from hogwild.worker.share.best_guard import score_of_this_save
+from hogwild.worker.share.best_scores import BestScores
+from hogwild.worker.share.epoch_files import EpochFiles
 from hogwild.worker.share.save_sites import current_site, watch_writers
 from hogwild.worker.share.saved_weights import SavedWeights
 from hogwild.worker.torch_internals import own_parameters, save_hooks
@@ -28,10 +32,29 @@ from hogwild.worker.warn import failing_the_job
 _watching: "weakref.WeakSet[SavesBetweenLoops]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_watching.clear)
 
+_BEST_IN_THE_LOOP = (
+    "the script keeps its best model inside a shared loop, but each step runs in only one worker, so none of them sees"
+    " every score. Evaluate between loops, as in"
+    " `for start in range(0, 5000, 500): for step in opt.share(range(start, start + 500))`"
+)
 
-def is_repeated() -> bool:
-    """As the script saves anything: whether the job has made that save before."""
-    return any([each.note_save() for each in _of_this_thread()])  # noqa: C419 (each of them must hear of it)
+
+def is_repeated(name: str = "") -> bool:
+    """As the script saves anything, under that name: whether the job has made that save before, or a better one."""
+    return any([each.note_save(name) for each in _of_this_thread()])  # noqa: C419 (each of them must hear of it)
+
+
+def _keeps(path: str, exists: bool) -> bool:
+    ours = _of_this_thread() if path else []
+    is_kept = (is_repeated(path) or any(each.has_written_this_file() for each in ours)) and exists
+    for each in ours:
+        each.note_file(path, is_kept)
+    return is_kept
+
+
+def _note_renamed(path: str) -> None:
+    for each in _of_this_thread():
+        each.files.forget(path)
 
 
 def before_any_loop() -> None:
@@ -59,8 +82,12 @@ class SavesBetweenLoops:
         replica.after_pull = Hook(self._show)
         self.thread, self._is_rank_0, self._saved = threading.get_ident(), not job.rank(), SavedWeights(self._client)
         self._point, self._is_behind = 0, False  # the second, if the job has gone on to a later epoch
-        self._hooks: list[CopyHook | CallWrapper] = []
-        self._is_between_loops = self._has_saved = self._has_told = False
+        self._was_overtaken = False  # before this worker had the weights of that point
+        self._hooks: list[CopyHook | CallWrapper] = []  # between loops
+        self._hook_on_model: CopyHook | None = None
+        self._is_watching = self._is_between_loops = self._has_saved = self._has_copied = self._evaluates = False
+        self.is_in_shared_loop = False  # that the script has written, and not a framework
+        self.files, self._best = EpochFiles(self._client), BestScores(self._client)
         self.repeats_batch_before: int | None = None  # this point, while the script has a batch that is done
         self.has_wrong_copies = False  # this is not rank 0, and has copied or saved other weights than that did
         self._new_sites: set[str] = set()  # they wait for the next loop, so that a script's last save costs nothing
@@ -81,26 +108,33 @@ class SavesBetweenLoops:
         return self._point <= self._saved.last_point_at_start
 
     def watch(self) -> None:
-        if not (self._client.is_temporary or self in _watching):
+        if not (self._is_watching or self._client.is_temporary):
+            self._is_watching, self.thread = True, threading.get_ident()
             _watching.add(self)
-            watch_writers(is_repeated)
+            watch_writers(_keeps, _note_renamed)
+            if module := self._replica.structure.module:
+                self._hook_on_model = CopyHook(save_hooks(module), self._before_copy)
 
-    def reach(self, point: int, is_behind: bool) -> None:
-        self._point, self._is_behind, self._has_told = point, is_behind, False
+    def reach(self, point: int, is_behind: bool, was_overtaken: bool) -> None:
+        self._point, self._is_behind, self._was_overtaken, self._has_copied = point, is_behind, was_overtaken, False
+        if not self._is_rank_0:
+            self._saved.refresh()
 
     def after_loop(self) -> None:
         self._is_between_loops = bool(self._point or self._client.stopped)
         if module := self._replica.structure.module if self._is_between_loops and not self._hooks else None:
             parts = [part for part in module.modules() if len(own_parameters(part))]
             self._hooks = [CopyHook(save_hooks(part), self._before_copy) for part in parts]
-            self._hooks += [CallWrapper(part, self._call) for part in parts if self.may_be_awaited]
+            self._hooks += [
+                CallWrapper(part, self._call) for part in parts if self.may_be_awaited and not self._evaluates
+            ]
         if self._is_behind and self._policy.holds_the_model and (self._has_saved or not self._policy.begun):
             self._pass_through()
 
     def _pass_through(self) -> None:
-        if not self._is_rank_0:
-            self._saved.refresh()
-        elif not (self._has_passed(self._point) or any(self._point in each for each in self._saved.sites.values())):
+        if self._is_rank_0 and not (
+            self._has_passed(self._point) or any(self._point in each for each in self._saved.sites.values())
+        ):
             return
         self._passed_through.add(self._point)
         if self._changing() and (shown := self._saved.standing_for(self._point)):
@@ -111,7 +145,11 @@ class SavesBetweenLoops:
 
     def before_loop(self) -> None:
         self._is_between_loops = False
-        self.unhook()
+        self._unhook()
+        self.files.before_loop()
+        if not self._was_overtaken and self._writes_files_alone():
+            with self._replica.locked():
+                self.files.note_written(self._point)
         if self._new_sites:
             with self._replica.locked():
                 self._keep(self._new_sites)
@@ -129,36 +167,75 @@ class SavesBetweenLoops:
     def note_step(self) -> None:
         """For one outside a shared loop. Its reply has the shared weights, and the script may copy them every time."""
         self._shown, self._replica.has_earlier_weights = None, False
-        self.unhook()
+        self._unhook()
+        self.watch()
 
-    def unhook(self) -> None:
+    def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+    def close(self) -> None:
+        self._unhook()
+        if self._hook_on_model:
+            self._hook_on_model.remove()
 
     def before_leaving(self) -> None:
         self.show_latest()
         if self._is_rank_0:
             self._saved.remove_if_temporary()
 
-    def note_save(self) -> bool:
+    def check_results(self) -> None:
+        """As the script ends."""
+        self._best.check_has_lost_no_copy()
+        self.files.check()
+
+    def note_save(self, name: str = "") -> bool:
         """Returns whether it is a repeat."""
         if self._is_in_a_call():  # so it is hogwild's own, or a signal handler's
             return False
         if self.repeats_batch_before is not None:
             return not self._policy.begun and (not self._is_rank_0 or self._has_passed(self.repeats_batch_before))
         if not self._is_between_loops:
-            return False
+            return self._is_beaten(name)
         self._has_saved = True
         self.ask_job_to_wait()
         with self._replica.locked():
-            return self._note_site(current_site())
+            is_repeat = self._note_site(site := current_site())
+        return is_repeat or (not (self._is_rank_0 or site in self._saved.sites) and self._is_beaten(name))
+
+    def _is_beaten(self, name: str) -> bool:
+        if not (score := score_of_this_save()):
+            return False
+        if self.is_in_shared_loop and job.workers() > 1:
+            raise failing_the_job(_BEST_IN_THE_LOOP)
+        with self._replica.locked():
+            return self._best.is_beaten(score, name)
+
+    def _is_saving_for_an_epoch(self) -> bool:
+        return self._is_between_loops and not (self._is_in_a_call() or score_of_this_save())
+
+    def has_written_this_file(self) -> bool:
+        """Before a restart."""
+        is_passing = self._was_overtaken and not self._is_rank_0
+        return is_passing and self._is_saving_for_an_epoch() and self._point <= self.files.written_until
+
+    def _writes_files_alone(self) -> bool:
+        """For each epoch, where rank 0 does not."""
+        rank_0s = (each._saved.sites for each in _of_this_thread())  # noqa: SLF001 (its own class)
+        return not self._is_rank_0 and bool(self.files.sites and self.files.sites.difference(*rank_0s))
+
+    def note_file(self, path: str, is_kept: bool) -> None:
+        if self._is_saving_for_an_epoch():
+            has_other_weights = self._was_overtaken and self._shown != self._point and self._has_copied
+            self.files.note(path, current_site(), self._point, has_other_weights and not is_kept)
 
     def _before_copy(self, *_: object) -> None:
         if self in _of_this_thread():
+            self._has_copied |= not self._is_in_a_call()
             self.note_save()
 
     def _call(self, _: nn.Module, forward: Callable[..., Any], args: Any, keywords: Any) -> Any:
-        if not self._has_told and self in (ours := _of_this_thread()) and not self._is_in_a_call():
+        if not self._evaluates and self in (ours := _of_this_thread()) and not self._is_in_a_call():
             for each in ours:
                 each.ask_job_to_wait()
         return forward(*args, **keywords)
@@ -168,16 +245,26 @@ class SavesBetweenLoops:
         return self._is_rank_0 and job.workers() > 1
 
     def ask_job_to_wait(self) -> None:
-        """At each point, since a server that is restored has forgotten."""
-        if self.may_be_awaited and not self._has_told:
-            self._has_told = True
+        if self.may_be_awaited and not self._evaluates:
+            self._evaluates = True
             with self._replica.locked():
-                self._client.request(Loops, is_awaited=True)
+                self._client.request(Loops, evaluates=True)
+
+    def rank(self) -> Rank | None:
+        """An epoch's file cannot be made later, so no epoch begins until it is. At the first, rank 0 may have one."""
+        if (here := job.current()).workers == 1:
+            return None
+        ours = [self, *_of_this_thread()]
+        if self._is_rank_0:
+            lead, evaluates = 0 if any(each.files.sites for each in ours) or not self._point else 1, self._evaluates
+        elif any(each._writes_files_alone() for each in ours):  # noqa: SLF001 (its own class)
+            lead, evaluates = 0, self._point > 1  # by then rank 0 has told of any that it writes too
+        else:
+            lead, evaluates = None, False
+        return Rank(here.rank, here.workers, lead, evaluates, is_supervised=bool(worker_status.scratch_folder()))
 
     def _note_site(self, site: str) -> bool:
-        if not (
-            points := self._saved.sites.get(site)
-        ):  # as for a last save, by a script that has left its loop over the epochs
+        if not (points := self._saved.sites.get(site)):  # as for a last save, below the loop over the epochs
             self.show_latest()
             self._new_sites.update([site] if self._is_rank_0 and not self._client.stopped else ())
             return False
