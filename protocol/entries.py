@@ -106,7 +106,7 @@ class PayloadLayout:
         self.entries: list[Entry] = []
         self.request_size = self.reply_size = self.look_ahead_size = self.gradient_elements = 0
         self.groups = 0  # how many the push must bring
-        self.has_rows, self.only_reads = False, True
+        self.has_rows, self.only_reads, self.has_only_float32_gradients = False, True, True
         actions: dict[int, int] = {}
         for tensor, action, rows, elements in _ENTRY.iter_unpack(table):
             if tensor in actions:
@@ -123,6 +123,7 @@ class PayloadLayout:
             if entry.is_dense_gradient:
                 entry = entry._replace(look_ahead=self.look_ahead_size)
                 self.look_ahead_size += padded(entry.look_ahead_bytes)
+                self.has_only_float32_gradients &= itemsize == 4
             self.entries.append(entry)
             size = padded(entry.nbytes)
             self.request_size = source + (0 if action == READ else size)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hogwild.protocol.entries import READ, WHOLE, PayloadLayout, ShardSpec
-from hogwild.protocol.payload import from_bfloat16, padded, to_bfloat16
+from hogwild.protocol.payload import padded
 
 BLOCK = 256
 _LARGEST = np.float32(127)
@@ -108,27 +108,11 @@ class PackedLayout:
             if entry.action != READ:
                 request.append((entry.source, entry.nbytes, tensor))
             reply.append((entry.target, entry.nbytes, tensor))
-        # Look-ahead offsets are coded as one array. They are used only once, so they need no view.
-        self._codes_offsets = all(entry.itemsize == 4 for entry in layout.entries if entry.is_dense_gradient)
-        self._offsets = Packing([(0, 2 * layout.look_ahead_size, 0)])
-        self.look_ahead_size = self._offsets.size if self._codes_offsets else layout.look_ahead_size
         self.request, self.reply = Packing(request, shard_spec.rule.is_adaptive), Packing(reply)
         # A view holds the reply's coded tensors in the order of their indices.
         self._in_view = sorted(self.reply.coded)
         self.viewed = tuple(coded.tensor for coded in self._in_view)
         self.view_elements = sum(coded.elements for coded in self._in_view)
-
-    def pack_offsets(self, plain: np.ndarray) -> np.ndarray:
-        if not self._codes_offsets:
-            return plain
-        self._offsets.coded[0].encode(from_bfloat16(plain), packed := np.zeros(self.look_ahead_size, np.uint8))
-        return packed
-
-    def unpack_offsets(self, packed: np.ndarray) -> np.ndarray:
-        if not self._codes_offsets:
-            return packed
-        self._offsets.coded[0].add_to(values := np.zeros(self._offsets.coded[0].elements, np.float32), packed)
-        return np.frombuffer(to_bfloat16(values.data), np.uint8)
 
     def views(self, view: np.ndarray) -> Iterator[tuple[Coded, np.ndarray]]:
         start = 0

@@ -8,10 +8,12 @@ import numpy as np
 
 from hogwild.engine import batches
 from hogwild.engine import layout as at
+from hogwild.engine.calls import copies
 from hogwild.engine.calls.push import PushArgs
 from hogwild.engine.calls.splits import ALONE, STREAM_SHARED_BYTES, Split, split_for
 from hogwild.engine.memory import Allocator
 from hogwild.engine.slot import pull
+from hogwild.protocol import offsets
 from hogwild.protocol.entries import NO_TARGET
 from hogwild.protocol.errors import DetachedError, LimitError, ProtocolError, RejectedError, ReplacedError
 from hogwild.protocol.int8 import PackedLayout
@@ -56,7 +58,7 @@ class _Transfer:
                 lookups.unpack(self._buffer.bytes[sent:], self._buffer.bytes[half + returned :])
             return
         self._take_payload(self.layout.request_size)
-        self._offsets = np.zeros(offsets_size, np.uint8) if offsets_size else None
+        self._offsets = np.zeros(offsets.room_for(self.layout), np.uint8) if offsets_size else None
         self.source, self.target = request.payload.address if request.payload else 0, NO_TARGET
         if request.payload and self.layout.replies_in_place:  # the gradient's memory is still in cache
             self.target = self.source
@@ -120,8 +122,9 @@ class _Transfer:
 
     def _send(self, done: Done, pieces: Iterable[Bytes], keeps_payload: bool = False) -> None:
         if self._offsets is not None:
-            done.size += len(self._offsets)
-            pieces = itertools.chain(pieces, [self._offsets.data])
+            copies.pack_offsets(values=self._offsets, blocks=offsets.blocks_in(self.layout))
+            done.size += (size := offsets.sent_size(self.layout))
+            pieces = itertools.chain(pieces, [self._offsets[:size].data])
         if self.lookups:
             done.size += self.lookups.reply_size
             pieces = itertools.chain(pieces, self.lookups.reply_pieces())
@@ -150,7 +153,7 @@ class _Int8Transfer(_Transfer):
         except MemoryError:
             raise LimitError(f"the server has no memory to unpack {self.layout.largest_size:,} bytes") from None
         self.source, self.target = self._request.ctypes.data, self._reply.ctypes.data
-        self._offsets = np.zeros(self.layout.look_ahead_size, np.uint8) if _wants_offsets(message) else None
+        self._offsets = np.zeros(offsets.room_for(self.layout), np.uint8) if _wants_offsets(message) else None
         self._unpacked = self._is_ready = False
         self._replacement: int = model.shared.words[at.REPLACEMENT]
 
@@ -185,8 +188,6 @@ class _Int8Transfer(_Transfer):
         done.int8, done.view = self._packed is not None, self._session.view
         done.replacement, done.batches = self._replacement, self.batches
         done.unread = bool(self.lookups and self.lookups.unread)
-        if self._offsets is not None:
-            self._offsets = self._packing.pack_offsets(self._offsets)
         self._send(done, [payload.data])
 
 

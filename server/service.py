@@ -7,7 +7,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls import bags, loader, merging, reading
+from hogwild.engine.calls import bags, copies, loader, merging, reading
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.memory import Mapping
 from hogwild.protocol import messages as m
@@ -48,6 +48,18 @@ from hogwild.server.workers import Session
 from hogwild.server.writes import WriteHandler
 
 log = logging.getLogger("hogwild")
+
+
+def _units_for(message: m.ModelRequest, model: ServedModel) -> Iterator[Unit]:
+    """The kernels that it needs."""
+    if isinstance(message, m.Pull):
+        yield model.shared.unit if type(message) is m.Push else reading.UNIT
+        if message.lookups:
+            yield bags.UNIT
+        if type(message) is m.Push and message.look_ahead and not message.buffer:
+            yield copies.UNIT
+    elif type(message) is m.Edit and any(edit.method for edit in message.edits):
+        yield merging.UNIT
 
 
 def _needs_initialized_table(message: m.ModelRequest, model: ServedModel) -> bool:
@@ -125,18 +137,9 @@ class Service:
             return model.deferred.append(request)
         if model.journaled.exist and type(message) is not m.Report and not model.journaled.finish_dead_pushes():
             return self._spawn(request, self._handle_once_compiled(request, model.shared.unit))
-        if isinstance(message, m.Pull):
-            unit = model.shared.unit if type(message) is m.Push else reading.UNIT
-            if message.lookups and loader.is_loaded(unit):
-                unit = bags.UNIT
+        for unit in _units_for(message, model):
             if not loader.is_loaded(unit):
                 return self._spawn(request, self._handle_once_compiled(request, unit))
-        if (
-            type(message) is m.Edit
-            and any(edit.method for edit in message.edits)
-            and not loader.is_loaded(merging.UNIT)
-        ):
-            return self._spawn(request, self._handle_once_compiled(request, merging.UNIT))
         if model.tables.table_init.is_under_way and _needs_initialized_table(message, model):
             return self._spawn(request, self._handle_once_initialized(request, model))
         if not message.worker and type(message) in self._read_handlers:

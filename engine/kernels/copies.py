@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hogwild.engine.calls.arguments import (
-    Entries,
-)
+from hogwild.engine.calls.arguments import Bytes, Entries
 from hogwild.engine.calls.splits import STREAM_OWN_BYTES, STREAM_SHARED_BYTES, Split
 from hogwild.engine.compiler.decorators import helper, kernel, noinline
-from hogwild.engine.compiler.intrinsics import copy, fetch_add, prefetch, stream_fence, words
+from hogwild.engine.compiler.intrinsics import address_of, copy, fetch_add, prefetch, stream_fence, words
 from hogwild.engine.compiler.lanes import run_lanes
+from hogwild.engine.compiler.nibbles import pack_block, unpack_block
 from hogwild.engine.compiler.vectors import LINE_BYTES, load, stream
 from hogwild.engine.kernels.bases import checksum
 from hogwild.engine.kernels.conversion import Conversion, clips, convert, copy_as, offsets_size, size_as
@@ -35,6 +34,7 @@ from hogwild.protocol.entries import (
     WHOLE,
     Clipping,
 )
+from hogwild.protocol.offsets import PACKED_BYTES, PLAIN_BYTES
 
 _BYTES_AHEAD, _PIECE_BYTES = 2048, 16384
 
@@ -180,3 +180,16 @@ def read_offsets(*, own: Entries, sent: Entries, offsets_at: int) -> None:
         if own[e, LOOK_AHEAD] != NO_TARGET:
             size = offsets_size(own[e, COUNT] * own[e, ITEMSIZE], own[e, ITEMSIZE])
             copy(own[e, LOOK_AHEAD], offsets_at + sent[e, LOOK_AHEAD], size)
+
+
+@kernel
+def pack_offsets(*, values: Bytes, blocks: int) -> None:
+    """In place."""
+    for block in range(blocks):
+        pack_block(address_of(values) + block * PACKED_BYTES, address_of(values) + block * PLAIN_BYTES)
+
+
+@kernel
+def unpack_offsets(*, target: Bytes, source: Bytes, blocks: int) -> None:
+    for block in range(blocks):
+        unpack_block(address_of(target) + block * PLAIN_BYTES, address_of(source) + block * PACKED_BYTES)

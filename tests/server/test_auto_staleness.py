@@ -122,7 +122,8 @@ def test_weights_and_look_ahead_follow_the_equations(team, via, rule, options, d
         model, optimizer = workers[number]
         held, model.w.grad = model.w.detach().clone(), None
         (model.forward if job == "six that call no module" else model)(gradient).backward()
-        torch.testing.assert_close(model.seen - held, offsets[number], rtol=rounding, atol=1e-6)
+        packing = offsets[number].abs().max().item() / 13 if (via, dtype) == ("wire", torch.float32) else 0
+        torch.testing.assert_close(model.seen - held, offsets[number], rtol=rounding, atol=1e-6 + packing)
         assert_identical(model.w.data, held)
         optimizer.step()
         offsets[number] = oracle.push(gradient, version - took[number], asks[number])
@@ -142,10 +143,12 @@ def test_a_reply_has_the_offsets_after_the_weights_only_if_the_push_asks(at):
             reply = client.push(gradient.numpy(), groups=groups, based_on=took[number], look_ahead=asks)
             offsets, took[number] = oracle.push(gradient, version - took[number], asks), version + 1
             payload = torch.frombuffer(bytearray(reply["payload"]), dtype=torch.uint8)
-            assert (len(payload), reply.get("look_ahead", False)) == (24 + 16 * asks, version > 0)
+            assert (len(payload), reply.get("look_ahead", False)) == (24 + 72 * asks, version > 0)
             torch.testing.assert_close(payload[:24].view(torch.float32), oracle.w)
             if asks:
-                torch.testing.assert_close(payload[24:36].view(torch.bfloat16).float(), offsets, rtol=2**-8, atol=0)
+                scale, codes = payload[24:26].view(torch.bfloat16).item(), (payload[26:32] & 15).float()
+                torch.testing.assert_close((codes - 8) * scale / 7, offsets, rtol=2**-8, atol=scale / 14)
+                assert scale == pytest.approx(offsets.abs().max().item(), rel=2**-8, abs=1e-30)
 
 
 def test_a_new_model_gets_it_and_a_model_that_has_had_workers_keeps_its_own(team, at):

@@ -10,6 +10,7 @@ from hogwild.protocol.messages import Done, Push
 from hogwild.worker.client.shard import ShardClient, Transfer
 from hogwild.worker.threads import split_copying
 from hogwild.worker.transports.lookup_payload import LookupPayload
+from hogwild.worker.transports.offsets import OffsetsReader
 from hogwild.worker.transports.wire import Wire
 
 
@@ -35,6 +36,7 @@ class Int8Wire(Wire):
             return super().transfer(shard, transfer)
         if layout is not self._packed_for:
             self._packing, self._packed_for = PackedLayout(shard.shard_spec, layout), layout
+            self._int8_offsets = OffsetsReader(layout)
         if len(self._plain) <= layout.largest_size:
             self._plain = np.zeros(layout.largest_size + 8, np.uint8)
         clipping, split = transfer.clipping or NO_CLIPPING, split_copying(layout)
@@ -47,7 +49,7 @@ class Int8Wire(Wire):
         request.int8, request.view = True, 0 if is_pull else self._view_name  # with no view, the reply is exact
         if isinstance(request, Push):
             request.replacement = self._replacement
-        offsets_size = self._packing.look_ahead_size * shard.wants_offsets
+        offsets_size = len(self._int8_offsets.sent) * shard.wants_offsets
         room = max(layout.reply_size, self._packing.reply.size) + offsets_size + lookups.reply_size
         received = np.empty(room, np.uint8)
         done: Done = shard.call(request, lambda: [sent.data, *lookups.pieces], [received.data])
@@ -62,8 +64,8 @@ class Int8Wire(Wire):
         copies.read_reply(own=entries, sent=layout.offsets, payload_at=reply.ctypes.data, split=split)
         copies.copy_to_bases(entries, split)
         if offsets_size:
-            offsets = self._packing.unpack_offsets(received[size:])
-            copies.read_offsets(own=entries, sent=layout.offsets, offsets_at=offsets.ctypes.data)
+            self._int8_offsets.sent[:] = received[size : size + offsets_size]
+            self._int8_offsets.read(entries)
         return done
 
     def _pack(self) -> np.ndarray:

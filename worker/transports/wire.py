@@ -21,6 +21,7 @@ from hogwild.protocol.payload import Bytes, memory
 from hogwild.worker.client.shard import ShardClient, Transfer, Transport
 from hogwild.worker.threads import split_copying
 from hogwild.worker.transports.lookup_payload import LookupPayload
+from hogwild.worker.transports.offsets import OffsetsReader
 
 
 class _Scratch:
@@ -82,6 +83,8 @@ class Wire(Transport):
         if (received := self._reply.entries) is not None:
             copies.read_reply(own=entries, sent=received, payload_at=self._reply.address, split=self._split)
         copies.copy_to_bases(entries, self._split)
+        if self._offsets:
+            self._offsets.read(entries)
         return done
 
     def _pieces(self) -> Iterator[Bytes]:
@@ -109,8 +112,8 @@ class Wire(Transport):
                 )
             in_place = own.target_type == sent.target_type and not own.height
             self._into.append(memory(own.target, size) if in_place else self._reply.use(number, sent.target))
-        self._into += [
-            memory(own.look_ahead, own.look_ahead_bytes) for own in own_entries if own.look_ahead != NO_TARGET
-        ]
+        self._offsets = OffsetsReader(layout) if any(own.look_ahead != NO_TARGET for own in own_entries) else None
+        if self._offsets:
+            self._into.append(self._offsets.sent.data)
         self._split = split_copying(layout)
         self._entries, self._cells, self._clipped = entries, entries.reshape(-1).data, clipped
