@@ -42,9 +42,13 @@ def _around(code: CodeType, file: str, offset: int) -> Nodes:
     return (tree, *found) if found else ()
 
 
-def nodes_around(frame: FrameType, offset: int | None = None) -> Nodes:
-    """From the module down to the instruction at that offset, or the one that is running. Empty with no source."""
-    return _around(frame.f_code, frame.f_code.co_filename, frame.f_lasti if offset is None else offset)
+def nodes_at(code: CodeType, offset: int) -> Nodes:
+    """From the module down to the instruction at that offset. Empty with no source."""
+    return _around(code, code.co_filename, offset)
+
+
+def nodes_around(frame: FrameType) -> Nodes:
+    return nodes_at(frame.f_code, frame.f_lasti)
 
 
 def innermost(nodes: Nodes, *kinds: type[ast.AST]) -> ast.AST | None:

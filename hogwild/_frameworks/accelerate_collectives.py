@@ -21,6 +21,7 @@ from hogwild.worker import job
 from hogwild.worker.optim.session import Session
 
 _TRIGGERS, _MOST_TRIGGERS = "triggers/", 256
+_MOST_EVALUATIONS = 16
 _Place = tuple[int, int]  # how many shared loops have been made, and the checks since the last. Zero inside the next
 _backward, _check_trigger = Accelerator.backward, Accelerator.check_trigger
 _gather_for_metrics = Accelerator.gather_for_metrics
@@ -31,7 +32,8 @@ class _LastLoader:
     is_divided: bool = False  # this worker has only its own part of the batches
     is_running: bool = False
     loss: Tensor | None = None  # of its current batch
-    fetched_by: batch_flow.Stack | None = None  # the current batch of a loader that is not divided
+    training: batch_flow.Stack = dataclasses.field(default_factory=dict)  # as its current batch was taken
+    evaluations: list[batch_flow.Stack] = dataclasses.field(default_factory=list)  # the last loops since then
 
 
 last_loader = _LastLoader()
@@ -39,28 +41,26 @@ last_loader = _LastLoader()
 
 def divided(batches: Iterator[Any]) -> Generator[Any, None, None]:
     """Marks these as one worker's part of the training data."""
+    state = last_loader  # at exit, this module's names may go before a loop does
     try:
         for batch in batches:
-            last_loader.fetched_by = None
-            last_loader.is_divided, last_loader.is_running, last_loader.loss = job.workers() > 1, True, None
+            state.training, state.evaluations = batch_flow.current_stack(), []
+            state.is_divided, state.is_running, state.loss = job.workers() > 1, True, None
             yield batch
     finally:
-        last_loader.is_running, last_loader.loss = False, None
-        if isinstance(batches, Generator):
-            batches.close()
+        state.is_running, state.loss = False, None
+        getattr(batches, "close", tuple)()
 
 
 def undivided(batches: Iterator[Any]) -> Iterator[Any]:
     """What is computed from these is whole."""
-    outer = last_loader.fetched_by
     try:
         for batch in batches:
-            last_loader.fetched_by = batch_flow.current_stack()
+            if (stack := batch_flow.current_stack()) not in last_loader.evaluations:
+                last_loader.evaluations = [stack, *last_loader.evaluations][:_MOST_EVALUATIONS]
             yield batch
     finally:
-        last_loader.fetched_by = outer
-        if isinstance(batches, Generator):
-            batches.close()
+        getattr(batches, "close", tuple)()
 
 
 def _note_loss(accelerator: Any, loss: Tensor, **keywords: Any) -> None:
@@ -79,11 +79,11 @@ def _is_the_steps_loss(value: object) -> bool:
 def _refuse_own_part(name: str, value: object) -> None:
     if not last_loader.is_divided or (name != "gather_for_metrics" and _is_the_steps_loss(value)):
         return
-    if last_loader.fetched_by is None or not batch_flow.is_of_the_batch(last_loader.fetched_by):
+    if not any(batch_flow.is_from_evaluation(each, last_loader.training) for each in last_loader.evaluations):
         raise HogwildError(
-            f"{name}() may give only this worker's part of the training data, since the workers do not make the"
-            " same steps. Leave it out: an evaluation loop has all of its data in every worker. For a training"
-            " total, divide by this worker's own count of samples"
+            f"{name}() may give only this worker's part, since its value does not come from a prepared evaluation"
+            " loader alone, and the workers do not make the same steps. Leave it out: every worker evaluates on all of"
+            " the data. For a training total, divide by this worker's own count of samples"
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.data_loader import DataLoaderShard
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import send_to_device
 from torch.utils.data import IterableDataset
@@ -24,7 +24,8 @@ from hogwild.worker.optim.session import Session, SessionOwner
 from hogwild.worker.share.feed import Feed
 
 _prepare_loader, _prepare_model = Accelerator.prepare_data_loader, Accelerator.prepare_model
-_iterate = DataLoaderShard.__iter__
+_prepare_optimizer = Accelerator.prepare_optimizer
+_iterate, _dispatch = DataLoaderShard.__iter__, DataLoaderDispatcher.__iter__
 _ACCELERATOR, _STREAM = "_hogwild_accelerator", "_hogwild_stream"  # on a training loader. The second, if it is a stream
 
 
@@ -84,6 +85,12 @@ def _batches(loader: Any) -> Iterator[Any]:
     return undivided(_unshared(_iterate(loader), feeds)) if job.workers() > 1 else _iterate(loader)
 
 
+def _dispatched(loader: Any) -> Iterator[Any]:
+    """Any stream but the training's."""
+    feeds = [each._session.feed for each in scripts_own_optimizers()]  # noqa: SLF001 (ours, but hidden)
+    return undivided(_unshared(_dispatch(loader), feeds)) if job.workers() > 1 else _dispatch(loader)
+
+
 def _optimizer_for(accelerator: Any, optimizers: list[Any]) -> Any:
     """The oldest of this phase's. Earlier phases' may still be open."""
     training, prepared = _trainings[accelerator], [each.optimizer for each in accelerator._optimizers]  # noqa: SLF001
@@ -135,8 +142,8 @@ def _unshared(batches: Iterator[Any], feeds: list[Feed]) -> Iterator[Any]:
         if steps != [each.steps for each in feeds] and not any(each.is_inside for each in feeds):
             raise HogwildError(
                 "every worker gets all of this loader's batches, so the script must not step on them. Give prepare()"
-                " the training loader before any other, and call model.train() before each loop over it. To resume, run"
-                " the script again on its folder, without skip_first_batches()"
+                " the training loader before any other, with the optimizer, and call model.train() before each loop"
+                " over it. To resume, run the script again on its folder, without skip_first_batches()"
             )
 
 
@@ -149,6 +156,13 @@ def _prepare_unless_for_ddp(accelerator: Any, *args: Any, **keywords: Any) -> An
     return _prepare_model(accelerator, *args, **keywords)
 
 
+def _prepare_in_place(accelerator: Any, optimizer: Any, device_placement: bool | None = None) -> Any:
+    """accelerate moves the state to the device by loading it again, but ours is on the server."""
+    return _prepare_optimizer(
+        accelerator, optimizer, False if isinstance(optimizer, SessionOwner) else device_placement
+    )
+
+
 def _attribute_of_ours(prepared: Any, name: str) -> Any:
     """Such as `version` and `stop`."""
     if name.startswith("_") or not isinstance(optimizer := vars(prepared).get("optimizer"), SessionOwner):
@@ -158,4 +172,5 @@ def _attribute_of_ours(prepared: Any, name: str) -> Any:
 
 AcceleratedOptimizer.__getattr__ = _attribute_of_ours
 Accelerator.prepare_data_loader, Accelerator.prepare_model = _prepare_first_loader, _prepare_unless_for_ddp
+Accelerator.prepare_optimizer, DataLoaderDispatcher.__iter__ = _prepare_in_place, _dispatched
 DataLoaderShard.__iter__, DataLoaderShard.was_done = _batches, False

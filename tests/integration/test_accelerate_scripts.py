@@ -138,6 +138,29 @@ def test_a_restart_keeps_the_best_state_though_a_later_epoch_beats_the_one_that_
     job(BEST, case)
 
 
+PRETRAINED = """
+from safetensors.torch import load_file
+import transformers
+class Pretrained(transformers.PreTrainedModel):
+    def __init__(self):
+        super().__init__(transformers.PretrainedConfig())
+        self.post_init()
+        self.ledger = model
+wrapper = Pretrained()
+for epoch in range(4):
+    for ids in train:
+        step(ids, epoch)
+    accelerator.wait_for_everyone()
+    wrapper.save_pretrained(f"epoch-{epoch}", is_main_process=accelerator.is_main_process)
+accelerator.wait_for_everyone()
+assert [load_file(f"epoch-{n}/model.safetensors")["ledger.w"].mean() for n in range(4)] == [1, 2, 3, 4]
+"""
+
+
+def test_a_restart_keeps_what_save_pretrained_wrote(job):
+    job(PRETRAINED, "0 dies after a step in 3")
+
+
 NUMBERED = """
 from safetensors.torch import load_file
 accelerator.project_configuration.set_directories("project")
@@ -146,6 +169,7 @@ for epoch in range(5):
     for ids in train:
         step(ids, epoch)
     accelerator.save_state()
+    die(f"after saving {epoch}")
 accelerator.wait_for_everyone()
 folders = pathlib.Path("project/checkpoints").iterdir()
 found = {each.name: load_file(each / "model.safetensors")["w"].mean() for each in folders}
@@ -153,9 +177,9 @@ assert found == {"checkpoint_2": 3, "checkpoint_3": 4, "checkpoint_4": 5}, found
 """
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_restart_keeps_the_numbers_of_states_that_accelerate_names(job, rank):
-    job(NUMBERED, f"{rank} dies after a step in 4")
+@pytest.mark.parametrize("case", ["0 dies after a step in 4", "1 dies after a step in 4", "0 dies after saving 3"])
+def test_a_restart_keeps_the_numbers_of_states_that_accelerate_names(job, case):
+    job(NUMBERED, case)
 
 
 PHASES = """
@@ -201,7 +225,9 @@ def is_refused(call, value, cause="only this worker's part"):
     except hogwild.HogwildError as error:
         return cause in str(error)
 test = accelerator.prepare(torch.utils.data.DataLoader(range(10), 2))
+trained_on = torch.tensor(0)
 for ids in train:
+    trained_on += len(ids)
     loss = model(ids)
     assert accelerator.gather(loss.repeat(2)).mean() == loss
     accelerator.backward(loss)
@@ -217,8 +243,6 @@ assert torch.cat([accelerator.gather_for_metrics(ids) for ids in test]).tolist()
 assert is_refused(accelerator.reduce, loss)
 def collect(value):
     return accelerator.gather(value)
-trained_on = torch.tensor(0)
-trained_on += 3
 for ids in test:
     doubled = {"ids": ids * 2}
     assert collect(doubled["ids"]).equal(ids * 2) and accelerator.reduce(torch.tensor(len(ids))) == 2
@@ -228,6 +252,27 @@ for ids in test:
         except hogwild.HogwildError:
             continue
         raise AssertionError("a count of this worker's training was taken for the job's")
+def evaluate(loader):
+    total, found = torch.tensor(0), []
+    for ids in loader:
+        total += ids.sum()
+        found += map(accelerator.gather_for_metrics, ids)
+    return accelerator.reduce(total), gather_object(found)
+assert evaluate(test) == (45, list(range(10)))
+assert evaluate(accelerator.prepare(torch.utils.data.DataLoader(Stream(), 2)))[0] == sum(range(24))
+def train_an_epoch():
+    return sum(step(ids) or 1 for ids in train)
+model.train()
+steps = train_an_epoch()
+scaled = torch.tensor(steps * 2)
+score = evaluate(test)[0]
+assert accelerator.reduce(score) == 45
+try:
+    accelerator.reduce(torch.stack([scaled, score]))
+except hogwild.HogwildError:
+    pass
+else:
+    raise AssertionError("a training total passed beside a score")
 """
 
 
