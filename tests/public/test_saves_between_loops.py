@@ -305,6 +305,56 @@ def test_each_epochs_file_has_that_epochs_weights(job, tmp_path, case):
     assert [epochs_in(tmp_path / f"epoch-{epoch}.pt") for epoch in range(1, 7)] == [1, 2, 3, 4, 5, 6]
 
 
+KEEPS_ONE = """
+for epoch in range(1, EPOCHS + 1):
+    train(epoch)
+    if hogwild.rank() == 0:
+        time.sleep(0.7 * ("slow" in CASE))
+        die(f"evaluating {epoch}")
+        if (score := evaluate()) < best or (score == best and "ties" in CASE):
+            best = score
+            name = f"best-{epoch}.pt" if "named" in CASE else "best.pt"
+            for old in pathlib.Path().glob("best*.pt") if "removes" in CASE else ():
+                old.unlink()
+            torch.save(model.state_dict(), "new.pt")
+            die(f"renaming {epoch}")
+            os.replace("new.pt", name)
+"""
+
+
+@long
+def test_a_kill_during_an_evaluation_loses_no_candidate(job, tmp_path):
+    assert (result := job(TOGETHER + KEEPS_ONE, "slow, dies evaluating 2", workers=2)).returncode == 0, result.stderr
+    assert epochs_in(tmp_path / "best.pt") == 2
+
+
+@long
+@pytest.mark.parametrize(
+    "case", ["dies renaming 2", "ties, dies in 5", "removes, large, dies in 5", "named, removes, dies in 5"]
+)
+def test_other_ways_to_keep_the_best(job, tmp_path, case):
+    assert (result := job(KEEPS_ONE, case)).returncode == 0, result.stderr
+    [file] = tmp_path.glob("best*.pt")
+    assert (file.name, value(torch.load(file))) == ("best-2.pt" if "named" in case else "best.pt", 2)
+
+
+@long
+def test_a_tie_or_a_missing_file_does_not_stop_a_longer_run(job, tmp_path):
+    text = KEEPS_ONE.replace("evaluate()", "[9, 3, 5, 1, 8, 7][round(model.weight.mean().item())]")
+    for epochs in (3, 4, 5):
+        assert (result := job(text, "ties", epochs)).returncode == 0, result.stderr
+        assert value(torch.load(tmp_path / "best.pt")) == 3
+        if epochs == 4:
+            (tmp_path / "best.pt").unlink()
+
+
+@long
+@pytest.mark.parametrize("case", ["named, ties, dies in 5", "named, removes, large, dies in 5"])
+def test_a_best_model_under_another_epochs_name_is_an_error(job, case):
+    result = job(KEEPS_ONE, case)
+    assert result.returncode and "are another epoch's" in result.stderr
+
+
 ADDS_A_SAVE = """
 for epoch in range(1, EPOCHS + 1):
     train(epoch)

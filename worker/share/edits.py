@@ -87,9 +87,8 @@ class EditsBetweenLoops:
         recent = replica.loads.since_last_loop
         replica.look_ahead.remove()
         replica.bases.rebind()
-        if loaded := dict.fromkeys(
-            local for local in replica.synced() if local in recent & replica.loads.tensors.keys()
-        ):
+        due = recent & replica.loads.tensors.keys()
+        if loaded := dict.fromkeys(local for local in replica.synced() if local in due):
             self._before_sharing(loaded)
             replica.share(loaded)
         if tables := [local for local in replica.remote.loaded() if local in recent]:

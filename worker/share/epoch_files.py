@@ -1,8 +1,9 @@
-"""The files that a script writes for one epoch only, such as `epoch-3.pt`. Each must have that epoch's weights."""
+"""The files that a script writes between loops. One such as `epoch-3.pt` must have that epoch's weights."""
 
 import contextlib
 import functools
 import os
+import zlib
 
 import msgspec
 
@@ -11,12 +12,16 @@ from hogwild.worker import job
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.warn import failing_the_job, listed
 
-_FORMAT = 1
+_FORMAT, _MOST_FILES = 1, 700  # which fit in a note
 
 
 class _Note(msgspec.Struct):
     format: int
-    written_until: int  # the last point whose files this rank has finished
+    points: dict[str, int]  # by the hash of a path: the last point whose weights it was written with
+
+
+def _key(path: str) -> str:
+    return f"{zlib.crc32(os.fsencode(path)):08x}"
 
 
 def _identity(path: str) -> tuple[int, int] | None:
@@ -29,39 +34,47 @@ def _identity(path: str) -> tuple[int, int] | None:
 class EpochFiles:
     def __init__(self, client: ModelClient) -> None:
         self._client, self._name = client, f"epoch_files/{job.rank()}"
-        self._first_writes: dict[str, tuple[str, int]] = {}  # each path's site and point
-        self._rewritten: set[str] = set()  # such as `last.pt`
+        self._new: dict[str, int] = {}  # with their own point's weights, since the last loop
+        self._written: set[str] = set()  # by this process
         self._pending: set[str] = set()  # a script's last save may have any weights, so these wait for the next loop
         self._wrong: dict[str, tuple[int, int] | None] = {}
 
-    @property
-    def sites(self) -> set[str]:
-        """Of the script, that write such files."""
-        return {site for path, (site, _) in self._first_writes.items() if path not in self._rewritten}
-
     @functools.cached_property
-    def written_until(self) -> int:
-        """By this rank, before any restart. `SavedWeights` has that for the files that rank 0 writes too."""
+    def _points(self) -> dict[str, int]:
         with self._client.lock:
             text = self._client.request(Report).notes.get(self._name)
-        return msgspec.json.decode(text, type=_Note).written_until if text else 0
+        return msgspec.json.decode(text, type=_Note).points if text else {}
 
-    def note_written(self, point: int) -> None:
-        """With the client's lock."""
-        self._client.request(Report, notes={self._name: msgspec.json.encode(_Note(_FORMAT, point)).decode()})
+    def has_written(self, path: str) -> bool:
+        """This process has, so the file is no earlier one's work."""
+        return path in self._written
 
-    def note(self, path: str, site: str, point: int, has_other_weights: bool) -> None:
-        if self._first_writes.setdefault(path, (site, point))[1] != point:
-            self._rewritten.add(path)
-        if has_other_weights:
+    def was_written_by(self, path: str, point: int) -> bool:
+        """Whether this rank had finished that file at this point or a later one."""
+        return self._points.get(_key(path), 0) >= point
+
+    def note(self, path: str, point: int, weights_of: int | None) -> None:
+        """As it is written. `weights_of` is None for those of some later point."""
+        self._written.add(path)
+        if weights_of == point:
+            self._new[path] = point
+        elif weights_of is None or weights_of != self._points.get(_key(path)):
             self._pending.add(path)
 
     def forget(self, path: str) -> None:
-        self._first_writes.pop(path, None)
+        self._new.pop(path, None)
 
-    def before_loop(self) -> None:
+    def before_loop(self, records: bool) -> None:
         self._wrong |= {path: _identity(path) for path in self._pending}
-        self._pending = set()
+        new, self._new, self._pending = self._new, {}, set()
+        if new and records:
+            points = self._points
+            for path, point in new.items():
+                points[_key(path)] = max(points.pop(_key(path), 0), point)
+            self._points = dict(list(points.items())[-_MOST_FILES:])
+            text = msgspec.json.encode(_Note(_FORMAT, self._points)).decode()
+            with self._client.lock:
+                self._client.request(Report, notes={self._name: text})
 
     def check(self) -> None:
         """At the end, since the script or another worker may yet replace or remove them."""
@@ -69,6 +82,6 @@ class EpochFiles:
         if wrong:
             raise failing_the_job(
                 f"the training is done, but the weights in {listed(wrong)} are another epoch's, since the job had gone"
-                f" on when worker {job.rank()} came to save them. Delete those files. To leave them out, save only"
-                " `if not loader.was_done`"
+                f" on when worker {job.rank()} came to save them. Rename or delete those files. To leave them out, save"
+                " only `if not loader.was_done`"
             )

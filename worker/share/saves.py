@@ -1,9 +1,9 @@
 """Keeps right what a script saves between loops, whichever of its workers is slow or restarted.
 
-The job stays within an epoch of rank 0, and waits for a worker that writes a file for each epoch. A worker that passes
-through epochs which are done overwrites none of the files from then. After each of those its model has the weights that
-rank 0 had, so that the script works out its best score again, and a later epoch that is worse does not replace the best
-one. For any other save of a best model, `BestScores` remembers the score.
+The job waits for a worker that saves, and otherwise stays within an epoch of rank 0. A worker that passes through
+epochs which are done overwrites none of the files from then. After each of those its model has the weights that rank 0
+had, so that the script works out its best score again, and a later epoch that is worse does not replace the best one.
+For any other save of a best model, `BestScores` remembers the score.
 """
 
 import collections
@@ -44,12 +44,19 @@ def is_repeated(name: str = "") -> bool:
     return any([each.note_save(name) for each in _of_this_thread()])  # noqa: C419 (each of them must hear of it)
 
 
+def is_catching_up() -> bool:
+    """Whether the script has come through epochs that were done, and has made no step yet."""
+    return any(each.is_catching_up for each in _of_this_thread())
+
+
 def _keeps(path: str, exists: bool) -> bool:
     ours = _of_this_thread() if path else []
-    is_kept = (is_repeated(path) or any(each.has_written_this_file() for each in ours)) and exists
+    is_kept = (is_repeated(path) or any(each.has_finished(path) for each in ours)) and exists
+    if is_kept and not any(each.is_rewriting(path) for each in ours):
+        return True
     for each in ours:
-        each.note_file(path, is_kept)
-    return is_kept
+        each.note_file(path)
+    return False
 
 
 def _note_renamed(path: str) -> None:
@@ -90,6 +97,7 @@ class SavesBetweenLoops:
         self.files, self._best = EpochFiles(self._client), BestScores(self._client)
         self.repeats_batch_before: int | None = None  # this point, while the script has a batch that is done
         self.has_wrong_copies = False  # this is not rank 0, and has copied or saved other weights than that did
+        self._file_sites: set[str] = set()
         self._new_sites: set[str] = set()  # they wait for the next loop, so that a script's last save costs nothing
         self._shown: int | None = None  # the point whose weights the model has, in place of the shared ones
         self._passed_through: set[int] = set()
@@ -146,10 +154,7 @@ class SavesBetweenLoops:
     def before_loop(self) -> None:
         self._is_between_loops = False
         self._unhook()
-        self.files.before_loop()
-        if not self._was_overtaken and self._writes_files_alone():
-            with self._replica.locked():
-                self.files.note_written(self._point)
+        self.files.before_loop(records=self._is_rank_0 or self._saves_alone())
         if self._new_sites:
             with self._replica.locked():
                 self._keep(self._new_sites)
@@ -211,23 +216,34 @@ class SavesBetweenLoops:
         with self._replica.locked():
             return self._best.is_beaten(score, name)
 
-    def _is_saving_for_an_epoch(self) -> bool:
-        return self._is_between_loops and not (self._is_in_a_call() or score_of_this_save())
+    @property
+    def is_catching_up(self) -> bool:
+        return self._is_between_loops and bool(self._point) and not self._policy.begun
 
-    def has_written_this_file(self) -> bool:
-        """Before a restart."""
-        is_passing = self._was_overtaken and not self._is_rank_0
-        return is_passing and self._is_saving_for_an_epoch() and self._point <= self.files.written_until
+    def has_finished(self, path: str) -> bool:
+        """That file, before a restart. `SavedWeights` knows that for the saves that rank 0 makes."""
+        is_passing = self._is_saving() and self._was_overtaken and not self._is_rank_0
+        return is_passing and not score_of_this_save() and self.files.was_written_by(path, self._point)
 
-    def _writes_files_alone(self) -> bool:
-        """For each epoch, where rank 0 does not."""
+    def is_rewriting(self, path: str) -> bool:
+        """The file had been removed, so what it has now is from an earlier epoch that this worker passed through."""
+        return self._is_saving() and self._shown is not None and self.is_catching_up and self.files.has_written(path)
+
+    def _is_saving(self) -> bool:
+        return self._is_between_loops and not self._is_in_a_call()
+
+    def _saves_alone(self) -> bool:
+        """Whether this worker writes files at a line that rank 0 does not."""
         rank_0s = (each._saved.sites for each in _of_this_thread())  # noqa: SLF001 (its own class)
-        return not self._is_rank_0 and bool(self.files.sites and self.files.sites.difference(*rank_0s))
+        return bool(self._file_sites and self._file_sites.difference(*rank_0s))
 
-    def note_file(self, path: str, is_kept: bool) -> None:
-        if self._is_saving_for_an_epoch():
-            has_other_weights = self._was_overtaken and self._shown != self._point and self._has_copied
-            self.files.note(path, current_site(), self._point, has_other_weights and not is_kept)
+    def note_file(self, path: str) -> None:
+        if self._is_saving():
+            self._file_sites.add(current_site())
+            is_its_own = not (self._was_overtaken and self._has_copied) or (
+                self._shown is None and score_of_this_save()
+            )
+            self.files.note(path, self._point, self._point if is_its_own else self._shown)
 
     def _before_copy(self, *_: object) -> None:
         if self in _of_this_thread():
@@ -251,13 +267,13 @@ class SavesBetweenLoops:
                 self._client.request(Loops, evaluates=True)
 
     def rank(self) -> Rank | None:
-        """An epoch's file cannot be made later, so no epoch begins until it is. At the first, rank 0 may have one."""
+        """A save cannot be made later, so no epoch begins until it is. After the first, rank 0 may have one."""
         if (here := job.current()).workers == 1:
             return None
         ours = [self, *_of_this_thread()]
         if self._is_rank_0:
-            lead, evaluates = 0 if any(each.files.sites for each in ours) or not self._point else 1, self._evaluates
-        elif any(each._writes_files_alone() for each in ours):  # noqa: SLF001 (its own class)
+            lead, evaluates = 0 if any(each._has_saved for each in ours) or not self._point else 1, self._evaluates  # noqa: SLF001
+        elif any(each._saves_alone() for each in ours):  # noqa: SLF001 (its own class)
             lead, evaluates = 0, self._point > 1  # by then rank 0 has told of any that it writes too
         else:
             lead, evaluates = None, False
@@ -272,6 +288,8 @@ class SavesBetweenLoops:
             self._reached[site].add(self._point)
             if self._shown == points[-1] and self._saved.has_all(points[-1], self._changing()):
                 self._as_last_time.add(site)
+        elif self._point == points[-1] and not self._is_behind:
+            self._as_last_time.add(site)
         if not self._is_rank_0:
             self.has_wrong_copies |= self._is_behind and self._shown is None
             return self._is_behind or self.has_wrong_copies
