@@ -1,11 +1,11 @@
 """One client's connection of encrypted records. Small messages are dealt with at once, and large ones in threads."""
 
-import asyncio
 import socket
 
 from hogwild.protocol import records
 from hogwild.protocol.payload import Bytes
 from hogwild.server.net.cipher_threads import CipherThreads
+from hogwild.server.net.connection import Connection
 from hogwild.server.net.connection_limit import ConnectionLimit
 from hogwild.server.net.endpoint import Endpoint, Request
 
@@ -14,16 +14,15 @@ _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _FAULTS = OSError, MemoryError, records.BadRecord  # each loses the place in the stream, so the client must send again
 
 
-class EncryptedConnection:
+class EncryptedConnection(Connection):
     def __init__(
         self, sock: socket.socket, session: records.Session, may_write: bool, endpoint: Endpoint,
         limit: ConnectionLimit, threads: CipherThreads,
     ) -> None:  # fmt: skip
-        self._socket, self._may_write, self._endpoint, self._limit = sock, may_write, endpoint, limit
-        self._loop, self._threads = asyncio.get_running_loop(), threads
+        super().__init__(sock, endpoint, limit)
+        self._may_write, self._threads = may_write, threads
         self._received, self._sent = records.Decrypter(session.client_key), records.Encrypter(session.server_key)
-        self.open, self._has_failed, self._was_used = True, False, False
-        self._request: Request | None = None  # the one that the payload now coming is for
+        self._has_failed = self._was_used = False
         self._in_payload = self._holds_header = self._waits_to_write = False
         # For `work`.
         self._space: memoryview | None = None
@@ -35,16 +34,6 @@ class EncryptedConnection:
             del limit.silent[self]
             self._send_message(b"", b"")  # which tells the client that its ticket was good
             self._after_sending()
-
-    def close(self) -> None:
-        if self.open:
-            self.open = False
-            self._loop.remove_reader(self._socket.fileno())
-            self._loop.remove_writer(self._socket.fileno())
-            self._socket.close()
-            self._limit.remove(self)
-            self._endpoint.hold_header(self, 0, self.close)
-            self._loop.call_soon(self._endpoint.lost, self)
 
     def tick(self) -> None:
         if not self._was_used:

@@ -1,14 +1,14 @@
 """The socket of a server without a secret: plain sockets that speak as a ZeroMQ ROUTER."""
 
-import asyncio
 import contextlib
 import socket
 from collections.abc import Callable
 
 from hogwild.protocol import limits, zmtp
 from hogwild.protocol.payload import Bytes, after
+from hogwild.server.net.connection import Connection
 from hogwild.server.net.connection_limit import ConnectionLimit
-from hogwild.server.net.endpoint import Endpoint, Request
+from hogwild.server.net.endpoint import Endpoint
 from hogwild.server.net.listener import Listener
 
 _HELLO = zmtp.GREETING + zmtp.ready(b"ROUTER")
@@ -17,16 +17,11 @@ _HEADER_READ_BYTES = 4 << 10
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
-class PlainConnection:
-    """One client's connection."""
-
+class PlainConnection(Connection):
     def __init__(self, sock: socket.socket, endpoint: Endpoint, scratch: memoryview, limit: ConnectionLimit) -> None:
-        self._socket, self._endpoint, self._scratch, self._limit = sock, endpoint, scratch, limit
-        self._loop = asyncio.get_running_loop()
-        self.open, self.ready = True, False
-        self._greeted = False
+        super().__init__(sock, endpoint, limit)
+        self._scratch, self.ready, self._greeted = scratch, False, False
         self._partial, self._wanted = bytearray(), 0  # the start of a header or command, and its full size
-        self._request: Request | None = None  # the one that the payload now coming is for
         self._left, self._more = 0, False  # bytes still to come of a payload frame, and whether another follows
         self._read_size = len(scratch)
         self._unsent = memoryview(b"")
@@ -35,15 +30,8 @@ class PlainConnection:
         self._send_command(_HELLO)
 
     def close(self) -> None:
-        if self.open:
-            self.open = False
-            self._loop.remove_reader(self._socket.fileno())
-            self._loop.remove_writer(self._socket.fileno())
-            self._socket.close()
-            self._limit.remove(self)
-            self._partial = bytearray()
-            self._endpoint.hold_header(self, 0, self.close)
-            self._loop.call_soon(self._endpoint.lost, self)
+        super().close()
+        self._partial = bytearray()
 
     def _read(self) -> None:
         """Reads only once, so that no client starves the others."""
