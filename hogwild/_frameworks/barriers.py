@@ -28,7 +28,8 @@ from hogwild.protocol.payload import padded
 from hogwild.worker import job, worker_status
 from hogwild.worker.client.connection import Connection, Pieces
 from hogwild.worker.discovery import environment, hosting
-from hogwild.worker.share.feed import Feed, has_skipped_loops, loops_made
+from hogwild.worker.share.feed import Feed
+from hogwild.worker.share.loop_counts import has_skipped_loops, loops_made
 from hogwild.worker.warn import failing_the_job
 
 Point = tuple[int, int, int]  # an epoch, a step in it, and how far it is with that step

@@ -17,7 +17,7 @@ from hogwild._frameworks.own_order import OwnOrder
 from hogwild._frameworks.polling import RESTART_SECONDS, pause
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker import worker_status
-from hogwild.worker.share.feed import is_same
+from hogwild.worker.share.gradients import is_same
 
 log = logging.getLogger("hogwild")
 

@@ -10,7 +10,8 @@ from types import FrameType
 from typing import Any
 
 from hogwild.protocol.errors import HogwildError
-from hogwild.worker.share.feed import Feed, is_same
+from hogwild.worker.share.feed import Feed
+from hogwild.worker.share.gradients import is_same
 from hogwild.worker.share.schedulers import Schedulers
 
 _OWN_COUNTER = (

@@ -3,15 +3,13 @@
 import contextlib
 import dataclasses
 import inspect
-import os
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -26,35 +24,15 @@ from hogwild.worker.replica.base_copies import Edited
 from hogwild.worker.replica.plan import Gradients
 from hogwild.worker.replica.policy import EditPolicy
 from hogwild.worker.replica.replica import Replica
-from hogwild.worker.share import randomness, saves
+from hogwild.worker.share import gradients, loop_counts, randomness, saves
 from hogwild.worker.share.edits import EditsBetweenLoops
 from hogwild.worker.share.held import HeldBatches
 from hogwild.worker.share.schedulers import Finder, Schedulers
-from hogwild.worker.torch_internals import version_of
 from hogwild.worker.warn import failing_the_job
 
 LOOPS = "shared_epochs"  # in an optimizer's first group, so that a script which resumes from its own file goes on
 
 _open: "weakref.WeakSet[Feed]" = weakref.WeakSet()
-# By server and name, the models that this process has joined, each with the loops that it has made.
-_joined: dict[tuple[str, str], "_Loops | None"] = {}
-os.register_at_fork(after_in_child=_joined.clear)
-
-
-class _Loops(NamedTuple):
-    made: int
-    lineage: int
-    parameter: "weakref.ref[Tensor]"  # one that they trained
-    has_skipped: bool  # the script began at a later one, from its own file
-
-
-def loops_made() -> int:
-    """By this process's script, over all of its models, with any that it has skipped."""
-    return sum(each.made for each in _joined.values() if each)
-
-
-def has_skipped_loops() -> bool:
-    return any(each.has_skipped for each in _joined.values() if each)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,13 +68,13 @@ class Feed:
         self._is_repeating = False  # the script has a batch that another worker has pushed
         self._is_padding = False
         self.steps_to_drop = 0  # they repeat some that the job has had
-        self._gradient_before: tuple[object, ...] = ()  # as the script got its last batch
+        self._gradient_before: gradients.Mark = ()  # as the script got its last batch
         self._with_gradients = 0  # how many of the batches that it has used since its last step have had one, at least
         self._broken_off: list[int] = []  # given back, though a step below the loop would push their gradients
         model, self._join_number = (self.client.server, self.client.name), self.client.shards[0].number
-        self._is_first_here, self._has_skipped = model not in _joined, False
+        self._is_first_here, self._has_skipped = model not in loop_counts.by_model, False
         self.is_to_reseed = reseeds and self._join_number > 0 and self._is_first_here
-        earlier = _joined.setdefault(model, None)
+        earlier = loop_counts.by_model.setdefault(model, None)
         if earlier and earlier.lineage == lineage_of(self.client.epoch) and replica.structure.find(earlier.parameter()):
             self.loops, self._has_skipped = earlier.made, earlier.has_skipped  # this is the script's next phase
         replica.after_rollback.append(Hook(self._after_rollback))
@@ -279,10 +257,10 @@ class Feed:
                 for optimizer in self._owner.optimizers() or ():  # at exit, a loop may outlive them
                     optimizer.param_groups[0][LOOPS] = self.loops
                 for local in self._replica.structure.trained[:1]:
-                    made = _Loops(
+                    made = loop_counts.LoopCount(
                         self.loops, lineage_of(self.client.epoch), weakref.ref(local.tensor), self._has_skipped
                     )
-                    _joined[self.client.server, self.client.name] = made
+                    loop_counts.by_model[self.client.server, self.client.name] = made
             elif not (is_whole or self.steps) and (was_to_reseed or job.workers() > 1):
                 randomness.set_states(randomness.GLOBAL, states)
                 self.is_to_reseed = was_to_reseed
@@ -368,7 +346,7 @@ class Feed:
 
     def after_batch(self) -> bool:
         """Returns whether the script has made a gradient that no step has had yet."""
-        is_new = bool(now := self.gradient()) and not is_same(now, self._gradient_before)
+        is_new = bool(now := self.gradient()) and not gradients.is_same(now, self._gradient_before)
         if is_new and self.held.used:
             self._with_gradients = len(self.held.used)
         return is_new
@@ -389,14 +367,8 @@ class Feed:
             each.tensor for each in untrained if each.spec.frozen and not (each.trainer or each.tensor.requires_grad)
         ]
 
-    def gradient(self) -> tuple[object, ...]:
-        """Tells the first gradient that there is from any later one. Empty if there is none."""
-        for local in self._replica.structure.trained:
-            if local.remote and (lookups := local.placeholder.unshown):
-                return lookups[-1], 0
-            if isinstance(gradient := local.tensor.grad, Tensor):
-                return weakref.ref(gradient), version_of(gradient)
-        return ()
+    def gradient(self) -> gradients.Mark:
+        return gradients.mark_of_first(self._replica.structure.trained)
 
     def take(self) -> bool:
         self._owner.land()
@@ -488,27 +460,14 @@ class Feed:
     @contextlib.contextmanager
     def padding(self) -> Iterator[None]:
         """Inside it, backward passes add nothing to the gradients."""
-        feeds = self._companions()
-        with contextlib.ExitStack() as undo:
-            undo.callback(setattr, self, "_is_padding", False)
+        trained = [local for each in self._companions() for local in each._replica.structure.trained]  # noqa: SLF001
+        try:
             self._is_padding = True
-            for local in (local for each in feeds for local in each._replica.structure.trained):  # noqa: SLF001
-                if local.remote:
-                    undo.callback(setattr, local.placeholder, "is_muted", False)
-                    local.placeholder.is_muted = True
-                elif local.tensor.requires_grad:
-                    undo.enter_context(local.tensor.register_hook(torch.zeros_like))
-            yield
+            with gradients.muted(trained):
+                yield
+        finally:
+            self._is_padding = False
 
     def _clear_gradients(self) -> None:
-        """A GradScaler needs some to look at."""
         self._with_gradients, self._broken_off = 0, []
-        for local in self._replica.structure.trained:
-            if local.remote or (local.tensor.grad is not None and local.tensor.grad.is_sparse):
-                local.tensor.grad = None
-            elif local.tensor.grad is not None:
-                local.tensor.grad.detach().zero_()
-
-
-def is_same(some: tuple[object, ...], others: tuple[object, ...]) -> bool:
-    return bool(others) and some[0] is others[0] and some[1] == others[1]  # a tensor has one plain weak reference
+        gradients.clear(self._replica.structure.trained)
