@@ -11,7 +11,7 @@ from workers import KINDS, Worker
 
 import hogwild
 from hogwild.worker.optim import lifetime
-from hogwild.worker.share import feed
+from hogwild.worker.share import loop_counts
 
 
 def draws():
@@ -20,7 +20,7 @@ def draws():
 
 def seeded_worker(kind, at, shares, **options):
     """Returns what it drew before training and in it, as a process of its own would."""
-    feed._joined.clear()
+    loop_counts.by_model.clear()
     torch.manual_seed(1), np.random.seed(1), random.seed(1)
     worker = Worker(kind, Flat(1), at | options)
     with worker.session:
@@ -53,7 +53,7 @@ def test_so_do_two_that_are_each_the_second_to_join_one_of_two_models(at):
 def test_a_lone_worker_that_resumes_from_its_own_file_keeps_its_generators(at):
     with hogwild.SGD(Flat(1), **at) as optimizer:
         saved = optimizer.state_dict()
-    feed._joined.clear()
+    loop_counts.by_model.clear()
     with hogwild.SGD(Flat(1), **at) as optimizer:
         optimizer.load_state_dict(saved)
         before = torch.get_rng_state()
