@@ -1,14 +1,19 @@
-"""How long a first start compiles, and how soon a killed server applies a push again. Part of `make bench`."""
+"""How long a first start compiles, and how soon a killed server applies a push again. Part of `make bench`.
 
+Given another checkout, it only compares the two checkouts' `hogwild run`.
+"""
+
+import argparse
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from statistics import median
 
 import torch
-from common import duration, make_model, print_table, serving
+from common import ROOT, duration, make_model, print_table, serving
 
 import hogwild
 
@@ -21,6 +26,41 @@ SCRIPT = """if True:
         optimizer.step()
         print(time.monotonic() - began)
 """
+RUN_SCRIPT = """
+import time, hogwild, torch
+model = torch.nn.Linear(2, 1)
+time.sleep({loading})
+optimizer = {optimizer}(model.parameters())
+model(torch.ones(2)).sum().backward()
+optimizer.step()
+print("stepped at", time.monotonic())
+"""
+RUNS = {
+    "names `hogwild.Adam`": RUN_SCRIPT.format(loading=0, optimizer="hogwild.Adam"),
+    "does not name its optimizer": RUN_SCRIPT.format(loading=0, optimizer="getattr(hogwild, 'Adam')"),
+    "names it, and first waits 3 s for data": RUN_SCRIPT.format(loading=3, optimizer="hogwild.Adam"),
+}
+
+
+def seconds_to_first_step(checkout: Path, script: Path, cache: Path) -> float:
+    """From starting `hogwild run -n 2` until either worker has taken a step."""
+    command = [sys.executable, "-P", "-m", "hogwild", "run", "-n", "2", "--dir", tempfile.mkdtemp(dir=script.parent)]
+    environment = os.environ | {"PYTHONPATH": str(checkout), "NUMBA_CACHE_DIR": str(cache)}
+    began = time.monotonic()
+    run = subprocess.run([*command, script], env=environment, capture_output=True, text=True, check=True, timeout=300)
+    return min(float(line.split()[-1]) for line in run.stdout.splitlines() if "stepped at" in line) - began
+
+
+def cold_and_warm(checkout: Path, source: str) -> list[float]:
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "train.py")).write_text(source)
+        return [seconds_to_first_step(checkout, script, Path(folder, "cache")) for _ in range(2)]
+
+
+def runs(label: str, checkouts: list[Path], rounds: int) -> list[str]:
+    """The checkouts take turns, since a machine's speed drifts."""
+    times = [[each for checkout in checkouts for each in cold_and_warm(checkout, RUNS[label])] for _ in range(rounds)]
+    return [label, *(duration(median(column)) for column in zip(*times, strict=True))]
 
 
 def first_start(keywords: str) -> list[str]:
@@ -49,9 +89,17 @@ def restart(label: str, table_rows: int) -> list[str]:
 
 
 if __name__ == "__main__":
-    cases = "", 'staleness="plain"', 'transport="wire"'
-    print_table(["keywords", "to the first step, with nothing compiled", "from then on"], map(first_start, cases))
-    print_table(
-        ["parameters", "from the restart to the next step, median", "slowest"],
-        [restart("17k", 1), restart("250M", 250_000)],
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("other", type=Path, nargs="?", help="another checkout of hogwild, as from `git worktree add`")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    checkouts = [ROOT.resolve(), *([args.other.resolve()] if args.other else [])]
+    header = ["the script", "nothing compiled", "from then on", "the other, nothing compiled", "from then on"]
+    print_table(header[: 1 + 2 * len(checkouts)], (runs(label, checkouts, args.rounds) for label in RUNS))
+    if not args.other:
+        cases = "", 'staleness="plain"', 'transport="wire"'
+        print_table(["keywords", "to the first step, with nothing compiled", "from then on"], map(first_start, cases))
+        print_table(
+            ["parameters", "from the restart to the next step, median", "slowest"],
+            [restart("17k", 1), restart("250M", 250_000)],
+        )

@@ -10,9 +10,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
+
+import msgspec
 
 from hogwild.engine.memory import replace_file
 from hogwild.protocol import entries, limits, lookups, rules, staleness
@@ -22,6 +24,7 @@ log = logging.getLogger("hogwild")
 
 _COMPILING_SECONDS, _SILENT_SECONDS = 900, 30
 _CHECKSUM_BYTES = 32
+CODE_FOLLOWS = b"\0machine code\0"  # in the compiler's output, since a site's start-up hooks may print first
 
 
 class Unit(NamedTuple):
@@ -31,6 +34,10 @@ class Unit(NamedTuple):
     rule: str = ""  # a module of `engine.rules`; empty for all
     paced: bool = True
     doubles: bool = True
+
+    @property
+    def variant(self) -> tuple[str, bool, bool]:
+        return self.rule, self.paced, self.doubles
 
     def __str__(self) -> str:
         if not self.rule:
@@ -71,6 +78,15 @@ def cached(unit: Unit, level: str) -> bytes | None:
     return None
 
 
+def is_writable(unit: Unit, level: str) -> bool:
+    for path in _places(unit, level):
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if os.access(path.parent, os.W_OK):
+            return True
+    return False
+
+
 def _wait_for(lock: IO[str]) -> None:
     """For as long as the holder goes on writing to it. One that is paused does not, and then both compile."""
     size, deadline = -1, 0.0
@@ -82,7 +98,7 @@ def _wait_for(lock: IO[str]) -> None:
                 size, deadline = now, time.monotonic() + _SILENT_SECONDS
             elif time.monotonic() > deadline:
                 return None
-            time.sleep(0.05)
+            time.sleep(0.02)
 
 
 @contextlib.contextmanager
@@ -117,27 +133,38 @@ def _locked_cache_path(unit: Unit, level: str) -> Iterator[Path | None]:
     yield None
 
 
-def machine_code(unit: Unit, level: str) -> bytes:
-    if code := cached(unit, level):
-        return code
-    with _locked_cache_path(unit, level) as path:
-        if code := cached(unit, level):
-            return code
-        how_often = "once" if path else "at every start, until NUMBA_CACHE_DIR names a folder that can be written"
-        loudness = logging.WARNING if unit.module == "push" else logging.DEBUG  # any other takes about a second
-        log.log(loudness, "compiling hogwild's %s kernels, which takes a few seconds, %s", unit, how_often)
-        code = _compile(unit, level)
-        if path:
-            with contextlib.suppress(OSError, HogwildError):
-                replace_file(path, hashlib.sha256(code).digest() + code)
-        return code
+def machine_code(units: Iterable[Unit], level: str) -> dict[Unit, bytes]:
+    """Starting the compiler takes longer than most units do, so it starts once for all that are missing."""
+    found, paths = {}, {}
+    with contextlib.ExitStack() as locks:
+        for unit in sorted(set(units)):  # in one order, so that no two processes wait for each other
+            if not (code := cached(unit, level)):
+                path = locks.enter_context(_locked_cache_path(unit, level))
+                if not (code := cached(unit, level)):
+                    paths[unit] = path
+                    continue
+            found[unit] = code
+        if not paths:
+            return found
+        names, is_kept = ", ".join(map(str, paths)), all(paths.values())
+        how_often = "once" if is_kept else "at every start, until NUMBA_CACHE_DIR names a folder that can be written"
+        # Any other takes about a second.
+        loudness = logging.WARNING if any(unit.module == "push" for unit in paths) else logging.DEBUG
+        log.log(loudness, "compiling hogwild's %s kernels, which takes a few seconds, %s", names, how_often)
+        for (unit, path), code in zip(paths.items(), _compile(list(paths), level), strict=True):
+            found[unit] = code
+            if path:
+                with contextlib.suppress(OSError, HogwildError):
+                    replace_file(path, hashlib.sha256(code).digest() + code)
+    return found
 
 
-def _compile(unit: Unit, level: str) -> bytes:
+def _compile(units: Sequence[Unit], level: str) -> list[bytes]:
+    names = ", ".join(map(str, units))
     paths = [*filter(None, sys.path), str(Path(sys.modules["hogwild"].__path__[0]).parent)]
     script = (
-        f"import sys; sys.path[:] = {list(map(str, paths))!a}; from hogwild.engine.compiler.build import main;"
-        f" main({level!r}, *{tuple(unit)!r})"
+        f"import sys; sys.path[:] = {list(map(str, paths))!a}; from hogwild.engine.compiler.process import main;"
+        f" main({level!r}, {list(map(tuple, units))!r})"
     )
     # numba's own settings, such as NUMBA_DISABLE_JIT, are meant for the user's code.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
@@ -147,10 +174,10 @@ def _compile(unit: Unit, level: str) -> bytes:
             stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMPILING_SECONDS, start_new_session=True,
         )  # fmt: skip
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise HogwildError(f"cannot compile the {unit} kernels: {error}") from None
+        raise HogwildError(f"cannot compile the {names} kernels: {error}") from None
     if (signal := -result.returncode) > 0:
-        raise HogwildError(f"signal {signal} ended the compiling of {unit}, perhaps for lack of memory; try again")
-    if result.returncode or b"\x7fELF" not in result.stdout:
+        raise HogwildError(f"signal {signal} ended the compiling of {names}, perhaps for lack of memory; try again")
+    if result.returncode or CODE_FOLLOWS not in result.stdout:
         why = result.stderr.decode(errors="replace")[-4000:]
-        raise HogwildError(f"compiling the {unit} kernels failed, with code {result.returncode}: {why}")
-    return result.stdout[result.stdout.index(b"\x7fELF") :]  # a site's start-up hooks may print
+        raise HogwildError(f"compiling the {names} kernels failed, with code {result.returncode}: {why}")
+    return msgspec.msgpack.decode(result.stdout.partition(CODE_FOLLOWS)[2], type=list[bytes])

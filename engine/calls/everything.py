@@ -28,7 +28,7 @@ BESIDE_PUSH = [part.UNIT for part in _PARTS]
 
 def compile_all(units: Iterable[Unit], levels: Iterable[str]) -> None:
     with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        list(threads.map(lambda job: cache.machine_code(*job), itertools.product(units, levels)))
+        list(threads.map(lambda job: cache.machine_code([job[0]], job[1]), itertools.product(units, levels)))
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ import os
 import pkgutil
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import llvmlite.binding as llvm
+import msgspec
 
 from hogwild.engine.calls import cache, cpu
 from hogwild.engine.calls.cache import Unit
@@ -77,7 +78,8 @@ def _read_list(engine: llvm.ExecutionEngine, symbol: str) -> list[str]:
 
 def link(code: bytes) -> Kernels:
     engine, kernels = _engine(), {}
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    for part in msgspec.msgpack.decode(code, type=list[bytes]):
+        engine.add_object_file(llvm.ObjectFileRef.from_data(part))
     engine.finalize_object()
     ctypes.c_int64.from_address(engine.get_global_value_address(SEQUENCE_AT)).value = _sequence_at()
     classes = tuple(map(pkgutil.resolve_name, _read_list(engine, CLASS_NAMES)))
@@ -88,11 +90,19 @@ def link(code: bytes) -> Kernels:
     return kernels
 
 
+def _load_all(units: Iterable[Unit]) -> None:
+    missing = sorted({unit for unit in units if unit not in _loaded})
+    with contextlib.ExitStack() as locks:
+        for unit in missing:
+            locks.enter_context(_loading.setdefault(unit, threading.RLock()))
+        missing = [unit for unit in missing if unit not in _loaded]
+        for unit, code in cache.machine_code(missing, cpu.level()).items():
+            _loaded[unit] = link(code)
+
+
 def load(unit: Unit) -> Kernels:
     if unit not in _loaded:
-        with _loading.setdefault(unit, threading.RLock()):
-            if unit not in _loaded:
-                _loaded[unit] = link(cache.machine_code(unit, cpu.level()))
+        _load_all([unit])
     return _loaded[unit]
 
 
@@ -107,19 +117,18 @@ def is_compiled(unit: Unit) -> bool:
 
 def load_in_background(*units: Unit) -> None:
     def load_all() -> None:
-        with contextlib.suppress(HogwildError):  # a caller that needs the unit gets the same error
-            for unit in units:
-                load(unit)
+        with contextlib.suppress(HogwildError):  # a caller that needs a unit gets the same error
+            _load_all(units)
 
     threading.Thread(target=load_all, name="hogwild-compile", daemon=True).start()
 
 
 def load_together(first: Unit, *others: Unit) -> None:
-    """Loads several units. If `first` needs compiling, the others are compiled meanwhile, on another core."""
+    """If `first` needs compiling, the others are compiled meanwhile on another core."""
     if not is_compiled(first):
         load_in_background(*others)
-    for unit in (first, *reversed(others)):
-        load(unit)
+    load(first)
+    _load_all(others)
 
 
 def on_first_use(namespace: dict[str, Any], unit: Unit) -> Callable[[str], Any]:

@@ -1,6 +1,6 @@
 """Compiles the kernels, and supplies what they need beyond plain numba as LLVM instructions.
 
-The names below say which variant is being compiled. `build` sets them before it imports any kernel.
+The names below say which variant is being compiled. `process` sets them before it imports any kernel.
 """
 
 from hogwild.engine.calls import cpu

@@ -1,17 +1,20 @@
-"""Compiles a module's kernels to an object file. `calls.cache` runs this in a process of its own."""
+"""Compiles a module's kernels to object files."""
 
-import gc
-import importlib
-import os
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
+import msgspec
 from llvmlite import ir
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.dispatcher import Dispatcher
 
 from hogwild.engine import compiler
 from hogwild.engine.calls import cpu, loader
+from hogwild.engine.compiler.decorators import Kernel
+from hogwild.engine.compiler.forks import side_by_side
+from hogwild.engine.compiler.wrappers import emit_wrapper
 
 
 def _reachable(library: Any, seen: set[Any]) -> Iterator[llvm.ModuleRef]:
@@ -32,46 +35,61 @@ def _add_list(module: ir.Module, symbol: str, names: Iterable[str]) -> None:
     ir.GlobalVariable(module, kind, symbol).initializer = kind(content)
 
 
-def object_code(namespace: Mapping[str, Any]) -> bytes:
-    """Compiles all the kernels that are in a namespace."""
-    from numba.core.compiler_lock import global_compiler_lock
+def _empty_module() -> ir.Module:
+    machine, module = cpu.machine(compiler.LEVEL), ir.Module()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    return module
 
-    from hogwild.engine.compiler.decorators import Kernel
-    from hogwild.engine.compiler.wrappers import emit_wrapper
 
-    kernels = {name: each for name, each in namespace.items() if isinstance(each, Kernel)}
-    machine, front, parts, seen = cpu.machine(compiler.LEVEL), ir.Module(), list[Any](), set[Any]()
-    front.triple, front.data_layout = machine.triple, str(machine.target_data)
-    classes: list[type] = []
-    for name, kernel in kernels.items():
-        kernel.function.compile(kernel.signature)
-        (compiled,) = kernel.function.overloads.values()
-        emit_wrapper(front, loader.symbol(name), kernel, compiled, classes)
-        with global_compiler_lock:
-            parts += _reachable(compiled.library, seen)
-    _add_list(front, loader.KERNEL_NAMES, kernels)
-    _add_list(front, loader.CLASS_NAMES, (f"{cls.__module__}:{cls.__qualname__}" for cls in classes))
-    ir.GlobalVariable(front, ir.IntType(64), loader.SEQUENCE_AT).initializer = ir.IntType(64)(0)
-
+def _linked(front: ir.Module, libraries: Iterable[Any]) -> llvm.ModuleRef:
     llvm.initialize_native_asmparser()
-    whole = llvm.parse_assembly(str(front))
-    exported = {loader.KERNEL_NAMES, loader.CLASS_NAMES, loader.SEQUENCE_AT, *map(loader.symbol, kernels)}
-    for part in parts:
-        whole.link_in(part)
+    whole, seen = llvm.parse_assembly(str(front)), set[Any]()
+    with global_compiler_lock:
+        for library in libraries:
+            for part in _reachable(library, seen):
+                whole.link_in(part)
+    return whole
+
+
+def _optimised_object(whole: llvm.ModuleRef, exported: Collection[str]) -> bytes:
     for value in (*whole.functions, *whole.global_variables):
         if not value.is_declaration and value.name not in exported:
             value.linkage = "internal"
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    machine, tuning = cpu.machine(compiler.LEVEL), llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.loop_unrolling = False  # the loops that matter are vectorised by hand
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(whole, passes)
     return bytes(machine.emit_object(whole))
 
 
-def main(level: str, module: str, rule: str, paced: bool, doubles: bool) -> None:
-    gc.disable()
-    sys.modules["scipy"] = None  # type: ignore[assignment]  # numba would load it, to look for BLAS
-    compiler.LEVEL, compiler.RULE, compiler.PACED, compiler.DOUBLES = level, rule, paced, doubles
-    sys.stdout.buffer.write(object_code(vars(importlib.import_module(f"hogwild.engine.kernels.{module}"))))
-    sys.stdout.flush()
-    os._exit(0)  # skips freeing numba's objects, which is slow
+def _compiled(function: Any, signature: Any) -> Any:
+    function.compile(signature)
+    return function.overloads[signature.args]
+
+
+def _object_of_kernels(kernels: Mapping[str, Kernel]) -> bytes:
+    front, classes, libraries = _empty_module(), list[type](), []
+    for name, kernel in kernels.items():
+        compiled = _compiled(kernel.function, kernel.signature)
+        emit_wrapper(front, loader.symbol(name), kernel, compiled, classes)
+        libraries.append(compiled.library)
+    _add_list(front, loader.KERNEL_NAMES, kernels)
+    _add_list(front, loader.CLASS_NAMES, (f"{cls.__module__}:{cls.__qualname__}" for cls in classes))
+    ir.GlobalVariable(front, ir.IntType(64), loader.SEQUENCE_AT).initializer = ir.IntType(64)(0)
+    exported = {loader.KERNEL_NAMES, loader.CLASS_NAMES, loader.SEQUENCE_AT, *map(loader.symbol, kernels)}
+    return _optimised_object(_linked(front, libraries), exported)
+
+
+def _object_apart(function: Any) -> bytes:
+    compiled = _compiled(function, function.apart.signature)
+    whole = _linked(_empty_module(), [compiled.library])
+    whole.get_function(compiled.fndesc.mangled_name).name = function.apart.symbol
+    return _optimised_object(whole, {function.apart.symbol})
+
+
+def object_code(namespace: Mapping[str, Any]) -> bytes:
+    """Compiles all the kernels that are in a namespace, for `loader.link`."""
+    kernels = {name: each for name, each in namespace.items() if isinstance(each, Kernel)}
+    apart = [each for each in namespace.values() if isinstance(each, Dispatcher) and hasattr(each, "apart")]
+    jobs = [functools.partial(_object_of_kernels, kernels), *(functools.partial(_object_apart, each) for each in apart)]
+    return msgspec.msgpack.encode(side_by_side(jobs))

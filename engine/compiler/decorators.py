@@ -49,6 +49,7 @@ class Unlinked(JITCodeLibrary):
 _IDLE_PASSES = {
     "AnnotateTypes", "InlineClosureLikes", "InlineInlinables", "InlineOverloads", "LiteralPropagationSubPipelinePass",
     "LiteralUnroll", "FindLiterallyCalls", "WithLifting", "MakeFunctionToJitFunction", "RewriteDynamicRaises",
+    "NopythonRewrites", "IRLegalization",
 }  # fmt: skip
 
 
@@ -106,11 +107,31 @@ class Kernel(NamedTuple):
     signature: Any  # numba's
 
 
+class Apart(NamedTuple):
+    """How one object file of a unit calls a function in another."""
+
+    symbol: str
+    signature: Any  # numba's
+
+
 def kernel(function: Callable[..., Any]) -> Kernel:
     """An entry point, which Python calls through `engine.calls`. Its annotations are its signature."""
     declared = inspect.signature(function)
     arguments = [numba_type(parameter.annotation) for parameter in declared.parameters.values()]
     return Kernel(helper(function), declared.parameters, numba_type(declared.return_annotation)(*arguments))
+
+
+def apart(function: Any, *annotations: Any) -> Any:
+    """Has another process compile a large `noinline` function, while this one compiles the kernels that use it.
+
+    It is for `run_lanes`, and `annotations` are those of its arguments before `lane` and `lanes`. The result must be a
+    global of the unit's module.
+    """
+    function.apart = Apart(
+        symbol=f"{function.__module__}.{function.__name__}",
+        signature=types.int64(*map(numba_type, annotations), types.int64, types.int64),
+    )
+    return function
 
 
 def helper(function: Callable[..., Any]) -> Any:

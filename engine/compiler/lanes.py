@@ -1,5 +1,6 @@
 """Splits a kernel's work into lanes, and runs them on several threads without leaving the kernel."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -13,7 +14,27 @@ from hogwild.engine.layout import MAX_LANES
 _WORD, _HALF_WORD, _POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()
 
 
-def _emit_member(context: Any, module: Any, compiled: Any, job_type: Any) -> Any:
+def _callee(dispatcher: Any, signature: Any) -> Callable[..., Any]:
+    """Returns `call(context, builder, values)`, which emits a call of the function and returns its result."""
+    if apart := getattr(dispatcher, "apart", None):
+        if signature != apart.signature:
+            raise TypeError(f"{apart.symbol} is compiled as {apart.signature}, and called as {signature}")
+        symbol, libraries = apart.symbol, []
+    else:
+        dispatcher.compile(signature)
+        compiled = dispatcher.overloads[signature.args]
+        symbol, libraries = compiled.fndesc.mangled_name, [compiled.library]
+
+    def call(context: Any, builder: Any, values: Any) -> Any:
+        context.add_linking_libs(libraries)
+        kind = context.call_conv.get_function_type(signature.return_type, signature.args)
+        function = cgutils.get_or_insert_function(builder.module, kind, symbol)
+        return context.call_conv.call_function(builder, function, signature.return_type, signature.args, values)[1]
+
+    return call
+
+
+def _emit_member(context: Any, module: Any, call: Callable[..., Any], job_type: Any) -> Any:
     """Emits what each thread runs. The calling thread starts with lane 0, and all take lanes until none is left."""
     member = ir.Function(module, ir.FunctionType(_POINTER, [_POINTER]), module.get_unique_name("lane_member"))
     member.linkage = "internal"
@@ -37,8 +58,7 @@ def _emit_member(context: Any, module: Any, compiled: Any, job_type: Any) -> Any
 
     builder.position_at_end(work)
     values = [*cgutils.unpack_tuple(builder, builder.load(args)), lane, builder.load(lanes)]
-    _, result = context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
-    builder.atomic_rmw("umin", least, result, "monotonic")
+    builder.atomic_rmw("umin", least, call(context, builder, values), "monotonic")
     builder.branch(take)
 
     builder.position_at_end(done)
@@ -61,16 +81,13 @@ def _emit_new_threads(builder: Any, member: Any, job: Any, threads: Any) -> None
 @intrinsic
 def run_lanes(_: Any, split: Any, function: Any, args: Any) -> Any:
     """Calls `function(*args, lane, lanes)` for every lane. Returns the least result that is not -1, or -1."""
-    kinds = (*map(types.unliteral, args), types.int64, types.int64)
-    function.dispatcher.compile(types.int64(*kinds))
-    compiled = function.dispatcher.overloads[kinds]
+    call = _callee(function.dispatcher, types.int64(*map(types.unliteral, args), types.int64, types.int64))
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        context.add_linking_libs([compiled.library])
         lanes, threads, pool = cgutils.unpack_tuple(builder, values[0])
         fields = [values[2], emit_call(builder, "pthread_self", _WORD), lanes, _WORD(1), _WORD(-1)]
         job = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, fields))
-        member = _emit_member(context, builder.module, compiled, ir.LiteralStructType([each.type for each in fields]))
+        member = _emit_member(context, builder.module, call, ir.LiteralStructType([each.type for each in fields]))
         address = builder.bitcast(job, _POINTER)
         with builder.if_else(cgutils.is_null(builder, pool)) as (without_pool, with_pool):
             with without_pool:

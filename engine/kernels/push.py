@@ -15,7 +15,7 @@ from hogwild.engine.calls.arguments import (
 from hogwild.engine.calls.push import APPLIED, DROPPED, LOCKED_OUT, REFUSED, WRONG_UNIT, PushArgs, SlotArgs
 from hogwild.engine.calls.splits import Split
 from hogwild.engine.compiler import DOUBLES, PACED
-from hogwild.engine.compiler.decorators import helper, kernel
+from hogwild.engine.compiler.decorators import apart, helper, kernel
 from hogwild.engine.compiler.intrinsics import (
     atomic_swap,
     copy,
@@ -52,6 +52,7 @@ from hogwild.protocol.staleness import is_paced, keeps_level, rate_factor
 _SMALL_ELEMENTS, _ELEMENTS_A_TRY, _FEWEST_TRIES = 1 << 16, 4, 1000
 
 _rate_factor, _is_paced, _keeps_level = helper(rate_factor), helper(is_paced), helper(keeps_level)
+_apply_lane = apart(update.apply, Addresses, SlotArgs, PushArgs, update.Attempt)  # half of the unit
 
 
 @helper
@@ -169,7 +170,7 @@ def _apply(
         is_paced=paced,
     )
     split = Split(words(record_at)[at.LANES], push.split.threads, push.split.pool)
-    run_lanes(split, update.apply, (addresses, slot, push, attempt))
+    run_lanes(split, _apply_lane, (addresses, slot, push, attempt))
 
 
 @helper

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from hogwild._launch.early_compile import compiling_early
 from hogwild._launch.failures import RESTARTS, USAGE_ERROR, Ending, Tracebacks
 from hogwild._launch.output import Output
 from hogwild._launch.servers import has_stopped, serving
@@ -167,6 +168,8 @@ def launch(
         if threads or "OMP_NUM_THREADS" not in os.environ:
             environment[variable] = str(threads or max(len(os.sched_getaffinity(0)) // workers, 1))
     with _signals_noted() as signals, contextlib.ExitStack() as cleanup:
+        if not address:  # the workers of a server on another machine need few of these kernels
+            cleanup.enter_context(compiling_early(command))
         servers = [] if address else cleanup.enter_context(serving(shards, directory, bind, server_flags, start))
         environment["HOGWILD_ADDRESS"] = address = address or ",".join(each.address for each in servers)
         if logs := directory and directory / "logs":
