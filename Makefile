@@ -84,6 +84,7 @@ bench: .venv/.has-bench
 	$(BIN)/python benchmarks/step_time.py
 	$(BIN)/python benchmarks/growth.py clients
 	$(BIN)/python benchmarks/starts.py
+	$(BIN)/python benchmarks/compile_profile.py
 	$(BIN)/python benchmarks/real_models.py
 	$(BIN)/python benchmarks/bare_kernels.py
 	$(BIN)/python benchmarks/staleness_cost.py

@@ -1,14 +1,17 @@
 """How long a first start compiles, and how soon a killed server applies a push again. Part of `make bench`.
 
-Given another checkout, it only compares the two checkouts' `hogwild run`.
+Given other checkouts, it only compares their `hogwild run` with this one's.
 """
 
 import argparse
+import compileall
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
@@ -36,9 +39,9 @@ optimizer.step()
 print("stepped at", time.monotonic())
 """
 RUNS = {
-    "names `hogwild.Adam`": RUN_SCRIPT.format(loading=0, optimizer="hogwild.Adam"),
-    "does not name its optimizer": RUN_SCRIPT.format(loading=0, optimizer="getattr(hogwild, 'Adam')"),
-    "names it, and first waits 3 s for data": RUN_SCRIPT.format(loading=3, optimizer="hogwild.Adam"),
+    "named": RUN_SCRIPT.format(loading=0, optimizer="hogwild.Adam"),
+    "unnamed": RUN_SCRIPT.format(loading=0, optimizer="getattr(hogwild, 'Adam')"),
+    "loading": RUN_SCRIPT.format(loading=5, optimizer="hogwild.Adam"),
 }
 
 
@@ -57,10 +60,14 @@ def cold_and_warm(checkout: Path, source: str) -> list[float]:
         return [seconds_to_first_step(checkout, script, Path(folder, "cache")) for _ in range(2)]
 
 
-def runs(label: str, checkouts: list[Path], rounds: int) -> list[str]:
+def runs(script: str, checkouts: list[Path], rounds: int) -> Iterator[list[str]]:
     """The checkouts take turns, since a machine's speed drifts."""
-    times = [[each for checkout in checkouts for each in cold_and_warm(checkout, RUNS[label])] for _ in range(rounds)]
-    return [label, *(duration(median(column)) for column in zip(*times, strict=True))]
+    times = [[cold_and_warm(checkout, RUNS[script]) for checkout in checkouts] for _ in range(rounds)]
+    for number, checkout in enumerate(checkouts):
+        cold, warm = zip(*(each[number] for each in times), strict=True)
+        ratio = median(each[0][0] / each[number][0] for each in times)
+        spread = f"{duration(min(cold))} to {duration(max(cold))}"
+        yield [script, checkout.name, duration(median(cold)), spread, f"{ratio:.2f}", duration(median(warm))]
 
 
 def first_start(keywords: str) -> list[str]:
@@ -90,13 +97,18 @@ def restart(label: str, table_rows: int) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("other", type=Path, nargs="?", help="another checkout of hogwild, as from `git worktree add`")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("others", type=Path, nargs="*", help="other checkouts of hogwild, as from `git worktree add`")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--script", choices=RUNS, help="only the one that names its optimizer, does not, or loads data")
     args = parser.parse_args()
-    checkouts = [ROOT.resolve(), *([args.other.resolve()] if args.other else [])]
-    header = ["the script", "nothing compiled", "from then on", "the other, nothing compiled", "from then on"]
-    print_table(header[: 1 + 2 * len(checkouts)], (runs(label, checkouts, args.rounds) for label in RUNS))
-    if not args.other:
+    checkouts = [each.resolve() for each in (ROOT, *args.others)]
+    for checkout, part in itertools.product(checkouts, ("hogwild", "engine", "protocol", "server", "worker")):
+        compileall.compile_dir(checkout / part, quiet=1)  # as pip does
+    print_table(
+        ["script", "checkout", "nothing compiled, median", "range", "the first checkout's over this", "from then on"],
+        (row for script in ([args.script] if args.script else RUNS) for row in runs(script, checkouts, args.rounds)),
+    )
+    if not args.others:
         cases = "", 'staleness="plain"', 'transport="wire"'
         print_table(["keywords", "to the first step, with nothing compiled", "from then on"], map(first_start, cases))
         print_table(

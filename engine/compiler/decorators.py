@@ -127,11 +127,12 @@ def apart(function: Any, *annotations: Any) -> Any:
     It is for `run_lanes`, and `annotations` are those of its arguments before `lane` and `lanes`. The result must be a
     global of the unit's module.
     """
-    function.apart = Apart(
+    own = helper(function.py_func)  # as a kernel is, since numba passes a caller's options on to its callees
+    own.apart = Apart(
         symbol=f"{function.__module__}.{function.__name__}",
         signature=types.int64(*map(numba_type, annotations), types.int64, types.int64),
     )
-    return function
+    return own
 
 
 def helper(function: Callable[..., Any]) -> Any:

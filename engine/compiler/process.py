@@ -14,7 +14,7 @@ from hogwild.engine.calls.cache import CODE_FOLLOWS, Unit
 from hogwild.engine.compiler import forks
 
 
-def _prepare_numba() -> None:
+def prepare_numba() -> None:
     """Loads and compiles the parts of numba that every unit uses, so that no fork has to."""
     sys.modules["scipy"] = None  # type: ignore[assignment]  # numba would load it, to look for BLAS
     from hogwild.engine.compiler import build, decorators, shortcuts  # noqa: F401
@@ -35,7 +35,7 @@ def main(level: str, fields: Sequence[tuple[str, str, bool, bool]]) -> None:
     forks.end_with_parent()
     gc.disable()
     compiler.LEVEL, units = level, [Unit(*each) for each in fields]
-    _prepare_numba()
+    prepare_numba()
     variants = dict.fromkeys(unit.variant for unit in units)
     jobs = [functools.partial(_compile_variant, [unit for unit in units if unit.variant == each]) for each in variants]
     codes = {unit: code for result in forks.side_by_side(jobs) for unit, code in result.items()}

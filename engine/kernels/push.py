@@ -52,7 +52,8 @@ from hogwild.protocol.staleness import is_paced, keeps_level, rate_factor
 _SMALL_ELEMENTS, _ELEMENTS_A_TRY, _FEWEST_TRIES = 1 << 16, 4, 1000
 
 _rate_factor, _is_paced, _keeps_level = helper(rate_factor), helper(is_paced), helper(keeps_level)
-_apply_lane = apart(update.apply, Addresses, SlotArgs, PushArgs, update.Attempt)  # half of the unit
+_apply_lane = apart(update.apply, Addresses, SlotArgs, PushArgs, update.Attempt)
+_check_lane = apart(validation.check_gradients, validation.Gradients, int)
 
 
 @helper
@@ -102,7 +103,7 @@ def _validate(addresses: Any, push: PushArgs) -> int:
     """Returns the fault, or -1."""
     if not push.is_checked:
         gradients = validation.Gradients(entries=push.entries, source=push.source, low=-math.inf, high=math.inf)
-        fault: int = run_lanes(push.split, validation.check_gradients, (gradients, 0))
+        fault: int = run_lanes(push.split, _check_lane, (gradients, 0))
         if fault >= 0:
             return fault
     return int(validation.check_rows_and_buffers(addresses, push.entries, push.source))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hogwild.engine import layout as at
+from hogwild.engine.calls.arguments import Entries
 from hogwild.engine.calls.faults import BAD_BUFFER, BAD_GRADIENT, BAD_ROWS, NOT_FINITE
 from hogwild.engine.compiler import DOUBLES
 from hogwild.engine.compiler.decorators import helper, noinline
@@ -48,7 +49,7 @@ _RUN_BYTES = 16 << 10  # summed in the values' own type; a longer run would lose
 class Gradients(NamedTuple):
     """A push's gradients, and the bounds that they are clamped to for their norm."""
 
-    entries: Any
+    entries: Entries
     source: int
     low: float
     high: float
