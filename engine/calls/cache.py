@@ -146,10 +146,10 @@ def machine_code(units: Iterable[Unit], level: str) -> dict[Unit, bytes]:
             found[unit] = code
         if not paths:
             return found
-        names, is_kept = ", ".join(map(str, paths)), all(paths.values())
+        is_kept = all(paths.values())
         how_often = "once" if is_kept else "at every start, until NUMBA_CACHE_DIR names a folder that can be written"
-        # Any other takes about a second.
-        loudness = logging.WARNING if any(unit.module == "push" for unit in paths) else logging.DEBUG
+        pushes = [unit for unit in paths if unit.module == "push"]  # any other takes about a second
+        names, loudness = ", ".join(map(str, pushes or paths)), logging.WARNING if pushes else logging.DEBUG
         log.log(loudness, "compiling hogwild's %s kernels, which takes a few seconds, %s", names, how_often)
         for (unit, path), code in zip(paths.items(), _compile(list(paths), level), strict=True):
             found[unit] = code

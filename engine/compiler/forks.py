@@ -38,6 +38,7 @@ def _start(job: Callable[[], object]) -> tuple[int, IO[bytes]]:
 
 def side_by_side(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
     """Runs the first job here, and each other in a fork. If a fork fails, this process ends in the same way."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if a script ignores it, so do we, and then no fork has an exit code
     forks = [_start(job) for job in jobs[1:]]
     results = [jobs[0]()]
     for child, pipe in forks:

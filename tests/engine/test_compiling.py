@@ -113,7 +113,12 @@ def test_a_function_that_is_compiled_apart_cannot_be_called_with_other_types(tmp
     ("job", "code", "said"), [("1 / 0", 1, "ZeroDivisionError"), ("signal.raise_signal(9)", -signal.SIGKILL, "")]
 )
 def test_the_compiler_ends_as_its_fork_did(tmp_path, job, code, said):
-    script = f"import signal; from hogwild.engine.compiler import forks; forks.side_by_side([int, lambda: {job}])"
+    script = f"""if True:
+        import signal
+        from hogwild.engine.compiler import forks
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # as it would inherit from a script that does so
+        forks.side_by_side([int, lambda: {job}])
+    """
     process = start(tmp_path, script)
     assert said in process.communicate(timeout=60)[1]
     assert process.returncode == code
