@@ -25,6 +25,7 @@ def _start(job: Callable[[], object]) -> tuple[int, IO[bytes]]:
         return child, open(reading, "rb")
     try:
         end_with_parent()
+        os.setsid()  # Linux divides a busy CPU among sessions, so in one session all the forks would get one share
         os.close(reading)
         with open(writing, "wb") as pipe:
             pickle.dump(job(), pipe)
