@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.memory import Allocator, Mapping
+from hogwild.engine.memory import HUGE_PAGE, Allocator, Mapping
 
 IDS, USES, LAST_USED = "ids", "uses", "last_used"  # the arrays that it may have beside weights and state
 MARKS, BLOCK_MARKS = "marks", "block_marks"  # and two that are not saved
@@ -16,6 +16,7 @@ _HEADER, _INDEX = "header", "index"
 _ORDERS, _FIRST_BYTES = range(10, 34), 4096
 _MOST_LOAD = 0.625  # the index's load factor, so it takes 6.4 to 12.8 bytes a row
 _SPARE_ROWS, _SPARE_SHARE = 64, 256  # files grow in small steps, since spare rows count as overhead too
+_LEAST_HUGE_PAGES = 32  # a file of so many grows by whole ones
 
 
 class Column(NamedTuple):
@@ -60,6 +61,7 @@ class KeyedRows:
     ) -> None:
         """With the index that is in use, unless it is given another's `order`."""
         self.prefix, self.columns = prefix, columns
+        self.row_bytes = sum(column.row_bytes for column in columns.values())
         header = Mapping(self.path(_HEADER)) if earlier is None else earlier._mappings[_HEADER]  # noqa: SLF001
         self.header = header.bytes.data.cast("q")
         self.order: int = order or self.header[at.INDEX_ORDER]
@@ -108,10 +110,6 @@ class KeyedRows:
     def nbytes(self) -> int:
         return len(self) * self.row_bytes + (4 << self.order)
 
-    @property
-    def row_bytes(self) -> int:
-        return sum(column.row_bytes for column in self.columns.values())
-
     def descriptor(self) -> np.ndarray:
         self.write_descriptor(descriptor := np.zeros(at.ADDRESS_COLUMNS, np.int64))
         return descriptor
@@ -145,9 +143,16 @@ class KeyedRows:
             raise
         return larger
 
+    def with_spare(self, rows: int) -> int:
+        """How many rows the files grow to, when they must hold so many."""
+        rows, widest = rows + _SPARE_ROWS + rows // _SPARE_SHARE, max(each.row_bytes for each in self.columns.values())
+        if (pages := -(-rows * widest // HUGE_PAGE)) >= _LEAST_HUGE_PAGES:
+            rows = -(-pages * HUGE_PAGE // widest)  # or every 4 KiB of new rows is a page fault, and is copied later
+        return min(rows, rows_within(self.order))
+
     def _reserve(self, allocator: Allocator, rows: int, purpose: str, spare: bool) -> None:
         if rows > self.reserved:
-            rows = min(rows + spare * (_SPARE_ROWS + rows // _SPARE_SHARE), rows_within(self.order))
+            rows = self.with_spare(rows) if spare else rows
             allocator.extend({self._mappings[name]: each.nbytes(rows) for name, each in self.columns.items()}, purpose)
             self.reserved = rows
 

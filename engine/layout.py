@@ -16,6 +16,7 @@ A model is a folder of mapped files:
     keyed-T-*    the keyed table T: its `header`, `index-ORDER`, and arrays such as `ids`, which grow in place
     waiting-T-*  likewise, its ids that have yet to be seen `min_count` times. Only the server maps these
     pins         for each slot and lane, the keyed rows that it is updating; only in a model with a keyed table
+    new-ids-N    the socket from which the worker in slot N asks for new ids' rows; see `new_ids.py`
     init-T       while table T is being initialized, a byte for each extent of its rows: whether that is done
     pacing       what `staleness="auto"` has measured; only in a model that has had that policy
     board        counters, metrics and notes; replaced whole, by the server alone

@@ -15,7 +15,7 @@ import numpy as np
 
 from hogwild.protocol.errors import LimitError
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -26,13 +26,13 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 def use_huge_pages(address: int, size: int) -> None:
     """Saves most of the TLB misses of random row access. It changes no value, and before Linux 6.1 does nothing."""
-    for start in range(address + -address % _HUGE_PAGE, address + size - _HUGE_PAGE + 1, _HUGE_PAGE):
-        _libc.madvise(start, _HUGE_PAGE, _MADV_COLLAPSE)  # one at a time, since a failure ends the call
+    for start in range(address + -address % HUGE_PAGE, address + size - HUGE_PAGE + 1, HUGE_PAGE):
+        _libc.madvise(start, HUGE_PAGE, _MADV_COLLAPSE)  # one at a time, since a failure ends the call
 
 
 def _reserve(size: int, access: int = _READ_WRITE) -> np.ndarray:
     """Returns address space, aligned for huge pages, that takes no memory until it is written."""
-    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
+    alignment = HUGE_PAGE if size >= HUGE_PAGE else mmap.PAGESIZE
     reserved = np.frombuffer(mmap.mmap(-1, size + alignment, mmap.MAP_PRIVATE | _MAP_NORESERVE, access), np.uint8)
     return reserved[-reserved.ctypes.data % alignment :][:size]
 
@@ -196,9 +196,9 @@ class Allocator:
 def _claim(mapping: Mapping, extents: Iterable[range]) -> None:
     with open(mapping.path, "r+b", buffering=0) as file:
         for extent in extents:
-            for page in range(extent.start - extent.start % _HUGE_PAGE, extent.stop - _HUGE_PAGE + 1, _HUGE_PAGE):
+            for page in range(extent.start - extent.start % HUGE_PAGE, extent.stop - HUGE_PAGE + 1, HUGE_PAGE):
                 os.posix_fallocate(file.fileno(), page, 1)  # collapsing 1 small page is far quicker than 512
-                use_huge_pages(mapping.address + page, _HUGE_PAGE)
+                use_huge_pages(mapping.address + page, HUGE_PAGE)
             os.posix_fallocate(file.fileno(), extent.start, len(extent))
 
 

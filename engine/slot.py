@@ -61,6 +61,7 @@ class WorkerSlot:
         self.push_copy_path = model.folder / f"push-{index}"
         self._args_key: tuple[int, int, int] | None = None
         self._scattered, self._scattered_at = np.empty(0, np.uint8), 0  # scratch space for `scatter`
+        self.last_reads: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by keyed table: some ids, and their slots
         self._groups: tuple[Options, ...] = ()
         self._scalars = scalars(model.spec.rule_record, ())
         self._kernel: Callable[..., tuple[int, int]] = lambda *_, **__: (WRONG_UNIT, 0)  # loaded at the first push
@@ -153,7 +154,9 @@ class WorkerSlot:
 
         Returns the bytes that they need. If that is more than `room`, it must be called again with enough.
         """
-        fault, end = lookups.scatter(self.model.addresses, push, gradients, split, start=start, end=start + room)
+        fault, end = lookups.scatter(
+            self.model.addresses, push, gradients, split, start=start, end=start + room, last_reads=self.last_reads
+        )
         if fault >= 0:
             raise self.refuse(push.entries, fault)
         if end - start > limits.LOOKUP_BYTES:

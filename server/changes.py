@@ -70,6 +70,7 @@ class ChangeRecord:
             collections.defaultdict[int, _Times](_Times),
             collections.defaultdict[int, _Times](_Times),
         )
+        self._appended: dict[int, range] = {}  # slots of keyed tables that have yet to be given their times
         self._partial_pushes = 0
         for index, words in enumerate(shared.tensor_words):  # the last server may have died while it was collecting
             for block_marks in shared.marks(index)[1:]:
@@ -79,6 +80,7 @@ class ChangeRecord:
         """Returns a time from which to ask for later changes. Every push that has been committed is before it."""
         shared = self._shared
         with self._lock:
+            self._note_times_of_appended()
             partial_pushes = self._count_partial_pushes()
             lacks_marks, self._partial_pushes = partial_pushes != self._partial_pushes, partial_pushes
             for index, words in enumerate(shared.tensor_words):
@@ -111,15 +113,31 @@ class ChangeRecord:
     def note_new_ids(self, index: int, slots: np.ndarray) -> None:
         """Those slots of a keyed table go to other ids, or are freed."""
         with self._lock:
-            self._values[index].note(slots, self._clock)
-            self._ids[index].note(slots, self._clock)
+            self._note_new_ids(index, slots)
+
+    def _note_new_ids(self, index: int, slots: np.ndarray) -> None:
+        self._values[index].note(slots, self._clock)
+        self._ids[index].note(slots, self._clock)
+
+    def note_appended(self, index: int, first: int, last: int) -> None:
+        """As `note_new_ids`, for a table's last slots. It leaves the work for later, since a worker is waiting."""
+        with self._lock:
+            self._appended[index] = range(self._appended.get(index, range(first, last)).start, last)
+
+    def _note_times_of_appended(self) -> None:
+        for index, slots in self._appended.items():
+            for first in slots[:: _BLOCK * _BLOCKS_AT_ONCE]:
+                self._note_new_ids(index, np.arange(first, min(first + _BLOCK * _BLOCKS_AT_ONCE, slots.stop)))
+        self._appended.clear()
 
     def rows_since(self, index: int, time: int, first: int = 0, most: int = 1 << 62) -> np.ndarray | None:
         """In rising order. None if any part of the tensor may have changed."""
         with self._lock:
+            self._note_times_of_appended()
             return self._values[index].since(time, first, most)
 
     def new_ids_since(self, index: int, time: int) -> np.ndarray:
         with self._lock:
+            self._note_times_of_appended()
             slots = self._ids[index].since(max(time, START), 0, 1 << 62)
             return NO_ROWS if slots is None else slots

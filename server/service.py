@@ -38,6 +38,7 @@ from hogwild.server.lifecycle import Run
 from hogwild.server.model import ServedModel
 from hogwild.server.monitoring.tensorboard import EventFiles
 from hogwild.server.net.endpoint import Peer, Request
+from hogwild.server.new_ids import NewIdsSocket
 from hogwild.server.offload import Pool, is_small
 from hogwild.server.push import PushHandler
 from hogwild.server.readers.readers import Readers
@@ -86,6 +87,7 @@ class Service:
         self._stopping = False
         self._claims = Claims(connected, run.directory, run.models_in_use())
         self.readers = Readers(run, self.handle, connected)
+        self._new_ids = NewIdsSocket(run.arena.path, run.models)
         gathers = Gathers(run.arena.path, connected)
         self._server_handlers: dict[type, Callable[[Request, Any], None]] = {
             m.Status: lambda request, _: request.reply(m.Info(info=self.status())),
@@ -186,6 +188,7 @@ class Service:
     async def drain(self) -> None:
         """Takes no more requests, and finishes those under way."""
         self._stopping = True
+        self._new_ids.close()
         while self._pool.jobs or self._tasks:
             await asyncio.sleep(0.005)
         async with self._saving:

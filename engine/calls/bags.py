@@ -1,9 +1,11 @@
 """The arguments and results of `kernels.bags`, which pools a lookup's rows and scatters its gradient over them."""
 
 import operator
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from hogwild.engine.calls.arguments import Float32Rows, Float32s, Int64s
+import numpy as np
+
+from hogwild.engine.calls.arguments import Array, Float32Rows, Float32s, Int64s
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.calls.loader import on_first_use
 from hogwild.protocol.lookups import Lookup
@@ -16,6 +18,8 @@ ANY_ID = -(1 << 63), (1 << 63) - 1  # the bounds of a keyed table's ids
 # What a read does about an id that has no row.
 GIVES_UP, READS_ZEROS, READS_FIRST_VALUES = range(3)
 MOST_USES = 1 << 30
+GRADIENT_WORDS = 48
+Gradients = Annotated[np.ndarray, Array("int64", (None, GRADIENT_WORDS))]  # as `list_gradient` writes them
 
 
 class LookupArgs(NamedTuple):

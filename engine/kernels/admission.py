@@ -88,10 +88,12 @@ def _start_row(descriptor: Any, slot: int, id_: int) -> None:
 
 @kernel
 def append(descriptor: Descriptor, ids: Int64s) -> None:
-    """Gives rows to ids that are new and distinct. There must be room for them."""
+    """Gives a row to each id that has none. There must be room for them all."""
     header, order = words(descriptor[at.HEADER_AT]), descriptor[at.ORDER]
     for i in range(len(ids)):
         prefetch(descriptor[at.INDEX_AT] + 4 * index.home_and_tag(ids[min(i + _IDS_AHEAD, len(ids) - 1)], order)[0])
+        if index.find(descriptor, ids[i]) != index.NO_SLOT:
+            continue
         slot = header[at.KEYED_ROWS]
         _start_row(descriptor, slot, ids[i])
         header[at.KEYED_ROWS] = slot + 1

@@ -30,7 +30,13 @@ from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.compiler.vectors import LINE_BYTES, load, mul_add, store
 from hogwild.engine.kernels import index, marks
 from hogwild.engine.kernels.pooled import add_row, clear, members, prefetch_row, weight_of
-from hogwild.engine.kernels.scatter_gradients import add_up, gather, group, scatter  # noqa: F401 (part of this unit)
+from hogwild.engine.kernels.scatter_gradients import (  # noqa: F401 (part of this unit)
+    add_up,
+    gather,
+    group,
+    list_gradient,
+    scatter,
+)
 from hogwild.engine.kernels.spans import ROWS_AHEAD, RowRange, local_row, row_range
 from hogwild.engine.kernels.table_init import init_row
 from hogwild.protocol.lookups import SEE
@@ -48,6 +54,15 @@ class _Rows(NamedTuple):
     slots_at: int  # a word for each id. A fixed table's slots are its ids
     header_at: int  # zero for a fixed table
     spare_at: int  # if set, an id that has no row is given its initial values here
+
+
+class _Search(NamedTuple):
+    """For the slots of a keyed table's ids."""
+
+    is_due: bool  # each lane has yet to find its own
+    has_missed: bool
+    gives_up: bool
+    reassigned: int  # the table's count from before it began
 
 
 @helper
@@ -134,11 +149,21 @@ def _pool_in_memory(rows: _Rows, lookup: LookupArgs, first: int, last: int, to: 
 
 
 @noinline
-def _pool_lane(
-    descriptor: Any, rows: _Rows, lookup: LookupArgs, missing: bool, reassigned: int, lane: int, lanes: int
-) -> int:
-    size, bags = rows.size, len(lookup.values)
-    bag, last_bag, is_usual = bags * lane // lanes, bags * (lane + 1) // lanes, not (missing or size % (4 * LINE_BYTES))
+def _pool_lane(descriptor: Any, rows: _Rows, lookup: LookupArgs, search: _Search, lane: int, lanes: int) -> int:
+    """Returns 0 if an id has no row, or else -1."""
+    size, bags, missing, reassigned = rows.size, len(lookup.values), search.has_missed, search.reassigned
+    bag, last_bag = bags * lane // lanes, bags * (lane + 1) // lanes
+    if bag == last_bag:
+        return -1
+    start, stop = members(lookup, bag)[0], members(lookup, last_bag - 1)[1]
+    if search.is_due:
+        ids_at, slots_at = address_of(lookup.ids) + 8 * start, rows.slots_at + 8 * start
+        missing = index.find_all(descriptor, ids_at, slots_at, stop - start) > 0
+    if missing and search.gives_up:
+        return 0
+    is_usual = not (missing or size % (4 * LINE_BYTES))
+    for i in range(start, min(start + ROWS_AHEAD, stop)):  # those that the loop's own prefetching misses
+        prefetch_row(_row_at(rows, words(rows.slots_at)[i]), size)
     while bag < last_bag:
         (first, last), to = members(lookup, bag), address_of(lookup.values) + bag * size
         prefetch_row(to + ROWS_AHEAD * size, size)
@@ -150,7 +175,7 @@ def _pool_lane(
             is_usual = False  # and the bag is pooled again
         else:
             bag += 1
-    return -1
+    return 0 if missing else -1
 
 
 @helper
@@ -189,29 +214,56 @@ def _count_ids(header_at: int, slots: Any, lookup: LookupArgs, missing: bool) ->
 
 
 @kernel
+def list_missing(ids: Int64s, slots: Int64s, into: Int64s) -> int:
+    """Lists the ids that `pool` found no slot for, as far as they fit. Returns how many there are."""
+    count = 0
+    for i in range(len(ids)):
+        if slots[i] == index.NO_SLOT:
+            if count < len(into):
+                into[count] = ids[i]
+            count += 1
+    return count
+
+
+@kernel
 def pool(addresses: Addresses, lookup: LookupArgs, work: Int64s, split: Split, if_missing: int) -> bool:
-    """Fills the lookup's values. False if it has given up. `work` has room for a word an id, and for a row."""
+    """Fills the lookup's values. False if it has given up.
+
+    For a keyed table, `work` gets each id's slot, and then the table's REASSIGNED from before those were found. If that
+    word is already right, it searches only for the ids that had no row. Room for a row follows.
+    """
     descriptor, ids_at, count = addresses[lookup.tensor], address_of(lookup.ids), len(lookup.ids)
     header_at, slots_at, spare_at, missing, reassigned = descriptor[at.HEADER_AT], ids_at, 0, False, 0
+    lanes_search = False
     if header_at:
         slots_at, reassigned = address_of(work), words(header_at)[at.REASSIGNED]
+        notes_uses = lookup.kind == SEE and descriptor[at.USES_AT] | descriptor[at.LAST_USED_AT] != 0
         fence()
-        missing = index.find_in_lanes(descriptor, ids_at, slots_at, count, split)
+        if work[count] == reassigned:
+            missing = index.find_rest(descriptor, ids_at, slots_at, count)
+        elif notes_uses or if_missing == READS_FIRST_VALUES or not len(lookup.values):
+            missing = index.find_in_lanes(descriptor, ids_at, slots_at, count, split)
+        else:
+            lanes_search = True  # so the threads meet once, not twice
+        work[count] = reassigned
         if missing and if_missing == GIVES_UP:
             return False
         if lookup.kind == SEE and descriptor[at.USES_AT]:
             _note_uses(descriptor, work, lookup)
         if lookup.kind == SEE and descriptor[at.LAST_USED_AT]:
             _note_last_use(descriptor, work, count)
-        if lookup.kind == SEE and descriptor[at.USES_AT] | descriptor[at.LAST_USED_AT]:  # which saves keep
+        if notes_uses:  # which saves keep
             marks.mark_rows(descriptor, words(slots_at), count)
         if missing and if_missing == READS_FIRST_VALUES:
-            spare_at, split = slots_at + 8 * count, ALONE  # there is only one spare row
+            spare_at, split = slots_at + 8 * (count + 1), ALONE  # there is only one spare row
     rows = _Rows(
         start=descriptor[at.WEIGHTS_AT], size=4 * descriptor[at.ROW_LENGTH], shard_rows=row_range(descriptor),
         slots_at=slots_at, header_at=header_at, spare_at=spare_at,
     )  # fmt: skip
-    run_lanes(split, _pool_lane, (descriptor, rows, lookup, missing, reassigned))
+    search = _Search(is_due=lanes_search, has_missed=missing, gives_up=if_missing == GIVES_UP, reassigned=reassigned)
+    missing = run_lanes(split, _pool_lane, (descriptor, rows, lookup, search)) == 0 or missing
+    if missing and if_missing == GIVES_UP:
+        return False
     if header_at and if_missing == GIVES_UP and words(header_at)[at.REASSIGNED] != reassigned:
         for i in range(count):
             if work[i] == index.NO_SLOT:  # it has just been removed

@@ -12,7 +12,7 @@ The server alone writes, and never waits for a reader. Nor does a reader wait fo
   then checks that each is still its id's. Each has a fence in between, so at least one sees the other, and skips it.
 - A slot is freed without a look at the pins, since what a push then writes there is lost when the slot is reused.
 - REASSIGNED rises before a slot is overwritten. If it has risen, a read checks its slots afterwards, and is made again
-  if one now belongs to another id.
+  if one now belongs to another id. While it is zero, a slot that has been found needs no second look at `ids`.
 """
 
 from typing import Any
@@ -25,7 +25,7 @@ from hogwild.engine.compiler.intrinsics import atomic_swap, fence, mix, pointer,
 from hogwild.engine.compiler.lanes import run_lanes
 
 NO_SLOT, PINS = -1, at.PIN_BYTES // 8
-_IDS_AHEAD = 24
+_IDS_AHEAD = 64
 
 
 @helper
@@ -75,6 +75,8 @@ def find_all(descriptor: Any, ids_at: int, slots_at: int, count: int) -> int:
     ids, slots, missing = words(ids_at), words(slots_at), 0
     order, index_at, keys_at = descriptor[at.ORDER], descriptor[at.INDEX_AT], descriptor[at.IDS_AT]
     cells, mask = cells_at(index_at), (1 << order) - 1
+    for i in range(min(_IDS_AHEAD, count)):
+        prefetch(index_at + 4 * home_and_tag(ids[i], order)[0])
     for i in range(count):
         prefetch(index_at + 4 * home_and_tag(ids[min(i + _IDS_AHEAD, count - 1)], order)[0])
         position, tag = home_and_tag(ids[i], order)
@@ -83,8 +85,8 @@ def find_all(descriptor: Any, ids_at: int, slots_at: int, count: int) -> int:
             position = position + 1 & mask
             cell = np.int64(cells[position])
         slots[i] = (cell & mask) - 1
+        prefetch(keys_at + 8 * slots[i])
     for i in range(count):
-        prefetch(keys_at + 8 * slots[min(i + _IDS_AHEAD, count - 1)])
         if slots[i] == NO_SLOT or not holds(descriptor, slots[i], ids[i]):
             slots[i] = find(descriptor, ids[i])
             missing += slots[i] == NO_SLOT
@@ -101,6 +103,23 @@ def _find_lane(descriptor: Any, ids_at: int, slots_at: int, count: int, lane: in
 def find_in_lanes(descriptor: Any, ids_at: int, slots_at: int, count: int, split: Any) -> bool:
     """As `find_all`, but returns only whether any id has no row."""
     return bool(run_lanes(split, _find_lane, (descriptor, ids_at, slots_at, count)) == 0)
+
+
+@noinline
+def find_rest(descriptor: Any, ids_at: int, slots_at: int, count: int) -> bool:
+    """Searches again for the ids that had no row. Returns whether any still has none."""
+    ids, slots, missing = words(ids_at), words(slots_at), False
+    for i in range(count):
+        if slots[i] == NO_SLOT:
+            slots[i] = find(descriptor, ids[i])
+            missing |= slots[i] == NO_SLOT
+    return missing
+
+
+@helper
+def are_current(descriptor: Any, found: Any, count: int) -> bool:
+    """Whether the slots of `count` ids, as `bags.pool` left them, still belong to those ids."""
+    return bool(len(found) > count and found[count] == words(descriptor[at.HEADER_AT])[at.REASSIGNED])
 
 
 @helper
@@ -134,4 +153,8 @@ def pin_some(descriptor: Any, pins_at: int, tensor: int, slots: Any, first: int,
 @helper
 def may_update(descriptor: Any, slot: int, id_: int) -> bool:
     """Whether a pinned slot belongs to this id. If so, it will until the lane pins others or its push ends."""
-    return bool(slot != NO_SLOT and holds(descriptor, slot, id_))
+    header = words(descriptor[at.HEADER_AT])
+    if slot == NO_SLOT or header[at.VICTIM] == slot + 1:
+        return False
+    fence()
+    return bool(not header[at.REASSIGNED] or words(descriptor[at.IDS_AT])[slot] == id_)

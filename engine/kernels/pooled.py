@@ -68,5 +68,8 @@ def add_row(to: int, row: int, size: int, weight: Any, adds: bool) -> Any:
 
 @noinline
 def clear(to: int, size: int) -> None:
-    for i in range(0, size, LINE_BYTES):
-        store(to + i, load(np.float32(0), 0, 0), min(size - i, LINE_BYTES))
+    zeros, whole = load(np.float32(0), 0, 0), size & -LINE_BYTES
+    for i in range(0, whole, LINE_BYTES):
+        store(to + i, zeros, LINE_BYTES)
+    if whole < size:
+        store(to + whole, zeros, size - whole)

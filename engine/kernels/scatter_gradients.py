@@ -10,7 +10,7 @@ from hogwild.engine.calls.arguments import (
     Float32Rows,
     Int64s,
 )
-from hogwild.engine.calls.bags import LookupArgs
+from hogwild.engine.calls.bags import Gradients, LookupArgs
 from hogwild.engine.calls.faults import BAD_GRADIENT
 from hogwild.engine.calls.push import PushArgs
 from hogwild.engine.calls.splits import Split
@@ -19,14 +19,17 @@ from hogwild.engine.compiler.intrinsics import (
     FLUSH_DENORMALS,
     address_of,
     copy,
+    fetch_add,
     mix,
     swap_float_mode,
     words,
+    zeroed_stack,
 )
 from hogwild.engine.compiler.lanes import run_lanes
 from hogwild.engine.compiler.vectors import LINE_BYTES, any_nan, load
 from hogwild.engine.kernels import index
 from hogwild.engine.kernels.pooled import add_row, clear, members, prefetch_row, weight_of
+from hogwild.engine.kernels.records import load_record, store_record
 from hogwild.engine.kernels.spans import ROWS_AHEAD
 from hogwild.protocol.entries import (
     ACTION,
@@ -42,6 +45,12 @@ from hogwild.protocol.entries import (
     TARGET,
     TENSOR,
 )
+
+
+class _Gradient(NamedTuple):
+    lookup: LookupArgs
+    found: Any  # what `pool` left for the same ids, or an empty array
+    split: Split
 
 
 class _Sums(NamedTuple):
@@ -124,11 +133,13 @@ def _add_up_lane(lookup: LookupArgs, sums: _Sums, used: int, lane: int, lanes: i
     low, high = shared + (used - shared) * lane // lanes, shared + (used - shared) * (lane + 1) // lanes
     first_shared, last_shared = shared * lane // lanes, shared * (lane + 1) // lanes
     float_mode, check = swap_float_mode(FLUSH_DENORMALS), load(np.float32(0), 0, 0)
-    for bag in range(len(values)):
+    for bag in range(first_shared, last_shared):
         (first, last), row = members(lookup, bag), address_of(values) + bag * size
-        if first_shared <= bag < last_shared and first < last:
+        if first < last:
             weight = weight_of(lookup, first, last - first)
             check = check + add_row(sums_at + bag * size, row, size, weight, np.bool_(False))
+    for bag in range(len(values) if low < high else 0):
+        (first, last), row = members(lookup, bag), address_of(values) + bag * size
         for i in range(first, last):
             place = places[i]
             adds, begun = place < begun, max(begun, place + 1)
@@ -160,36 +171,36 @@ def add_up(lookup: LookupArgs, split: Split, *, places: Int64s, rows: Float32Row
     return bool(_add_up(lookup, sums, split))
 
 
-@kernel
-def scatter(
-    addresses: Addresses, push: PushArgs, lookup: LookupArgs, work: Int64s, split: Split, *, start: int, end: int
-) -> tuple[int, int]:
-    """Makes a gradient into its tensor's entry: the distinct ids, their slots, the origins of their sums, and the sums.
-
-    They are written from the address `start`, unless they might pass `end`. Returns the fault or -1, and their end.
-    """
+@noinline
+def _scatter_one(addresses: Any, push: PushArgs, gradient: _Gradient, work: Any, used_at: int, end: int) -> int:
+    """Takes its room from the address in the word at `used_at`. Returns the fault or -1."""
+    lookup, found, split = gradient
     entries, source, tensor, bags = push.entries, push.source, lookup.tensor, len(lookup.values)
     descriptor, number, count = addresses[tensor], 0, len(lookup.ids)
     while entries[number, TENSOR] != tensor or entries[number, ACTION] < 0:
         number += 1
     rows = _group(lookup.ids, work) if bags else 0
     shared = bags if lookup.pooling and not len(lookup.weights) and bags < rows else 0
-    sums_at = start + 24 * rows + LINE_BYTES - 1 & -LINE_BYTES
-    needed = sums_at + (shared + min(rows, count - rows) if shared else rows) * 4 * descriptor[at.ROW_LENGTH] + 7 & -8
-    if needed > end:
-        return -1, needed
-    for row in range(rows):
-        words(start)[row] = work[count + row]
+    sums_from = 24 * rows + LINE_BYTES - 1 & -LINE_BYTES
+    size = sums_from + (shared + min(rows, count - rows) if shared else rows) * 4 * descriptor[at.ROW_LENGTH]
+    start = fetch_add(used_at, size + LINE_BYTES - 1 & -LINE_BYTES)
+    if start + size > end:
+        return -1
+    copy(start, address_of(work) + 8 * count, 8 * rows)
     sums = _Sums(
         places_at=address_of(work),
         distinct=rows,
         origins_at=start + 16 * rows,
-        rows_at=sums_at,
+        rows_at=start + sums_from,
         shared=shared,
     )
     if not _add_up(lookup, sums, split):
-        return 4 * number + BAD_GRADIENT, needed
-    if descriptor[at.HEADER_AT]:
+        return 4 * number + BAD_GRADIENT
+    if descriptor[at.HEADER_AT] and rows and index.are_current(descriptor, found, count):
+        for i in range(count):
+            words(start)[rows + work[i]] = found[i]
+        index.find_rest(descriptor, start, start + 8 * rows, rows)
+    elif descriptor[at.HEADER_AT]:
         index.find_in_lanes(descriptor, start, start + 8 * rows, rows, split)
     entry = entries[number]
     entry[ROWS], entry[COUNT], entry[HEIGHT], entry[TARGET] = (
@@ -198,5 +209,42 @@ def scatter(
         SCATTERED_ROWS,
         NO_TARGET,
     )
-    entry[IDS], entry[SOURCE], entry[SOURCE_TYPE] = start - source, sums_at - source, STORED
-    return -1, needed
+    entry[IDS], entry[SOURCE], entry[SOURCE_TYPE] = start - source, sums.rows_at - source, STORED
+    return -1
+
+
+@noinline
+def _scatter_lane(
+    addresses: Any, push: PushArgs, like: _Gradient, listed: Any, work: Any, counts_at: int, end: int, lane: int,
+    lanes: int,
+) -> int:  # fmt: skip
+    """Takes gradients until none is left."""
+    own, least = work[len(work) // lanes * lane :], -1
+    while True:
+        number = fetch_add(counts_at, 1)
+        if number >= len(listed):
+            return least
+        fault = _scatter_one(addresses, push, load_record(like, address_of(listed[number])), own, counts_at + 8, end)
+        least = fault if least < 0 or 0 <= fault < least else least
+
+
+@kernel
+def list_gradient(lookup: LookupArgs, found: Int64s, split: Split, listed: Gradients, number: int) -> bool:
+    """For `scatter`, until when the arrays must live. False if a row of `listed` is too short."""
+    return bool(store_record(address_of(listed[number]), 8 * listed.shape[1], _Gradient(lookup, found, split)))
+
+
+@kernel
+def scatter(
+    addresses: Addresses, push: PushArgs, like: LookupArgs, listed: Gradients, work: Int64s, split: Split, *,
+    start: int, end: int,
+) -> tuple[int, int]:  # fmt: skip
+    """Makes each gradient into its tensor's entry: the distinct ids, their slots, their sums' origins, and the sums.
+
+    They are written from the address `start`, except any that would pass `end`. Returns the fault or -1, and their end.
+    `like` is any lookup. Each lane has an equal part of `work`, which must be enough to `group` any gradient's ids.
+    """
+    counts_at = zeroed_stack(16)  # how many gradients have been taken, and where the room that they took ends
+    words(counts_at)[1] = start + LINE_BYTES - 1 & -LINE_BYTES
+    args = addresses, push, _Gradient(like, work, split), listed, work, counts_at, end
+    return run_lanes(split, _scatter_lane, args), words(counts_at)[1]

@@ -14,9 +14,10 @@ from hogwild.engine.keyed import USES
 from hogwild.engine.lookups import grouped
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
+from hogwild.engine.new_ids import needs_only_new_ids
 from hogwild.protocol import limits
 from hogwild.protocol.errors import LimitError
-from hogwild.protocol.lookups import Lookup
+from hogwild.protocol.lookups import FREE_ID, Lookup
 from hogwild.protocol.rows import check_not_reserved
 from hogwild.protocol.shortage import shortage
 from hogwild.server.changes import ChangeRecord
@@ -66,6 +67,22 @@ class Admission:
             if not was_short:
                 log.error("%s", self.shortage)
             return False
+        return True
+
+    def admit_at_once(self, ids: np.ndarray) -> bool:
+        """As `admit`, given only the ids that had no row. It does nothing unless that is simple and quick."""
+        slots = self.slots
+        if (
+            self.shortage
+            or FREE_ID in ids
+            or not (needs_only_new_ids(slots.options) and slots.can_add_quickly(len(ids)))
+        ):
+            return False
+        try:
+            slots.add_missing(ids)
+        except (LimitError, OSError, MemoryError):  # which `admit` will report
+            return False
+        self.unknown.note_admitted(len(ids))
         return True
 
     def _count(self, ids: np.ndarray, sightings: np.ndarray, in_use: np.ndarray) -> None:

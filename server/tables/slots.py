@@ -3,8 +3,9 @@
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls import admission, bags
-from hogwild.engine.keyed import IDS, LAST_USED, USES, KeyedRows
+from hogwild.engine.calls import admission, bags, loader
+from hogwild.engine.keyed import IDS, LAST_USED, USES, KeyedRows, rows_within
+from hogwild.engine.lookups import grouped
 from hogwild.engine.memory import Allocator
 from hogwild.engine.model import SharedModel
 from hogwild.protocol import limits
@@ -14,7 +15,7 @@ from hogwild.server.changes import ChangeRecord
 from hogwild.server.tables import rows
 
 _SWEEPS_A_LIFE = 8  # so a row outlasts its `steps_to_live` by an eighth at most
-_SLOTS_AT_ONCE = 1 << 17  # a few milliseconds' work
+_SLOTS_AT_ONCE, _BYTES_AT_ONCE = 1 << 17, 8 << 20  # each is a few milliseconds' work
 _LEAST_HEADROOM, _HEADROOM_SHARE = 128 << 10, 64  # a full table leaves room for workers' journals and for reports
 
 
@@ -68,7 +69,7 @@ class Slots:
         """Claims memory for this many slots in all, or changes nothing. Returns whether it had to."""
         if count <= max(self.rows.reserved, len(self.rows)):
             return False
-        needed = (count - len(self.rows)) * self.rows.row_bytes
+        needed = (max(count, self.rows.with_spare(count)) - len(self.rows)) * self.rows.row_bytes
         self._allocator.check_room(needed + _LEAST_HEADROOM + self.rows.nbytes // _HEADROOM_SHARE, self.purpose)
         if (larger := rows.with_room(self._allocator, self.rows, count, self.purpose)) is not self.rows:
             self._shared.replace_keyed(self._index, larger)
@@ -88,12 +89,28 @@ class Slots:
             pinned += [slots[self.rows.array(IDS)[slots] == FREE_ID]] if placed < len(slots) else []
             ids, self._free_count = ids[placed:], self._free_count - placed
         self._free += pinned
-        if not len(ids):
-            return False
-        has_grown = self.reserve(len(self.rows) + len(ids))
-        self.note_reassigned(np.arange(len(self.rows), len(self.rows) + len(ids)))
+        return len(ids) > 0 and self._append(ids)
+
+    def _append(self, ids: np.ndarray) -> bool:
+        has_grown = self.reserve((first := len(self.rows)) + len(ids))
         admission.append(self.descriptor, ids)
+        self._record.note_appended(self._index, first, len(self.rows))
         return has_grown
+
+    def can_add_quickly(self, count: int) -> bool:
+        """Whether so many more rows need no eviction, no larger index, no compiling, and little memory."""
+        rows = self.rows
+        if len(self) + count > self.limit or (total := len(rows) + count) > rows_within(rows.order):
+            return False
+        touched = count if total <= rows.reserved else rows.with_spare(total) - len(rows)
+        return touched * rows.row_bytes <= _BYTES_AT_ONCE and loader.is_loaded(admission.UNIT)
+
+    def add_missing(self, ids: np.ndarray) -> None:
+        """As `add`, for ids that may repeat, or have rows already."""
+        if self._free:
+            self.add(grouped(ids[self.find(ids) < 0])[0])
+        else:
+            self._append(ids)
 
     def remove(self, slots: np.ndarray) -> None:
         """They must have rows, and be distinct."""

@@ -146,6 +146,15 @@ class Tables:
                 is_due_a_row = had_memory and table.slots.options.min_count == 1
                 lookups.read(shared.addresses, each, bags.READS_FIRST_VALUES if is_due_a_row else bags.READS_ZEROS)
 
+    def admit_at_once(self, index: int, ids: np.ndarray) -> None:
+        """Gives these ids rows, unless that could hold up the event loop."""
+        table, growing = self._admissions.get(index), self._shared.growing
+        if table and growing.acquire(blocking=False):
+            try:
+                self._misses += table.admit_at_once(ids)
+            finally:
+                growing.release()
+
     def list_rows(self, message: ListRows) -> tuple[np.ndarray, int, int]:
         """Returns the ids, and how many rows and slots there are."""
         row_access.check_keyed(self._shared, message.tensor)

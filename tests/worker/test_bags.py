@@ -89,6 +89,36 @@ def test_a_large_batch_trains_as_in_torch_and_alike_on_any_threads(at, transport
     assert_close(results[0], trained(twin, torch.optim.Adagrad(twin.parameters(), **options)))
 
 
+@pytest.mark.parametrize("transport", ["journaled", "direct"])
+def test_tables_that_share_threads_train_as_in_torch_and_take_a_push_together(at, transport):
+    sizes = [(900, 1), (300, 3), (0, 1), (1, 1), (700, 1), (450, 2), (800, 1), (900, 1)]
+    rows, threads = torch.randn(2000, 64), torch.get_num_threads()
+    fixed = (hogwild.EmbeddingBag.from_pretrained(rows, freeze=False) for _ in range(3))
+    keyed = (hogwild.KeyedEmbeddingBag.from_pretrained(torch.arange(2000), rows, freeze=False) for _ in range(5))
+    ours = torch.nn.ModuleList([*fixed, *keyed])
+    theirs = torch.nn.ModuleList(torch_twin(table, rows, sparse=False) for table in ours)
+
+    def step(model, optimizer, seed, bad=()):
+        torch.manual_seed(seed)
+        optimizer.zero_grad()
+        for number, (table, size) in enumerate(zip(model, sizes, strict=True)):
+            table(torch.randint(2000, size)).backward(torch.randn(size[0], 64) / (number not in bad))
+        optimizer.step()
+
+    torch.set_num_threads(3)
+    try:
+        with hogwild.SGD(ours, lr=0.1, **at, transport=transport) as optimizer:
+            for seed in range(3):
+                step(ours, optimizer, seed)
+                step(theirs, torch.optim.SGD(theirs.parameters(), lr=0.1), seed)
+                with pytest.raises(hogwild.RejectedError, match=rf"'{seed + 4}\.weight'"):
+                    step(ours, optimizer, seed, bad=(seed + 4, 7))
+            for table, twin in zip(ours, theirs, strict=True):
+                assert_close(rows_of(table, torch.arange(2000)), twin.weight.detach())
+    finally:
+        torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("bag", [0, 1500, -1])
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_bad_gradient_is_found_in_any_threads_part(at, bag, size):

@@ -66,10 +66,10 @@ def one_by_one(model, ids):
     return model.forward(ids)  # with no call of the module, there is nothing to wait for
 
 
-def test_a_forward_pass_makes_one_round_trip_and_prefetching_makes_none(via, monkeypatch):
+def test_a_forward_pass_makes_one_request_and_prefetching_makes_none(via, monkeypatch):
     push = ["Push"] * (via["transport"] in ("wire", "shm"))
     asked, expected = trained(via, monkeypatch, one_by_one)
-    assert asked == ["Pull"] * (4 if push else 2) + push
+    assert asked == ["Pull"] * (4 if push else 1) + push  # a worker that maps the rows asks only for `min_count`
     asked, got = trained(via, monkeypatch, Ranker.__call__, fresh=True)
     assert asked == ["Pull", *push]
     assert_identical(got, expected)

@@ -12,7 +12,7 @@ from hogwild.engine.calls import bags, bases, fingerprints, loader, reading
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.calls.push import PushArgs
 from hogwild.engine.calls.splits import STREAM_REPLY_BYTES
-from hogwild.engine.lookups import read
+from hogwild.engine.lookups import read, room_for_slots
 from hogwild.engine.model import SharedModel
 from hogwild.engine.slot import WorkerSlot, pull
 from hogwild.protocol.batches import Commit
@@ -24,6 +24,7 @@ from hogwild.protocol.rules import Options
 from hogwild.worker.client.shard import ShardClient, Transfer, Transport
 from hogwild.worker.threads import split_reading, split_updating
 from hogwild.worker.transports.lookup_payload import LookupPayload
+from hogwild.worker.transports.new_ids import NewIdsClient
 
 _CHECK_IN_SECONDS = 1.0
 _READABLE_SECONDS = 0.002  # so that the lookups of one forward pass share their checks
@@ -36,6 +37,7 @@ class Direct(Transport):
     def __init__(self) -> None:
         self._slot: WorkerSlot | None = None
         self._hand: batches.Hand | None = None
+        self._new_ids: NewIdsClient | None = None
         self._revision = self._remaps = -1
         self._check_in_at = self._readable_until = 0.0
         # These are reused, since making them is a measurable part of a small model's step.
@@ -48,7 +50,7 @@ class Direct(Transport):
         loader.load_together(self._map(shard).model.unit, *self.units, *[bags.UNIT] * shard.looks_up)
 
     def detach(self) -> None:
-        self._slot = self._push = self._hand = None
+        self._slot = self._push = self._hand = self._new_ids = None
 
     def _map(self, shard: ShardClient) -> WorkerSlot:
         reply, path = shard.attach_to_arena("direct")
@@ -162,31 +164,39 @@ class Direct(Transport):
 
     def _look_up(self, shard: ShardClient, lookup: Lookup) -> Done | None:
         """None if only the server can answer it."""
-        model, done = self._ready(shard).model, self._done
+        model, done = (slot := self._ready(shard)).model, self._done
         done.version, done.revision, done.stopped = model.version, self._revision, model.words[at.STOPPED] != 0
         done.writes = model.words[at.WRITES]
         if model.words[at.INITIALIZING]:
             return None
         self._readable_until = time.monotonic() + _READABLE_SECONDS
-        return done if _read(model, lookup) else None
+        return done if self._read(shard, slot, lookup) else None
 
     def look_up_here(self, shard: ShardClient, lookup: Lookup) -> bool:
         slot = self._slot
         if slot and time.monotonic() <= self._readable_until and slot.model.words[at.REMAPS] == self._remaps:
-            return _read(slot.model, lookup)
+            return self._read(shard, slot, lookup)
         del slot  # or its memory would stay mapped while this waits for a server
         done = shard.with_retries(lambda each: self._look_up(shard, each) if shard.transport is self else None, lookup)
         return done is not None
 
+    def _read(self, shard: ShardClient, slot: WorkerSlot, lookup: Lookup) -> bool:
+        model = slot.model
+        split = split_updating(4 * len(lookup.ids) * lookup.values.shape[1])  # nearly all of its time is cache misses
+        if lookup.kind != SEE:
+            return read(model.addresses, lookup, bags.READS_ZEROS, split) and not model.words[at.FREED]
+        slot.last_reads[lookup.tensor] = lookup.ids, (slots := room_for_slots(lookup))
+        if not (is_read := read(model.addresses, lookup, bags.GIVES_UP, split, slots)):
+            self._new_ids = self._new_ids or NewIdsClient(slot)
+            if self._new_ids.ask(lookup, slots, shard.seq):
+                is_read = read(model.addresses, lookup, bags.GIVES_UP, split, slots)
+            elif self._new_ids.is_unanswered:
+                self._new_ids = None
+        return is_read and not model.words[at.FREED]
+
     def _check_in(self, shard: ShardClient, slot: WorkerSlot) -> None:
         """Renews the lease. This waits for a server that is down, and raises if the server has left this memory."""
         shard.call(Report(model=shard.name))
-
-
-def _read(model: SharedModel, lookup: Lookup) -> bool:
-    split = split_updating(4 * len(lookup.ids) * lookup.values.shape[1])  # nearly all of its time is cache misses
-    if_missing = bags.GIVES_UP if lookup.kind == SEE else bags.READS_ZEROS
-    return read(model.addresses, lookup, if_missing, split) and not model.words[at.FREED]
 
 
 def _ask(shard: ShardClient, lookups: Sequence[Lookup]) -> Done:
