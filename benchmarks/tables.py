@@ -2,26 +2,35 @@
 
 A step is `zero_grad`, the forward pass, a backward pass from a given gradient, and the update. The contenders take
 turns, with one thread and with two, on ids that are drawn afresh for each step. Each is shown at its better count.
+Arguments name the parts to run; the default is all.
 """
 
+import collections
 import contextlib
 import itertools
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import torch
 from common import duration, print_table
+from fbgemm_avx import RowWiseKernel
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import ComputeDevice, SplitTableBatchedEmbeddingBagsCodegen
 from torch import Tensor, nn
 
 import hogwild
+from hogwild.engine.calls import bags
+from hogwild.engine.memory import use_huge_pages
+from hogwild.engine.slot import WorkerSlot
 from hogwild.worker.client.queries import status
+from hogwild.worker.transports.new_ids import NewIdsClient
 
 WIDTH, BAGS, ROUNDS, STEPS = 64, 512, 6, 40
 Step = Callable[[Tensor, Tensor], None]  # of this batch's ids and the next one's, each [tables, bags, ids a bag]
@@ -58,11 +67,30 @@ def with_torch(tables: int, rows: int) -> Step:
 
 
 def with_fbgemm(tables: int, rows: int, size: int, row_wise: bool) -> Step:
+    """It gets huge pages, as hogwild's tables do, and is spared its check of the ids."""
     rule = EmbOptimType.EXACT_ROWWISE_ADAGRAD if row_wise else EmbOptimType.EXACT_ADAGRAD
     specs = [(rows, WIDTH, EmbeddingLocation.HOST, ComputeDevice.CPU)] * tables
-    model = SplitTableBatchedEmbeddingBagsCodegen(specs, optimizer=rule, stochastic_rounding=False)
+    model = SplitTableBatchedEmbeddingBagsCodegen(
+        specs, optimizer=rule, stochastic_rounding=False, bounds_check_mode=BoundsCheckMode.NONE
+    )
+    for array in (model.weights_host, model.momentum1_host):
+        use_huge_pages(array.data_ptr(), array.nbytes)
     offsets, gradient = torch.arange(tables * BAGS + 1) * size, torch.randn(BAGS, WIDTH * tables)
     return lambda ids, _: model(ids.view(-1), offsets).backward(gradient)
+
+
+def with_row_wise_fbgemm(rows: int, size: int) -> dict[str, Step]:
+    """The last is at its best."""
+    (step := with_fbgemm(1, rows, size, True))(ids := torch.zeros(1, BAGS, size, dtype=torch.int64), ids)
+    if not (kernel := RowWiseKernel()).is_found:
+        warnings.warn("FBGEMM's row-wise kernel is not the known one, so it may not be at its best", stacklevel=1)
+        return {"FBGEMM": step}
+
+    def encoded(in_avx: bool, ids: Tensor, following: Tensor) -> None:
+        kernel.encode(in_avx)
+        step(ids, following)
+
+    return {"FBGEMM, as released": partial(encoded, False), "FBGEMM": partial(encoded, True)}
 
 
 @contextlib.contextmanager
@@ -118,13 +146,14 @@ def one_bag(address: str, row_wise: bool) -> None:
         kinds |= {"keyed, an id in 8 new": {"keyed": True}}
         kinds |= {f"`{name}`": {"transport": name} for name in ("direct", "shm", "wire")}
     with contextlib.ExitStack() as stack:
-        contenders = {"FBGEMM": with_fbgemm(1, rows, 8, row_wise)} | (
-            {} if row_wise else {"torch": with_torch(1, rows)}
-        )
+        if row_wise:
+            contenders = with_row_wise_fbgemm(rows, 8)
+        else:
+            contenders = {"FBGEMM": with_fbgemm(1, rows, 8, False), "torch": with_torch(1, rows)}
         for name, options in kinds.items():
             contenders[name] = stack.enter_context(with_hogwild(address, 1, rows, row_wise=row_wise, **options))
         found = times(contenders, drawer(1, rows, 8))
-    show("row-wise Adagrad" if row_wise else "Adagrad", found, "FBGEMM", "hogwild")
+    show("row-wise Adagrad" if row_wise else "Adagrad", found, "FBGEMM", "keyed")
 
 
 def many_tables(address: str) -> None:
@@ -136,7 +165,42 @@ def many_tables(address: str) -> None:
         for name, options in kinds.items():
             contenders[name] = stack.enter_context(with_hogwild(address, tables, rows, **options))
         found = times(contenders, drawer(tables, rows, 1))
-    show("26 tables", found, "torch")
+    print_table(
+        ["26 tables", "a step", "torch's time over it"],
+        ([name, duration(seconds), f"{found['torch'] / seconds:.2f}"] for name, seconds in found.items()),
+    )
+
+
+def profile(address: str, name: str, tables: int, rows: int, size: int) -> None:
+    """Where a keyed step's time goes, on two threads."""
+    stages = {
+        "finding and pooling rows": (bags, "pool"),
+        "waiting for new rows": (NewIdsClient, "ask"),
+        "copying gradients from autograd": (bags, "gather"),
+        "summing them by id": (bags, "scatter"),
+        "the update": (WorkerSlot, "push"),
+    }
+    steps, draw = list[collections.Counter[str]](), drawer(tables, rows, size)
+
+    def timed(stage: str, function: Callable[..., object]) -> Callable[..., object]:
+        def call(*args: object, **keywords: object) -> object:
+            start, result = time.perf_counter(), function(*args, **keywords)
+            steps[-1][stage] += time.perf_counter() - start
+            return result
+
+        return call
+
+    torch.set_num_threads(2)
+    with contextlib.ExitStack() as stack:
+        step = timed("all", stack.enter_context(with_hogwild(address, tables, rows, True, row_wise=tables == 1)))
+        for stage, (owner, attribute) in stages.items():
+            stack.enter_context(mock.patch.object(owner, attribute, timed(stage, getattr(owner, attribute))))
+        for _ in range(ROUNDS * STEPS):
+            steps.append(spent := collections.Counter[str]())
+            step(ids := draw(name), ids)
+            spent["Python and torch"] = 2 * spent["all"] - spent.total()
+    shown = *stages, "Python and torch", "all"
+    print_table([name, "a step"], ([stage, duration(median(each[stage] for each in steps))] for stage in shown))
 
 
 def growth(address: str, keyed: bool) -> None:
@@ -169,6 +233,11 @@ def growth(address: str, keyed: bool) -> None:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "Sparse invariant checks")
-    for part, *arguments in ((one_bag, True), (one_bag, False), (many_tables,), (growth, False), (growth, True)):
-        with hogwild.Server() as server:
-            part(server.address, *arguments)
+    parts = (
+        (one_bag, True), (one_bag, False), (many_tables,), (profile, "keyed, an id in 8 new", 1, 1_000_000, 8),
+        (profile, "26 keyed tables", 26, 100_000, 1), (growth, False), (growth, True),
+    )  # fmt: skip
+    for part, *arguments in parts:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with hogwild.Server() as server:
+                part(server.address, *arguments)
