@@ -29,7 +29,7 @@ import hogwild
 MACHINES, MEGABITS, SLOWER = 4, 100, 5
 BATCHES, BATCH, SEEDS = 2400, 32, range(3)
 RATES, BUCKET_MEGABYTES = (0.0005, 0.001, 0.002, 0.004), (0.02, 0.05, 0.1, 0.3, 25)
-BUDGETS = 1, 1.25, 1.5, 2  # hogwild's batches, over DDP's
+BUDGETS = 1, 1.1, 1.2, 1.3, 1.5, 2  # hogwild's batches, over DDP's
 TIMED_STEPS = 40
 
 
