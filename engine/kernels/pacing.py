@@ -303,7 +303,7 @@ def measure(addresses: Any, slot: SlotArgs, push: PushArgs, version: int, based_
         means_at = pacing + 8 * (at.ROW_MEANS if kind else at.DENSE_MEANS)
         noted[2 + kind] = _agreement(means_at, with_last[kind], workers, rule)
         noted[4 + kind] = _backoff(means_at, with_snapshot[kind], workers, rule)
-    noted[4] *= paced.warm_up(rule, workers, version)
+    noted[4] *= paced.warm_up(rule, workers, version, based_on)
     if is_unlike(slot) and not PACED_BY_ROOT >> rule & 1:
         # Unlike workers' gradients look like noise, but raising the rate for that makes the weights swing each round.
         noted[2] = max(noted[2], 1 / (1 + math.sqrt(workers)))

@@ -16,6 +16,7 @@ _GRADIENT_AHEAD, _GRADIENT_AHEAD_OF_MOMENTUM = 0.25, 0.4
 # Of all that a gradient would ever move a single worker. Any further, and a worker's own could amplify one another.
 _MOST_GRADIENT_AHEAD, _MOST_GRADIENT_AHEAD_BY_ROOT = 0.5, 1.0
 _WARM_UP_ROUNDS = 8
+_FIRST_PUSHES = 16  # by then the count of workers, and so the warm-up, has caught up enough
 _FEW = 4  # workers. So few do not oscillate, and damping them only slows them
 _NOISIEST = 9  # workers. If more add up their noise at the whole rate, normalized steps end further from the minimum
 
@@ -45,12 +46,14 @@ def damping(workers: float) -> float:
 
 
 @helper
-def warm_up(rule: int, workers: float, version: int) -> float:
+def warm_up(rule: int, workers: float, version: int, based_on: int) -> float:
     """Returns a further factor on a new model's rate.
 
-    A round is like one synchronous step at √n times the rate. That is too much for many workers' first rounds.
+    A round is like one synchronous step at √n times the rate. That is too much for many workers' first rounds. The
+    first push, before any staleness has been seen, makes the whole first round's step.
     """
-    times = 2 - damping(workers) + version / workers / _WARM_UP_ROUNDS
+    repeats_first_step = based_on == 0 and 1 < version <= _FIRST_PUSHES
+    times = 0.0 if repeats_first_step else 2 - damping(workers) + version / workers / _WARM_UP_ROUNDS
     return min(times / math.sqrt(workers), 1.0) if NORMALIZED >> rule & 1 else 1.0
 
 
@@ -62,7 +65,8 @@ def step_for(rule: int, step: Step, measures: Measures, is_nesterov: bool) -> St
     momentum, gain_scale = step.first_decay, 1.0
     if beta:
         momentum = beta ** (1 / workers)
-        gain_scale = (1 - momentum) / (1 - beta)
+        # A push with no rate repeats the first step, which has already filled the momentum for its round.
+        gain_scale = (1 - momentum) / (1 - beta if backoff else 1.0)
     gain, pushes_ahead = step.first_gain * gain_scale, _ROUNDS_AHEAD * (workers - 1)
     if is_nesterov:
         # The worker gets no offsets, either because this is a row, which is read again before its next use, or because

@@ -27,7 +27,7 @@ def run(folder, **blanks):
     (script := folder / "train.py").write_text(SCRIPT.format(**blanks))
     result = subprocess.run(
         [sys.executable, "-m", "hogwild", "run", "-n", "2", "--dir", folder / "run", script],
-        env=os.environ | {"NUMBA_CACHE_DIR": str(folder)}, capture_output=True, text=True, timeout=300,
+        env=os.environ | {"NUMBA_CACHE_DIR": str(folder / "cache")}, capture_output=True, text=True, timeout=300,
     )  # fmt: skip
     assert result.returncode == 0, result.stderr
     units = {file.name.split(".")[0] for file in folder.rglob("push-*.kernels")}

@@ -70,6 +70,8 @@ class Documented:
         lr, beta = self.lr * share, 0.9 if adam else get("momentum", 0)
         many = min(max((n - 4) / 4, 0), 1)
         lr *= min(1, (2 - many + self.t / (8 * n)) / math.sqrt(n)) if adam else 1
+        repeats_first_step = adam and 0 < staleness == self.t - 1 < 16
+        lr *= not repeats_first_step
         g = g * min(1, 2 * n / (1 + staleness)) * (-1 if get("maximize") else 1)
         if self.rule == "AdamW":
             self.w = self.w * (1 - lr * get("weight_decay"))
@@ -77,6 +79,9 @@ class Documented:
             g = g + get("weight_decay", 0) * self.w
         decay = beta ** (1 / n)
         intake, own, scale = (1 - decay) / (1 - beta), (1 - beta) * g if adam else g, 1
+        if repeats_first_step:
+            intake *= 1 - beta
+            decay = 1 - intake * (1 - beta)
         if adam:
             self.v = 0.999 * self.v + 0.001 * g * g
             scale = (1 - beta**self.t) * (self.v / (1 - 0.999**self.t)).sqrt()
