@@ -127,7 +127,9 @@ def test_weights_and_look_ahead_follow_the_equations(team, via, rule, options, d
         model, optimizer = workers[number]
         held, model.w.grad = model.w.detach().clone(), None
         (model.forward if job == "six that call no module" else model)(gradient).backward()
-        packing = offsets[number].abs().max().item() / 13 if (via, dtype) == ("wire", torch.float32) else 0
+        packing = (
+            offsets[number].abs().max().item() / 13 if (optimizer.transport, dtype) == ("wire", torch.float32) else 0
+        )
         torch.testing.assert_close(model.seen - held, offsets[number], rtol=rounding, atol=1e-6 + packing)
         assert_identical(model.w.data, held)
         optimizer.step()

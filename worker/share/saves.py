@@ -120,7 +120,7 @@ class SavesBetweenLoops:
             self._is_watching, self.thread = True, threading.get_ident()
             _watching.add(self)
             watch_writers(_keeps, _note_renamed)
-            if module := self._replica.structure.module:
+            if (module := self._replica.structure.module) is not None:  # a compiled one has no truth value
                 self._hook_on_model = CopyHook(save_hooks(module), self._before_copy)
 
     def reach(self, point: int, is_behind: bool, was_overtaken: bool) -> None:
@@ -130,7 +130,7 @@ class SavesBetweenLoops:
 
     def after_loop(self) -> None:
         self._is_between_loops = bool(self._point or self._client.stopped)
-        if module := self._replica.structure.module if self._is_between_loops and not self._hooks else None:
+        if (module := self._replica.structure.module) is not None and self._is_between_loops and not self._hooks:
             parts = [part for part in module.modules() if len(own_parameters(part))]
             self._hooks = [CopyHook(save_hooks(part), self._before_copy) for part in parts]
             self._hooks += [
