@@ -130,7 +130,7 @@ def test_periodic_checkpoints_are_pruned_and_training_goes_on_during_one(serve):
     large = hogwild.SGD(Flat(20_000_000), address=server.address, name="a large one")
     with large, hogwild.SGD(Flat(3), address=server.address) as optimizer:
         wait_until(step)
-        wait_until(lambda: push(optimizer) or "000003" in checkpoints(server))
+        wait_until(lambda: push(optimizer) or any(each.isdigit() and int(each) > 2 for each in checkpoints(server)))
     server.stop()
     assert len(checkpoints(server)) == 2
 
