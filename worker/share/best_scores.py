@@ -5,10 +5,10 @@ import zlib
 
 import msgspec
 
-from hogwild.protocol.messages import Report
 from hogwild.worker import job
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.share.best_guard import Score
+from hogwild.worker.share.notes import read_note, write_note
 from hogwild.worker.share.save_sites import current_site
 from hogwild.worker.warn import failing_the_job, warn
 
@@ -30,8 +30,8 @@ class BestScores:
 
     @functools.cached_property
     def _scores(self) -> dict[str, str]:
-        text = self._client.request(Report).notes.get(self._name)
-        return msgspec.json.decode(text, type=_Note).scores if text else {}
+        note = read_note(self._client, self._name, _Note)
+        return note.scores if note else {}
 
     def is_beaten(self, score: Score, file: str) -> bool:
         """By the score that this save had before a restart. If not, it records this one."""
@@ -48,7 +48,7 @@ class BestScores:
             self._own.add(key)
             self._scores.pop(key, None)
             self._scores = dict([*self._scores.items(), (key, repr(score.value))][-_MOST_SAVES:])
-            self._client.request(Report, notes={self._name: msgspec.json.encode(_Note(_FORMAT, self._scores)).decode()})
+            write_note(self._client, self._name, _Note(_FORMAT, self._scores))
         return False
 
     def check_has_lost_no_copy(self) -> None:

@@ -7,9 +7,9 @@ import zlib
 
 import msgspec
 
-from hogwild.protocol.messages import Report
 from hogwild.worker import job
 from hogwild.worker.client.model import ModelClient
+from hogwild.worker.share.notes import read_note, write_note
 from hogwild.worker.warn import failing_the_job, listed
 
 _FORMAT, _MOST_FILES = 1, 700  # which fit in a note
@@ -42,8 +42,8 @@ class EpochFiles:
     @functools.cached_property
     def _points(self) -> dict[str, int]:
         with self._client.lock:
-            text = self._client.request(Report).notes.get(self._name)
-        return msgspec.json.decode(text, type=_Note).points if text else {}
+            note = read_note(self._client, self._name, _Note)
+        return note.points if note else {}
 
     def has_written(self, path: str) -> bool:
         """This process has, so the file is no earlier one's work."""
@@ -72,9 +72,8 @@ class EpochFiles:
             for path, point in new.items():
                 points[_key(path)] = max(points.pop(_key(path), 0), point)
             self._points = dict(list(points.items())[-_MOST_FILES:])
-            text = msgspec.json.encode(_Note(_FORMAT, self._points)).decode()
             with self._client.lock:
-                self._client.request(Report, notes={self._name: text})
+                write_note(self._client, self._name, _Note(_FORMAT, self._points))
 
     def check(self) -> None:
         """At the end, since the script or another worker may yet replace or remove them."""

@@ -18,9 +18,10 @@ from torch import Tensor
 
 from hogwild.protocol import run_record
 from hogwild.protocol.epochs import lineage_of
-from hogwild.protocol.messages import Report, Status
+from hogwild.protocol.messages import Status
 from hogwild.worker.client.model import ModelClient
 from hogwild.worker.discovery.hosting import own_folder
+from hogwild.worker.share.notes import read_note, write_note
 from hogwild.worker.warn import warn
 
 FOLDER = "saved-weights"
@@ -42,8 +43,8 @@ class SavedWeights:
     @functools.cached_property
     def sites(self) -> dict[str, list[int]]:
         with self._client.lock:
-            text = self._client.request(Report).notes.get(_NOTE)
-        sites = msgspec.json.decode(text, type=_Note).sites if text else {}
+            note = read_note(self._client, _NOTE, _Note)
+        sites = note.sites if note else {}
         self._first_read = sites.copy() if self._first_read is None else self._first_read
         return sites
 
@@ -67,7 +68,7 @@ class SavedWeights:
         try:
             if weights and is_new:
                 self._write(point, weights)
-            self._client.request(Report, notes={_NOTE: msgspec.json.encode(_Note(_FORMAT, self.sites)).decode()})
+            write_note(self._client, _NOTE, _Note(_FORMAT, self.sites))
             self._prune()
         except OSError as error:
             warn(f"cannot keep the saved weights in {self._folder}, for use after a restart: {error}")
