@@ -478,6 +478,7 @@ class Description(Message, kw_only=True):
     reached: Versions = ()  # as a worker last gave them
     rollback: Count = 0  # the id of its last rollback, which is the same on every shard
     rewritten: tuple[Count, ...] = ()  # the tensors that were changed while they were not live
+    offered: tuple[tuple[Count, tuple[Count, ...]], ...] = ()  # workers, with the tensors of their initial stores
     in_use: bool = False  # a worker is connected, or may be about to return
     lacks_first_weights: bool = False  # it has been trained without those of its rank 0
     joins: Count = 0

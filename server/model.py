@@ -64,6 +64,7 @@ class ServedModel:
         self.recovery = Recovery(shared)
         self._layers = Layers(self.changes)
         self._last_save: tuple[tuple[int, ...], SavedModel] | None = None  # with `_changes` as it began
+        self.offered: dict[int, set[int]] = {}  # the tensors of each worker's initial stores
         self.load_log, self.final_edit = LoadLog(shared.folder), HeldEdit(allocator, shared, self.tables)
         self.batches = Batches(allocator, shared, self.workers.slots)
         self.sharing = Sharing(self.batches, shared, self.workers, settings.patience)
@@ -335,6 +336,7 @@ class ServedModel:
             reached=tuple(shared.reached.tolist()),
             rollback=words[at.ROLLBACK],
             rewritten=tuple(sorted(shared.rewritten)),
+            offered=tuple((worker, tuple(sorted(tensors))) for worker, tensors in self.offered.items()),
             in_use=self.workers.are_connected(connected),
             joins=words[at.JOINS],
             lacks_first_weights=bool(self.reports.rank_0 and self.reports.rank_0.role == "differs"),

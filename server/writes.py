@@ -71,6 +71,8 @@ class WriteHandler:
             model.journaled.release()
             slot.record_outcome(message.seq, at.PHASE_DROPPED)
             return answer()
+        offered = model.offered.setdefault(message.worker, set())
+        offered.update([tensor for tensor, _ in message.arrays], [each.tensor for each in message.rows])
         model.deferred = []
         return self._pool.run(request, session, store_alone, answer, writes=False)
 

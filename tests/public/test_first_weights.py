@@ -213,13 +213,38 @@ with hogwild.SGD(model, **PLAIN) as optimizer:
     step(model, optimizer)
 """
 
+OVERTAKEN = """
+from hogwild.worker.replica import first_weights
+if RANK == 0:  # it registers the model, and the other steps before it has finished joining
+    first_weights.wait_for_rank_0 = lambda _: until("default", "version")
+else:
+    until("default", "joins")
+with hogwild.SGD(model, **PLAIN) as optimizer:
+    if RANK == 0 or CASE == "all":
+        model.weight.data.normal_()
+    step(model, optimizer)
+"""
+
+BESIDE_OTHER_CHANGES = """
+with hogwild.SGD(model, **PLAIN) as optimizer:
+    if RANK == 0:
+        until("default", "version")
+    model.bias.data.zero_()
+    if RANK == 0 or CASE == "all":
+        model.weight.data.normal_()
+    step(model, optimizer)
+"""
+
 
 @pytest.mark.long
 @pytest.mark.parametrize("who", ["rank 0", "all"])
-def test_a_late_change_that_only_rank_0_makes_before_its_first_step_fails_the_job(job, who):
-    result = job(AFTER_THE_OPTIMIZER, who)
+@pytest.mark.parametrize(
+    "text", [AFTER_THE_OPTIMIZER, OVERTAKEN, BESIDE_OTHER_CHANGES], ids=["alone", "overtaken", "beside others"]
+)
+def test_a_late_change_that_only_rank_0_makes_before_its_first_step_fails_the_job(job, text, who):
+    result = job(text, who)
     assert result.returncode == (who != "all"), result.stderr
-    assert ("only rank 0 has loaded or set 'weight'" in result.stderr) == (who != "all")
+    assert ("only rank 0 has loaded or set 'weight' since" in result.stderr) == (who != "all")
 
 
 KILLED_BETWEEN_FOLDS = """

@@ -71,13 +71,15 @@ def note_read(client: ModelClient) -> None:
         client.request(Report, rank_0=Rank0(first.job, "reads"))
 
 
-def writes(client: ModelClient) -> int:
-    return sum(each.writes for each in client.describe())
+def leads_a_new_model(client: ModelClient) -> bool:
+    """Whether this is rank 0 of several workers, none of which has pushed. They may as soon as it has registered."""
+    return _leads(job.current()) and not client.describe()[0].version
 
 
-def writes_before_training(client: ModelClient) -> int | None:
-    """None unless this is rank 0 of several workers, none of which had pushed when it joined."""
-    return writes(client) if _leads(job.current()) and not client.describe()[0].version else None
+def offered_by_no_other(client: ModelClient, tensors: list[LocalTensor]) -> list[LocalTensor]:
+    offered, own = client.describe()[0].offered, client.shards[0].worker
+    others = {index for worker, indices in offered if worker != own for index in indices}
+    return [local for local in tensors if local.index not in others]
 
 
 def refusal(client: ModelClient, cause: str) -> HogwildError:

@@ -37,14 +37,12 @@ class EditPolicy:
         self.begun = False  # this worker has made its first step
         self.before_offer: Callable[[], object] = tuple  # may take edits out of it
         self._joined_at = 0
-        self._writes_at_start: int | None = None  # in rank 0 of a job, if nobody had pushed when it joined
+        self._leads_a_new_model = False
         self.given_weights = 0  # the hash of those that the script has made, or loaded before its first step
         self._unshared_names: list[str] = []  # that the module has gained, lost or replaced since the last step
         self._is_behind = False  # others may have made that change, and later ones
         self._pruned: list[nn.Module] = []
-        self._unused_tables: list[
-            LocalTensor
-        ] = []  # those that came with rows of their own, which the servers may not have taken
+        self._unused_tables: list[LocalTensor] = []  # they came with rows, which the servers may not have taken
 
     @property
     def others_pushes(self) -> int:
@@ -54,6 +52,7 @@ class EditPolicy:
     def join(self, staleness: str | None) -> list[LocalTensor]:
         """Returns the tensors that took other values than they came with."""
         replica = self._replica
+        self._leads_a_new_model = first_weights.leads_a_new_model(self._client)
         first_weights.note_in_spec(replica)
         self._unused_tables = joining.loaded(self._structure.tensors)
         homes = {each: each.placeholder.source.home for each in self._structure.tensors if each.first_rows}
@@ -73,7 +72,6 @@ class EditPolicy:
             self._offer_first_values(
                 [each for each in brought if self._client.spec.tensors[each.index].is_server_initialized]
             )
-        self._writes_at_start = first_weights.writes_before_training(self._client)
         first_weights.note_joined(self._client, gives)
         with marking_changes(replica.synced()) as changed:
             replica.pull()
@@ -203,7 +201,6 @@ class EditPolicy:
             tables, weights_of(edited), initial=True, load=load ^ replica.remote.hash_of_loads()
         )
         if not done.dropped:
-            self._writes_at_start = None
             replica.accept(dict.fromkeys(edited))
         elif revert_if_refused:
             self._check_others_made_it_too([each for each in edited if not each.spec.buffer] + tables)
@@ -221,15 +218,11 @@ class EditPolicy:
         return not done.dropped
 
     def _check_others_made_it_too(self, refused: list[LocalTensor]) -> None:
-        """Scripts for DDP load in rank 0 alone. If no other worker has written to the model, that is what this is."""
-        if (
-            refused
-            and self._writes_at_start is not None
-            and first_weights.writes(self._client) == self._writes_at_start
-        ):
+        """Scripts for DDP load in rank 0 alone. Otherwise the first worker to push has offered the same tensors."""
+        if self._leads_a_new_model and (own := first_weights.offered_by_no_other(self._client, refused)):
             raise first_weights.refusal(
                 self._client,
-                f"only rank 0 has loaded or set {names(refused)} since making its optimizer, and the other workers have"
+                f"only rank 0 has loaded or set {names(own)} since making its optimizer, and the other workers have"
                 " begun to train without those values. Do that before making the optimizer, or in every worker",
             )
 
