@@ -1,5 +1,7 @@
 """Each epoch adds one to the weights, and the second has the best score. A restart must not lose that model."""
 
+import pickle
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -393,6 +395,23 @@ def test_a_best_model_that_is_saved_between_steps_lasts_through_a_restart(job, t
     assert (result := job(IN_THE_LOOP, case)).returncode == 0, result.stderr
     assert value(torch.load(tmp_path / "best.pt")) == 2
     assert "has a better score, 1, from before a restart" in result.stderr
+
+
+OPENED = """with open("best.pt", "wb") as file:
+            torch.save(model.state_dict(), file)
+            os.fsync(file.fileno())
+        pathlib.Path("score.txt").write_text(str(score))
+        with open("draft", "wb") as file:
+            pickle.dump(model.state_dict(), file)
+        os.replace("draft", "best.pickle")"""
+
+
+@long
+def test_so_do_files_that_the_script_opens_itself(job, tmp_path):
+    text = "import pickle" + IN_THE_LOOP.replace('torch.save(model.state_dict(), "best.pt")', OPENED)
+    assert (result := job(text, "dies at 27")).returncode == 0, result.stderr
+    assert value(torch.load(tmp_path / "best.pt")) == value(pickle.loads((tmp_path / "best.pickle").read_bytes())) == 2
+    assert (tmp_path / "score.txt").read_text() == "1" and not (tmp_path / "draft").exists()
 
 
 @long

@@ -102,7 +102,7 @@ class Feed:
     @property
     def is_new_to_rank_0(self) -> bool:
         """Whether this is rank 0 of several, and has not been to the end of this loop before a restart."""
-        return self.saves.may_be_awaited and not self.edits.were_shared(self.loops + 1)
+        return self.saves.waiting.may_be_awaited and not self.edits.were_shared(self.loops + 1)
 
     @property
     def pushes(self) -> int:

@@ -66,7 +66,8 @@ class Loop:
     @property
     def reached_epoch(self) -> int | None:
         """A later one that the job has begun. For rank 0 that does not count if the job had waited for it."""
-        return self.last_reply.reached_epoch if self._was_passed or not self._feed.saves.may_be_awaited else None
+        counts = self._was_passed or not self._feed.saves.waiting.may_be_awaited
+        return self.last_reply.reached_epoch if counts else None
 
     @property
     def was_overtaken(self) -> bool:

@@ -1,9 +1,14 @@
 """Notices where a script saves or copies its model, and lets a save that it repeats leave the file alone."""
 
+import builtins
 import functools
+import inspect
+import io
+import itertools
 import linecache
 import os
 import shutil
+import traceback
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +17,7 @@ import safetensors.torch
 
 from hogwild.worker import torch_internals
 from hogwild.worker.script_source import script_frames
+from hogwild.worker.warn import is_a_library
 
 _DEPTH = 3  # of the script's calls, so that a helper which saves is told apart by its callers
 
@@ -33,13 +39,31 @@ def _path(file: Any) -> str:
     return os.path.abspath(os.fsdecode(name)) if isinstance(name, str | bytes | os.PathLike) else ""
 
 
+def _is_our_own_write() -> bool:
+    frames = itertools.takewhile(is_a_library, (frame for frame, _ in traceback.walk_stack(inspect.currentframe())))
+    modules = {str(frame.f_globals.get("__name__")) for frame in frames} - {__name__}
+    return any(module.startswith("hogwild.worker.") for module in modules)
+
+
 @functools.cache
-def watch_writers(keeps: Callable[[str, bool], bool], note_renamed: Callable[[str], object]) -> None:
+def watch_writers(
+    keeps: Callable[[str, bool], bool], is_better: Callable[[str], bool], note_renamed: Callable[[str], object]
+) -> None:
     """From now on `torch.save`, safetensors and `shutil`'s copies leave a file alone if `keeps` says so.
 
     That is given the path, and whether there is a file to keep. Renaming what was last written counts as writing.
+    `open` and any other renaming leave alone a file that `is_better` than what would replace it.
     """
-    serialize, copy, last_written = safetensors.torch.serialize_file, shutil.copyfile, ""
+    serialize, copy, plain_open, last_written = safetensors.torch.serialize_file, shutil.copyfile, open, ""
+
+    def has_better(file: Any) -> bool:
+        return bool(path := _path(file)) and not _is_our_own_write() and is_better(path) and os.path.isfile(path)
+
+    @functools.wraps(plain_open)
+    def open_unless_better(file: Any, mode: str = "r", *args: Any, **keywords: Any) -> Any:
+        if "w" in mode and has_better(file):
+            keywords["opener"] = lambda *_: os.memfd_create("discarded")  # unlike /dev/null, it can be synced
+        return plain_open(file, mode, *args, **keywords)
 
     def is_kept(file: Any) -> bool:
         nonlocal last_written
@@ -62,10 +86,13 @@ def watch_writers(keeps: Callable[[str, bool], bool], note_renamed: Callable[[st
                 note_renamed(last_written)
                 if is_kept(dst):
                     return os.unlink(src)
+            elif not keywords and has_better(dst):
+                return os.unlink(src)
             return rename(src, dst, **keywords)
 
         return rename_once
 
     torch_internals.redirect_saves(lambda file: os.devnull if is_kept(file) else file)
     vars(safetensors.torch)["serialize_file"], shutil.copyfile = serialize_once, copy_once
+    vars(builtins)["open"] = vars(io)["open"] = open_unless_better
     vars(os).update(rename=once(os.rename), replace=once(os.replace))

@@ -15,8 +15,8 @@ from typing import Any
 
 from torch import nn
 
-from hogwild.protocol.messages import Loops, Rank
-from hogwild.worker import job, worker_status
+from hogwild.protocol.messages import Rank
+from hogwild.worker import job
 from hogwild.worker.hooks import CallWrapper, CopyHook, Hook
 from hogwild.worker.replica.policy import EditPolicy
 from hogwild.worker.replica.replica import Replica, marking_changes
@@ -26,6 +26,7 @@ from hogwild.worker.share.best_scores import BestScores
 from hogwild.worker.share.epoch_files import EpochFiles
 from hogwild.worker.share.save_sites import current_site, watch_writers
 from hogwild.worker.share.saved_weights import SavedWeights
+from hogwild.worker.share.waiting import Waiting
 from hogwild.worker.torch_internals import own_parameters, save_hooks
 from hogwild.worker.warn import failing_the_job
 
@@ -57,6 +58,10 @@ def _keeps(path: str, exists: bool) -> bool:
     for each in ours:
         each.note_file(path)
     return False
+
+
+def _has_a_better_score(path: str) -> bool:
+    return any([each.is_beaten(path) for each in _of_this_thread()])  # noqa: C419 (each of them must hear of it)
 
 
 def _note_renamed(path: str) -> None:
@@ -92,9 +97,9 @@ class SavesBetweenLoops:
         self._was_overtaken = False  # before this worker had the weights of that point
         self._hooks: list[CopyHook | CallWrapper] = []  # between loops
         self._hook_on_model: CopyHook | None = None
-        self._is_watching = self._is_between_loops = self._has_saved = self._has_copied = self._evaluates = False
+        self._is_watching = self._is_between_loops = self._has_saved = self._has_copied = False
         self.is_in_shared_loop = False  # that the script has written, and not a framework
-        self.files, self._best = EpochFiles(self._client), BestScores(self._client)
+        self.files, self._best, self.waiting = EpochFiles(self._client), BestScores(self._client), Waiting(replica)
         self.repeats_batch_before: int | None = None  # this point, while the script has a batch that is done
         self.has_wrong_copies = False  # this is not rank 0, and has copied or saved other weights than that did
         self._file_sites: set[str] = set()
@@ -119,7 +124,7 @@ class SavesBetweenLoops:
         if not (self._is_watching or self._client.is_temporary):
             self._is_watching, self.thread = True, threading.get_ident()
             _watching.add(self)
-            watch_writers(_keeps, _note_renamed)
+            watch_writers(_keeps, _has_a_better_score, _note_renamed)
             if (module := self._replica.structure.module) is not None:  # a compiled one has no truth value
                 self._hook_on_model = CopyHook(save_hooks(module), self._before_copy)
 
@@ -133,9 +138,7 @@ class SavesBetweenLoops:
         if (module := self._replica.structure.module) is not None and self._is_between_loops and not self._hooks:
             parts = [part for part in module.modules() if len(own_parameters(part))]
             self._hooks = [CopyHook(save_hooks(part), self._before_copy) for part in parts]
-            self._hooks += [
-                CallWrapper(part, self._call) for part in parts if self.may_be_awaited and not self._evaluates
-            ]
+            self._hooks += [CallWrapper(part, self._call) for part in parts if self.waiting.has_yet_to_ask]
         if self._is_behind and self._policy.holds_the_model and (self._has_saved or not self._policy.begun):
             self._pass_through()
 
@@ -203,10 +206,15 @@ class SavesBetweenLoops:
         if not self._is_between_loops:
             return self._is_beaten(name)
         self._has_saved = True
-        self.ask_job_to_wait()
+        self.waiting.ask_job_to_wait()
         with self._replica.locked():
             is_repeat = self._note_site(site := current_site())
         return is_repeat or (not (self._is_rank_0 or site in self._saved.sites) and self._is_beaten(name))
+
+    def is_beaten(self, path: str) -> bool:
+        """For any file, which may be no save. Between loops rank 0 has found its best score again."""
+        is_known = self._is_in_a_call() or self.repeats_batch_before is not None
+        return not (is_known or (self._is_between_loops and self._is_rank_0)) and self._is_beaten(path)
 
     def _is_beaten(self, name: str) -> bool:
         if not (score := score_of_this_save()):
@@ -251,33 +259,15 @@ class SavesBetweenLoops:
             self.note_save()
 
     def _call(self, _: nn.Module, forward: Callable[..., Any], args: Any, keywords: Any) -> Any:
-        if not self._evaluates and self in (ours := _of_this_thread()) and not self._is_in_a_call():
+        if self.waiting.has_yet_to_ask and self in (ours := _of_this_thread()) and not self._is_in_a_call():
             for each in ours:
-                each.ask_job_to_wait()
+                each.waiting.ask_job_to_wait()
         return forward(*args, **keywords)
 
-    @property
-    def may_be_awaited(self) -> bool:
-        return self._is_rank_0 and job.workers() > 1
-
-    def ask_job_to_wait(self) -> None:
-        if self.may_be_awaited and not self._evaluates:
-            self._evaluates = True
-            with self._replica.locked():
-                self._client.request(Loops, evaluates=True)
-
     def rank(self) -> Rank | None:
-        """A save cannot be made later, so no epoch begins until it is. After the first, rank 0 may have one."""
-        if (here := job.current()).workers == 1:
-            return None
         ours = [self, *_of_this_thread()]
-        if self._is_rank_0:
-            lead, evaluates = 0 if any(each._has_saved for each in ours) or not self._point else 1, self._evaluates  # noqa: SLF001
-        elif any(each._saves_alone() for each in ours):  # noqa: SLF001 (its own class)
-            lead, evaluates = 0, self._point > 1  # by then rank 0 has told of any that it writes too
-        else:
-            lead, evaluates = None, False
-        return Rank(here.rank, here.workers, lead, evaluates, is_supervised=bool(worker_status.scratch_folder()))
+        has_saved, saves_alone = any(each._has_saved for each in ours), any(each._saves_alone() for each in ours)  # noqa: SLF001 (its own class)
+        return self.waiting.rank(self._point, has_saved, saves_alone)
 
     def _note_site(self, site: str) -> bool:
         if not (points := self._saved.sites.get(site)):  # as for a last save, below the loop over the epochs
