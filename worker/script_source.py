@@ -1,16 +1,25 @@
-"""Finds the place in the script's source that a frame has reached."""
+"""Finds the place in the script's source that a frame has reached, and the values of its expressions there."""
 
 import ast
+import ctypes
 import functools
 import inspect
 import itertools
 import linecache
+import math
+import numbers
+import sys
 import traceback
 from types import CodeType, FrameType
+from typing import Any
+
+from torch import Tensor
 
 from hogwild.worker.warn import is_a_library
 
 Nodes = tuple[ast.AST, ...]
+
+_PURE_CALLS = {"len", "float", "int", "min", "max", "size", "ceil"}
 
 
 def script_frames() -> list[FrameType]:
@@ -53,3 +62,35 @@ def nodes_around(frame: FrameType) -> Nodes:
 
 def innermost(nodes: Nodes, *kinds: type[ast.AST]) -> ast.AST | None:
     return next((each for each in reversed(nodes) if isinstance(each, kinds)), None)
+
+
+def value_of(expression: str, frame: FrameType) -> Any:
+    """None if it has none yet."""
+    try:
+        return eval(expression, frame.f_globals, frame.f_locals)
+    except (NameError, AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
+        return None
+
+
+def number_of(node: ast.expr, frame: FrameType) -> float | None:
+    """It makes none of the script's own calls."""
+    for each in ast.walk(node):
+        is_a_call = isinstance(each, ast.Call) and ast.unparse(each.func).rpartition(".")[2] not in _PURE_CALLS
+        if is_a_call or isinstance(each, ast.NamedExpr | ast.Compare):
+            return None
+    value = value_of(ast.unparse(node), frame)
+    value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    return float(value) if isinstance(value, numbers.Real) and not math.isnan(value) else None
+
+
+def assign(name: str, value: object, frame: FrameType) -> None:
+    """To a variable or an attribute, as a debugger does."""
+    owner, _, attribute = name.rpartition(".")
+    if owner:
+        setattr(value_of(owner, frame), attribute, value)
+    elif name in (variables := frame.f_locals):
+        variables[name] = value
+        if sys.version_info < (3, 13):  # since then, that writes through
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    else:
+        frame.f_globals[name] = value

@@ -25,7 +25,9 @@ while len(list(pathlib.Path().glob("ready-*"))) < 2:
     time.sleep(0.01)
 for epoch in range(2):
     model.train()
+    total = 0
     for ids in train:
+        total += torch.tensor(3.0)
         with accelerator.accumulate(model):
             time.sleep(0.02)
             if CASE == "stream" and epoch == hogwild.rank() == 1 and schedule.scheduler.last_epoch > 30:
@@ -35,6 +37,7 @@ for epoch in range(2):
             schedule.step()
             optimizer.zero_grad()
     assert accelerator.sync_gradients
+    assert CASE == "stream" or abs(total.item() / len(train) - 3) < 1e-5
     model.eval()
     assert torch.cat(list(test)).tolist() == list(range(10))
 assert CASE != "accumulation" or schedule.scheduler.last_epoch == 10  # 24 batches make five steps

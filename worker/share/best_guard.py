@@ -2,15 +2,10 @@
 
 import ast
 import functools
-import math
-import numbers
 from collections.abc import Iterator
-from types import FrameType
 from typing import NamedTuple
 
-from torch import Tensor
-
-from hogwild.worker.script_source import Nodes, innermost, nodes_around, script_frames
+from hogwild.worker.script_source import Nodes, innermost, nodes_around, number_of, script_frames
 
 _LEAST_INTERVAL = 1  # `now > last + 600` is a timer, and `score > best + 0.01` is not
 _HIGHER = {ast.Gt: 1, ast.GtE: 1, ast.Lt: -1, ast.LtE: -1}
@@ -37,9 +32,9 @@ def score_of_this_save() -> Score | None:
     frames = script_frames()
     for guard in _guards(tuple(map(nodes_around, frames))):
         frame = frames[guard.depth]
-        is_timer = any(abs(_number(each, frame) or 0) >= _LEAST_INTERVAL for each in guard.margins)
-        is_forced = any(_number(each, frame) for each in guard.alternatives)
-        if not (is_timer or is_forced) and (value := _number(guard.score, frame)) is not None:
+        is_timer = any(abs(number_of(each, frame) or 0) >= _LEAST_INTERVAL for each in guard.margins)
+        is_forced = any(number_of(each, frame) for each in guard.alternatives)
+        if not (is_timer or is_forced) and (value := number_of(guard.score, frame)) is not None:
             return Score(value, guard.sign, guard.copies)
     return None
 
@@ -133,15 +128,3 @@ def _bare(node: ast.expr) -> ast.expr:
         case ast.Call(ast.Name("float"), [inner]) | ast.Call(ast.Attribute(inner, "item" | "detach" | "cpu"), []):
             return _bare(inner)
     return node
-
-
-def _number(node: ast.expr, frame: FrameType) -> float | None:
-    """It makes none of the script's calls again."""
-    if any(isinstance(each, ast.Call | ast.NamedExpr | ast.Compare) for each in ast.walk(node)):
-        return None
-    try:
-        value = eval(ast.unparse(node), frame.f_globals, frame.f_locals)
-    except (NameError, AttributeError, LookupError, TypeError):  # as for a term that `or` has not reached
-        return None
-    value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-    return float(value) if isinstance(value, numbers.Real) and not math.isnan(value) else None

@@ -84,6 +84,12 @@ class Indexed:
     def load(self, keys: Iterable[Any]) -> Iterator[Any]:
         return (self.data[key] for key in keys)
 
+    def samples(self, key: int) -> int:
+        """In that batch. A range may give the batches' starts. One if that is not known without loading it."""
+        if isinstance(data := self.data, range):
+            return len(range(data[key], data.stop, 1 if data.step > 0 else -1)[: abs(data.step)])
+        return (operator.length_hint(data[key]) or 1) if isinstance(data, list | tuple) else 1
+
 
 class _Keys:
     """A sampler that can be given other keys for each loop."""
@@ -192,6 +198,9 @@ class Loaded:
     def load(self, keys: Iterable[Any]) -> Iterator[Any]:
         self._keys.keys = keys
         return iter(self._loader)
+
+    def samples(self, key: Any) -> int:
+        return operator.length_hint(key) or 1
 
 
 Source = Indexed | Loaded

@@ -78,6 +78,10 @@ class Loop:
     def has_had_every_batch(self) -> bool:
         return self._count >= self._length
 
+    def samples_at(self, position: int) -> int:
+        assert self._order
+        return self.source.samples(self._order.key(position))
+
     def start(self) -> Generator[Any, None, None]:
         self.running = weakref.ref(batches := self._run())
         return batches

@@ -10,6 +10,7 @@ import torch
 from hogwild.protocol.errors import HogwildError
 from hogwild.worker.share.checks import check_not_cycled, may_be_cycled
 from hogwild.worker.share.data import Source, source_of
+from hogwild.worker.share.epoch_means import EpochMeans
 from hogwild.worker.share.feed import Feed
 from hogwild.worker.share.loop import Loop
 
@@ -57,8 +58,10 @@ class SharedData:
 
     def _own_part(self, needs_check: bool) -> Iterator[Any]:
         loop = Loop(self._feed, self._source)
+        means, steps = EpochMeans(loop), self._feed.steps
         with contextlib.closing(loop.start()) as batches:
             for batch in batches:
+                means.note_batch()
                 yield batch
                 if inspect.getgeneratorstate(batches) == inspect.GEN_CLOSED:
                     raise HogwildError(
@@ -66,6 +69,7 @@ class SharedData:
                         " epoch at a time. Share only the batches that it trains on. Join two datasets in one,"
                         " with torch.utils.data.StackDataset"
                     )
+        means.scale_sums(has_stepped=self._feed.steps != steps)
         if needs_check and not (loop.has_had_every_batch or self._is_checked):  # once, since it is slow
             self._is_checked = True
             check_not_cycled(inspect.currentframe())
