@@ -26,7 +26,7 @@ def _each(value: int) -> Any:
     return _INTS([value] * _COUNT)
 
 
-def _from_bfloat16(builder: Any, shorts: Any) -> Any:
+def from_bfloat16(builder: Any, shorts: Any) -> Any:
     return builder.bitcast(builder.shl(builder.zext(shorts, _INTS), _each(16)), _FLOATS)
 
 
@@ -52,7 +52,7 @@ def _to_float16(builder: Any, floats: Any) -> Any:
     return builder.bitcast(builder.fptrunc(floats, _HALVES), _SHORTS)
 
 
-CONVERSIONS = {BFLOAT16: (_from_bfloat16, _to_bfloat16)}
+CONVERSIONS = {BFLOAT16: (from_bfloat16, _to_bfloat16)}
 # Without the CPU's instructions for float16, LLVM would call a function that the process may not have.
 if converts_float16(LEVEL):
     CONVERSIONS[FLOAT16] = _from_float16, _to_float16

@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from hogwild.engine.compiler.halves import from_bfloat16
 from hogwild.engine.compiler.intrinsics import emit_call
 from hogwild.protocol.offsets import BLOCK
 
@@ -27,11 +28,6 @@ def _at(builder: Any, address: Any, offset: int, kind: Any) -> Any:
     return builder.inttoptr(builder.add(address, address.type(offset)), kind.as_pointer())
 
 
-def _widened(builder: Any, shorts: Any) -> Any:
-    bits = builder.shl(builder.zext(shorts, ir.VectorType(_INT, _PART)), _vector(_INT, 16))
-    return builder.bitcast(bits, ir.VectorType(_FLOAT, _PART))
-
-
 @intrinsic
 def pack_block(_: Any, target: Any, source: Any) -> Any:
     """It reads the whole block before it writes, so the two may overlap."""
@@ -44,9 +40,9 @@ def pack_block(_: Any, target: Any, source: Any) -> Any:
             magnitudes = builder.and_(part, _vector(_SHORT, 0x7FFF))
             most = builder.select(builder.icmp_unsigned(">", magnitudes, most), magnitudes, most)
         largest = emit_call(builder, f"llvm.vector.reduce.umax.v{_PART}i16", _SHORT, most)
-        factor, codes = builder.fdiv(_vector(_FLOAT, _STEPS), _widened(builder, _spread(builder, largest))), []
+        factor, codes = builder.fdiv(_vector(_FLOAT, _STEPS), from_bfloat16(builder, _spread(builder, largest))), []
         for part in parts:  # adding 2²³ leaves the nearest whole number in the low bits
-            rounded = builder.fadd(builder.fmul(_widened(builder, part), factor), _vector(_FLOAT, 2.0**23 + _ZERO))
+            rounded = builder.fadd(builder.fmul(from_bfloat16(builder, part), factor), _vector(_FLOAT, 2.0**23 + _ZERO))
             codes.append(builder.and_(builder.bitcast(rounded, ir.VectorType(_INT, _PART)), _vector(_INT, 15)))
         builder.store(largest, _at(builder, target, 0, _SHORT), align=1)
         for number, (low, high) in enumerate(zip(codes, codes[len(codes) // 2 :], strict=False)):
@@ -61,7 +57,7 @@ def pack_block(_: Any, target: Any, source: Any) -> Any:
 def unpack_block(_: Any, target: Any, source: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         (target, source), ints = args, ir.VectorType(_INT, _PART)
-        largest = _widened(builder, _spread(builder, builder.load(_at(builder, source, 0, _SHORT), align=1)))
+        largest = from_bfloat16(builder, _spread(builder, builder.load(_at(builder, source, 0, _SHORT), align=1)))
         step = builder.fdiv(largest, _vector(_FLOAT, _STEPS))
         for at in range(0, _HALF, _PART):
             both = builder.zext(builder.load(_at(builder, source, 2 + at, ir.VectorType(_BYTE, _PART)), align=1), ints)

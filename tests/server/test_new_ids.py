@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from faults import step_through
+from faults import kills, step_through
 from support import assert_identical, process_state, wait_until
 from tables import any_ids, rows_of, see, table_status
 from variants import long
@@ -149,21 +149,13 @@ def test_new_ids_get_rows_where_there_can_be_no_socket(serve, shm, monkeypatch):
 def test_rows_survive_kills_of_the_server_as_they_are_added(serve):
     server, table = serve(), hogwild.KeyedEmbedding(64, std=0)
 
-    def kills(took):
-        for count in range(5):
-            took()
-            time.sleep(0.007 * count)
-            server.kill()
-            server.start()
-        took()
-
     def step(number):
         optimizer.zero_grad()
         table(torch.arange(200) + 100 * number).sum().backward()
         optimizer.step()
 
     with hogwild.SGD(table, lr=1, address=server.address, transport="journaled") as optimizer:
-        steps = step_through(kills, step)
+        steps = step_through(kills(server, at_random=5, blocks=0), step)
         expected = torch.full((100 * steps + 100, 64), -2.0)
         expected[:100] = expected[-100:] = -1
         assert_identical(table.state_dict(), {"ids": torch.arange(len(expected)), "weight": expected})

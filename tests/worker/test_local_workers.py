@@ -12,7 +12,7 @@ import time
 import commands
 import pytest
 import torch
-from faults import step_through
+from faults import kills, step_through
 from support import (
     Flat,
     assert_identical,
@@ -330,15 +330,7 @@ def test_every_step_counts_once_through_kills_of_the_server(overlap, options, se
     server = serve()
     at = {"address": server.address, "name": "default"}
     ours = worker(at, size=400_000, overlap=overlap, **options)
-
-    def kills(took):
-        for number in range(3):
-            took()
-            time.sleep(0.013 * number)
-            server.kill()
-            server.start()
-
-    steps = step_through(kills, lambda _: ours.step(1))
+    steps = step_through(kills(server, at_random=3, blocks=0), lambda _: ours.step(1))
     ours.local.close()
     torch.testing.assert_close(shared_copy(ours.model, at).w.data, torch.full((400_000,), float(steps)))
     assert server.model()["version"] == (steps + 1) // 2

@@ -3,6 +3,7 @@
 import numpy as np
 
 from hogwild.engine.calls import copies
+from hogwild.protocol import offsets
 from hogwild.protocol.entries import NO_CLIPPING, PayloadLayout
 from hogwild.protocol.errors import ProtocolError, ReplacedError
 from hogwild.protocol.int8 import PackedLayout
@@ -36,7 +37,7 @@ class Int8Wire(Wire):
             return super().transfer(shard, transfer)
         if layout is not self._packed_for:
             self._packing, self._packed_for = PackedLayout(shard.shard_spec, layout), layout
-            self._int8_offsets = OffsetsReader(layout)
+            self._int8_offsets: OffsetsReader | None = None
         if len(self._plain) <= layout.largest_size:
             self._plain = np.zeros(layout.largest_size + 8, np.uint8)
         clipping, split = transfer.clipping or NO_CLIPPING, split_copying(layout)
@@ -49,7 +50,7 @@ class Int8Wire(Wire):
         request.int8, request.view = True, 0 if is_pull else self._view_name  # with no view, the reply is exact
         if isinstance(request, Push):
             request.replacement = self._replacement
-        offsets_size = len(self._int8_offsets.sent) * shard.wants_offsets
+        offsets_size = offsets.sent_size(layout) if shard.wants_offsets else 0
         room = max(layout.reply_size, self._packing.reply.size) + offsets_size + lookups.reply_size
         received = np.empty(room, np.uint8)
         done: Done = shard.call(request, lambda: [sent.data, *lookups.pieces], [received.data])
@@ -64,8 +65,8 @@ class Int8Wire(Wire):
         copies.read_reply(own=entries, sent=layout.offsets, payload_at=reply.ctypes.data, split=split)
         copies.copy_to_bases(entries, split)
         if offsets_size:
-            self._int8_offsets.sent[:] = received[size : size + offsets_size]
-            self._int8_offsets.read(entries)
+            self._int8_offsets = self._int8_offsets or OffsetsReader(layout)
+            self._int8_offsets.read(received[size : size + offsets_size], entries)
         return done
 
     def _pack(self) -> np.ndarray:

@@ -10,10 +10,10 @@ from hogwild.protocol.entries import PayloadLayout
 class OffsetsReader:
     def __init__(self, layout: PayloadLayout) -> None:
         self._layout, self._blocks = layout, offsets.blocks_in(layout)
-        self._plain = np.empty(offsets.room_for(layout), np.uint8)
-        self.sent = np.empty(offsets.sent_size(layout), np.uint8) if self._blocks else self._plain
+        self._plain = np.empty(offsets.room_for(layout) if self._blocks else 0, np.uint8)
 
-    def read(self, entries: np.ndarray) -> None:
-        """From `sent`, to the addresses in the worker's entries."""
-        copies.unpack_offsets(target=self._plain, source=self.sent, blocks=self._blocks)
-        copies.read_offsets(own=entries, sent=self._layout.offsets, offsets_at=self._plain.ctypes.data)
+    def read(self, sent: np.ndarray, entries: np.ndarray) -> None:
+        """To the addresses in the worker's entries."""
+        copies.unpack_offsets(target=self._plain, source=sent, blocks=self._blocks)
+        plain = self._plain if self._blocks else sent
+        copies.read_offsets(own=entries, sent=self._layout.offsets, offsets_at=plain.ctypes.data)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hogwild.engine.calls import copies
+from hogwild.protocol import offsets
 from hogwild.protocol.entries import (
     COLUMNS,
     COUNT,
@@ -84,7 +85,7 @@ class Wire(Transport):
             copies.read_reply(own=entries, sent=received, payload_at=self._reply.address, split=self._split)
         copies.copy_to_bases(entries, self._split)
         if self._offsets:
-            self._offsets.read(entries)
+            self._offsets.read(self._sent_offsets, entries)
         return done
 
     def _pieces(self) -> Iterator[Bytes]:
@@ -114,6 +115,7 @@ class Wire(Transport):
             self._into.append(memory(own.target, size) if in_place else self._reply.use(number, sent.target))
         self._offsets = OffsetsReader(layout) if any(own.look_ahead != NO_TARGET for own in own_entries) else None
         if self._offsets:
-            self._into.append(self._offsets.sent.data)
+            self._sent_offsets = np.empty(offsets.sent_size(layout), np.uint8)
+            self._into.append(self._sent_offsets.data)
         self._split = split_copying(layout)
         self._entries, self._cells, self._clipped = entries, entries.reshape(-1).data, clipped
