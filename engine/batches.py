@@ -27,7 +27,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls.loader import compare_and_swap, fetch_add
+from hogwild.engine.calls.atomics import compare_and_swap, fetch_add
 from hogwild.engine.memory import Allocator, Mapping
 from hogwild.engine.slot import WorkerSlot
 from hogwild.protocol.batches import Commit, Wanted

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from hogwild.engine import layout as at
-from hogwild.engine.calls import loader, push
+from hogwild.engine.calls import atomics, push
 from hogwild.engine.calls.cache import Unit
 from hogwild.engine.calls.faults import refused_in
 from hogwild.engine.keyed import (
@@ -372,7 +372,7 @@ class SharedModel:
         return self._units[is_paced(self.words[at.POLICY])]
 
     def add(self, word: int, amount: int = 1) -> None:
-        loader.fetch_add(self.control.address + 8 * word, amount)
+        atomics.fetch_add(self.control.address + 8 * word, amount)
 
     def note_replacement(self) -> None:
         self.words[at.REPLACEMENT] = secrets.randbits(59) + 1

@@ -7,6 +7,7 @@ import platform
 import llvmlite.binding as llvm
 
 IS_X86 = platform.machine() == "x86_64"
+ATOMICS_ARE_FENCES = IS_X86  # on ARM, a later plain load may pass even a sequentially consistent one
 # LLVM's name for each, with what it needs beyond the one before.
 _X86_LEVELS = {
     "x86-64": "",

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import os
 import pkgutil
 import threading
@@ -27,18 +26,6 @@ _FAST_CALL_WITH_KEYWORDS = 0x82
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
-_ATOMICS = """
-define i64 @fetch_add(ptr %word, i64 %amount) {
-  %old = atomicrmw add ptr %word, i64 %amount seq_cst
-  ret i64 %old
-}
-define i64 @compare_and_swap(ptr %word, i64 %old, i64 %new) {
-  %outcome = cmpxchg ptr %word, i64 %old, i64 %new seq_cst seq_cst
-  %swapped = extractvalue {i64, i1} %outcome, 1
-  %result = zext i1 %swapped to i64
-  ret i64 %result
-}
-"""
 
 _loaded: dict[Unit, Kernels] = {}
 _loading: dict[Unit, threading.RLock] = {}
@@ -58,7 +45,7 @@ def _never_free(thing: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
-def _engine(source: str = "") -> llvm.ExecutionEngine:
+def new_engine(source: str = "") -> llvm.ExecutionEngine:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), cpu.machine(cpu.level()))
     _never_free(engine)
     return engine
@@ -77,7 +64,7 @@ def _read_list(engine: llvm.ExecutionEngine, symbol: str) -> list[str]:
 
 
 def link(code: bytes) -> Kernels:
-    engine, kernels = _engine(), {}
+    engine, kernels = new_engine(), {}
     for part in msgspec.msgpack.decode(code, type=list[bytes]):
         engine.add_object_file(llvm.ObjectFileRef.from_data(part))
     engine.finalize_object()
@@ -147,22 +134,3 @@ def lazy_module(name: str) -> Any:
     namespace = vars(module := types.ModuleType(name))
     namespace.update(UNIT=Unit(name), __getattr__=on_first_use(namespace, Unit(name)))
     return module
-
-
-@functools.cache
-def _atomics() -> tuple[Callable[[int, int], int], Callable[[int, int, int], int]]:
-    (engine := _engine(_ATOMICS)).finalize_object()
-    word, address = ctypes.c_int64, ctypes.c_void_p
-    return (
-        ctypes.PYFUNCTYPE(word, address, word)(engine.get_function_address("fetch_add")),
-        ctypes.PYFUNCTYPE(word, address, word, word)(engine.get_function_address("compare_and_swap")),
-    )
-
-
-def compare_and_swap(address: int, old: int, new: int) -> bool:
-    return _atomics()[1](address, old, new) != 0
-
-
-def fetch_add(address: int, amount: int) -> int:
-    """An atomic add, and a full fence. It is not a kernel, so that a server which applies no push compiles nothing."""
-    return _atomics()[0](address, amount)

@@ -10,6 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from hogwild.engine.calls import cpu
 from hogwild.engine.compiler.decorators import helper
 
 _BYTES = ir.IntType(8).as_pointer()
@@ -103,12 +104,19 @@ def same_bytes(_: Any, first: Any, second: Any, size: Any) -> Any:
     return types.boolean(types.int64, types.int64, types.int64), emit
 
 
+def _emit_atomic(builder: Any, operation: str, address: Any, value: Any) -> Any:
+    old = builder.atomic_rmw(operation, builder.inttoptr(address, _WORDS), value, "seq_cst")
+    if not cpu.ATOMICS_ARE_FENCES:
+        builder.fence("seq_cst")
+    return old
+
+
 @intrinsic
 def fetch_add(_: Any, address: Any, amount: Any) -> Any:
     """Atomically adds to a 64-bit word and returns what it held. Also a full fence."""
 
     def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", builder.inttoptr(args[0], _WORDS), args[1], "seq_cst")
+        return _emit_atomic(builder, "add", *args)
 
     return types.int64(types.int64, types.int64), emit
 
@@ -183,7 +191,7 @@ def atomic_swap(_: Any, address: Any, value: Any) -> Any:
     """Atomically replaces a 64-bit word and returns what it held. Also a full fence."""
 
     def emit(_: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("xchg", builder.inttoptr(args[0], _WORDS), args[1], "seq_cst")
+        return _emit_atomic(builder, "xchg", *args)
 
     return types.int64(types.int64, types.int64), emit
 
