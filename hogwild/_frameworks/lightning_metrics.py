@@ -22,6 +22,7 @@ BATCH_HOOKS = (
     "on_before_optimizer_step", "configure_gradient_clipping", "on_before_zero_grad", "optimizer_zero_grad",
     "on_train_batch_end",
 )  # fmt: skip
+_OTHERS = "other_workers"  # in place of a hook's name, since a hook's first `log` clears what it has logged before
 _EXTREMES = {"max": max, "min": min}
 
 
@@ -103,9 +104,7 @@ class EpochMetrics:
                 # Only other workers have had the batches that log it.
                 whole = others.get(f"mean {key}", 0) / value if part == "samples" else value
                 is_logged, name = key.split(" ", 1)
-                self._results.log(
-                    "on_train_epoch_end", name, torch.tensor(float(whole)), logger=is_logged == "1", batch_size=1
-                )
+                self._results.log(_OTHERS, name, torch.tensor(float(whole)), logger=is_logged == "1", batch_size=1)
 
     def _complete_objects(self, offered: set[str]) -> None:
         """Logs those that only other workers have."""
@@ -113,9 +112,7 @@ class EpochMetrics:
         for key, attribute in (each.removeprefix("object ").rsplit(" ", 1) for each in sorted(offered)):
             if key not in own and (metric := self.objects.whole().get(attribute)) is not None:
                 is_logged, name = key.split(" ", 1)
-                self._results.log(
-                    "on_train_epoch_end", name, metric, logger=is_logged == "1", metric_attribute=attribute
-                )
+                self._results.log(_OTHERS, name, metric, logger=is_logged == "1", metric_attribute=attribute)
             elif key not in own:
                 self.lacks_an_object = True
 

@@ -302,6 +302,9 @@ def test_extremes_and_what_only_other_workers_log_are_the_jobs(tmp_path):
                 self.log("late", numbers.mean(), on_step=False, on_epoch=True, batch_size=2)
             return super().training_step(ids, index)
 
+        def on_train_epoch_end(self):
+            self.log("something else", 1.0)
+
         def on_train_end(self):
             self.evaluated = [self.trainer.callback_metrics[name].item() for name in ("largest_epoch", "late")]
 
