@@ -247,6 +247,27 @@ def test_a_late_change_that_only_rank_0_makes_before_its_first_step_fails_the_jo
     assert ("only rank 0 has loaded or set 'weight' since" in result.stderr) == (who != "all")
 
 
+A_BUFFER = """
+model.register_buffer("mean", torch.zeros(2))
+model.norm = torch.nn.BatchNorm1d(2)
+with hogwild.SGD(model, **PLAIN) as optimizer:
+    if RANK == 0:
+        until("default", "version")
+        model.norm(torch.randn(3, 2))
+    if RANK == 0 or CASE == "all":
+        model.mean.fill_(7)
+    step(model, optimizer)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("who", ["rank 0", "all"])
+def test_so_does_one_of_a_buffer(job, who):
+    result = job(A_BUFFER, who)
+    assert result.returncode == (who != "all"), result.stderr
+    assert ("only rank 0 has loaded or set 'mean' since" in result.stderr) == (who != "all")
+
+
 KILLED_BETWEEN_FOLDS = """
 for name in ("first", "second"):
     model = torch.nn.Linear(2, 1)

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from hogwild.protocol.errors import HogwildError
@@ -192,9 +193,8 @@ class EditPolicy:
         self.before_offer()
         replica, loaded = self._replica, self._replica.loads.tensors
         edited, tables = replica.bases.all_edited(replica.synced()), replica.remote.loaded()
-        if not tables and all(
-            each.spec.buffer and each not in loaded for each in edited
-        ):  # as a forward pass leaves them
+        if not tables and all(each.spec.buffer and each not in loaded for each in edited):  # as a forward pass may
+            self._check_others_write(edited if revert_if_refused else [])
             return True
         load = hash_of_load(replica.loads.ever.intersection(self._structure.tensors))  # whatever they held before
         done = replica.remote.store(
@@ -204,6 +204,7 @@ class EditPolicy:
             replica.accept(dict.fromkeys(edited))
         elif revert_if_refused:
             self._check_others_made_it_too([each for each in edited if not each.spec.buffer] + tables)
+            self._check_others_write([each for each in edited if each.spec.buffer])
             surprises = set() if done.repeated else set(loaded)
             with marking_changes(edited) as undone:
                 replica.fetch(edited)
@@ -225,6 +226,20 @@ class EditPolicy:
                 f"only rank 0 has loaded or set {names(own)} since making its optimizer, and the other workers have"
                 " begun to train without those values. Do that before making the optimizer, or in every worker",
             )
+
+    def _check_others_write(self, buffers: list[LocalTensor]) -> None:
+        """Their steps change the buffers that a forward pass does, but for a norm layer that they have not used yet."""
+        if not (self._leads_a_new_model and buffers and self._client.describe()[0].version):
+            return
+        module = self._structure.module
+        norms = (
+            [each for each in module.modules() if hasattr(each, "track_running_stats")] if module is not None else []
+        )
+        of_norms = {id(buffer) for each in norms for buffer in each.buffers()}
+        shared = self._replica.read([each for each in buffers if id(each.tensor) not in of_norms])
+        self._check_others_made_it_too(
+            [local for local, values in shared.items() if np.array_equal(values, local.flatten(local.base))]
+        )
 
     def begin(self) -> None:
         self.begun = True
