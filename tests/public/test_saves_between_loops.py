@@ -414,9 +414,65 @@ def test_so_do_files_that_the_script_opens_itself(job, tmp_path):
     assert (tmp_path / "score.txt").read_text() == "1" and not (tmp_path / "draft").exists()
 
 
+SAVE = 'torch.save(model.state_dict(), "best.pt")'
+STOPPER = f"""
+    if step % 8 == 7:
+        score = evaluate()
+        if best is None:
+            best = score
+            {SAVE}
+        elif score < best:
+            best = score
+            {SAVE}
+"""
+REMOVES = """for old in pathlib.Path().glob("best*.pt"):
+            old.unlink()
+        """
+
+
+@long
+@pytest.mark.parametrize(
+    "text",
+    ["best = None" + IN_THE_LOOP.partition("    if step % 8")[0] + STOPPER, IN_THE_LOOP.replace(SAVE, REMOVES + SAVE)],
+    ids=["none at first", "removes it first"],
+)
+def test_and_other_ways_to_write_that(job, tmp_path, text):
+    assert (result := job(text, "dies at 27")).returncode == 0, result.stderr
+    assert value(torch.load(tmp_path / "best.pt")) == 2
+
+
+@long
+def test_a_worse_one_under_a_new_name_is_an_error(job, tmp_path):
+    result = job(IN_THE_LOOP.replace(SAVE, REMOVES + SAVE.replace('"best', 'f"best{step}')), "dies at 27")
+    assert result.returncode and "best47.pt' as its best" in result.stderr
+    assert value(torch.load(tmp_path / "best15.pt")) == 2
+
+
+@long
+def test_a_file_that_is_written_with_no_model_is_no_best_model(job, tmp_path):
+    text = IN_THE_LOOP.replace(SAVE, 'pathlib.Path("progress").write_text("1")')
+    assert (result := job(text, "", workers=2)).returncode == 0, result.stderr
+
+
+WITH_ITS_LOSS = """
+for epoch in range(1, EPOCHS + 1):
+    train(epoch)
+    if (score := evaluate()) < best:
+        best = score
+        torch.save(model.state_dict(), "best.pt")
+        pathlib.Path("best.txt").write_text(f"{epoch} {loader.was_done}")
+"""
+
+
+@long
+def test_a_restart_leaves_what_was_written_beside_an_epochs_best_model(job, tmp_path):
+    assert (result := job(WITH_ITS_LOSS, "dies in 5")).returncode == 0, result.stderr
+    assert (tmp_path / "best.txt").read_text() == "2 False"
+
+
 @long
 def test_one_that_was_only_in_memory_is_an_error(job):
-    result = job(IN_THE_LOOP.replace('torch.save(model.state_dict(), "best.pt")', "copy.deepcopy(model)"), "dies at 27")
+    result = job(IN_THE_LOOP.replace(SAVE, "copy.deepcopy(model)"), "dies at 27")
     assert result.returncode and "Keep the best model in a file" in result.stderr
 
 

@@ -4,16 +4,14 @@ import runpy
 
 import pytest
 
-from hogwild.worker.share.best_guard import Score
-
 START = """
 import copy, torch
 from hogwild.worker.share.best_guard import score_of_this_save
 found, loss, best, metrics = [], 2.0, 5.0, {"accuracy": 7.0}
 def save(*_):
-    found.append(score_of_this_save())
+    found.append((score := score_of_this_save()) and score[:3])
 """
-LOWER, HIGHER = Score(2, -1, False), Score(7, 1, False)
+LOWER, HIGHER = (2, -1, False), (7, 1, False)
 
 STOPPER = """
 class Stopper:
@@ -40,7 +38,11 @@ SCRIPTS = {
     "loss = torch.tensor(2.0)\nif loss.item() < best * 0.99:\n best = loss.item()\n save()": LOWER,
     "if loss >= best:\n pass\nelse:\n best = loss\n save()": LOWER,
     "always = False\nif loss < best or always:\n best = loss\n save()": LOWER,
-    "if loss < best:\n best = loss\n kept = copy.deepcopy(save())": Score(2, -1, True),
+    "if loss < best:\n best = loss\n kept = copy.deepcopy(save())": (2, -1, True),
+    "best = None\nif best is None:\n best = loss\n save()\nelif loss > best:\n pass\nelse:\n best = loss": LOWER,
+    "best = None\nif best is None:\n best = loss\n save()\nelif loss < best:\n best = loss": LOWER,
+    "losses = [3, loss]\nif loss == min(losses):\n save()": LOWER,
+    "if metrics['accuracy'] > max([1], default=0):\n save()": HIGHER,
     STOPPER: LOWER,
     FLAG: HIGHER,
     "always = True\nif loss < best or always:\n best = loss\n save()": None,

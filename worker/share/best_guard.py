@@ -9,6 +9,7 @@ from hogwild.worker.script_source import Nodes, innermost, nodes_around, number_
 
 _LEAST_INTERVAL = 1  # `now > last + 600` is a timer, and `score > best + 0.01` is not
 _HIGHER = {ast.Gt: 1, ast.GtE: 1, ast.Lt: -1, ast.LtE: -1}
+_CALLERS = 2  # that tell apart the uses of one early-stopping class
 _COPIES = {"deepcopy", "clone"}
 
 
@@ -16,6 +17,7 @@ class Score(NamedTuple):
     value: float
     sign: int  # 1 if higher is better
     is_kept_in_memory: bool  # the model, and not only in a file
+    test: str  # the same after a restart, and for each save that depends on it
 
 
 class _Guard(NamedTuple):
@@ -25,6 +27,7 @@ class _Guard(NamedTuple):
     margins: list[ast.expr]
     alternatives: list[ast.expr]  # as in `or always_save`
     copies: bool
+    test: str
 
 
 def score_of_this_save() -> Score | None:
@@ -35,7 +38,7 @@ def score_of_this_save() -> Score | None:
         is_timer = any(abs(number_of(each, frame) or 0) >= _LEAST_INTERVAL for each in guard.margins)
         is_forced = any(number_of(each, frame) for each in guard.alternatives)
         if not (is_timer or is_forced) and (value := number_of(guard.score, frame)) is not None:
-            return Score(value, guard.sign, guard.copies)
+            return Score(value, guard.sign, guard.copies, guard.test)
     return None
 
 
@@ -56,7 +59,9 @@ def _guards(stack: tuple[Nodes, ...]) -> list[_Guard]:
         names = {getattr(each, "attr", getattr(each, "id", "")) for node in branches for each in ast.walk(node)}
         for test, sign, alternatives in tests:
             for score, direction, margins in _compared_with_best(test, assignments):
-                found.append(_Guard(depth, score, sign * direction, margins, alternatives, bool(names & _COPIES)))
+                calls = filter(None, (innermost(each, ast.Call) for each in stack[depth + 1 : depth + _CALLERS + 1]))
+                text, copies = "\n".join(map(ast.unparse, [test, *calls])), bool(names & _COPIES)
+                found.append(_Guard(depth, score, sign * direction, margins, alternatives, copies, text))
     return found
 
 
@@ -67,9 +72,18 @@ def _conditions(nodes: Nodes) -> Iterator[tuple[ast.expr, int, list[ast.stmt]]]:
             if isinstance(block := getattr(parent, field, None), list) and child in block:
                 if isinstance(parent, ast.If):
                     yield parent.test, 1 if field == "body" else -1, block
+                    yield from _test_for_later_scores(parent) if field == "body" else ()
                 for at, earlier in enumerate(block[: block.index(child)]):
                     if isinstance(earlier, ast.If) and isinstance(earlier.body[-1], ast.Return | ast.Continue):
                         yield earlier.test, -1, block[at + 1 :]
+
+
+def _test_for_later_scores(first: ast.If) -> Iterator[tuple[ast.expr, int, list[ast.stmt]]]:
+    """After `if best is None:`, an `elif` compares the scores. Of its branches, the one that sets `best` saves."""
+    match first:
+        case ast.If(ast.Compare(best, [ast.Is()], [ast.Constant(None)]), _, [ast.If() as later]):
+            sets_it = any(name == ast.unparse(best) for each in later.body for name, _ in _assignments(each))
+            yield later.test, 1 if sets_it else -1, first.body
 
 
 def _tests(test: ast.expr, sign: int, alternatives: list[ast.expr]) -> Iterator[tuple[ast.expr, int, list[ast.expr]]]:
@@ -97,6 +111,11 @@ def _compared_with_best(
     test: ast.expr, assignments: list[tuple[str, ast.expr]]
 ) -> Iterator[tuple[ast.expr, int, list[ast.expr]]]:
     """The term that is assigned to another, 1 if the test wants it higher, and the remaining terms."""
+    match test:  # as in `loss <= min(losses)`
+        case ast.Compare(score, [ast.Eq() | ast.Lt() | ast.LtE()], [ast.Call(ast.Name("min"), [_])]):
+            yield _bare(score), -1, []
+        case ast.Compare(score, [ast.Eq() | ast.Gt() | ast.GtE()], [ast.Call(ast.Name("max"), [_])]):
+            yield _bare(score), 1, []
     if not (isinstance(test, ast.Compare) and len(test.ops) == 1 and (higher := _HIGHER.get(type(test.ops[0])))):
         return
     terms = {

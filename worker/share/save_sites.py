@@ -47,17 +47,21 @@ def _is_our_own_write() -> bool:
 
 @functools.cache
 def watch_writers(
-    keeps: Callable[[str, bool], bool], is_better: Callable[[str], bool], note_renamed: Callable[[str], object]
+    keeps: Callable[[str, bool], bool], is_better: Callable[[str, bool], bool], note_renamed: Callable[[str], object]
 ) -> None:
     """From now on `torch.save`, safetensors and `shutil`'s copies leave a file alone if `keeps` says so.
 
     That is given the path, and whether there is a file to keep. Renaming what was last written counts as writing.
-    `open` and any other renaming leave alone a file that `is_better` than what would replace it.
+    `open`, any other renaming, and removals leave alone a file that `is_better`. That is told which are removals.
     """
     serialize, copy, plain_open, last_written = safetensors.torch.serialize_file, shutil.copyfile, open, ""
 
-    def has_better(file: Any) -> bool:
-        return bool(path := _path(file)) and not _is_our_own_write() and is_better(path) and os.path.isfile(path)
+    def has_better(file: Any, is_a_removal: bool = False) -> bool:
+        return os.path.isfile(path := _path(file)) and not _is_our_own_write() and is_better(path, is_a_removal)
+
+    @functools.wraps(unlink := os.unlink)
+    def unlink_unless_better(path: Any, **keywords: Any) -> None:
+        return None if not keywords and has_better(path, True) else unlink(path, **keywords)
 
     @functools.wraps(plain_open)
     def open_unless_better(file: Any, mode: str = "r", *args: Any, **keywords: Any) -> Any:
@@ -85,9 +89,9 @@ def watch_writers(
             if last_written and not keywords and _path(src) == last_written:
                 note_renamed(last_written)
                 if is_kept(dst):
-                    return os.unlink(src)
+                    return unlink(src)
             elif not keywords and has_better(dst):
-                return os.unlink(src)
+                return unlink(src)
             return rename(src, dst, **keywords)
 
         return rename_once
@@ -95,4 +99,5 @@ def watch_writers(
     torch_internals.redirect_saves(lambda file: os.devnull if is_kept(file) else file)
     vars(safetensors.torch)["serialize_file"], shutil.copyfile = serialize_once, copy_once
     vars(builtins)["open"] = vars(io)["open"] = open_unless_better
+    vars(os).update(unlink=unlink_unless_better, remove=unlink_unless_better)
     vars(os).update(rename=once(os.rename), replace=once(os.replace))

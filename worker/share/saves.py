@@ -60,8 +60,8 @@ def _keeps(path: str, exists: bool) -> bool:
     return False
 
 
-def _has_a_better_score(path: str) -> bool:
-    return any([each.is_beaten(path) for each in _of_this_thread()])  # noqa: C419 (each of them must hear of it)
+def _is_from_a_better_score(path: str, is_a_removal: bool) -> bool:
+    return any(each.keeps_best(path, is_a_removal) for each in _of_this_thread())
 
 
 def _note_renamed(path: str) -> None:
@@ -124,7 +124,7 @@ class SavesBetweenLoops:
         if not (self._is_watching or self._client.is_temporary):
             self._is_watching, self.thread = True, threading.get_ident()
             _watching.add(self)
-            watch_writers(_keeps, _has_a_better_score, _note_renamed)
+            watch_writers(_keeps, _is_from_a_better_score, _note_renamed)
             if (module := self._replica.structure.module) is not None:  # a compiled one has no truth value
                 self._hook_on_model = CopyHook(save_hooks(module), self._before_copy)
 
@@ -194,7 +194,7 @@ class SavesBetweenLoops:
 
     def check_results(self) -> None:
         """As the script ends."""
-        self._best.check_has_lost_no_copy()
+        self._best.check_has_its_best()
         self.files.check()
 
     def note_save(self, name: str = "") -> bool:
@@ -211,10 +211,14 @@ class SavesBetweenLoops:
             is_repeat = self._note_site(site := current_site())
         return is_repeat or (not (self._is_rank_0 or site in self._saved.sites) and self._is_beaten(name))
 
-    def is_beaten(self, path: str) -> bool:
-        """For any file, which may be no save. Between loops rank 0 has found its best score again."""
-        is_known = self._is_in_a_call() or self.repeats_batch_before is not None
-        return not (is_known or (self._is_between_loops and self._is_rank_0)) and self._is_beaten(path)
+    def keeps_best(self, path: str, is_a_removal: bool) -> bool:
+        """As the script replaces or removes a file, other than by saving a model to it."""
+        if self._is_in_a_call() or not (score := score_of_this_save()):
+            return False
+        if self._is_between_loops and self._is_rank_0:  # it finds its score again, but not all that it wrote with it
+            return not is_a_removal and self._point in self._passed_through and self._has_passed(self._point)
+        with self._replica.locked():
+            return self._best.keeps(score, path, even_if_no_model=not is_a_removal)
 
     def _is_beaten(self, name: str) -> bool:
         if not (score := score_of_this_save()):
