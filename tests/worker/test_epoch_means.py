@@ -23,17 +23,19 @@ OF_BATCHES, OF_SAMPLES = np.mean([25.5, 29.5, 33.5, 36]), 30
 
 @pytest.fixture
 def run(at, tmp_path):
-    def run(before, body, after, data=None, taken=TAKEN, in_function=True, head="for x in loader"):
+    def run(before, body, after, data=None, taken=TAKEN, in_function=True, head="for x in loader", **more):
         dataset = torch.arange(SAMPLES)
         data = data or DataLoader(dataset, SIZE)
         with (first := Clerk(at)).optimizer:
             for _ in zip(range(taken), batches := iter(first.optimizer.share(data)), strict=False):
                 first.enter(0)
             batches.close()
-        lines = [before, f"{head}:", "    clerk.enter(0)", "    loss = torch.as_tensor(x).float().mean()"]
+        lines = [f"{head}:", "    clerk.enter(0)", "    loss = torch.as_tensor(x).float().mean()"]
         text = "\n".join([*lines, textwrap.indent(body, "    "), after])
+        text = f"{before}\n{textwrap.indent(text, more.get('indent', ''))}"
         if in_function:
-            text = f"def train():\n{textwrap.indent(text, '    ')}\n    return mean\nmean = train()"
+            caller = more.get("caller", "mean = train()")
+            text = f"def train():\n{textwrap.indent(text, '    ')}\n    return mean\n{caller}"
         (tmp_path / "script.py").write_text(text)
         with (clerk := Clerk(at)).optimizer:
             known = {"clerk": clerk, "loader": clerk.optimizer.share(data), "dataset": dataset}
@@ -74,6 +76,10 @@ BY_BATCH = [
         "total += loss.item()",
         "mean = total / len(loader)\ntotal = n = 0\nfor _ in 'ab':\n    total += 1\n    n += 1\ntotal / n",
     ),
+    ("total = torch.zeros(())", "total.add_(loss)", "mean = total.item() / len(loader)"),
+    ("by_epoch = [5.0, 0.0]", "by_epoch[1] += loss.item()", "mean = by_epoch[1] / len(loader) + by_epoch[0] - 5"),
+    ("total = n = 0", "total += loss.item()\nn += 1", "total / len(loader)\nmean = total / n"),
+    ("total = n = 0", "total += loss.item()\nn += 1", "n / len(loader)\nmean = total / n"),
     # These need no help.
     ("total = n = 0", "total += loss.item()\nn += 1", "mean = total / n"),
     ("total = n = 0", "total += loss.item()\nn += 1", "n / 1e6, total / 60\nmean = total / n"),
@@ -85,6 +91,7 @@ BY_SAMPLE = [
     ("total = 0", "total += x.sum()", "mean = 1.0 * total.double() / len(dataset)\nassert total.dtype == torch.long"),
     ("total, sizes = 0, {'a': 37}", "total += int(x.sum())", "mean = total / sizes['a']\nassert type(total) is int"),
     ("total = 0", "total += int(x.sum())", "mean = total / 37"),
+    ("total = n = 0", "total += int(x.sum())\nn += len(x)", "total / len(dataset)\nmean = divmod(total, n)[0]"),
 ]
 
 
@@ -133,10 +140,36 @@ def test_other_variables_are_left_alone(run, body, after, value):
     "script",
     [
         ("total = []", "total.append(loss.item())", "mean = sum(total) / len(loader)"),
-        ("total = n = 0", "total += loss.item()\nn += 1", "mean = total / n, total / len(loader)"),
+        ("total = []", "total.append(loss[None])", "mean = torch.cat(total).sum().item() / len(loader)"),
+        ("total = 0", "total += loss.item()", "mean = total / (i + 1), total / len(loader)"),
+        ("total = 0", "total += loss.item()", "total / len(loader)\nreturn total, i + 1"),
     ],
     ids=" ".join,
 )
 def test_a_sum_that_cannot_be_scaled_is_an_error(run, script):
     with pytest.raises(hogwild.HogwildError, match="divides `total` by the size of the data, 10"):
-        run(*script)
+        run(*script, head="for i, x in enumerate(loader)")
+
+
+@pytest.mark.parametrize("losses", ["[clerk.enter(0) or 1 for x in loader]", "(clerk.enter(0) or 1 for x in loader)"])
+def test_so_is_a_comprehensions(run, losses):
+    with pytest.raises(hogwild.HogwildError, match="Divide it by its own length"):
+        run(f"mean = sum({losses}) / len(loader)", "", "", head="for x in ()")
+
+
+@pytest.mark.parametrize(
+    ("returned", "caller"),
+    [
+        ("total", "mean = train() / len(dataset)"),
+        ("n, total", "n, summed = train()\nmean = summed / len(loader.sampler)"),
+        ("n, total", "n, summed = train()\nmean = summed / n"),
+    ],
+)
+def test_the_caller_may_divide(run, returned, caller):
+    assert run("total = n = 0", "total += int(x.sum())\nn += len(x)", f"return {returned}", caller=caller) == OF_SAMPLES
+
+
+def test_a_count_that_spans_the_epochs_or_is_an_index_stays_the_workers_own(run):
+    before, body = "steps = 0\nfor epoch in 'a':\n    total = rows = 0", "total += 1\nrows += 1\nsteps += 1"
+    after = "total / len(loader), dataset[:rows]\nmean = total, rows, steps"
+    assert run(before, body, after, indent="    ") == (10, 4, 4)

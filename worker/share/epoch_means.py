@@ -1,11 +1,10 @@
 """Makes `total / len(loader)` a mean, in a worker that has had only some of the epoch's batches.
 
-Each sum that the script divides by the size of the data is scaled up to the epoch as the loop ends. The quotient is
-then the mean over this worker's batches, as it is under DDP. Scaling the sum serves for any way of writing the size.
+If the script divides a sum by the size of the data, the epoch's sums are all scaled up as the loop ends, so that their
+ratios hold. The quotient is then the mean over this worker's batches, as it is under DDP.
 """
 
 import ast
-import copy
 import inspect
 import numbers
 from types import FrameType
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from hogwild.worker.script_source import assign, innermost, nodes_around, number_of, script_frames, value_of
 from hogwild.worker.share.loop import Loop
-from hogwild.worker.share.loop_sums import Sum, sums_of
+from hogwild.worker.share.loop_sums import Sum, divisors_in_caller, loop_at
 from hogwild.worker.warn import failing_the_job
 
 
@@ -24,33 +23,43 @@ class EpochMeans:
     def __init__(self, loop: Loop) -> None:
         self._loop, self._positions = loop, list[int]()
         sums = _sums(len(loop.source.data))
-        self._before = {each.name: _copy(value_of(each.name, frame)) for frame, each in sums}
+        self._before = {each.name: _copy(_value(each, frame)) for frame, each in sums}
 
     def note_batch(self) -> None:
         if self._before:
             self._positions.append(self._loop.position)
 
     def scale_sums(self, has_stepped: bool) -> None:
-        batches = len(self._loop.source.data)
-        for frame, each in _sums(batches) if len(self._positions) not in (0, batches) else ():
-            if not (size := self._size_of_data(each, frame, batches)):
-                continue
-            value = value_of(each.name, frame)
+        if len(self._positions) in (0, batches := len(self._loop.source.data)):
+            return
+        sized = [(frame, each, self._size_of_data(each, frame, batches)) for frame, each in _sums(batches)]
+        if not (sizes := [size for *_, size in sized if size]):
+            return
+        own_batches, own_samples = len(self._positions), self._samples(self._positions)
+        by_batches, by_samples = batches / own_batches, self._samples(range(batches)) / own_samples
+        for frame, each, size in sized:
+            value = _value(each, frame)
             if isinstance(value, Tensor) and value.requires_grad and not has_stepped:  # the job sums its gradients
                 continue
-            factor = self._samples(range(batches)) / self._samples(self._positions) if size % batches else None
-            scaled = _scaled(self._before.get(each.name), value, factor or batches / len(self._positions))
-            if each.is_a_list or each.has_own_count or scaled is None:
+            count = value if isinstance(value, int) and not size else None
+            is_of_samples = count == own_samples or (count != own_batches and (size or max(sizes)) % batches)
+            is_due = each.can_be_scaled and (size or each.is_of_one_epoch)
+            factor = by_samples if is_of_samples else by_batches
+            if is_due and (scaled := _scaled(self._before.get(each.name), value, factor)) is not None:
+                assign(each.name, scaled, frame)
+            elif size:
                 raise failing_the_job(
                     f"the script divides `{each.name}` by the size of the data, {size:g}, but it has only this"
-                    " worker's batches. Count the batches or samples in the loop, and divide by that"
+                    " worker's batches. Divide it by its own length, or by a count from the same loop"
                 )
-            assign(each.name, scaled, frame)
 
     def _size_of_data(self, found: Sum, frame: FrameType, batches: int) -> float | None:
         """A literal may be a unit, as in `seconds / 60`."""
-        for divisor in found.divisors:
-            if (size := number_of(divisor, frame) or 0) >= batches and (
+        divisors = [(each, frame) for each in found.divisors]
+        if caller := frame.f_back:
+            divisors += [(each, caller) for each in divisors_in_caller(nodes_around(caller), found.places)]
+        for divisor, where in divisors:
+            if (size := number_of(divisor, where) or 0) >= batches and (
                 not isinstance(divisor, ast.Constant) or size in (batches, self._samples(range(batches)))
             ):
                 return size
@@ -63,14 +72,18 @@ class EpochMeans:
 def _sums(batches: int) -> list[tuple[FrameType, Sum]]:
     """Of the loops that end with this epoch. The script may pass its batches on through generators of its own."""
     found = []
-    for frame in script_frames():
+    for frame in (each for each in script_frames() if each.f_code.co_name not in ("<listcomp>", "<genexpr>")):
         nodes = nodes_around(frame)
-        if (sums := sums_of(nodes)) and _is_one_pass(vars(innermost(nodes, ast.For))["iter"], frame, batches):
-            found += [(frame, each) for each in sums]
+        if (loop := loop_at(nodes)) and loop.sums and _is_one_pass(loop.iterable, frame, batches):
+            found += [(frame, each) for each in loop.sums]
         loops = [each for each in nodes if isinstance(each, ast.For | ast.While)]
         if not frame.f_code.co_flags & inspect.CO_GENERATOR or loops not in ([], [innermost(nodes, ast.stmt)]):
             break
     return found
+
+
+def _value(found: Sum, frame: FrameType) -> Any:
+    return value_of(found.name, frame) if found.can_be_scaled else None
 
 
 def _is_one_pass(iterable: ast.expr, frame: FrameType, batches: int) -> bool:
@@ -85,7 +98,15 @@ def _is_one_pass(iterable: ast.expr, frame: FrameType, batches: int) -> bool:
 def _copy(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _copy(each) for key, each in value.items()}
-    return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
+    if isinstance(value, list):
+        return list(map(_copy, value))
+    return (
+        value.detach().clone()
+        if isinstance(value, Tensor)
+        else value.copy()
+        if isinstance(value, np.ndarray)
+        else value
+    )
 
 
 def _scaled(before: Any, now: Any, factor: float) -> Any:
@@ -93,6 +114,11 @@ def _scaled(before: Any, now: Any, factor: float) -> Any:
     if isinstance(now, dict):
         scaled = {key: _scaled((before or {}).get(key), each, factor) for key, each in now.items()}
         now.update({key: each for key, each in scaled.items() if each is not None})
+        return now
+    if isinstance(now, list):  # as in `by_epoch[epoch] += loss`
+        for at, each in enumerate(now):
+            if (each := _scaled(before[at] if at < len(before or ()) else None, each, factor)) is not None:
+                now[at] = each
         return now
     if not isinstance(now, numbers.Real | Tensor | np.ndarray):
         return None

@@ -9,39 +9,86 @@ from typing import NamedTuple
 from hogwild.worker.script_source import Nodes, innermost
 
 # A result of these is in proportion to the value that they are given.
-_CONVERSIONS = {"float", "int", "double", "item", "cpu", "detach", "numpy", "sum", "stack", "tensor", "items", "values"}
+_CONVERSIONS = {
+    "float", "int", "double", "item", "cpu", "detach", "numpy", "sum", "stack", "cat", "tensor", "items", "values",
+}  # fmt: skip
+_CARRIED = ast.Name, ast.Attribute, ast.Subscript, ast.BinOp  # a sum that starts from one goes on from earlier epochs
 
 
 class Sum(NamedTuple):
     name: str  # a variable or an attribute, which may hold a dict of sums
-    is_a_list: bool  # of the terms
     divisors: list[ast.expr]  # those that do not come from the loop
-    has_own_count: bool  # it is also divided by something that does, or divides something itself
+    places: set[int | None]  # where the function returns it: in a tuple, or alone
+    can_be_scaled: bool  # it is no list, and is used with no count that would stay as it is
+    is_of_one_epoch: bool
+
+
+class ScriptLoop(NamedTuple):
+    iterable: ast.expr
+    sums: list[Sum]
 
 
 @functools.lru_cache(maxsize=256)
-def sums_of(nodes: Nodes) -> list[Sum]:
-    """`nodes` lead to the head of the loop."""
-    if not isinstance(loop := innermost(nodes, ast.stmt), ast.For):
+def loop_at(nodes: Nodes) -> ScriptLoop | None:
+    """`nodes` lead to what takes a batch."""
+    if not (statement := innermost(nodes, ast.stmt)):
+        return None
+    if isinstance(statement, ast.For):
+        return ScriptLoop(statement.iter, list(_sums(statement, nodes)))
+    for each in nodes[-1], *getattr(nodes[-1], "args", ()):
+        if isinstance(each, ast.ListComp | ast.GeneratorExp):
+            divisors, places = _uses({_name(each)}, _from_line(nodes, _line(statement)))
+            return ScriptLoop(each.generators[0].iter, [Sum(_name(each), divisors, places, False, True)])
+    return None
+
+
+def divisors_in_caller(nodes: Nodes, places: set[int | None]) -> list[ast.expr]:
+    """`nodes` lead to the call."""
+    if not (places and (statement := innermost(nodes, ast.stmt))):
         return []
-    scope = innermost(nodes, ast.FunctionDef) or nodes[0]
-    below = [node for node in _in_order(scope) if _line(node) > (loop.end_lineno or 0)]
-    inside = list(_in_order(loop))
+    if not (isinstance(statement, ast.Assign) and statement.value is nodes[-1]):
+        return [divisor for dividend, divisor in _divisions(nodes) if dividend is nodes[-1]]
+    parts = _parts(statement.targets[0])
+    holders = {_name(parts[place]) for place in places & parts.keys()}
+    return _uses(holders, _from_line(nodes, (statement.end_lineno or 0) + 1))[0]
+
+
+def _sums(loop: ast.For, nodes: Nodes) -> Iterator[Sum]:
+    inside, below = list(_in_order(loop)), _from_line(nodes, (loop.end_lineno or 0) + 1)
     terms = [(*found, node) for node in inside if (found := _added(node))]
-    assigned = [name for node in inside if not _added(node) for name in _assigned(node)]
-    own = {*assigned, *(name for name, *_ in terms)}
-    counts = {name for node in inside + below for _, divisor in _divisions([node]) for name in _names(divisor)}
-    sums = []
-    for name in dict.fromkeys(name for name, *_ in terms if name not in assigned):
-        added = [(term, node) for each, term, node in terms if each == name]
-        if any(name in _names(term) for term, _ in added):  # a moving average
-            continue
-        is_a_list = any(isinstance(node, ast.Call) for _, node in added)
-        divisors = list(_divisors(name, below))
-        divisors += [] if is_a_list else [each for term, _ in added for each in _divisors_of_term(term, own)]
-        if whole := [each for each in divisors if own.isdisjoint(_names(each))]:
-            sums.append(Sum(name, is_a_list, whole, len(whole) < len(divisors) or name in counts))
-    return sums
+    assigned = {name for node in inside if not _added(node) for name in _assigned(node)}
+    averages = {name for name, term, _ in terms if name in _names(term)}
+    lists = {name for name, _, node in terms if getattr(getattr(node, "func", None), "attr", "") == "append"}
+    own = assigned | {name for name, *_ in terms}
+    around = innermost(nodes[: nodes.index(loop)], ast.For, ast.While, ast.FunctionDef) or nodes[0]
+    above = (node for node in _in_order(around) if _line(node) < loop.lineno)
+    reset = {
+        name for node in above if not isinstance(getattr(node, "value", None), _CARRIED) for name in _assigned(node)
+    }
+    indices = {name for node in below if isinstance(node, ast.Subscript) for name in _names(node.slice)}
+    unscaled = assigned | averages | lists | (own & indices)
+    returned = {name for node in below if isinstance(node, ast.Return) for name in _names(node)}
+    for name in dict.fromkeys(name for name, *_ in terms if name and name not in assigned | averages):
+        divisors, places = _uses({name}, below)
+        divisors += [each for added, term, _ in terms if added == name for each in _divisors_of_term(term, own)]
+        used_with = set().union(*map(_names, divisors), returned & _enumerated(loop) if places else ())
+        can_be_scaled = name not in unscaled and used_with.isdisjoint(unscaled | (own - reset))
+        yield Sum(
+            name, [each for each in divisors if own.isdisjoint(_names(each))], places, can_be_scaled, name in reset
+        )
+
+
+def _parts(node: ast.expr) -> dict[int | None, ast.expr]:
+    return dict([(None, node), *enumerate(getattr(node, "elts", ()))])
+
+
+def _enumerated(loop: ast.For) -> set[str]:
+    is_enumerated = "enumerate" in _names(loop.iter) and isinstance(loop.target, ast.Tuple)
+    return _names(vars(loop.target)["elts"][0]) if is_enumerated else set()
+
+
+def _from_line(nodes: Nodes, line: int) -> list[ast.AST]:
+    return [node for node in _in_order(innermost(nodes, ast.FunctionDef) or nodes[0]) if _line(node) >= line]
 
 
 def _in_order(node: ast.AST) -> Iterator[ast.AST]:
@@ -66,6 +113,8 @@ def _name(node: ast.AST) -> str:
             return f"{name}.{attribute}"
         case ast.Name(name):
             return name
+        case ast.ListComp() | ast.GeneratorExp():
+            return ast.unparse(node)
     return ""
 
 
@@ -76,7 +125,7 @@ def _names(node: ast.AST) -> set[str]:
 def _added(node: ast.AST) -> tuple[str, ast.expr] | None:
     """The sum, and the term."""
     match node:
-        case ast.AugAssign(target, ast.Add(), term) | ast.Call(ast.Attribute(target, "append"), [term]):
+        case ast.AugAssign(target, ast.Add(), term) | ast.Call(ast.Attribute(target, "append" | "add_"), [term]):
             return _name(target), term
         case ast.Assign([target], ast.BinOp(left, ast.Add(), term)) if _name(target) in _in_proportion(left):
             return _name(target), term
@@ -118,14 +167,16 @@ def _divisors_of_term(term: ast.expr, own: set[str]) -> Iterator[ast.expr]:
         yield from (divisor for _, divisor in _divisions([term]) if own.isdisjoint(_names(divisor)))
 
 
-def _divisors(name: str, below: list[ast.AST]) -> Iterator[ast.expr]:
-    """In terms of what is known as the loop ends."""
-    holders, later = {name}, _Later()
+def _uses(names: set[str], below: list[ast.AST]) -> tuple[list[ast.expr], set[int | None]]:
+    """What they are divided by, in terms of what is known above, and where they are returned."""
+    holders, later, divisors, places = set(names), _Later(), [], set[int | None]()
     for node in below:
         for dividend, divisor in _divisions([node]):
             if holders & _in_proportion(dividend):
-                yield later.visit(copy.deepcopy(divisor))
+                divisors.append(later.visit(copy.deepcopy(divisor)))
         targets, value = _assigned(node), getattr(node, "iter", None) or getattr(node, "value", None)
+        if isinstance(node, ast.Return) and value:
+            places.update(place for place, part in _parts(value).items() if holders & _in_proportion(part))
         if not (targets and value):
             continue
         if holders & _in_proportion(value):
@@ -134,6 +185,7 @@ def _divisors(name: str, below: list[ast.AST]) -> Iterator[ast.expr]:
             holders.difference_update(targets)
         is_plain = isinstance(node, ast.Assign) and all(isinstance(each, ast.Name) for each in node.targets)
         later.values |= dict.fromkeys(targets, later.visit(copy.deepcopy(value)) if is_plain else ast.Constant(None))
+    return divisors, places
 
 
 class _Later(ast.NodeTransformer):
