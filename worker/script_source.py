@@ -68,7 +68,7 @@ def value_of(expression: str, frame: FrameType) -> Any:
     """None if it has none yet."""
     try:
         return eval(expression, frame.f_globals, frame.f_locals)
-    except (NameError, AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
+    except (NameError, AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RuntimeError):
         return None
 
 

@@ -80,6 +80,11 @@ BY_BATCH = [
     ("by_epoch = [5.0, 0.0]", "by_epoch[1] += loss.item()", "mean = by_epoch[1] / len(loader) + by_epoch[0] - 5"),
     ("total = n = 0", "total += loss.item()\nn += 1", "total / len(loader)\nmean = total / n"),
     ("total = n = 0", "total += loss.item()\nn += 1", "n / len(loader)\nmean = total / n"),
+    (
+        "total = n = seen = 0",
+        "total += loss.item()\nn += 1\nseen += len(x)",
+        "seen / len(dataset)\nmean = total / n",
+    ),
     # These need no help.
     ("total = n = 0", "total += loss.item()\nn += 1", "mean = total / n"),
     ("total = n = 0", "total += loss.item()\nn += 1", "n / 1e6, total / 60\nmean = total / n"),
@@ -91,6 +96,12 @@ BY_SAMPLE = [
     ("total = 0", "total += x.sum()", "mean = 1.0 * total.double() / len(dataset)\nassert total.dtype == torch.long"),
     ("total, sizes = 0, {'a': 37}", "total += int(x.sum())", "mean = total / sizes['a']\nassert type(total) is int"),
     ("total = 0", "total += int(x.sum())", "mean = total / 37"),
+    ("total, ids = 0, []", "total += int(x.sum())\nids.extend(x)", "mean = total / len(ids)"),
+    (
+        "total, ids, seen = 0, [], 0",
+        "total += int(x.sum())\nids.extend(x)\nseen += len(x)",
+        "seen / len(dataset)\nmean = total / len(ids)",
+    ),
     ("total = n = 0", "total += int(x.sum())\nn += len(x)", "total / len(dataset)\nmean = divmod(total, n)[0]"),
 ]
 
@@ -163,6 +174,7 @@ def test_so_is_a_comprehensions(run, losses):
         ("total", "mean = train() / len(dataset)"),
         ("n, total", "n, summed = train()\nmean = summed / len(loader.sampler)"),
         ("n, total", "n, summed = train()\nmean = summed / n"),
+        ("n, total", "n = 99\nn, summed = train()\nsummed / 37\nmean = summed / n"),
     ],
 )
 def test_the_caller_may_divide(run, returned, caller):

@@ -24,6 +24,7 @@ class EpochMeans:
         self._loop, self._positions = loop, list[int]()
         sums = _sums(len(loop.source.data))
         self._before = {each.name: _copy(_value(each, frame)) for frame, each in sums}
+        self._divisors = {each.name: _divisors(each, frame) for frame, each in sums}
 
     def note_batch(self) -> None:
         if self._before:
@@ -32,38 +33,42 @@ class EpochMeans:
     def scale_sums(self, has_stepped: bool) -> None:
         if len(self._positions) in (0, batches := len(self._loop.source.data)):
             return
-        sized = [(frame, each, self._size_of_data(each, frame, batches)) for frame, each in _sums(batches)]
-        if not (sizes := [size for *_, size in sized if size]):
+        sums = [(frame, each) for frame, each in _sums(batches) if each.name in self._before]
+        sizes = {each.name: size for frame, each in sums if (size := self._size_of_data(each, frame, batches))}
+        if not sizes:
             return
-        own_batches, own_samples = len(self._positions), self._samples(self._positions)
-        by_batches, by_samples = batches / own_batches, self._samples(range(batches)) / own_samples
-        for frame, each, size in sized:
-            value = _value(each, frame)
+        counts = {each.name: value for frame, each in sums if isinstance(value := _value(each, frame), int)}
+        units = {name: batches for name, count in counts.items() if count == len(self._positions)} | sizes
+        for frame, each in sums:
+            value, size, divisors = _value(each, frame), sizes.get(each.name), _divisors(each, frame)
             if isinstance(value, Tensor) and value.requires_grad and not has_stepped:  # the job sums its gradients
                 continue
-            count = value if isinstance(value, int) and not size else None
-            is_of_samples = count == own_samples or (count != own_batches and (size or max(sizes)) % batches)
-            is_due = each.can_be_scaled and (size or each.is_of_one_epoch)
-            factor = by_samples if is_of_samples else by_batches
-            if is_due and (scaled := _scaled(self._before.get(each.name), value, factor)) is not None:
-                assign(each.name, scaled, frame)
-            elif size:
+            is_known = size or (each.is_of_one_epoch and all(number is not None for number, _ in divisors))
+            if each.can_be_scaled and is_known and divisors == self._divisors[each.name]:
+                ratios = [{other.name, *other.counts} for _, other in sums]
+                related = set().union(*(names for names in ratios if each.name in names)) & units.keys()
+                factor = self._factor(max([units[name] for name in related] or sizes.values()), batches)
+                if (scaled := _scaled(self._before[each.name], value, factor)) is not None:
+                    assign(each.name, scaled, frame)
+                    continue
+            if size:
                 raise failing_the_job(
                     f"the script divides `{each.name}` by the size of the data, {size:g}, but it has only this"
                     " worker's batches. Divide it by its own length, or by a count from the same loop"
                 )
 
     def _size_of_data(self, found: Sum, frame: FrameType, batches: int) -> float | None:
-        """A literal may be a unit, as in `seconds / 60`."""
-        divisors = [(each, frame) for each in found.divisors]
-        if caller := frame.f_back:
-            divisors += [(each, caller) for each in divisors_in_caller(nodes_around(caller), found.places)]
-        for divisor, where in divisors:
-            if (size := number_of(divisor, where) or 0) >= batches and (
-                not isinstance(divisor, ast.Constant) or size in (batches, self._samples(range(batches)))
-            ):
+        """One that the loop has changed is a count of this worker's. A literal may be a unit, as in `seconds / 60`."""
+        for size, is_literal in set(_divisors(found, frame)).intersection(self._divisors[found.name]):
+            if size and size >= batches and (not is_literal or size in (batches, self._samples(range(batches)))):
                 return size
         return None
+
+    def _factor(self, size: float, batches: int) -> float:
+        """By samples or by batches, which differ if the last batch is short."""
+        if size % batches:
+            return self._samples(range(batches)) / self._samples(self._positions)
+        return batches / len(self._positions)
 
     def _samples(self, positions: list[int] | range) -> int:
         return sum(map(self._loop.samples_at, positions))
@@ -86,6 +91,14 @@ def _value(found: Sum, frame: FrameType) -> Any:
     return value_of(found.name, frame) if found.can_be_scaled else None
 
 
+def _divisors(found: Sum, frame: FrameType) -> list[tuple[float | None, bool]]:
+    """Each value, if it is known yet, and whether it is a literal."""
+    nodes = [(each, frame) for each in found.divisors]
+    if caller := frame.f_back:
+        nodes += [(each, caller) for each in divisors_in_caller(nodes_around(caller), found.places)]
+    return [(number_of(node, where), isinstance(node, ast.Constant)) for node, where in nodes]
+
+
 def _is_one_pass(iterable: ast.expr, frame: FrameType, batches: int) -> bool:
     if not isinstance(iterable, ast.Call):
         is_pure = not any(isinstance(each, ast.Call) for each in ast.walk(iterable))
@@ -100,13 +113,9 @@ def _copy(value: Any) -> Any:
         return {key: _copy(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(_copy, value))
-    return (
-        value.detach().clone()
-        if isinstance(value, Tensor)
-        else value.copy()
-        if isinstance(value, np.ndarray)
-        else value
-    )
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _scaled(before: Any, now: Any, factor: float) -> Any:

@@ -18,6 +18,7 @@ _CARRIED = ast.Name, ast.Attribute, ast.Subscript, ast.BinOp  # a sum that start
 class Sum(NamedTuple):
     name: str  # a variable or an attribute, which may hold a dict of sums
     divisors: list[ast.expr]  # those that do not come from the loop
+    counts: set[str]  # the other sums that it is divided by
     places: set[int | None]  # where the function returns it: in a tuple, or alone
     can_be_scaled: bool  # it is no list, and is used with no count that would stay as it is
     is_of_one_epoch: bool
@@ -38,7 +39,7 @@ def loop_at(nodes: Nodes) -> ScriptLoop | None:
     for each in nodes[-1], *getattr(nodes[-1], "args", ()):
         if isinstance(each, ast.ListComp | ast.GeneratorExp):
             divisors, places = _uses({_name(each)}, _from_line(nodes, _line(statement)))
-            return ScriptLoop(each.generators[0].iter, [Sum(_name(each), divisors, places, False, True)])
+            return ScriptLoop(each.generators[0].iter, [Sum(_name(each), divisors, set(), places, False, True)])
     return None
 
 
@@ -50,7 +51,8 @@ def divisors_in_caller(nodes: Nodes, places: set[int | None]) -> list[ast.expr]:
         return [divisor for dividend, divisor in _divisions(nodes) if dividend is nodes[-1]]
     parts = _parts(statement.targets[0])
     holders = {_name(parts[place]) for place in places & parts.keys()}
-    return _uses(holders, _from_line(nodes, (statement.end_lineno or 0) + 1))[0]
+    divisors = _uses(holders, _from_line(nodes, (statement.end_lineno or 0) + 1))[0]
+    return [each for each in divisors if _names(each).isdisjoint(_assigned(statement))]
 
 
 def _sums(loop: ast.For, nodes: Nodes) -> Iterator[Sum]:
@@ -73,9 +75,8 @@ def _sums(loop: ast.For, nodes: Nodes) -> Iterator[Sum]:
         divisors += [each for added, term, _ in terms if added == name for each in _divisors_of_term(term, own)]
         used_with = set().union(*map(_names, divisors), returned & _enumerated(loop) if places else ())
         can_be_scaled = name not in unscaled and used_with.isdisjoint(unscaled | (own - reset))
-        yield Sum(
-            name, [each for each in divisors if own.isdisjoint(_names(each))], places, can_be_scaled, name in reset
-        )
+        from_outside = [each for each in divisors if own.isdisjoint(_names(each))]
+        yield Sum(name, from_outside, used_with & own, places, can_be_scaled, name in reset)
 
 
 def _parts(node: ast.expr) -> dict[int | None, ast.expr]:
