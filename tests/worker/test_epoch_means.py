@@ -162,6 +162,11 @@ def test_a_sum_that_cannot_be_scaled_is_an_error(run, script):
         run(*script, head="for i, x in enumerate(loader)")
 
 
+def test_so_is_a_meters(run):
+    with pytest.raises(hogwild.HogwildError, match=r"divides `self\.sum`"):
+        run("self.update, self.sum = print, 1", "self.update(loss, 4)", "mean = self.sum / len(dataset)")
+
+
 @pytest.mark.parametrize("losses", ["[clerk.enter(0) or 1 for x in loader]", "(clerk.enter(0) or 1 for x in loader)"])
 def test_so_is_a_comprehensions(run, losses):
     with pytest.raises(hogwild.HogwildError, match="Divide it by its own length"):

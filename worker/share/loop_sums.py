@@ -12,6 +12,7 @@ from hogwild.worker.script_source import Nodes, innermost
 _CONVERSIONS = {
     "float", "int", "double", "item", "cpu", "detach", "numpy", "sum", "stack", "cat", "tensor", "items", "values",
 }  # fmt: skip
+_COLLECTS = "append", "update"
 _CARRIED = ast.Name, ast.Attribute, ast.Subscript, ast.BinOp  # a sum that starts from one goes on from earlier epochs
 
 
@@ -60,7 +61,7 @@ def _sums(loop: ast.For, nodes: Nodes) -> Iterator[Sum]:
     terms = [(*found, node) for node in inside if (found := _added(node))]
     assigned = {name for node in inside if not _added(node) for name in _assigned(node)}
     averages = {name for name, term, _ in terms if name in _names(term)}
-    lists = {name for name, _, node in terms if getattr(getattr(node, "func", None), "attr", "") == "append"}
+    lists = {name for name, _, node in terms if getattr(getattr(node, "func", None), "attr", "") in _COLLECTS}
     own = assigned | {name for name, *_ in terms}
     around = innermost(nodes[: nodes.index(loop)], ast.For, ast.While, ast.FunctionDef) or nodes[0]
     above = (node for node in _in_order(around) if _line(node) < loop.lineno)
@@ -128,6 +129,8 @@ def _added(node: ast.AST) -> tuple[str, ast.expr] | None:
     match node:
         case ast.AugAssign(target, ast.Add(), term) | ast.Call(ast.Attribute(target, "append" | "add_"), [term]):
             return _name(target), term
+        case ast.Call(ast.Attribute(meter, "update"), [term, *_]):  # the usual `AverageMeter`
+            return f"{_name(meter)}.sum", term
         case ast.Assign([target], ast.BinOp(left, ast.Add(), term)) if _name(target) in _in_proportion(left):
             return _name(target), term
     return None
