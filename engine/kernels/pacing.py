@@ -105,8 +105,10 @@ def row_step(rule: int, step: Step, pace: Pace, tensor: int, row: int) -> Any:
 
 
 @helper
-def dense_step(rule: int, step: Step, pace: Pace, workers: float, is_nesterov: bool) -> Any:
-    measures = paced.Measures(workers, weight=pace.weight, agreement=pace.dense_agreement, backoff=pace.dense_backoff)
+def dense_step(rule: int, step: Step, pace: Pace, workers: float, is_nesterov: bool, is_first: bool) -> Any:
+    """A push that would repeat the model's first step has no rate, except for a tensor whose own first step it is."""
+    backoff = 1.0 if is_first and not pace.dense_backoff else pace.dense_backoff
+    measures = paced.Measures(workers, weight=pace.weight, agreement=pace.dense_agreement, backoff=backoff)
     return paced.step_for(rule, step, measures, is_nesterov)
 
 

@@ -307,7 +307,7 @@ def apply(addresses: Any, slot: SlotArgs, push: PushArgs, attempt: Attempt, lane
                 step_inputs = inputs
                 step = dispatch.make_step(rule, options, t, bound, attempt.rate_factor, descriptor[at.ITEMSIZE])
                 if PACED and workers > 1:
-                    step = pacing.dense_step(rule, step, pace, workers, is_nesterov=offsets_at == 0)
+                    step = pacing.dense_step(rule, step, pace, workers, is_nesterov=offsets_at == 0, is_first=t == 1)
             span = Span(
                 entry=entry, descriptor=descriptor, first=first, last=last, source=push.source, target=attempt.target,
                 offsets_at=offsets_at, streams_reply=push.streams_reply, lane_at=lane_at, position=wrapped + start,

@@ -180,6 +180,14 @@ def test_it_follows_the_workers_that_are_really_pushing(team, via):
 
 
 @pytest.mark.long
+def test_a_tensor_makes_its_first_step_though_the_model_has_made_one(team, via):
+    workers = team(3, nn.ParameterList([torch.zeros(1) for _ in range(3)]), "Adam", via, lr=1)
+    for number, (model, optimizer) in enumerate(workers):
+        model[number].grad = -torch.ones(1)
+        optimizer.step()
+    assert min(each.item() for each in workers[-1][0]) > 0.5
+
+
 def test_adams_rate_warms_up_to_a_limit_that_noise_does_not_raise(team, at):
     workers, rates = team(36, Flat(2000), "Adam", at, transport="direct"), []
     for rounds in (16, 16, 16):
