@@ -82,7 +82,7 @@ class Batches:
         self._file = msgspec.msgpack.decode(self._path.read_bytes(), type=_File) if self._path.exists() else _File()
         self.position, self.holders, self.awaited = self._file.position, self._file.holders, self._file.awaited
         self._counter: Counter | None = None
-        self._has_shards = len(model.spec.shards) > 1
+        self._has_more_than_pushes = len(model.spec.shards) > 1
         self.hands: dict[int, Hand] = {}
         self.has_lost_some = False  # with a machine. Those of the epoch before then go first too
 
@@ -133,11 +133,20 @@ class Batches:
         return [batch for batch in hand.from_position(start, holder.held) if batch not in holder.revoked]
 
     def is_waited_for(self, worker: int) -> bool:
-        """A push may reach the other shards later, or be lost there. So there it is in once its worker asks again."""
+        """A push may reach other shards later, or be followed by an edit. Then it is in once its worker asks again."""
         holder, hand = self.holders[worker], self.hands[worker]
-        if self._has_shards and holder.is_inside and hand.generation == holder.generation and hand.committed():
+        if (
+            self._has_more_than_pushes
+            and holder.is_inside
+            and hand.generation == holder.generation
+            and hand.committed()
+        ):
             return True
         return not holder.parked.issuperset(self.in_hand(worker))
+
+    def note_edit(self, worker: int) -> None:
+        """For one that follows a step, as a clip does."""
+        self._has_more_than_pushes |= worker in self.holders and self.holders[worker].is_inside
 
     def in_hands(self) -> list[int]:
         return [batch for worker in self.holders for batch in self.in_hand(worker)]

@@ -86,6 +86,8 @@ class WriteHandler:
         if message.load:  # before it is applied, so that a repeat is not applied beside it
             model.load_log.note(message.load, model.shared.version, message.worker)
             model.final_edit.discard()
+        else:
+            model.batches.note_edit(message.worker)
         # Otherwise a push that is under way would change only part of the loaded weights.
         holds_pushes = bool(message.load) and model.journaled.exist and not model.has_one_worker
 

@@ -130,3 +130,63 @@ def test_a_finished_run_repeats_neither_its_buffers_edits_nor_its_last_ones(scri
         )
         found = exported(tmp_path / "run")
         assert (found["0"][0].item(), found["scale"][0].item()) == (0.5, 0.5**epochs)
+
+
+HALVES = """
+import hogwild, os, sys, time, torch
+who, killed_in = sys.argv[1], int(sys.argv[2])
+model = torch.nn.ParameterList([torch.zeros(3, 12)])
+optimizer = hogwild.SGD(model.parameters(), lr=1, staleness="plain")
+while len(optimizer.report_progress(notes={str(hogwild.rank()): ""}).notes) < 2:
+    time.sleep(0.02)
+for epoch in range(3):
+    for sample in optimizer.share(range(12)):
+        if (hogwild.rank(), epoch, os.environ["HOGWILD_RESTARTS"]) == (0, killed_in, "0"):
+            os.kill(os.getpid(), 9)
+        time.sleep(0.02)
+        (-model[0][epoch, sample]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    if who == "all" or hogwild.rank() == 0:
+        model[0].data.mul_(0.5)
+optimizer.close()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("killed_in", [1, 2])
+@pytest.mark.parametrize("who", ["all", "rank 0"])
+def test_an_edit_changes_its_own_epochs_training_though_the_others_could_finish_first(script, tmp_path, who, killed_in):
+    result = cli("run", "-n", 2, "--dir", "run", script(HALVES), who, killed_in)
+    assert result.returncode == 0, result.stderr
+    assert exported(tmp_path / "run")["0"].median(1).values.tolist() == [0.125, 0.25, 0.5]
+
+
+ENDINGS = """
+import hogwild, time, torch
+def train(name, steps, after_step=tuple, lr=1, **options):
+    model = torch.nn.ParameterList([torch.zeros(steps)])
+    with hogwild.SGD(model.parameters(), lr=lr, staleness="plain", name=name, **options) as optimizer:
+        while len(optimizer.report_progress(notes={str(hogwild.rank()): ""}).notes) < 3:
+            time.sleep(0.02)
+        for sample in optimizer.share(range(steps)):
+            time.sleep(0.005)
+            (-model[0][sample]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            after_step(model[0].data)
+        return model[0].detach().clone()
+def clip(weights):
+    time.sleep(0.02)
+    weights.clamp_(max=0.5)
+for trial in range(5):
+    assert train(f"clip {trial}", 30, clip).max() == 0.5
+    rounded = train(f"rounded {trial}", 30, transport="wire", compress="bfloat16", lr=0.3)
+    assert rounded.max() == 0.3  # which is no bfloat16
+    assert train(f"accumulated {trial}", 29, accumulate=8).max() == 1 / 8
+"""
+
+
+@pytest.mark.long
+def test_below_a_loop_every_worker_has_the_exact_clipped_and_evenly_weighted_result(script):
+    assert (result := cli("run", "-n", 3, "--dir", "run", script(ENDINGS))).returncode == 0, result.stderr

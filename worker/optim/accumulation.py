@@ -37,9 +37,9 @@ class Window:
                 total.add_(gradient.to(total.device))
         self.calls += 1
 
-    def close(self, trained: Sequence[LocalTensor]) -> Gradients:
-        """Returns the means, and starts again."""
-        sums, calls, self.sums, self.calls = self.sums, self.calls, {}, 0
+    def close(self, trained: Sequence[LocalTensor], as_if_full: bool = False) -> Gradients:
+        """Returns the means, and starts again. With `as_if_full`, each gradient has its usual weight, however few."""
+        sums, calls, self.sums, self.calls = self.sums, max(self.calls, self.size * as_if_full), {}, 0
         return [_divided(sums[local], calls) if local in sums else None for local in trained]
 
     def saved(self, numbers: Mapping[int, LocalTensor]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
             raise ValueError("groups= goes with a module; with none, pass the groups as the first argument")
         defaults = torch_defaults(self._rule, hyperparameters) | extras
         self._reader = OptionReader(RULES[self._rule])
-        self._dropped = 0
+        self._dropped, self._is_compressed = 0, bool(keywords.compress)
         chosen: Any = params if module is None else module.parameters() if keywords.groups is None else keywords.groups
         super().__init__(chosen, defaults)
         states = {name for options in self._options() for name in RULES[self._rule].states_needed(options)}
@@ -225,7 +225,7 @@ class SharedOptimizer(SessionOwner, Optimizer):
     def _flush(self) -> None:
         if self._window.calls or self._session.overlap:
             with self._session.call():
-                self._push_window()
+                self._push_window(as_if_full=True)
 
     def _land(self) -> None:
         if self._session.overlap:
@@ -234,10 +234,13 @@ class SharedOptimizer(SessionOwner, Optimizer):
 
     def _catch_up_with_others(self, always: bool = False) -> None:
         with self._session.call():
-            if always or self._replica.client.is_behind():
+            if always or self._has_rounded_weights() or self._replica.client.is_behind():
                 self._update_structure()
                 with marking_changes(self._replica.synced()):
                     self._replica.pull()
+
+    def _has_rounded_weights(self) -> bool:
+        return self._is_compressed and bool(self._replica.pushes) and self._feed.is_inside
 
     def _accumulate(self, gradients: Gradients) -> bool:
         """Returns whether the window is full."""
@@ -409,13 +412,13 @@ class SharedOptimizer(SessionOwner, Optimizer):
         finally:
             session.close(self, asked)
 
-    def _push_window(self) -> None:
+    def _push_window(self, as_if_full: bool = False) -> None:
         """Unlike a step, it shares no edit that has been made since the last gradient."""
         if not self._window.calls:
             return
         self._update_structure()
         with self._replica.keeping_edits(self._replica.synced()):
-            self._push(self._window.close(self._replica.structure.trained), self._options(), [])
+            self._push(self._window.close(self._replica.structure.trained, as_if_full), self._options(), [])
         if self._session.overlap:
             self._session.overlap.finish()
 

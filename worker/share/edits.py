@@ -23,7 +23,7 @@ _USUAL_LEAD = 8  # batches of each worker's
 
 
 class EditsBetweenLoops:
-    """Callers hold the client's lock, except to say where the script is, and for `were_shared`."""
+    """Callers hold the client's lock, except to say where the script is, and for those that take it."""
 
     def __init__(self, replica: Replica, policy: EditPolicy, before_sharing: Callable[[Edited], object]) -> None:
         self._replica, self._policy, self._client = replica, policy, replica.client
@@ -102,6 +102,17 @@ class EditsBetweenLoops:
             self._replica.edited_in_training |= self._shared_at_barriers
             self._record()
 
+    def share_in_loop(self) -> None:
+        """The others take their weights as soon as the epoch ends, so a clip after its last step must be there."""
+        if self._replica.edits_after_steps and not self._replica.point_in_script:
+            with self._replica.locked():
+                self._share(self._edited())
+
+    def have_been_made(self) -> bool:
+        """Whether the script has edited weights since its last loop."""
+        with self._replica.locked():
+            return self.are_due and bool(self._edited())
+
     def share_at_end_of_loop(self) -> None:
         """Or the loop's own last edits, such as a clip, would pass for those that follow it."""
         self.drop_repeated_buffers()
@@ -132,7 +143,9 @@ class EditsBetweenLoops:
         if edited and edited.keys() <= self._replica.edited_in_training:
             if not self._policy.begun:
                 self.share()
+            point = self._replica.point_in_script
             self._record()
+            self._replica.point_in_script = point  # by which the servers know this edit, if rank 0 makes it again
 
     def after_leaving(self) -> None:
         """Once a close has shared them. A script that trains for longer may edit other tensors there too."""

@@ -63,6 +63,7 @@ class Feed:
         self._thread, self._is_rolled_back = threading.get_ident(), False
         self.last_loop: Any = None
         self._reached_epoch: int | None = None  # a later epoch that the job had reached when the last loop ended
+        self._has_job_gone_on = False  # likewise, even if it did so only as that loop was ending
         self.is_inside = self._has_stepped = False  # the last loop, and in it
         self._uncounted: list[tuple[CodeType, int]] = []  # the stack of the last loop, if that did not count
         self._is_repeating = False  # the script has a batch that another worker has pushed
@@ -226,6 +227,7 @@ class Feed:
             )
         held = self.held
         self.before_loop()
+        self._share_edits_before_epoch()
         self._count_earlier_loops()
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
         self.loops += stack == self._uncounted and not self._has_stepped
@@ -267,6 +269,7 @@ class Feed:
             if was_inside and not is_whole and self.client.usable:
                 self._break_off()
             if counts:
+                self._has_job_gone_on = self.last_loop.last_reply.reached_epoch is not None
                 self.reach_point(bool(self.last_loop.reached_epoch), self.last_loop.was_overtaken)
             saves.after_any_loop()
 
@@ -274,6 +277,20 @@ class Feed:
         saves.before_any_loop()
         for each in self._companions():
             each.saves.watch()
+
+    def _share_edits_before_epoch(self) -> None:
+        """Rank 0's, which would otherwise change this epoch's training too. A late one waits for a step's check."""
+        waiting = self.saves.waiting
+        for each in self._companions() if waiting.may_be_awaited else ():
+            if each.edits.have_been_made():
+                waiting.note_edits()
+                with each._replica.locked():  # noqa: SLF001 (its own class)
+                    if not self._has_job_gone_on and each.client.has_every_push():
+                        each.edits.share()
+
+    def share_edits_in_loop(self) -> None:
+        for each in self._companions():
+            each.edits.share_in_loop()
 
     def reach_point(self, is_behind: bool, was_overtaken: bool) -> None:
         """After a loop that counts. It `is_behind` if the job has gone on to a later one."""

@@ -208,6 +208,7 @@ class Loop:
         schedulers = self._schedulers
         if schedulers.cadence and not self._told_cadence:
             fields["cadence"] = msgspec.msgpack.encode(schedulers.cadence)
+        self._feed.share_edits_in_loop()
         self.last_reply = reply = self._feed.ask(**fields)
         if reply.cadence and not self._told_cadence:
             schedulers.cadence = msgspec.msgpack.decode(reply.cadence, type=Cadence)
