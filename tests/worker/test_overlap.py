@@ -140,7 +140,7 @@ def test_each_shared_batch_counts_once_and_a_loop_ends_with_all_of_them(anywhere
     clerks = [Clerk(anywhere | {"transport": transport}, overlap=True, accumulate=accumulate) for _ in range(3)]
     together(work, clerks)
     ledger, pushes = clerks[0].ledger(200), clerks[0].optimizer.version
-    assert (sum(ledger), max(ledger) <= 3, pushes < 700 / accumulate) == (pytest.approx(pushes), True, True)
+    assert ledger == pytest.approx([3 / accumulate] * 200) and pushes < 700 / accumulate
 
 
 def test_a_hung_workers_push_is_dropped_once_another_has_had_its_batch(serve):
