@@ -77,11 +77,14 @@ class WriteHandler:
         return self._pool.run(request, session, store_alone, answer, writes=False)
 
     def edit(self, request: Request, message: Edit, model: ServedModel, session: Session) -> None:
-        if message.final:
+        is_repeat = model.load_log.is_repeat(message)
+        if message.load and not (message.edits or message.final):  # it only asks
+            return request.reply(msgspec.structs.replace(model.done(), repeated=is_repeat))
+        if is_repeat and (held := model.final_edit.due) and held.message.load == message.load:
+            is_repeat = False  # the weights do not have it yet, so this one takes its place
+        if message.final and not is_repeat:
             return self._hold_final(request, message, model)
-        if message.load and not message.edits:  # it only asks
-            return request.reply(msgspec.structs.replace(model.done(), repeated=model.load_log.is_repeat(message)))
-        if message.seq <= session.slot.seq or model.load_log.is_repeat(message):
+        if message.seq <= session.slot.seq or is_repeat:
             return request.reply(model.done())
         if message.load:  # before it is applied, so that a repeat is not applied beside it
             model.load_log.note(message.load, model.shared.version, message.worker)

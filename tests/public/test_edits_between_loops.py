@@ -147,14 +147,16 @@ for epoch in range(3):
         (-model[0][epoch, sample]).backward()
         optimizer.step()
         optimizer.zero_grad()
+    time.sleep(killed_in < 0 == hogwild.rank())
     if who == "all" or hogwild.rank() == 0:
         model[0].data.mul_(0.5)
 optimizer.close()
+assert hogwild.rank() or model[0].median(1).values.tolist() == [0.125, 0.25, 0.5]
 """
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("killed_in", [1, 2])
+@pytest.mark.parametrize("killed_in", [-1, 1, 2], ids=["only slow", "1", "2"])
 @pytest.mark.parametrize("who", ["all", "rank 0"])
 def test_an_edit_changes_its_own_epochs_training_though_the_others_could_finish_first(script, tmp_path, who, killed_in):
     result = cli("run", "-n", 2, "--dir", "run", script(HALVES), who, killed_in)
