@@ -64,6 +64,10 @@ def innermost(nodes: Nodes, *kinds: type[ast.AST]) -> ast.AST | None:
     return next((each for each in reversed(nodes) if isinstance(each, kinds)), None)
 
 
+def line_of(node: ast.AST) -> int:
+    return int(getattr(getattr(node, "target", node), "lineno", 0))  # a comprehension's `for` has none of its own
+
+
 def value_of(expression: str, frame: FrameType) -> Any:
     """None if it has none yet."""
     try:

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 
-from hogwild.worker.script_source import Nodes, innermost, nodes_around, nodes_at, script_frames
+from hogwild.worker.script_source import Nodes, innermost, line_of, nodes_around, nodes_at, script_frames
 
 Stack = dict[tuple[int, CodeType], int]  # each frame's offset. Frames themselves would keep their tensors alive
 
@@ -40,8 +40,8 @@ def _reaches(evaluated: Nodes, trained: Nodes, calls: tuple[Nodes, ...]) -> bool
     if not (all(calls) and (source := _taker(evaluated))):
         return False
     scope, lines = list(_in_scope(innermost(evaluated, ast.FunctionDef) or evaluated[0])), _lines(source, calls[0])
-    since = [node for node in scope if _line(node) in lines]
-    before = [node for node in scope if _line(node) not in lines]
+    since = [node for node in scope if line_of(node) in lines]
+    before = [node for node in scope if line_of(node) not in lines]
     own = set(_totals(before)) | (_targets(ast.walk(training)) if (training := _taker(trained)) else set())
     own = _computed_from(own, [node for node in before if not isinstance(node, ast.Expr)])
     whole = _targets(getattr(source, "generators", [source])) | set(_totals(ast.walk(source)))
@@ -54,10 +54,6 @@ def _taker(nodes: Nodes) -> ast.AST | None:
     """The loop that took a batch, or the statement that got one or a result of it."""
     statement = innermost(nodes, ast.stmt)
     return statement if isinstance(statement, ast.Assign | ast.For) else innermost(nodes, *_COMPREHENSIONS)
-
-
-def _line(node: ast.AST) -> int:
-    return int(getattr(getattr(node, "target", node), "lineno", 0))  # a comprehension's `for` has none of its own
 
 
 def _lines(source: ast.AST, call: Nodes) -> range:

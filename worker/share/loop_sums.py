@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from hogwild.worker.script_source import Nodes, innermost
+from hogwild.worker.script_source import Nodes, innermost, line_of
 
 # A result of these is in proportion to the value that they are given.
 _CONVERSIONS = {
@@ -39,7 +39,7 @@ def loop_at(nodes: Nodes) -> ScriptLoop | None:
         return ScriptLoop(statement.iter, list(_sums(statement, nodes)))
     for each in nodes[-1], *getattr(nodes[-1], "args", ()):
         if isinstance(each, ast.ListComp | ast.GeneratorExp):
-            divisors, places = _uses({_name(each)}, _from_line(nodes, _line(statement)))
+            divisors, places = _uses({_name(each)}, _from_line(nodes, line_of(statement)))
             return ScriptLoop(each.generators[0].iter, [Sum(_name(each), divisors, set(), places, False, True)])
     return None
 
@@ -64,7 +64,7 @@ def _sums(loop: ast.For, nodes: Nodes) -> Iterator[Sum]:
     lists = {name for name, _, node in terms if getattr(getattr(node, "func", None), "attr", "") in _COLLECTS}
     own = assigned | {name for name, *_ in terms}
     around = innermost(nodes[: nodes.index(loop)], ast.For, ast.While, ast.FunctionDef) or nodes[0]
-    above = (node for node in _in_order(around) if _line(node) < loop.lineno)
+    above = (node for node in _in_order(around) if line_of(node) < loop.lineno)
     reset = {
         name for node in above if not isinstance(getattr(node, "value", None), _CARRIED) for name in _assigned(node)
     }
@@ -90,7 +90,7 @@ def _enumerated(loop: ast.For) -> set[str]:
 
 
 def _from_line(nodes: Nodes, line: int) -> list[ast.AST]:
-    return [node for node in _in_order(innermost(nodes, ast.FunctionDef) or nodes[0]) if _line(node) >= line]
+    return [node for node in _in_order(innermost(nodes, ast.FunctionDef) or nodes[0]) if line_of(node) >= line]
 
 
 def _in_order(node: ast.AST) -> Iterator[ast.AST]:
@@ -101,10 +101,6 @@ def _in_order(node: ast.AST) -> Iterator[ast.AST]:
     for child in children:
         yield from () if isinstance(child, ast.FunctionDef | ast.ClassDef | ast.Lambda) else _in_order(child)
     yield from () if binds_first else [node]
-
-
-def _line(node: ast.AST) -> int:
-    return int(getattr(getattr(node, "target", node), "lineno", 0))  # a comprehension's `for` has none of its own
 
 
 def _name(node: ast.AST) -> str:
